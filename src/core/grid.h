@@ -1,0 +1,33 @@
+/* Rectangles of a matrix, and regular ways of cutting it into them. */
+#ifndef QD_GRID_H
+#define QD_GRID_H
+
+#include <stdint.h>
+
+typedef struct {
+    uint64_t n_rows, n_cols;
+} qd_extent;
+
+typedef struct {
+    uint64_t row, col, n_rows, n_cols;
+} qd_region;
+
+static inline uint64_t qd_area(qd_region region) {
+    return region.n_rows * region.n_cols;
+}
+
+static inline qd_region qd_whole(qd_extent extent) {
+    return (qd_region){0, 0, extent.n_rows, extent.n_cols};
+}
+
+/* How many steps cover `region`. Those on its lower and right edges may be partial. */
+uint64_t qd_grid_count(qd_region region, qd_extent step);
+
+/* The steps are numbered in row-major order. */
+qd_region qd_grid_at(qd_region region, qd_extent step, uint64_t index);
+
+/* The largest step of whole cells within `max_elements`, or else one cell: a run of rows where a row of
+ * cells fits, otherwise a part of one row of cells. */
+qd_extent qd_grid_step(qd_extent whole, qd_extent cell, uint64_t max_elements);
+
+#endif

@@ -1,0 +1,43 @@
+/* Outcomes and their messages. Local code records a message and returns; only the CLI prints. */
+#ifndef QD_STATUS_H
+#define QD_STATUS_H
+
+/* The values are the program's exit statuses. */
+typedef enum { QD_OK = 0, QD_FAILED = 1, QD_USAGE = 2 } qd_status;
+
+enum { QD_MESSAGE_BYTES = 8192 };
+
+#define QD_PRINTF(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
+
+/* The calling thread's last message. It holds users' text unescaped. */
+const char *qd_message(void);
+
+/* The arguments may point into qd_message(). */
+QD_PRINTF(1) void qd_set_message(const char *format, ...);
+
+/* Appends errno's meaning and, for the common ones, the way out. */
+QD_PRINTF(1) void qd_set_errno_message(const char *format, ...);
+
+/* Puts "CONTEXT: " before the message. */
+QD_PRINTF(1) void qd_prefix_message(const char *format, ...);
+
+/* Macros, so that static analysis sees which status comes back. */
+#define qd_fail(...) (qd_set_message(__VA_ARGS__), QD_FAILED)
+#define qd_fail_errno(...) (qd_set_errno_message(__VA_ARGS__), QD_FAILED)
+#define qd_fail_usage(...) (qd_set_message(__VA_ARGS__), QD_USAGE)
+#define qd_fail_memory() qd_fail("out of memory; give the job more memory, or run fewer ranks on each host")
+
+#define QD_TRY(call)                                                                                         \
+    do {                                                                                                     \
+        qd_status try_status = (call);                                                                       \
+        if (try_status != QD_OK) return try_status;                                                          \
+    } while (0)
+
+/* QD_TRY that says where the failure happened. */
+#define QD_TRY_IN(call, ...)                                                                                 \
+    do {                                                                                                     \
+        qd_status try_status = (call);                                                                       \
+        if (try_status != QD_OK) return qd_prefix_message(__VA_ARGS__), try_status;                          \
+    } while (0)
+
+#endif

@@ -1,0 +1,97 @@
+/* A scheme says how a matrix is stored: as which parts, and how values become parts and come back.
+ * Everything here is local, allocates nothing and is safe to call from several threads. */
+#ifndef QD_SCHEME_H
+#define QD_SCHEME_H
+
+#include "dtype.h"
+#include "grid.h"
+#include "status.h"
+
+#include <stddef.h>
+
+enum { QD_MAX_PARTS = 6, QD_SCHEME_TEXT_BYTES = 160 };
+
+/* A tensor as the schemes see it. */
+typedef struct {
+    qd_dtype dtype;
+    qd_extent view;
+    bool inputs_first; /* each column, not each row, feeds one output: GPT-2's Conv1D */
+} qd_matrix;
+
+/* One stored array. `width` of its elements in a row stand for `per` values of the view. */
+typedef struct {
+    const char *name;
+    qd_dtype dtype;
+    qd_extent extent;
+    qd_extent per;
+    uint64_t width;
+} qd_part_layout;
+
+/* Squared Frobenius norms of (decoded - source) and of the source, over finite source values. */
+typedef struct {
+    double difference, source;
+} qd_error_sums;
+
+typedef struct qd_scheme qd_scheme;
+
+/* A scheme fitted to one matrix. It owns nothing and may be copied. */
+typedef struct {
+    const qd_scheme *scheme;
+    /* The name and the options that differ from the defaults. Opening this text for the same dtype and view
+     * with inputs_first false gives the same codec, in every later version too. */
+    char text[QD_SCHEME_TEXT_BYTES];
+    qd_matrix matrix;
+    qd_extent cell; /* what is encoded together: at least 1 x 1, at most 2^20 values */
+    size_t n_parts;
+    qd_part_layout parts[QD_MAX_PARTS];
+} qd_codec;
+
+typedef struct qd_options qd_options;
+
+struct qd_scheme {
+    const char *name;
+    const char *options_help; /* "[:group=N]", or "" */
+    const char *summary;      /* for --help: at most 60 characters */
+    bool is_plain;            /* its one part is an ordinary tensor, which any format can hold */
+
+    /* Fills in the text, cell and parts of a codec whose scheme and matrix are set. */
+    qd_status (*configure)(qd_codec *codec, qd_options *options);
+
+    /* `region` is made of whole cells, except at the view's edges. `values` holds it densely, as the matrix's
+     * dtype or as F32. parts[i] receives qd_part_region(i, region) densely. Adds to *sums, comparing with what
+     * decoding to F32 gives. Fails on a value that the scheme cannot hold; the message gives the cause alone. */
+    qd_status (*encode)(const qd_codec *codec, qd_region region, const void *values, qd_dtype dtype,
+                        void *const parts[], qd_error_sums *sums);
+
+    /* The reverse, for any region at all, into the matrix's dtype or F32. What was finite stays finite. */
+    void (*decode)(const qd_codec *codec, qd_region region, const void *const parts[], void *values,
+                   qd_dtype dtype);
+};
+
+/* Ends with NULL. */
+extern const qd_scheme *const qd_schemes[];
+
+/* Keeps the bytes of any dtype. */
+extern const qd_scheme qd_scheme_none;
+
+/* QD_USAGE, with the choices, for an unknown scheme or option or a bad value. */
+qd_status qd_scheme_check(const char *text);
+
+/* Fails as qd_scheme_check does, and with QD_FAILED where the scheme cannot take this matrix. A cast to the
+ * matrix's own dtype opens as `none`. */
+qd_status qd_codec_open(qd_codec *codec, const char *text, qd_matrix matrix);
+
+/* The elements of a part that hold `region` of the view. */
+qd_region qd_part_region(const qd_part_layout *part, qd_region region);
+
+uint64_t qd_part_bytes(const qd_part_layout *part, qd_region region);
+
+/* Adds the error of `decoded` against `source`, each of a wide float type. Equal values, and two NaNs, differ
+ * by nothing; any other pair with a non-finite member makes the difference infinite. */
+void qd_measure_error(const void *source, qd_dtype source_dtype, const void *decoded, qd_dtype decoded_dtype,
+                      size_t n_values, qd_error_sums *sums);
+
+/* ||difference|| / ||source||, and 0 where nothing differs. */
+double qd_relative_error(qd_error_sums sums);
+
+#endif
