@@ -1,0 +1,15 @@
+pkg_check_modules(XXHASH REQUIRED libxxhash>=0.8)
+
+qdist_layer(qd_kernels checksum.c isa.c level_scalar.c)
+target_link_libraries(qd_kernels PUBLIC qd_core Threads::Threads)
+target_include_directories(qd_kernels PRIVATE ${XXHASH_INCLUDE_DIRS})
+# The templates rely on short loops being unrolled, and the scalar level on long ones being vectorized.
+target_compile_options(qd_kernels PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O3>)
+
+# Only these files may hold wider instructions, so that one binary starts on every x86-64 host.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  target_sources(qd_kernels PRIVATE level_avx2.c level_avx512.c)
+  target_compile_definitions(qd_kernels PUBLIC QD_X86_LEVELS)
+  set_source_files_properties(level_avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+  set_source_files_properties(level_avx512.c PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mf16c")
+endif()

@@ -1,0 +1,102 @@
+/* The inner loops, as one table for each instruction set. Every table gives the same bytes and sums.
+ * Pointers need no alignment. Values are F16, BF16 or F32. */
+#ifndef QD_KERNELS_H
+#define QD_KERNELS_H
+
+#include "checksum.h"
+#include "dtype.h"
+
+/* Sums are kept in floats and 32-bit integers, so the kernels that sum take at most QD_MAX_RUN values. */
+enum { QD_MAX_RUN = 2048, QD_N_TRIALS = 4, QD_MIDDLE_ZERO = 8 };
+
+typedef enum {
+    QD_CODE_INT8, /* two's complement */
+    QD_CODE_INT4, /* 0 to 15, less a zero point; the even value of a pair is in the low nibble */
+    QD_CODE_FP8   /* E4M3 */
+} qd_code;
+
+/* How far values reach on each side of zero. Neither is negative. A NaN or infinity shows as one. */
+typedef struct {
+    float below, above;
+} qd_reach;
+
+typedef struct {
+    float difference, source;
+} qd_squares;
+
+/* value = (code - zero) * scale. Only QD_CODE_INT4 has a zero other than 0. */
+typedef struct {
+    float scale;
+    int zero;
+} qd_step;
+
+/* Scales to try for 4-bit codes, in fixed point. A value v becomes x = round(v * to_fixed), which must lie
+ * within QD_FIXED_MAX of 0. Trial t gives it the level q = round(x * multipliers[t] / 2^15), clamped so that
+ * q + zero is a code. */
+enum { QD_FIXED_MAX = 2048 };
+typedef struct {
+    float to_fixed;
+    int zero;
+    int16_t multipliers[QD_N_TRIALS];
+} qd_trials;
+
+/* The sums of q * x and q * q, from which follow each trial's least-squares scale and its error. */
+typedef struct {
+    int32_t qx[QD_N_TRIALS], qq[QD_N_TRIALS];
+} qd_trial_sums;
+
+/* Codes in a row, and the scales of the groups that they belong to. */
+typedef struct {
+    qd_code code;
+    const uint8_t *codes; /* starts on a byte */
+    size_t n_values;
+    size_t group; /* values that share a scale; for 4-bit codes even, unless there is one group */
+    const void *scales;
+    qd_dtype scale_dtype;
+    const uint8_t *zeros; /* of 4-bit codes: one for each scale, or NULL if all are QD_MIDDLE_ZERO */
+} qd_coded_run;
+
+typedef struct {
+    qd_reach (*reach)(const void *values, qd_dtype dtype, size_t n_values);
+
+    void (*try_scales)(const void *values, qd_dtype dtype, size_t n_values, const qd_trials *trials,
+                       qd_trial_sums *sums);
+
+    /* Rounds finite values to the nearest codes. The scale is normal, or 0 if all values are. Only 4-bit
+     * codes are clamped, so for the others the scale must cover the values. A spare last nibble is 0. */
+    qd_squares (*encode)(const void *values, qd_dtype dtype, size_t n_values, qd_code code, qd_step step,
+                         uint8_t *codes);
+
+    /* Saturates at the largest finite value of `dtype`. */
+    void (*decode)(const qd_coded_run *run, void *values, qd_dtype dtype);
+
+    /* Rounds to nearest even. Finite values saturate; NaN and infinity pass through. */
+    void (*convert)(const void *from, qd_dtype from_dtype, void *to, qd_dtype to_dtype, size_t n_values);
+
+    /* Plain float arithmetic: the caller looks for overflow, underflow and NaN in the result. */
+    qd_squares (*measure)(const void *source, qd_dtype source_dtype, const void *decoded,
+                          qd_dtype decoded_dtype, size_t n_values);
+
+    void (*checksum_start)(qd_checksum *checksum);
+    void (*checksum_add)(qd_checksum *checksum, const void *bytes, size_t n_bytes);
+    uint64_t (*checksum_value)(const qd_checksum *checksum);
+    uint64_t (*checksum_of)(const void *bytes, size_t n_bytes);
+} qd_kernel_table;
+
+extern const qd_kernel_table qd_kernels_scalar, qd_kernels_avx2, qd_kernels_avx512;
+
+/* The table of qd_isa_name(). */
+const qd_kernel_table *qd_kernels(void);
+
+/* NULL if this build or this CPU lacks the level. */
+const qd_kernel_table *qd_kernels_of_level(const char *name);
+
+static inline bool qd_kernels_take(qd_dtype dtype) {
+    return dtype == QD_F16 || dtype == QD_BF16 || dtype == QD_F32;
+}
+
+static inline size_t qd_code_bytes(qd_code code, size_t n_values) {
+    return code == QD_CODE_INT4 ? (n_values + 1) / 2 : n_values;
+}
+
+#endif

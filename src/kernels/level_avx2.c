@@ -1,0 +1,136 @@
+/* AVX2 with F16C. */
+#include <immintrin.h>
+
+#include "x86_reduce.h"
+
+#define LEVEL_TABLE qd_kernels_avx2
+enum { LANES = 8, SHORT_LANES = 16 };
+
+typedef __m256 floats;
+typedef uint32_t words __attribute__((vector_size(32)));
+typedef __m256i shorts;
+
+INLINE floats splat(float value) {
+    return _mm256_set1_ps(value);
+}
+
+INLINE words bits_of(floats values) {
+    return (words)values;
+}
+
+INLINE floats from_bits(words bits) {
+    return (floats)bits;
+}
+
+INLINE words spread_sign(words bits) {
+    return (words)_mm256_srai_epi32((__m256i)bits, 31);
+}
+
+INLINE floats from_integers(words integers) {
+    return _mm256_cvtepi32_ps((__m256i)integers);
+}
+
+INLINE floats lesser(floats a, floats b) {
+    return _mm256_min_ps(a, b);
+}
+
+INLINE floats greater(floats a, floats b) {
+    return _mm256_max_ps(a, b);
+}
+
+INLINE float sum_lanes(floats values) {
+    return sum_lanes_256(values);
+}
+
+INLINE floats load_values(const uint8_t *values, qd_dtype dtype, size_t index) {
+    if (dtype == QD_F32) return (floats)_mm256_loadu_si256((const void *)(values + 4 * index));
+    __m128i halves = _mm_loadu_si128((const void *)(values + 2 * index));
+    if (dtype == QD_F16) return _mm256_cvtph_ps(halves);
+    /* The broadcast is part of the load, which leaves one shuffle instead of an extension and a shift. */
+    __m256i to_upper_halves = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, /**/
+                                                -1, 0x908, -1, 0xb0a, -1, 0xd0c, -1, 0xf0e);
+    return (floats)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), to_upper_halves);
+}
+
+INLINE __m128i load_eight_bytes(const uint8_t *bytes) {
+    int64_t eight;
+    memcpy(&eight, bytes, sizeof eight);
+    return _mm_cvtsi64_si128(eight);
+}
+
+INLINE words load_int8(const uint8_t *codes, size_t index) {
+    return (words)_mm256_cvtepi8_epi32(load_eight_bytes(codes + index));
+}
+
+INLINE words load_nibbles(const uint8_t *codes, size_t index) {
+    int32_t eight;
+    memcpy(&eight, codes + index / 2, sizeof eight);
+    return (words)_mm256_set1_epi32(eight) >> (words){0, 4, 8, 12, 16, 20, 24, 28} & 15;
+}
+
+INLINE floats load_fp8_as_f16(const uint8_t *codes, size_t index) {
+    __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(load_eight_bytes(codes + index)), 7);
+    return _mm256_cvtph_ps(_mm_and_si128(shifted, _mm_set1_epi16(~0x4000)));
+}
+
+INLINE void store_f16(uint8_t *to, const floats block[]) {
+    for (size_t i = 0; i < BLOCK_VECTORS; i++)
+        _mm_storeu_si128((void *)(to + 16 * i), _mm256_cvtps_ph(block[i], _MM_FROUND_TO_NEAREST_INT));
+}
+
+/* Packing works within each 128-bit half; the permutations restore the order. */
+INLINE __m256i pack_pair(const words pair[]) {
+    return _mm256_packus_epi32((__m256i)pair[0], (__m256i)pair[1]);
+}
+
+INLINE __m256i pack_bytes(const words block[]) {
+    __m256i bytes = _mm256_packus_epi16(pack_pair(block), pack_pair(block + 2));
+    return _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+
+INLINE void store_halves(uint8_t *to, const words block[]) {
+    _mm256_storeu_si256((void *)to, _mm256_permute4x64_epi64(pack_pair(block), 0xd8));
+    _mm256_storeu_si256((void *)(to + 32), _mm256_permute4x64_epi64(pack_pair(block + 2), 0xd8));
+}
+
+INLINE void store_bytes(uint8_t *to, const words block[]) {
+    _mm256_storeu_si256((void *)to, pack_bytes(block));
+}
+
+INLINE void store_nibbles(uint8_t *to, const words block[]) {
+    __m256i pairs = _mm256_maddubs_epi16(pack_bytes(block), _mm256_set1_epi16(0x1001));
+    _mm_storeu_si128((void *)to, _mm_packus_epi16(lower_128(pairs), upper_128(pairs)));
+}
+
+INLINE greatest_encodings find_greatest(const uint8_t *values, size_t value_bytes, size_t n_values) {
+    __m256i as_signed = _mm256_setzero_si256(), as_unsigned = as_signed;
+    for (size_t i = 0; i < n_values * value_bytes; i += 64) {
+        __m256i a = _mm256_loadu_si256((const void *)(values + i));
+        __m256i b = _mm256_loadu_si256((const void *)(values + i + 32));
+        as_signed = value_bytes == 2 ? _mm256_max_epi16(as_signed, _mm256_max_epi16(a, b))
+                                     : _mm256_max_epi32(as_signed, _mm256_max_epi32(a, b));
+        as_unsigned = greater_unsigned_256(as_unsigned, greater_unsigned_256(a, b, value_bytes), value_bytes);
+    }
+    return (greatest_encodings){(int32_t)greatest_lane_256(as_signed, value_bytes),
+                                greatest_lane_256(as_unsigned, value_bytes)};
+}
+
+INLINE void round_to_shorts(shorts to[], const floats block[]) {
+    to[0] = _mm256_packs_epi32(_mm256_cvtps_epi32(block[0]), _mm256_cvtps_epi32(block[1]));
+    to[1] = _mm256_packs_epi32(_mm256_cvtps_epi32(block[2]), _mm256_cvtps_epi32(block[3]));
+}
+
+INLINE shorts nearest_levels(shorts x, int16_t multiplier, int16_t lowest, int16_t highest) {
+    shorts levels = _mm256_mulhrs_epi16(x, _mm256_set1_epi16(multiplier));
+    return _mm256_min_epi16(_mm256_max_epi16(levels, _mm256_set1_epi16(lowest)), _mm256_set1_epi16(highest));
+}
+
+INLINE words multiply_shorts(shorts a, shorts b) {
+    return (words)_mm256_madd_epi16(a, b);
+}
+
+INLINE void total_four(int32_t totals[4], const words sums[4]) {
+    total_four_256(totals, (__m256i)sums[0], (__m256i)sums[1], (__m256i)sums[2], (__m256i)sums[3]);
+}
+
+#include "template_table.h"

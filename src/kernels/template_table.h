@@ -1,0 +1,20 @@
+/* Stamps out a level's kernels and its table. See level.h. */
+#include "template_checksum.h"
+#include "template_convert.h"
+#include "template_decode.h"
+#include "template_encode.h"
+#include "template_measure.h"
+#include "template_search.h"
+
+const qd_kernel_table LEVEL_TABLE = {
+    .reach = reach,
+    .try_scales = try_scales,
+    .encode = encode,
+    .decode = decode,
+    .convert = convert,
+    .measure = measure,
+    .checksum_start = checksum_start,
+    .checksum_add = checksum_add,
+    .checksum_value = checksum_value,
+    .checksum_of = checksum_of,
+};
