@@ -58,8 +58,9 @@ struct qd_scheme {
     qd_status (*configure)(qd_codec *codec, qd_options *options);
 
     /* `region` is made of whole cells, except at the view's edges. `values` holds it densely, as the matrix's
-     * dtype or as F32. parts[i] receives qd_part_region(i, region) densely. Adds to *sums, comparing with what
-     * decoding to F32 gives. Fails on a value that the scheme cannot hold; the message gives the cause alone. */
+     * dtype or as F32. parts[i] receives qd_part_region(i, region) densely. Adds to *sums, comparing with
+     * what decoding to F32 gives. Fails on a value that the scheme cannot hold; the message gives the cause
+     * alone. */
     qd_status (*encode)(const qd_codec *codec, qd_region region, const void *values, qd_dtype dtype,
                         void *const parts[], qd_error_sums *sums);
 

@@ -1,0 +1,35 @@
+/* The options after a scheme's name, as in `int4:group=64:asym`. Every failure is QD_USAGE. */
+#ifndef QD_OPTIONS_H
+#define QD_OPTIONS_H
+
+#include "scheme.h"
+
+enum { QD_MAX_OPTIONS = 12 };
+
+typedef struct {
+    const char *text; /* "key" or "key=value", not terminated */
+    size_t length, key_length;
+    bool was_read;
+} qd_option;
+
+struct qd_options {
+    const qd_scheme *scheme;
+    size_t n_given;
+    qd_option given[QD_MAX_OPTIONS];
+};
+
+/* `text` is what follows the scheme's name, and must outlive `options`. */
+qd_status qd_options_split(qd_options *options, const qd_scheme *scheme, const char *text);
+
+/* These two leave *value alone if the option is absent. */
+qd_status qd_option_number(qd_options *options, const char *key, uint64_t least, uint64_t most,
+                           uint64_t *value);
+qd_status qd_option_flag(qd_options *options, const char *key, bool *value);
+
+/* Refuses the options that the scheme did not ask for. */
+qd_status qd_options_finish(const qd_options *options);
+
+/* Appends to codec->text, which starts as the scheme's name. */
+QD_PRINTF(2) void qd_describe_option(qd_codec *codec, const char *format, ...);
+
+#endif

@@ -1,0 +1,74 @@
+#include "plain.h"
+
+#include "arithmetic.h"
+#include "floats.h"
+#include "kernels.h"
+#include "values.h"
+
+#include <math.h>
+
+void qd_plain_layout(qd_codec *codec, qd_dtype stored_dtype) {
+    qd_part_layout part = {"values", stored_dtype, codec->matrix.view, {1, 1}, 1};
+    unsigned bits = qd_dtype_bits(stored_dtype);
+    if (bits < 8) {
+        part.dtype = QD_U8;
+        part.extent.n_cols = qd_dtype_bytes(stored_dtype, part.extent.n_cols);
+        while (part.per.n_cols * bits % 8 != 0) part.per.n_cols++;
+        part.width = part.per.n_cols * bits / 8;
+    }
+    codec->cell = part.per;
+    codec->n_parts = 1;
+    codec->parts[0] = part;
+}
+
+static bool is_stored_as(const qd_codec *codec, qd_dtype dtype) {
+    return codec->parts[0].dtype == dtype || qd_dtype_bits(dtype) < 8;
+}
+
+static void copy_part(const qd_codec *codec, qd_region region, const void *from, void *to) {
+    if (qd_area(region) > 0) memcpy(to, from, qd_part_bytes(&codec->parts[0], region));
+}
+
+/* The index of the first finite value that rounds to infinity, or else n_values. Conversion saturates, so
+ * only a stored value at the limit can be one. F64 rounds by way of F32, as it does in torch. */
+static size_t find_overflow(const void *values, qd_dtype dtype, const void *stored, qd_dtype stored_dtype,
+                            size_t n_values) {
+    qd_reach reach = qd_kernels()->reach(stored, stored_dtype, n_values);
+    if (reach.below < qd_largest_finite(stored_dtype) && reach.above < qd_largest_finite(stored_dtype))
+        return n_values;
+    for (size_t i = 0; i < n_values; i++) {
+        double value = qd_value_at(values, dtype, i);
+        float rounded = qd_float_of_encoding(qd_nearest_encoding((float)value, stored_dtype), stored_dtype);
+        if (isfinite(value) && isinf(rounded)) return i;
+    }
+    return n_values;
+}
+
+qd_status qd_plain_encode(const qd_codec *codec, qd_region region, const void *values, qd_dtype dtype,
+                          void *const parts[], qd_error_sums *sums) {
+    qd_dtype stored_dtype = codec->parts[0].dtype;
+    size_t n_values = qd_area(region);
+    if (is_stored_as(codec, dtype)) {
+        copy_part(codec, region, values, parts[0]);
+        if (qd_dtype_is_wide_float(dtype)) qd_measure_error(values, dtype, values, dtype, n_values, sums);
+        return QD_OK;
+    }
+    for (size_t first = 0; first < n_values; first += QD_MAX_RUN) {
+        const uint8_t *from = (const uint8_t *)values + first * qd_value_bytes(dtype);
+        uint8_t *to = (uint8_t *)parts[0] + first * qd_value_bytes(stored_dtype);
+        size_t n = qd_min(QD_MAX_RUN, n_values - first);
+        qd_convert_values(from, dtype, to, stored_dtype, n);
+        size_t overflow = qd_kernels_take(stored_dtype) ? find_overflow(from, dtype, to, stored_dtype, n) : n;
+        if (overflow < n) return qd_refuse_value(values, dtype, region, first + overflow, stored_dtype);
+        qd_measure_error(from, dtype, to, stored_dtype, n, sums);
+    }
+    return QD_OK;
+}
+
+void qd_plain_decode(const qd_codec *codec, qd_region region, const void *const parts[], void *values,
+                     qd_dtype dtype) {
+    if (is_stored_as(codec, dtype))
+        copy_part(codec, region, parts[0], values);
+    else
+        qd_convert_values(parts[0], codec->parts[0].dtype, values, dtype, qd_area(region));
+}

@@ -1,0 +1,181 @@
+#include "quantizer.h"
+
+#include "arithmetic.h"
+#include "floats.h"
+#include "values.h"
+
+#include <math.h>
+
+/* Between these, a group's squares and the inverse of its scale are normal floats. */
+#define LEAST_ORDINARY 0x1p-40F
+#define MOST_ORDINARY 0x1p40F
+
+/* A group as the kernels see it. If they cannot take its dtype, or its values are not ordinary, they get
+ * F32 copies, multiplied by a power of two. */
+typedef struct {
+    qd_group *group;
+    bool is_copied;
+    double gain;
+    qd_reach reach; /* after the gain */
+} view;
+
+/* At most QD_MAX_RUN values within one row of a group. */
+typedef struct {
+    size_t row, col, n_values;
+    const uint8_t *source;
+    const void *values; /* for the kernels */
+    qd_dtype dtype;
+} run;
+
+/* Inlined, as is next_run: small groups would otherwise spend longer on calls than on values. */
+#define PER_GROUP static inline __attribute__((always_inline))
+
+static void copy_with_gain(const uint8_t *values, qd_dtype dtype, size_t n_values, double gain,
+                           float copy[]) {
+    for (size_t i = 0; i < n_values; i++) copy[i] = (float)(qd_value_at(values, dtype, i) * gain);
+}
+
+/* Start with a zeroed run. */
+PER_GROUP bool next_run(const qd_quantizer *with, const view *of, run *at, float copy[]) {
+    at->col += at->n_values;
+    if (at->col == of->group->n_cols) {
+        at->col = 0;
+        if (++at->row == with->n_rows) return false;
+    }
+    at->n_values = qd_min(QD_MAX_RUN, of->group->n_cols - at->col);
+    at->source = of->group->values + at->row * with->values_row_bytes + at->col * with->value_bytes;
+    if (of->is_copied) copy_with_gain(at->source, with->dtype, at->n_values, of->gain, copy);
+    at->values = of->is_copied ? (const void *)copy : at->source;
+    at->dtype = of->is_copied ? QD_F32 : with->dtype;
+    return true;
+}
+
+/* For floats that are not negative. Comparing bits ranks NaN above everything. */
+static float larger(float a, float b) {
+    return qd_float_from_bits((uint32_t)qd_max(qd_float_bits(a), qd_float_bits(b)));
+}
+
+static float peak_of(qd_reach reach) {
+    return larger(reach.below, reach.above);
+}
+
+PER_GROUP qd_reach find_reach(const qd_quantizer *with, const view *of, float copy[]) {
+    qd_reach total = {0, 0};
+    for (run at = {0}; next_run(with, of, &at, copy);) {
+        qd_reach reach = with->kernels->reach(at.values, at.dtype, at.n_values);
+        total = (qd_reach){larger(total.below, reach.below), larger(total.above, reach.above)};
+    }
+    return total;
+}
+
+PER_GROUP bool open_view(const qd_quantizer *with, qd_group *group, view *opened, float copy[]) {
+    *opened = (view){.group = group, .is_copied = !qd_kernels_take(with->dtype), .gain = 1};
+    opened->reach = find_reach(with, opened, copy);
+    float peak = peak_of(opened->reach);
+    if ((peak >= LEAST_ORDINARY && peak <= MOST_ORDINARY) || peak == 0) return true;
+    if (!isfinite(peak)) return false;
+    opened->is_copied = true;
+    opened->gain = ldexp(1, -ilogbf(peak));
+    opened->reach = find_reach(with, opened, copy);
+    return true;
+}
+
+/* The trials shrink the scale that just covers the values, and so clip the outermost. The more values share
+ * a scale, the further out the peak lies and the more clipping pays. These are inverses of the shrinkage. */
+static const float *trial_stretches(size_t n_values) {
+    static const float stretches[][QD_N_TRIALS] = {
+        {1, 1.064F, 1.136F, 1.22F}, {1, 1.11F, 1.23F, 1.37F}, {1, 1.2F, 1.4F, 1.62F}};
+    return stretches[(n_values > 192) + (n_values > 768)];
+}
+
+/* Each trial fixes the levels q. The best scale for those is sum(qx) / sum(qq), which removes
+ * sum(qx)^2 / sum(qq) from the squared error. With that refit, four trials do nearly as well as dozens. */
+PER_GROUP qd_step search_int4_step(const qd_quantizer *with, const view *of, float copy[]) {
+    float below = of->reach.below, above = of->reach.above, peak = peak_of(of->reach);
+    qd_trials trials = {.to_fixed = QD_FIXED_MAX / peak, .zero = QD_MIDDLE_ZERO};
+    float levels_per_unit = 56 / larger(7 * below, 8 * above);
+    if (with->has_zero_points) {
+        levels_per_unit = 15 / (below + above);
+        trials.zero = (int)(below * levels_per_unit + 0.5F);
+    }
+    float multiplier = levels_per_unit * peak * (32768.0F / QD_FIXED_MAX);
+    const float *stretches = trial_stretches(with->n_rows * of->group->n_cols);
+    for (size_t t = 0; t < QD_N_TRIALS; t++)
+        trials.multipliers[t] = (int16_t)(multiplier * stretches[t] + 0.5F);
+
+    float qx[QD_N_TRIALS] = {0}, qq[QD_N_TRIALS] = {0};
+    for (run at = {0}; next_run(with, of, &at, copy);) {
+        qd_trial_sums sums;
+        with->kernels->try_scales(at.values, at.dtype, at.n_values, &trials, &sums);
+        for (size_t t = 0; t < QD_N_TRIALS; t++) {
+            qx[t] += (float)sums.qx[t];
+            qq[t] += (float)sums.qq[t];
+        }
+    }
+    /* The winner is unpredictable, so it is found without a branch: its index rides in a score's low bits. */
+    float scales[QD_N_TRIALS];
+    uint32_t best = 0;
+    for (uint32_t t = 0; t < QD_N_TRIALS; t++) scales[t] = qx[t] / qq[t];
+    for (uint32_t t = 0; t < QD_N_TRIALS; t++)
+        best = (uint32_t)qd_max(best, qd_float_bits(scales[t] * qx[t]) / QD_N_TRIALS * QD_N_TRIALS + t);
+    return (qd_step){scales[best % QD_N_TRIALS] * (peak / QD_FIXED_MAX), trials.zero};
+}
+
+/* Never 0, so that values too small for a scale of their own still get codes. */
+PER_GROUP float round_scale(double scale, qd_dtype dtype, bool upward) {
+    uint32_t encoding = qd_nearest_encoding((float)scale, dtype);
+    encoding += encoding == 0 || (upward && qd_float_of_encoding(encoding, dtype) < scale);
+    return qd_float_of_encoding(encoding, dtype);
+}
+
+PER_GROUP qd_step choose_step(const qd_quantizer *with, const view *of, float copy[]) {
+    float peak = peak_of(of->reach);
+    bool is_int4 = with->code == QD_CODE_INT4;
+    if (peak == 0) return (qd_step){0, is_int4 ? QD_MIDDLE_ZERO : 0};
+    qd_step step = is_int4 ? search_int4_step(with, of, copy)
+                           : (qd_step){peak / (with->code == QD_CODE_INT8 ? 127.0F : 448.0F), 0};
+    /* Rounding upward spares the 8-bit kernels a clamp, and the peak any clipping. */
+    step.scale = round_scale(of->is_copied ? step.scale / of->gain : step.scale, with->scale_dtype, !is_int4);
+    return step;
+}
+
+/* A copy has lost F64's precision, and knows nothing of how decoding saturates and underflows. */
+static void measure_by_decoding(const qd_quantizer *with, qd_step step, const run *at, const uint8_t *codes,
+                                float decoded[], qd_error_sums *sums) {
+    uint8_t zero = (uint8_t)step.zero;
+    qd_coded_run coded = {with->code, codes, at->n_values, at->n_values, &step.scale, QD_F32, &zero};
+    with->kernels->decode(&coded, decoded, QD_F32);
+    qd_measure_error(at->source, with->dtype, decoded, QD_F32, at->n_values, sums);
+}
+
+PER_GROUP void write_codes(const qd_quantizer *with, const view *of, float copy[], qd_error_sums *sums) {
+    qd_step step = of->group->step;
+    if (of->is_copied) step.scale = (float)(step.scale * of->gain);
+    for (run at = {0}; next_run(with, of, &at, copy);) {
+        uint8_t *codes =
+            of->group->codes + at.row * with->codes_row_bytes + qd_code_bytes(with->code, at.col);
+        qd_squares squares = with->kernels->encode(at.values, at.dtype, at.n_values, with->code, step, codes);
+        if (of->is_copied) {
+            measure_by_decoding(with, of->group->step, &at, codes, copy, sums);
+        } else {
+            sums->difference += squares.difference;
+            sums->source += squares.source;
+        }
+    }
+}
+
+/* Each stage ends in a chain of reductions and divisions. Taking the whole batch through one stage at a time
+ * lets the CPU overlap that chain with the next group's work. */
+bool qd_quantize_groups(const qd_quantizer *quantizer, qd_group groups[], size_t n_groups,
+                        qd_error_sums *sums) {
+    view views[QD_GROUP_BATCH];
+    float copy[QD_MAX_RUN];
+    for (size_t i = 0; i < n_groups; i++)
+        if (!open_view(quantizer, &groups[i], &views[i], copy)) return false;
+    for (size_t i = 0; i < n_groups; i++) groups[i].step = choose_step(quantizer, &views[i], copy);
+    for (size_t i = 0; i < n_groups; i++) {
+        if (isinf(groups[i].step.scale)) return false;
+        write_codes(quantizer, &views[i], copy, sums);
+    }
+    return true;
+}

@@ -1,0 +1,38 @@
+/* What the schemes share that store codes, and a scale for each group of them:
+ *
+ *   value[r][c] = (code[r][c] - zero) * scale[r / group rows][c / group columns]
+ *
+ * A group is a run within a row, a run within a column, or a block. */
+#ifndef QD_SCALED_H
+#define QD_SCALED_H
+
+#include "kernels.h"
+#include "scheme.h"
+
+enum { QD_CODES, QD_SCALES, QD_ZERO_POINTS };
+
+/* A cell's limit, and that of a group within a column, for which a slice must hold as many rows. */
+enum { QD_MAX_GROUP = 1 << 20, QD_MAX_COLUMN_GROUP = QD_MAX_RUN };
+
+/* Reads `group=` into *length, if it is given. */
+qd_status qd_read_group_length(qd_options *options, uint64_t *length);
+
+/* Reads `axis=`, and describes it and the group's length. A length of 0 asks for the whole row. */
+qd_status qd_choose_group(qd_codec *codec, qd_options *options, uint64_t length, uint64_t default_length,
+                          qd_extent *group);
+
+qd_status qd_scaled_layout(qd_codec *codec, qd_code code, qd_extent group, bool has_zero_points);
+
+qd_code qd_scaled_code(const qd_codec *codec);
+
+qd_status qd_scaled_encode(const qd_codec *codec, qd_region region, const void *values, qd_dtype dtype,
+                           void *const parts[], qd_error_sums *sums);
+
+void qd_scaled_decode(const qd_codec *codec, qd_region region, const void *const parts[], void *values,
+                      qd_dtype dtype);
+
+static inline bool qd_has_zero_points(const qd_codec *codec) {
+    return codec->n_parts > QD_ZERO_POINTS;
+}
+
+#endif

@@ -1,0 +1,57 @@
+#include "scaled.h"
+
+#include "arithmetic.h"
+#include "options.h"
+#include "values.h"
+
+#include <inttypes.h>
+
+enum { DEFAULT_COLUMN_GROUP = 128 };
+
+static const qd_dtype code_dtypes[] = {
+    [QD_CODE_INT8] = QD_I8, [QD_CODE_INT4] = QD_U8, [QD_CODE_FP8] = QD_F8_E4M3};
+
+qd_status qd_read_group_length(qd_options *options, uint64_t *length) {
+    return qd_option_number(options, "group", 1, UINT32_MAX, length);
+}
+
+qd_status qd_choose_group(qd_codec *codec, qd_options *options, uint64_t length, uint64_t default_length,
+                          qd_extent *group) {
+    uint64_t axis = codec->matrix.inputs_first ? 0 : 1;
+    QD_TRY(qd_option_number(options, "axis", 0, 1, &axis));
+    if (axis == 0 && default_length == 0) default_length = DEFAULT_COLUMN_GROUP;
+    if (length == 0) length = default_length;
+
+    uint64_t available = axis == 0 ? codec->matrix.view.n_rows : codec->matrix.view.n_cols;
+    uint64_t limit = axis == 0 ? QD_MAX_COLUMN_GROUP : QD_MAX_GROUP;
+    if (available > limit && (length == 0 || length > limit)) length = limit;
+    if (length != default_length) qd_describe_option(codec, ":group=%" PRIu64, length);
+    if (axis == 0) qd_describe_option(codec, ":axis=0");
+
+    *group = axis == 0 ? (qd_extent){length, 1} : (qd_extent){1, length ? length : available};
+    return QD_OK;
+}
+
+static void add_part(qd_codec *codec, const char *name, qd_dtype dtype, qd_extent per) {
+    qd_extent view = codec->matrix.view;
+    qd_extent extent = {qd_ceil_div(view.n_rows, per.n_rows), qd_ceil_div(view.n_cols, per.n_cols)};
+    codec->parts[codec->n_parts++] = (qd_part_layout){name, dtype, extent, per, 1};
+}
+
+qd_status qd_scaled_layout(qd_codec *codec, qd_code code, qd_extent group, bool has_zero_points) {
+    qd_matrix matrix = codec->matrix;
+    group.n_rows = qd_max(1, qd_min(group.n_rows, matrix.view.n_rows));
+    group.n_cols = qd_max(1, qd_min(group.n_cols, matrix.view.n_cols));
+    uint64_t values_per_byte = code == QD_CODE_INT4 ? 2 : 1;
+    codec->cell = (qd_extent){group.n_rows, qd_round_up(group.n_cols, values_per_byte)};
+    add_part(codec, "codes", code_dtypes[code], (qd_extent){1, values_per_byte});
+    add_part(codec, "scales", qd_kernels_take(matrix.dtype) ? matrix.dtype : QD_F32, group);
+    if (has_zero_points) add_part(codec, "zero_points", QD_U8, group);
+    return qd_require_floats(codec);
+}
+
+qd_code qd_scaled_code(const qd_codec *codec) {
+    qd_code code = 0;
+    while (code_dtypes[code] != codec->parts[QD_CODES].dtype) code++;
+    return code;
+}

@@ -1,0 +1,62 @@
+#include "scheme.h"
+
+#include "arithmetic.h"
+#include "options.h"
+
+#include <stdio.h>
+#include <string.h>
+
+extern const qd_scheme qd_scheme_f32, qd_scheme_f16, qd_scheme_bf16, qd_scheme_int8, qd_scheme_int4,
+    qd_scheme_fp8;
+
+const qd_scheme *const qd_schemes[] = {
+    &qd_scheme_none, &qd_scheme_f32,  &qd_scheme_f16, &qd_scheme_bf16,
+    &qd_scheme_int8, &qd_scheme_int4, &qd_scheme_fp8, NULL,
+};
+
+static qd_status find_scheme(const char *name, size_t length, const qd_scheme **found) {
+    for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++) {
+        *found = *scheme;
+        if (strlen((*scheme)->name) == length && memcmp((*scheme)->name, name, length) == 0) return QD_OK;
+    }
+    qd_set_message("unknown scheme '%.*s'; the schemes are", (int)qd_min(length, QD_SCHEME_TEXT_BYTES), name);
+    for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++)
+        qd_set_message("%s %s%s", qd_message(), (*scheme)->name, scheme[1] ? "," : "");
+    return QD_USAGE;
+}
+
+static qd_status configure(qd_codec *codec, const char *text, qd_matrix matrix) {
+    size_t name_length = strcspn(text, ":");
+    qd_options options;
+    *codec = (qd_codec){.matrix = matrix};
+    QD_TRY(find_scheme(text, name_length, &codec->scheme));
+    QD_TRY(qd_options_split(&options, codec->scheme, text + name_length));
+    snprintf(codec->text, sizeof codec->text, "%s", codec->scheme->name);
+    QD_TRY(codec->scheme->configure(codec, &options));
+    return qd_options_finish(&options);
+}
+
+qd_status qd_scheme_check(const char *text) {
+    qd_codec codec;
+    return configure(&codec, text, (qd_matrix){.dtype = QD_F32, .view = {1, 1}});
+}
+
+qd_status qd_codec_open(qd_codec *codec, const char *text, qd_matrix matrix) {
+    /* First, so that a mistyped option is not hidden behind a complaint about the matrix. */
+    QD_TRY(qd_scheme_check(text));
+    QD_TRY(configure(codec, text, matrix));
+    bool changes_nothing = codec->scheme->is_plain && codec->parts[0].dtype == matrix.dtype;
+    return changes_nothing ? configure(codec, qd_scheme_none.name, matrix) : QD_OK;
+}
+
+qd_region qd_part_region(const qd_part_layout *part, qd_region region) {
+    uint64_t row = region.row / part->per.n_rows, col = region.col / part->per.n_cols * part->width;
+    uint64_t end_row = qd_ceil_div(region.row + region.n_rows, part->per.n_rows);
+    uint64_t end_col = qd_ceil_div(region.col + region.n_cols, part->per.n_cols) * part->width;
+    return (qd_region){row, col, region.n_rows ? end_row - row : 0,
+                       region.n_cols ? qd_min(end_col, part->extent.n_cols) - col : 0};
+}
+
+uint64_t qd_part_bytes(const qd_part_layout *part, qd_region region) {
+    return qd_dtype_bytes(part->dtype, qd_area(qd_part_region(part, region)));
+}

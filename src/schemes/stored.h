@@ -1,0 +1,15 @@
+/* Between a model's tensors and their codecs. */
+#ifndef QD_STORED_H
+#define QD_STORED_H
+
+#include "model.h"
+#include "scheme.h"
+
+/* The codec that the tensor is stored with. */
+qd_status qd_tensor_codec(const qd_tensor *tensor, qd_codec *codec);
+
+/* Gives the tensor the codec's scheme and new parts, which lie nowhere yet. A part with one element for each
+ * value has the tensor's own shape; the others are matrices. */
+qd_status qd_tensor_set_codec(qd_tensor *tensor, const qd_codec *codec, qd_arena *arena);
+
+#endif

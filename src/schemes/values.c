@@ -1,0 +1,73 @@
+#include "values.h"
+
+#include "arithmetic.h"
+#include "floats.h"
+#include "kernels.h"
+#include "narrow_floats.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+qd_status qd_require_floats(const qd_codec *codec) {
+    qd_dtype dtype = codec->matrix.dtype;
+    if (qd_dtype_is_wide_float(dtype) || qd_dtype_is_f8(dtype)) return QD_OK;
+    return qd_fail("%s takes real floats of 8 bits or more, not %s", codec->scheme->name,
+                   qd_dtype_name(dtype));
+}
+
+double qd_value_at(const void *values, qd_dtype dtype, size_t index) {
+    if (qd_kernels_take(dtype)) return qd_load_float(values, dtype, index);
+    if (qd_dtype_is_f8(dtype)) return qd_f8_values(dtype)[((const uint8_t *)values)[index]];
+    double value;
+    memcpy(&value, (const uint8_t *)values + index * sizeof value, sizeof value);
+    return value;
+}
+
+static void to_floats(const uint8_t *from, qd_dtype dtype, float *to, size_t n_values) {
+    if (qd_kernels_take(dtype)) {
+        qd_kernels()->convert(from, dtype, to, QD_F32, n_values);
+    } else if (qd_dtype_is_f8(dtype)) {
+        const float *table = qd_f8_values(dtype);
+        for (size_t i = 0; i < n_values; i++) to[i] = table[from[i]];
+    } else {
+        for (size_t i = 0; i < n_values; i++) {
+            double value = qd_value_at(from, QD_F64, i);
+            to[i] = (float)(isfinite(value) && fabs(value) > FLT_MAX ? copysign(FLT_MAX, value) : value);
+        }
+    }
+}
+
+static void from_floats(const float *from, uint8_t *to, qd_dtype dtype, size_t n_values) {
+    if (qd_kernels_take(dtype))
+        qd_kernels()->convert(from, QD_F32, to, dtype, n_values);
+    else if (qd_dtype_is_f8(dtype))
+        for (size_t i = 0; i < n_values; i++) to[i] = qd_f8_nearest(dtype, from[i]);
+    else
+        for (size_t i = 0; i < n_values; i++)
+            memcpy(to + i * sizeof(double), &(double){from[i]}, sizeof(double));
+}
+
+void qd_convert_values(const void *from, qd_dtype from_dtype, void *to, qd_dtype to_dtype, size_t n_values) {
+    if (qd_kernels_take(from_dtype) && qd_kernels_take(to_dtype)) {
+        qd_kernels()->convert(from, from_dtype, to, to_dtype, n_values);
+        return;
+    }
+    for (size_t first = 0; first < n_values; first += QD_MAX_RUN) {
+        float floats[QD_MAX_RUN];
+        size_t n = qd_min(QD_MAX_RUN, n_values - first);
+        to_floats((const uint8_t *)from + first * qd_value_bytes(from_dtype), from_dtype, floats, n);
+        from_floats(floats, (uint8_t *)to + first * qd_value_bytes(to_dtype), to_dtype, n);
+    }
+}
+
+qd_status qd_refuse_value(const void *values, qd_dtype dtype, qd_region region, size_t index,
+                          qd_dtype limit) {
+    double value = qd_value_at(values, dtype, index);
+    if (isfinite(value))
+        qd_set_message("%.9g overflows %s, whose largest value is %.9g,", value, qd_dtype_name(limit),
+                       qd_largest_finite(limit));
+    else
+        qd_set_message("cannot quantize the %s", isnan(value) ? "NaN" : "infinity");
+    return qd_fail("%s at row %" PRIu64 ", column %" PRIu64, qd_message(), region.row + index / region.n_cols,
+                   region.col + index % region.n_cols);
+}

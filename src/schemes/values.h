@@ -1,0 +1,23 @@
+/* Arrays of any float type of 8 bits or more. Those that the kernels do not take go through F32. */
+#ifndef QD_VALUES_H
+#define QD_VALUES_H
+
+#include "scheme.h"
+
+/* Fails unless the codec's matrix is of such a type. */
+qd_status qd_require_floats(const qd_codec *codec);
+
+static inline size_t qd_value_bytes(qd_dtype dtype) {
+    return qd_dtype_bits(dtype) / 8;
+}
+
+double qd_value_at(const void *values, qd_dtype dtype, size_t index);
+
+/* Rounds to nearest even. Finite values saturate; NaN and infinity pass through. */
+void qd_convert_values(const void *from, qd_dtype from_dtype, void *to, qd_dtype to_dtype, size_t n_values);
+
+/* Fails with the value at `index` of a dense region, its place in the view, and why `limit` cannot hold it.
+ */
+qd_status qd_refuse_value(const void *values, qd_dtype dtype, qd_region region, size_t index, qd_dtype limit);
+
+#endif
