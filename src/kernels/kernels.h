@@ -42,7 +42,7 @@ typedef struct {
 
 /* The sums of q * x and q * q, from which follow each trial's least-squares scale and its error. */
 typedef struct {
-    int32_t qx[QD_N_TRIALS], qq[QD_N_TRIALS];
+    float qx[QD_N_TRIALS], qq[QD_N_TRIALS];
 } qd_trial_sums;
 
 /* Codes in a row, and the scales of the groups that they belong to. */
@@ -59,6 +59,7 @@ typedef struct {
 typedef struct {
     qd_reach (*reach)(const void *values, qd_dtype dtype, size_t n_values);
 
+    /* Adds to *sums. */
     void (*try_scales)(const void *values, qd_dtype dtype, size_t n_values, const qd_trials *trials,
                        qd_trial_sums *sums);
 

@@ -129,8 +129,8 @@ INLINE words multiply_shorts(shorts a, shorts b) {
     return (words)_mm256_madd_epi16(a, b);
 }
 
-INLINE void total_four(int32_t totals[4], const words sums[4]) {
-    total_four_256(totals, (__m256i)sums[0], (__m256i)sums[1], (__m256i)sums[2], (__m256i)sums[3]);
+INLINE void add_four_totals(float totals[4], const words sums[4]) {
+    add_four_totals_256(totals, (__m256i)sums[0], (__m256i)sums[1], (__m256i)sums[2], (__m256i)sums[3]);
 }
 
 #include "template_table.h"

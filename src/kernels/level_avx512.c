@@ -134,9 +134,9 @@ INLINE __m256i add_halves(words sums) {
     return _mm256_add_epi32(lower_256((__m512i)sums), upper_256((__m512i)sums));
 }
 
-INLINE void total_four(int32_t totals[4], const words sums[4]) {
-    total_four_256(totals, add_halves(sums[0]), add_halves(sums[1]), add_halves(sums[2]),
-                   add_halves(sums[3]));
+INLINE void add_four_totals(float totals[4], const words sums[4]) {
+    add_four_totals_256(totals, add_halves(sums[0]), add_halves(sums[1]), add_halves(sums[2]),
+                        add_halves(sums[3]));
 }
 
 #include "template_table.h"

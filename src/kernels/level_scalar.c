@@ -105,8 +105,8 @@ INLINE words multiply_shorts(shorts a, shorts b) {
     return (words)(a * b);
 }
 
-INLINE void total_four(int32_t totals[4], const words sums[4]) {
-    for (size_t i = 0; i < 4; i++) totals[i] = (int32_t)sums[i];
+INLINE void add_four_totals(float totals[4], const words sums[4]) {
+    for (size_t i = 0; i < 4; i++) totals[i] += (float)(int32_t)sums[i];
 }
 
 #include "template_table.h"

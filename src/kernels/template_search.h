@@ -57,6 +57,6 @@ static void try_scales(const void *values, qd_dtype dtype, size_t n_values, cons
             qq[t] += multiply_shorts(q, q);
         }
     }
-    total_four(sums->qx, qx);
-    total_four(sums->qq, qq);
+    add_four_totals(sums->qx, qx);
+    add_four_totals(sums->qq, qq);
 }

@@ -36,6 +36,10 @@ qd_status qd_options_split(qd_options *options, const qd_scheme *scheme, const c
     return QD_OK;
 }
 
+bool qd_option_is_given(qd_options *options, const char *key) {
+    return find(options, key, strlen(key)) != NULL;
+}
+
 static bool parse_value(const qd_option *option, uint64_t *value) {
     *value = 0;
     for (size_t i = option->key_length + 1; i < option->length; i++) {

@@ -21,6 +21,8 @@ struct qd_options {
 /* `text` is what follows the scheme's name, and must outlive `options`. */
 qd_status qd_options_split(qd_options *options, const qd_scheme *scheme, const char *text);
 
+bool qd_option_is_given(qd_options *options, const char *key);
+
 /* These two leave *value alone if the option is absent. */
 qd_status qd_option_number(qd_options *options, const char *key, uint64_t least, uint64_t most,
                            uint64_t *value);

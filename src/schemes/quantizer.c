@@ -17,6 +17,9 @@ typedef struct {
     bool is_copied;
     double gain;
     qd_reach reach; /* after the gain */
+    float peak;
+    qd_trials trials; /* these two for 4-bit codes, unless the peak is 0 */
+    qd_trial_sums sums;
 } view;
 
 /* At most QD_MAX_RUN values within one row of a group. */
@@ -55,28 +58,27 @@ static float larger(float a, float b) {
     return qd_float_from_bits((uint32_t)qd_max(qd_float_bits(a), qd_float_bits(b)));
 }
 
-static float peak_of(qd_reach reach) {
-    return larger(reach.below, reach.above);
-}
-
-PER_GROUP qd_reach find_reach(const qd_quantizer *with, const view *of, float copy[]) {
+PER_GROUP void find_reach(const qd_quantizer *with, view *of, float copy[]) {
     qd_reach total = {0, 0};
     for (run at = {0}; next_run(with, of, &at, copy);) {
         qd_reach reach = with->kernels->reach(at.values, at.dtype, at.n_values);
         total = (qd_reach){larger(total.below, reach.below), larger(total.above, reach.above)};
     }
-    return total;
+    of->reach = total;
+    of->peak = larger(total.below, total.above);
 }
 
 PER_GROUP bool open_view(const qd_quantizer *with, qd_group *group, view *opened, float copy[]) {
-    *opened = (view){.group = group, .is_copied = !qd_kernels_take(with->dtype), .gain = 1};
-    opened->reach = find_reach(with, opened, copy);
-    float peak = peak_of(opened->reach);
+    opened->group = group;
+    opened->is_copied = !qd_kernels_take(with->dtype);
+    opened->gain = 1;
+    find_reach(with, opened, copy);
+    float peak = opened->peak;
     if ((peak >= LEAST_ORDINARY && peak <= MOST_ORDINARY) || peak == 0) return true;
     if (!isfinite(peak)) return false;
     opened->is_copied = true;
     opened->gain = ldexp(1, -ilogbf(peak));
-    opened->reach = find_reach(with, opened, copy);
+    find_reach(with, opened, copy);
     return true;
 }
 
@@ -88,12 +90,10 @@ static const float *trial_stretches(size_t n_values) {
     return stretches[(n_values > 192) + (n_values > 768)];
 }
 
-/* Each trial fixes the levels q. The best scale for those is sum(qx) / sum(qq), which removes
- * sum(qx)^2 / sum(qq) from the squared error. With that refit, four trials do nearly as well as dozens. */
-PER_GROUP qd_step search_int4_step(const qd_quantizer *with, const view *of, float copy[]) {
-    float below = of->reach.below, above = of->reach.above, peak = peak_of(of->reach);
+PER_GROUP qd_trials plan_trials(const qd_quantizer *with, const view *of) {
+    float below = of->reach.below, above = of->reach.above, peak = of->peak;
     qd_trials trials = {.to_fixed = QD_FIXED_MAX / peak, .zero = QD_MIDDLE_ZERO};
-    float levels_per_unit = 56 / larger(7 * below, 8 * above);
+    float levels_per_unit = 7 * 8 / larger(7 * below, 8 * above);
     if (with->has_zero_points) {
         levels_per_unit = 15 / (below + above);
         trials.zero = (int)(below * levels_per_unit + 0.5F);
@@ -102,38 +102,44 @@ PER_GROUP qd_step search_int4_step(const qd_quantizer *with, const view *of, flo
     const float *stretches = trial_stretches(with->n_rows * of->group->n_cols);
     for (size_t t = 0; t < QD_N_TRIALS; t++)
         trials.multipliers[t] = (int16_t)(multiplier * stretches[t] + 0.5F);
+    return trials;
+}
 
-    float qx[QD_N_TRIALS] = {0}, qq[QD_N_TRIALS] = {0};
-    for (run at = {0}; next_run(with, of, &at, copy);) {
-        qd_trial_sums sums;
-        with->kernels->try_scales(at.values, at.dtype, at.n_values, &trials, &sums);
-        for (size_t t = 0; t < QD_N_TRIALS; t++) {
-            qx[t] += (float)sums.qx[t];
-            qq[t] += (float)sums.qq[t];
-        }
+PER_GROUP void run_trials(const qd_quantizer *with, view *of, float copy[]) {
+    of->sums = (qd_trial_sums){0};
+    for (run at = {0}; next_run(with, of, &at, copy);)
+        with->kernels->try_scales(at.values, at.dtype, at.n_values, &of->trials, &of->sums);
+}
+
+/* Each trial fixes the levels q. The best scale for those is sum(qx) / sum(qq), which removes
+ * sum(qx)^2 / sum(qq) from the squared error. With that refit, four trials do nearly as well as dozens. */
+PER_GROUP qd_step best_trial(const view *of) {
+    float scales[QD_N_TRIALS], scores[QD_N_TRIALS];
+    for (size_t t = 0; t < QD_N_TRIALS; t++) {
+        scales[t] = of->sums.qx[t] / of->sums.qq[t];
+        scores[t] = scales[t] * of->sums.qx[t];
     }
     /* The winner is unpredictable, so it is found without a branch: its index rides in a score's low bits. */
-    float scales[QD_N_TRIALS];
     uint32_t best = 0;
-    for (uint32_t t = 0; t < QD_N_TRIALS; t++) scales[t] = qx[t] / qq[t];
     for (uint32_t t = 0; t < QD_N_TRIALS; t++)
-        best = (uint32_t)qd_max(best, qd_float_bits(scales[t] * qx[t]) / QD_N_TRIALS * QD_N_TRIALS + t);
-    return (qd_step){scales[best % QD_N_TRIALS] * (peak / QD_FIXED_MAX), trials.zero};
+        best = (uint32_t)qd_max(best, qd_float_bits(scores[t]) / QD_N_TRIALS * QD_N_TRIALS + t);
+    return (qd_step){scales[best % QD_N_TRIALS] / of->trials.to_fixed, of->trials.zero};
 }
 
 /* Never 0, so that values too small for a scale of their own still get codes. */
 PER_GROUP float round_scale(double scale, qd_dtype dtype, bool upward) {
     uint32_t encoding = qd_nearest_encoding((float)scale, dtype);
-    encoding += encoding == 0 || (upward && qd_float_of_encoding(encoding, dtype) < scale);
+    if (upward) encoding += qd_float_of_encoding(encoding, dtype) < scale;
+    encoding += encoding == 0;
     return qd_float_of_encoding(encoding, dtype);
 }
 
-PER_GROUP qd_step choose_step(const qd_quantizer *with, const view *of, float copy[]) {
-    float peak = peak_of(of->reach);
+PER_GROUP qd_step choose_step(const qd_quantizer *with, const view *of) {
+    float peak = of->peak;
     bool is_int4 = with->code == QD_CODE_INT4;
     if (peak == 0) return (qd_step){0, is_int4 ? QD_MIDDLE_ZERO : 0};
-    qd_step step = is_int4 ? search_int4_step(with, of, copy)
-                           : (qd_step){peak / (with->code == QD_CODE_INT8 ? 127.0F : 448.0F), 0};
+    qd_step step =
+        is_int4 ? best_trial(of) : (qd_step){peak / (with->code == QD_CODE_INT8 ? 127.0F : 448.0F), 0};
     /* Rounding upward spares the 8-bit kernels a clamp, and the peak any clipping. */
     step.scale = round_scale(of->is_copied ? step.scale / of->gain : step.scale, with->scale_dtype, !is_int4);
     return step;
@@ -172,7 +178,13 @@ bool qd_quantize_groups(const qd_quantizer *quantizer, qd_group groups[], size_t
     float copy[QD_MAX_RUN];
     for (size_t i = 0; i < n_groups; i++)
         if (!open_view(quantizer, &groups[i], &views[i], copy)) return false;
-    for (size_t i = 0; i < n_groups; i++) groups[i].step = choose_step(quantizer, &views[i], copy);
+    if (quantizer->code == QD_CODE_INT4) {
+        for (size_t i = 0; i < n_groups; i++)
+            if (views[i].peak > 0) views[i].trials = plan_trials(quantizer, &views[i]);
+        for (size_t i = 0; i < n_groups; i++)
+            if (views[i].peak > 0) run_trials(quantizer, &views[i], copy);
+    }
+    for (size_t i = 0; i < n_groups; i++) groups[i].step = choose_step(quantizer, &views[i]);
     for (size_t i = 0; i < n_groups; i++) {
         if (isinf(groups[i].step.scale)) return false;
         write_codes(quantizer, &views[i], copy, sums);

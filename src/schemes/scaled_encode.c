@@ -35,50 +35,66 @@ static bool encode_groups(const band *in, size_t group_cols, qd_error_sums *sums
     return true;
 }
 
-static inline void gather(uint8_t *to, const uint8_t *from, size_t n_values, size_t stride,
-                          size_t value_bytes) {
-    for (size_t i = 0; i < n_values; i++) memcpy(to + i * value_bytes, from + i * stride, value_bytes);
+/* Neighbouring columns, each laid out as a row. They move together, so that a cache line is fetched once. */
+enum { STRIP_VALUES = 2 * QD_MAX_COLUMN_GROUP };
+typedef struct {
+    size_t col, n_cols;
+    uint8_t values[STRIP_VALUES * sizeof(double)], codes[STRIP_VALUES];
+} strip;
+
+static inline void gather_values_of_size(const band *in, strip *into, size_t size) {
+    size_t n_rows = in->quantizer.n_rows, n_cols = into->n_cols;
+    const uint8_t *row = in->values + into->col * size;
+    for (size_t r = 0; r < n_rows; r++, row += in->quantizer.values_row_bytes)
+        for (size_t c = 0; c < n_cols; c++)
+            memcpy(into->values + (c * n_rows + r) * size, row + c * size, size);
 }
 
 /* The constant sizes turn the copies into moves. */
-static void gather_column(const band *in, size_t col, uint8_t *column) {
-    size_t size = in->quantizer.value_bytes, n_rows = in->quantizer.n_rows,
-           stride = in->quantizer.values_row_bytes;
-    const uint8_t *top = in->values + col * size;
-    if (size == 2)
-        gather(column, top, n_rows, stride, 2);
-    else if (size == 4)
-        gather(column, top, n_rows, stride, 4);
+static void gather_values(const band *in, strip *into) {
+    if (in->quantizer.value_bytes == 2)
+        gather_values_of_size(in, into, 2);
+    else if (in->quantizer.value_bytes == 4)
+        gather_values_of_size(in, into, 4);
     else
-        gather(column, top, n_rows, stride, size);
+        gather_values_of_size(in, into, in->quantizer.value_bytes);
 }
 
-/* Columns must come from left to right, because an even one clears its neighbour's nibbles. */
-static void scatter_codes(const band *in, size_t col, const uint8_t *codes) {
-    size_t n_rows = in->quantizer.n_rows, stride = in->quantizer.codes_row_bytes;
-    if (in->quantizer.code != QD_CODE_INT4) {
-        uint8_t *top = in->codes + col;
-        for (size_t r = 0; r < n_rows; r++) top[r * stride] = codes[r];
-        return;
-    }
-    uint8_t *top = in->codes + col / 2;
-    for (size_t r = 0; r < n_rows; r++) {
-        int code = codes[r / 2] >> (r % 2 * 4) & 15;
-        top[r * stride] = (uint8_t)(col % 2 ? top[r * stride] | code << 4 : code);
+static void scatter_codes(const band *in, const strip *from) {
+    size_t n_rows = in->quantizer.n_rows, n_cols = from->n_cols;
+    uint8_t *row = in->codes + qd_code_bytes(in->quantizer.code, from->col);
+    for (size_t r = 0; r < n_rows; r++, row += in->quantizer.codes_row_bytes) {
+        if (in->quantizer.code != QD_CODE_INT4) {
+            for (size_t c = 0; c < n_cols; c++) row[c] = from->codes[c * n_rows + r];
+            continue;
+        }
+        const uint8_t *pairs = from->codes + r / 2;
+        unsigned shift = r % 2 * 4;
+        for (size_t c = 0; c < n_cols; c += 2) {
+            unsigned odd = c + 1 < n_cols ? pairs[(c + 1) * n_rows] >> shift : 0;
+            row[c / 2] = (uint8_t)((pairs[c * n_rows] >> shift & 15) | odd << 4);
+        }
     }
 }
 
-/* A group within a column is quantized as a row. */
 static bool encode_columns(const band *in, qd_error_sums *sums) {
-    uint8_t column[QD_MAX_COLUMN_GROUP * sizeof(double)], codes[QD_MAX_COLUMN_GROUP];
-    qd_quantizer as_row = in->quantizer;
-    as_row.n_rows = 1;
-    for (size_t col = 0; col < in->n_cols; col++) {
-        qd_group group = {.values = column, .codes = codes, .n_cols = in->quantizer.n_rows};
-        gather_column(in, col, column);
-        if (!qd_quantize_groups(&as_row, &group, 1, sums)) return false;
-        scatter_codes(in, col, codes);
-        store_step(in, col, group.step);
+    size_t n_rows = in->quantizer.n_rows;
+    size_t strip_cols =
+        qd_min(QD_GROUP_BATCH, STRIP_VALUES / n_rows / 2 * 2); /* whole bytes of 4-bit codes */
+    qd_quantizer as_rows = in->quantizer;
+    as_rows.n_rows = 1;
+    strip columns;
+    for (columns.col = 0; columns.col < in->n_cols; columns.col += strip_cols) {
+        columns.n_cols = qd_min(strip_cols, in->n_cols - columns.col);
+        gather_values(in, &columns);
+        qd_group groups[QD_GROUP_BATCH];
+        for (size_t c = 0; c < columns.n_cols; c++)
+            groups[c] = (qd_group){.values = columns.values + c * n_rows * as_rows.value_bytes,
+                                   .codes = columns.codes + c * n_rows,
+                                   .n_cols = n_rows};
+        if (!qd_quantize_groups(&as_rows, groups, columns.n_cols, sums)) return false;
+        scatter_codes(in, &columns);
+        for (size_t c = 0; c < columns.n_cols; c++) store_step(in, columns.col + c, groups[c].step);
     }
     return true;
 }
