@@ -1,0 +1,53 @@
+pkg_check_modules(CUNIT REQUIRED IMPORTED_TARGET cunit)
+
+add_library(unit_harness STATIC harness.c samples.c)
+target_link_libraries(unit_harness PUBLIC qd_schemes PkgConfig::CUNIT)
+add_custom_target(unit_tests)
+
+# Runs the program test_TOPIC as the test unit.NAME, with any further arguments as its environment.
+function(qdist_unit_run name topic)
+  add_test(NAME unit.${name} COMMAND test_${topic})
+  set_tests_properties(unit.${name} PROPERTIES LABELS unit SKIP_RETURN_CODE 77 ENVIRONMENT "${ARGN}")
+endfunction()
+
+function(qdist_unit_program topic)
+  add_executable(test_${topic} test_${topic}.c)
+  target_link_libraries(test_${topic} PRIVATE unit_harness ${ARGN})
+  add_dependencies(unit_tests test_${topic})
+endfunction()
+
+# Builds and runs test_TOPIC.c. Further arguments are the layers that it needs above qd_schemes.
+function(qdist_unit_test topic)
+  qdist_unit_program(${topic} ${ARGN})
+  qdist_unit_run(${topic} ${topic})
+endfunction()
+
+qdist_unit_test(error)
+qdist_unit_test(options)
+qdist_unit_test(plain)
+qdist_unit_test(scaled)
+qdist_unit_test(schemes)
+foreach(topic plain scaled schemes)
+  qdist_unit_run(${topic}.scalar ${topic} QDIST_ISA=scalar)
+endforeach()
+
+qdist_unit_test(isa)
+foreach(level scalar neon avx2 avx512 sse9)
+  qdist_unit_run(isa.${level} isa QDIST_ISA=${level})
+endforeach()
+
+qdist_unit_program(kernels)
+foreach(level avx2 avx512 avx512_emulated)
+  qdist_unit_run(kernels.${level} kernels TESTED_LEVEL=${level})
+endforeach()
+
+find_path(SIMDE_INCLUDE_DIR simde/x86/avx512.h)
+get_target_property(kernel_definitions qd_kernels COMPILE_DEFINITIONS)
+if(SIMDE_INCLUDE_DIR AND "QD_X86_LEVELS" IN_LIST kernel_definitions)
+  target_sources(test_kernels PRIVATE emulated_avx512.c)
+  target_include_directories(test_kernels SYSTEM PRIVATE ${SIMDE_INCLUDE_DIR} ${XXHASH_INCLUDE_DIRS})
+  target_compile_definitions(test_kernels PRIVATE HAS_EMULATED_AVX512)
+  # Instrumenting every emulated lane takes minutes to compile; guard bytes check this level's bounds.
+  set_source_files_properties(emulated_avx512.c PROPERTIES
+    COMPILE_OPTIONS "-mavx2;-mf16c;-Wno-psabi;-g0;-fno-sanitize=all")
+endif()

@@ -1,0 +1,204 @@
+/* Every slot of the level named by TESTED_LEVEL against the scalar level, byte for byte. */
+#include "arithmetic.h"
+#include "floats.h"
+#include "harness.h"
+#include "kernels.h"
+#include "samples.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+
+static const qd_kernel_table *const scalar = &qd_kernels_scalar;
+static const qd_dtype dtypes[] = {QD_F16, QD_BF16, QD_F32};
+static const size_t lengths[] = {0, 1, 2, 7, 16, 31, 32, 33, 64, 95, 128, 257, QD_MAX_RUN - 1, QD_MAX_RUN};
+
+static const qd_kernel_table *tested(void) {
+    const char *name = getenv("TESTED_LEVEL");
+    if (!name) unit_skip("set TESTED_LEVEL to avx2, avx512 or avx512_emulated");
+#ifdef HAS_EMULATED_AVX512
+    extern const qd_kernel_table emulated_avx512;
+    if (strcmp(name, "avx512_emulated") == 0 && qd_kernels_of_level("avx2")) return &emulated_avx512;
+#endif
+    const qd_kernel_table *table = qd_kernels_of_level(name);
+    if (!table) unit_skip("this CPU or build lacks the level; emulation needs SIMDe and AVX2");
+    return table;
+}
+
+/* The kinds before ANY_BITS lie within 7 of zero. */
+typedef enum { SMOOTH, TIES, ZEROS, NEGATIVE, TINY, ANY_BITS, EXTREMES, N_KINDS } kind;
+
+typedef struct {
+    qd_dtype dtype;
+    size_t n;
+    uint64_t seed;
+    const uint8_t *values;
+} sample;
+
+static float random_value(kind of, uint64_t *seed) {
+    static const float extremes[] = {0.0F,        -0.0F,     NAN,      -NAN,       INFINITY, -INFINITY,
+                                     FLT_MAX,     -FLT_MAX,  65504,    65519.996F, 65520,    0x1.fep127F,
+                                     0x1.ffp127F, 0x1p-149F, 0x1p-25F, 0x1.8p-24F};
+    uint64_t bits = random_bits(seed);
+    float smooth = (float)(int32_t)bits * 0x7p-31F;
+    switch (of) {
+    case TIES:
+        return roundf(smooth * 4) / 4;
+    case ZEROS:
+        return copysignf(0, smooth);
+    case NEGATIVE:
+        return -fabsf(smooth);
+    case TINY:
+        return ldexpf(smooth, -(int)((bits >> 32) % 150));
+    case EXTREMES:
+        return extremes[bits % QD_COUNT(extremes)];
+    default:
+        return smooth;
+    }
+}
+
+static void for_samples(kind n_kinds, void (*check)(sample)) {
+    uint64_t seed = 1;
+    for (size_t i = 0; i < QD_COUNT(dtypes) * QD_COUNT(lengths) * n_kinds; i++) {
+        qd_dtype dtype = dtypes[i % QD_COUNT(dtypes)];
+        size_t n = lengths[i / QD_COUNT(dtypes) % QD_COUNT(lengths)];
+        kind of = (kind)(i / QD_COUNT(dtypes) / QD_COUNT(lengths));
+        unit_context("%zu %s values of kind %d, seed %" PRIu64, n, qd_dtype_name(dtype), of, seed);
+        uint8_t *values = unit_allocate_guarded(n * qd_float_size(dtype));
+        if (of == ANY_BITS)
+            for (size_t k = 0; k < n * qd_float_size(dtype); k++) values[k] = (uint8_t)random_bits(&seed);
+        else
+            for (size_t k = 0; k < n; k++) qd_store_float(values, dtype, k, random_value(of, &seed));
+        check((sample){dtype, n, seed, values});
+        unit_release();
+    }
+}
+
+/* Which NaN comes out of arithmetic depends on the order of operands, and nothing relies on it. */
+static bool same_float(float a, float b) {
+    return qd_float_bits(a) == qd_float_bits(b) || (isnan(a) && isnan(b));
+}
+
+static bool same_squares(qd_squares a, qd_squares b) {
+    return same_float(a.difference, b.difference) && same_float(a.source, b.source);
+}
+
+static void check_reach(sample in) {
+    qd_reach expected = scalar->reach(in.values, in.dtype, in.n),
+             actual = tested()->reach(in.values, in.dtype, in.n);
+    CHECK(same_float(actual.below, expected.below) && same_float(actual.above, expected.above));
+}
+
+static void check_try_scales(sample in) {
+    for (int zero = 0; zero < 16; zero += 5) {
+        qd_trials trials = {256, zero, {112, 128, 171, 389}};
+        qd_trial_sums expected = {{1, 2, 3, 4}, {5, 6, 7, 8}}, actual = expected;
+        scalar->try_scales(in.values, in.dtype, in.n, &trials, &expected);
+        tested()->try_scales(in.values, in.dtype, in.n, &trials, &actual);
+        for (size_t t = 0; t < QD_N_TRIALS; t++)
+            CHECK(actual.qx[t] == expected.qx[t] && actual.qq[t] == expected.qq[t]);
+    }
+}
+
+static void check_encode(sample in) {
+    static const qd_step steps[][3] = {
+        [QD_CODE_INT8] = {{0.5F, 0}, {7.0F / 127, 0}, {0.0613F, 0}},
+        [QD_CODE_INT4] = {{0.5F, 8}, {0.31F, 0}, {0.77F, 15}},
+        [QD_CODE_FP8] = {{0x1p-6F, 0}, {0.0171F, 0}, {128, 0}},
+    };
+    for (qd_code code = 0; code < QD_COUNT(steps); code++) {
+        for (size_t i = 0; i < QD_COUNT(steps[0]); i++) {
+            size_t n_bytes = qd_code_bytes(code, in.n);
+            uint8_t *expected = unit_allocate_guarded(n_bytes), *actual = unit_allocate_guarded(n_bytes);
+            CHECK(same_squares(tested()->encode(in.values, in.dtype, in.n, code, steps[code][i], actual),
+                               scalar->encode(in.values, in.dtype, in.n, code, steps[code][i], expected)));
+            CHECK(memcmp(actual, expected, n_bytes) == 0);
+        }
+    }
+}
+
+/* The sample's bytes serve as codes, and its finite magnitudes as scales. */
+static void check_decode(sample in) {
+    static const size_t groups[] = {2, 32, 46, 128, QD_MAX_RUN};
+    uint8_t *scales = unit_allocate_guarded(in.n * qd_float_size(in.dtype)),
+            *zeros = unit_allocate_guarded(in.n);
+    for (size_t i = 0; i < in.n; i++) {
+        float scale = fabsf(qd_load_float(in.values, in.dtype, i));
+        qd_store_float(scales, in.dtype, i, fminf(scale, qd_largest_finite(in.dtype)));
+        zeros[i] = random_bits(&in.seed) % 16;
+    }
+    for (size_t i = 0; i < QD_COUNT(dtypes) * QD_COUNT(groups); i++) {
+        qd_dtype dtype = dtypes[i % QD_COUNT(dtypes)];
+        size_t n_bytes = in.n * qd_float_size(dtype), group = groups[i / QD_COUNT(dtypes)];
+        uint8_t *expected = unit_allocate_guarded(n_bytes), *actual = unit_allocate_guarded(n_bytes);
+        for (qd_code code = 0; code <= QD_CODE_FP8; code++) {
+            qd_coded_run run = {code, in.values, in.n, group, scales, in.dtype, i % 2 ? zeros : NULL};
+            scalar->decode(&run, expected, dtype);
+            tested()->decode(&run, actual, dtype);
+            CHECK(memcmp(actual, expected, n_bytes) == 0);
+        }
+    }
+}
+
+static void check_convert(sample in) {
+    for (size_t i = 0; i < QD_COUNT(dtypes); i++) {
+        size_t n_bytes = in.n * qd_float_size(dtypes[i]);
+        uint8_t *expected = unit_allocate_guarded(n_bytes), *actual = unit_allocate_guarded(n_bytes);
+        scalar->convert(in.values, in.dtype, expected, dtypes[i], in.n);
+        tested()->convert(in.values, in.dtype, actual, dtypes[i], in.n);
+        CHECK(memcmp(actual, expected, n_bytes) == 0);
+    }
+}
+
+static void check_measure(sample in) {
+    for (size_t i = 0; i < QD_COUNT(dtypes); i++) {
+        const void *other = gaussian_values(in.seed, in.n, dtypes[i], 1);
+        CHECK(same_squares(tested()->measure(in.values, in.dtype, other, dtypes[i], in.n),
+                           scalar->measure(in.values, in.dtype, other, dtypes[i], in.n)));
+    }
+}
+
+static void check_checksum(sample in) {
+    size_t n_bytes = in.n * qd_float_size(in.dtype), split = in.seed % (n_bytes + 1);
+    uint64_t expected = scalar->checksum_of(in.values, n_bytes);
+    qd_checksum checksum;
+    tested()->checksum_start(&checksum);
+    tested()->checksum_add(&checksum, in.values, split);
+    tested()->checksum_add(&checksum, in.values + split, n_bytes - split);
+    CHECK(tested()->checksum_value(&checksum) == expected);
+    CHECK(tested()->checksum_of(in.values, n_bytes) == expected);
+}
+
+#define SLOT_CASE(slot, n_kinds)                                                                             \
+    static void slot##_matches_scalar(void) {                                                                \
+        for_samples(n_kinds, check_##slot);                                                                  \
+    }
+
+SLOT_CASE(reach, N_KINDS)
+SLOT_CASE(try_scales, ANY_BITS)
+SLOT_CASE(encode, ANY_BITS)
+SLOT_CASE(decode, N_KINDS)
+SLOT_CASE(convert, N_KINDS)
+SLOT_CASE(measure, N_KINDS)
+SLOT_CASE(checksum, N_KINDS)
+
+_Static_assert(sizeof(qd_kernel_table) == 10 * sizeof(void (*)(void)), "a new slot needs a case here");
+
+static void every_16_bit_value_converts_alike(void) {
+    uint16_t *all = unit_allocate(65536 * sizeof *all);
+    for (size_t i = 0; i < 65536; i++) all[i] = (uint16_t)i;
+    check_convert((sample){QD_F16, 65536, 0, (const uint8_t *)all});
+    check_convert((sample){QD_BF16, 65536, 0, (const uint8_t *)all});
+}
+
+const unit_case unit_cases[] = {
+    UNIT_CASE(reach_matches_scalar),
+    UNIT_CASE(try_scales_matches_scalar),
+    UNIT_CASE(encode_matches_scalar),
+    UNIT_CASE(decode_matches_scalar),
+    UNIT_CASE(convert_matches_scalar),
+    UNIT_CASE(measure_matches_scalar),
+    UNIT_CASE(checksum_matches_scalar),
+    UNIT_CASE(every_16_bit_value_converts_alike),
+    {0},
+};
