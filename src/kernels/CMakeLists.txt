@@ -4,7 +4,9 @@ qdist_layer(qd_kernels checksum.c isa.c level_scalar.c)
 target_link_libraries(qd_kernels PUBLIC qd_core Threads::Threads)
 target_include_directories(qd_kernels PRIVATE ${XXHASH_INCLUDE_DIRS})
 # The templates rely on short loops being unrolled, and the scalar level on long ones being vectorized.
-target_compile_options(qd_kernels PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O3>)
+if(NOT QDIST_SANITIZE)
+  target_compile_options(qd_kernels PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O3>)
+endif()
 
 # Only these files may hold wider instructions, so that one binary starts on every x86-64 host.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")

@@ -1,18 +1,21 @@
 /* Codes to values. */
 #include "template_convert.h"
 
-INLINE floats load_levels(qd_code code, const uint8_t *codes, size_t index, int zero) {
-    if (code == QD_CODE_FP8) return load_fp8_as_f16(codes, index) * 256.0F;
-    if (code == QD_CODE_INT8) return from_integers(load_int8(codes, index));
-    return from_integers(load_nibbles(codes, index) - (uint32_t)zero);
+INLINE floats decode_vector(qd_code code, bool is_extreme, qd_step step, const uint8_t *codes, size_t index) {
+    if (code == QD_CODE_INT8) return from_integers(load_int8(codes, index)) * step.scale;
+    if (code == QD_CODE_INT4)
+        return from_integers(load_nibbles(codes, index) - (uint32_t)step.zero) * step.scale;
+    /* Both orders round once, to the same value. The second saves a multiplication but could overflow. */
+    floats levels = load_fp8_as_f16(codes, index);
+    return is_extreme ? levels * 256.0F * step.scale : levels * (256.0F * step.scale);
 }
 
-INLINE void decode_block(qd_dtype dtype, qd_code code, bool saturate, qd_step step, const uint8_t *codes,
+INLINE void decode_block(qd_dtype dtype, qd_code code, bool is_extreme, qd_step step, const uint8_t *codes,
                          uint8_t *values) {
     floats block[BLOCK_VECTORS];
     for (size_t i = 0; i < BLOCK_VECTORS; i++) {
-        block[i] = load_levels(code, codes, i * LANES, step.zero) * step.scale;
-        if (saturate) block[i] = clamp(block[i], -qd_largest_finite(dtype), qd_largest_finite(dtype));
+        block[i] = decode_vector(code, is_extreme, step, codes, i * LANES);
+        if (is_extreme) block[i] = clamp(block[i], -qd_largest_finite(dtype), qd_largest_finite(dtype));
     }
     store_values(values, dtype, block);
 }
