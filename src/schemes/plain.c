@@ -30,7 +30,7 @@ static void copy_part(const qd_codec *codec, qd_region region, const void *from,
 }
 
 /* The index of the first finite value that rounds to infinity, or else n_values. Conversion saturates, so
- * only a stored value at the limit can be one. F64 rounds by way of F32, as it does in torch. */
+ * only a stored value at the limit can be one. */
 static size_t find_overflow(const void *values, qd_dtype dtype, const void *stored, qd_dtype stored_dtype,
                             size_t n_values) {
     qd_reach reach = qd_kernels()->reach(stored, stored_dtype, n_values);
@@ -38,8 +38,8 @@ static size_t find_overflow(const void *values, qd_dtype dtype, const void *stor
         return n_values;
     for (size_t i = 0; i < n_values; i++) {
         double value = qd_value_at(values, dtype, i);
-        float rounded = qd_float_of_encoding(qd_nearest_encoding((float)value, stored_dtype), stored_dtype);
-        if (isfinite(value) && isinf(rounded)) return i;
+        uint32_t rounded = qd_nearest_encoding(qd_float_bound_for(stored_dtype, value), stored_dtype);
+        if (isfinite(value) && isinf(qd_float_of_encoding(rounded, stored_dtype))) return i;
     }
     return n_values;
 }

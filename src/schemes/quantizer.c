@@ -18,7 +18,8 @@ typedef struct {
     double gain;
     qd_reach reach; /* after the gain */
     float peak;
-    qd_trials trials; /* these two for 4-bit codes, unless the peak is 0 */
+    bool is_searched; /* only then are these two set: */
+    qd_trials trials;
     qd_trial_sums sums;
 } view;
 
@@ -74,6 +75,7 @@ PER_GROUP bool open_view(const qd_quantizer *with, qd_group *group, view *opened
     opened->gain = 1;
     find_reach(with, opened, copy);
     float peak = opened->peak;
+    opened->is_searched = with->code == QD_CODE_INT4 && peak > 0;
     if ((peak >= LEAST_ORDINARY && peak <= MOST_ORDINARY) || peak == 0) return true;
     if (!isfinite(peak)) return false;
     opened->is_copied = true;
@@ -138,8 +140,8 @@ PER_GROUP qd_step choose_step(const qd_quantizer *with, const view *of) {
     float peak = of->peak;
     bool is_int4 = with->code == QD_CODE_INT4;
     if (peak == 0) return (qd_step){0, is_int4 ? QD_MIDDLE_ZERO : 0};
-    qd_step step =
-        is_int4 ? best_trial(of) : (qd_step){peak / (with->code == QD_CODE_INT8 ? 127.0F : 448.0F), 0};
+    qd_step step = of->is_searched ? best_trial(of)
+                                   : (qd_step){peak / (with->code == QD_CODE_INT8 ? 127.0F : 448.0F), 0};
     /* Rounding upward spares the 8-bit kernels a clamp, and the peak any clipping. */
     step.scale = round_scale(of->is_copied ? step.scale / of->gain : step.scale, with->scale_dtype, !is_int4);
     return step;
@@ -178,12 +180,10 @@ bool qd_quantize_groups(const qd_quantizer *quantizer, qd_group groups[], size_t
     float copy[QD_MAX_RUN];
     for (size_t i = 0; i < n_groups; i++)
         if (!open_view(quantizer, &groups[i], &views[i], copy)) return false;
-    if (quantizer->code == QD_CODE_INT4) {
-        for (size_t i = 0; i < n_groups; i++)
-            if (views[i].peak > 0) views[i].trials = plan_trials(quantizer, &views[i]);
-        for (size_t i = 0; i < n_groups; i++)
-            if (views[i].peak > 0) run_trials(quantizer, &views[i], copy);
-    }
+    for (size_t i = 0; i < n_groups; i++)
+        if (views[i].is_searched) views[i].trials = plan_trials(quantizer, &views[i]);
+    for (size_t i = 0; i < n_groups; i++)
+        if (views[i].is_searched) run_trials(quantizer, &views[i], copy);
     for (size_t i = 0; i < n_groups; i++) groups[i].step = choose_step(quantizer, &views[i]);
     for (size_t i = 0; i < n_groups; i++) {
         if (isinf(groups[i].step.scale)) return false;

@@ -51,7 +51,6 @@ qd_status qd_scaled_layout(qd_codec *codec, qd_code code, qd_extent group, bool 
 }
 
 qd_code qd_scaled_code(const qd_codec *codec) {
-    qd_code code = 0;
-    while (code_dtypes[code] != codec->parts[QD_CODES].dtype) code++;
-    return code;
+    qd_dtype dtype = codec->parts[QD_CODES].dtype;
+    return dtype == QD_I8 ? QD_CODE_INT8 : dtype == QD_U8 ? QD_CODE_INT4 : QD_CODE_FP8;
 }

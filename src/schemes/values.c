@@ -23,7 +23,15 @@ double qd_value_at(const void *values, qd_dtype dtype, size_t index) {
     return value;
 }
 
-static void to_floats(const uint8_t *from, qd_dtype dtype, float *to, size_t n_values) {
+/* Rounding twice could turn a near tie into a tie. Truncating, and setting the last bit where that lost
+ * anything, keeps the value on its side of every tie of a narrower type. */
+float qd_float_bound_for(qd_dtype dtype, double value) {
+    float nearest = (float)value;
+    if (dtype == QD_F32 || nearest == value || isnan(value)) return nearest;
+    return qd_float_from_bits((qd_float_bits(nearest) - (fabsf(nearest) > fabs(value))) | 1);
+}
+
+static void to_floats(const uint8_t *from, qd_dtype dtype, float *to, qd_dtype final_dtype, size_t n_values) {
     if (qd_kernels_take(dtype)) {
         qd_kernels()->convert(from, dtype, to, QD_F32, n_values);
     } else if (qd_dtype_is_f8(dtype)) {
@@ -32,7 +40,8 @@ static void to_floats(const uint8_t *from, qd_dtype dtype, float *to, size_t n_v
     } else {
         for (size_t i = 0; i < n_values; i++) {
             double value = qd_value_at(from, QD_F64, i);
-            to[i] = (float)(isfinite(value) && fabs(value) > FLT_MAX ? copysign(FLT_MAX, value) : value);
+            if (isfinite(value) && fabs(value) > FLT_MAX) value = copysign(FLT_MAX, value);
+            to[i] = qd_float_bound_for(final_dtype, value);
         }
     }
 }
@@ -55,7 +64,8 @@ void qd_convert_values(const void *from, qd_dtype from_dtype, void *to, qd_dtype
     for (size_t first = 0; first < n_values; first += QD_MAX_RUN) {
         float floats[QD_MAX_RUN];
         size_t n = qd_min(QD_MAX_RUN, n_values - first);
-        to_floats((const uint8_t *)from + first * qd_value_bytes(from_dtype), from_dtype, floats, n);
+        to_floats((const uint8_t *)from + first * qd_value_bytes(from_dtype), from_dtype, floats, to_dtype,
+                  n);
         from_floats(floats, (uint8_t *)to + first * qd_value_bytes(to_dtype), to_dtype, n);
     }
 }

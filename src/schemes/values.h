@@ -13,6 +13,9 @@ static inline size_t qd_value_bytes(qd_dtype dtype) {
 
 double qd_value_at(const void *values, qd_dtype dtype, size_t index);
 
+/* A float that rounds to `dtype` as `value` itself would. */
+float qd_float_bound_for(qd_dtype dtype, double value);
+
 /* Rounds to nearest even. Finite values saturate; NaN and infinity pass through. */
 void qd_convert_values(const void *from, qd_dtype from_dtype, void *to, qd_dtype to_dtype, size_t n_values);
 

@@ -82,6 +82,13 @@ static void f32_rounds_to_nearest_even_around_ties(void) {
     }
 }
 
+static void f64_rounds_once(void) {
+    double near_ties[] = {1 + 0x1p-8 + 0x1p-40, -1 - 0x3p-8 + 0x1p-40, 1 + 0x1p-11 + 0x1p-40,
+                          65520 - 0x1p-30,      0x1p-25 + 0x1p-70,     1e-300};
+    check_cast(&bf16, QD_F64, near_ties, QD_COUNT(near_ties));
+    check_cast(&f16, QD_F64, near_ties, QD_COUNT(near_ties));
+}
+
 static void overflow_names_the_value_and_the_limit(void) {
     encoded_matrix cast;
     CHECK_OK(encode_row(&cast, "f16", QD_F32, (float[]){65519.996F, -INFINITY, NAN}, 3));
@@ -157,6 +164,7 @@ const unit_case unit_cases[] = {
     UNIT_CASE(every_f16_widens_exactly),
     UNIT_CASE(every_16_bit_value_rounds_to_nearest_even),
     UNIT_CASE(f32_rounds_to_nearest_even_around_ties),
+    UNIT_CASE(f64_rounds_once),
     UNIT_CASE(overflow_names_the_value_and_the_limit),
     UNIT_CASE(decoding_saturates),
     UNIT_CASE(f8_types_widen_and_come_back),
