@@ -27,6 +27,13 @@ endif()
 
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
+find_package(MPI 3 REQUIRED COMPONENTS C)
+set(HDF5_PREFER_PARALLEL ON)
+find_package(HDF5 1.10.7 REQUIRED COMPONENTS C)
+if(NOT HDF5_IS_PARALLEL)
+  message(FATAL_ERROR "This HDF5 was built without MPI. Install libhdf5-openmpi-dev, or load a parallel HDF5 "
+                      "module, and configure again in an empty build folder.")
+endif()
 
 # A layer sees its own headers and those of the layers that it links, so a wrong include does not compile.
 function(qdist_layer name)
@@ -37,8 +44,13 @@ endfunction()
 add_subdirectory(src/core)
 add_subdirectory(src/kernels)
 add_subdirectory(src/schemes)
+add_subdirectory(src/plan)
+add_subdirectory(io)
+add_subdirectory(mpi)
+add_subdirectory(src/cli)
 
 if(QDIST_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  add_subdirectory(scripts/bench)
 endif()

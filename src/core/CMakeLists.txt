@@ -1,2 +1,2 @@
-qdist_layer(qd_core dtype.c grid.c status.c)
+qdist_layer(qd_core arena.c dtype.c grid.c model.c names.c status.c text.c)
 target_link_libraries(qd_core PUBLIC m)

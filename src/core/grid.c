@@ -22,3 +22,8 @@ qd_extent qd_grid_step(qd_extent whole, qd_extent cell, uint64_t max_elements) {
     uint64_t n_cells = qd_max(1, max_elements / cell_rows / cell.n_cols);
     return (qd_extent){cell_rows, qd_min(n_cells * cell.n_cols, whole.n_cols)};
 }
+
+bool qd_falls_on_cells(qd_extent step, qd_extent cell, qd_extent whole) {
+    return (step.n_rows >= whole.n_rows || step.n_rows % cell.n_rows == 0) &&
+           (step.n_cols >= whole.n_cols || step.n_cols % cell.n_cols == 0);
+}

@@ -2,6 +2,7 @@
 #ifndef QD_GRID_H
 #define QD_GRID_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 typedef struct {
@@ -29,5 +30,8 @@ qd_region qd_grid_at(qd_region region, qd_extent step, uint64_t index);
 /* The largest step of whole cells within `max_elements`, or else one cell: a run of rows where a row of
  * cells fits, otherwise a part of one row of cells. */
 qd_extent qd_grid_step(qd_extent whole, qd_extent cell, uint64_t max_elements);
+
+/* Whether every multiple of `step` inside `whole` is a boundary between cells. */
+bool qd_falls_on_cells(qd_extent step, qd_extent cell, qd_extent whole);
 
 #endif

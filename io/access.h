@@ -1,0 +1,36 @@
+/* One rank's way to the bytes of arrays, wherever they lie. Files are opened when first needed. */
+#ifndef QD_ACCESS_H
+#define QD_ACCESS_H
+
+#include "model.h"
+
+#include <mpi.h>
+
+typedef struct qd_access qd_access;
+
+qd_status qd_access_open(qd_access **access, uint64_t memory_bytes);
+
+/* Offsets count from the array's start and fall on whole elements. */
+qd_status qd_access_read(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
+                         void *bytes);
+qd_status qd_access_write(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
+                          const void *bytes);
+
+/* Syncs every file that this rank wrote. */
+qd_status qd_access_sync(qd_access *access);
+
+/* HDF5 stores are opened by all ranks together, in two steps with an agreement between them: a rank that
+ * cannot see the file would otherwise hang the rest. The first is local, the second collective. */
+qd_status qd_access_prepare_shared(qd_access *access, const qd_store *store, bool is_output);
+qd_status qd_access_open_shared(qd_access *access, MPI_Comm comm);
+
+/* Collective. Closes the store that was opened last. */
+qd_status qd_access_close_shared(qd_access *access);
+
+/* Local. Accepts NULL. */
+void qd_access_close(qd_access *access);
+
+/* Call before MPI starts. */
+void qd_access_start_libraries(void);
+
+#endif

@@ -1,0 +1,173 @@
+#include "manifest.h"
+
+#include "arithmetic.h"
+#include "json_text.h"
+#include "stored.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+enum { MAX_LINE_BYTES = 64 << 20, MAX_SLICE_ELEMENTS = 1 << 26 };
+
+static qd_status bad_field(const char *key) {
+    return qd_fail("the manifest's \"%s\" is missing or wrong; " QD_DAMAGED, key);
+}
+
+static qd_status check_version(const json_object *header, uint64_t *version) {
+    const char *format = qd_json_get_string(header, "format");
+    if (!format || strcmp(format, "qdist") != 0) return bad_field("format");
+    if (!qd_json_get_count(header, "version", version) || *version == 0) return bad_field("version");
+    if (*version > QD_ARCHIVE_VERSION)
+        return qd_fail("it has format version %" PRIu64 ", and this qdist reads up to %d; use a newer qdist",
+                       *version, QD_ARCHIVE_VERSION);
+    return QD_OK;
+}
+
+qd_status qd_manifest_check_version(const char *text, size_t length) {
+    const char *end = memchr(text, '\n', length);
+    json_object *header = NULL;
+    uint64_t version = 0;
+    if (end && qd_json_parse(text, (size_t)(end - text), &header) == QD_OK) check_version(header, &version);
+    json_object_put(header);
+    return version > QD_ARCHIVE_VERSION ? QD_FAILED : QD_OK;
+}
+
+static qd_status read_header(qd_manifest_reader *reader, const json_object *line) {
+    qd_model *model = reader->model;
+    uint64_t version;
+    QD_TRY(check_version(line, &version));
+    model->format_version = (unsigned)version;
+    const char *source_format = qd_json_get_string(line, "source_format");
+    if (!source_format) return bad_field("source_format");
+    QD_NEED(model->source_format = qd_arena_string(&model->arena, source_format));
+    if (!qd_json_get_count(line, "tensors", &reader->n_tensor_lines)) return bad_field("tensors");
+    if (!qd_json_get_count(line, "files", &reader->n_file_lines)) return bad_field("files");
+    return QD_OK;
+}
+
+static qd_status read_extent(const json_object *line, const char *key, qd_extent *extent) {
+    uint64_t pair[2];
+    size_t n;
+    if (!qd_json_get_counts(line, key, pair, 2, &n) || n != 2) return bad_field(key);
+    *extent = (qd_extent){pair[0], pair[1]};
+    return QD_OK;
+}
+
+static qd_status read_grid(const json_object *line, qd_tensor *tensor) {
+    qd_extent view, slice;
+    QD_TRY(read_extent(line, "view", &view));
+    QD_TRY(read_extent(line, "slice", &slice));
+    uint64_t area;
+    if (!qd_multiply(view.n_rows, view.n_cols, &area) || area != qd_tensor_elements(tensor) ||
+        qd_max(view.n_rows, view.n_cols) > QD_MAX_ELEMENTS ||
+        (qd_dtype_bits(tensor->dtype) < 8 && view.n_rows != 1))
+        return bad_field("view");
+    if (!qd_multiply(slice.n_rows, slice.n_cols, &area) || area == 0 || area > MAX_SLICE_ELEMENTS)
+        return bad_field("slice");
+    tensor->view = view;
+    tensor->slice = slice;
+    return QD_OK;
+}
+
+static qd_status read_parts(qd_manifest_reader *reader, const json_object *line, qd_tensor *tensor) {
+    const char *scheme = qd_json_get_string(line, "scheme");
+    if (!scheme) return bad_field("scheme");
+    if (qd_scheme_check(scheme) != QD_OK)
+        return qd_fail("this qdist does not know its scheme '%s'; use a newer qdist", scheme);
+    qd_codec codec;
+    if (qd_codec_open(&codec, scheme, (qd_matrix){tensor->dtype, tensor->view, false}) != QD_OK)
+        return bad_field("scheme");
+    if (!qd_falls_on_cells(tensor->slice, codec.cell, tensor->view)) return bad_field("slice");
+    QD_TRY(qd_tensor_set_codec(tensor, &codec, &reader->model->arena));
+    json_object *parts = qd_json_get(line, "parts", json_type_array);
+    if (!parts || json_object_array_length(parts) != tensor->n_parts) return bad_field("parts");
+    for (size_t i = 0; i < tensor->n_parts; i++) {
+        qd_array *part = &tensor->parts[i];
+        const json_object *entry = json_object_array_get_idx(parts, i);
+        uint64_t n_bytes;
+        if (!qd_json_get_count(entry, "bytes", &n_bytes) || n_bytes != qd_array_bytes(part))
+            return bad_field("bytes");
+        if (!qd_json_get_count(entry, "offset", &part->offset_bytes) ||
+            !qd_within(part->offset_bytes, n_bytes, reader->store->size_bytes))
+            return bad_field("offset");
+        part->store = reader->store;
+    }
+    return QD_OK;
+}
+
+static qd_status read_details(qd_manifest_reader *reader, const json_object *line, qd_tensor *tensor) {
+    qd_model *model = reader->model;
+    QD_TRY(read_grid(line, tensor));
+    QD_TRY(read_parts(reader, line, tensor));
+    json_object *rel_error = qd_json_get(line, "rel_error", json_type_double);
+    if (!rel_error || !isfinite(tensor->rel_error = json_object_get_double(rel_error)))
+        return bad_field("rel_error");
+    uint64_t shard;
+    if (!qd_json_get_count(line, "shard", &shard) || shard > UINT32_MAX) return bad_field("shard");
+    tensor->shard = (uint32_t)shard;
+    const char *reason = qd_json_get_string(line, "reason");
+    if (reason) QD_NEED(tensor->reason = qd_arena_string(&model->arena, reason));
+
+    json_object *tied = qd_json_get(line, "tied", json_type_array);
+    size_t owner = model->tensors.count - 1;
+    for (size_t i = 0; tied && i < json_object_array_length(tied); i++) {
+        const char *name = qd_json_as_string(json_object_array_get_idx(tied, i));
+        QD_TRY(name ? qd_model_add_tied_name(model, name, owner) : bad_field("tied"));
+    }
+    return QD_OK;
+}
+
+static qd_status read_tensor(qd_manifest_reader *reader, const json_object *line) {
+    const char *name = qd_json_get_string(line, "name"), *dtype_name = qd_json_get_string(line, "dtype");
+    qd_dtype dtype;
+    uint64_t shape[QD_MAX_DIMS];
+    size_t n_dims;
+    if (!name) return bad_field("name");
+    if (!dtype_name || !qd_dtype_from_name(dtype_name, &dtype)) return bad_field("dtype");
+    if (!qd_json_get_counts(line, "shape", shape, QD_MAX_DIMS, &n_dims)) return bad_field("shape");
+    qd_tensor *tensor;
+    QD_TRY(qd_model_add_tensor(reader->model, name, dtype, shape, n_dims, &tensor));
+    QD_TRY_IN(read_details(reader, line, tensor), "tensor '%s'", name);
+    return QD_OK;
+}
+
+static qd_status read_file(qd_manifest_reader *reader, const json_object *line) {
+    qd_side_file file = {.name = qd_json_get_string(line, "file"), .store = reader->store};
+    if (!file.name || !qd_json_get_count(line, "bytes", &file.size_bytes)) return bad_field("file");
+    return qd_model_add_file(reader->model, file);
+}
+
+static qd_status read_line(qd_manifest_reader *reader) {
+    json_object *line;
+    uint64_t number = reader->n_lines++;
+    QD_TRY_IN(qd_json_parse(reader->pending.data, reader->pending.length, &line), "manifest line %" PRIu64,
+              number + 1);
+    reader->pending.length = 0;
+    qd_status status = number == 0                        ? read_header(reader, line)
+                       : number <= reader->n_tensor_lines ? read_tensor(reader, line)
+                                                          : read_file(reader, line);
+    json_object_put(line);
+    return status;
+}
+
+qd_status qd_manifest_read(void *context, const void *bytes, size_t n_bytes) {
+    qd_manifest_reader *reader = context;
+    for (const char *at = bytes, *end = at + n_bytes; at < end;) {
+        const char *newline = memchr(at, '\n', (size_t)(end - at)), *next = newline ? newline + 1 : end;
+        qd_text_append(&reader->pending, at, (size_t)(next - at));
+        QD_TRY(qd_text_status(&reader->pending));
+        if (reader->pending.length > MAX_LINE_BYTES)
+            return qd_fail("a manifest line passes the limit of 64 MiB");
+        if (newline) QD_TRY(read_line(reader));
+        at = next;
+    }
+    return QD_OK;
+}
+
+qd_status qd_manifest_finish(qd_manifest_reader *reader, qd_status status) {
+    bool is_whole = reader->pending.length == 0 && reader->n_lines > reader->n_tensor_lines &&
+                    reader->n_lines - reader->n_tensor_lines - 1 == reader->n_file_lines;
+    qd_text_free(&reader->pending);
+    return status == QD_OK && !is_whole ? qd_fail("its manifest is incomplete; " QD_DAMAGED) : status;
+}

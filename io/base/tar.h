@@ -1,0 +1,24 @@
+/* Uncompressed POSIX tar: listing members in place, and headers for members whose data comes later. */
+#ifndef QD_TAR_H
+#define QD_TAR_H
+
+#include "arena.h"
+#include "text.h"
+
+enum { QD_TAR_BLOCK_BYTES = 512, QD_TAR_END_BYTES = 2 * QD_TAR_BLOCK_BYTES };
+
+typedef struct {
+    const char *name;
+    uint64_t offset_bytes, size_bytes;
+} qd_member;
+
+typedef QD_LIST(qd_member) qd_members;
+
+/* Appends the regular files, with their names in `arena`. After a failure, those before it are listed. */
+qd_status qd_tar_list(int fd, qd_arena *arena, qd_members *members);
+
+/* Appends a file's header, with a pax header before it if the name or size needs one. If `padded_bytes` is
+ * not 0, a pax comment brings the two to exactly that size. No time or owner is recorded. */
+void qd_tar_add_header(qd_text *out, const char *name, uint64_t size_bytes, size_t padded_bytes);
+
+#endif

@@ -1,0 +1,88 @@
+#include "format.h"
+
+#include "arithmetic.h"
+#include "file.h"
+#include "names.h"
+
+#include <string.h>
+#include <strings.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+extern const qd_format qd_format_archive, qd_format_safetensors, qd_format_hf, qd_format_h5;
+
+const qd_format *const qd_formats[] = {
+    &qd_format_archive, &qd_format_safetensors, &qd_format_hf, &qd_format_h5, NULL,
+};
+
+const qd_format *qd_format_named(const char *name) {
+    for (const qd_format *const *format = qd_formats; *format; format++)
+        if (strcmp((*format)->name, name) == 0) return *format;
+    return NULL;
+}
+
+const qd_format *qd_format_for_suffix(const char *path) {
+    const char *suffix = strrchr(path, '.');
+    for (const qd_format *const *format = qd_formats; suffix && *format; format++)
+        for (size_t i = 0; i < QD_COUNT((*format)->suffixes) && (*format)->suffixes[i]; i++)
+            if (strcasecmp(suffix, (*format)->suffixes[i]) == 0) return *format;
+    return NULL;
+}
+
+static qd_status explain_unknown(const qd_probe *probe) {
+    const char *path = probe->path;
+    if (probe->is_folder)
+        return qd_fail(
+            "%s: no checkpoint in this folder; give the folder that holds the weights, or their file", path);
+    if (probe->size_bytes == 0) return qd_fail("%s: the file is empty; copy or download it again", path);
+    QD_TRY(qd_check_not_placeholder(probe->head, probe->n_head_bytes, path));
+    if (qd_ends_with(path, ".json"))
+        return qd_fail("%s: not a checkpoint; give the folder that holds it", path);
+    return qd_fail("%s: not a checkpoint in a format that qdist reads, or truncated or damaged at its start; "
+                   "`qdist --help` lists the formats",
+                   path);
+}
+
+qd_status qd_format_detect(const char *path, const qd_format **format) {
+    struct stat info;
+    if (stat(path, &info) != 0) return qd_fail_errno("%s: cannot open it", path);
+    qd_probe probe = {.path = path, .is_folder = S_ISDIR(info.st_mode), .fd = -1};
+    qd_status status = QD_OK;
+    if (!probe.is_folder) {
+        QD_TRY(qd_open_input(path, &probe.fd, &probe.size_bytes));
+        probe.n_head_bytes = qd_min(probe.size_bytes, sizeof probe.head);
+        status = qd_read_at(probe.fd, probe.head, probe.n_head_bytes, 0, path);
+    }
+    int best = 0;
+    *format = NULL;
+    for (const qd_format *const *bidder = qd_formats; status == QD_OK && *bidder; bidder++) {
+        int bid = (*bidder)->bid ? (*bidder)->bid(&probe) : 0;
+        if (bid <= best) continue;
+        best = bid;
+        *format = *bidder;
+    }
+    if (probe.fd >= 0) close(probe.fd);
+    if (status == QD_OK && !*format) return explain_unknown(&probe), QD_FAILED;
+    return status;
+}
+
+qd_status qd_source_open(const char *path, qd_model *model) {
+    const qd_format *format;
+    QD_TRY(qd_format_detect(path, &format));
+    QD_NEED(model->path = qd_arena_string(&model->arena, path));
+    model->format = model->source_format = format->name;
+    return format->open(path, model);
+}
+
+qd_status qd_sink_lay_out(const qd_format *format, qd_sink *sink) {
+    QD_TRY(format->lay_out(sink));
+    qd_model *model = sink->model;
+    qd_mention left_out = {0};
+    for (const qd_format *const *other = qd_formats; *other && !format->holds_any_form; other++)
+        if (*other != format && (*other)->form_file && qd_model_find_file(model, (*other)->form_file))
+            qd_mention_add(&left_out, (*other)->form_summary);
+    for (size_t i = 0; i < model->files.count && !format->holds_side_files; i++)
+        if (!qd_is_form_file(&model->files.items[i])) qd_mention_add(&left_out, model->files.items[i].name);
+    if (!format->holds_side_files) model->files.count = 0;
+    return qd_mention_note(&left_out, model, "left out, because the output's format has no place for them");
+}

@@ -1,0 +1,170 @@
+#include "h5.h"
+
+#include "arithmetic.h"
+
+#include <assert.h>
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+
+static struct {
+    bool has_failed;
+    int error;
+    char cause[256];
+} first_failure;
+
+static herr_t keep_innermost(unsigned depth, const H5E_error2_t *entry, void *unused) {
+    (void)unused;
+    if (depth == 0)
+        snprintf(first_failure.cause, sizeof first_failure.cause, "%s", entry->desc ? entry->desc : "");
+    return 0;
+}
+
+static herr_t record_failure(hid_t stack, void *unused) {
+    int error = errno;
+    if (first_failure.has_failed) return 0;
+    first_failure.has_failed = true;
+    first_failure.error = error;
+    return H5Ewalk2(stack, H5E_WALK_UPWARD, keep_innermost, unused);
+}
+
+void qd_h5_start(void) {
+    /* HDF5's own clean-up crashes on a file whose close has failed. Starting before MPI keeps it from hooking
+     * that clean-up into MPI_Finalize. */
+    H5dont_atexit();
+    H5open();
+    H5Eset_auto2(H5E_DEFAULT, record_failure, NULL);
+}
+
+qd_status qd_h5_status(void) {
+    if (!first_failure.has_failed) return QD_OK;
+    first_failure.has_failed = false;
+    /* MPI-IO's wording hides the cause, but errno usually still has it. */
+    errno = first_failure.error;
+    if (errno == EIO || errno == ENOSPC || errno == EDQUOT || errno == EFBIG || errno == ESTALE)
+        return qd_fail_errno("HDF5");
+    return qd_fail("HDF5 reports \"%s\"; check that the file is whole and its storage is sound",
+                   first_failure.cause);
+}
+
+hid_t qd_h5_keep(qd_h5_scope *scope, hid_t id) {
+    assert(scope->count < QD_COUNT(scope->ids));
+    if (id >= 0) scope->ids[scope->count++] = id;
+    return id;
+}
+
+qd_status qd_h5_leave(qd_h5_scope *scope, qd_status status) {
+    while (scope->count > 0) H5Idec_ref(scope->ids[--scope->count]);
+    if (status == QD_OK) return qd_h5_status();
+    first_failure.has_failed = false;
+    return status;
+}
+
+hid_t qd_h5_timeless(qd_h5_scope *scope, hid_t list_class) {
+    hid_t list = qd_h5_keep(scope, H5Pcreate(list_class));
+    H5Pset_obj_track_times(list, false);
+    return list;
+}
+
+hid_t qd_h5_access_list(qd_h5_scope *scope) {
+    hid_t list = qd_h5_keep(scope, H5Pcreate(H5P_FILE_ACCESS));
+    H5Pset_file_locking(list, false, true);
+    /* A cached object takes some ten times the bytes that it is counted as. */
+    H5AC_cache_config_t cache = {.version = H5AC__CURR_CACHE_CONFIG_VERSION};
+    H5Pget_mdc_config(list, &cache);
+    cache.set_initial_size = true;
+    cache.initial_size = cache.min_size = cache.max_size = 2 * QD_MIB;
+    H5Pset_mdc_config(list, &cache);
+    return list;
+}
+
+qd_fd_path qd_path_of_fd(int fd) {
+    qd_fd_path path;
+    snprintf(path.text, sizeof path.text, "/proc/self/fd/%d", fd);
+    return path;
+}
+
+/* The default driver resolves the path, which fails for a scratch file. */
+static hid_t stdio_access_list(qd_h5_scope *scope) {
+    hid_t list = qd_h5_access_list(scope);
+    H5Pset_fapl_stdio(list);
+    return list;
+}
+
+hid_t qd_h5_create_on(qd_h5_scope *scope, int fd, uint64_t user_block_bytes) {
+    hid_t creation = qd_h5_timeless(scope, H5P_FILE_CREATE), access = stdio_access_list(scope);
+    H5Pset_userblock(creation, user_block_bytes);
+    /* The 1.8 layout has small groups and large attributes, and every HDF5 since 2008 reads it. */
+    H5Pset_libver_bounds(access, H5F_LIBVER_V18, H5F_LIBVER_V18);
+    H5Pset_alignment(access, 64 << 10, 4096);
+    return qd_h5_keep(scope, H5Fcreate(qd_path_of_fd(fd).text, H5F_ACC_TRUNC, creation, access));
+}
+
+hid_t qd_h5_open_on(qd_h5_scope *scope, int fd) {
+    hid_t access = stdio_access_list(scope);
+    return qd_h5_keep(scope, H5Fopen(qd_path_of_fd(fd).text, H5F_ACC_RDONLY, access));
+}
+
+static void write_attribute(hid_t object, const char *name, hid_t type, hid_t space, const void *value) {
+    hid_t attribute = H5Acreate2(object, name, type, space, H5P_DEFAULT, H5P_DEFAULT);
+    if (value) H5Awrite(attribute, type, value);
+    H5Aclose(attribute);
+    H5Sclose(space);
+}
+
+/* Of variable length, which h5py gives as str and not as bytes. */
+void qd_h5_write_string(hid_t object, const char *name, const char *value) {
+    hid_t type = H5Tcopy(H5T_C_S1);
+    H5Tset_size(type, H5T_VARIABLE);
+    H5Tset_cset(type, H5T_CSET_UTF8);
+    write_attribute(object, name, type, H5Screate(H5S_SCALAR), &value);
+    H5Tclose(type);
+}
+
+void qd_h5_write_counts(hid_t object, const char *name, const uint64_t *counts, size_t n_counts) {
+    hid_t space = H5Screate_simple(1, &(hsize_t){n_counts}, NULL);
+    write_attribute(object, name, H5T_STD_I64LE, space, n_counts ? counts : NULL);
+}
+
+typedef struct {
+    hid_t id, type;
+    hssize_t n_values;
+} open_attribute;
+
+static open_attribute find_attribute(hid_t object, const char *name, H5T_class_t type_class) {
+    open_attribute found = {-1, -1, -1};
+    if (H5Aexists(object, name) <= 0) return found;
+    found.id = H5Aopen(object, name, H5P_DEFAULT);
+    found.type = H5Aget_type(found.id);
+    hid_t space = H5Aget_space(found.id);
+    if (H5Tget_class(found.type) == type_class) found.n_values = H5Sget_simple_extent_npoints(space);
+    H5Sclose(space);
+    return found;
+}
+
+static void close_attribute(open_attribute attribute) {
+    if (attribute.type >= 0) H5Tclose(attribute.type);
+    if (attribute.id >= 0) H5Aclose(attribute.id);
+}
+
+void qd_h5_read_string(hid_t object, const char *name, char *value, size_t capacity) {
+    memset(value, 0, capacity);
+    open_attribute attribute = find_attribute(object, name, H5T_STRING);
+    if (attribute.n_values == 1 && H5Tis_variable_str(attribute.type) > 0) {
+        char *text = NULL;
+        H5Aread(attribute.id, attribute.type, &text);
+        if (text && strlen(text) < capacity) snprintf(value, capacity, "%s", text);
+        H5free_memory(text);
+    } else if (attribute.n_values == 1 && H5Tget_size(attribute.type) < capacity) {
+        H5Aread(attribute.id, attribute.type, value);
+    }
+    close_attribute(attribute);
+}
+
+int qd_h5_read_counts(hid_t object, const char *name, uint64_t *counts, size_t capacity) {
+    open_attribute attribute = find_attribute(object, name, H5T_INTEGER);
+    bool is_read = attribute.n_values >= 0 && (size_t)attribute.n_values <= capacity &&
+                   H5Aread(attribute.id, H5T_STD_U64LE, counts) >= 0;
+    close_attribute(attribute);
+    return is_read ? (int)attribute.n_values : -1;
+}

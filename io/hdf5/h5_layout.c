@@ -1,0 +1,177 @@
+#include "h5_layout.h"
+
+#include "file.h"
+#include "h5_skeleton.h"
+#include "h5_types.h"
+#include "names.h"
+#include "stored.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+typedef struct {
+    qd_model *model;
+    const qd_store *store;
+    qd_h5_layout layout;
+    qd_names names;
+    qd_h5_copier copier; /* from the skeleton, if there is one, to the file */
+    hid_t link_list, group_list, dataset_list;
+    qd_text path, other_path;
+} h5_builder;
+
+static bool can_be_path(const h5_builder *b, const char *name) {
+    if (!qd_is_inner_path(name) || name[0] == '%') return false;
+    char parent[QD_MAX_NAME_BYTES + 1];
+    size_t depth = 0;
+    for (const char *slash = strchr(name, '/'); slash; slash = strchr(slash + 1, '/')) {
+        snprintf(parent, sizeof parent, "%.*s", (int)(slash - name), name);
+        if (++depth > QD_H5_MAX_DEPTH || qd_names_find(&b->names, parent)) return false;
+    }
+    return true;
+}
+
+static qd_status find_path(const h5_builder *b, const char *name, qd_text *path) {
+    path->length = 0;
+    if (can_be_path(b, name))
+        qd_text_add(path, name);
+    else
+        qd_h5_escape(path, name);
+    return qd_text_status(path);
+}
+
+/* HDF5 can make the groups on a path by itself, but then stamps them with the time. */
+static void prepare_path(const h5_builder *b, char *path) {
+    hid_t file = b->copier.to;
+    if (path[0] == '%' && H5Aexists(file, QD_H5_ESCAPES) == 0)
+        qd_h5_write_counts(file, QD_H5_ESCAPES, NULL, 0);
+    for (char *slash = strchr(path, '/'); slash; slash = strchr(slash + 1, '/')) {
+        *slash = '\0';
+        if (H5Lexists(file, path, H5P_DEFAULT) == 0)
+            H5Gclose(H5Gcreate2(file, path, b->link_list, b->group_list, H5P_DEFAULT));
+        *slash = '/';
+    }
+}
+
+static hid_t create_dataset(const h5_builder *b, qd_array *part, hid_t type) {
+    hsize_t shape[QD_MAX_DIMS];
+    int n_dims = (int)part->n_dims;
+    for (int i = 0; i < n_dims; i++) shape[i] = part->shape[i];
+    if (qd_dtype_bits(part->dtype) < 8) {
+        n_dims = 1;
+        shape[0] = qd_array_bytes(part);
+    }
+    hid_t space = n_dims ? H5Screate_simple(n_dims, shape, NULL) : H5Screate(H5S_SCALAR);
+    hid_t dataset =
+        H5Dcreate2(b->copier.to, part->dataset, type, space, b->link_list, b->dataset_list, H5P_DEFAULT);
+    H5Sclose(space);
+    part->store = b->store;
+    part->offset_bytes = qd_array_bytes(part) ? H5Dget_offset(dataset) : 0;
+    return dataset;
+}
+
+static void describe(const h5_builder *b, hid_t object, const qd_tensor *tensor) {
+    bool says_all = b->layout.describes_schemes;
+    if (says_all) qd_h5_write_string(object, QD_H5_SCHEME, tensor->scheme);
+    if (says_all || !qd_h5_has_type(tensor->parts[0].dtype))
+        qd_h5_write_string(object, QD_H5_DTYPE, qd_dtype_name(tensor->dtype));
+    if (says_all || qd_dtype_bits(tensor->dtype) < 8)
+        qd_h5_write_counts(object, QD_H5_SHAPE, tensor->shape, tensor->n_dims);
+}
+
+static qd_status add_dataset(h5_builder *b, qd_tensor *tensor) {
+    qd_array *part = &tensor->parts[0];
+    bool is_escaped = b->path.data[0] == '%';
+    QD_NEED(part->dataset = is_escaped ? qd_arena_string(&b->model->arena, b->path.data) : tensor->name);
+    qd_h5_scope scope = {0};
+    hid_t placeholder =
+        b->layout.skeleton ? qd_h5_keep(&scope, qd_h5_open_placeholder(b->copier.from, part->dataset)) : -1;
+    qd_dtype original;
+    bool keeps_type = placeholder >= 0 && qd_h5_dtype_of(placeholder, &original) && original == part->dtype;
+    hid_t type = keeps_type ? qd_h5_keep(&scope, H5Dget_type(placeholder)) : qd_h5_type_of(part->dtype);
+    hid_t dataset = qd_h5_keep(&scope, create_dataset(b, part, type));
+    describe(b, dataset, tensor);
+    if (placeholder < 0) return qd_h5_leave(&scope, QD_OK);
+    return qd_h5_leave(
+        &scope, qd_h5_copy_attributes(&b->copier, placeholder, dataset, keeps_type ? NULL : QD_H5_DTYPE));
+}
+
+static qd_status add_group(h5_builder *b, qd_tensor *tensor, const qd_codec *codec) {
+    hid_t group = H5Gcreate2(b->copier.to, b->path.data, b->link_list, b->group_list, H5P_DEFAULT);
+    describe(b, group, tensor);
+    H5Gclose(group);
+    for (size_t i = 0; i < tensor->n_parts; i++) {
+        qd_array *part = &tensor->parts[i];
+        QD_NEED(part->dataset =
+                    qd_arena_format(&b->model->arena, "%s/%s", b->path.data, codec->parts[i].name));
+        hid_t dataset = create_dataset(b, part, qd_h5_type_of(part->dtype));
+        if (!qd_h5_has_type(part->dtype))
+            qd_h5_write_string(dataset, QD_H5_DTYPE, qd_dtype_name(part->dtype));
+        H5Dclose(dataset);
+    }
+    return qd_h5_status();
+}
+
+static qd_status add_tensor(h5_builder *b, qd_tensor *tensor) {
+    QD_TRY(find_path(b, tensor->name, &b->path));
+    prepare_path(b, b->path.data);
+    if (tensor->tied_to != QD_UNTIED) {
+        QD_TRY(find_path(b, b->model->tensors.items[tensor->tied_to].name, &b->other_path));
+        H5Lcreate_hard(b->copier.to, b->other_path.data, b->copier.to, b->path.data, b->link_list,
+                       H5P_DEFAULT);
+        return qd_h5_status();
+    }
+    qd_codec codec;
+    QD_TRY(qd_tensor_codec(tensor, &codec));
+    return codec.scheme->is_plain ? add_dataset(b, tensor) : add_group(b, tensor, &codec);
+}
+
+static qd_status add_tensors(h5_builder *b) {
+    QD_TRY(qd_h5_status());
+    QD_TRY(qd_names_index(b->model, &b->names));
+    if (b->layout.skeleton) QD_TRY(qd_h5_copy_skeleton(&b->copier));
+    for (qd_tensor *t = b->model->tensors.items; t < b->model->tensors.items + b->model->tensors.count; t++)
+        QD_TRY_IN(add_tensor(b, t), "tensor '%s'", t->name);
+    return QD_OK;
+}
+
+static qd_status build(h5_builder *b, int fd, int skeleton_fd) {
+    qd_h5_scope scope = {0};
+    errno = 0;
+    if (b->layout.skeleton) b->copier.from = qd_h5_open_on(&scope, skeleton_fd);
+    b->copier.to = qd_h5_create_on(&scope, fd, b->layout.user_block_bytes);
+    b->link_list = qd_h5_keep(&scope, H5Pcreate(H5P_LINK_CREATE));
+    H5Pset_char_encoding(b->link_list, H5T_CSET_UTF8);
+    b->group_list = qd_h5_timeless(&scope, H5P_GROUP_CREATE);
+    b->dataset_list = qd_h5_timeless(&scope, H5P_DATASET_CREATE);
+    H5Pset_alloc_time(b->dataset_list, H5D_ALLOC_TIME_EARLY);
+    H5Pset_fill_time(b->dataset_list, H5D_FILL_TIME_NEVER);
+    qd_status status = qd_h5_leave(&scope, add_tensors(b));
+    qd_names_free(&b->names);
+    qd_text_free(&b->path);
+    qd_text_free(&b->other_path);
+    return status;
+}
+
+static qd_status append_to_fd(void *fd, const void *bytes, size_t n_bytes) {
+    return qd_write_at(*(int *)fd, bytes, n_bytes, (uint64_t)lseek(*(int *)fd, 0, SEEK_END),
+                       "a file in memory");
+}
+
+qd_status qd_h5_lay_out(qd_model *model, qd_output_file *file, qd_h5_layout layout, uint64_t *size_bytes) {
+    int skeleton_fd = -1;
+    if (layout.skeleton) QD_TRY(qd_open_scratch(&skeleton_fd));
+    qd_status status =
+        layout.skeleton ? qd_side_file_stream(layout.skeleton, append_to_fd, &skeleton_fd) : QD_OK;
+    h5_builder b = {.model = model, .store = &file->store, .layout = layout};
+    if (status == QD_OK && (status = build(&b, file->fd, skeleton_fd)) != QD_OK)
+        qd_prefix_message("%s: cannot write it", file->store.label);
+    if (skeleton_fd >= 0) close(skeleton_fd);
+    QD_TRY(status);
+    struct stat info;
+    if (fstat(file->fd, &info) != 0) return qd_fail_errno("%s: cannot examine it", file->store.label);
+    *size_bytes = (uint64_t)info.st_size;
+    return QD_OK;
+}

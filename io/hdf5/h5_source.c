@@ -1,0 +1,200 @@
+#include "h5_source.h"
+
+#include "arithmetic.h"
+#include "file.h"
+#include "h5_skeleton.h"
+#include "h5_types.h"
+#include "names.h"
+
+#include <errno.h>
+#include <search.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define MAX_SKELETON_BYTES (256 * QD_MIB)
+
+/* An object that has been met through one of its hard links. */
+typedef struct {
+    uint64_t address;
+    const char *path;
+    size_t tensor; /* or QD_UNTIED */
+} known_object;
+
+typedef struct {
+    qd_model *model;
+    const qd_store *store;
+    qd_h5_copier copier;
+    bool has_escapes;
+    void *known; /* a tsearch tree */
+    uint64_t other_bytes;
+    qd_mention others, external_links;
+    qd_text name;
+    qd_status status;
+} h5_walk;
+
+static int compare_addresses(const void *a, const void *b) {
+    uint64_t x = ((const known_object *)a)->address, y = ((const known_object *)b)->address;
+    return (x > y) - (x < y);
+}
+
+static qd_status check_storage(hid_t creation) {
+    if (H5Pget_layout(creation) == H5D_VIRTUAL || H5Pget_external_count(creation) > 0)
+        return qd_fail(
+            "its data is in other files, which qdist does not follow; gather it with `h5repack -l CONTI`");
+    for (int i = 0; i < H5Pget_nfilters(creation); i++) {
+        char name[64] = "";
+        H5Z_filter_t filter =
+            H5Pget_filter2(creation, (unsigned)i, NULL, NULL, NULL, sizeof name, name, NULL);
+        if (H5Zfilter_avail(filter) <= 0)
+            return qd_fail(
+                "this HDF5 lacks its filter %d (%s); set HDF5_PLUGIN_PATH, or save it with gzip or "
+                "without compression",
+                filter, name);
+    }
+    return QD_OK;
+}
+
+static qd_status add_tensor(h5_walk *walk, known_object *object, hid_t dataset, hid_t space, qd_dtype dtype) {
+    hsize_t extents[H5S_MAX_RANK];
+    uint64_t shape[QD_MAX_DIMS];
+    int n_dims = H5Sget_simple_extent_dims(space, extents, NULL);
+    for (int i = 0; i < n_dims; i++) shape[i] = extents[i];
+    if (qd_dtype_bits(dtype) < 8) n_dims = qd_h5_read_counts(dataset, QD_H5_SHAPE, shape, QD_MAX_DIMS);
+    QD_TRY(qd_h5_status());
+    if (n_dims < 0)
+        return qd_fail("tensor '%s': its shape attribute is missing; " QD_DAMAGED, walk->name.data);
+    qd_tensor *tensor;
+    QD_TRY(qd_model_add_tensor(walk->model, walk->name.data, dtype, shape, (size_t)n_dims, &tensor));
+    if (qd_dtype_bits(dtype) < 8 && qd_tensor_bytes(tensor) != (uint64_t)H5Sget_simple_extent_npoints(space))
+        return qd_fail("tensor '%s': its shape attribute contradicts its size; " QD_DAMAGED, tensor->name);
+    tensor->parts[0].store = walk->store;
+    tensor->parts[0].dataset = object->path;
+    object->tensor = walk->model->tensors.count - 1;
+    return qd_h5_add_placeholder(&walk->copier, object->path, dataset);
+}
+
+static qd_status add_dataset(h5_walk *walk, known_object *object, hid_t dataset, const H5L_info_t *link) {
+    qd_h5_scope scope = {0};
+    hid_t space = qd_h5_keep(&scope, H5Dget_space(dataset));
+    qd_status status = check_storage(qd_h5_keep(&scope, H5Dget_create_plist(dataset)));
+    if (status != QD_OK)
+        return qd_prefix_message("tensor '%s'", walk->name.data), qd_h5_leave(&scope, status);
+    qd_dtype dtype;
+    if (H5Sget_simple_extent_type(space) != H5S_NULL && qd_h5_dtype_of(dataset, &dtype))
+        return qd_h5_leave(&scope, add_tensor(walk, object, dataset, space, dtype));
+
+    qd_mention_add(&walk->others, object->path);
+    walk->other_bytes += qd_min(H5Dget_storage_size(dataset), MAX_SKELETON_BYTES + 1);
+    if (walk->other_bytes > MAX_SKELETON_BYTES)
+        status =
+            qd_fail("dataset '%s': its type is no tensor's, and such datasets pass the limit of 256 MiB; "
+                    "remove it or change its type",
+                    object->path);
+    return qd_h5_leave(&scope, status != QD_OK ? status : qd_h5_copy_link(&walk->copier, object->path, link));
+}
+
+static qd_status add_object(h5_walk *walk, known_object *object, const H5L_info_t *link) {
+    qd_h5_scope scope = {0};
+    hid_t id = qd_h5_keep(&scope, H5Oopen(walk->copier.from, object->path, H5P_DEFAULT));
+    if (H5Iget_type(id) == H5I_DATASET) return qd_h5_leave(&scope, add_dataset(walk, object, id, link));
+    if (H5Aexists(id, QD_H5_SCHEME) > 0 && H5Aexists(id, QD_H5_DTYPE) > 0 && H5Aexists(id, QD_H5_SHAPE) > 0)
+        return qd_h5_leave(&scope,
+                           qd_fail("tensor '%s': quantized, as in an archive's weights.h5; give the .qd "
+                                   "itself, whose manifest says how to decode it",
+                                   object->path));
+    return qd_h5_leave(&scope, qd_h5_copy_link(&walk->copier, object->path, link));
+}
+
+static qd_status add_second_link(h5_walk *walk, const char *path, const known_object *first) {
+    if (first->tensor != QD_UNTIED)
+        return qd_model_add_tied_name(walk->model, walk->name.data, first->tensor);
+    /* A hard link would make the skeleton a graph, and a soft one reads the same. */
+    const char *target = qd_arena_format(&walk->model->arena, "/%s", first->path);
+    QD_NEED(target);
+    walk->copier.n_extras++;
+    H5Lcreate_soft(target, walk->copier.to, path, H5P_DEFAULT, H5P_DEFAULT);
+    return qd_h5_status();
+}
+
+static qd_status add_link(h5_walk *walk, const char *path, const H5L_info_t *link) {
+    size_t depth = 0;
+    for (const char *c = path; *c; c++) depth += *c == '/';
+    if (depth > QD_H5_MAX_DEPTH)
+        return qd_fail("its groups pass the limit of %d deep; flatten them", QD_H5_MAX_DEPTH);
+    if (link->type == H5L_TYPE_EXTERNAL) qd_mention_add(&walk->external_links, path);
+    if (link->type != H5L_TYPE_HARD) return qd_h5_copy_link(&walk->copier, path, link);
+
+    walk->name.length = 0;
+    if (walk->has_escapes && path[0] == '%')
+        qd_h5_unescape(&walk->name, path);
+    else
+        qd_text_add(&walk->name, path);
+    QD_TRY(qd_text_status(&walk->name));
+    known_object *object;
+    QD_NEW(&walk->model->arena, object, 1);
+    /* The union is an address in HDF5 1.10, and later a token that starts with it. */
+    memcpy(&object->address, &link->u, sizeof object->address);
+    QD_NEED(object->path = qd_arena_string(&walk->model->arena, path));
+    object->tensor = QD_UNTIED;
+    known_object **first = tsearch(object, &walk->known, compare_addresses);
+    QD_NEED(first);
+    return *first == object ? add_object(walk, object, link) : add_second_link(walk, path, *first);
+}
+
+static herr_t visit_link(hid_t root, const char *path, const H5L_info_t *link, void *context) {
+    (void)root;
+    h5_walk *walk = context;
+    walk->status = add_link(walk, path, link);
+    return walk->status != QD_OK;
+}
+
+static void leave_to_arena(void *object) {
+    (void)object;
+}
+
+static qd_status walk_file(h5_walk *walk, int fd, int skeleton_fd) {
+    qd_h5_scope scope = {0};
+    errno = 0;
+    walk->copier.from = qd_h5_open_on(&scope, fd);
+    walk->copier.to = qd_h5_create_on(&scope, skeleton_fd, 0);
+    walk->has_escapes = H5Aexists(walk->copier.from, QD_H5_ESCAPES) > 0;
+    walk->status = qd_h5_copy_attributes(&walk->copier, walk->copier.from, walk->copier.to, NULL);
+    if (walk->status == QD_OK) H5Lvisit(walk->copier.from, H5_INDEX_NAME, H5_ITER_INC, visit_link, walk);
+    tdestroy(walk->known, leave_to_arena);
+    qd_text_free(&walk->name);
+    QD_TRY(qd_h5_leave(&scope, walk->status));
+    return qd_names_check_unique(walk->model);
+}
+
+static qd_status keep_skeleton(h5_walk *walk, int skeleton_fd) {
+    qd_model *model = walk->model;
+    QD_TRY(qd_mention_note(&walk->others, model, "not tensors, so kept only for HDF5 output"));
+    QD_TRY(qd_mention_note(&walk->external_links, model, "links to other files, which are not followed"));
+    if (walk->copier.n_references)
+        QD_TRY(qd_model_note(model, "left out %zu attributes that hold object references",
+                             walk->copier.n_references));
+    if (walk->copier.n_extras == 0) return QD_OK;
+    struct stat info;
+    if (fstat(skeleton_fd, &info) != 0) return qd_fail_errno("cannot examine a file in memory");
+    char *bytes;
+    QD_NEW(&model->arena, bytes, (size_t)info.st_size);
+    QD_TRY(qd_read_at(skeleton_fd, bytes, (uint64_t)info.st_size, 0, "a file in memory"));
+    return qd_model_add_file(model,
+                             (qd_side_file){QD_H5_SKELETON_FILE, (uint64_t)info.st_size, .bytes = bytes});
+}
+
+qd_status qd_h5_source_open(const char *path, qd_model *model) {
+    qd_store *store;
+    int fd, skeleton_fd = -1;
+    QD_TRY(qd_add_file_store(model, path, QD_STORE_HDF5, &store));
+    QD_TRY(qd_open_input(path, &fd, &store->size_bytes));
+    h5_walk walk = {.model = model, .store = store};
+    qd_status status = qd_open_scratch(&skeleton_fd);
+    if (status == QD_OK) status = walk_file(&walk, fd, skeleton_fd);
+    if (status == QD_OK) status = keep_skeleton(&walk, skeleton_fd);
+    if (skeleton_fd >= 0) close(skeleton_fd);
+    close(fd);
+    if (status != QD_OK) qd_prefix_message("%s", path);
+    return status;
+}

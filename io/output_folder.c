@@ -1,0 +1,137 @@
+/* Replacing the checkpoint in a folder that exists. Files are exchanged one by one, so that those which are
+ * not the checkpoint's are never moved, whenever the job is killed. */
+#include "output_internal.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+
+qd_status qd_output_make_parents(qd_output *output, const char *root, const char *name) {
+    for (const char *slash = strchr(name, '/'); slash; slash = strchr(slash + 1, '/')) {
+        const char *path = qd_arena_format(&output->arena, "%s/%.*s", root, (int)(slash - name), name);
+        QD_NEED(path);
+        if (mkdir(path, 0777) != 0 && errno != EEXIST) return qd_fail_errno("%s: cannot create it", path);
+    }
+    return QD_OK;
+}
+
+typedef qd_status (*entry_visitor)(void *context, const char *name);
+
+static qd_status each_entry(const char *path, entry_visitor visit, void *context) {
+    DIR *folder = opendir(path);
+    if (!folder) return qd_fail_errno("%s: cannot list it", path);
+    qd_status status = QD_OK;
+    for (const struct dirent *entry; status == QD_OK && (entry = readdir(folder));)
+        if (qd_is_inner_path(entry->d_name) && strcmp(entry->d_name, QD_STAGING_SUFFIX) != 0)
+            status = visit(context, entry->d_name);
+    closedir(folder);
+    return status;
+}
+
+static qd_status note_entry(void *is_empty, const char *name) {
+    (void)name;
+    *(bool *)is_empty = false;
+    return QD_OK;
+}
+
+qd_status qd_output_is_empty_folder(const qd_output *output, bool *is_empty) {
+    *is_empty = true;
+    return each_entry(output->request.path, note_entry, is_empty);
+}
+
+static qd_status add_leaving(qd_output *output, const char *name) {
+    for (size_t i = 0; i < output->leaving.count; i++)
+        if (strcmp(output->leaving.items[i], name) == 0) return QD_OK;
+    const char *path = qd_arena_format(&output->arena, "%s/%s", output->request.path, name);
+    QD_NEED(path);
+    QD_TRY(qd_output_check_not_input(output, path));
+    struct stat info;
+    if (lstat(path, &info) == 0 && S_ISDIR(info.st_mode))
+        return qd_fail("%s: a folder is in the way of this file; move it, or choose another output", path);
+    QD_APPEND(output->leaving, path + strlen(output->request.path) + 1);
+    return QD_OK;
+}
+
+typedef struct {
+    qd_output *output;
+    qd_entry_role role;
+} role_search;
+
+static qd_status add_if_role(void *context, const char *name) {
+    role_search *search = context;
+    return search->output->request.classify_entry(name) == search->role ? add_leaving(search->output, name)
+                                                                        : QD_OK;
+}
+
+/* A link among the parents would send the file somewhere else. */
+static qd_status find_collision(qd_output *output, const char *name, bool *collides) {
+    *collides = false;
+    for (const char *end = name;; end++) {
+        end += strcspn(end, "/");
+        const char *path =
+            qd_arena_format(&output->arena, "%s/%.*s", output->request.path, (int)(end - name), name);
+        QD_NEED(path);
+        struct stat info;
+        if (lstat(path, &info) != 0) return QD_OK;
+        if (!*end) break;
+        if (!S_ISDIR(info.st_mode))
+            return qd_fail("%s: the output needs a real folder here; move this, or choose another output",
+                           path);
+    }
+    *collides = true;
+    return QD_OK;
+}
+
+qd_status qd_output_find_leaving(qd_output *output) {
+    const char *path = output->request.path;
+    output->leaving.count = 0;
+    QD_TRY(each_entry(path, add_if_role, &(role_search){output, QD_ENTRY_WEIGHTS}));
+    bool holds_checkpoint = output->leaving.count > 0, brings_companions = false;
+    for (size_t i = 0; i < output->files.count; i++) {
+        const qd_output_file *file = output->files.items[i];
+        qd_entry_role role = output->request.classify_entry(file->name);
+        brings_companions |= role == QD_ENTRY_COMPANION;
+        bool collides;
+        QD_TRY(find_collision(output, file->name, &collides));
+        if (collides) QD_TRY(add_leaving(output, file->name));
+        if (collides && !holds_checkpoint)
+            return qd_fail("%s: it is in the way and is not part of a checkpoint, so even --force does not "
+                           "replace it; move it, or choose another output",
+                           file->store.label);
+    }
+    /* The old model's tokenizer or generation settings would otherwise be taken for the new one's. */
+    if (holds_checkpoint && brings_companions)
+        QD_TRY(each_entry(path, add_if_role, &(role_search){output, QD_ENTRY_COMPANION}));
+    return QD_OK;
+}
+
+static qd_status move(qd_output *output, const char *from, const char *to, const char *name) {
+    const char *from_path = qd_arena_format(&output->arena, "%s/%s", from, name);
+    const char *to_path = qd_arena_format(&output->arena, "%s/%s", to, name);
+    QD_NEED(from_path && to_path);
+    QD_TRY(qd_output_make_parents(output, to, name));
+    if (rename(from_path, to_path) == 0) return QD_OK;
+    return qd_fail_errno("%s/%s: cannot replace it", output->request.path, name);
+}
+
+qd_status qd_output_exchange(qd_output *output) {
+    const char *path = output->request.path;
+    if (mkdir(output->old_path, 0777) != 0) return qd_fail_errno("%s: cannot write there", path);
+    qd_status status = QD_OK;
+    size_t n_out = 0, n_in = 0;
+    while (status == QD_OK && n_out < output->leaving.count)
+        n_out += (status = move(output, path, output->old_path, output->leaving.items[n_out])) == QD_OK;
+    /* In the order of their creation, so that a sink's index arrives last. */
+    while (status == QD_OK && n_in < output->files.count)
+        n_in += (status = move(output, output->new_path, path, output->files.items[n_in]->name)) == QD_OK;
+    if (status == QD_OK) return QD_OK;
+
+    while (n_in-- > 0) move(output, path, output->new_path, output->files.items[n_in]->name);
+    while (n_out-- > 0)
+        output->keeps_staging |= move(output, output->old_path, path, output->leaving.items[n_out]) != QD_OK;
+    if (output->keeps_staging)
+        qd_set_message("%s; move the older files back from %s", qd_message(), output->old_path);
+    return status;
+}

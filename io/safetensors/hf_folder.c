@@ -1,0 +1,222 @@
+#include "hf_folder.h"
+
+#include "arithmetic.h"
+#include "checksum.h"
+#include "file.h"
+#include "json_text.h"
+#include "names.h"
+#include "safetensors.h"
+#include "side_files.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fnmatch.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define MAX_INDEX_BYTES (1024 * QD_MIB)
+#define SHARD_GLOB "*-[0-9]*-of-[0-9]*.safetensors"
+
+/* In order of preference. The usual names come first, since a folder may hold an adapter or a variant too. */
+static const char *const entry_globs[] = {"model.safetensors.index.json", "model.safetensors",
+                                          "*.safetensors.index*.json", "*.safetensors"};
+
+typedef struct {
+    char name[NAME_MAX + 1], rival[NAME_MAX + 1];
+    size_t preference;
+} folder_entry;
+
+static bool find_entry(const char *path, folder_entry *best) {
+    *best = (folder_entry){.preference = QD_COUNT(entry_globs)};
+    struct dirent **entries;
+    int n_entries = scandir(path, &entries, NULL, alphasort);
+    for (int i = 0; i < n_entries; i++) {
+        const char *name = entries[i]->d_name;
+        size_t preference = 0;
+        while (preference < QD_COUNT(entry_globs) && fnmatch(entry_globs[preference], name, FNM_PERIOD) != 0)
+            preference++;
+        if (preference < best->preference) {
+            *best = (folder_entry){.preference = preference};
+            snprintf(best->name, sizeof best->name, "%s", name);
+        } else if (preference == best->preference) {
+            snprintf(best->rival, sizeof best->rival, "%s", name);
+        }
+        free(entries[i]);
+    }
+    if (n_entries >= 0) free(entries);
+    return best->name[0] != '\0';
+}
+
+int qd_hf_bid(const qd_probe *probe) {
+    folder_entry entry;
+    return probe->is_folder && find_entry(probe->path, &entry) ? 40 : 0;
+}
+
+typedef struct {
+    qd_model *model;
+    const char *folder, *index_name;
+    json_object *index;
+    QD_LIST(const char *) shards;
+    qd_text text, metadata_lines;
+    qd_names names;
+    qd_mention unlisted;
+} folder_reader;
+
+static qd_status read_shard(folder_reader *reader, uint32_t shard) {
+    qd_model *model = reader->model;
+    const char *path = qd_arena_format(&model->arena, "%s/%s", reader->folder, reader->shards.items[shard]);
+    QD_NEED(path);
+    if (reader->index && access(path, F_OK) != 0 && errno == ENOENT)
+        return qd_fail("%s: this shard is missing, though %s lists it; copy or download it", path,
+                       reader->index_name);
+    const qd_format *format;
+    QD_TRY(qd_format_detect(path, &format));
+    if (strcmp(format->name, "safetensors") != 0)
+        return qd_fail("%s: it is in the %s format, not safetensors; convert that file itself", path,
+                       format->name);
+    size_t first = model->tensors.count;
+    QD_TRY(qd_safetensors_read(path, model, &reader->metadata_lines));
+    for (size_t i = first; i < model->tensors.count; i++) model->tensors.items[i].shard = shard;
+    return QD_OK;
+}
+
+static int compare_strings(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+static qd_status list_shards(folder_reader *reader, json_object *weight_map) {
+    if (!weight_map || json_object_object_length(weight_map) == 0)
+        return qd_fail("it has no weight_map; " QD_DAMAGED);
+    json_object_object_foreach(weight_map, name, value) {
+        const char *shard = qd_json_as_string(value);
+        if (shard && qd_starts_with(shard, "./")) shard += 2;
+        if (!shard || !qd_is_inner_path(shard))
+            return qd_fail(
+                "tensor '%s': its shard '%s' is not a path inside the folder; do not trust this index", name,
+                shard ? shard : json_object_to_json_string(value));
+        QD_APPEND(reader->shards, shard);
+    }
+    const char **shards = reader->shards.items;
+    size_t n_unique = 0;
+    if (shards) qsort(shards, reader->shards.count, sizeof *shards, compare_strings);
+    for (size_t i = 0; i < reader->shards.count; i++)
+        if (i == 0 || strcmp(shards[i], shards[n_unique - 1]) != 0) shards[n_unique++] = shards[i];
+    reader->shards.count = n_unique;
+    return QD_OK;
+}
+
+static bool is_in_shard(const folder_reader *reader, const qd_tensor *tensor, const char *shard) {
+    return strcmp(reader->shards.items[tensor->shard], shard + (qd_starts_with(shard, "./") ? 2 : 0)) == 0;
+}
+
+/* Where two shards hold one name, the index decides. A tensor that it does not list is kept, as loaders do.
+ */
+static qd_status reconcile(folder_reader *reader, json_object *weight_map) {
+    qd_model *model = reader->model;
+    size_t n_kept = 0;
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        const qd_tensor *tensor = &model->tensors.items[i];
+        const char *shard = qd_json_get_string(weight_map, tensor->name);
+        if (!shard) qd_mention_add(&reader->unlisted, tensor->name);
+        if (!shard || is_in_shard(reader, tensor, shard))
+            model->tensors.items[n_kept++] = *tensor;
+        else
+            model->n_elements -= qd_tensor_elements(tensor);
+    }
+    model->tensors.count = n_kept;
+    QD_TRY(qd_names_index(model, &reader->names));
+    json_object_object_foreach(weight_map, name, shard) {
+        if (!qd_names_find(&reader->names, name))
+            return qd_fail(
+                "tensor '%s': it is not in %s, so the index is stale; copy or download the folder again",
+                name, json_object_get_string(shard));
+    }
+    return qd_mention_note(&reader->unlisted, model, "kept, though the index does not list them");
+}
+
+static qd_status read_sharded(folder_reader *reader) {
+    qd_model *model = reader->model;
+    const char *path = qd_arena_format(&model->arena, "%s/%s", reader->folder, reader->index_name);
+    QD_NEED(path);
+    QD_TRY(qd_add_side_file(model, QD_HF_INDEX_FILE, path));
+    const qd_side_file *index = &model->files.items[model->files.count - 1];
+    if (index->size_bytes > MAX_INDEX_BYTES)
+        return qd_fail("%s: it passes the limit of 1 GiB; " QD_DAMAGED, path);
+    QD_TRY(qd_side_file_load(index, &reader->text));
+    QD_TRY(qd_check_not_placeholder(reader->text.data, reader->text.length, path));
+    if (qd_json_parse(reader->text.data, reader->text.length, &reader->index) != QD_OK)
+        return qd_fail("%s: %s; " QD_DAMAGED, path, qd_message());
+    json_object *weight_map = qd_json_get(reader->index, "weight_map", json_type_object);
+    QD_TRY_IN(list_shards(reader, weight_map), "%s", path);
+    for (uint32_t shard = 0; shard < reader->shards.count; shard++) QD_TRY(read_shard(reader, shard));
+    QD_TRY_IN(reconcile(reader, weight_map), "%s", path);
+    return QD_OK;
+}
+
+uint64_t qd_hf_fingerprint(const qd_model *model) {
+    uint64_t sum = 0;
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        const qd_tensor *tensor = &model->tensors.items[i];
+        uint64_t entry[] = {qd_checksum_of(tensor->name, strlen(tensor->name)), tensor->shard,
+                            qd_tensor_bytes(tensor)};
+        sum += qd_checksum_of(entry, sizeof entry);
+    }
+    return sum >> 1; /* JSON's integers are signed */
+}
+
+static qd_status add_form(folder_reader *reader) {
+    qd_text *form = &reader->text;
+    form->length = 0;
+    qd_text_add(form, "{\"shards\":[");
+    for (size_t i = 0; i < reader->shards.count; i++) {
+        if (i) qd_text_add(form, ",");
+        qd_json_add_string(form, reader->shards.items[i]);
+    }
+    qd_text_add(form, "]");
+    qd_json_add_member(form, "index", reader->index_name);
+    qd_text_format(form, ",\"fingerprint\":%" PRIu64 "}\n", qd_hf_fingerprint(reader->model));
+    QD_TRY(qd_add_side_text(reader->model, QD_HF_FORM_FILE, form));
+    return qd_add_side_text(reader->model, QD_SAFETENSORS_METADATA_FILE, &reader->metadata_lines);
+}
+
+static qd_status read_folder(folder_reader *reader, const folder_entry *entry) {
+    if (qd_ends_with(entry->name, ".json")) {
+        reader->index_name = entry->name;
+    } else if (fnmatch(SHARD_GLOB, entry->name, 0) == 0) {
+        return qd_fail("%s: it has shards such as %s, but their index is missing; copy or download "
+                       "model.safetensors.index.json",
+                       reader->folder, entry->name);
+    }
+    if (entry->rival[0])
+        return qd_fail("%s: either %s or %s could be the model; give the file itself, or move the other away",
+                       reader->folder, entry->name, entry->rival);
+    if (reader->index_name) {
+        QD_TRY(read_sharded(reader));
+    } else {
+        QD_APPEND(reader->shards, entry->name);
+        QD_TRY(read_shard(reader, 0));
+        QD_TRY_IN(qd_names_check_unique(reader->model), "%s/%s", reader->folder, entry->name);
+    }
+    QD_TRY(add_form(reader));
+    return qd_add_folder_side_files(reader->model, reader->folder);
+}
+
+qd_status qd_hf_open(const char *path, qd_model *model) {
+    folder_entry entry;
+    if (!find_entry(path, &entry)) return qd_fail("%s: its weights have just disappeared; run again", path);
+    size_t length = strlen(path);
+    while (length > 1 && path[length - 1] == '/') length--;
+    folder_reader reader = {.model = model, .folder = qd_arena_copy(&model->arena, path, length)};
+    QD_NEED(reader.folder);
+    qd_status status = read_folder(&reader, &entry);
+    json_object_put(reader.index);
+    free(reader.shards.items);
+    qd_text_free(&reader.text);
+    qd_text_free(&reader.metadata_lines);
+    qd_names_free(&reader.names);
+    return status;
+}

@@ -1,0 +1,173 @@
+/* A Hugging Face folder as a format, and the writing of one. */
+#include "hf_folder.h"
+
+#include "file.h"
+#include "json_text.h"
+#include "names.h"
+#include "safetensors.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define DEFAULT_SHARD_BYTES ((uint64_t)5 * 1000 * 1000 * 1000)
+
+typedef struct {
+    qd_sink *sink;
+    qd_model *model;
+    qd_safetensors_metadata metadata;
+    qd_text text;
+    json_object *form;
+    qd_names names;
+    QD_LIST(const char *) shards;
+    const char *index_name;
+    bool keeps_shards, keeps_index;
+} folder_writer;
+
+/* Only if every shard would still hold something. */
+static qd_status adopt_original_shards(folder_writer *w) {
+    const qd_side_file *file = qd_model_find_file(w->model, QD_HF_FORM_FILE);
+    if (!file) return QD_OK;
+    QD_TRY(qd_side_file_load(file, &w->text));
+    QD_TRY_IN(qd_json_parse(w->text.data, w->text.length, &w->form), "%s", file->name);
+    json_object *shards = qd_json_get(w->form, "shards", json_type_array);
+    size_t n_shards = shards ? json_object_array_length(shards) : 0, n_seen = 0;
+    for (size_t i = 0; i < w->model->tensors.count; i++) {
+        uint32_t shard = w->model->tensors.items[i].shard;
+        if (shard != n_seen && shard + (size_t)1 != n_seen) return QD_OK;
+        n_seen = shard + (size_t)1;
+    }
+    if (w->sink->shard_bytes || n_seen != n_shards || n_shards == 0) return QD_OK;
+    for (size_t i = 0; i < n_shards; i++) {
+        const char *name = qd_json_as_string(json_object_array_get_idx(shards, i));
+        if (!name) return qd_fail("%s: a shard has no name; " QD_DAMAGED, file->name);
+        QD_APPEND(w->shards, name);
+    }
+    uint64_t fingerprint;
+    w->keeps_shards = true;
+    w->keeps_index =
+        qd_json_get_count(w->form, "fingerprint", &fingerprint) && fingerprint == qd_hf_fingerprint(w->model);
+    w->index_name = qd_json_get_string(w->form, "index");
+    return QD_OK;
+}
+
+static qd_status cut_shards(folder_writer *w) {
+    qd_model *model = w->model;
+    uint64_t limit = w->sink->shard_bytes ? w->sink->shard_bytes : DEFAULT_SHARD_BYTES, filled = 0;
+    uint32_t last = 0;
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        uint64_t n_bytes = qd_tensor_bytes(&model->tensors.items[i]);
+        if (filled > 0 && n_bytes > 0 && filled + n_bytes > limit) {
+            last++;
+            filled = 0;
+        }
+        filled += n_bytes;
+        model->tensors.items[i].shard = last;
+    }
+    /* Each library looks for its own stem, such as diffusion_pytorch_model. */
+    json_object *shards = qd_json_get(w->form, "shards", json_type_array);
+    const char *original = qd_json_get_string(w->form, "index");
+    if (!original && shards) original = qd_json_as_string(json_object_array_get_idx(shards, 0));
+    const char *suffix = original ? strstr(original, ".safetensors") : NULL;
+    const char *stem = suffix ? qd_arena_copy(&model->arena, original, (size_t)(suffix - original)) : "model";
+    QD_NEED(stem);
+    for (uint32_t i = 0; i <= last; i++) {
+        const char *name =
+            last ? qd_arena_format(&model->arena, "%s-%05" PRIu32 "-of-%05" PRIu32 ".safetensors", stem,
+                                   i + 1, last + 1)
+                 : qd_arena_format(&model->arena, "%s.safetensors", stem);
+        QD_NEED(name);
+        QD_APPEND(w->shards, name);
+    }
+    if (last) QD_NEED(w->index_name = qd_arena_format(&model->arena, "%s.safetensors.index.json", stem));
+    return QD_OK;
+}
+
+static qd_status lay_out_shards(folder_writer *w) {
+    qd_model *model = w->model;
+    qd_tensor **tensors;
+    QD_NEW(&model->arena, tensors, model->tensors.count);
+    for (size_t shard = 0, next = 0; shard < w->shards.count; shard++) {
+        size_t n = 0;
+        while (next < model->tensors.count && model->tensors.items[next].shard == shard)
+            tensors[n++] = &model->tensors.items[next++];
+        const char *metadata = qd_safetensors_metadata_of(&w->metadata, w->keeps_shards ? shard : 0);
+        /* Older transformers refuse a shard whose metadata does not name the framework. */
+        if (!*metadata && !w->keeps_shards) metadata = qd_safetensors_metadata_of(&w->metadata, SIZE_MAX);
+        QD_TRY(qd_safetensors_lay_out(w->sink, w->shards.items[shard], tensors, n, metadata));
+    }
+    return QD_OK;
+}
+
+static qd_status write_index(folder_writer *w) {
+    const qd_side_file *original = qd_model_find_file(w->model, QD_HF_INDEX_FILE);
+    if (w->keeps_index && original) return qd_output_copy(w->sink->output, w->index_name, original);
+    QD_TRY(qd_names_index(w->model, &w->names));
+    uint64_t total_bytes = 0;
+    for (size_t i = 0; i < w->names.count; i++) total_bytes += qd_tensor_bytes(w->names.sorted[i]);
+    qd_text *index = &w->text;
+    index->length = 0;
+    qd_text_format(index, "{\n  \"metadata\": {\n    \"total_size\": %" PRIu64 "\n  },\n  \"weight_map\": {",
+                   total_bytes);
+    for (size_t i = 0; i < w->names.count; i++) {
+        qd_text_add(index, i ? ",\n    " : "\n    ");
+        qd_json_add_string(index, w->names.sorted[i]->name);
+        qd_text_add(index, ": ");
+        qd_json_add_string(index, w->shards.items[w->names.sorted[i]->shard]);
+    }
+    qd_text_add(index, "\n  }\n}\n");
+    QD_TRY(qd_text_status(index));
+    return qd_output_copy(w->sink->output, w->index_name,
+                          &(qd_side_file){.size_bytes = index->length, .bytes = index->data});
+}
+
+static qd_status write_folder(folder_writer *w) {
+    const qd_model *model = w->model;
+    for (const qd_side_file *file = model->files.items; file < model->files.items + model->files.count;
+         file++)
+        if (!qd_is_form_file(file)) QD_TRY(qd_output_copy(w->sink->output, file->name, file));
+    QD_TRY(qd_safetensors_metadata_load(model, &w->metadata));
+    QD_TRY(adopt_original_shards(w));
+    if (!w->keeps_shards) QD_TRY(cut_shards(w));
+    QD_TRY(lay_out_shards(w));
+    return w->index_name ? write_index(w) : QD_OK;
+}
+
+static qd_status lay_out(qd_sink *sink) {
+    folder_writer w = {.sink = sink, .model = sink->model};
+    qd_status status = write_folder(&w);
+    qd_safetensors_metadata_free(&w.metadata);
+    qd_text_free(&w.text);
+    json_object_put(w.form);
+    qd_names_free(&w.names);
+    free(w.shards.items);
+    return status;
+}
+
+static qd_entry_role classify_entry(const char *name) {
+#define WEIGHTS_NAMED(stem, suffix) stem suffix, stem "-[0-9]*-of-[0-9]*" suffix, stem suffix ".index.json"
+    static const char *const weights[] = {WEIGHTS_NAMED("model", ".safetensors"),
+                                          WEIGHTS_NAMED("pytorch_model", ".bin"),
+                                          WEIGHTS_NAMED("diffusion_pytorch_model", ".safetensors"),
+                                          WEIGHTS_NAMED("adapter_model", ".safetensors"), NULL};
+    static const char *const companions[] = {"config.json",         "generation_config.json",
+                                             "adapter_config.json", "preprocessor_config.json",
+                                             "tokenizer.json",      "tokenizer_config.json",
+                                             "tokenizer.model",     "special_tokens_map.json",
+                                             "added_tokens.json",   "vocab.json",
+                                             "vocab.txt",           "merges.txt",
+                                             "chat_template.jinja", NULL};
+    if (qd_matches_any(name, weights)) return QD_ENTRY_WEIGHTS;
+    return qd_matches_any(name, companions) ? QD_ENTRY_COMPANION : QD_ENTRY_FOREIGN;
+}
+
+const qd_format qd_format_hf = {
+    .name = "hf",
+    .summary = "a Hugging Face folder: shards, index, config, tokenizer",
+    .bid = qd_hf_bid,
+    .open = qd_hf_open,
+    .lay_out = lay_out,
+    .classify_entry = classify_entry,
+    .holds_side_files = true,
+    .is_sharded = true,
+};

@@ -1,0 +1,38 @@
+/* One safetensors file:
+ *
+ *   0      u64 N
+ *   8      N bytes of JSON: {"__metadata__": {strings}, NAME: {"dtype", "shape", "data_offsets"}, ...}
+ *   8 + N  the tensors, with no gap, overlap or trailer
+ */
+#ifndef QD_SAFETENSORS_H
+#define QD_SAFETENSORS_H
+
+#include "format.h"
+#include "text.h"
+
+enum { QD_SAFETENSORS_MAX_HEADER_BYTES = 100 * 1000 * 1000 };
+#define QD_SAFETENSORS_METADATA_KEY "__metadata__"
+
+/* A form file with a line for each of the original's files: the text of its metadata, or nothing. */
+#define QD_SAFETENSORS_METADATA_FILE QD_FORM_PREFIX "safetensors-metadata.jsonl"
+
+/* Adds the file's tensors in the order of their data, and a line to `metadata_lines`. */
+qd_status qd_safetensors_read(const char *path, qd_model *model, qd_text *metadata_lines);
+
+/* Starts as zeros. */
+typedef struct {
+    qd_text text;
+    QD_LIST(const char *) lines;
+} qd_safetensors_metadata;
+
+qd_status qd_safetensors_metadata_load(const qd_model *model, qd_safetensors_metadata *metadata);
+
+/* The metadata of one of the original's files, or a default that loaders accept. It may be empty. */
+const char *qd_safetensors_metadata_of(const qd_safetensors_metadata *metadata, size_t shard);
+void qd_safetensors_metadata_free(qd_safetensors_metadata *metadata);
+
+/* Creates the file `name` in the output and places the tensors in it. It reorders `tensors`. */
+qd_status qd_safetensors_lay_out(qd_sink *sink, const char *name, qd_tensor **tensors, size_t n_tensors,
+                                 const char *metadata);
+
+#endif

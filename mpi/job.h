@@ -1,0 +1,55 @@
+/* The pipeline: open, plan, lay out, stream, commit. Every function here is collective, takes the same
+ * arguments on all ranks and returns the same status and message on all. Only rank 0 has the models and the
+ * results. */
+#ifndef QD_JOB_H
+#define QD_JOB_H
+
+#include "dispatch.h"
+#include "format.h"
+
+/* Starts as zeros, but for the first three fields. */
+typedef struct {
+    const qd_world *world;
+    uint64_t memory_bytes;
+    qd_progress progress;
+
+    qd_model source;
+    qd_model original; /* what `verify` compares with */
+    qd_plan plan;
+    qd_output *output;
+    qd_slice_result *results;
+    uint64_t output_bytes;
+    bool has_measured; /* every tensor's error is known, even if the job failed afterwards */
+} qd_job;
+
+typedef struct {
+    /* Rank 0 fills in the source with this. */
+    qd_status (*open_source)(const void *context, qd_model *source);
+    const void *context;
+    const qd_recipe *recipe;
+    const char *recipe_json;
+    const char *output;
+    const qd_format *format; /* NULL for the form that the source had at first */
+    uint64_t shard_bytes;
+    bool force, is_dry_run;
+} qd_conversion;
+
+/* Afterwards plan.target describes the output. */
+qd_status qd_job_convert(qd_job *job, const qd_conversion *conversion);
+
+/* `original` may be NULL. Afterwards `source` describes the archive, with any errors just measured. */
+qd_status qd_job_verify(qd_job *job, const char *archive, const char *original);
+
+/* Runs the plan's tasks and fills in `results`. When it succeeds, all that was written is synced. */
+qd_status qd_job_stream(qd_job *job, const qd_recipe *recipe);
+
+/* Local. Combines the error of a task's slices in their order, so that it does not depend on the ranks. */
+double qd_slices_error(const qd_slice_result *results, uint64_t n_slices);
+
+/* Local. */
+void qd_job_free(qd_job *job);
+
+/* Local. Fails unless the model is of a format with checksums. */
+qd_status qd_require_archive(const qd_model *model);
+
+#endif

@@ -1,0 +1,209 @@
+#include "slice.h"
+
+#include "checksum.h"
+#include "file.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* One tensor's parts for the current batch. */
+typedef struct {
+    qd_checksum checksums[QD_MAX_PARTS];
+    const qd_tensor *tensor;
+    const qd_codec *codec;
+    char *batch[QD_MAX_PARTS];
+    void *tile[QD_MAX_PARTS];
+    void *decoded; /* room for a tile */
+} side;
+
+typedef struct {
+    side from, to;
+    qd_checksum values_checksum;
+    qd_worker *worker;
+    const qd_route *route;
+    qd_action action;
+    bool sums_source, sums_target;
+    qd_error_sums error;
+    qd_status encoding;
+} slice_work;
+
+typedef struct {
+    const void *bytes;
+    qd_dtype dtype;
+} tile_values;
+
+static bool is_raw(const side *s) {
+    return s->codec->scheme == &qd_scheme_none;
+}
+
+static qd_status transfer(qd_access *access, const side *s, qd_region batch, bool is_write) {
+    for (size_t i = 0; i < s->codec->n_parts; i++) {
+        const qd_part_layout *part = &s->codec->parts[i];
+        qd_region region = qd_part_region(part, batch);
+        bool is_contiguous = region.n_cols == part->extent.n_cols;
+        uint64_t run_bytes = qd_dtype_bytes(part->dtype, is_contiguous ? qd_area(region) : region.n_cols);
+        for (uint64_t run = 0; run < (is_contiguous ? 1 : region.n_rows); run++) {
+            uint64_t offset =
+                qd_dtype_bytes(part->dtype, (region.row + run) * part->extent.n_cols + region.col);
+            char *bytes = s->batch[i] + run * run_bytes;
+            QD_TRY(is_write ? qd_access_write(access, &s->tensor->parts[i], offset, run_bytes, bytes)
+                            : qd_access_read(access, &s->tensor->parts[i], offset, run_bytes, bytes));
+        }
+    }
+    return QD_OK;
+}
+
+/* A tile is as wide as its batch or lies in one row, so its bytes are consecutive. */
+static void locate_tile(side *s, qd_region batch, qd_region tile) {
+    for (size_t i = 0; i < s->codec->n_parts; i++) {
+        const qd_part_layout *part = &s->codec->parts[i];
+        qd_region outer = qd_part_region(part, batch), inner = qd_part_region(part, tile);
+        s->tile[i] = s->batch[i] + qd_dtype_bytes(part->dtype, (inner.row - outer.row) * outer.n_cols +
+                                                                   inner.col - outer.col);
+    }
+}
+
+static void checksum_tile(side *s, qd_region tile) {
+    for (size_t i = 0; i < s->codec->n_parts; i++)
+        qd_checksum_add(&s->checksums[i], s->tile[i], qd_part_bytes(&s->codec->parts[i], tile));
+}
+
+static uint64_t checksum_of_parts(const side *s) {
+    uint64_t sum = 0;
+    for (size_t i = 0; i < s->codec->n_parts; i++) sum += qd_checksum_value(&s->checksums[i]);
+    return sum;
+}
+
+static tile_values decode_tile(const side *s, qd_region tile, void *into, qd_dtype dtype) {
+    if (is_raw(s)) return (tile_values){s->tile[0], s->tensor->dtype};
+    s->codec->scheme->decode(s->codec, tile, (const void *const *)s->tile, into, dtype);
+    return (tile_values){into, dtype};
+}
+
+static void recode_tile(slice_work *w, qd_region tile) {
+    side *to = &w->to;
+    tile_values values = is_raw(to) ? decode_tile(&w->from, tile, to->tile[0], to->tensor->dtype)
+                                    : decode_tile(&w->from, tile, w->from.decoded, QD_F32);
+    if (w->sums_target)
+        qd_checksum_add(&w->values_checksum, values.bytes, qd_dtype_bytes(values.dtype, qd_area(tile)));
+    if (!is_raw(to))
+        w->encoding =
+            to->codec->scheme->encode(to->codec, tile, values.bytes, values.dtype, to->tile, &w->error);
+    if (w->sums_target && w->encoding == QD_OK) checksum_tile(to, tile);
+}
+
+static void compare_tile(slice_work *w, qd_region tile) {
+    tile_values stored = decode_tile(&w->from, tile, w->from.decoded, QD_F32);
+    tile_values original = decode_tile(&w->to, tile, w->to.decoded, QD_F32);
+    uint64_t n_bytes = qd_dtype_bytes(original.dtype, qd_area(tile));
+    qd_checksum_add(&w->values_checksum, original.bytes, n_bytes);
+    if (stored.dtype != QD_F32 && stored.dtype == original.dtype && !qd_dtype_is_wide_float(stored.dtype)) {
+        if (memcmp(stored.bytes, original.bytes, n_bytes) != 0) w->error.difference = INFINITY;
+        return;
+    }
+    if (!qd_dtype_is_wide_float(original.dtype)) {
+        w->to.codec->scheme->decode(w->to.codec, tile, (const void *const *)w->to.tile, w->to.decoded,
+                                    QD_F32);
+        original = (tile_values){w->to.decoded, QD_F32};
+    }
+    qd_measure_error(original.bytes, original.dtype, stored.bytes, stored.dtype, qd_area(tile), &w->error);
+}
+
+static qd_status run_batch(slice_work *w, qd_region batch) {
+    qd_access *access = w->worker->access;
+    QD_TRY(transfer(access, &w->from, batch, false));
+    if (w->action == QD_COMPARE) QD_TRY(transfer(access, &w->to, batch, false));
+    for (uint64_t i = 0, n_tiles = qd_grid_count(batch, w->route->tile); i < n_tiles; i++) {
+        qd_region tile = qd_grid_at(batch, w->route->tile, i);
+        locate_tile(&w->from, batch, tile);
+        locate_tile(&w->to, batch, tile);
+        if (w->sums_source) checksum_tile(&w->from, tile);
+        if (w->action == QD_RECODE && w->encoding == QD_OK) recode_tile(w, tile);
+        if (w->action == QD_COMPARE) compare_tile(w, tile);
+    }
+    bool writes = (w->action == QD_COPY || w->action == QD_RECODE) && w->encoding == QD_OK;
+    return writes ? transfer(access, &w->to, batch, true) : QD_OK;
+}
+
+static qd_status run_slice(slice_work *w, qd_region slice, const qd_slice_checksums *expected,
+                           qd_slice_result *result) {
+    for (size_t i = 0; i < w->from.codec->n_parts; i++) qd_checksum_start(&w->from.checksums[i]);
+    for (size_t i = 0; i < w->to.codec->n_parts; i++) qd_checksum_start(&w->to.checksums[i]);
+    qd_checksum_start(&w->values_checksum);
+    w->error = (qd_error_sums){0};
+    const qd_tensor *source = w->from.tensor;
+    /* After a value that cannot be encoded the slice is still read to its end, in case damage is the cause.
+     */
+    for (uint64_t i = 0, n_batches = qd_grid_count(slice, w->route->batch); i < n_batches; i++) {
+        if (run_batch(w, qd_grid_at(slice, w->route->batch, i)) != QD_OK)
+            return qd_fail("%s (at tensor '%s')", qd_message(), source->name);
+    }
+    const char *label = source->parts[0].store->label;
+    uint64_t read = checksum_of_parts(&w->from);
+    if (expected && expected->stored != read)
+        return qd_fail("%s: tensor '%s': wrong checksum in rows %" PRIu64 " to %" PRIu64 "; " QD_DAMAGED,
+                       label, source->name, slice.row, slice.row + slice.n_rows - 1);
+    if (w->encoding != QD_OK) {
+        qd_prefix_message("%s: tensor '%s'", label, source->name);
+        qd_recipe_suggest_sparing(w->worker->recipe, source->name);
+        return w->encoding;
+    }
+    *result = (qd_slice_result){{read, expected ? expected->source : read}, w->error};
+    if (w->action == QD_RECODE) result->checksums.stored = checksum_of_parts(&w->to);
+    if (w->action == QD_RECODE || w->action == QD_COMPARE)
+        result->checksums.source = qd_checksum_value(&w->values_checksum);
+    return QD_OK;
+}
+
+static char *take(char **next, uint64_t n_bytes) {
+    *next += n_bytes;
+    return *next - n_bytes;
+}
+
+static qd_status assign_buffers(slice_work *w) {
+    qd_worker *worker = w->worker;
+    const qd_route *route = w->route;
+    if (worker->buffer_bytes < route->buffer_bytes) {
+        qd_worker_free(worker);
+        QD_NEED(worker->buffer = aligned_alloc(QD_BUFFER_ALIGNMENT, route->buffer_bytes));
+        worker->buffer_bytes = route->buffer_bytes;
+    }
+    char *next = worker->buffer;
+    bool shares_parts = w->action == QD_COPY || w->action == QD_CHECK;
+    for (size_t i = 0; i < route->from.n_parts; i++)
+        w->from.batch[i] = take(&next, qd_part_room(&route->from.parts[i], route->batch));
+    for (size_t i = 0; i < route->to.n_parts; i++)
+        w->to.batch[i] =
+            shares_parts ? w->from.batch[i] : take(&next, qd_part_room(&route->to.parts[i], route->batch));
+    w->from.decoded = take(&next, route->from_values_bytes);
+    w->to.decoded = take(&next, route->to_values_bytes);
+    return QD_OK;
+}
+
+qd_status qd_worker_run(qd_worker *worker, const qd_span *span, qd_slice_result *results) {
+    const qd_task *task = &span->task;
+    qd_route route;
+    QD_TRY(qd_route_open(&route, task, worker->memory_bytes));
+    bool keeps_checksums = task->action != QD_COMPARE && task->target && task->target->checksums;
+    slice_work w = {.from = {.tensor = task->source, .codec = &route.from},
+                    .to = {.tensor = task->target, .codec = &route.to},
+                    .worker = worker,
+                    .route = &route,
+                    .action = task->action,
+                    .sums_source = route.checks_source || (keeps_checksums && task->action == QD_COPY),
+                    .sums_target = keeps_checksums};
+    QD_TRY(assign_buffers(&w));
+    for (uint64_t i = 0; i < span->n_slices; i++) {
+        qd_region slice = qd_grid_at(qd_whole(route.view), route.slice, span->first_slice + i);
+        QD_TRY(run_slice(&w, slice, route.checks_source ? &span->expected[i] : NULL, &results[i]));
+    }
+    return QD_OK;
+}
+
+void qd_worker_free(qd_worker *worker) {
+    free(worker->buffer);
+    worker->buffer = NULL;
+    worker->buffer_bytes = 0;
+}

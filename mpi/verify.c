@@ -1,0 +1,52 @@
+#include "job.h"
+
+qd_status qd_require_archive(const qd_model *model) {
+    if (qd_format_named(model->format)->holds_checksums) return QD_OK;
+    return qd_fail(
+        "%s: not a .qd archive, but in the %s format; `qdist convert` and `qdist inspect` read that",
+        model->path, model->format);
+}
+
+static qd_status prepare(qd_job *job, const char *archive, const char *original) {
+    QD_TRY(qd_source_open(archive, &job->source));
+    QD_TRY(qd_require_archive(&job->source));
+    if (original) QD_TRY(qd_source_open(original, &job->original));
+    return qd_plan_comparison(&job->plan, &job->source, original ? &job->original : NULL, job->memory_bytes);
+}
+
+/* The original's values may have another checksum and still be what the archive holds: in another dtype, say.
+ */
+static bool is_foreign(const qd_tensor *stored, const qd_slice_result *results) {
+    for (uint64_t i = 0; i < qd_tensor_slices(stored); i++)
+        if (results[i].checksums.source != stored->checksums[i].source && results[i].error.difference != 0)
+            return true;
+    return false;
+}
+
+static qd_status judge(qd_job *job) {
+    QD_TRY(qd_format_named(job->source.format)->check_frame(&job->source));
+    const qd_slice_result *results = job->results;
+    const qd_tensor *foreign = NULL;
+    for (size_t i = 0; i < job->plan.tasks.count; i++) {
+        const qd_task *task = &job->plan.tasks.items[i];
+        qd_tensor *stored = &job->source.tensors.items[task->source - job->source.tensors.items];
+        if (task->action == QD_COMPARE) {
+            stored->rel_error = qd_slices_error(results, qd_tensor_slices(stored));
+            if (!foreign && is_foreign(stored, results)) foreign = stored;
+        }
+        results += qd_tensor_slices(stored);
+    }
+    job->has_measured = true;
+    if (foreign)
+        return qd_fail(
+            "%s: tensor '%s': it differs from what %s was made from; give --against that checkpoint",
+            job->original.path, foreign->name, job->source.path);
+    return QD_OK;
+}
+
+qd_status qd_job_verify(qd_job *job, const char *archive, const char *original) {
+    bool is_root = job->world->rank == 0;
+    QD_TRY(qd_agree(job->world, is_root ? prepare(job, archive, original) : QD_OK));
+    QD_TRY(qd_job_stream(job, NULL));
+    return qd_agree(job->world, is_root ? judge(job) : QD_OK);
+}

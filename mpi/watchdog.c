@@ -1,0 +1,81 @@
+#include "watchdog.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <semaphore.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <time.h>
+
+enum { GRACE_SECONDS = 5, PATIENCE_SECONDS = 3600 };
+
+static struct {
+    const qd_world *world;
+    const char *label;
+    void (*before_abandoning)(void *);
+    void *context;
+    sem_t finished;
+    char message[QD_MESSAGE_BYTES];
+    atomic_bool has_failed; /* set after `message` */
+} watch;
+
+static void note_failure(void) {
+    if (watch.has_failed) return;
+    snprintf(watch.message, sizeof watch.message, "%s", qd_message());
+    watch.has_failed = true;
+}
+
+/* HDF5 may never return the error, but MPI-IO shows it here first. */
+static void on_file_error(MPI_File *file, int *code, ...) {
+    (void)file, (void)code;
+    if (!watch.label) return;
+    int error = errno;
+    if (error == 0) errno = EIO;
+    qd_set_errno_message("%s: HDF5 cannot open or close it", watch.label);
+    note_failure();
+    errno = error;
+}
+
+static void *keep_watch(void *unused) {
+    /* Rank 0 goes first, so that a failure on all ranks gives one message. */
+    int grace = GRACE_SECONDS * (watch.world->rank == 0 ? 1 : 2), seconds_since_failure = 0;
+    for (int seconds = 0; seconds < PATIENCE_SECONDS + grace && seconds_since_failure < grace; seconds++) {
+        struct timespec deadline;
+        clock_gettime(CLOCK_REALTIME, &deadline);
+        deadline.tv_sec++;
+        if (sem_timedwait(&watch.finished, &deadline) == 0) return unused;
+        seconds_since_failure += watch.has_failed;
+    }
+    if (watch.has_failed)
+        qd_set_message("%s", watch.message);
+    else
+        qd_set_message("%s: HDF5 has not answered for an hour; check the storage and run again", watch.label);
+    if (watch.before_abandoning) watch.before_abandoning(watch.context);
+    qd_abandon(watch.world, qd_message());
+}
+
+qd_status qd_run_watched(const qd_world *world, const char *label, qd_status (*call)(void *context),
+                         void (*before_abandoning)(void *context), void *context) {
+    MPI_Errhandler handler;
+    MPI_File_create_errhandler(on_file_error, &handler);
+    MPI_File_set_errhandler(MPI_FILE_NULL, handler);
+    MPI_Errhandler_free(&handler);
+    watch.world = world;
+    watch.before_abandoning = before_abandoning;
+    watch.context = context;
+    watch.has_failed = false;
+    watch.label = label;
+    sem_init(&watch.finished, 0, 0);
+    pthread_t thread;
+    bool is_watched = pthread_create(&thread, NULL, keep_watch, NULL) == 0;
+
+    qd_status status = call(context);
+    if (status != QD_OK) note_failure();
+    status = qd_agree(world, status);
+
+    sem_post(&watch.finished);
+    if (is_watched) pthread_join(thread, NULL);
+    sem_destroy(&watch.finished);
+    watch.label = NULL;
+    return status;
+}

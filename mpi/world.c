@@ -1,0 +1,112 @@
+#include "world.h"
+
+#include "access.h"
+#include "arithmetic.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { N_BUSY_TURNS = 20, MAX_SLEEP_MICROSECONDS = 4000 };
+
+int qd_launcher_rank(void) {
+    static const char *const variables[] = {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"};
+    for (size_t i = 0; i < QD_COUNT(variables); i++) {
+        const char *value = getenv(variables[i]);
+        if (value) return (int)strtol(value, NULL, 10);
+    }
+    return -1;
+}
+
+static bool is_on_one_host(void) {
+    const char *size = getenv("OMPI_COMM_WORLD_SIZE"), *local_size = getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
+    return size && local_size ? strcmp(size, local_size) == 0 : qd_launcher_rank() < 0;
+}
+
+/* Defaults for Open MPI. The user's own settings win. */
+static void prepare_environment(void) {
+    /* OMPIO turns a failed read into zeros, and hangs if one rank cannot see a file. */
+    setenv("OMPI_MCA_io", "^ompio", 0);
+    /* A lone process needs no daemon. */
+    setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
+    /* Probing for a fast network takes a quarter of a second. */
+    if (is_on_one_host()) setenv("OMPI_MCA_pml", "ob1", 0);
+    if (is_on_one_host()) setenv("OMPI_MCA_btl", "^openib,ofi,uct,usnic", 0);
+}
+
+void qd_world_start(qd_world *world) {
+    prepare_environment();
+    /* A write past the file size limit should fail with a message, not kill the rank. */
+    signal(SIGXFSZ, SIG_IGN);
+    qd_access_start_libraries();
+    int provided;
+    MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
+    world->comm = MPI_COMM_WORLD;
+    MPI_Comm_rank(world->comm, &world->rank);
+    MPI_Comm_size(world->comm, &world->size);
+}
+
+void qd_world_stop(qd_world *world) {
+    /* The launcher kills every rank once one has left with a failure, so none leaves before rank 0 has
+     * spoken. */
+    qd_agree(world, QD_OK);
+    MPI_Finalize();
+}
+
+void qd_pause(unsigned *n_turns) {
+    if (++*n_turns <= N_BUSY_TURNS) return;
+    uint64_t microseconds = qd_min(10 * (uint64_t)(*n_turns - N_BUSY_TURNS), MAX_SLEEP_MICROSECONDS);
+    nanosleep(&(struct timespec){.tv_nsec = (long)microseconds * 1000}, NULL);
+}
+
+void qd_wait(MPI_Request *request) {
+    int is_done;
+    for (unsigned n_turns = 0; MPI_Test(request, &is_done, MPI_STATUS_IGNORE), !is_done;) qd_pause(&n_turns);
+}
+
+uint64_t qd_largest(const qd_world *world, uint64_t value) {
+    uint64_t largest;
+    MPI_Request request;
+    MPI_Iallreduce(&value, &largest, 1, MPI_UINT64_T, MPI_MAX, world->comm, &request);
+    qd_wait(&request);
+    return largest;
+}
+
+static void broadcast_bytes(const qd_world *world, void *bytes, uint64_t n_bytes, int root) {
+    for (uint64_t done = 0, n; done < n_bytes; done += n) {
+        n = qd_min(n_bytes - done, 1024 * QD_MIB);
+        MPI_Request request;
+        MPI_Ibcast((char *)bytes + done, (int)n, MPI_BYTE, root, world->comm, &request);
+        qd_wait(&request);
+    }
+}
+
+qd_status qd_agree(const qd_world *world, qd_status status) {
+    uint64_t from_last = qd_largest(world, status == QD_OK ? 0 : (uint64_t)(world->size - world->rank));
+    if (from_last == 0) return status;
+    struct {
+        qd_status status;
+        char message[QD_MESSAGE_BYTES];
+    } verdict = {.status = status};
+    snprintf(verdict.message, sizeof verdict.message, "%s", qd_message());
+    broadcast_bytes(world, &verdict, sizeof verdict, world->size - (int)from_last);
+    qd_set_message("%s", verdict.message);
+    return verdict.status == QD_OK ? QD_FAILED : verdict.status;
+}
+
+qd_status qd_broadcast(const qd_world *world, qd_text *bytes) {
+    uint64_t length = qd_largest(world, world->rank == 0 ? bytes->length : 0);
+    if (world->rank != 0) qd_text_repeat(bytes, '\0', length);
+    QD_TRY(qd_agree(world, qd_text_status(bytes)));
+    broadcast_bytes(world, bytes->data, length, 0);
+    return QD_OK;
+}
+
+void qd_abandon(const qd_world *world, const char *message) {
+    if (world->report_fatal) world->report_fatal(message);
+    MPI_Abort(world->comm, QD_FAILED);
+    _exit(QD_FAILED);
+}

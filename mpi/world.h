@@ -1,0 +1,41 @@
+/* The ranks of a job, and how they agree. Waiting ranks sleep, so that they leave the cores to working ones.
+ */
+#ifndef QD_WORLD_H
+#define QD_WORLD_H
+
+#include "text.h"
+
+#include <mpi.h>
+
+typedef struct qd_world {
+    MPI_Comm comm;
+    int rank, size;
+    /* Shows a failure that the other ranks can no longer be told of. It may run on another thread. */
+    void (*report_fatal)(const char *message);
+} qd_world;
+
+/* Starts MPI, with or without a launcher. */
+void qd_world_start(qd_world *world);
+void qd_world_stop(qd_world *world);
+
+/* This process's rank according to its launcher, without starting MPI; -1 if there is no launcher. */
+int qd_launcher_rank(void);
+
+/* Collective. Gives every rank the status and message of the lowest rank that failed. */
+qd_status qd_agree(const qd_world *world, qd_status status);
+
+/* Collective. Gives every rank the bytes that rank 0 has. */
+qd_status qd_broadcast(const qd_world *world, qd_text *bytes);
+
+/* Collective. */
+uint64_t qd_largest(const qd_world *world, uint64_t value);
+
+void qd_wait(MPI_Request *request);
+
+/* One turn of a polling loop. *n_turns starts at 0; the longer the wait, the longer the sleep. */
+void qd_pause(unsigned *n_turns);
+
+/* Reports the message and ends the whole job with status 1. */
+_Noreturn void qd_abandon(const qd_world *world, const char *message);
+
+#endif

@@ -1,0 +1,214 @@
+#include "command.h"
+
+#include "arithmetic.h"
+#include "synth.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#define DEFAULT_MEMORY_BYTES (64 * QD_MIB)
+
+typedef struct {
+    const char *suffix;
+    double factor;
+} unit;
+
+/* A plain decimal number and a unit, as people type them: "1.5GB", "64 MiB". */
+static bool parse_quantity(const char *text, const unit *units, uint64_t *value) {
+    size_t length = strspn(text, "0123456789.");
+    char *end;
+    double number = strtod(text, &end);
+    if (length == 0 || end != text + length) return false;
+    end += strspn(end, " ");
+    while (units->suffix && strcasecmp(end, units->suffix) != 0) units++;
+    number = round(number * units->factor);
+    if (!units->suffix || number < 1 || number > 0x1p62) return false;
+    *value = (uint64_t)number;
+    return true;
+}
+
+static qd_status parse_size(const char *text, uint64_t *n_bytes) {
+    static const unit units[] = {{"", 1},         {"B", 1},        {"K", 0x1p10},   {"KiB", 0x1p10},
+                                 {"KB", 1e3},     {"M", 0x1p20},   {"MiB", 0x1p20}, {"MB", 1e6},
+                                 {"G", 0x1p30},   {"GiB", 0x1p30}, {"GB", 1e9},     {"T", 0x1p40},
+                                 {"TiB", 0x1p40}, {"TB", 1e12},    {NULL, 0}};
+    return parse_quantity(text, units, n_bytes) ? QD_OK : qd_fail_usage("not a size such as 64MiB or 5GB");
+}
+
+static qd_status set_scheme(qd_arguments *a, const char *value) {
+    a->recipe.scheme = value;
+    return qd_scheme_check(value);
+}
+
+static qd_status add_rule(qd_arguments *a, const char *value) {
+    return qd_recipe_add_rule(&a->recipe, value);
+}
+
+static qd_status add_include(qd_arguments *a, const char *value) {
+    QD_APPEND(a->recipe.includes, value);
+    return QD_OK;
+}
+
+static qd_status add_exclude(qd_arguments *a, const char *value) {
+    QD_APPEND(a->recipe.excludes, value);
+    return QD_OK;
+}
+
+static qd_status set_dtype(qd_arguments *a, const char *value) {
+    static const char *const spellings[][3] = {
+        {"f32", "fp32", "float32"}, {"f16", "fp16", "float16"}, {"bf16", "bf16", "bfloat16"}};
+    for (size_t i = 0; i < QD_COUNT(spellings); i++)
+        for (size_t j = 0; j < QD_COUNT(spellings[i]); j++)
+            if (strcasecmp(value, spellings[i][j]) == 0)
+                return a->recipe.float_scheme = spellings[i][0], QD_OK;
+    return qd_fail_usage("the choices are f32, f16 and bf16");
+}
+
+static qd_status set_parameters(qd_arguments *a, const char *value) {
+    static const unit units[] = {{"", 1},    {"K", 1e3},  {"M", 1e6}, {"B", 1e9},
+                                 {"G", 1e9}, {"T", 1e12}, {NULL, 0}};
+    if (!parse_quantity(value, units, &a->n_parameters) || a->n_parameters < QD_SYNTH_MIN_PARAMETERS ||
+        a->n_parameters > QD_SYNTH_MAX_PARAMETERS)
+        return qd_fail_usage("not a count from 100K to 10T, such as 1.1B");
+    return QD_OK;
+}
+
+static qd_status set_seed(qd_arguments *a, const char *value) {
+    errno = 0;
+    a->seed = strtoull(value, NULL, 10);
+    bool is_number = *value && !value[strspn(value, "0123456789")] && errno == 0;
+    return is_number ? QD_OK : qd_fail_usage("not a whole number below 2^64");
+}
+
+static qd_status set_against(qd_arguments *a, const char *value) {
+    a->against = value;
+    return QD_OK;
+}
+
+static qd_status set_format(qd_arguments *a, const char *value) {
+    a->format = qd_format_named(value);
+    if (a->format && a->format->lay_out) return QD_OK;
+    qd_text sinks = {0};
+    qd_list_sinks(&sinks);
+    qd_set_message("not a format that qdist writes; the choices are %s", sinks.data);
+    qd_text_free(&sinks);
+    return QD_USAGE;
+}
+
+static qd_status set_shard_size(qd_arguments *a, const char *value) {
+    return parse_size(value, &a->shard_bytes);
+}
+
+static qd_status set_memory(qd_arguments *a, const char *value) {
+    return parse_size(value, &a->memory_bytes);
+}
+
+static qd_status set_progress(qd_arguments *a, const char *value) {
+    static const char *const modes[] = {"auto", "bar", "lines", "none"};
+    for (size_t i = 0; i < QD_COUNT(modes); i++)
+        if (strcmp(value, modes[i]) == 0) return a->progress = (qd_progress_mode)i, QD_OK;
+    return qd_fail_usage("the choices are auto, bar, lines and none");
+}
+
+typedef struct {
+    unsigned group;
+    const char *name, *short_name, *value_name, *help;
+    qd_status (*set)(qd_arguments *arguments, const char *value);
+    size_t flag; /* without a value: the offset of the bool that it sets */
+} option;
+
+#define FLAG(field) .flag = offsetof(qd_arguments, field)
+
+static const option options[] = {
+    {QD_SCHEME_OPTIONS, "--scheme", NULL, "S", "for the weight matrices; the default, none, is lossless",
+     .set = set_scheme},
+    {QD_SCHEME_OPTIONS, "--rule", NULL, "GLOB=S", "for the tensors that match; the first match wins",
+     .set = add_rule},
+    {QD_RESTORE_OPTIONS, "--dtype", NULL, "TYPE", "f32, f16 or bf16, in place of the source's float types",
+     .set = set_dtype},
+    {QD_FILTER_OPTIONS, "--include", NULL, "GLOB", "keep only the tensors that match", .set = add_include},
+    {QD_FILTER_OPTIONS, "--exclude", NULL, "GLOB", "drop the tensors that match", .set = add_exclude},
+    {QD_SYNTH_OPTIONS, "--params", NULL, "COUNT", "how many parameters, such as 20M or 1.1B",
+     .set = set_parameters},
+    {QD_SYNTH_OPTIONS, "--seed", NULL, "N", "which weights; 0 by default", .set = set_seed},
+    {QD_VERIFY_OPTIONS, "--against", NULL, "SOURCE", "also measure each tensor's error against its source",
+     .set = set_against},
+    {QD_OUTPUT_OPTIONS, "--to", NULL, "FORMAT", "the output's format, if its suffix does not tell",
+     .set = set_format},
+    {QD_OUTPUT_OPTIONS, "--shard-size", NULL, "SIZE", "the most tensor bytes in one file of a folder",
+     .set = set_shard_size},
+    {QD_OUTPUT_OPTIONS, "--dry-run", NULL, NULL, "print the plan, output size and memory; write nothing",
+     FLAG(is_dry_run)},
+    {QD_OUTPUT_OPTIONS, "--force", NULL, NULL, "replace the output, once the new one is complete",
+     FLAG(force)},
+    {QD_JOB_OPTIONS, "--memory", NULL, "SIZE", "the limit on a rank's buffers; 64MiB by default",
+     .set = set_memory},
+    {QD_JOB_OPTIONS, "--progress", NULL, "MODE", "auto, bar, lines or none", .set = set_progress},
+    {QD_JOB_OPTIONS, "--quiet", "-q", NULL, "print errors only", FLAG(is_quiet)},
+    {QD_JOB_OPTIONS, "--verbose", "-v", NULL, "list every tensor", FLAG(is_verbose)},
+    {QD_COMMON_OPTIONS, "--json", NULL, NULL, "print the result as JSON", FLAG(wants_json)},
+    {QD_COMMON_OPTIONS, "--help", "-h", NULL, "print this", FLAG(wants_help)},
+};
+
+void qd_describe_options(qd_text *out, unsigned groups) {
+    for (const option *o = options; o < options + QD_COUNT(options); o++) {
+        if (!(o->group & groups)) continue;
+        size_t start = out->length;
+        qd_text_format(out, "  %s%s%s %s", o->short_name ? o->short_name : "", o->short_name ? ", " : "",
+                       o->name, o->value_name ? o->value_name : "");
+        qd_text_format(out, "%*s%s\n", 22 - (int)qd_min(21, out->length - start), "", o->help);
+    }
+}
+
+static const option *find_option(const char *word, size_t length, unsigned groups) {
+    for (const option *o = options; o < options + QD_COUNT(options); o++) {
+        bool is_named = (strlen(o->name) == length && strncmp(word, o->name, length) == 0) ||
+                        (o->short_name && strcmp(word, o->short_name) == 0);
+        if (is_named && (o->group & groups)) return o;
+    }
+    return NULL;
+}
+
+/* Leaves *words at the last word that it used. */
+static qd_status parse_option(const qd_command *command, char ***words, qd_arguments *arguments) {
+    const char *word = **words;
+    size_t length = strcspn(word, "=");
+    const option *o = find_option(word, length, command->option_groups | QD_COMMON_OPTIONS);
+    if (!o)
+        return qd_fail_usage("%s has no option '%.*s'; `qdist %s --help` lists its options", command->name,
+                             (int)length, word, command->name);
+    if (!o->set) {
+        *((bool *)((char *)arguments + o->flag)) = true;
+        return word[length] ? qd_fail_usage("%s takes no value", o->name) : QD_OK;
+    }
+    if (!word[length] && !(*words)[1])
+        return qd_fail_usage("%s needs a value: %s %s", o->name, o->name, o->value_name);
+    const char *value = word[length] ? word + length + 1 : *++*words;
+    QD_TRY_IN(o->set(arguments, value), "%s '%s'", o->name, value);
+    return QD_OK;
+}
+
+qd_status qd_parse_arguments(const qd_command *command, char **words, qd_arguments *arguments) {
+    arguments->memory_bytes = DEFAULT_MEMORY_BYTES;
+    size_t n_operands = 0;
+    for (bool takes_options = true; *words && !arguments->wants_help; words++) {
+        if (takes_options && strcmp(*words, "--") == 0) {
+            takes_options = false;
+        } else if (takes_options && (*words)[0] == '-' && (*words)[1]) {
+            QD_TRY(parse_option(command, &words, arguments));
+        } else if (n_operands < QD_MAX_OPERANDS && command->operands[n_operands]) {
+            arguments->operands[n_operands++] = *words;
+        } else {
+            return qd_fail_usage("unexpected argument '%s'; put globs in quotes, and see `qdist %s --help`",
+                                 *words, command->name);
+        }
+    }
+    if (!arguments->wants_help && n_operands < QD_MAX_OPERANDS && command->operands[n_operands])
+        return qd_fail_usage("%s is missing; for example: %s", command->operands[n_operands],
+                             command->example);
+    if (arguments->is_quiet && arguments->is_verbose) arguments->is_quiet = arguments->is_verbose = false;
+    return QD_OK;
+}

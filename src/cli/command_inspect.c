@@ -1,0 +1,44 @@
+#include "command.h"
+
+#include "print.h"
+#include "report.h"
+
+static void add_text(qd_text *out, const qd_model *model) {
+    qd_totals totals = qd_model_totals(model);
+    qd_report_tensors(out, model);
+    qd_text_add_printable(out, model->path);
+    qd_text_format(out, " (%s%s", model->format, model->format_version ? ", from " : "");
+    if (model->format_version) qd_text_add_printable(out, model->source_format);
+    qd_text_add(out, "): ");
+    qd_report_count(out, totals.n_parameters, "parameter");
+    qd_text_format(out, " in %s\n", qd_size_figure(totals.n_bytes).text);
+    qd_report_summary(out, model);
+    qd_report_side_files(out, model);
+}
+
+static qd_status run(qd_arguments *arguments, const qd_world *world) {
+    qd_model model = {0};
+    qd_access_start_libraries();
+    qd_status status = qd_source_open(arguments->operands[0], &model);
+    if (status == QD_OK && world->rank == 0) {
+        qd_text out = {0};
+        qd_print_notes(&model);
+        if (arguments->wants_json) {
+            qd_report_json(&out, &model);
+            qd_text_add(&out, "}\n");
+        } else {
+            add_text(&out, &model);
+        }
+        status = qd_print_rest(&out);
+    }
+    qd_model_free(&model);
+    return status;
+}
+
+const qd_command qd_command_inspect = {
+    .name = "inspect",
+    .operands = {"PATH"},
+    .summary = "list a checkpoint's tensors; reads metadata only",
+    .example = "qdist inspect model.qd --json",
+    .run = run,
+};

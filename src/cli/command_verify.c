@@ -1,0 +1,59 @@
+#include "command.h"
+
+#include "json_text.h"
+#include "print.h"
+#include "progress.h"
+#include "report.h"
+
+static void add_json(qd_text *out, const qd_job *job, qd_status status, double seconds) {
+    if (job->plan.tasks.count > 0 || status == QD_OK) {
+        qd_report_json(out, &job->source);
+        qd_text_add(out, ",");
+    } else {
+        qd_text_add(out, "{");
+    }
+    qd_text_format(out, "\"ok\":%s,\"seconds\":%.3f", status == QD_OK ? "true" : "false", seconds);
+    if (status != QD_OK) qd_json_add_member(out, "error", qd_message());
+    qd_text_add(out, "}\n");
+}
+
+static void add_text(qd_text *out, const qd_arguments *arguments, const qd_job *job, qd_status status,
+                     double seconds) {
+    if (arguments->against || arguments->is_verbose) {
+        qd_report_tensors(out, &job->source);
+        qd_report_summary(out, &job->source);
+    }
+    if (status != QD_OK) return;
+    qd_text_add_printable(out, job->source.path);
+    qd_text_add(out, ": OK: ");
+    qd_report_count(out, job->source.tensors.count, "tensor");
+    qd_text_format(out, ", %s checked in %.2f s\n", qd_size_figure(job->plan.input_bytes).text, seconds);
+}
+
+static qd_status run(qd_arguments *arguments, const qd_world *world) {
+    qd_meter meter;
+    qd_job job = {.world = world,
+                  .memory_bytes = arguments->memory_bytes,
+                  .progress = qd_meter_start(&meter, arguments)};
+    qd_status status = qd_job_verify(&job, arguments->operands[0], arguments->against);
+    qd_meter_stop(&meter);
+    double seconds = qd_now_seconds() - arguments->start_seconds;
+    qd_text out = {0};
+    if (world->rank == 0 && arguments->wants_json)
+        add_json(&out, &job, status, seconds);
+    else if (job.has_measured && !arguments->is_quiet)
+        add_text(&out, arguments, &job, status, seconds);
+    qd_status printed = qd_print_rest(&out);
+    qd_job_free(&job);
+    return status != QD_OK ? status : printed;
+}
+
+const qd_command qd_command_verify = {
+    .name = "verify",
+    .operands = {"ARCHIVE"},
+    .summary = "check an archive's checksums, and its errors",
+    .example = "mpirun -n 64 qdist verify model.qd --against model/",
+    .option_groups = QD_VERIFY_OPTIONS | QD_JOB_OPTIONS,
+    .uses_mpi = true,
+    .run = run,
+};

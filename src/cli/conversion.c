@@ -1,0 +1,135 @@
+/* What convert, restore and synth have in common. */
+#include "command.h"
+
+#include "isa.h"
+#include "json_text.h"
+#include "print.h"
+#include "progress.h"
+#include "report.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+const qd_format *qd_requested_format(const qd_arguments *arguments, const char *output) {
+    return arguments->format ? arguments->format : qd_format_for_suffix(output);
+}
+
+static void add_globs(qd_text *out, const char *key, const qd_globs *globs) {
+    qd_text_format(out, ",\"%s\":[", key);
+    for (size_t i = 0; i < globs->count; i++) {
+        if (i) qd_text_add(out, ",");
+        qd_json_add_string(out, globs->items[i]);
+    }
+    qd_text_add(out, "]");
+}
+
+static void add_recipe(qd_text *out, const qd_recipe *recipe) {
+    qd_text_add(out, "{\"scheme\":");
+    qd_json_add_string(out, recipe->scheme ? recipe->scheme : qd_scheme_none.name);
+    qd_json_add_member(out, "dtype", recipe->float_scheme);
+    qd_text_add(out, ",\"rules\":[");
+    for (size_t i = 0; i < recipe->rules.count; i++) {
+        qd_text_add(out, i ? ",{\"glob\":" : "{\"glob\":");
+        qd_json_add_string(out, recipe->rules.items[i].glob);
+        qd_json_add_member(out, "scheme", recipe->rules.items[i].scheme);
+        qd_text_add(out, "}");
+    }
+    qd_text_add(out, "]");
+    add_globs(out, "include", &recipe->includes);
+    add_globs(out, "exclude", &recipe->excludes);
+    qd_text_add(out, "}");
+}
+
+/* getrusage would also count what the launcher held before it started this program. */
+static uint64_t peak_memory_bytes(void) {
+    FILE *status = fopen("/proc/self/status", "re");
+    uint64_t kibibytes = 0;
+    for (char line[256]; status && fgets(line, sizeof line, status);)
+        if (qd_starts_with(line, "VmHWM:")) kibibytes = strtoull(line + 6, NULL, 10);
+    if (status) fclose(status);
+    return kibibytes * 1024;
+}
+
+typedef struct {
+    const qd_job *job;
+    const qd_conversion *conversion;
+    uint64_t peak_bytes;
+    double seconds;
+} outcome;
+
+static void add_json(qd_text *out, outcome o) {
+    const qd_plan *plan = &o.job->plan;
+    qd_report_json(out, &plan->target);
+    qd_text_add(out, ",\"input\":");
+    if (o.job->source.path)
+        qd_json_add_string(out, o.job->source.path);
+    else
+        qd_text_add(out, "null");
+    qd_json_add_member(out, "output", o.conversion->output);
+    qd_text_format(out,
+                   ",\"input_bytes\":%" PRIu64 ",\"output_bytes\":%" PRIu64 ",\"memory_bytes\":%" PRIu64
+                   ",\"peak_memory_bytes\":%" PRIu64
+                   ",\"ranks\":%d,\"isa\":\"%s\",\"seconds\":%.3f,\"dry_run\":%s}\n",
+                   plan->input_bytes, o.job->output_bytes, plan->buffer_bytes, o.peak_bytes,
+                   o.job->world->size, qd_isa_name(), o.seconds, o.conversion->is_dry_run ? "true" : "false");
+}
+
+static void add_text(qd_text *out, outcome o, bool is_verbose) {
+    const qd_plan *plan = &o.job->plan;
+    bool is_dry_run = o.conversion->is_dry_run;
+    if (is_verbose || is_dry_run) qd_report_tensors(out, &plan->target);
+    qd_text_add(out, is_dry_run ? "Would write " : "Wrote ");
+    qd_text_add_printable(out, o.conversion->output);
+    qd_text_format(out, " (%s): %s", plan->target.format, qd_size_figure(o.job->output_bytes).text);
+    if (is_dry_run) qd_text_format(out, " (%" PRIu64 " bytes)", o.job->output_bytes);
+    if (o.job->source.path && plan->input_bytes)
+        qd_text_format(out, " from %s, %.1f%%", qd_size_figure(plan->input_bytes).text,
+                       100.0 * (double)o.job->output_bytes / (double)plan->input_bytes);
+    qd_text_add(out, "\n");
+    qd_report_summary(out, &plan->target);
+    if (is_dry_run) {
+        qd_text_format(out, "Memory a rank: %s of buffers, on top of at most %s for MPI, HDF5 and metadata\n",
+                       qd_size_figure(plan->buffer_bytes).text, qd_size_figure(o.peak_bytes).text);
+        return;
+    }
+    qd_text_format(out, "Took %.2f s on ", o.seconds);
+    qd_report_count(out, (uint64_t)o.job->world->size, "rank");
+    qd_text_format(out, " (%s): %s/s, in at most %s a rank\n", qd_isa_name(),
+                   qd_size_figure((uint64_t)((double)plan->input_bytes / o.seconds)).text,
+                   qd_size_figure(o.peak_bytes).text);
+}
+
+static qd_status report(const qd_arguments *arguments, const qd_job *job, const qd_conversion *conversion) {
+    outcome o = {job, conversion, qd_largest(job->world, peak_memory_bytes()),
+                 qd_now_seconds() - arguments->start_seconds};
+    if (job->world->rank != 0) return QD_OK;
+    if (!arguments->is_quiet) qd_print_notes(&job->plan.target);
+    qd_text out = {0};
+    if (arguments->wants_json)
+        add_json(&out, o);
+    else if (!arguments->is_quiet)
+        add_text(&out, o, arguments->is_verbose);
+    return qd_print_rest(&out);
+}
+
+qd_status qd_run_conversion(const qd_arguments *arguments, const qd_world *world, qd_conversion conversion) {
+    qd_text recipe_json = {0};
+    add_recipe(&recipe_json, &arguments->recipe);
+    conversion.recipe = &arguments->recipe;
+    conversion.recipe_json = recipe_json.data;
+    conversion.shard_bytes = arguments->shard_bytes;
+    conversion.force = arguments->force;
+    conversion.is_dry_run = arguments->is_dry_run;
+    qd_meter meter;
+    qd_job job = {.world = world,
+                  .memory_bytes = arguments->memory_bytes,
+                  .progress = qd_meter_start(&meter, arguments)};
+    qd_status status = qd_agree(world, qd_text_status(&recipe_json));
+    if (status == QD_OK) status = qd_job_convert(&job, &conversion);
+    qd_meter_stop(&meter);
+    if (status == QD_OK) status = report(arguments, &job, &conversion);
+    qd_job_free(&job);
+    qd_text_free(&recipe_json);
+    return status;
+}

@@ -1,0 +1,70 @@
+#include "command.h"
+
+#include "isa.h"
+#include "print.h"
+
+#include <string.h>
+#include <unistd.h>
+
+extern const qd_command qd_command_convert, qd_command_restore, qd_command_inspect, qd_command_verify,
+    qd_command_synth;
+
+const qd_command *const qd_commands[] = {
+    &qd_command_convert, &qd_command_restore, &qd_command_inspect,
+    &qd_command_verify,  &qd_command_synth,   NULL,
+};
+
+static const qd_command *find_command(const char *name) {
+    for (const qd_command *const *command = qd_commands; name && *command; command++)
+        if (strcmp(name, (*command)->name) == 0) return *command;
+    return NULL;
+}
+
+/* Leaves *command NULL if the answer is in `out`. */
+static qd_status understand(char **words, const qd_command **command, qd_arguments *arguments, qd_text *out) {
+    QD_TRY(qd_isa_check());
+    if (!words[0]) return qd_fail_usage("a command is missing; `qdist --help` lists them");
+    if (strcmp(words[0], "--version") == 0 || strcmp(words[0], "-V") == 0) {
+        qd_text_format(out, "qdist " QDIST_VERSION " (%s kernels)\n", qd_isa_name());
+        return QD_OK;
+    }
+    if (strcmp(words[0], "--help") == 0 || strcmp(words[0], "-h") == 0 || strcmp(words[0], "help") == 0) {
+        const qd_command *topic = find_command(words[1]);
+        topic ? qd_describe_command(out, topic) : qd_describe_program(out);
+        return QD_OK;
+    }
+    const qd_command *named = find_command(words[0]);
+    if (!named) return qd_fail_usage("unknown command '%s'; `qdist --help` lists the commands", words[0]);
+    QD_TRY(qd_parse_arguments(named, words + 1, arguments));
+    if (arguments->wants_help)
+        qd_describe_command(out, named);
+    else
+        *command = named;
+    return QD_OK;
+}
+
+int main(int argc, char **argv) {
+    qd_arguments arguments = {.start_seconds = qd_now_seconds()};
+    const qd_command *command = NULL;
+    qd_text out = {0};
+    qd_status status = understand(argv + (argc > 0), &command, &arguments, &out);
+
+    int launcher_rank = qd_launcher_rank();
+    qd_world world = {.rank = launcher_rank < 0 ? 0 : launcher_rank, .report_fatal = qd_print_error};
+    /* Wrong usage under a launcher starts MPI too, so that it is reported once and by a rank that is still
+     * alive. */
+    bool uses_mpi = command ? command->uses_mpi : status != QD_OK && launcher_rank >= 0;
+    if (uses_mpi) {
+        qd_world_start(&world);
+        status = qd_agree(&world, status);
+    }
+    if (status == QD_OK && command) status = command->run(&arguments, &world);
+    if (status == QD_OK && !command && world.rank == 0) status = qd_print_rest(&out);
+    if (status != QD_OK && world.rank == 0) qd_print_error(qd_message());
+    if (uses_mpi) qd_world_stop(&world);
+    /* A launcher kills the job as soon as any rank fails. */
+    if (!uses_mpi && status != QD_OK && world.rank != 0) sleep(1);
+    qd_text_free(&out);
+    qd_recipe_free(&arguments.recipe);
+    return (int)status;
+}

@@ -1,0 +1,30 @@
+/* Describing a model to people and to programs. These print long results as they go, through qd_print_some.
+ */
+#ifndef QD_REPORT_H
+#define QD_REPORT_H
+
+#include "model.h"
+#include "text.h"
+
+/* A row for each tensor. */
+void qd_report_tensors(qd_text *out, const qd_model *model);
+
+/* A row for each scheme and each reason for being left alone, then the tensors with the largest errors. */
+void qd_report_summary(qd_text *out, const qd_model *model);
+
+void qd_report_side_files(qd_text *out, const qd_model *model);
+
+/* "1 tensor", "2 tensors" */
+void qd_report_count(qd_text *out, uint64_t count, const char *noun);
+
+/* Opens a JSON object with the model's fields. The caller adds its own, each after a comma, and closes it. */
+void qd_report_json(qd_text *out, const qd_model *model);
+
+typedef struct {
+    uint64_t n_parameters, n_bytes;
+} qd_totals;
+
+/* Tied names count once. */
+qd_totals qd_model_totals(const qd_model *model);
+
+#endif

@@ -1,0 +1,150 @@
+#include "report.h"
+
+#include "arithmetic.h"
+#include "print.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+enum { MAX_NAME_COLUMNS = 64, MAX_GROUPS = 24, N_WORST = 3 };
+
+qd_totals qd_model_totals(const qd_model *model) {
+    qd_totals totals = {0};
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        const qd_tensor *tensor = &model->tensors.items[i];
+        if (tensor->tied_to == QD_UNTIED) totals.n_parameters += qd_tensor_elements(tensor);
+        totals.n_bytes += qd_tensor_bytes(tensor);
+    }
+    return totals;
+}
+
+void qd_report_count(qd_text *out, uint64_t count, const char *noun) {
+    qd_text_format(out, "%" PRIu64 " %s%s", count, noun, count == 1 ? "" : "s");
+}
+
+/* Pads what was added since `start` to a column's width, and leaves a gap. */
+static void end_cell(qd_text *out, size_t start, size_t width) {
+    size_t n_characters = 0;
+    for (size_t i = start; i < out->length; i++) n_characters += (out->data[i] & 0xC0) != 0x80;
+    qd_text_repeat(out, ' ', 2 + (n_characters < width ? width - n_characters : 0));
+}
+
+typedef struct {
+    size_t name, shape, dtype, scheme;
+} column_widths;
+
+static column_widths measure_columns(const qd_model *model) {
+    column_widths widths = {4, 5, 5, 6};
+    qd_text shape = {0};
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        const qd_tensor *tensor = &model->tensors.items[i];
+        shape.length = 0;
+        qd_text_add_shape(&shape, tensor->shape, tensor->n_dims);
+        widths.name = qd_max(widths.name, qd_min(strlen(tensor->name), MAX_NAME_COLUMNS));
+        widths.shape = qd_max(widths.shape, shape.length);
+        widths.dtype = qd_max(widths.dtype, strlen(qd_dtype_name(tensor->dtype)));
+        widths.scheme = qd_max(widths.scheme, strlen(tensor->scheme));
+    }
+    qd_text_free(&shape);
+    return widths;
+}
+
+static void add_row(qd_text *out, const qd_model *model, const qd_tensor *tensor, column_widths widths) {
+    size_t start = out->length;
+    qd_text_add_printable(out, tensor->name);
+    end_cell(out, start, widths.name);
+    start = out->length;
+    qd_text_add_shape(out, tensor->shape, tensor->n_dims);
+    end_cell(out, start, widths.shape);
+    qd_text_format(out, "%-*s  %-*s  %8s", (int)widths.dtype, qd_dtype_name(tensor->dtype),
+                   (int)widths.scheme, tensor->scheme, qd_size_figure(qd_tensor_bytes(tensor)).text);
+    if (tensor->rel_error > 0) qd_text_format(out, "  %.3g", tensor->rel_error);
+    if (tensor->reason) {
+        qd_text_add(out, "  left alone: ");
+        qd_text_add_printable(out, tensor->reason);
+    }
+    if (tensor->tied_to != QD_UNTIED) {
+        qd_text_add(out, "  tied to ");
+        qd_text_add_printable(out, model->tensors.items[tensor->tied_to].name);
+    }
+    qd_text_add(out, "\n");
+}
+
+void qd_report_tensors(qd_text *out, const qd_model *model) {
+    column_widths widths = measure_columns(model);
+    qd_text_format(out, "%-*s  %-*s  %-*s  %-*s  %8s  error\n", (int)widths.name, "name", (int)widths.shape,
+                   "shape", (int)widths.dtype, "dtype", (int)widths.scheme, "scheme", "size");
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        add_row(out, model, &model->tensors.items[i], widths);
+        qd_print_some(out);
+    }
+    qd_text_add(out, "\n");
+}
+
+typedef struct {
+    const char *scheme, *reason;
+    uint64_t n_tensors, n_bytes;
+} tensor_group;
+
+static bool is_member(const tensor_group *group, const qd_tensor *tensor) {
+    return strcmp(group->scheme, tensor->scheme) == 0 &&
+           strcmp(group->reason ? group->reason : "", tensor->reason ? tensor->reason : "") == 0;
+}
+
+static void add_groups(qd_text *out, const qd_model *model) {
+    tensor_group groups[MAX_GROUPS + 1] = {[MAX_GROUPS] = {"others"}};
+    size_t width = 0;
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        const qd_tensor *tensor = &model->tensors.items[i];
+        tensor_group *group = groups;
+        while (group < groups + MAX_GROUPS && group->scheme && !is_member(group, tensor)) group++;
+        if (!group->scheme) *group = (tensor_group){.scheme = tensor->scheme, .reason = tensor->reason};
+        group->n_tensors++;
+        group->n_bytes += qd_tensor_bytes(tensor);
+        width = qd_max(width, strlen(group->scheme));
+    }
+    for (int shows_spared = 0; shows_spared <= 1; shows_spared++) {
+        for (const tensor_group *group = groups; group <= groups + MAX_GROUPS; group++) {
+            if (group->n_tensors == 0 || (group->reason != NULL) != shows_spared) continue;
+            qd_text_format(out, "  %-*s %6" PRIu64 " %-7s %9s%s", (int)width, group->scheme, group->n_tensors,
+                           group->n_tensors == 1 ? "tensor" : "tensors", qd_size_figure(group->n_bytes).text,
+                           group->reason ? "  left alone: " : "");
+            qd_text_add_printable(out, group->reason ? group->reason : "");
+            qd_text_add(out, "\n");
+        }
+    }
+}
+
+static void add_worst(qd_text *out, const qd_model *model) {
+    const qd_tensor *worst[N_WORST + 1] = {0};
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        const qd_tensor *tensor = &model->tensors.items[i];
+        if (!(tensor->rel_error > 0) || tensor->tied_to != QD_UNTIED) continue;
+        size_t place = N_WORST;
+        for (; place > 0 && (!worst[place - 1] || worst[place - 1]->rel_error < tensor->rel_error); place--)
+            worst[place] = worst[place - 1];
+        worst[place] = tensor;
+    }
+    if (worst[0]) qd_text_add(out, "Largest relative errors:\n");
+    for (size_t i = 0; i < N_WORST && worst[i]; i++) {
+        qd_text_format(out, "  %-9.3g ", worst[i]->rel_error);
+        qd_text_add_printable(out, worst[i]->name);
+        qd_text_add(out, "\n");
+    }
+}
+
+void qd_report_summary(qd_text *out, const qd_model *model) {
+    add_groups(out, model);
+    add_worst(out, model);
+}
+
+void qd_report_side_files(qd_text *out, const qd_model *model) {
+    size_t n_shown = 0;
+    for (size_t i = 0; i < model->files.count; i++) {
+        if (qd_is_form_file(&model->files.items[i])) continue;
+        qd_text_add(out, n_shown++ ? ", " : "Side files: ");
+        qd_text_add_printable(out, model->files.items[i].name);
+    }
+    if (n_shown) qd_text_add(out, "\n");
+}

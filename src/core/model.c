@@ -1,0 +1,150 @@
+#include "model.h"
+
+#include "arithmetic.h"
+#include "text.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_KERNEL_EXTENT = 32, MAX_KERNEL_AXES = 3 };
+
+void qd_model_free(qd_model *model) {
+    free(model->tensors.items);
+    free(model->files.items);
+    free(model->stores.items);
+    free(model->notes.items);
+    qd_arena_free(&model->arena);
+    *model = (qd_model){0};
+}
+
+qd_status qd_model_add_store(qd_model *model, qd_store store, qd_store **added) {
+    QD_NEED(store.path = qd_arena_string(&model->arena, store.path));
+    QD_NEED(store.label = store.label ? qd_arena_string(&model->arena, store.label) : store.path);
+    QD_NEED(*added = qd_arena_copy(&model->arena, &store, sizeof store));
+    QD_APPEND(model->stores, *added);
+    return QD_OK;
+}
+
+uint64_t qd_shape_elements(const uint64_t *shape, size_t n_dims) {
+    uint64_t n_elements = 1;
+    for (size_t i = 0; i < n_dims; i++) n_elements *= shape[i];
+    return n_elements;
+}
+
+/* Kernel axes fold into the columns with the input channels; any other leading axes fold into the rows. */
+static qd_extent default_view(qd_dtype dtype, const uint64_t *shape, size_t n_dims) {
+    if (n_dims < 2 || qd_dtype_bits(dtype) < 8) return (qd_extent){1, qd_shape_elements(shape, n_dims)};
+    size_t first = n_dims - 1;
+    while (first > 1 && n_dims - first <= MAX_KERNEL_AXES && shape[first] <= MAX_KERNEL_EXTENT) first--;
+    return (qd_extent){qd_shape_elements(shape, first), qd_shape_elements(shape + first, n_dims - first)};
+}
+
+static qd_status check_new_name(const qd_model *model, const char *name) {
+    if (model->tensors.count >= QD_MAX_TENSORS)
+        return qd_fail("it has more than %d tensors, the limit; convert it in parts", QD_MAX_TENSORS);
+    if (strlen(name) > QD_MAX_NAME_BYTES)
+        return qd_fail("tensor '%.80s...': its name passes the limit of %d bytes; rename it", name,
+                       QD_MAX_NAME_BYTES);
+    if (!qd_is_utf8(name)) return qd_fail("tensor '%s': its name is not UTF-8; rename it", name);
+    return QD_OK;
+}
+
+static qd_status check_shape(const qd_model *model, qd_dtype dtype, const uint64_t *shape, size_t n_dims) {
+    if (n_dims > QD_MAX_DIMS)
+        return qd_fail("it has %zu axes, and the limit is %d; reshape it", n_dims, QD_MAX_DIMS);
+    /* Zero extents are passed over, so that no product of some of the axes can overflow either. */
+    uint64_t bound = 1;
+    for (size_t i = 0; i < n_dims; i++)
+        if (!qd_multiply(bound, qd_max(shape[i], 1), &bound) || bound > QD_MAX_ELEMENTS)
+            return qd_fail("its shape passes the limit of 2^48 elements; the file is probably damaged");
+    uint64_t n_elements = qd_shape_elements(shape, n_dims);
+    if (model->n_elements + n_elements > QD_MAX_ELEMENTS)
+        return qd_fail("with it the checkpoint passes the limit of 2^48 elements; convert it in parts");
+    if (n_elements * qd_dtype_bits(dtype) % 8 != 0)
+        return qd_fail("its %s elements do not fill whole bytes; the file is damaged", qd_dtype_name(dtype));
+    return QD_OK;
+}
+
+qd_status qd_model_add_tensor(qd_model *model, const char *name, qd_dtype dtype, const uint64_t *shape,
+                              size_t n_dims, qd_tensor **added) {
+    QD_TRY(check_new_name(model, name));
+    QD_TRY_IN(check_shape(model, dtype, shape, n_dims), "tensor '%s'", name);
+    qd_tensor tensor = {.dtype = dtype,
+                        .n_dims = (uint32_t)n_dims,
+                        .view = default_view(dtype, shape, n_dims),
+                        .scheme = "none",
+                        .n_parts = 1,
+                        .tied_to = QD_UNTIED};
+    QD_NEED(tensor.name = qd_arena_string(&model->arena, name));
+    QD_NEED(tensor.shape = qd_arena_copy(&model->arena, shape, n_dims * sizeof *shape));
+    QD_NEW(&model->arena, tensor.parts, 1);
+    tensor.parts[0] = (qd_array){.dtype = dtype, .n_dims = tensor.n_dims, .shape = tensor.shape};
+    QD_APPEND(model->tensors, tensor);
+    model->n_elements += qd_tensor_elements(&tensor);
+    *added = &model->tensors.items[model->tensors.count - 1];
+    return QD_OK;
+}
+
+qd_status qd_model_add_tied_name(qd_model *model, const char *name, size_t owner) {
+    QD_TRY(check_new_name(model, name));
+    qd_tensor tensor = model->tensors.items[owner];
+    QD_NEED(tensor.name = qd_arena_string(&model->arena, name));
+    tensor.tied_to = owner;
+    QD_APPEND(model->tensors, tensor);
+    return QD_OK;
+}
+
+bool qd_is_inner_path(const char *path) {
+    for (;;) {
+        size_t length = strcspn(path, "/");
+        if (length <= 2 && strspn(path, ".") >= length) return false;
+        if (!path[length]) return true;
+        path += length + 1;
+    }
+}
+
+qd_status qd_model_add_file(qd_model *model, qd_side_file file) {
+    if (model->files.count >= QD_MAX_SIDE_FILES)
+        return qd_fail("it has more than %d side files, the limit; move the others away", QD_MAX_SIDE_FILES);
+    if (!qd_is_inner_path(file.name))
+        return qd_fail("the path '%s' leaves the checkpoint's folder; do not trust this file", file.name);
+    if (!qd_is_utf8(file.name)) return qd_fail("the name of '%s' is not UTF-8; rename that file", file.name);
+    QD_NEED(file.name = qd_arena_string(&model->arena, file.name));
+    QD_APPEND(model->files, file);
+    return QD_OK;
+}
+
+const qd_side_file *qd_model_find_file(const qd_model *model, const char *name) {
+    for (size_t i = 0; i < model->files.count; i++)
+        if (strcmp(model->files.items[i].name, name) == 0) return &model->files.items[i];
+    return NULL;
+}
+
+bool qd_is_form_file(const qd_side_file *file) {
+    return qd_starts_with(file->name, QD_FORM_PREFIX);
+}
+
+qd_status qd_model_note(qd_model *model, const char *format, ...) {
+    char text[QD_MESSAGE_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    const char *note = qd_arena_string(&model->arena, text);
+    QD_NEED(note);
+    QD_APPEND(model->notes, note);
+    return QD_OK;
+}
+
+uint64_t qd_array_bytes(const qd_array *array) {
+    return qd_dtype_bytes(array->dtype, qd_shape_elements(array->shape, array->n_dims));
+}
+
+uint64_t qd_tensor_bytes(const qd_tensor *tensor) {
+    uint64_t n_bytes = 0;
+    for (size_t i = 0; tensor->tied_to == QD_UNTIED && i < tensor->n_parts; i++)
+        n_bytes += qd_array_bytes(&tensor->parts[i]);
+    return n_bytes;
+}

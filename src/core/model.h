@@ -1,0 +1,132 @@
+/* A checkpoint's metadata: its tensors, where their bytes lie, and its other files.
+ * A source describes what it found with one, and a plan describes what a sink is to write with another. */
+#ifndef QD_MODEL_H
+#define QD_MODEL_H
+
+#include "arena.h"
+#include "dtype.h"
+#include "grid.h"
+
+enum {
+    QD_MAX_DIMS = 32,
+    QD_MAX_NAME_BYTES = 4096,
+    QD_MAX_TENSORS = 10 * 1000 * 1000,
+    QD_MAX_SIDE_FILES = 10 * 1000,
+};
+#define QD_MAX_ELEMENTS ((uint64_t)1 << 48)
+
+typedef enum {
+    QD_STORE_FILE,     /* bytes of a file */
+    QD_STORE_HDF5,     /* datasets of an HDF5 file, reached by hyperslab */
+    QD_STORE_GAUSSIAN, /* an endless seeded stream of BF16 weights */
+    QD_STORE_CONSTANT, /* the eight bytes of its seed, over and over */
+} qd_store_kind;
+
+typedef struct {
+    qd_store_kind kind;
+    const char *path;
+    const char *label; /* the path by which the user knows it */
+    uint64_t size_bytes;
+    uint64_t seed;
+} qd_store;
+
+/* Elements in C order, little-endian. */
+typedef struct {
+    qd_dtype dtype;
+    uint32_t n_dims;
+    const uint64_t *shape;
+    const qd_store *store;
+    const char *dataset; /* in an HDF5 store */
+    uint64_t offset_bytes;
+} qd_array;
+
+typedef struct {
+    uint64_t stored; /* of the bytes that hold the slice */
+    uint64_t source; /* of the values that they were made from */
+} qd_slice_checksums;
+
+#define QD_UNTIED SIZE_MAX
+
+typedef struct {
+    const char *name;
+    qd_dtype dtype; /* of the original values, however they are stored */
+    uint32_t n_dims;
+    const uint64_t *shape;
+    qd_extent view;
+    const char *scheme;
+    uint32_t n_parts;
+    uint32_t shard; /* which of the original's files held it */
+    qd_array *parts;
+    qd_extent slice;
+    qd_slice_checksums *checksums; /* one a slice, or NULL */
+    double rel_error;              /* NaN until it is measured */
+    const char *reason;            /* why the recipe's scheme left it alone, or NULL */
+    size_t tied_to;                /* an earlier tensor of which this is another name, or QD_UNTIED */
+} qd_tensor;
+
+/* Side files under this prefix are not the user's: they let a sink rebuild the original's form. */
+#define QD_FORM_PREFIX ".qdist/"
+
+typedef struct {
+    const char *name; /* a relative path */
+    uint64_t size_bytes;
+    const void *bytes; /* if it is in memory; otherwise it lies in `store` */
+    const qd_store *store;
+    uint64_t offset_bytes;
+    const uint64_t *checksum; /* or NULL */
+} qd_side_file;
+
+/* Starts as zeros. Everything that it points to lives in its arena or in that of the model it derives from.
+ */
+typedef struct {
+    const char *path;
+    const char *format;
+    const char *source_format; /* the original's, which differs from `format` in an archive */
+    unsigned format_version;   /* of an archive */
+    void *format_state;        /* private to the format that opened it */
+    QD_LIST(qd_tensor) tensors;
+    QD_LIST(qd_side_file) files;
+    QD_LIST(qd_store *) stores;
+    QD_LIST(const char *) notes; /* what the user should know */
+    uint64_t n_elements;
+    qd_arena arena;
+} qd_model;
+
+void qd_model_free(qd_model *model);
+
+qd_status qd_model_add_store(qd_model *model, qd_store store, qd_store **added);
+
+/* Adds a tensor of scheme `none` and checks it against the limits. It copies the name and shape. The caller
+ * says where parts[0] lies. *added is valid until the next tensor is added. */
+qd_status qd_model_add_tensor(qd_model *model, const char *name, qd_dtype dtype, const uint64_t *shape,
+                              size_t n_dims, qd_tensor **added);
+
+qd_status qd_model_add_tied_name(qd_model *model, const char *name, size_t owner);
+
+/* Copies the name, and refuses one that could leave an output folder. */
+qd_status qd_model_add_file(qd_model *model, qd_side_file file);
+
+const qd_side_file *qd_model_find_file(const qd_model *model, const char *name);
+
+QD_PRINTF(2) qd_status qd_model_note(qd_model *model, const char *format, ...);
+
+/* Not empty, not absolute, and without empty, "." or ".." components. */
+bool qd_is_inner_path(const char *path);
+
+bool qd_is_form_file(const qd_side_file *file);
+
+uint64_t qd_shape_elements(const uint64_t *shape, size_t n_dims);
+uint64_t qd_array_bytes(const qd_array *array);
+
+/* As stored: 0 for a tied name. */
+uint64_t qd_tensor_bytes(const qd_tensor *tensor);
+
+static inline uint64_t qd_tensor_elements(const qd_tensor *tensor) {
+    return tensor->view.n_rows * tensor->view.n_cols;
+}
+
+static inline uint64_t qd_tensor_slices(const qd_tensor *tensor) {
+    return qd_grid_count(qd_whole(tensor->view), tensor->slice);
+}
+
+#endif

@@ -1,0 +1,50 @@
+/* The plan behind `verify`. */
+#include "plan.h"
+
+#include "names.h"
+
+#include <string.h>
+
+static qd_status check_comparable(const qd_tensor *stored, const qd_tensor *original) {
+    if (!original) return qd_fail("it is missing");
+    if (stored->n_dims != original->n_dims ||
+        memcmp(stored->shape, original->shape, stored->n_dims * sizeof *stored->shape) != 0)
+        return qd_fail("its shape differs from the archive's");
+    if (stored->dtype != original->dtype &&
+        !(qd_dtype_is_wide_float(stored->dtype) && qd_dtype_is_wide_float(original->dtype)))
+        return qd_fail("it is %s, and the archive's is %s", qd_dtype_name(original->dtype),
+                       qd_dtype_name(stored->dtype));
+    qd_codec codec;
+    QD_TRY(qd_tensor_codec(original, &codec));
+    if (!codec.scheme->is_plain && stored->view.n_cols != original->view.n_cols)
+        return qd_fail("it is quantized along other axes than the archive's");
+    return QD_OK;
+}
+
+static qd_status add_tasks(qd_plan *plan, const qd_model *archive, qd_model *original, const qd_names *names,
+                           uint64_t memory_bytes) {
+    for (size_t i = 0; i < archive->tensors.count; i++) {
+        const qd_tensor *stored = &archive->tensors.items[i];
+        qd_task task = {QD_CHECK, stored, NULL};
+        if (original) {
+            const qd_tensor *found = qd_names_find(names, stored->name);
+            if (check_comparable(stored, found) != QD_OK)
+                return qd_fail(
+                    "%s: tensor '%s': %s; give --against the checkpoint that the archive was made from",
+                    original->path, stored->name, qd_message());
+            task = (qd_task){QD_COMPARE, stored, &original->tensors.items[found - original->tensors.items]};
+        }
+        if (original || stored->tied_to == QD_UNTIED) QD_TRY(qd_plan_add_task(plan, task, memory_bytes));
+    }
+    QD_TRY_IN(qd_plan_check_memory(plan, memory_bytes), "%s", archive->path);
+    return QD_OK;
+}
+
+qd_status qd_plan_comparison(qd_plan *plan, const qd_model *archive, qd_model *original,
+                             uint64_t memory_bytes) {
+    qd_names names = {0};
+    qd_status status = original ? qd_names_index(original, &names) : QD_OK;
+    if (status == QD_OK) status = add_tasks(plan, archive, original, &names, memory_bytes);
+    qd_names_free(&names);
+    return status;
+}

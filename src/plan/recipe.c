@@ -1,0 +1,122 @@
+#include "recipe.h"
+
+#include "roles.h"
+#include "scheme.h"
+#include "text.h"
+
+#include <fnmatch.h>
+#include <stdlib.h>
+#include <string.h>
+
+qd_status qd_recipe_add_rule(qd_recipe *recipe, const char *text) {
+    const char *first = strchr(text, '=');
+    if (!first) return qd_fail_usage("a rule has the form GLOB=SCHEME, such as 'lm_head.*=int8'");
+    /* Both a name and a scheme may contain '=', so the rule splits where the rest is a scheme. */
+    for (const char *split = first; split; split = strchr(split + 1, '=')) {
+        if (qd_scheme_check(split + 1) != QD_OK) continue;
+        const char *glob = qd_arena_copy(&recipe->arena, text, (size_t)(split - text));
+        QD_NEED(glob);
+        QD_APPEND(recipe->rules, (qd_rule){glob, split + 1});
+        return QD_OK;
+    }
+    return qd_scheme_check(first + 1);
+}
+
+void qd_recipe_free(qd_recipe *recipe) {
+    free(recipe->rules.items);
+    free(recipe->includes.items);
+    free(recipe->excludes.items);
+    qd_arena_free(&recipe->arena);
+}
+
+static bool matches(const char *glob, const char *name) {
+    return strcmp(glob, name) == 0 || fnmatch(glob, name, 0) == 0;
+}
+
+static bool matches_one_of(const qd_globs *globs, const char *name) {
+    for (size_t i = 0; i < globs->count; i++)
+        if (matches(globs->items[i], name)) return true;
+    return false;
+}
+
+static qd_status check_glob(const char *option, const char *glob, const qd_model *model) {
+    for (size_t i = 0; i < model->tensors.count; i++)
+        if (matches(glob, model->tensors.items[i].name)) return QD_OK;
+    return qd_fail_usage("%s '%s' matches no tensor; a glob must match the whole name, and `qdist inspect` "
+                         "lists the names",
+                         option, glob);
+}
+
+static qd_status check_globs(const qd_recipe *recipe, const qd_model *model) {
+    for (size_t i = 0; i < recipe->rules.count; i++)
+        QD_TRY(check_glob("--rule", recipe->rules.items[i].glob, model));
+    for (size_t i = 0; i < recipe->includes.count; i++)
+        QD_TRY(check_glob("--include", recipe->includes.items[i], model));
+    for (size_t i = 0; i < recipe->excludes.count; i++)
+        QD_TRY(check_glob("--exclude", recipe->excludes.items[i], model));
+    return QD_OK;
+}
+
+static size_t first_rule(const qd_recipe *recipe, const char *name) {
+    size_t rule = 0;
+    while (rule < recipe->rules.count && !matches(recipe->rules.items[rule].glob, name)) rule++;
+    return rule;
+}
+
+static void choose_scheme(const qd_recipe *recipe, const qd_tensor *tensor, size_t rule, qd_choice *choice) {
+    choice->scheme = qd_scheme_none.name;
+    if (rule < recipe->rules.count) {
+        choice->scheme = recipe->rules.items[rule].scheme;
+    } else if (recipe->float_scheme) {
+        if (qd_dtype_is_wide_float(tensor->dtype)) choice->scheme = recipe->float_scheme;
+    } else if (recipe->scheme && strcmp(recipe->scheme, qd_scheme_none.name) != 0) {
+        choice->reason = qd_reason_to_spare(tensor);
+        if (!choice->reason) choice->scheme = recipe->scheme;
+    }
+}
+
+qd_status qd_recipe_choose(const qd_recipe *recipe, const qd_model *model, qd_choice *choices) {
+    QD_TRY(check_globs(recipe, model));
+    const qd_tensor *tensors = model->tensors.items;
+    size_t *rules = calloc(model->tensors.count + 1, sizeof *rules), n_kept = 0;
+    QD_NEED(rules);
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        const char *name = tensors[i].name;
+        bool is_included = recipe->includes.count == 0 || matches_one_of(&recipe->includes, name);
+        choices[i] = (qd_choice){.is_kept = is_included && !matches_one_of(&recipe->excludes, name)};
+        n_kept += choices[i].is_kept;
+        rules[i] = choices[i].is_kept ? first_rule(recipe, name) : recipe->rules.count;
+        size_t owner = tensors[i].tied_to;
+        if (owner != QD_UNTIED && rules[i] < rules[owner]) rules[owner] = rules[i];
+    }
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        size_t owner = tensors[i].tied_to == QD_UNTIED ? i : tensors[i].tied_to;
+        choose_scheme(recipe, &tensors[owner], rules[owner], &choices[i]);
+    }
+    free(rules);
+    if (n_kept == 0 && model->tensors.count > 0)
+        return qd_fail_usage("--include and --exclude leave no tensor; widen them");
+    return QD_OK;
+}
+
+void qd_recipe_suggest_sparing(const qd_recipe *recipe, const char *name) {
+    if (recipe->float_scheme) {
+        qd_set_message("%s; choose a wider --dtype, or none", qd_message());
+        return;
+    }
+    /* The user will paste this into a shell, inside single quotes. */
+    qd_text glob = {0};
+    qd_text_add(&glob, "");
+    for (const char *c = name; *c; c++) {
+        if (*c == '\'') {
+            qd_text_add(&glob, "'\\''");
+        } else if ((unsigned char)*c < 0x20 || *c == 0x7F) {
+            qd_text_add(&glob, "?");
+        } else {
+            if (strchr("*?[\\", *c)) qd_text_add(&glob, "\\");
+            qd_text_append(&glob, c, 1);
+        }
+    }
+    if (!glob.failed) qd_set_message("%s; to leave it alone, add --rule '%s=none'", qd_message(), glob.data);
+    qd_text_free(&glob);
+}

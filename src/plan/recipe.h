@@ -1,0 +1,40 @@
+/* What the user asks for: which tensors, in which schemes. */
+#ifndef QD_RECIPE_H
+#define QD_RECIPE_H
+
+#include "model.h"
+
+typedef struct {
+    const char *glob, *scheme;
+} qd_rule;
+
+typedef QD_LIST(const char *) qd_globs;
+
+/* Starts as zeros. It points into the command line. */
+typedef struct {
+    const char *scheme; /* for weight matrices; NULL means `none` */
+    QD_LIST(qd_rule) rules;
+    qd_globs includes, excludes;
+    bool decodes;             /* undo the source's schemes, even if the output could hold them */
+    const char *float_scheme; /* for every wide float, weight matrix or not; or NULL */
+    qd_arena arena;
+} qd_recipe;
+
+/* `text` is GLOB=SCHEME. */
+qd_status qd_recipe_add_rule(qd_recipe *recipe, const char *text);
+void qd_recipe_free(qd_recipe *recipe);
+
+/* What the recipe says about one tensor. */
+typedef struct {
+    bool is_kept;
+    const char *scheme;
+    const char *reason; /* why `--scheme` does not apply, or NULL */
+} qd_choice;
+
+/* Fills in one choice for each tensor. Tied names get the same scheme. Fails if a glob matches nothing. */
+qd_status qd_recipe_choose(const qd_recipe *recipe, const qd_model *model, qd_choice *choices);
+
+/* Appends to the message the option that would leave the tensor as it is. */
+void qd_recipe_suggest_sparing(const qd_recipe *recipe, const char *name);
+
+#endif

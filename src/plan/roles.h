@@ -1,0 +1,16 @@
+/* What a tensor is for, guessed from its name, type and shape. */
+#ifndef QD_ROLES_H
+#define QD_ROLES_H
+
+#include "model.h"
+
+/* NULL for a weight matrix. */
+const char *qd_reason_to_spare(const qd_tensor *tensor);
+
+/* Whether the model stores its projections as GPT-2's Conv1D does: inputs by outputs. */
+bool qd_uses_conv1d(const qd_model *model);
+
+/* Whether this is one of those projections, in such a model. */
+bool qd_has_conv1d_name(const qd_tensor *tensor);
+
+#endif

@@ -1,0 +1,92 @@
+#include "route.h"
+
+#include "arithmetic.h"
+
+enum {
+    SLICE_ELEMENTS = 1 << 21,
+    TILE_ELEMENTS = 1 << 15,
+    /* Slices of different schemes then mostly coincide, so an archive is checked as it is converted. */
+    PREFERRED_SLICE_ROWS = 128,
+    /* Beyond this a batch falls out of the last-level cache and gains nothing. */
+    PREFERRED_BATCH_BYTES = 8 << 20,
+};
+
+const qd_tensor *qd_task_grid(const qd_task *task) {
+    return task->action == QD_CHECK || task->action == QD_COMPARE ? task->source : task->target;
+}
+
+bool qd_task_keeps_slices(const qd_task *task) {
+    qd_extent own = task->source->slice, grid = qd_task_grid(task)->slice;
+    return task->source->checksums && own.n_rows == grid.n_rows && own.n_cols == grid.n_cols;
+}
+
+qd_extent qd_choose_slice(const qd_tensor *source, const qd_codec *from, const qd_codec *to) {
+    qd_extent view = source->view;
+    if (source->checksums && qd_falls_on_cells(from->cell, to->cell, view)) return source->slice;
+    qd_extent slice = qd_grid_step(view, to->cell, SLICE_ELEMENTS);
+    if (slice.n_rows > PREFERRED_SLICE_ROWS && slice.n_rows < view.n_rows &&
+        PREFERRED_SLICE_ROWS % to->cell.n_rows == 0)
+        slice.n_rows -= slice.n_rows % PREFERRED_SLICE_ROWS;
+    return slice;
+}
+
+uint64_t qd_part_room(const qd_part_layout *part, qd_extent extent) {
+    /* A region that starts inside a cell touches one more than it covers. */
+    uint64_t n_rows = qd_ceil_div(extent.n_rows - 1, part->per.n_rows) + 1;
+    uint64_t n_cols = (qd_ceil_div(extent.n_cols - 1, part->per.n_cols) + 1) * part->width;
+    uint64_t n_elements = qd_min(n_rows, part->extent.n_rows) * qd_min(n_cols, part->extent.n_cols);
+    return qd_round_up(qd_dtype_bytes(part->dtype, n_elements), QD_BUFFER_ALIGNMENT);
+}
+
+static uint64_t parts_room(const qd_codec *codec, qd_extent extent) {
+    uint64_t n_bytes = 0;
+    for (size_t i = 0; i < codec->n_parts; i++) n_bytes += qd_part_room(&codec->parts[i], extent);
+    return n_bytes;
+}
+
+static uint64_t batch_room(const qd_route *route, qd_action action, qd_extent batch) {
+    uint64_t n_bytes = parts_room(&route->from, batch);
+    if (action == QD_CHECK || action == QD_COPY) return n_bytes;
+    return n_bytes + parts_room(&route->to, batch) + route->from_values_bytes + route->to_values_bytes;
+}
+
+static void size_values(qd_route *route, qd_action action) {
+    uint64_t n_bytes =
+        qd_round_up(route->tile.n_rows * route->tile.n_cols * sizeof(float), QD_BUFFER_ALIGNMENT);
+    bool from_is_raw = route->from.scheme == &qd_scheme_none, to_is_raw = route->to.scheme == &qd_scheme_none;
+    bool decodes_source = !from_is_raw && (action == QD_COMPARE || (action == QD_RECODE && !to_is_raw));
+    route->from_values_bytes = decodes_source ? n_bytes : 0;
+    route->to_values_bytes = action == QD_COMPARE ? n_bytes : 0;
+}
+
+static qd_status open_codecs(qd_route *route, const qd_task *task) {
+    QD_TRY(qd_tensor_codec(task->source, &route->from));
+    route->to = route->from;
+    if (task->action == QD_CHECK || task->action == QD_COPY) return QD_OK;
+    qd_tensor target = *task->target;
+    target.view = task->source->view;
+    return qd_tensor_codec(&target, &route->to);
+}
+
+qd_status qd_route_open(qd_route *route, const qd_task *task, uint64_t memory_bytes) {
+    QD_TRY(open_codecs(route, task));
+    const qd_tensor *source = task->source, *grid = qd_task_grid(task);
+    route->view = source->view;
+    route->slice = grid->slice;
+
+    /* A checksum takes each byte once and in order, so tiles must fall on the cells of what is checked. */
+    qd_extent cell = grid == source ? route->from.cell : route->to.cell;
+    bool has_same_slices = qd_task_keeps_slices(task);
+    if (has_same_slices && qd_falls_on_cells(route->from.cell, cell, route->view)) cell = route->from.cell;
+    route->checks_source = has_same_slices && qd_falls_on_cells(cell, route->from.cell, route->view);
+    if (cell.n_rows > 1) cell.n_cols = route->slice.n_cols;
+    route->tile = qd_grid_step(route->slice, cell, TILE_ELEMENTS);
+    size_values(route, task->action);
+
+    uint64_t budget = qd_min(memory_bytes, PREFERRED_BATCH_BYTES);
+    for (uint64_t n_elements = route->slice.n_rows * route->slice.n_cols;; n_elements /= 2) {
+        route->batch = qd_grid_step(route->slice, route->tile, n_elements);
+        route->buffer_bytes = batch_room(route, task->action, route->batch);
+        if (route->buffer_bytes <= budget || n_elements <= 1) return QD_OK;
+    }
+}

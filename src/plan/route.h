@@ -1,0 +1,49 @@
+/* How one tensor's values travel through a rank.
+ *
+ * A slice is what ranks share and what has a checksum. A tile is what is computed while in cache. Neither
+ * depends on the ranks or on --memory, so the output does not either. A batch is the run of tiles that one
+ * read or write moves, and is as large as --memory allows. */
+#ifndef QD_ROUTE_H
+#define QD_ROUTE_H
+
+#include "stored.h"
+
+typedef enum {
+    QD_CHECK,   /* read the source and check its checksums; there is no target */
+    QD_COPY,    /* move the source's parts to the target as they are */
+    QD_RECODE,  /* decode the source and encode the target */
+    QD_COMPARE, /* check the source, and measure its error against the target, which is only read */
+} qd_action;
+
+typedef struct {
+    qd_action action;
+    const qd_tensor *source;
+    qd_tensor *target;
+} qd_task;
+
+typedef struct {
+    qd_codec from, to;
+    qd_extent view, slice, tile, batch;
+    bool checks_source; /* the slices are the source's own, so its checksums apply on the way */
+    uint64_t from_values_bytes, to_values_bytes; /* for a tile decoded to F32, where one is needed */
+    uint64_t buffer_bytes;                       /* for those and a batch */
+} qd_route;
+
+enum { QD_BUFFER_ALIGNMENT = 64 };
+
+/* If not even one tile fits in `memory_bytes`, the batch is one tile and buffer_bytes says what it needs. */
+qd_status qd_route_open(qd_route *route, const qd_task *task, uint64_t memory_bytes);
+
+/* The slice for a tensor that is made from `source` and encoded by `to`. */
+qd_extent qd_choose_slice(const qd_tensor *source, const qd_codec *from, const qd_codec *to);
+
+/* The tensor whose slices the task is counted in. */
+const qd_tensor *qd_task_grid(const qd_task *task);
+
+/* Whether the source has checksums for the very slices that the task is counted in. */
+bool qd_task_keeps_slices(const qd_task *task);
+
+/* The most that a part needs for any region of this extent, in aligned bytes. */
+uint64_t qd_part_room(const qd_part_layout *part, qd_extent extent);
+
+#endif
