@@ -1,1 +1,33 @@
 add_subdirectory(unit)
+
+find_program(QDIST_PYTHON python3 DOC "The Python that has the packages of tests/requirements.txt")
+find_package(MPI REQUIRED COMPONENTS C)
+if(NOT QDIST_PYTHON)
+  message(FATAL_ERROR "The tests need Python 3; set QDIST_PYTHON to an interpreter")
+endif()
+
+add_library(fault_injector MODULE support/fault_injector.c)
+# It is loaded ahead of a sanitizer's runtime, so it cannot depend on one.
+target_compile_options(fault_injector PRIVATE -fno-sanitize=all)
+target_link_options(fault_injector PRIVATE -fno-sanitize=all)
+
+set(pytest_environment
+  QDIST_BINARY=${PROJECT_BINARY_DIR}/qdist
+  QDIST_MPIEXEC=${MPIEXEC_EXECUTABLE}
+  QDIST_FAULT_INJECTOR=$<TARGET_FILE:fault_injector>
+  QDIST_SANITIZED=$<BOOL:${QDIST_SANITIZE}>
+  PYTHONDONTWRITEBYTECODE=1)
+
+foreach(label runs interop)
+  file(GLOB test_files CONFIGURE_DEPENDS ${label}/test_*.py)
+  foreach(test_file ${test_files})
+    get_filename_component(topic ${test_file} NAME_WE)
+    string(REGEX REPLACE "^test_" "${label}." test_name ${topic})
+    add_test(NAME ${test_name} COMMAND ${QDIST_PYTHON} -m pytest --color=no ${test_file})
+    set_tests_properties(${test_name} PROPERTIES
+      LABELS ${label}
+      ENVIRONMENT "${pytest_environment}"
+      SKIP_REGULAR_EXPRESSION "\n[0-9]+ skipped in "
+      TIMEOUT 1800)
+  endforeach()
+endforeach()
