@@ -76,7 +76,7 @@ static qd_status read_parts(qd_manifest_reader *reader, const json_object *line,
     if (qd_scheme_check(scheme) != QD_OK)
         return qd_fail("this qdist does not know its scheme '%s'; use a newer qdist", scheme);
     qd_codec codec;
-    if (qd_codec_open(&codec, scheme, (qd_matrix){tensor->dtype, tensor->view, false}) != QD_OK)
+    if (qd_codec_open(&codec, scheme, (qd_matrix){.dtype = tensor->dtype, .view = tensor->view}) != QD_OK)
         return bad_field("scheme");
     if (!qd_falls_on_cells(tensor->slice, codec.cell, tensor->view)) return bad_field("slice");
     QD_TRY(qd_tensor_set_codec(tensor, &codec, &reader->model->arena));

@@ -53,8 +53,7 @@ qd_status qd_plan_check_memory(const qd_plan *plan, uint64_t memory_bytes) {
 /* `none` keeps a tensor as it is stored, provided that the output can hold it so. */
 static qd_status choose_codec(const planner *p, const qd_tensor *source, const qd_codec *from,
                               const char *scheme, qd_codec *to) {
-    qd_matrix matrix = {source->dtype, source->view, p->uses_conv1d && qd_has_conv1d_name(source)};
-    QD_TRY(qd_codec_open(to, scheme, matrix));
+    QD_TRY(qd_codec_open(to, scheme, qd_matrix_of(source, p->uses_conv1d)));
     if (strcmp(scheme, qd_scheme_none.name) == 0 && p->holds.any_scheme && !p->recipe->decodes) *to = *from;
     return QD_OK;
 }

@@ -63,8 +63,11 @@ bool qd_uses_conv1d(const qd_model *model) {
     return false;
 }
 
-bool qd_has_conv1d_name(const qd_tensor *tensor) {
-    static const char *const globs[] = {"*c_attn.weight", "*q_attn.weight", "*c_proj.weight", "*c_fc.weight",
-                                        NULL};
-    return tensor->n_dims == 2 && qd_matches_any(tensor->name, globs);
+qd_matrix qd_matrix_of(const qd_tensor *tensor, bool uses_conv1d) {
+    static const char *const projections[] = {"*c_attn.weight", "*q_attn.weight", "*c_proj.weight",
+                                              "*c_fc.weight", NULL};
+    static const char *const heads[] = {"*wte.weight", "*lm_head.weight", NULL};
+    bool is_special = uses_conv1d && tensor->n_dims == 2;
+    return (qd_matrix){tensor->dtype, tensor->view, is_special && qd_matches_any(tensor->name, projections),
+                       is_special && qd_matches_any(tensor->name, heads)};
 }

@@ -2,7 +2,7 @@
 #ifndef QD_ROLES_H
 #define QD_ROLES_H
 
-#include "model.h"
+#include "stored.h"
 
 /* NULL for a weight matrix. */
 const char *qd_reason_to_spare(const qd_tensor *tensor);
@@ -10,7 +10,7 @@ const char *qd_reason_to_spare(const qd_tensor *tensor);
 /* Whether the model stores its projections as GPT-2's Conv1D does: inputs by outputs. */
 bool qd_uses_conv1d(const qd_model *model);
 
-/* Whether this is one of those projections, in such a model. */
-bool qd_has_conv1d_name(const qd_tensor *tensor);
+/* The tensor as a matrix, with what its role says about scales. */
+qd_matrix qd_matrix_of(const qd_tensor *tensor, bool uses_conv1d);
 
 #endif

@@ -6,7 +6,7 @@
 
 #include <inttypes.h>
 
-enum { DEFAULT_COLUMN_GROUP = 128 };
+enum { DEFAULT_COLUMN_GROUP = 128, TOUCHY_COLUMN_GROUP = 32 };
 
 static const qd_dtype code_dtypes[] = {
     [QD_CODE_INT8] = QD_I8, [QD_CODE_INT4] = QD_U8, [QD_CODE_FP8] = QD_F8_E4M3};
@@ -17,9 +17,10 @@ qd_status qd_read_group_length(qd_options *options, uint64_t *length) {
 
 qd_status qd_choose_group(qd_codec *codec, qd_options *options, uint64_t length, uint64_t default_length,
                           qd_extent *group) {
-    uint64_t axis = codec->matrix.inputs_first ? 0 : 1;
+    uint64_t axis = codec->matrix.inputs_first || codec->matrix.has_touchy_columns ? 0 : 1;
     QD_TRY(qd_option_number(options, "axis", 0, 1, &axis));
     if (axis == 0 && default_length == 0) default_length = DEFAULT_COLUMN_GROUP;
+    if (axis == 0 && length == 0 && codec->matrix.has_touchy_columns) length = TOUCHY_COLUMN_GROUP;
     if (length == 0) length = default_length;
 
     uint64_t available = axis == 0 ? codec->matrix.view.n_rows : codec->matrix.view.n_cols;

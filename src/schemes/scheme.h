@@ -15,7 +15,8 @@ enum { QD_MAX_PARTS = 6, QD_SCHEME_TEXT_BYTES = 160 };
 typedef struct {
     qd_dtype dtype;
     qd_extent view;
-    bool inputs_first; /* each column, not each row, feeds one output: GPT-2's Conv1D */
+    bool inputs_first;       /* each column, not each row, feeds one output: GPT-2's Conv1D */
+    bool has_touchy_columns; /* errors in a few columns outweigh the rest: GPT-2's tied embedding */
 } qd_matrix;
 
 /* One stored array. `width` of its elements in a row stand for `per` values of the view. */
@@ -38,7 +39,7 @@ typedef struct qd_scheme qd_scheme;
 typedef struct {
     const qd_scheme *scheme;
     /* The name and the options that differ from the defaults. Opening this text for the same dtype and view
-     * with inputs_first false gives the same codec, in every later version too. */
+     * with neither hint set gives the same codec, in every later version too. */
     char text[QD_SCHEME_TEXT_BYTES];
     qd_matrix matrix;
     qd_extent cell; /* what is encoded together: at least 1 x 1, at most 2^20 values */
