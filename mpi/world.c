@@ -30,7 +30,9 @@ static bool is_on_one_host(void) {
 static void prepare_environment(void) {
     /* OMPIO turns a failed read into zeros, and hangs if one rank cannot see a file. */
     setenv("OMPI_MCA_io", "^ompio", 0);
-    /* A lone process needs no daemon. */
+    /* A lone process needs no daemon, and no session folder, which lone processes would remove under each
+     * other. */
+    if (qd_launcher_rank() < 0) setenv("OMPI_MCA_orte_create_session_dirs", "0", 0);
     setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
     /* Probing for a fast network takes a quarter of a second. */
     if (is_on_one_host()) setenv("OMPI_MCA_pml", "ob1", 0);

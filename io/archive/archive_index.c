@@ -9,7 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { WEIGHTS, MANIFEST, CHECKSUMS, FIRST_FILE };
+enum { MANIFEST = 1, CHECKSUMS, FIRST_FILE };
 enum { FRAME_BUFFER_BYTES = 1 << 16 };
 
 typedef struct {
@@ -42,11 +42,11 @@ static qd_status check_members(const qd_members *members, const qd_store *store,
         qd_member member = members->items[i];
         if (!qd_within(member.offset_bytes, member.size_bytes, store->size_bytes))
             return qd_fail("truncated inside '%s'; copy it again or make it anew", member.name);
-        if (i == WEIGHTS && store->size_bytes - member.offset_bytes - member.size_bytes < QD_TAR_BLOCK_BYTES)
-            return qd_fail(
-                "its manifest is missing. Opening an archive for writing with HDF5, as h5py's \"r+\" "
-                "does, cuts it off; make the archive anew, and open it read-only");
     }
+    if (members->count == MANIFEST)
+        return qd_fail(
+            "its manifest is missing. Unless it was truncated or damaged, it was opened for writing with "
+            "HDF5, as h5py's \"r+\" does, which cuts that off; make it anew, and open it read-only");
     if (listed != QD_OK) return qd_fail("%s; " QD_DAMAGED, qd_message());
     for (size_t i = 0; i < QD_COUNT(names); i++)
         if (i >= members->count || strcmp(members->items[i].name, names[i]) != 0)

@@ -19,8 +19,9 @@ typedef struct {
     qd_text pending;
 } qd_manifest_reader;
 
-/* A qd_bytes_consumer that adds tensors and side files to the model. The side files get no offsets. */
-qd_status qd_manifest_read(void *reader, const void *bytes, size_t n_bytes);
+/* A qd_bytes_consumer for a qd_manifest_reader. It adds tensors and side files to the model. The side files
+ * get no offsets. */
+qd_status qd_manifest_read(void *context, const void *bytes, size_t n_bytes);
 
 /* Frees the reader. Returns `status`, or a failure if the manifest was incomplete. */
 qd_status qd_manifest_finish(qd_manifest_reader *reader, qd_status status);

@@ -100,8 +100,9 @@ hid_t qd_h5_create_on(qd_h5_scope *scope, int fd, uint64_t user_block_bytes) {
     return qd_h5_keep(scope, H5Fcreate(qd_path_of_fd(fd).text, H5F_ACC_TRUNC, creation, access));
 }
 
-hid_t qd_h5_open_on(qd_h5_scope *scope, int fd) {
-    hid_t access = stdio_access_list(scope);
+hid_t qd_h5_open_on(qd_h5_scope *scope, int fd, bool is_scratch) {
+    /* The stdio driver clears the error stack, and with it the cause of a failure. */
+    hid_t access = is_scratch ? stdio_access_list(scope) : qd_h5_access_list(scope);
     return qd_h5_keep(scope, H5Fopen(qd_path_of_fd(fd).text, H5F_ACC_RDONLY, access));
 }
 

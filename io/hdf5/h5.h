@@ -35,7 +35,7 @@ hid_t qd_h5_timeless(qd_h5_scope *scope, hid_t list_class);
 
 /* Serial access to the file that `fd` has open, which may be a scratch file. */
 hid_t qd_h5_create_on(qd_h5_scope *scope, int fd, uint64_t user_block_bytes);
-hid_t qd_h5_open_on(qd_h5_scope *scope, int fd);
+hid_t qd_h5_open_on(qd_h5_scope *scope, int fd, bool is_scratch);
 
 /* A file access list with no locking and a small, fixed metadata cache. */
 hid_t qd_h5_access_list(qd_h5_scope *scope);

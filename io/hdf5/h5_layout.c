@@ -140,7 +140,7 @@ static qd_status add_tensors(h5_builder *b) {
 static qd_status build(h5_builder *b, int fd, int skeleton_fd) {
     qd_h5_scope scope = {0};
     errno = 0;
-    if (b->layout.skeleton) b->copier.from = qd_h5_open_on(&scope, skeleton_fd);
+    if (b->layout.skeleton) b->copier.from = qd_h5_open_on(&scope, skeleton_fd, true);
     b->copier.to = qd_h5_create_on(&scope, fd, b->layout.user_block_bytes);
     b->link_list = qd_h5_keep(&scope, H5Pcreate(H5P_LINK_CREATE));
     H5Pset_char_encoding(b->link_list, H5T_CSET_UTF8);

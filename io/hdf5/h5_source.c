@@ -156,7 +156,7 @@ static void leave_to_arena(void *object) {
 static qd_status walk_file(h5_walk *walk, int fd, int skeleton_fd) {
     qd_h5_scope scope = {0};
     errno = 0;
-    walk->copier.from = qd_h5_open_on(&scope, fd);
+    walk->copier.from = qd_h5_open_on(&scope, fd, false);
     walk->copier.to = qd_h5_create_on(&scope, skeleton_fd, 0);
     walk->has_escapes = H5Aexists(walk->copier.from, QD_H5_ESCAPES) > 0;
     walk->status = qd_h5_copy_attributes(&walk->copier, walk->copier.from, walk->copier.to, NULL);

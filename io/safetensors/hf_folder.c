@@ -63,7 +63,7 @@ typedef struct {
     QD_LIST(const char *) shards;
     qd_text text, metadata_lines;
     qd_names names;
-    qd_mention unlisted;
+    qd_mention unlisted, shadowed;
 } folder_reader;
 
 static qd_status read_shard(folder_reader *reader, uint32_t shard) {
@@ -122,10 +122,12 @@ static qd_status reconcile(folder_reader *reader, json_object *weight_map) {
         const qd_tensor *tensor = &model->tensors.items[i];
         const char *shard = qd_json_get_string(weight_map, tensor->name);
         if (!shard) qd_mention_add(&reader->unlisted, tensor->name);
-        if (!shard || is_in_shard(reader, tensor, shard))
+        if (!shard || is_in_shard(reader, tensor, shard)) {
             model->tensors.items[n_kept++] = *tensor;
-        else
+        } else {
             model->n_elements -= qd_tensor_elements(tensor);
+            qd_mention_add(&reader->shadowed, tensor->name);
+        }
     }
     model->tensors.count = n_kept;
     QD_TRY(qd_names_index(model, &reader->names));
@@ -135,6 +137,8 @@ static qd_status reconcile(folder_reader *reader, json_object *weight_map) {
                 "tensor '%s': it is not in %s, so the index is stale; copy or download the folder again",
                 name, json_object_get_string(shard));
     }
+    QD_TRY(qd_mention_note(&reader->shadowed, model,
+                           "in several shards, and taken from the one that the index names"));
     return qd_mention_note(&reader->unlisted, model, "kept, though the index does not list them");
 }
 

@@ -24,7 +24,6 @@ typedef struct {
     bool keeps_shards, keeps_index;
 } folder_writer;
 
-/* Only if every shard would still hold something. */
 static qd_status adopt_original_shards(folder_writer *w) {
     const qd_side_file *file = qd_model_find_file(w->model, QD_HF_FORM_FILE);
     if (!file) return QD_OK;
@@ -34,10 +33,10 @@ static qd_status adopt_original_shards(folder_writer *w) {
     size_t n_shards = shards ? json_object_array_length(shards) : 0, n_seen = 0;
     for (size_t i = 0; i < w->model->tensors.count; i++) {
         uint32_t shard = w->model->tensors.items[i].shard;
-        if (shard != n_seen && shard + (size_t)1 != n_seen) return QD_OK;
+        if (shard + (size_t)1 < n_seen) return QD_OK;
         n_seen = shard + (size_t)1;
     }
-    if (w->sink->shard_bytes || n_seen != n_shards || n_shards == 0) return QD_OK;
+    if (w->sink->shard_bytes || n_seen > n_shards || n_shards == 0) return QD_OK;
     for (size_t i = 0; i < n_shards; i++) {
         const char *name = qd_json_as_string(json_object_array_get_idx(shards, i));
         if (!name) return qd_fail("%s: a shard has no name; " QD_DAMAGED, file->name);
@@ -91,6 +90,7 @@ static qd_status lay_out_shards(folder_writer *w) {
         size_t n = 0;
         while (next < model->tensors.count && model->tensors.items[next].shard == shard)
             tensors[n++] = &model->tensors.items[next++];
+        if (n == 0 && model->tensors.count > 0) continue;
         const char *metadata = qd_safetensors_metadata_of(&w->metadata, w->keeps_shards ? shard : 0);
         /* Older transformers refuse a shard whose metadata does not name the framework. */
         if (!*metadata && !w->keeps_shards) metadata = qd_safetensors_metadata_of(&w->metadata, SIZE_MAX);

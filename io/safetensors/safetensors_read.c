@@ -17,9 +17,18 @@ typedef struct {
     bool has_metadata;
 } header_reader;
 
+static bool holds_only_strings(json_object *object) {
+    if (!json_object_is_type(object, json_type_object)) return false;
+    json_object_object_foreach(object, key, value) {
+        if (!key || !json_object_is_type(value, json_type_string)) return false;
+    }
+    return true;
+}
+
 static qd_status read_metadata(header_reader *reader, const qd_json_member *member) {
-    if (reader->has_metadata || (member->value && !json_object_is_type(member->value, json_type_object)))
-        return qd_fail("its " QD_SAFETENSORS_METADATA_KEY " is repeated or is not an object; " QD_DAMAGED);
+    if (reader->has_metadata || (member->value && !holds_only_strings(member->value)))
+        return qd_fail("its " QD_SAFETENSORS_METADATA_KEY
+                       " is repeated or is not a map of strings; " QD_DAMAGED);
     reader->has_metadata = true;
     for (size_t i = 0; member->value && i < member->length; i++)
         qd_text_append(reader->metadata_lines, member->text[i] == '\n' ? " " : &member->text[i], 1);

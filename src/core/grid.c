@@ -24,6 +24,7 @@ qd_extent qd_grid_step(qd_extent whole, qd_extent cell, uint64_t max_elements) {
 }
 
 bool qd_falls_on_cells(qd_extent step, qd_extent cell, qd_extent whole) {
+    if (whole.n_rows == 0 || whole.n_cols == 0) return true;
     return (step.n_rows >= whole.n_rows || step.n_rows % cell.n_rows == 0) &&
            (step.n_cols >= whole.n_cols || step.n_cols % cell.n_cols == 0);
 }

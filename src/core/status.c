@@ -26,17 +26,24 @@ static void set_joined(const char *head, const char *separator, const char *tail
 static const char *way_out(int error) {
     switch (error) {
     case ENOSPC:
-    case EDQUOT: return "; free some space or write to another file system";
-    case EFBIG: return "; raise the file size limit (ulimit -f) or write to another file system";
+    case EDQUOT:
+        return "; free some space or write to another file system";
+    case EFBIG:
+        return "; raise the file size limit (ulimit -f) or write to another file system";
     case ENOENT:
-    case ENOTDIR: return "; check the path";
+    case ENOTDIR:
+        return "; check the path";
     case EACCES:
     case EPERM:
-    case EROFS: return "; check the permissions or choose another place";
+    case EROFS:
+        return "; check the permissions or choose another place";
     case EIO:
-    case ESTALE: return "; check the storage and run again";
-    case EMFILE: return "; raise the limit on open files (ulimit -n)";
-    default: return "";
+    case ESTALE:
+        return "; check the storage and run again";
+    case EMFILE:
+        return "; raise the limit on open files (ulimit -n)";
+    default:
+        return "";
     }
 }
 
