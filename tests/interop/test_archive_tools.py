@@ -54,7 +54,7 @@ def test_h5py_reads_the_archive_and_the_extracted_weights():
 def test_h5py_alone_can_decode_a_quantized_tensor(archive):
     with h5py.File("model.qd", "r") as file:
         group = file["embed.weight"]
-        assert (group.attrs["scheme"], group.attrs["dtype"]) == (b"int8", b"BF16")
+        assert (group.attrs["scheme"], group.attrs["dtype"]) == ("int8", "BF16")
         assert group.attrs["shape"].tolist() == [96, 160]
         values = group["codes"][...] * group["scales"][...].astype(np.float32)
     assert np.array_equal(values, archive.values("embed.weight"))

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from support import hf_folders, qdist
-from support.folders import file_names, snapshot
+from support.folders import file_names
 
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
 MODEL_FILES = [
@@ -31,6 +31,9 @@ TEXT = (
     "in which nobody expected him to do anything. When the lighthouse came into view, he folded his "
     "newspaper, put on his hat and went down the stairs to wait by the door with the others."
 )
+
+# The threads of torch spin, which is very slow when other tests share the cores.
+torch.set_num_threads(1)
 
 
 def download(name):
@@ -72,7 +75,7 @@ def test_none_gives_back_every_tensor_and_side_file(name):
     restored = restore_through("none", source)
     assert hf_folders.read(restored) == hf_folders.read(source)
     for side_file in file_names(restored) - {hf_folders.SINGLE_SHARD}:
-        assert snapshot(Path(restored, side_file)) == snapshot(Path(source, side_file))
+        assert Path(restored, side_file).read_bytes() == Path(source, side_file).read_bytes()
     torch.testing.assert_close(hidden_states(restored), hidden_states(source), rtol=1e-3, atol=1e-3)
 
 

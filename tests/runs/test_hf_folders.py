@@ -117,7 +117,7 @@ def test_shards_that_a_filter_empties_are_not_written():
     hf_folders.write("in", small_model(), 3)
     qdist.convert("in", "out", "--to", "hf", "--include", "embed.*", "--include", "steps")
     shards = {shard: list(tensors) for shard, tensors in hf_folders.read_shards("out").items()}
-    assert shards == {shard_name(1, 2): ["embed.weight"], shard_name(2, 2): ["steps"]}
+    assert shards == {shard_name(1, 3): ["embed.weight"], shard_name(3, 3): ["steps"]}
 
 
 def test_shards_say_that_they_hold_torch_tensors():

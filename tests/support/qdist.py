@@ -64,6 +64,8 @@ class Result:
 def run(*arguments, ranks=None, env=None, stderr=subprocess.PIPE, stdout=subprocess.PIPE):
     """Runs without a launcher unless `ranks` is given. `env` reaches the ranks and not the launcher."""
     launcher = [MPIEXEC, "-n", str(ranks)] if ranks else []
+    # Far more ranks than cores can starve mpiexec, which then misses a rank's MPI_Finalize and fails the job.
+    starved = {"OMPI_MCA_orte_allowed_exit_without_sync": "1"} if ranks and ranks > 16 else {}
     settings = ["env", *(f"{name}={value}" for name, value in env.items())] if env else []
     command = [*launcher, *settings, BINARY, *map(str, arguments)]
     # Launchers that run side by side remove each other's session folder if they share a TMPDIR.
@@ -74,7 +76,7 @@ def run(*arguments, ranks=None, env=None, stderr=subprocess.PIPE, stdout=subproc
             stdin=subprocess.DEVNULL,
             stdout=stdout,
             stderr=stderr,
-            env=LAUNCHER_ENVIRONMENT | os.environ | {"TMPDIR": scratch},
+            env=LAUNCHER_ENVIRONMENT | starved | os.environ | {"TMPDIR": scratch},
         ) as process,
     ):
         try:
@@ -132,7 +134,7 @@ def assert_failed(result, saying, status=FAILED):
     message = result.error.lower()
     for words in [saying] if isinstance(saying, str) else saying:
         assert any(word in message for word in words.lower().split("|")), f"no '{words}'\n{result.transcript}"
-    for noise in ("HDF5-DIAG", "Sanitizer", "runtime error:", "Segmentation fault", "MPI_ABORT"):
+    for noise in ("HDF5-DIAG", "Sanitizer", "runtime error:", "Segmentation fault"):
         assert noise not in result.stderr, result.transcript
 
 

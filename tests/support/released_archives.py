@@ -1,0 +1,49 @@
+"""The archives in tests/data, which every later version must still read.
+
+Run `python -m support.released_archives` in tests/ to add those that are missing, as for a new scheme in
+the catalog. It never replaces one.
+"""
+
+import json
+import re
+import tempfile
+from pathlib import Path
+
+from support import catalog, qdist
+from support.archive_reader import Archive
+from support.tensors import fingerprints, gaussian
+
+FOLDER = qdist.REPOSITORY / "tests/data"
+
+# Each has a short last group or block, and an odd row.
+TENSORS = {
+    "wide": gaussian(3, 131),
+    "tall": gaussian(131, 3, dtype="F16"),
+    "block/kernel": gaussian(2, 3, 3, 3, dtype="F32"),
+}
+
+# By file name: the source's format and the scheme.
+WANTED = {re.sub(r"\W", "-", scheme): (catalog.SAFETENSORS, scheme) for scheme in catalog.SCHEMES} | {
+    f"from-{form}": (form, "none") for form in catalog.PLAIN_FORMATS if form is not catalog.SAFETENSORS
+}
+
+
+def expected_tensors(archive_path):
+    return json.loads(archive_path.with_suffix(".json").read_text())
+
+
+def _add(path, form, scheme):
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch, form.path("source"))
+        form.write(source, TENSORS)
+        qdist.convert(source, path, "--rule", f"*={scheme}")
+    archive = Archive(path)
+    decoded = fingerprints({name: archive.tensor(name) for name in archive.tensors})
+    lines = ",\n".join(f"  {json.dumps(name)}: {json.dumps(entry)}" for name, entry in decoded.items())
+    path.with_suffix(".json").write_text(f"{{\n{lines}\n}}\n")
+
+
+if __name__ == "__main__":
+    for stem, recipe in WANTED.items():
+        if not (FOLDER / f"{stem}.qd").exists():
+            _add(FOLDER / f"{stem}.qd", *recipe)
