@@ -75,6 +75,7 @@ static qd_status name_staging(qd_output *output) {
     QD_NEED(output->lock_path = qd_arena_format(arena, "%s/lock", output->staging));
     QD_NEED(output->new_path = qd_arena_format(arena, "%s/new", output->staging));
     QD_NEED(output->old_path = qd_arena_format(arena, "%s/old", output->staging));
+    QD_NEED(output->replaced_path = qd_arena_format(arena, "%s/replaced", output->staging));
     return QD_OK;
 }
 
@@ -118,7 +119,9 @@ static qd_status claim_staging(qd_output *output) {
         return qd_fail("%s: another qdist is writing this output; wait for it, or choose another path", path);
     }
     output->lock_fd = fd;
-    if (!remove_tree(output->new_path) || !remove_tree(output->old_path))
+    QD_TRY(qd_output_put_back(output));
+    QD_TRY(check_existing(output));
+    if (!remove_tree(output->new_path) || !remove_tree(output->replaced_path))
         return qd_fail_errno("%s: cannot remove what an earlier run left", output->staging);
     if (output->request.classify_entry && mkdir(output->new_path, 0777) != 0)
         return qd_fail_errno("%s: cannot write there", path);
@@ -286,7 +289,7 @@ void qd_output_close(qd_output *output) {
         if (output->files.items[i]->fd >= 0) close(output->files.items[i]->fd);
     if (output->lock_fd >= 0) {
         remove_tree(output->new_path);
-        if (!output->keeps_staging) remove_tree(output->old_path);
+        remove_tree(output->replaced_path);
         /* NFS keeps a placeholder for an unlinked file until it is closed. */
         unlink(output->lock_path);
         close(output->lock_fd);

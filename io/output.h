@@ -5,9 +5,10 @@
 
 #include "model.h"
 
-/* What an entry of an existing output folder is to the format that replaces it. */
+/* What an entry of an existing output folder is to the format that replaces it. `main_name` is the file that
+ * the sink created last: its index, or its only weights. */
 typedef enum { QD_ENTRY_FOREIGN, QD_ENTRY_WEIGHTS, QD_ENTRY_COMPANION } qd_entry_role;
-typedef qd_entry_role (*qd_entry_classifier)(const char *name);
+typedef qd_entry_role (*qd_entry_classifier)(const char *name, const char *main_name);
 
 typedef struct {
     const char *path;
@@ -26,10 +27,10 @@ typedef struct {
 typedef struct qd_output qd_output;
 
 /* Refuses to replace the input, or anything else without --force. Close it after a failure too. */
-qd_status qd_output_open(qd_output **output, qd_output_request request);
+qd_status qd_output_open(qd_output **opened, qd_output_request request);
 
-/* `name` is NULL for an output that is one file. *file is open, and lives as long as the output. */
-qd_status qd_output_create(qd_output *output, const char *name, qd_store_kind kind, qd_output_file **file);
+/* `name` is NULL for an output that is one file. *created is open, and lives as long as the output. */
+qd_status qd_output_create(qd_output *output, const char *name, qd_store_kind kind, qd_output_file **created);
 
 qd_status qd_output_write(const qd_output_file *file, const void *bytes, uint64_t n_bytes,
                           uint64_t offset_bytes);

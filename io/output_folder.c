@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 qd_status qd_output_make_parents(qd_output *output, const char *root, const char *name) {
     for (const char *slash = strchr(name, '/'); slash; slash = strchr(slash + 1, '/')) {
@@ -54,6 +55,10 @@ static qd_status add_leaving(qd_output *output, const char *name) {
     return QD_OK;
 }
 
+static qd_entry_role role_of(const qd_output *output, const char *name) {
+    return output->request.classify_entry(name, output->files.items[output->files.count - 1]->name);
+}
+
 typedef struct {
     qd_output *output;
     qd_entry_role role;
@@ -61,8 +66,7 @@ typedef struct {
 
 static qd_status add_if_role(void *context, const char *name) {
     role_search *search = context;
-    return search->output->request.classify_entry(name) == search->role ? add_leaving(search->output, name)
-                                                                        : QD_OK;
+    return role_of(search->output, name) == search->role ? add_leaving(search->output, name) : QD_OK;
 }
 
 /* A link among the parents would send the file somewhere else. */
@@ -91,7 +95,7 @@ qd_status qd_output_find_leaving(qd_output *output) {
     bool holds_checkpoint = output->leaving.count > 0, brings_companions = false;
     for (size_t i = 0; i < output->files.count; i++) {
         const qd_output_file *file = output->files.items[i];
-        qd_entry_role role = output->request.classify_entry(file->name);
+        qd_entry_role role = role_of(output, file->name);
         brings_companions |= role == QD_ENTRY_COMPANION;
         bool collides;
         QD_TRY(find_collision(output, file->name, &collides));
@@ -116,22 +120,58 @@ static qd_status move(qd_output *output, const char *from, const char *to, const
     return qd_fail_errno("%s/%s: cannot replace it", output->request.path, name);
 }
 
+typedef struct {
+    qd_output *output;
+    const char *folder; /* within `old`: empty, or ending in a slash */
+} old_folder;
+
+static qd_status put_back(void *context, const char *base) {
+    const old_folder *old = context;
+    qd_output *output = old->output;
+    const char *name = qd_arena_format(&output->arena, "%s%s", old->folder, base);
+    const char *path = qd_arena_format(&output->arena, "%s/%s%s", output->old_path, old->folder, base);
+    const char *folder = qd_arena_format(&output->arena, "%s%s/", old->folder, base);
+    QD_NEED(name && path && folder);
+    struct stat info;
+    if (lstat(path, &info) != 0 || !S_ISDIR(info.st_mode))
+        return move(output, output->old_path, output->request.path, name);
+    QD_TRY(each_entry(path, put_back, &(old_folder){output, folder}));
+    return rmdir(path) == 0 ? QD_OK : qd_fail_errno("%s: cannot remove it", path);
+}
+
+qd_status qd_output_put_back(qd_output *output) {
+    if (access(output->old_path, F_OK) != 0) return QD_OK;
+    if (each_entry(output->old_path, put_back, &(old_folder){output, ""}) == QD_OK &&
+        rmdir(output->old_path) == 0)
+        return QD_OK;
+    return qd_fail("%s; the older files are in %s, and the next run puts them back", qd_message(),
+                   output->old_path);
+}
+
+static void take_back(qd_output *output, const char *name) {
+    move(output, output->request.path, output->new_path, name);
+    char *path = qd_arena_format(&output->arena, "%s/%s", output->request.path, name);
+    for (char *slash; path && (slash = strrchr(path + strlen(output->request.path) + 1, '/'));) {
+        *slash = '\0';
+        rmdir(path);
+    }
+}
+
 qd_status qd_output_exchange(qd_output *output) {
     const char *path = output->request.path;
     if (mkdir(output->old_path, 0777) != 0) return qd_fail_errno("%s: cannot write there", path);
     qd_status status = QD_OK;
-    size_t n_out = 0, n_in = 0;
-    while (status == QD_OK && n_out < output->leaving.count)
-        n_out += (status = move(output, path, output->old_path, output->leaving.items[n_out])) == QD_OK;
+    for (size_t i = 0; status == QD_OK && i < output->leaving.count; i++)
+        status = move(output, path, output->old_path, output->leaving.items[i]);
     /* In the order of their creation, so that a sink's index arrives last. */
-    while (status == QD_OK && n_in < output->files.count)
-        n_in += (status = move(output, output->new_path, path, output->files.items[n_in]->name)) == QD_OK;
-    if (status == QD_OK) return QD_OK;
+    size_t n_tried = 0;
+    while (status == QD_OK && n_tried < output->files.count)
+        status = move(output, output->new_path, path, output->files.items[n_tried++]->name);
+    if (status == QD_OK && rename(output->old_path, output->replaced_path) == 0) return QD_OK;
+    if (status == QD_OK) qd_set_errno_message("%s: cannot replace it", path);
 
-    while (n_in-- > 0) move(output, path, output->new_path, output->files.items[n_in]->name);
-    while (n_out-- > 0)
-        output->keeps_staging |= move(output, output->old_path, path, output->leaving.items[n_out]) != QD_OK;
-    if (output->keeps_staging)
-        qd_set_message("%s; move the older files back from %s", qd_message(), output->old_path);
-    return status;
+    char *cause = qd_arena_string(&output->arena, qd_message());
+    while (n_tried-- > 0) take_back(output, output->files.items[n_tried]->name);
+    if (qd_output_put_back(output) == QD_OK && cause) qd_set_message("%s", cause);
+    return QD_FAILED;
 }

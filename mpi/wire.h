@@ -23,7 +23,7 @@ typedef struct {
 
 /* Each packs its argument and returns it, or ignores its argument and returns the next thing unpacked. */
 void *qd_wire_bytes(qd_wire *wire, const void *bytes, size_t n_bytes);
-const qd_store *qd_wire_store(qd_wire *wire, const qd_store *store);
-const qd_span *qd_wire_span(qd_wire *wire, const qd_span *span);
+const qd_store *qd_wire_store(qd_wire *wire, const qd_store *original);
+const qd_span *qd_wire_span(qd_wire *wire, const qd_span *original);
 
 #endif

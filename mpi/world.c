@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -55,6 +56,11 @@ void qd_world_stop(qd_world *world) {
     /* The launcher kills every rank once one has left with a failure, so none leaves before rank 0 has
      * spoken. */
     qd_agree(world, QD_OK);
+    /* Open MPI gives its launcher two seconds to note that a rank has finalized, and otherwise calls the job
+     * failed. Where ranks outnumber the cores, they step aside for it. */
+    const char *n_local = getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
+    if (n_local && strtol(n_local, NULL, 10) > 4 * sysconf(_SC_NPROCESSORS_ONLN))
+        setpriority(PRIO_PROCESS, 0, 15);
     MPI_Finalize();
 }
 

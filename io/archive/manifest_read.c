@@ -85,6 +85,8 @@ static qd_status read_parts(qd_manifest_reader *reader, const json_object *line,
     for (size_t i = 0; i < tensor->n_parts; i++) {
         qd_array *part = &tensor->parts[i];
         const json_object *entry = json_object_array_get_idx(parts, i);
+        const char *dtype = qd_json_get_string(entry, "dtype");
+        if (!dtype || strcmp(dtype, qd_dtype_name(part->dtype)) != 0) return bad_field("dtype");
         uint64_t n_bytes;
         if (!qd_json_get_count(entry, "bytes", &n_bytes) || n_bytes != qd_array_bytes(part))
             return bad_field("bytes");

@@ -43,6 +43,10 @@ qd_status qd_h5_status(void) {
     errno = first_failure.error;
     if (errno == EIO || errno == ENOSPC || errno == EDQUOT || errno == EFBIG || errno == ESTALE)
         return qd_fail_errno("HDF5");
+    if (strstr(first_failure.cause, "version number"))
+        return qd_fail("HDF5 reports \"%s\"; unless it is damaged, it is newer than this HDF5 " H5_VERSION
+                       ", so save it without libver='latest'",
+                       first_failure.cause);
     return qd_fail("HDF5 reports \"%s\"; check that the file is whole and its storage is sound",
                    first_failure.cause);
 }
@@ -95,7 +99,7 @@ hid_t qd_h5_create_on(qd_h5_scope *scope, int fd, uint64_t user_block_bytes) {
     hid_t creation = qd_h5_timeless(scope, H5P_FILE_CREATE), access = stdio_access_list(scope);
     H5Pset_userblock(creation, user_block_bytes);
     /* The 1.8 layout has small groups and large attributes, and every HDF5 since 2008 reads it. */
-    H5Pset_libver_bounds(access, H5F_LIBVER_V18, H5F_LIBVER_V18);
+    H5Pset_libver_bounds(access, H5F_LIBVER_V18, H5F_LIBVER_LATEST);
     H5Pset_alignment(access, 64 << 10, 4096);
     return qd_h5_keep(scope, H5Fcreate(qd_path_of_fd(fd).text, H5F_ACC_TRUNC, creation, access));
 }

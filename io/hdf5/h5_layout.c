@@ -23,7 +23,7 @@ typedef struct {
 } h5_builder;
 
 static bool can_be_path(const h5_builder *b, const char *name) {
-    if (!qd_is_inner_path(name) || name[0] == '%') return false;
+    if (!qd_is_inner_path(name) || qd_h5_looks_escaped(name)) return false;
     char parent[QD_MAX_NAME_BYTES + 1];
     size_t depth = 0;
     for (const char *slash = strchr(name, '/'); slash; slash = strchr(slash + 1, '/')) {
@@ -45,7 +45,7 @@ static qd_status find_path(const h5_builder *b, const char *name, qd_text *path)
 /* HDF5 can make the groups on a path by itself, but then stamps them with the time. */
 static void prepare_path(const h5_builder *b, char *path) {
     hid_t file = b->copier.to;
-    if (path[0] == '%' && H5Aexists(file, QD_H5_ESCAPES) == 0)
+    if (qd_h5_looks_escaped(path) && H5Aexists(file, QD_H5_ESCAPES) == 0)
         qd_h5_write_counts(file, QD_H5_ESCAPES, NULL, 0);
     for (char *slash = strchr(path, '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
@@ -83,7 +83,7 @@ static void describe(const h5_builder *b, hid_t object, const qd_tensor *tensor)
 
 static qd_status add_dataset(h5_builder *b, qd_tensor *tensor) {
     qd_array *part = &tensor->parts[0];
-    bool is_escaped = b->path.data[0] == '%';
+    bool is_escaped = qd_h5_looks_escaped(b->path.data);
     QD_NEED(part->dataset = is_escaped ? qd_arena_string(&b->model->arena, b->path.data) : tensor->name);
     qd_h5_scope scope = {0};
     hid_t placeholder =

@@ -35,7 +35,8 @@ qd_status qd_h5_shared_open(qd_h5_shared *file, int fd, bool is_output, MPI_Comm
     qd_h5_scope scope = {0};
     hid_t access = qd_h5_access_list(&scope);
     H5Pset_fapl_mpio(access, comm, MPI_INFO_NULL);
-    H5Pset_cache(access, 0, CHUNK_CACHE_SLOTS, file->chunk_cache_bytes, 1.0);
+    /* With a preemption of 1, chunks that are partly read would never be evicted. */
+    H5Pset_cache(access, 0, CHUNK_CACHE_SLOTS, file->chunk_cache_bytes, 0.75);
     errno = 0;
     file->id = H5Fopen(qd_path_of_fd(fd).text, is_output ? H5F_ACC_RDWR : H5F_ACC_RDONLY, access);
     file->n_slots = is_output ? QD_MAX_PARTS : 1;

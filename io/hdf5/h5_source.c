@@ -28,7 +28,7 @@ typedef struct {
     bool has_escapes;
     void *known; /* a tsearch tree */
     uint64_t other_bytes;
-    qd_mention others, external_links;
+    qd_mention others, links, external_links;
     qd_text name;
     qd_status status;
 } h5_walk;
@@ -55,6 +55,26 @@ static qd_status check_storage(hid_t creation) {
     return QD_OK;
 }
 
+static uint64_t compressed_chunk_bytes(hid_t dataset, qd_dtype dtype) {
+    hid_t creation = H5Dget_create_plist(dataset);
+    hsize_t chunk[H5S_MAX_RANK];
+    int n_dims = H5Pget_nfilters(creation) > 0 ? H5Pget_chunk(creation, H5S_MAX_RANK, chunk) : 0;
+    H5Pclose(creation);
+    uint64_t n_bytes = n_dims > 0 ? qd_dtype_bytes(dtype, 1) : 0;
+    for (int i = 0; i < n_dims; i++) n_bytes *= chunk[i];
+    return n_bytes;
+}
+
+static uint64_t other_dataset_bytes(hid_t dataset, hid_t space) {
+    hid_t type = H5Dget_type(dataset);
+    hsize_t n_bytes = H5Dget_storage_size(dataset), n_variable_bytes = 0;
+    if (n_bytes > 0 && n_bytes <= MAX_SKELETON_BYTES &&
+        (H5Tdetect_class(type, H5T_VLEN) > 0 || H5Tis_variable_str(type) > 0))
+        H5Dvlen_get_buf_size(dataset, type, space, &n_variable_bytes);
+    H5Tclose(type);
+    return qd_min(n_bytes, MAX_SKELETON_BYTES + 1) + n_variable_bytes;
+}
+
 static qd_status add_tensor(h5_walk *walk, known_object *object, hid_t dataset, hid_t space, qd_dtype dtype) {
     hsize_t extents[H5S_MAX_RANK];
     uint64_t shape[QD_MAX_DIMS];
@@ -70,6 +90,7 @@ static qd_status add_tensor(h5_walk *walk, known_object *object, hid_t dataset, 
         return qd_fail("tensor '%s': its shape attribute contradicts its size; " QD_DAMAGED, tensor->name);
     tensor->parts[0].store = walk->store;
     tensor->parts[0].dataset = object->path;
+    tensor->parts[0].chunk_bytes = compressed_chunk_bytes(dataset, dtype);
     object->tensor = walk->model->tensors.count - 1;
     return qd_h5_add_placeholder(&walk->copier, object->path, dataset);
 }
@@ -84,8 +105,12 @@ static qd_status add_dataset(h5_walk *walk, known_object *object, hid_t dataset,
     if (H5Sget_simple_extent_type(space) != H5S_NULL && qd_h5_dtype_of(dataset, &dtype))
         return qd_h5_leave(&scope, add_tensor(walk, object, dataset, space, dtype));
 
+    if (H5Tdetect_class(qd_h5_keep(&scope, H5Dget_type(dataset)), H5T_REFERENCE) > 0) {
+        walk->copier.n_references++;
+        return qd_h5_leave(&scope, QD_OK);
+    }
     qd_mention_add(&walk->others, object->path);
-    walk->other_bytes += qd_min(H5Dget_storage_size(dataset), MAX_SKELETON_BYTES + 1);
+    walk->other_bytes += other_dataset_bytes(dataset, space);
     if (walk->other_bytes > MAX_SKELETON_BYTES)
         status =
             qd_fail("dataset '%s': its type is no tensor's, and such datasets pass the limit of 256 MiB; "
@@ -107,8 +132,13 @@ static qd_status add_object(h5_walk *walk, known_object *object, const H5L_info_
 }
 
 static qd_status add_second_link(h5_walk *walk, const char *path, const known_object *first) {
-    if (first->tensor != QD_UNTIED)
-        return qd_model_add_tied_name(walk->model, walk->name.data, first->tensor);
+    if (first->tensor != QD_UNTIED) {
+        QD_TRY(qd_model_add_tied_name(walk->model, walk->name.data, first->tensor));
+        qd_h5_scope scope = {0};
+        hid_t dataset = qd_h5_keep(&scope, H5Dopen2(walk->copier.from, path, H5P_DEFAULT));
+        return qd_h5_leave(&scope, qd_h5_add_placeholder(&walk->copier, path, dataset));
+    }
+    qd_mention_add(&walk->links, path);
     /* A hard link would make the skeleton a graph, and a soft one reads the same. */
     const char *target = qd_arena_format(&walk->model->arena, "/%s", first->path);
     QD_NEED(target);
@@ -123,10 +153,11 @@ static qd_status add_link(h5_walk *walk, const char *path, const H5L_info_t *lin
     if (depth > QD_H5_MAX_DEPTH)
         return qd_fail("its groups pass the limit of %d deep; flatten them", QD_H5_MAX_DEPTH);
     if (link->type == H5L_TYPE_EXTERNAL) qd_mention_add(&walk->external_links, path);
+    if (link->type == H5L_TYPE_SOFT) qd_mention_add(&walk->links, path);
     if (link->type != H5L_TYPE_HARD) return qd_h5_copy_link(&walk->copier, path, link);
 
     walk->name.length = 0;
-    if (walk->has_escapes && path[0] == '%')
+    if (walk->has_escapes && qd_h5_looks_escaped(path))
         qd_h5_unescape(&walk->name, path);
     else
         qd_text_add(&walk->name, path);
@@ -170,9 +201,11 @@ static qd_status walk_file(h5_walk *walk, int fd, int skeleton_fd) {
 static qd_status keep_skeleton(h5_walk *walk, int skeleton_fd) {
     qd_model *model = walk->model;
     QD_TRY(qd_mention_note(&walk->others, model, "not tensors, so kept only for HDF5 output"));
+    QD_TRY(qd_mention_note(&walk->links, model,
+                           "links to what is listed under another name, so kept only for HDF5 output"));
     QD_TRY(qd_mention_note(&walk->external_links, model, "links to other files, which are not followed"));
     if (walk->copier.n_references)
-        QD_TRY(qd_model_note(model, "left out %zu attributes that hold object references",
+        QD_TRY(qd_model_note(model, "left out %zu attributes or datasets that hold object references",
                              walk->copier.n_references));
     if (walk->copier.n_extras == 0) return QD_OK;
     struct stat info;

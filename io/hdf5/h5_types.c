@@ -109,3 +109,9 @@ void qd_h5_unescape(qd_text *name, const char *path) {
         if (decoded) path += 2;
     }
 }
+
+bool qd_h5_looks_escaped(const char *path) {
+    if (*path++ != '%') return false;
+    size_t length = strcspn(path, "/");
+    return strspn(path, ".") == length || memmem(path, length, "%25", 3) || memmem(path, length, "%2F", 3);
+}

@@ -11,7 +11,7 @@
 #define QD_H5_SHAPE "shape"
 #define QD_H5_SCHEME "scheme"
 
-/* An attribute of the root: its links that start with '%' are escaped names. */
+/* An attribute of the root: its links that look escaped are. */
 #define QD_H5_ESCAPES "qdist_escaped_names"
 
 enum { QD_H5_MAX_DEPTH = 64 };
@@ -31,5 +31,8 @@ hid_t qd_h5_memory_type(hid_t dataset);
 /* A name that cannot be a path becomes one link: '%', then the name with '%' and '/' percent-encoded. */
 void qd_h5_escape(qd_text *path, const char *name);
 void qd_h5_unescape(qd_text *name, const char *path);
+
+/* Whether the path's first link could be such a one. */
+bool qd_h5_looks_escaped(const char *path);
 
 #endif

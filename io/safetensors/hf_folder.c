@@ -102,7 +102,8 @@ static qd_status list_shards(folder_reader *reader, json_object *weight_map) {
     }
     const char **shards = reader->shards.items;
     size_t n_unique = 0;
-    if (shards) qsort(shards, reader->shards.count, sizeof *shards, compare_strings);
+    QD_NEED(shards);
+    qsort(shards, reader->shards.count, sizeof *shards, compare_strings);
     for (size_t i = 0; i < reader->shards.count; i++)
         if (i == 0 || strcmp(shards[i], shards[n_unique - 1]) != 0) shards[n_unique++] = shards[i];
     reader->shards.count = n_unique;

@@ -144,21 +144,38 @@ static qd_status lay_out(qd_sink *sink) {
     return status;
 }
 
-static qd_entry_role classify_entry(const char *name) {
-#define WEIGHTS_NAMED(stem, suffix) stem suffix, stem "-[0-9]*-of-[0-9]*" suffix, stem suffix ".index.json"
-    static const char *const weights[] = {WEIGHTS_NAMED("model", ".safetensors"),
-                                          WEIGHTS_NAMED("pytorch_model", ".bin"),
-                                          WEIGHTS_NAMED("diffusion_pytorch_model", ".safetensors"),
-                                          WEIGHTS_NAMED("adapter_model", ".safetensors"), NULL};
-    static const char *const companions[] = {"config.json",         "generation_config.json",
-                                             "adapter_config.json", "preprocessor_config.json",
-                                             "tokenizer.json",      "tokenizer_config.json",
-                                             "tokenizer.model",     "special_tokens_map.json",
-                                             "added_tokens.json",   "vocab.json",
-                                             "vocab.txt",           "merges.txt",
-                                             "chat_template.jinja", NULL};
-    if (qd_matches_any(name, weights)) return QD_ENTRY_WEIGHTS;
-    return qd_matches_any(name, companions) ? QD_ENTRY_COMPANION : QD_ENTRY_FOREIGN;
+static bool is_weights(const char *name, const char *stem, size_t stem_length) {
+    static const char *const endings[] = {".safetensors",
+                                          "-[0-9]*-of-[0-9]*.safetensors",
+                                          ".safetensors.index*.json",
+                                          ".bin",
+                                          "-[0-9]*-of-[0-9]*.bin",
+                                          ".bin.index.json",
+                                          NULL};
+    return strncmp(name, stem, stem_length) == 0 && qd_matches_any(name + stem_length, endings);
+}
+
+/* Weights under another stem, such as an adapter's, are a checkpoint of their own and stay. */
+static qd_entry_role classify_entry(const char *name, const char *main_name) {
+    const char *suffix = strstr(main_name, ".safetensors");
+    bool is_usual = qd_starts_with(main_name, "model.");
+    if (is_weights(name, main_name, suffix ? (size_t)(suffix - main_name) : strlen(main_name)) ||
+        (is_usual && is_weights(name, "pytorch_model", strlen("pytorch_model"))))
+        return QD_ENTRY_WEIGHTS;
+    static const char *const companions[] = {"config.json",
+                                             "generation_config.json",
+                                             "preprocessor_config.json",
+                                             "tokenizer.json",
+                                             "tokenizer_config.json",
+                                             "tokenizer.model",
+                                             "special_tokens_map.json",
+                                             "added_tokens.json",
+                                             "vocab.json",
+                                             "vocab.txt",
+                                             "merges.txt",
+                                             "chat_template.jinja",
+                                             NULL};
+    return is_usual && qd_matches_any(name, companions) ? QD_ENTRY_COMPANION : QD_ENTRY_FOREIGN;
 }
 
 const qd_format qd_format_hf = {

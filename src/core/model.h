@@ -36,7 +36,8 @@ typedef struct {
     uint32_t n_dims;
     const uint64_t *shape;
     const qd_store *store;
-    const char *dataset; /* in an HDF5 store */
+    const char *dataset;  /* in an HDF5 store */
+    uint64_t chunk_bytes; /* of a compressed dataset, which is inflated a whole chunk at a time */
     uint64_t offset_bytes;
 } qd_array;
 

@@ -34,20 +34,24 @@ qd_status qd_plan_add_task(qd_plan *plan, qd_task task, uint64_t memory_bytes) {
     } else {
         plan->input_bytes += source_bytes(task.source);
     }
-    plan->buffer_bytes = qd_max(plan->buffer_bytes, route.buffer_bytes);
+    /* Half of --memory caches inflated chunks, and has to hold one. */
+    uint64_t chunk_bytes =
+        qd_max(task.source->parts[0].chunk_bytes, task.target ? task.target->parts[0].chunk_bytes : 0);
+    uint64_t cache_bytes =
+        chunk_bytes ? qd_min(memory_bytes / 2, source_bytes(task.source)) + chunk_bytes : 0;
+    plan->buffer_bytes = qd_max(plan->buffer_bytes, route.buffer_bytes + cache_bytes);
+    if (qd_max(route.buffer_bytes, 2 * chunk_bytes) > plan->least_memory_bytes) {
+        plan->least_memory_bytes = qd_max(route.buffer_bytes, 2 * chunk_bytes);
+        plan->neediest = task.source;
+    }
     QD_APPEND(plan->tasks, task);
     return QD_OK;
 }
 
 qd_status qd_plan_check_memory(const qd_plan *plan, uint64_t memory_bytes) {
-    for (size_t i = 0; plan->buffer_bytes > memory_bytes && i < plan->tasks.count; i++) {
-        qd_route route;
-        QD_TRY(qd_route_open(&route, &plan->tasks.items[i], memory_bytes));
-        if (route.buffer_bytes == plan->buffer_bytes)
-            return qd_fail("tensor '%s' needs more than --memory allows; use --memory %" PRIu64 "MiB or more",
-                           plan->tasks.items[i].source->name, qd_ceil_div(plan->buffer_bytes, QD_MIB));
-    }
-    return QD_OK;
+    if (plan->least_memory_bytes <= memory_bytes) return QD_OK;
+    return qd_fail("tensor '%s' needs more than --memory allows; use --memory %" PRIu64 "MiB or more",
+                   plan->neediest->name, qd_ceil_div(plan->least_memory_bytes, QD_MIB));
 }
 
 /* `none` keeps a tensor as it is stored, provided that the output can hold it so. */

@@ -16,7 +16,9 @@ typedef struct {
     qd_model target; /* its parts have no place until a sink lays them out */
     QD_LIST(qd_task) tasks;
     uint64_t input_bytes;
-    uint64_t buffer_bytes; /* the most that a rank needs */
+    uint64_t buffer_bytes;       /* the most that a rank uses */
+    uint64_t least_memory_bytes; /* for --memory */
+    const qd_tensor *neediest;
 } qd_plan;
 
 qd_status qd_plan_conversion(qd_plan *plan, const qd_model *source, const qd_recipe *recipe, qd_holds holds,

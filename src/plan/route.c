@@ -56,7 +56,7 @@ static void size_values(qd_route *route, qd_action action) {
     bool from_is_raw = route->from.scheme == &qd_scheme_none, to_is_raw = route->to.scheme == &qd_scheme_none;
     bool decodes_source = !from_is_raw && (action == QD_COMPARE || (action == QD_RECODE && !to_is_raw));
     route->from_values_bytes = decodes_source ? n_bytes : 0;
-    route->to_values_bytes = action == QD_COMPARE ? n_bytes : 0;
+    route->to_values_bytes = action == QD_COMPARE ? 2 * n_bytes : 0; /* it may be F64 */
 }
 
 static qd_status open_codecs(qd_route *route, const qd_task *task) {
