@@ -1,19 +1,19 @@
 pkg_check_modules(JSON_C REQUIRED IMPORTED_TARGET json-c>=0.15)
 pkg_check_modules(LIBARCHIVE REQUIRED IMPORTED_TARGET libarchive)
+pkg_check_modules(LIBDEFLATE REQUIRED IMPORTED_TARGET libdeflate)
+pkg_check_modules(YAML REQUIRED IMPORTED_TARGET yaml-0.1)
+pkg_check_modules(ZLIB REQUIRED IMPORTED_TARGET zlib)
 
 # Files, containers and the archive's index: everything that needs neither MPI nor HDF5.
-add_library(qd_io_base STATIC
-  base/file.c base/json_text.c base/tar_read.c base/tar_write.c
-  archive/archive_index.c archive/manifest_read.c archive/manifest_write.c)
+file(GLOB base_sources CONFIGURE_DEPENDS base/*.c archive/archive_index.c archive/manifest_*.c)
+add_library(qd_io_base STATIC ${base_sources})
 target_include_directories(qd_io_base PUBLIC base archive)
-target_link_libraries(qd_io_base PUBLIC qd_schemes PkgConfig::JSON_C PRIVATE PkgConfig::LIBARCHIVE)
+target_link_libraries(qd_io_base
+  PUBLIC qd_schemes PkgConfig::JSON_C PkgConfig::LIBDEFLATE PkgConfig::ZLIB PRIVATE PkgConfig::LIBARCHIVE)
 
-qdist_layer(qd_io
-  access.c formats.c output.c output_folder.c side_files.c synth.c
-  archive/archive_format.c
-  hdf5/h5.c hdf5/h5_format.c hdf5/h5_layout.c hdf5/h5_shared.c hdf5/h5_skeleton.c hdf5/h5_source.c hdf5/h5_types.c
-  safetensors/hf_folder.c safetensors/hf_format.c safetensors/safetensors_format.c safetensors/safetensors_read.c
-  safetensors/safetensors_write.c)
-target_include_directories(qd_io PRIVATE hdf5 safetensors)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
+list(REMOVE_ITEM sources ${base_sources})
+qdist_layer(qd_io ${sources})
+target_include_directories(qd_io PRIVATE distributed hdf5 nemo numpy safetensors torch)
 target_include_directories(qd_io SYSTEM PRIVATE ${HDF5_C_INCLUDE_DIRS})
-target_link_libraries(qd_io PUBLIC qd_io_base MPI::MPI_C PRIVATE ${HDF5_C_LIBRARIES})
+target_link_libraries(qd_io PUBLIC qd_io_base MPI::MPI_C PRIVATE ${HDF5_C_LIBRARIES} PkgConfig::YAML)

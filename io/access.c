@@ -1,6 +1,9 @@
 #include "access.h"
 
+#include "arithmetic.h"
+#include "boxes.h"
 #include "file.h"
+#include "gather.h"
 #include "h5.h"
 #include "h5_shared.h"
 #include "synth.h"
@@ -10,7 +13,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MAX_OPEN_FILES = 64, MAX_SHARED_FILES = 2 };
+enum { MAX_OUTPUT_FILES = 64, MAX_SHARED_FILES = 2 };
 
 typedef struct {
     char *path, *label;
@@ -20,11 +23,21 @@ typedef struct {
     qd_h5_shared *shared;
 } open_file;
 
+/* More of a scattered array than was asked for, which makes each of its small reads longer. */
+typedef struct {
+    const qd_array *array;
+    uint64_t horizon_bytes, offset_bytes, n_bytes, capacity;
+    char *bytes;
+} read_ahead;
+
 struct qd_access {
-    open_file files[MAX_OPEN_FILES];
+    qd_reader reader;
+    open_file outputs[MAX_OUTPUT_FILES];
     open_file shared[MAX_SHARED_FILES];
     size_t n_shared;
     uint64_t clock, memory_bytes;
+    read_ahead ahead;
+    char staging[QD_STAGING_BYTES];
 };
 
 void qd_access_start_libraries(void) {
@@ -65,8 +78,8 @@ static qd_status open_store(open_file *file, const qd_store *store, bool is_outp
 
 static qd_status find_file(qd_access *access, const qd_store *store, bool is_output, open_file **found) {
     bool is_shared = store->kind == QD_STORE_HDF5;
-    open_file *files = is_shared ? access->shared : access->files, *oldest = files;
-    for (open_file *file = files; file < files + (is_shared ? access->n_shared : MAX_OPEN_FILES); file++) {
+    open_file *files = is_shared ? access->shared : access->outputs, *oldest = files;
+    for (open_file *file = files; file < files + (is_shared ? access->n_shared : MAX_OUTPUT_FILES); file++) {
         if (file->path && file->is_output == is_output && strcmp(file->path, store->path) == 0) {
             file->last_use = ++access->clock;
             *found = file;
@@ -82,19 +95,63 @@ static qd_status find_file(qd_access *access, const qd_store *store, bool is_out
     return QD_OK;
 }
 
-qd_status qd_access_read(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
-                         void *bytes) {
+static qd_status read_directly(qd_access *access, const qd_array *array, uint64_t offset_bytes,
+                               uint64_t n_bytes, void *bytes, uint32_t *crc) {
     const qd_store *store = array->store;
-    offset_bytes += store->kind == QD_STORE_HDF5 ? 0 : array->offset_bytes;
-    if (store->kind == QD_STORE_GAUSSIAN || store->kind == QD_STORE_CONSTANT) {
-        qd_synth_read(store, offset_bytes, n_bytes, bytes);
-        return QD_OK;
+    if (array->boxes) {
+        uint64_t width = qd_dtype_bytes(array->dtype, 1);
+        return qd_gather(&(qd_gatherer){&access->reader, access->staging, crc}, array, offset_bytes / width,
+                         n_bytes / width, bytes);
     }
+    if (store->kind == QD_STORE_GAUSSIAN || store->kind == QD_STORE_CONSTANT)
+        return qd_synth_read(store, array->offset_bytes + offset_bytes, n_bytes, bytes), QD_OK;
+    if (store->kind != QD_STORE_HDF5)
+        return qd_range_read(&access->reader, (qd_range){store, 0, store->size_bytes},
+                             array->offset_bytes + offset_bytes, n_bytes, bytes);
     open_file *file;
     QD_TRY(find_file(access, store, false, &file));
-    if (!file->shared) return qd_read_at(file->fd, bytes, n_bytes, offset_bytes, store->label);
-    QD_TRY_IN(qd_h5_shared_read(file->shared, array->dataset, offset_bytes, n_bytes, bytes),
-              "%s: cannot read it", store->label);
+    QD_TRY_IN(qd_h5_shared_read(file->shared, array, offset_bytes, n_bytes, bytes), "%s: cannot read it",
+              store->label);
+    return QD_OK;
+}
+
+void qd_access_expect(qd_access *access, const qd_array *array, uint64_t horizon_bytes) {
+    access->ahead.array = qd_array_is_scattered(array) ? array : NULL;
+    access->ahead.horizon_bytes = horizon_bytes;
+    access->ahead.n_bytes = 0;
+}
+
+static qd_status read_through_ahead(qd_access *access, uint64_t offset_bytes, uint64_t n_bytes, void *bytes) {
+    read_ahead *ahead = &access->ahead;
+    if (offset_bytes < ahead->offset_bytes ||
+        !qd_within(offset_bytes - ahead->offset_bytes, n_bytes, ahead->n_bytes)) {
+        /* A multiple of this read, so that the next ones of its size are served whole. */
+        uint64_t n_wanted =
+            qd_min(access->memory_bytes / 2 / n_bytes * n_bytes, ahead->horizon_bytes - offset_bytes);
+        if (n_wanted <= n_bytes)
+            return read_directly(access, ahead->array, offset_bytes, n_bytes, bytes, NULL);
+        ahead->n_bytes = 0;
+        if (ahead->capacity < n_wanted) {
+            free(ahead->bytes);
+            ahead->capacity = 0;
+            QD_NEED(ahead->bytes = malloc(n_wanted));
+            ahead->capacity = n_wanted;
+        }
+        QD_TRY(read_directly(access, ahead->array, offset_bytes, n_wanted, ahead->bytes, NULL));
+        ahead->offset_bytes = offset_bytes;
+        ahead->n_bytes = n_wanted;
+    }
+    memcpy(bytes, ahead->bytes + (offset_bytes - ahead->offset_bytes), n_bytes);
+    return QD_OK;
+}
+
+qd_status qd_access_read(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
+                         void *bytes, uint32_t *crc) {
+    if (array == access->ahead.array && !crc) return read_through_ahead(access, offset_bytes, n_bytes, bytes);
+    if (!array->repeats) return read_directly(access, array, offset_bytes, n_bytes, bytes, crc);
+    uint64_t width = qd_dtype_bytes(array->dtype, 1);
+    QD_TRY(read_directly(access, array, 0, width, bytes, NULL));
+    for (uint64_t at = width; at < n_bytes; at += width) memcpy((char *)bytes + at, bytes, width);
     return QD_OK;
 }
 
@@ -105,13 +162,13 @@ qd_status qd_access_write(qd_access *access, const qd_array *array, uint64_t off
     file->is_dirty = true;
     if (!file->shared)
         return qd_write_at(file->fd, bytes, n_bytes, array->offset_bytes + offset_bytes, file->label);
-    QD_TRY_IN(qd_h5_shared_write(file->shared, array->dataset, offset_bytes, n_bytes, bytes),
-              "%s: cannot write it", file->label);
+    QD_TRY_IN(qd_h5_shared_write(file->shared, array, offset_bytes, n_bytes, bytes), "%s: cannot write it",
+              file->label);
     return QD_OK;
 }
 
 qd_status qd_access_sync(qd_access *access) {
-    for (size_t i = 0; i < MAX_OPEN_FILES; i++) QD_TRY(retire(&access->files[i]));
+    for (size_t i = 0; i < MAX_OUTPUT_FILES; i++) QD_TRY(retire(&access->outputs[i]));
     /* H5Fclose never syncs and ignores a failed close, so the rank's own descriptor has to tell. */
     for (open_file *file = access->shared; file < access->shared + access->n_shared; file++)
         if (file->is_dirty && fsync(file->fd) != 0) return qd_fail_errno("%s: cannot sync it", file->label);
@@ -146,10 +203,12 @@ qd_status qd_access_close_shared(qd_access *access) {
 
 void qd_access_close(qd_access *access) {
     if (!access) return;
-    for (size_t i = 0; i < MAX_OPEN_FILES; i++) forget(&access->files[i]);
+    for (size_t i = 0; i < MAX_OUTPUT_FILES; i++) forget(&access->outputs[i]);
     for (size_t i = 0; i < access->n_shared; i++) {
         free(access->shared[i].shared);
         forget(&access->shared[i]);
     }
+    qd_reader_close(&access->reader);
+    free(access->ahead.bytes);
     free(access);
 }

@@ -10,9 +10,12 @@ typedef struct qd_access qd_access;
 
 qd_status qd_access_open(qd_access **access, uint64_t memory_bytes);
 
-/* Offsets count from the array's start and fall on whole elements. */
+/* Says that the reads which follow go through this array, up to the horizon. It holds until the next call. */
+void qd_access_expect(qd_access *access, const qd_array *array, uint64_t horizon_bytes);
+
+/* Offsets count from the array's start and fall on whole elements. `crc` is as in qd_gatherer. */
 qd_status qd_access_read(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
-                         void *bytes);
+                         void *bytes, uint32_t *crc);
 qd_status qd_access_write(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
                           const void *bytes);
 

@@ -1,5 +1,5 @@
-/* A format is a source, a sink or both: one descriptor, and one row in formats.c. Its callbacks run on rank 0
- * alone and handle metadata only. The engine moves the weights. */
+/* A format is a source, a sink or both: one descriptor, and one row in format_table.h. Its callbacks run on
+ * rank 0 alone and handle metadata only. The engine moves the weights. */
 #ifndef QD_FORMAT_H
 #define QD_FORMAT_H
 
@@ -34,6 +34,8 @@ typedef struct {
     int (*bid)(const qd_probe *probe);
     /* Adds the tensors and side files. Whatever is wrong with the metadata or the files' sizes fails here. */
     qd_status (*open)(const char *path, qd_model *model);
+    /* For --merge-ranks: joins an opened model's tensor- and pipeline-parallel parts, or refuses. */
+    qd_status (*merge_ranks)(qd_model *model);
     /* For a format with checksums: checks the bytes that no slice covers. */
     qd_status (*check_frame)(const qd_model *model);
 
@@ -41,12 +43,15 @@ typedef struct {
     qd_status (*lay_out)(qd_sink *sink);
     /* Optional: writes what depends on the data, after every rank has synced. */
     qd_status (*finish)(qd_sink *sink);
-    /* The form file that its sources leave, and what a sink that does not use that file then loses. */
-    const char *form_file, *form_summary;
+    /* A glob for the form files that its sources leave, and what is lost when no sink uses them. A sink that
+     * uses form files of other formats, or has its own words for what it drops, takes them out of the model
+     * in lay_out. */
+    const char *form_files, *form_summary;
     /* Set if the output is a folder. */
     qd_entry_classifier classify_entry;
 
     bool holds_any_scheme, holds_tied_names, holds_checksums, holds_side_files, holds_any_form, is_sharded;
+    bool needs_crcs; /* `finish` finds the CRC-32 of each part in it */
 } qd_format;
 
 /* Ends with NULL. */
@@ -61,6 +66,9 @@ qd_status qd_format_detect(const char *path, const qd_format **format);
 
 /* Reads a checkpoint's metadata. Free the model after a failure too. */
 qd_status qd_source_open(const char *path, qd_model *model);
+
+/* --merge-ranks, on a model that has just been opened. */
+qd_status qd_source_merge_ranks(qd_model *model);
 
 /* Calls the format's lay_out, and notes what the format cannot hold. */
 qd_status qd_sink_lay_out(const qd_format *format, qd_sink *sink);

@@ -4,16 +4,20 @@
 #include "file.h"
 #include "names.h"
 
+#include <fnmatch.h>
 #include <string.h>
 #include <strings.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-extern const qd_format qd_format_archive, qd_format_safetensors, qd_format_hf, qd_format_h5;
+#define FORMAT(name) extern const qd_format qd_format_##name;
+#include "format_table.h"
+#undef FORMAT
 
 const qd_format *const qd_formats[] = {
-    &qd_format_archive, &qd_format_safetensors, &qd_format_hf, &qd_format_h5, NULL,
-};
+#define FORMAT(name) &qd_format_##name,
+#include "format_table.h"
+    NULL};
 
 const qd_format *qd_format_named(const char *name) {
     for (const qd_format *const *format = qd_formats; *format; format++)
@@ -74,13 +78,28 @@ qd_status qd_source_open(const char *path, qd_model *model) {
     return format->open(path, model);
 }
 
+qd_status qd_source_merge_ranks(qd_model *model) {
+    const qd_format *format = qd_format_named(model->format);
+    if (format->merge_ranks) return format->merge_ranks(model);
+    if (format->holds_checksums)
+        return qd_fail_usage(
+            "%s: --merge-ranks does not apply to an archive; use it when the archive is made", model->path);
+    return qd_model_note(model, "--merge-ranks changes nothing, since the %s format has no rank folders",
+                         format->name);
+}
+
+static bool has_form_of(const qd_model *model, const qd_format *format) {
+    for (size_t i = 0; format->form_files && i < model->files.count; i++)
+        if (fnmatch(format->form_files, model->files.items[i].name, 0) == 0) return true;
+    return false;
+}
+
 qd_status qd_sink_lay_out(const qd_format *format, qd_sink *sink) {
     QD_TRY(format->lay_out(sink));
     qd_model *model = sink->model;
     qd_mention left_out = {0};
     for (const qd_format *const *other = qd_formats; *other && !format->holds_any_form; other++)
-        if (*other != format && (*other)->form_file && qd_model_find_file(model, (*other)->form_file))
-            qd_mention_add(&left_out, (*other)->form_summary);
+        if (*other != format && has_form_of(model, *other)) qd_mention_add(&left_out, (*other)->form_summary);
     for (size_t i = 0; i < model->files.count && !format->holds_side_files; i++)
         if (!qd_is_form_file(&model->files.items[i])) qd_mention_add(&left_out, model->files.items[i].name);
     if (!format->holds_side_files) model->files.count = 0;

@@ -130,20 +130,13 @@ static const uint16_t *quantiles(void) {
     return table;
 }
 
-/* SplitMix64's finalizer: any position of the stream is computed from its index alone. */
-static uint64_t scramble(uint64_t x) {
-    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9u;
-    x = (x ^ (x >> 27)) * 0x94D049BB133111EBu;
-    return x ^ (x >> 31);
-}
-
 void qd_synth_read(const qd_store *store, uint64_t offset_bytes, uint64_t n_bytes, void *bytes) {
     const uint16_t *table = store->kind == QD_STORE_GAUSSIAN ? quantiles() : NULL;
-    uint64_t key = scramble(store->seed + 1);
+    uint64_t key = qd_scramble(store->seed + 1);
     for (char *out = bytes, *end = out + n_bytes; out < end;) {
         uint64_t word = store->seed;
         if (table) {
-            uint64_t r = scramble(key + offset_bytes / 8 * 0x9E3779B97F4A7C15u);
+            uint64_t r = qd_scramble(key + offset_bytes / 8 * 0x9E3779B97F4A7C15u);
             word = table[r & 0xFFFF] | (uint64_t)table[r >> 16 & 0xFFFF] << 16 |
                    (uint64_t)table[r >> 32 & 0xFFFF] << 32 | (uint64_t)table[r >> 48] << 48;
         }

@@ -1,6 +1,9 @@
 /* Convert, restore and synth: one pipeline with different ends. */
 #include "job.h"
 
+#include "file.h"
+#include "quantization_config.h"
+
 static qd_status choose_format(const qd_job *job, const qd_conversion *conversion, const qd_format **format) {
     *format = conversion->format ? conversion->format : qd_format_named(job->source.source_format);
     if (!*format || !(*format)->lay_out)
@@ -19,9 +22,13 @@ static qd_status prepare(qd_job *job, const qd_conversion *conversion, const qd_
     QD_TRY(choose_format(job, conversion, chosen));
     const qd_format *format = *chosen;
     qd_holds holds = {format->name, format->holds_any_scheme, format->holds_tied_names,
-                      format->holds_checksums};
+                      format->holds_checksums, format->needs_crcs};
+    if (conversion->recipe->scheme || conversion->recipe->rules.count || conversion->recipe->float_scheme)
+        QD_TRY_IN(qd_read_scale_block(&job->source), "%s", job->source.path);
     QD_TRY_IN(qd_plan_conversion(&job->plan, &job->source, conversion->recipe, holds, job->memory_bytes),
               "%s", job->source.path ? job->source.path : conversion->output);
+    if (job->plan.n_scales_applied && !job->plan.n_scales_kept)
+        QD_TRY(qd_drop_quantization_config(&job->plan.target));
     QD_TRY(qd_output_open(&job->output,
                           (qd_output_request){conversion->output, format->classify_entry, conversion->force,
                                               conversion->is_dry_run, &job->source}));
@@ -31,7 +38,22 @@ static qd_status prepare(qd_job *job, const qd_conversion *conversion, const qd_
     return qd_output_reserve(job->output);
 }
 
-static void record_results(qd_job *job) {
+static qd_status record_crcs(const qd_task *task, const qd_slice_result *results, uint64_t n_slices) {
+    const qd_array *read = &task->source->parts[0];
+    uint32_t difference = 0, written = 0;
+    for (uint64_t i = 0; i < n_slices; i++) {
+        difference ^= results[i].crc_read;
+        written ^= results[i].crc_written;
+    }
+    if (task->makes_crc) task->target->parts[0].crc = written;
+    for (size_t i = 0; task->checks_crcs && i < read->n_boxes; i++)
+        difference ^= read->boxes[i].crc ? read->boxes[i].crc->value : 0;
+    if (difference == 0) return QD_OK;
+    return qd_fail("%s: tensor '%s': wrong CRC%s; " QD_DAMAGED, read->store->label, task->source->name,
+                   read->n_boxes > 1 ? ", in this file or another that holds chunks of it" : "");
+}
+
+static qd_status record_results(qd_job *job) {
     const qd_slice_result *results = job->results;
     for (size_t i = 0; i < job->plan.tasks.count; i++) {
         const qd_task *task = &job->plan.tasks.items[i];
@@ -39,16 +61,18 @@ static void record_results(qd_job *job) {
         if (task->action == QD_RECODE) task->target->rel_error = qd_slices_error(results, n_slices);
         for (uint64_t j = 0; task->target && task->target->checksums && j < n_slices; j++)
             task->target->checksums[j] = results[j].checksums;
+        QD_TRY(record_crcs(task, results, n_slices));
         results += n_slices;
     }
     qd_tensor *tensors = job->plan.target.tensors.items;
     for (size_t i = 0; i < job->plan.target.tensors.count; i++)
         if (tensors[i].tied_to != QD_UNTIED) tensors[i].rel_error = tensors[tensors[i].tied_to].rel_error;
     job->has_measured = true;
+    return QD_OK;
 }
 
 static qd_status commit(qd_job *job, const qd_format *format, qd_sink *sink) {
-    record_results(job);
+    QD_TRY(record_results(job));
     if (format->finish) QD_TRY(format->finish(sink));
     return qd_output_commit(job->output);
 }

@@ -65,6 +65,7 @@ static void cut_run(dealer *d, uint64_t wanted_elements, run *r) {
     for (; has_work(d) && r->n_elements < wanted_elements && r->n_slices < MAX_RUN_SLICES; r->n_slices++) {
         const qd_task *task = &d->plan->tasks.items[d->next_task];
         const qd_tensor *grid = qd_task_grid(task);
+        wanted_elements = qd_max(wanted_elements, task->least_run_elements);
         if (r->n_spans == 0 || d->next_slice == 0) {
             const qd_slice_checksums *expected = qd_task_keeps_slices(task) ? task->source->checksums : NULL;
             r->spans[r->n_spans++] =
@@ -184,7 +185,7 @@ static qd_status follow(const qd_world *world, qd_worker *worker) {
     while (receive(world, &message), message.length > 0) {
         report answer;
         size_t n_results = 0;
-        for (qd_wire wire = {.in = message.data};
+        for (qd_wire wire = {.in = message.data, .indexed = worker->indexed};
              status == QD_OK && wire.in < message.data + message.length;) {
             const qd_span *span = qd_wire_span(&wire, NULL);
             status = qd_worker_run(worker, span, answer.results + n_results);

@@ -38,7 +38,7 @@ typedef struct {
 qd_status qd_job_convert(qd_job *job, const qd_conversion *conversion);
 
 /* `original` may be NULL. Afterwards `source` describes the archive, with any errors just measured. */
-qd_status qd_job_verify(qd_job *job, const char *archive, const char *original);
+qd_status qd_job_verify(qd_job *job, const char *archive, const char *original, bool merges_ranks);
 
 /* Runs the plan's tasks and fills in `results`. When it succeeds, all that was written is synced. */
 qd_status qd_job_stream(qd_job *job, const qd_recipe *recipe);

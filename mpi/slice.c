@@ -1,6 +1,7 @@
 #include "slice.h"
 
 #include "checksum.h"
+#include "crc.h"
 #include "file.h"
 
 #include <inttypes.h>
@@ -16,6 +17,7 @@ typedef struct {
     char *batch[QD_MAX_PARTS];
     void *tile[QD_MAX_PARTS];
     void *decoded; /* room for a tile */
+    uint32_t *crc; /* of the first part, if one is wanted */
 } side;
 
 typedef struct {
@@ -48,8 +50,12 @@ static qd_status transfer(qd_access *access, const side *s, qd_region batch, boo
             uint64_t offset =
                 qd_dtype_bytes(part->dtype, (region.row + run) * part->extent.n_cols + region.col);
             char *bytes = s->batch[i] + run * run_bytes;
-            QD_TRY(is_write ? qd_access_write(access, &s->tensor->parts[i], offset, run_bytes, bytes)
-                            : qd_access_read(access, &s->tensor->parts[i], offset, run_bytes, bytes));
+            const qd_array *array = &s->tensor->parts[i];
+            uint32_t *crc = i == 0 ? s->crc : NULL;
+            if (is_write && crc)
+                *crc ^= qd_crc_share(qd_crc_of(bytes, run_bytes), qd_array_bytes(array) - offset - run_bytes);
+            QD_TRY(is_write ? qd_access_write(access, array, offset, run_bytes, bytes)
+                            : qd_access_read(access, array, offset, run_bytes, bytes, crc));
         }
     }
     return QD_OK;
@@ -84,11 +90,12 @@ static tile_values decode_tile(const side *s, qd_region tile, void *into, qd_dty
 
 static void recode_tile(slice_work *w, qd_region tile) {
     side *to = &w->to;
-    tile_values values = is_raw(to) ? decode_tile(&w->from, tile, to->tile[0], to->tensor->dtype)
-                                    : decode_tile(&w->from, tile, w->from.decoded, QD_F32);
+    bool is_direct = w->route->decodes_to_target;
+    tile_values values = is_direct ? decode_tile(&w->from, tile, to->tile[0], to->tensor->dtype)
+                                   : decode_tile(&w->from, tile, w->from.decoded, QD_F32);
     if (w->sums_target)
         qd_checksum_add(&w->values_checksum, values.bytes, qd_dtype_bytes(values.dtype, qd_area(tile)));
-    if (!is_raw(to))
+    if (!is_direct)
         w->encoding =
             to->codec->scheme->encode(to->codec, tile, values.bytes, values.dtype, to->tile, &w->error);
     if (w->sums_target && w->encoding == QD_OK) checksum_tile(to, tile);
@@ -152,7 +159,8 @@ static qd_status run_slice(slice_work *w, qd_region slice, const qd_slice_checks
         qd_recipe_suggest_sparing(w->worker->recipe, source->name);
         return w->encoding;
     }
-    *result = (qd_slice_result){{read, expected ? expected->source : read}, w->error};
+    result->checksums = (qd_slice_checksums){read, expected ? expected->source : read};
+    result->error = w->error;
     if (w->action == QD_RECODE) result->checksums.stored = checksum_of_parts(&w->to);
     if (w->action == QD_RECODE || w->action == QD_COMPARE)
         result->checksums.source = qd_checksum_value(&w->values_checksum);
@@ -184,6 +192,15 @@ static qd_status assign_buffers(slice_work *w) {
     return QD_OK;
 }
 
+static void expect_span(const slice_work *w, const qd_span *span) {
+    const side *read = w->action == QD_COMPARE ? &w->to : &w->from;
+    const qd_part_layout *part = &read->codec->parts[0];
+    qd_region last = qd_part_region(
+        part, qd_grid_at(qd_whole(w->route->view), w->route->slice, span->first_slice + span->n_slices - 1));
+    uint64_t end = (last.row + last.n_rows - 1) * part->extent.n_cols + last.col + last.n_cols;
+    qd_access_expect(w->worker->access, &read->tensor->parts[0], qd_dtype_bytes(part->dtype, end));
+}
+
 qd_status qd_worker_run(qd_worker *worker, const qd_span *span, qd_slice_result *results) {
     const qd_task *task = &span->task;
     qd_route route;
@@ -197,8 +214,12 @@ qd_status qd_worker_run(qd_worker *worker, const qd_span *span, qd_slice_result 
                     .sums_source = route.checks_source || (keeps_checksums && task->action == QD_COPY),
                     .sums_target = keeps_checksums};
     QD_TRY(assign_buffers(&w));
+    expect_span(&w, span);
     for (uint64_t i = 0; i < span->n_slices; i++) {
         qd_region slice = qd_grid_at(qd_whole(route.view), route.slice, span->first_slice + i);
+        results[i] = (qd_slice_result){0};
+        w.from.crc = task->checks_crcs ? &results[i].crc_read : NULL;
+        w.to.crc = task->makes_crc ? &results[i].crc_written : NULL;
         QD_TRY(run_slice(&w, slice, route.checks_source ? &span->expected[i] : NULL, &results[i]));
     }
     return QD_OK;

@@ -9,6 +9,7 @@
 typedef struct {
     qd_slice_checksums checksums;
     qd_error_sums error;
+    uint32_t crc_read, crc_written; /* shares, which XOR to the whole task's */
 } qd_slice_result;
 
 /* Starts as zeros, but for the first three fields. */
@@ -16,6 +17,7 @@ typedef struct {
     qd_access *access;
     const qd_recipe *recipe; /* for the way out of a failed encoding; may be NULL if nothing is encoded */
     uint64_t memory_bytes;
+    const qd_store *indexed; /* see qd_wire */
     char *buffer;
     uint64_t buffer_bytes;
 } qd_worker;

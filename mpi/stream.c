@@ -17,14 +17,15 @@ static void announce(qd_wire *wire, const qd_store *store, uint64_t is_output) {
     qd_wire_store(wire, store);
 }
 
-/* Every HDF5 file, which the ranks open together, and the first file of each end, to show that they see it.
+/* Every HDF5 file, which the ranks open together; a gzip file, with its access points; and the first file of
+ * each end, to show that they see it.
  */
 static void announce_stores(const qd_job *job, qd_wire *wire) {
     const qd_model *inputs[] = {&job->source, &job->original};
     for (size_t m = 0; m < 2; m++) {
         for (size_t i = 0; i < inputs[m]->stores.count; i++) {
             const qd_store *store = inputs[m]->stores.items[i];
-            if (store->kind == QD_STORE_HDF5 || (i == 0 && store->kind == QD_STORE_FILE))
+            if (store->kind == QD_STORE_HDF5 || store->n_points || (i == 0 && store->kind == QD_STORE_FILE))
                 announce(wire, store, false);
         }
     }
@@ -57,6 +58,7 @@ static void discard_output(void *context) {
 
 static qd_status prepare_store(streamer *s, const qd_store *store, bool is_output) {
     QD_TRY(check_visible(store, is_output));
+    if (store->n_points) s->worker.indexed = store;
     if (store->kind != QD_STORE_HDF5) return QD_OK;
     QD_APPEND(s->shared_labels, store->label);
     return qd_access_prepare_shared(s->worker.access, store, is_output);
@@ -64,9 +66,10 @@ static qd_status prepare_store(streamer *s, const qd_store *store, bool is_outpu
 
 static qd_status open_stores(streamer *s, qd_text *stores) {
     const qd_world *world = s->job->world;
-    if (world->rank == 0) announce_stores(s->job, &(qd_wire){.out = stores});
+    if (world->rank == 0) announce_stores(s->job, &(qd_wire){.out = stores, .carries_points = true});
     QD_TRY(qd_broadcast(world, stores));
-    for (qd_wire wire = {.in = stores->data}; stores->length && wire.in < stores->data + stores->length;) {
+    for (qd_wire wire = {.in = stores->data, .carries_points = true};
+         stores->length && wire.in < stores->data + stores->length;) {
         bool is_output = *(uint64_t *)qd_wire_bytes(&wire, NULL, sizeof(uint64_t));
         const qd_store *store = qd_wire_store(&wire, NULL);
         QD_TRY(qd_agree(world, prepare_store(s, store, is_output)));

@@ -7,10 +7,11 @@ qd_status qd_require_archive(const qd_model *model) {
         model->path, model->format);
 }
 
-static qd_status prepare(qd_job *job, const char *archive, const char *original) {
+static qd_status prepare(qd_job *job, const char *archive, const char *original, bool merges_ranks) {
     QD_TRY(qd_source_open(archive, &job->source));
     QD_TRY(qd_require_archive(&job->source));
     if (original) QD_TRY(qd_source_open(original, &job->original));
+    if (original && merges_ranks) QD_TRY(qd_source_merge_ranks(&job->original));
     return qd_plan_comparison(&job->plan, &job->source, original ? &job->original : NULL, job->memory_bytes);
 }
 
@@ -44,9 +45,9 @@ static qd_status judge(qd_job *job) {
     return QD_OK;
 }
 
-qd_status qd_job_verify(qd_job *job, const char *archive, const char *original) {
+qd_status qd_job_verify(qd_job *job, const char *archive, const char *original, bool merges_ranks) {
     bool is_root = job->world->rank == 0;
-    QD_TRY(qd_agree(job->world, is_root ? prepare(job, archive, original) : QD_OK));
+    QD_TRY(qd_agree(job->world, is_root ? prepare(job, archive, original, merges_ranks) : QD_OK));
     QD_TRY(qd_job_stream(job, NULL));
     return qd_agree(job->world, is_root ? judge(job) : QD_OK);
 }

@@ -1,6 +1,7 @@
 #include "wire.h"
 
 #include "arithmetic.h"
+#include "boxes.h"
 
 #include <string.h>
 
@@ -30,30 +31,83 @@ const qd_store *qd_wire_store(qd_wire *wire, const qd_store *original) {
     qd_store *store = qd_wire_bytes(wire, original, sizeof *store);
     FOLLOW_STRING(store->path);
     FOLLOW_STRING(store->label);
+    FOLLOW(store->compressed.store, qd_wire_store(wire, store->compressed.store));
+    if (wire->carries_points)
+        FOLLOW_ITEMS(store->points, store->n_points);
+    else
+        FOLLOW(store->points, wire->indexed ? wire->indexed->points : NULL);
     return store;
 }
 
-static void wire_array(qd_wire *wire, qd_array *array) {
+/* The elements that a span may read: whole rows of the view. */
+typedef struct {
+    uint64_t first, end;
+} element_range;
+
+static void wire_box(qd_wire *wire, qd_box *box, size_t n_dims) {
+    FOLLOW(box->bytes.store, qd_wire_store(wire, box->bytes.store));
+    FOLLOW_ITEMS(box->origin, n_dims);
+    FOLLOW_ITEMS(box->extent, n_dims);
+    FOLLOW_ITEMS(box->strides, n_dims);
+}
+
+/* Stacked layers have thousands of boxes, and a span needs few of them. Their CRCs stay behind. */
+static void wire_boxes(qd_wire *wire, qd_array *array, element_range wanted) {
+    qd_box *boxes = (qd_box *)(wire->out ? (const void *)array->boxes : wire->in + sizeof(uint64_t));
+    uint64_t n_sent = 0;
+    for (size_t i = 0; wire->out && i < array->n_boxes; i++)
+        n_sent += qd_box_meets(&boxes[i], array, wanted.first, wanted.end);
+    n_sent = *(uint64_t *)qd_wire_bytes(wire, &n_sent, sizeof n_sent);
+    if (!wire->out) {
+        array->boxes = boxes;
+        array->n_boxes = (uint32_t)n_sent;
+    }
+    for (int sends_lists = 0; sends_lists <= 1; sends_lists++) {
+        for (qd_box *box = boxes; box < boxes + array->n_boxes; box++) {
+            if (wire->out && !qd_box_meets(box, array, wanted.first, wanted.end)) continue;
+            if (sends_lists)
+                wire_box(wire, box, array->n_dims);
+            else
+                qd_wire_bytes(wire, box, sizeof *box);
+        }
+    }
+}
+
+static void wire_array(qd_wire *wire, qd_array *array, element_range wanted) {
     FOLLOW_ITEMS(array->shape, array->n_dims);
     FOLLOW(array->store, qd_wire_store(wire, array->store));
     FOLLOW_STRING(array->dataset);
+    if (array->boxes) wire_boxes(wire, array, wanted);
 }
 
 /* `checksums` and `reason` stay behind. */
-static const qd_tensor *wire_tensor(qd_wire *wire, const qd_tensor *original) {
+static const qd_tensor *wire_tensor(qd_wire *wire, const qd_tensor *original, element_range wanted) {
     qd_tensor *tensor = qd_wire_bytes(wire, original, sizeof *tensor);
     FOLLOW_STRING(tensor->name);
     FOLLOW_STRING(tensor->scheme);
     FOLLOW_ITEMS(tensor->shape, tensor->n_dims);
     FOLLOW_ITEMS(tensor->parts, tensor->n_parts);
-    for (size_t i = 0; tensor->parts && i < tensor->n_parts; i++) wire_array(wire, &tensor->parts[i]);
+    for (size_t i = 0; tensor->parts && i < tensor->n_parts; i++) {
+        qd_array *part = &tensor->parts[i];
+        bool follows_view =
+            wire->out && qd_shape_elements(part->shape, part->n_dims) == qd_tensor_elements(tensor);
+        wire_array(wire, part, follows_view ? wanted : (element_range){0, UINT64_MAX});
+    }
     return tensor;
 }
 
+static element_range elements_of(const qd_span *span) {
+    const qd_tensor *grid = qd_task_grid(&span->task);
+    qd_region first = qd_grid_at(qd_whole(grid->view), grid->slice, span->first_slice);
+    qd_region last = qd_grid_at(qd_whole(grid->view), grid->slice, span->first_slice + span->n_slices - 1);
+    return (element_range){first.row * grid->view.n_cols, (last.row + last.n_rows) * grid->view.n_cols};
+}
+
 const qd_span *qd_wire_span(qd_wire *wire, const qd_span *original) {
+    element_range wanted = wire->out ? elements_of(original) : (element_range){0};
     qd_span *span = qd_wire_bytes(wire, original, sizeof *span);
-    FOLLOW(span->task.source, wire_tensor(wire, span->task.source));
-    FOLLOW(span->task.target, wire_tensor(wire, span->task.target));
+    FOLLOW(span->task.source, wire_tensor(wire, span->task.source, wanted));
+    FOLLOW(span->task.target, wire_tensor(wire, span->task.target, wanted));
     FOLLOW_ITEMS(span->expected, span->n_slices);
     return span;
 }

@@ -12,6 +12,8 @@
 typedef struct {
     qd_text *out;
     char *in;
+    bool carries_points;     /* of a gzip file, which are sent once; a job reads at most one */
+    const qd_store *indexed; /* the unpacked store that has them */
 } qd_wire;
 
 /* Consecutive slices of one task. */

@@ -109,7 +109,11 @@ static qd_status attach_checksums(qd_model *model, const qd_members *members, ui
 
 static qd_status read_index(qd_model *model, int fd, archive_state *state, qd_members *members) {
     const char *label = state->store->label;
-    QD_TRY_IN(check_members(members, state->store, qd_tar_list(fd, &model->arena, members)), "%s", label);
+    qd_reader reader = {0};
+    qd_status listed =
+        qd_tar_list(&reader, (qd_range){state->store, 0, state->store->size_bytes}, &model->arena, members);
+    qd_reader_close(&reader);
+    QD_TRY_IN(check_members(members, state->store, listed), "%s", label);
     QD_TRY(check_version(fd, state->store, members->items[MANIFEST]));
     state->checksums = members->items[CHECKSUMS];
     uint64_t *words;

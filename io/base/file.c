@@ -2,6 +2,7 @@
 
 #include "arithmetic.h"
 #include "checksum.h"
+#include "reader.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -102,13 +103,14 @@ qd_status qd_add_side_text(qd_model *model, const char *name, const qd_text *con
     return qd_model_add_file(model, (qd_side_file){name, content->length, .bytes = bytes});
 }
 
-static qd_status stream_range(const qd_side_file *file, int fd, void *buffer, qd_bytes_consumer consume,
-                              void *context) {
+static qd_status stream_range(const qd_side_file *file, qd_reader *reader, void *buffer,
+                              qd_bytes_consumer consume, void *context) {
     qd_checksum checksum;
     qd_checksum_start(&checksum);
     for (uint64_t done = 0, n; done < file->size_bytes; done += n) {
         n = qd_min(QD_MIB, file->size_bytes - done);
-        QD_TRY(qd_read_at(fd, buffer, n, file->offset_bytes + done, file->store->label));
+        QD_TRY(qd_range_read(reader, (qd_range){file->store, file->offset_bytes, file->size_bytes}, done, n,
+                             buffer));
         qd_checksum_add(&checksum, buffer, n);
         if (consume) QD_TRY(consume(context, buffer, n));
     }
@@ -119,13 +121,11 @@ static qd_status stream_range(const qd_side_file *file, int fd, void *buffer, qd
 
 qd_status qd_side_file_stream(const qd_side_file *file, qd_bytes_consumer consume, void *context) {
     if (file->bytes) return consume ? consume(context, file->bytes, file->size_bytes) : QD_OK;
-    int fd;
-    uint64_t size_bytes;
-    QD_TRY(qd_open_input(file->store->path, &fd, &size_bytes));
+    qd_reader reader = {0};
     void *buffer = malloc(QD_MIB);
-    qd_status status = buffer ? stream_range(file, fd, buffer, consume, context) : qd_fail_memory();
+    qd_status status = buffer ? stream_range(file, &reader, buffer, consume, context) : qd_fail_memory();
     free(buffer);
-    close(fd);
+    qd_reader_close(&reader);
     return status;
 }
 

@@ -2,8 +2,7 @@
 #ifndef QD_TAR_H
 #define QD_TAR_H
 
-#include "arena.h"
-#include "text.h"
+#include "reader.h"
 
 enum { QD_TAR_BLOCK_BYTES = 512, QD_TAR_END_BYTES = 2 * QD_TAR_BLOCK_BYTES };
 
@@ -14,8 +13,9 @@ typedef struct {
 
 typedef QD_LIST(qd_member) qd_members;
 
-/* Appends the regular files, with their names in `arena`. After a failure, those before it are listed. */
-qd_status qd_tar_list(int fd, qd_arena *arena, qd_members *members);
+/* Appends the regular files, with their names in `arena` and offsets from the range's start. A hard link is
+ * listed with its target's data. After a failure, those before it are listed. */
+qd_status qd_tar_list(qd_reader *reader, qd_range range, qd_arena *arena, qd_members *members);
 
 /* Appends a file's header, with a pax header before it if the name or size needs one. If `padded_bytes` is
  * not 0, a pax comment brings the two to exactly that size. No time or owner is recorded. */

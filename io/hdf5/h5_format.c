@@ -36,7 +36,7 @@ const qd_format qd_format_h5 = {
     .bid = bid,
     .open = qd_h5_source_open,
     .lay_out = lay_out,
-    .form_file = QD_H5_SKELETON_FILE,
+    .form_files = QD_H5_SKELETON_FILE,
     .form_summary = "the HDF5 attributes, links and other datasets",
     .holds_tied_names = true,
 };

@@ -3,7 +3,7 @@
 #ifndef QD_H5_SHARED_H
 #define QD_H5_SHARED_H
 
-#include "status.h"
+#include "model.h"
 
 #include <mpi.h>
 #include <stdbool.h>
@@ -19,9 +19,9 @@ qd_status qd_h5_shared_open(qd_h5_shared *file, int fd, bool is_output, MPI_Comm
 qd_status qd_h5_shared_close(qd_h5_shared *file);
 
 /* Local. The range is of the dataset's elements in C order. */
-qd_status qd_h5_shared_read(qd_h5_shared *file, const char *dataset, uint64_t offset_bytes, uint64_t n_bytes,
-                            void *bytes);
-qd_status qd_h5_shared_write(qd_h5_shared *file, const char *dataset, uint64_t offset_bytes, uint64_t n_bytes,
-                             const void *bytes);
+qd_status qd_h5_shared_read(qd_h5_shared *file, const qd_array *array, uint64_t offset_bytes,
+                            uint64_t n_bytes, void *bytes);
+qd_status qd_h5_shared_write(qd_h5_shared *file, const qd_array *array, uint64_t offset_bytes,
+                             uint64_t n_bytes, const void *bytes);
 
 #endif

@@ -55,14 +55,17 @@ static qd_status check_storage(hid_t creation) {
     return QD_OK;
 }
 
-static uint64_t compressed_chunk_bytes(hid_t dataset, qd_dtype dtype) {
+static qd_chunking chunking_of(hid_t dataset, const hsize_t *extents, qd_dtype dtype) {
     hid_t creation = H5Dget_create_plist(dataset);
     hsize_t chunk[H5S_MAX_RANK];
-    int n_dims = H5Pget_nfilters(creation) > 0 ? H5Pget_chunk(creation, H5S_MAX_RANK, chunk) : 0;
-    H5Pclose(creation);
+    int n_dims = H5Pget_layout(creation) == H5D_CHUNKED ? H5Pget_chunk(creation, H5S_MAX_RANK, chunk) : 0;
     uint64_t n_bytes = n_dims > 0 ? qd_dtype_bytes(dtype, 1) : 0;
     for (int i = 0; i < n_dims; i++) n_bytes *= chunk[i];
-    return n_bytes;
+    bool cuts_rows = n_dims > 1 && chunk[n_dims - 1] < extents[n_dims - 1];
+    qd_chunking chunking = {(uint32_t)qd_min(n_bytes, UINT32_MAX),
+                            cuts_rows ? (uint32_t)chunk[n_dims - 1] : 0, H5Pget_nfilters(creation) > 0};
+    H5Pclose(creation);
+    return chunking;
 }
 
 static uint64_t other_dataset_bytes(hid_t dataset, hid_t space) {
@@ -90,7 +93,7 @@ static qd_status add_tensor(h5_walk *walk, known_object *object, hid_t dataset, 
         return qd_fail("tensor '%s': its shape attribute contradicts its size; " QD_DAMAGED, tensor->name);
     tensor->parts[0].store = walk->store;
     tensor->parts[0].dataset = object->path;
-    tensor->parts[0].chunk_bytes = compressed_chunk_bytes(dataset, dtype);
+    tensor->parts[0].chunk = chunking_of(dataset, extents, dtype);
     object->tensor = walk->model->tensors.count - 1;
     return qd_h5_add_placeholder(&walk->copier, object->path, dataset);
 }

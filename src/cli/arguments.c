@@ -57,6 +57,10 @@ static qd_status add_exclude(qd_arguments *a, const char *value) {
     return QD_OK;
 }
 
+static qd_status add_rename(qd_arguments *a, const char *value) {
+    return qd_recipe_add_rename(&a->recipe, value);
+}
+
 static qd_status set_dtype(qd_arguments *a, const char *value) {
     static const char *const spellings[][3] = {
         {"f32", "fp32", "float32"}, {"f16", "fp16", "float16"}, {"bf16", "bf16", "bfloat16"}};
@@ -131,6 +135,10 @@ static const option options[] = {
      .set = set_dtype},
     {QD_FILTER_OPTIONS, "--include", NULL, "GLOB", "keep only the tensors that match", .set = add_include},
     {QD_FILTER_OPTIONS, "--exclude", NULL, "GLOB", "drop the tensors that match", .set = add_exclude},
+    {QD_FILTER_OPTIONS, "--rename", NULL, "REGEX=TEXT", "replace each match in the output's names",
+     .set = add_rename},
+    {QD_SOURCE_OPTIONS, "--merge-ranks", NULL, NULL, "join a source's tensor- and pipeline-parallel parts",
+     FLAG(merges_ranks)},
     {QD_SYNTH_OPTIONS, "--params", NULL, "COUNT", "how many parameters, such as 20M or 1.1B",
      .set = set_parameters},
     {QD_SYNTH_OPTIONS, "--seed", NULL, "N", "which weights; 0 by default", .set = set_seed},
@@ -159,7 +167,7 @@ void qd_describe_options(qd_text *out, unsigned groups) {
         size_t start = out->length;
         qd_text_format(out, "  %s%s%s %s", o->short_name ? o->short_name : "", o->short_name ? ", " : "",
                        o->name, o->value_name ? o->value_name : "");
-        qd_text_format(out, "%*s%s\n", 22 - (int)qd_min(21, out->length - start), "", o->help);
+        qd_text_format(out, "%*s%s\n", 23 - (int)qd_min(22, out->length - start), "", o->help);
     }
 }
 

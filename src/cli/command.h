@@ -14,6 +14,7 @@ enum {
     QD_OUTPUT_OPTIONS = 1 << 5,
     QD_JOB_OPTIONS = 1 << 6,
     QD_COMMON_OPTIONS = 1 << 7,
+    QD_SOURCE_OPTIONS = 1 << 8,
 };
 
 typedef enum { QD_PROGRESS_AUTO, QD_PROGRESS_BAR, QD_PROGRESS_LINES, QD_PROGRESS_NONE } qd_progress_mode;
@@ -27,7 +28,7 @@ typedef struct {
     const char *against;
     uint64_t shard_bytes, memory_bytes, n_parameters, seed;
     qd_progress_mode progress;
-    bool force, is_dry_run, is_quiet, is_verbose, wants_json, wants_help;
+    bool merges_ranks, force, is_dry_run, is_quiet, is_verbose, wants_json, wants_help;
     double start_seconds;
 } qd_arguments;
 
@@ -54,6 +55,9 @@ void qd_describe_command(qd_text *out, const qd_command *command);
 
 /* Runs a conversion whose source and output are set, with the rest from the arguments, and reports on it. */
 qd_status qd_run_conversion(const qd_arguments *arguments, const qd_world *world, qd_conversion conversion);
+
+/* Opens a checkpoint as the source options say. */
+qd_status qd_open_source(const qd_arguments *arguments, const char *path, qd_model *model);
 
 /* --to, or else the output's suffix, or else NULL. */
 const qd_format *qd_requested_format(const qd_arguments *arguments, const char *output);

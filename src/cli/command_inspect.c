@@ -19,7 +19,7 @@ static void add_text(qd_text *out, const qd_model *model) {
 static qd_status run(qd_arguments *arguments, const qd_world *world) {
     qd_model model = {0};
     qd_access_start_libraries();
-    qd_status status = qd_source_open(arguments->operands[0], &model);
+    qd_status status = qd_open_source(arguments, arguments->operands[0], &model);
     if (status == QD_OK && world->rank == 0) {
         qd_text out = {0};
         qd_print_notes(&model);
@@ -40,5 +40,6 @@ const qd_command qd_command_inspect = {
     .operands = {"PATH"},
     .summary = "list a checkpoint's tensors; reads metadata only",
     .example = "qdist inspect model.qd --json",
+    .option_groups = QD_SOURCE_OPTIONS,
     .run = run,
 };

@@ -35,7 +35,8 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
     qd_job job = {.world = world,
                   .memory_bytes = arguments->memory_bytes,
                   .progress = qd_meter_start(&meter, arguments)};
-    qd_status status = qd_job_verify(&job, arguments->operands[0], arguments->against);
+    qd_status status =
+        qd_job_verify(&job, arguments->operands[0], arguments->against, arguments->merges_ranks);
     qd_meter_stop(&meter);
     double seconds = qd_now_seconds() - arguments->start_seconds;
     qd_text out = {0};
@@ -53,7 +54,7 @@ const qd_command qd_command_verify = {
     .operands = {"ARCHIVE"},
     .summary = "check an archive's checksums, and its errors",
     .example = "mpirun -n 64 qdist verify model.qd --against model/",
-    .option_groups = QD_VERIFY_OPTIONS | QD_JOB_OPTIONS,
+    .option_groups = QD_SOURCE_OPTIONS | QD_VERIFY_OPTIONS | QD_JOB_OPTIONS,
     .uses_mpi = true,
     .run = run,
 };

@@ -15,6 +15,11 @@ const qd_format *qd_requested_format(const qd_arguments *arguments, const char *
     return arguments->format ? arguments->format : qd_format_for_suffix(output);
 }
 
+qd_status qd_open_source(const qd_arguments *arguments, const char *path, qd_model *model) {
+    QD_TRY(qd_source_open(path, model));
+    return arguments->merges_ranks ? qd_source_merge_ranks(model) : QD_OK;
+}
+
 static void add_globs(qd_text *out, const char *key, const qd_globs *globs) {
     qd_text_format(out, ",\"%s\":[", key);
     for (size_t i = 0; i < globs->count; i++) {
@@ -38,6 +43,7 @@ static void add_recipe(qd_text *out, const qd_recipe *recipe) {
     qd_text_add(out, "]");
     add_globs(out, "include", &recipe->includes);
     add_globs(out, "exclude", &recipe->excludes);
+    if (recipe->renames.count) add_globs(out, "rename", &recipe->renames);
     qd_text_add(out, "}");
 }
 

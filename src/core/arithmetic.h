@@ -28,6 +28,13 @@ static inline uint64_t qd_round_up(uint64_t a, uint64_t multiple) {
     return qd_ceil_div(a, multiple) * multiple;
 }
 
+/* SplitMix64's finalizer: a random-looking value for each number. */
+static inline uint64_t qd_scramble(uint64_t x) {
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9u;
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EBu;
+    return x ^ (x >> 31);
+}
+
 /* These two return false on overflow. */
 static inline bool qd_add(uint64_t a, uint64_t b, uint64_t *sum) {
     return !__builtin_add_overflow(a, b, sum);

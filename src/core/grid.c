@@ -28,3 +28,17 @@ bool qd_falls_on_cells(qd_extent step, qd_extent cell, qd_extent whole) {
     return (step.n_rows >= whole.n_rows || step.n_rows % cell.n_rows == 0) &&
            (step.n_cols >= whole.n_cols || step.n_cols % cell.n_cols == 0);
 }
+
+uint64_t qd_leading_block(const uint64_t *shape, size_t n_dims, uint64_t first, uint64_t n_wanted,
+                          uint64_t *start, uint64_t *count) {
+    uint64_t n_held = 1;
+    bool is_whole_so_far = true;
+    for (size_t axis = n_dims; axis-- > 0;) {
+        start[axis] = first % qd_max(shape[axis], 1);
+        first /= qd_max(shape[axis], 1);
+        count[axis] = is_whole_so_far ? qd_max(1, qd_min(shape[axis] - start[axis], n_wanted / n_held)) : 1;
+        is_whole_so_far &= count[axis] == shape[axis];
+        n_held *= count[axis];
+    }
+    return n_held;
+}

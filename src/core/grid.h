@@ -3,6 +3,7 @@
 #define QD_GRID_H
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 typedef struct {
@@ -30,6 +31,11 @@ qd_region qd_grid_at(qd_region region, qd_extent step, uint64_t index);
 /* The largest step of whole cells within `max_elements`, or else one cell: a run of rows where a row of
  * cells fits, otherwise a part of one row of cells. */
 qd_extent qd_grid_step(qd_extent whole, qd_extent cell, uint64_t max_elements);
+
+/* The longest block of an array that starts at element `first`, in C order, and holds at most `n_wanted`
+ * consecutive elements. Returns how many it holds. */
+uint64_t qd_leading_block(const uint64_t *shape, size_t n_dims, uint64_t first, uint64_t n_wanted,
+                          uint64_t *start, uint64_t *count);
 
 /* Whether every multiple of `step` inside `whole` is a boundary between cells. */
 bool qd_falls_on_cells(qd_extent step, qd_extent cell, qd_extent whole);

@@ -3,6 +3,7 @@
 #include "arithmetic.h"
 #include "text.h"
 
+#include <ctype.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -33,22 +34,32 @@ uint64_t qd_shape_elements(const uint64_t *shape, size_t n_dims) {
     return n_elements;
 }
 
+bool qd_is_stacked(const char *name, size_t n_dims) {
+    const char *layers = strstr(name, "coder.layers.");
+    return n_dims > 1 && layers && isalpha((unsigned char)layers[strlen("coder.layers.")]);
+}
+
 /* Kernel axes fold into the columns with the input channels; any other leading axes fold into the rows. */
-static qd_extent default_view(qd_dtype dtype, const uint64_t *shape, size_t n_dims) {
+static qd_extent default_view(const char *name, qd_dtype dtype, const uint64_t *shape, size_t n_dims) {
     if (n_dims < 2 || qd_dtype_bits(dtype) < 8) return (qd_extent){1, qd_shape_elements(shape, n_dims)};
-    size_t first = n_dims - 1;
-    while (first > 1 && n_dims - first <= MAX_KERNEL_AXES && shape[first] <= MAX_KERNEL_EXTENT) first--;
+    size_t first = n_dims - 1, n_row_axes = qd_is_stacked(name, n_dims) ? 2 : 1;
+    while (first > n_row_axes && n_dims - first <= MAX_KERNEL_AXES && shape[first] <= MAX_KERNEL_EXTENT)
+        first--;
     return (qd_extent){qd_shape_elements(shape, first), qd_shape_elements(shape + first, n_dims - first)};
 }
 
-static qd_status check_new_name(const qd_model *model, const char *name) {
-    if (model->tensors.count >= QD_MAX_TENSORS)
-        return qd_fail("it has more than %d tensors, the limit; convert it in parts", QD_MAX_TENSORS);
+qd_status qd_check_name(const char *name) {
     if (strlen(name) > QD_MAX_NAME_BYTES)
         return qd_fail("tensor '%.80s...': its name passes the limit of %d bytes; rename it", name,
                        QD_MAX_NAME_BYTES);
     if (!qd_is_utf8(name)) return qd_fail("tensor '%s': its name is not UTF-8; rename it", name);
     return QD_OK;
+}
+
+static qd_status check_new_name(const qd_model *model, const char *name) {
+    if (model->tensors.count >= QD_MAX_TENSORS)
+        return qd_fail("it has more than %d tensors, the limit; convert it in parts", QD_MAX_TENSORS);
+    return qd_check_name(name);
 }
 
 static qd_status check_shape(const qd_model *model, qd_dtype dtype, const uint64_t *shape, size_t n_dims) {
@@ -73,7 +84,7 @@ qd_status qd_model_add_tensor(qd_model *model, const char *name, qd_dtype dtype,
     QD_TRY_IN(check_shape(model, dtype, shape, n_dims), "tensor '%s'", name);
     qd_tensor tensor = {.dtype = dtype,
                         .n_dims = (uint32_t)n_dims,
-                        .view = default_view(dtype, shape, n_dims),
+                        .view = default_view(name, dtype, shape, n_dims),
                         .scheme = "none",
                         .n_parts = 1,
                         .tied_to = QD_UNTIED};

@@ -17,28 +17,79 @@ enum {
 
 typedef enum {
     QD_STORE_FILE,     /* bytes of a file */
+    QD_STORE_DEFLATE,  /* what a compressed range of another store holds */
+    QD_STORE_MEMORY,   /* on rank 0 alone */
     QD_STORE_HDF5,     /* datasets of an HDF5 file, reached by hyperslab */
     QD_STORE_GAUSSIAN, /* an endless seeded stream of BF16 weights */
     QD_STORE_CONSTANT, /* the eight bytes of its seed, over and over */
 } qd_store_kind;
 
+typedef struct qd_store qd_store;
+
 typedef struct {
+    const qd_store *store;
+    uint64_t offset_bytes, size_bytes;
+} qd_range;
+
+enum { QD_WINDOW_BYTES = 32768 };
+
+/* A place from which a deflate stream can be inflated. */
+typedef struct {
+    uint64_t compressed_bytes, offset_bytes; /* that come before it */
+    uint64_t n_bits; /* of the last compressed byte before it that are still to be used */
+    unsigned char window[QD_WINDOW_BYTES];
+} qd_access_point;
+
+struct qd_store {
     qd_store_kind kind;
-    const char *path;
+    const char *path;  /* of the file that it is, or lies in */
     const char *label; /* the path by which the user knows it */
     uint64_t size_bytes;
     uint64_t seed;
-} qd_store;
+    const void *bytes;   /* in memory */
+    qd_range compressed; /* raw deflate data; or, if there are points, a gzip file */
+    const qd_access_point *points;
+    uint64_t n_points;
+};
 
-/* Elements in C order, little-endian. */
+/* A CRC-32 that the source recorded for some of its bytes. */
+typedef struct {
+    qd_range bytes;
+    uint32_t value;
+    bool is_planned; /* some task checks it */
+} qd_crc;
+
+enum { QD_BOX_BIG_ENDIAN = 1, QD_BOX_NEGATED = 2, QD_BOX_CONJUGATED = 4 };
+
+/* A block of an array's elements. The one at origin + i lies sum(i * strides) elements into `bytes`. */
+typedef struct {
+    qd_range bytes;
+    const uint64_t *origin, *extent, *strides;
+    unsigned flags;
+    qd_crc *crc; /* of the storage that it lies in, which boxes may share; or NULL */
+} qd_box;
+
+/* Of a chunked HDF5 dataset. */
+typedef struct {
+    uint32_t n_bytes;
+    uint32_t n_cols; /* 0 unless the last axis is cut */
+    bool is_compressed;
+} qd_chunking;
+
+/* Its elements are in `boxes`, if it has any (see boxes.h), and otherwise in C order and little-endian in
+ * `store`. */
 typedef struct {
     qd_dtype dtype;
     uint32_t n_dims;
     const uint64_t *shape;
     const qd_store *store;
-    const char *dataset;  /* in an HDF5 store */
-    uint64_t chunk_bytes; /* of a compressed dataset, which is inflated a whole chunk at a time */
+    const char *dataset; /* in an HDF5 store */
+    qd_chunking chunk;
     uint64_t offset_bytes;
+    const qd_box *boxes;
+    uint32_t n_boxes;
+    bool repeats; /* its one element stands for any number */
+    uint32_t crc; /* of a part that has been written, if its sink asked for one */
 } qd_array;
 
 typedef struct {
@@ -90,6 +141,7 @@ typedef struct {
     QD_LIST(qd_store *) stores;
     QD_LIST(const char *) notes; /* what the user should know */
     uint64_t n_elements;
+    qd_extent scale_block; /* of FP8 weights with scale tensors, if a config gives it */
     qd_arena arena;
 } qd_model;
 
@@ -111,10 +163,16 @@ const qd_side_file *qd_model_find_file(const qd_model *model, const char *name);
 
 QD_PRINTF(2) qd_status qd_model_note(qd_model *model, const char *format, ...);
 
+/* Against the limits. */
+qd_status qd_check_name(const char *name);
+
 /* Not empty, not absolute, and without empty, "." or ".." components. */
 bool qd_is_inner_path(const char *path);
 
 bool qd_is_form_file(const qd_side_file *file);
+
+/* Megatron stacks the layers of a tensor, and then leaves the layer's number out of its name. */
+bool qd_is_stacked(const char *name, size_t n_dims);
 
 uint64_t qd_shape_elements(const uint64_t *shape, size_t n_dims);
 uint64_t qd_array_bytes(const qd_array *array);

@@ -25,7 +25,7 @@ static qd_status add_tasks(qd_plan *plan, const qd_model *archive, qd_model *ori
                            uint64_t memory_bytes) {
     for (size_t i = 0; i < archive->tensors.count; i++) {
         const qd_tensor *stored = &archive->tensors.items[i];
-        qd_task task = {QD_CHECK, stored, NULL};
+        qd_task task = {QD_CHECK, stored};
         if (original) {
             const qd_tensor *found = qd_names_find(names, stored->name);
             if (check_comparable(stored, found) != QD_OK)

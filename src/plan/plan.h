@@ -8,13 +8,14 @@
 /* What the output's format can hold. */
 typedef struct {
     const char *format;
-    bool any_scheme, tied_names, checksums;
+    bool any_scheme, tied_names, checksums, crcs;
 } qd_holds;
 
 /* Starts as zeros. It points into the models that it was made from. */
 typedef struct {
     qd_model target; /* its parts have no place until a sink lays them out */
     QD_LIST(qd_task) tasks;
+    size_t n_scales_applied, n_scales_kept; /* of FP8 weights with scale tensors */
     uint64_t input_bytes;
     uint64_t buffer_bytes;       /* the most that a rank uses */
     uint64_t least_memory_bytes; /* for --memory */

@@ -26,6 +26,7 @@ void qd_recipe_free(qd_recipe *recipe) {
     free(recipe->rules.items);
     free(recipe->includes.items);
     free(recipe->excludes.items);
+    free(recipe->renames.items);
     qd_arena_free(&recipe->arena);
 }
 
@@ -63,16 +64,24 @@ static size_t first_rule(const qd_recipe *recipe, const char *name) {
     return rule;
 }
 
-static void choose_scheme(const qd_recipe *recipe, const qd_tensor *tensor, size_t rule, qd_choice *choice) {
+static bool is_none(const char *scheme) {
+    return !scheme || strcmp(scheme, qd_scheme_none.name) == 0;
+}
+
+static void choose_scheme(const qd_recipe *recipe, qd_tensor tensor, size_t rule, qd_choice *choice) {
+    bool has_rule = rule < recipe->rules.count;
+    const char *scheme = has_rule               ? recipe->rules.items[rule].scheme
+                         : recipe->float_scheme ? recipe->float_scheme
+                                                : recipe->scheme;
     choice->scheme = qd_scheme_none.name;
-    if (rule < recipe->rules.count) {
-        choice->scheme = recipe->rules.items[rule].scheme;
-    } else if (recipe->float_scheme) {
-        if (qd_dtype_is_wide_float(tensor->dtype)) choice->scheme = recipe->float_scheme;
-    } else if (recipe->scheme && strcmp(recipe->scheme, qd_scheme_none.name) != 0) {
-        choice->reason = qd_reason_to_spare(tensor);
-        if (!choice->reason) choice->scheme = recipe->scheme;
-    }
+    if (is_none(scheme)) return;
+    choice->applies_scales = choice->scales != NULL;
+    if (choice->applies_scales) tensor.dtype = QD_BF16;
+    if (choice->is_scales)
+        choice->reason = "scale";
+    else if (!has_rule && !recipe->float_scheme)
+        choice->reason = qd_reason_to_spare(&tensor);
+    if (!choice->reason && (has_rule || qd_dtype_is_wide_float(tensor.dtype))) choice->scheme = scheme;
 }
 
 qd_status qd_recipe_choose(const qd_recipe *recipe, const qd_model *model, qd_choice *choices) {
@@ -83,7 +92,7 @@ qd_status qd_recipe_choose(const qd_recipe *recipe, const qd_model *model, qd_ch
     for (size_t i = 0; i < model->tensors.count; i++) {
         const char *name = tensors[i].name;
         bool is_included = recipe->includes.count == 0 || matches_one_of(&recipe->includes, name);
-        choices[i] = (qd_choice){.is_kept = is_included && !matches_one_of(&recipe->excludes, name)};
+        choices[i].is_kept = is_included && !matches_one_of(&recipe->excludes, name);
         n_kept += choices[i].is_kept;
         rules[i] = choices[i].is_kept ? first_rule(recipe, name) : recipe->rules.count;
         size_t owner = tensors[i].tied_to;
@@ -91,7 +100,14 @@ qd_status qd_recipe_choose(const qd_recipe *recipe, const qd_model *model, qd_ch
     }
     for (size_t i = 0; i < model->tensors.count; i++) {
         size_t owner = tensors[i].tied_to == QD_UNTIED ? i : tensors[i].tied_to;
-        choose_scheme(recipe, &tensors[owner], rules[owner], &choices[i]);
+        choose_scheme(recipe, tensors[owner], rules[owner], &choices[i]);
+    }
+    /* Scales go wherever their weights go: into them, out with them, or away. */
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        bool is_filtered = recipe->includes.count > 0 || !choices[i].is_kept;
+        qd_choice *scales = choices[i].scales ? &choices[choices[i].scales - tensors] : NULL;
+        if (scales && (is_filtered || choices[i].applies_scales))
+            scales->is_kept = choices[i].is_kept && !choices[i].applies_scales;
     }
     free(rules);
     if (n_kept == 0 && model->tensors.count > 0)

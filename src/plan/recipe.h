@@ -15,6 +15,7 @@ typedef struct {
     const char *scheme; /* for weight matrices; NULL means `none` */
     QD_LIST(qd_rule) rules;
     qd_globs includes, excludes;
+    qd_globs renames;         /* REGEX=TEXT, for the output; the globs match the source's names */
     bool decodes;             /* undo the source's schemes, even if the output could hold them */
     const char *float_scheme; /* for every wide float, weight matrix or not; or NULL */
     qd_arena arena;
@@ -22,16 +23,20 @@ typedef struct {
 
 /* `text` is GLOB=SCHEME. */
 qd_status qd_recipe_add_rule(qd_recipe *recipe, const char *text);
+qd_status qd_recipe_add_rename(qd_recipe *recipe, const char *text);
 void qd_recipe_free(qd_recipe *recipe);
 
 /* What the recipe says about one tensor. */
 typedef struct {
     bool is_kept;
     const char *scheme;
-    const char *reason; /* why `--scheme` does not apply, or NULL */
+    const char *reason;      /* why `--scheme` does not apply, or NULL */
+    const qd_tensor *scales; /* of an FP8 weight, or NULL */
+    bool is_scales, applies_scales;
 } qd_choice;
 
-/* Fills in one choice for each tensor. Tied names get the same scheme. Fails if a glob matches nothing. */
+/* Completes one choice for each tensor, after qd_pair_scale_tensors. Tied names get the same scheme. Fails if
+ * a glob matches nothing. */
 qd_status qd_recipe_choose(const qd_recipe *recipe, const qd_model *model, qd_choice *choices);
 
 /* Appends to the message the option that would leave the tensor as it is. */

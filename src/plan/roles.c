@@ -49,8 +49,9 @@ const char *qd_reason_to_spare(const qd_tensor *tensor) {
     if (!qd_dtype_is_wide_float(tensor->dtype)) return "narrow or complex type";
     for (size_t i = 0; i < QD_COUNT(roles); i++)
         if (has_word(tensor->name, roles[i].place, roles[i].globs)) return roles[i].reason;
-    if (tensor->n_dims < 2) return "not a matrix";
-    return qd_tensor_elements(tensor) < MIN_MATRIX_ELEMENTS ? "small" : NULL;
+    size_t n_stack_axes = qd_is_stacked(tensor->name, tensor->n_dims), n_dims = tensor->n_dims - n_stack_axes;
+    if (n_dims < 2) return "not a matrix";
+    return qd_shape_elements(tensor->shape + n_stack_axes, n_dims) < MIN_MATRIX_ELEMENTS ? "small" : NULL;
 }
 
 /* GPTBigCode and nanoGPT use the same names for ordinary linear layers, so the shape decides. */

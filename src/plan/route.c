@@ -54,7 +54,9 @@ static void size_values(qd_route *route, qd_action action) {
     uint64_t n_bytes =
         qd_round_up(route->tile.n_rows * route->tile.n_cols * sizeof(float), QD_BUFFER_ALIGNMENT);
     bool from_is_raw = route->from.scheme == &qd_scheme_none, to_is_raw = route->to.scheme == &qd_scheme_none;
-    bool decodes_source = !from_is_raw && (action == QD_COMPARE || (action == QD_RECODE && !to_is_raw));
+    route->decodes_to_target = to_is_raw && route->from.matrix.dtype == route->to.matrix.dtype;
+    bool decodes_source =
+        !from_is_raw && (action == QD_COMPARE || (action == QD_RECODE && !route->decodes_to_target));
     route->from_values_bytes = decodes_source ? n_bytes : 0;
     route->to_values_bytes = action == QD_COMPARE ? 2 * n_bytes : 0; /* it may be F64 */
 }

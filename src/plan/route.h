@@ -19,12 +19,16 @@ typedef struct {
     qd_action action;
     const qd_tensor *source;
     qd_tensor *target;
+    bool checks_crcs;            /* of the boxes of the source's first part */
+    bool makes_crc;              /* of the target's one part */
+    uint64_t least_run_elements; /* that are worth dealing to one rank */
 } qd_task;
 
 typedef struct {
     qd_codec from, to;
     qd_extent view, slice, tile, batch;
-    bool checks_source; /* the slices are the source's own, so its checksums apply on the way */
+    bool checks_source;     /* the slices are the source's own, so its checksums apply on the way */
+    bool decodes_to_target; /* decoding the source gives the target's bytes */
     uint64_t from_values_bytes, to_values_bytes; /* for a tile decoded to F32, where one is needed */
     uint64_t buffer_bytes;                       /* for those and a batch */
 } qd_route;

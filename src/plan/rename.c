@@ -1,0 +1,117 @@
+#include "rename.h"
+
+#include "names.h"
+
+#include <ctype.h>
+#include <regex.h>
+#include <string.h>
+
+enum { MAX_GROUPS = 10 };
+
+typedef struct {
+    regex_t regex;
+    const char *replacement;
+} renamer;
+
+/* POSIX's extended syntax, and the \d that everyone types. */
+static qd_status translate(const char *text, qd_text *pattern, const char **replacement) {
+    qd_text_add(pattern, "");
+    for (; *text && *text != '='; text++) {
+        bool is_escape = text[0] == '\\' && text[1];
+        text += is_escape;
+        if (is_escape && *text == 'd')
+            qd_text_add(pattern, "[0-9]");
+        else
+            qd_text_format(pattern, "%s%c", is_escape && *text != '=' ? "\\" : "", *text);
+    }
+    *replacement = text + 1;
+    if (!*text || pattern->length == 0)
+        return qd_fail_usage("a rename has the form REGEX=TEXT, such as '^module\\.='");
+    return qd_text_status(pattern);
+}
+
+static qd_status compile(const char *text, renamer *r) {
+    qd_text pattern = {0};
+    qd_status status = translate(text, &pattern, &r->replacement);
+    int error = status == QD_OK ? regcomp(&r->regex, pattern.data, REG_EXTENDED) : 0;
+    qd_text_free(&pattern);
+    QD_TRY(status);
+    if (error) {
+        char cause[128];
+        regerror(error, &r->regex, cause, sizeof cause);
+        return qd_fail_usage("not a POSIX extended regular expression (%s)", cause);
+    }
+    for (const char *c = r->replacement; (c = strchr(c, '\\')) && c[1]; c += 2) {
+        if (!isdigit((unsigned char)c[1]) || (size_t)(c[1] - '0') <= r->regex.re_nsub) continue;
+        regfree(&r->regex);
+        return qd_fail_usage("the expression has no group \\%c; put one in parentheses", c[1]);
+    }
+    return QD_OK;
+}
+
+qd_status qd_recipe_add_rename(qd_recipe *recipe, const char *text) {
+    renamer r;
+    QD_TRY(compile(text, &r));
+    regfree(&r.regex);
+    QD_APPEND(recipe->renames, text);
+    return QD_OK;
+}
+
+static void add_replacement(qd_text *out, const char *replacement, const char *name,
+                            const regmatch_t *groups) {
+    for (const char *c = replacement; *c; c++) {
+        bool is_escape = c[0] == '\\' && c[1];
+        c += is_escape;
+        const regmatch_t *group = is_escape && isdigit((unsigned char)*c) ? &groups[*c - '0'] : NULL;
+        if (!group) qd_text_append(out, c, 1);
+        if (group && group->rm_so >= 0)
+            qd_text_append(out, name + group->rm_so, (size_t)(group->rm_eo - group->rm_so));
+    }
+}
+
+/* Replaces every match, as sed's g flag does. Returns whether there was one. */
+static bool substitute(const renamer *r, const char *name, qd_text *out) {
+    out->length = 0;
+    regoff_t length = (regoff_t)strlen(name), n_copied = 0;
+    bool has_matched = false;
+    for (regoff_t at = 0; at <= length;) {
+        regmatch_t groups[MAX_GROUPS] = {{at, length}};
+        if (regexec(&r->regex, name, MAX_GROUPS, groups, REG_STARTEND) != 0) break;
+        bool is_empty = groups[0].rm_so == groups[0].rm_eo;
+        at = groups[0].rm_eo + is_empty;
+        if (is_empty && has_matched && groups[0].rm_so == n_copied) continue;
+        qd_text_append(out, name + n_copied, (size_t)(groups[0].rm_so - n_copied));
+        add_replacement(out, r->replacement, name, groups);
+        n_copied = groups[0].rm_eo;
+        has_matched = true;
+    }
+    qd_text_add(out, name + n_copied);
+    return has_matched;
+}
+
+static qd_status apply(const renamer *r, qd_model *model, qd_text *name) {
+    size_t n_renamed = 0;
+    for (qd_tensor *tensor = model->tensors.items; tensor < model->tensors.items + model->tensors.count;
+         tensor++) {
+        if (!substitute(r, tensor->name, name)) continue;
+        QD_TRY(qd_text_status(name));
+        QD_TRY(qd_check_name(name->data));
+        QD_NEED(tensor->name = qd_arena_string(&model->arena, name->data));
+        n_renamed++;
+    }
+    return n_renamed ? QD_OK : qd_fail_usage("it matches no tensor; `qdist inspect` lists the names");
+}
+
+qd_status qd_rename_tensors(const qd_recipe *recipe, qd_model *model) {
+    for (size_t i = 0; i < recipe->renames.count; i++) {
+        renamer r;
+        qd_text name = {0};
+        QD_TRY(compile(recipe->renames.items[i], &r));
+        qd_status status = apply(&r, model, &name);
+        regfree(&r.regex);
+        qd_text_free(&name);
+        QD_TRY_IN(status, "--rename '%s'", recipe->renames.items[i]);
+    }
+    if (recipe->renames.count > 0) QD_TRY_IN(qd_names_check_unique(model), "--rename makes names collide");
+    return QD_OK;
+}

@@ -1,0 +1,14 @@
+/* FP8 weights whose scales are tensors of their own, as in DeepSeek's and vLLM's checkpoints. */
+#ifndef QD_SCALE_TENSORS_H
+#define QD_SCALE_TENSORS_H
+
+#include "recipe.h"
+
+/* Sets `scales` in the choice of each such weight, and `is_scales` in that of its scales. */
+qd_status qd_pair_scale_tensors(const qd_model *model, qd_choice *choices);
+
+/* The two as one tensor of the scheme fp8, in the arena of `owner`. `block` is the config's, or zeros. */
+qd_status qd_join_scales(qd_model *owner, const qd_tensor *weight, const qd_tensor *scales, qd_extent block,
+                         const qd_tensor **joined);
+
+#endif

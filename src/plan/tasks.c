@@ -1,0 +1,105 @@
+/* Adding tasks to a plan, with the checks and the memory that each one needs. */
+#include "plan.h"
+
+#include "arithmetic.h"
+#include "boxes.h"
+
+#include <inttypes.h>
+
+enum { CHECK_SLICE_BYTES = 4 << 20, LONG_RUN_ELEMENTS = 1 << 24, POINTS_IN_A_RUN = 8 };
+
+static uint64_t source_bytes(const qd_tensor *source) {
+    qd_tensor untied = *source;
+    untied.tied_to = QD_UNTIED;
+    return qd_tensor_bytes(&untied);
+}
+
+/* A storage that no tensor reads whole and in order is read once more, as a tensor of bytes. */
+static qd_status add_crc_check(qd_plan *plan, const char *name, qd_crc *crc, uint64_t memory_bytes) {
+    qd_model *owner = &plan->target;
+    struct {
+        qd_tensor tensor;
+        qd_array array;
+    } * check;
+    QD_NEW(&owner->arena, check, 1);
+    uint64_t n_bytes = crc->bytes.size_bytes;
+    check->array = (qd_array){.dtype = QD_U8, .n_dims = 1, .shape = &crc->bytes.size_bytes};
+    QD_TRY(qd_array_set_boxes(owner, &check->array, &(qd_box){.bytes = crc->bytes, .crc = crc}, 1));
+    check->tensor = (qd_tensor){name,
+                                QD_U8,
+                                1,
+                                check->array.shape,
+                                {1, n_bytes},
+                                qd_scheme_none.name,
+                                .n_parts = 1,
+                                .parts = &check->array,
+                                .slice = {1, qd_min(n_bytes, CHECK_SLICE_BYTES)},
+                                .tied_to = QD_UNTIED};
+    uint64_t input_bytes = plan->input_bytes;
+    QD_TRY(qd_plan_add_task(plan, (qd_task){QD_CHECK, &check->tensor}, memory_bytes));
+    plan->input_bytes = input_bytes;
+    return QD_OK;
+}
+
+static qd_status plan_crcs(qd_plan *plan, qd_task *task, uint64_t memory_bytes) {
+    for (size_t i = 0; task->action != QD_COMPARE && i < task->source->n_parts; i++) {
+        const qd_array *part = &task->source->parts[i];
+        /* Later parts hold scales, which neighbouring slices may both read. */
+        bool is_checked_on_the_way = i == 0 && qd_array_covers_its_crcs(part);
+        for (size_t j = 0; j < part->n_boxes; j++) {
+            qd_crc *crc = part->boxes[j].crc;
+            if (!crc) continue;
+            task->checks_crcs |= is_checked_on_the_way;
+            if (!is_checked_on_the_way && !crc->is_planned)
+                QD_TRY(add_crc_check(plan, task->source->name, crc, memory_bytes));
+            crc->is_planned = true;
+        }
+    }
+    return QD_OK;
+}
+
+/* Where starting to read is dear, a rank should go on for long. */
+static uint64_t least_run_elements(const qd_array *array) {
+    uint64_t n_elements = qd_array_is_scattered(array) ? LONG_RUN_ELEMENTS : 0;
+    const qd_store *store = array->store;
+    if (store->kind != QD_STORE_DEFLATE) return n_elements;
+    uint64_t run_bytes =
+        store->n_points ? POINTS_IN_A_RUN * (store->size_bytes / store->n_points) : store->size_bytes;
+    return qd_max(n_elements, run_bytes / qd_dtype_bytes(array->dtype, 1));
+}
+
+/* Half of --memory is for reading ahead or for inflated chunks, and has to hold one chunk. */
+static void count_memory(qd_plan *plan, const qd_task *task, const qd_route *route, uint64_t memory_bytes) {
+    const qd_array *read = &(task->action == QD_COMPARE ? task->target : task->source)->parts[0];
+    uint64_t chunk_bytes = read->chunk.is_compressed ? read->chunk.n_bytes : 0;
+    uint64_t cache_bytes =
+        chunk_bytes || qd_array_is_scattered(read) ? qd_min(memory_bytes / 2, qd_array_bytes(read)) : 0;
+    plan->buffer_bytes = qd_max(plan->buffer_bytes, route->buffer_bytes + cache_bytes + chunk_bytes);
+    uint64_t least_bytes = qd_max(route->buffer_bytes, 2 * chunk_bytes);
+    if (least_bytes <= plan->least_memory_bytes) return;
+    plan->least_memory_bytes = least_bytes;
+    plan->neediest = task->source;
+}
+
+qd_status qd_plan_add_task(qd_plan *plan, qd_task task, uint64_t memory_bytes) {
+    if (qd_tensor_elements(task.source) == 0) return QD_OK;
+    qd_route route;
+    QD_TRY(qd_route_open(&route, &task, memory_bytes));
+    if (task.action != QD_CHECK && task.source->checksums && !route.checks_source) {
+        QD_TRY(qd_plan_add_task(plan, (qd_task){QD_CHECK, task.source}, memory_bytes));
+    } else {
+        plan->input_bytes += source_bytes(task.source);
+    }
+    QD_TRY(plan_crcs(plan, &task, memory_bytes));
+    count_memory(plan, &task, &route, memory_bytes);
+    task.least_run_elements =
+        least_run_elements(&(task.action == QD_COMPARE ? task.target : task.source)->parts[0]);
+    QD_APPEND(plan->tasks, task);
+    return QD_OK;
+}
+
+qd_status qd_plan_check_memory(const qd_plan *plan, uint64_t memory_bytes) {
+    if (plan->least_memory_bytes <= memory_bytes) return QD_OK;
+    return qd_fail("tensor '%s' needs more than --memory allows; use --memory %" PRIu64 "MiB or more",
+                   plan->neediest->name, qd_ceil_div(plan->least_memory_bytes, QD_MIB));
+}
