@@ -57,7 +57,7 @@ typedef struct {
 /* Ends with NULL. */
 extern const qd_format *const qd_formats[];
 
-/* NULL if there is none. */
+/* NULL if there is none. A suffix without its dot is a name too. */
 const qd_format *qd_format_named(const char *name);
 const qd_format *qd_format_for_suffix(const char *path);
 

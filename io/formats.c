@@ -5,6 +5,7 @@
 #include "names.h"
 
 #include <fnmatch.h>
+#include <stdio.h>
 #include <string.h>
 #include <strings.h>
 #include <sys/stat.h>
@@ -22,7 +23,9 @@ const qd_format *const qd_formats[] = {
 const qd_format *qd_format_named(const char *name) {
     for (const qd_format *const *format = qd_formats; *format; format++)
         if (strcmp((*format)->name, name) == 0) return *format;
-    return NULL;
+    char suffix[16];
+    snprintf(suffix, sizeof suffix, ".%s", name);
+    return strchr(name, '.') ? NULL : qd_format_for_suffix(suffix);
 }
 
 const qd_format *qd_format_for_suffix(const char *path) {

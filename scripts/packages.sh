@@ -14,6 +14,8 @@ DEPENDENCIES=(
     'build  | zlib1g-dev            | has_library zlib zlib.h'
     'build  | libarchive-dev        | has_library libarchive archive.h'
     'build  | libjson-c-dev         | has_library json-c json-c/json.h'
+    'build  | libdeflate-dev        | has_library libdeflate libdeflate.h'
+    'build  | libyaml-dev           | has_library yaml-0.1 yaml.h'
     'build  | libxxhash-dev         | has_library libxxhash xxhash.h'
     'test   | libcunit1-dev         | has_library cunit CUnit/CUnit.h'
     'test   | libsimde-dev          | has_library simde simde/simde-common.h'

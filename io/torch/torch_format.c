@@ -1,0 +1,3 @@
+#include "format.h"
+
+const qd_format qd_format_torch = {.name = "pt", .summary = "a file of torch.save"};
