@@ -22,7 +22,8 @@ typedef struct {
     qd_output *output;
     uint64_t shard_bytes; /* 0 unless the user chose */
     const char *recipe_json;
-    void *state; /* the format's own, in the model's arena */
+    void *state;        /* the format's own, in the model's arena */
+    bool restores_form; /* the user named no format, and wants the original's files back */
 } qd_sink;
 
 typedef struct {

@@ -32,7 +32,8 @@ static qd_status prepare(qd_job *job, const qd_conversion *conversion, const qd_
     QD_TRY(qd_output_open(&job->output,
                           (qd_output_request){conversion->output, format->classify_entry, conversion->force,
                                               conversion->is_dry_run, &job->source}));
-    *sink = (qd_sink){&job->plan.target, job->output, conversion->shard_bytes, conversion->recipe_json, NULL};
+    *sink = (qd_sink){&job->plan.target, job->output, conversion->shard_bytes, conversion->recipe_json,
+                      .restores_form = !conversion->format};
     QD_TRY(qd_sink_lay_out(format, sink));
     job->output_bytes = qd_output_bytes(job->output);
     return qd_output_reserve(job->output);
