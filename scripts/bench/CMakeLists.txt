@@ -1,0 +1,4 @@
+add_executable(floor floor.c)
+target_link_libraries(floor PRIVATE qd_mpi)
+
+add_executable(peak_memory peak_memory.c)

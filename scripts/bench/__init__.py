@@ -1,0 +1,1 @@
+"""qdist's benchmark. Start it with scripts/bench.sh."""

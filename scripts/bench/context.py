@@ -1,0 +1,87 @@
+"""What every group gets: the settings, the shared checkpoint and the ways to run a command."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from bench.process import Command, Run, Word, measure, remove
+from bench.report import Skipped, progress, size
+
+TARGET_PARAMS = 1_100_000_000
+
+
+@dataclass
+class Context:
+    build_dir: Path
+    work_dir: Path
+    disk_dir: Path
+    params: int
+    repeats: int
+    ranks: int
+    llama_quantize: str | None
+
+    @property
+    def qdist_program(self) -> Path:
+        return self.build_dir / "qdist"
+
+    def helper_program(self, name: str) -> Path:
+        return self.build_dir / "scripts" / "bench" / name
+
+    def scaled(self, quantity: int) -> int:
+        """Shrinks or grows a case's size along with --params."""
+        return quantity * self.params // TARGET_PARAMS
+
+    @cached_property
+    def checkpoint(self) -> Path:
+        """One safetensors file of synthetic weights, with its config.json beside it."""
+        require_space(self.work_dir, 2 * self.params)
+        progress("making the checkpoint")
+        folder = self.work_dir / "checkpoint"
+        options: list[Word] = ["--params", self.params, "--shard-size", "100TB"]
+        self.run(Command([self.qdist_program, "synth", folder, *options], folder, self.ranks))
+        return folder / "model.safetensors"
+
+    @contextmanager
+    def scratch(self, needed_bytes: int, *, on_disk: bool = False) -> Iterator[Path]:
+        """A folder for one case's files, removed afterwards."""
+        parent = self.disk_dir if on_disk else self.work_dir
+        require_space(parent, needed_bytes)
+        with tempfile.TemporaryDirectory(dir=parent) as folder:
+            yield Path(folder)
+
+    def qdist(self, verb: str, source: Path, output: Path, *options: Word) -> Command:
+        return Command([self.qdist_program, verb, source, output, *options], output, self.ranks)
+
+    def run(self, command: Command) -> Run:
+        """Runs once and keeps the output."""
+        return measure(command, self.helper_program("peak_memory"))
+
+    def run_and_discard(self, command: Command) -> Run:
+        """Freeing an old output takes time too, so it is done here, off the clock."""
+        run = self.run(command)
+        remove(command.output)
+        return run
+
+    def interleave(self, *commands: Command) -> list[list[Run]]:
+        """Returns each command's runs. The commands take turns, and the order flips each round, so that
+        neither a drift in the machine's speed nor going first favours one of them."""
+        runs: list[list[Run]] = [[] for _ in commands]
+        turns = list(zip(commands, runs, strict=True))
+        for _ in range(self.repeats):
+            for command, own_runs in turns:
+                own_runs.append(self.run_and_discard(command))
+            turns.reverse()
+        return runs
+
+
+def require_space(folder: Path, needed_bytes: int) -> None:
+    free_bytes = shutil.disk_usage(folder).free
+    if free_bytes < needed_bytes:
+        raise Skipped(
+            f"it needs {size(needed_bytes)} in {folder.parent}, which has {size(free_bytes)} free; "
+            "see --work-dir, --disk-dir and --params"
+        )

@@ -1,0 +1,17 @@
+"""The groups of cases. A new group is a module with a `run` function, and a row here."""
+
+from collections.abc import Callable, Iterator
+
+from bench.context import Context
+from bench.groups import error, floor, memory, peers, quality, tensors
+from bench.report import Table
+
+# The docstring of each function is its line in --help.
+GROUPS: dict[str, Callable[[Context], Iterator[Table]]] = {
+    "floor": floor.run,
+    "peers": peers.run,
+    "memory": memory.run,
+    "tensors": tensors.run,
+    "error": error.run,
+    "quality": quality.run,
+}
