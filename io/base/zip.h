@@ -48,6 +48,17 @@ qd_status qd_zip_start(qd_arena *arena, const qd_store *store, uint64_t offset_b
 qd_status qd_zip_add(qd_zip_writer *writer, const char *name, const void *head, size_t n_head_bytes,
                      qd_tensor *tensor);
 
+/* Data that someone else writes. */
+typedef struct {
+    uint64_t size_bytes;
+    const uint32_t *crc;   /* read by qd_zip_write */
+    uint64_t offset_bytes; /* in the store; set by qd_zip_add_body */
+} qd_zip_body;
+
+/* qd_zip_add for data that is not one tensor's. */
+qd_status qd_zip_add_body(qd_zip_writer *writer, const char *name, const void *head, size_t n_head_bytes,
+                          qd_zip_body *body);
+
 /* The size of the whole zip. */
 uint64_t qd_zip_end(qd_zip_writer *writer);
 
