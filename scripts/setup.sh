@@ -63,6 +63,18 @@ interpreter that has those packages."
     done
 )
 
+# CMake finds HDF5 by compiling a file in the build folder with h5pcc, which splits paths at spaces. It then
+# falls back on a plain search, so that search is given h5pcc's folders.
+add_hdf5_to_search_path() {
+    local flag
+    for flag in $(h5pcc -show 2>/dev/null); do
+        case $flag in
+        -I*) export CMAKE_INCLUDE_PATH=${CMAKE_INCLUDE_PATH:+$CMAKE_INCLUDE_PATH:}${flag#-I} ;;
+        -L*) export CMAKE_LIBRARY_PATH=${CMAKE_LIBRARY_PATH:+$CMAKE_LIBRARY_PATH:}${flag#-L} ;;
+        esac
+    done
+}
+
 # configure FOLDER [CMAKE_OPTION...]
 configure() {
     local folder=$1
@@ -71,6 +83,7 @@ configure() {
     if ! grep -qsxF "CMAKE_HOME_DIRECTORY:INTERNAL=$ROOT" "$folder/CMakeCache.txt"; then
         rm -f "$folder/CMakeCache.txt"
     fi
+    if [[ $folder == *[[:space:]]* ]]; then add_hdf5_to_search_path; fi
     cmake -S "$ROOT" -B "$folder" -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF "$@" >/dev/null ||
         die 'CMake could not configure the build'
 }
