@@ -20,7 +20,7 @@ typedef struct {
     QD_LIST(qd_tree_member) members; /* files only, sorted by name */
 } qd_tree;
 
-/* Lists the files without opening them. Links to files count; hidden folders do not. */
+/* Lists the files without opening them. Links to files count; linked and hidden folders do not. */
 qd_status qd_tree_open_folder(qd_model *model, qd_reader *reader, const char *path, qd_tree *tree);
 
 /* Refuses a name that leaves the archive. Of two members with one name the later counts, as for tar itself.
@@ -48,7 +48,7 @@ qd_status qd_tree_load(qd_tree *tree, qd_tree_member *member, uint64_t limit_byt
 /* Uses the member, and adds it to the model as the side file `name`. */
 qd_status qd_tree_keep(qd_tree *tree, qd_tree_member *member, const char *name);
 
-/* Keeps every member that is still unused, under its own name. */
+/* Keeps every member that is still unused, under its own name. In a folder, side_files.h has the rules. */
 qd_status qd_tree_keep_unused(qd_tree *tree);
 
 #endif

@@ -1,0 +1,174 @@
+#include "tree.h"
+
+#include "arithmetic.h"
+#include "file.h"
+#include "side_files.h"
+#include "tar.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+enum { MAX_DEPTH = 16, MAX_FILES = 10 * 1000 * 1000 };
+
+/* A later member of a tar sorts after an earlier one of the same name. */
+static int compare_members(const void *a, const void *b) {
+    const qd_tree_member *left = a, *right = b;
+    int order = strcmp(left->name, right->name);
+    uint64_t left_at = left->range.offset_bytes, right_at = right->range.offset_bytes;
+    return order ? order : (left_at > right_at) - (left_at < right_at);
+}
+
+static void sort_members(qd_tree *tree) {
+    qd_tree_member *members = tree->members.items;
+    size_t count = tree->members.count, n_kept = 0;
+    if (count) qsort(members, count, sizeof *members, compare_members);
+    for (size_t i = 0; i < count; i++)
+        if (i + 1 == count || strcmp(members[i].name, members[i + 1].name) != 0) members[n_kept++] = members[i];
+    tree->members.count = n_kept;
+}
+
+static qd_status list_folder(qd_tree *tree, const char *prefix, size_t depth);
+
+static qd_status add_entry(qd_tree *tree, DIR *folder, const struct dirent *entry, const char *prefix,
+                           size_t depth) {
+    const char *base = entry->d_name;
+    bool is_folder = entry->d_type == DT_DIR, is_file = entry->d_type == DT_REG;
+    struct stat info;
+    if (entry->d_type == DT_UNKNOWN && fstatat(dirfd(folder), base, &info, AT_SYMLINK_NOFOLLOW) == 0)
+        is_folder = S_ISDIR(info.st_mode);
+    if (!is_folder && !is_file) is_file = fstatat(dirfd(folder), base, &info, 0) == 0 && S_ISREG(info.st_mode);
+    if (is_folder ? base[0] == '.' || qd_ends_with(base, ".qdist-partial") : !is_file) return QD_OK;
+    const char *name = qd_arena_format(&tree->model->arena, "%s%s%s", prefix, base, is_folder ? "/" : "");
+    QD_NEED(name);
+    if (is_folder) return list_folder(tree, name, depth + 1);
+    if (tree->members.count == MAX_FILES)
+        return qd_fail("%s: it passes the limit of %d files; move the others away", tree->label, MAX_FILES);
+    QD_APPEND(tree->members, (qd_tree_member){.name = name});
+    return QD_OK;
+}
+
+static qd_status list_folder(qd_tree *tree, const char *prefix, size_t depth) {
+    const char *path = qd_arena_format(&tree->model->arena, "%s/%s", tree->label, prefix);
+    QD_NEED(path);
+    if (depth > MAX_DEPTH) return qd_fail("%s: folders pass the limit of %d deep; move it away", path, MAX_DEPTH);
+    DIR *folder = opendir(path);
+    if (!folder) return qd_fail_errno("%s: cannot list it", path);
+    qd_status status = QD_OK;
+    for (const struct dirent *entry; status == QD_OK && (entry = readdir(folder));)
+        status = add_entry(tree, folder, entry, prefix, depth);
+    closedir(folder);
+    return status;
+}
+
+qd_status qd_tree_open_folder(qd_model *model, qd_reader *reader, const char *path, qd_tree *tree) {
+    size_t length = strlen(path);
+    while (length > 1 && path[length - 1] == '/') length--;
+    *tree = (qd_tree){model, reader, qd_arena_copy(&model->arena, path, length), .is_folder = true};
+    QD_NEED(tree->label);
+    QD_TRY(list_folder(tree, "", 0));
+    sort_members(tree);
+    return QD_OK;
+}
+
+static qd_status add_tar_members(qd_tree *tree, qd_range range, qd_members *listed) {
+    QD_TRY(qd_tar_list(tree->reader, range, &tree->model->arena, listed));
+    for (size_t i = 0; i < listed->count; i++) {
+        const qd_member *member = &listed->items[i];
+        const char *name = member->name;
+        while (qd_starts_with(name, "./")) name += 2;
+        if (!qd_is_inner_path(name))
+            return qd_fail("the path '%s' leaves the archive; do not trust this file", member->name);
+        if (!qd_within(member->offset_bytes, member->size_bytes, range.size_bytes))
+            return qd_fail("truncated inside its member '%s'; copy or download it again", name);
+        QD_APPEND(tree->members,
+                  (qd_tree_member){name, qd_subrange(range, member->offset_bytes, member->size_bytes)});
+    }
+    sort_members(tree);
+    return QD_OK;
+}
+
+qd_status qd_tree_open_tar(qd_model *model, qd_reader *reader, qd_range range, qd_tree *tree) {
+    *tree = (qd_tree){model, reader, range.store->label};
+    qd_members listed = {0};
+    qd_status status = add_tar_members(tree, range, &listed);
+    free(listed.items);
+    if (status != QD_OK && !qd_starts_with(qd_message(), tree->label)) qd_prefix_message("%s", tree->label);
+    return status;
+}
+
+void qd_tree_close(qd_tree *tree) {
+    free(tree->members.items);
+    *tree = (qd_tree){0};
+}
+
+/* The first member that is not before `prefix` + `name`; or, if `name` is NULL, that is after all those that
+ * start with `prefix`. */
+static qd_tree_member *first_from(const qd_tree *tree, const char *prefix, const char *name) {
+    size_t low = 0, high = tree->members.count, length = strlen(prefix);
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        const char *other = tree->members.items[middle].name;
+        int order = strncmp(other, prefix, length);
+        if (order == 0) order = name ? strcmp(other + length, name) : -1;
+        if (order < 0) {
+            low = middle + 1;
+        } else {
+            high = middle;
+        }
+    }
+    return low ? tree->members.items + low : tree->members.items;
+}
+
+qd_tree_member *qd_tree_find(const qd_tree *tree, const char *prefix, const char *name) {
+    if (tree->members.count == 0) return NULL;
+    qd_tree_member *member = first_from(tree, prefix, name);
+    bool is_found = member < tree->members.items + tree->members.count &&
+                    qd_starts_with(member->name, prefix) && strcmp(member->name + strlen(prefix), name) == 0;
+    return is_found ? member : NULL;
+}
+
+qd_tree_span qd_tree_under(const qd_tree *tree, const char *prefix) {
+    return (qd_tree_span){first_from(tree, prefix, ""), first_from(tree, prefix, NULL)};
+}
+
+qd_status qd_tree_use(qd_tree *tree, qd_tree_member *member) {
+    member->is_used = true;
+    if (member->range.store) return QD_OK;
+    const char *path = qd_arena_format(&tree->model->arena, "%s/%s", tree->label, member->name);
+    QD_NEED(path);
+    return qd_add_file_range(tree->model, path, &member->range);
+}
+
+qd_status qd_tree_load(qd_tree *tree, qd_tree_member *member, uint64_t limit_bytes, qd_text *content) {
+    QD_TRY(qd_tree_use(tree, member));
+    if (member->range.size_bytes > limit_bytes)
+        return qd_fail("%s/%s: it passes the limit of %s for such a file; the checkpoint is probably damaged",
+                       tree->label, member->name, qd_size_figure(limit_bytes).text);
+    qd_text_append(content, "", 0);
+    return qd_range_load(tree->reader, member->range, content);
+}
+
+qd_status qd_tree_keep(qd_tree *tree, qd_tree_member *member, const char *name) {
+    QD_TRY(qd_tree_use(tree, member));
+    qd_range range = member->range;
+    qd_side_file file = {name, range.size_bytes, .store = range.store, .offset_bytes = range.offset_bytes};
+    QD_TRY_IN(qd_model_add_file(tree->model, file), "%s", tree->label);
+    return QD_OK;
+}
+
+qd_status qd_tree_keep_unused(qd_tree *tree) {
+    /* A used file is one of the model's stores, which is what that walk passes over. */
+    if (tree->is_folder) return qd_add_folder_side_files(tree->model, tree->label);
+    for (size_t i = 0; i < tree->members.count; i++) {
+        qd_tree_member *member = &tree->members.items[i];
+        if (member->is_used) continue;
+        if (qd_starts_with(member->name, QD_FORM_PREFIX))
+            return qd_fail("%s: its member '%s' has a name that qdist reserves; pack it again without that",
+                           tree->label, member->name);
+        QD_TRY(qd_tree_keep(tree, member, member->name));
+    }
+    return QD_OK;
+}
