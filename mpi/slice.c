@@ -104,7 +104,7 @@ static void recode_tile(slice_work *w, qd_region tile) {
 static void compare_tile(slice_work *w, qd_region tile) {
     tile_values stored = decode_tile(&w->from, tile, w->from.decoded, QD_F32);
     /* As recode_tile decoded it, if the archive was made from it. */
-    bool was_restored = is_raw(&w->from) && stored.dtype == w->to.tensor->dtype;
+    bool was_restored = w->route->decodes_to_target;
     tile_values original = decode_tile(&w->to, tile, w->to.decoded, was_restored ? stored.dtype : QD_F32);
     uint64_t n_bytes = qd_dtype_bytes(original.dtype, qd_area(tile));
     qd_checksum_add(&w->values_checksum, original.bytes, n_bytes);

@@ -1,5 +1,7 @@
 #include "job.h"
 
+#include "quantization_config.h"
+
 qd_status qd_require_archive(const qd_model *model) {
     if (qd_format_named(model->format)->holds_checksums) return QD_OK;
     return qd_fail(
@@ -12,6 +14,7 @@ static qd_status prepare(qd_job *job, const char *archive, const char *original,
     QD_TRY(qd_require_archive(&job->source));
     if (original) QD_TRY(qd_source_open(original, &job->original));
     if (original && merges_ranks) QD_TRY(qd_source_merge_ranks(&job->original));
+    QD_TRY_IN(qd_read_scale_block(&job->original), "%s", original);
     return qd_plan_comparison(&job->plan, &job->source, original ? &job->original : NULL, job->memory_bytes);
 }
 

@@ -2,6 +2,7 @@
 #include "plan.h"
 
 #include "names.h"
+#include "scale_tensors.h"
 
 #include <string.h>
 
@@ -21,18 +22,21 @@ static qd_status check_comparable(const qd_tensor *stored, const qd_tensor *orig
     return QD_OK;
 }
 
-static qd_status add_tasks(qd_plan *plan, const qd_model *archive, qd_model *original, const qd_names *names,
-                           uint64_t memory_bytes) {
+static qd_status add_tasks(qd_plan *plan, const qd_model *archive, const qd_model *original,
+                           const qd_names *names, uint64_t memory_bytes) {
     for (size_t i = 0; i < archive->tensors.count; i++) {
         const qd_tensor *stored = &archive->tensors.items[i];
         qd_task task = {QD_CHECK, stored};
         if (original) {
             const qd_tensor *found = qd_names_find(names, stored->name);
+            const qd_tensor *scales =
+                found && qd_dtype_is_wide_float(stored->dtype) ? qd_find_scales(names, found) : NULL;
+            if (scales) QD_TRY(qd_join_scales(&plan->target, found, scales, original->scale_block, &found));
             if (check_comparable(stored, found) != QD_OK)
                 return qd_fail(
                     "%s: tensor '%s': %s; give --against the checkpoint that the archive was made from",
                     original->path, stored->name, qd_message());
-            task = (qd_task){QD_COMPARE, stored, &original->tensors.items[found - original->tensors.items]};
+            task = (qd_task){QD_COMPARE, stored, (qd_tensor *)found};
         }
         if (original || stored->tied_to == QD_UNTIED) QD_TRY(qd_plan_add_task(plan, task, memory_bytes));
     }
@@ -40,7 +44,7 @@ static qd_status add_tasks(qd_plan *plan, const qd_model *archive, qd_model *ori
     return QD_OK;
 }
 
-qd_status qd_plan_comparison(qd_plan *plan, const qd_model *archive, qd_model *original,
+qd_status qd_plan_comparison(qd_plan *plan, const qd_model *archive, const qd_model *original,
                              uint64_t memory_bytes) {
     qd_names names = {0};
     qd_status status = original ? qd_names_index(original, &names) : QD_OK;

@@ -26,7 +26,7 @@ qd_status qd_plan_conversion(qd_plan *plan, const qd_model *source, const qd_rec
                              uint64_t memory_bytes);
 
 /* Checks every slice of an archive and, if `original` is not NULL, compares it with that. */
-qd_status qd_plan_comparison(qd_plan *plan, const qd_model *archive, qd_model *original,
+qd_status qd_plan_comparison(qd_plan *plan, const qd_model *archive, const qd_model *original,
                              uint64_t memory_bytes);
 
 /* Adds a task, unless its tensor is empty. */

@@ -7,8 +7,8 @@ enum {
     TILE_ELEMENTS = 1 << 15,
     /* Slices of different schemes then mostly coincide, so an archive is checked as it is converted. */
     PREFERRED_SLICE_ROWS = 128,
-    /* Beyond this a batch falls out of the last-level cache and gains nothing. */
-    PREFERRED_BATCH_BYTES = 8 << 20,
+    /* Larger batches measured slower: what was read has left the cache before it is encoded. */
+    PREFERRED_BATCH_BYTES = 5 << 18,
 };
 
 const qd_tensor *qd_task_grid(const qd_task *task) {
@@ -54,7 +54,8 @@ static void size_values(qd_route *route, qd_action action) {
     uint64_t n_bytes =
         qd_round_up(route->tile.n_rows * route->tile.n_cols * sizeof(float), QD_BUFFER_ALIGNMENT);
     bool from_is_raw = route->from.scheme == &qd_scheme_none, to_is_raw = route->to.scheme == &qd_scheme_none;
-    route->decodes_to_target = to_is_raw && route->from.matrix.dtype == route->to.matrix.dtype;
+    route->decodes_to_target = (action == QD_COMPARE ? from_is_raw : to_is_raw) &&
+                               route->from.matrix.dtype == route->to.matrix.dtype;
     bool decodes_source =
         !from_is_raw && (action == QD_COMPARE || (action == QD_RECODE && !route->decodes_to_target));
     route->from_values_bytes = decodes_source ? n_bytes : 0;

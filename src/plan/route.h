@@ -28,7 +28,7 @@ typedef struct {
     qd_codec from, to;
     qd_extent view, slice, tile, batch;
     bool checks_source;     /* the slices are the source's own, so its checksums apply on the way */
-    bool decodes_to_target; /* decoding the source gives the target's bytes */
+    bool decodes_to_target; /* decoding one side gives the other's raw bytes */
     uint64_t from_values_bytes, to_values_bytes; /* for a tile decoded to F32, where one is needed */
     uint64_t buffer_bytes;                       /* for those and a batch */
 } qd_route;

@@ -14,7 +14,9 @@ static bool is_fp8_weight(const qd_tensor *tensor) {
     return tensor->dtype >= QD_F8_E4M3 && tensor->dtype <= QD_F8_E5M2FNUZ && tensor->n_dims >= 2;
 }
 
-static const qd_tensor *find_scales(const qd_names *names, const char *weight) {
+const qd_tensor *qd_find_scales(const qd_names *names, const qd_tensor *tensor) {
+    if (!is_fp8_weight(tensor)) return NULL;
+    const char *weight = tensor->name;
     static const char *const suffixes[] = {"_scale_inv", "_scale"};
     static const char *const siblings[] = {"scale", "scale_weight"};
     char name[QD_MAX_NAME_BYTES + 16];
@@ -36,7 +38,7 @@ qd_status qd_pair_scale_tensors(const qd_model *model, qd_choice *choices) {
     for (size_t i = 0; status == QD_OK && i < model->tensors.count; i++) {
         if (!is_fp8_weight(&model->tensors.items[i])) continue;
         if (!names.sorted) status = qd_names_index(model, &names);
-        if (status == QD_OK) choices[i].scales = find_scales(&names, model->tensors.items[i].name);
+        if (status == QD_OK) choices[i].scales = qd_find_scales(&names, &model->tensors.items[i]);
         if (choices[i].scales) choices[choices[i].scales - model->tensors.items].is_scales = true;
     }
     qd_names_free(&names);

@@ -2,7 +2,11 @@
 #ifndef QD_SCALE_TENSORS_H
 #define QD_SCALE_TENSORS_H
 
+#include "names.h"
 #include "recipe.h"
+
+/* NULL unless the tensor is such a weight. */
+const qd_tensor *qd_find_scales(const qd_names *names, const qd_tensor *tensor);
 
 /* Sets `scales` in the choice of each such weight, and `is_scales` in that of its scales. */
 qd_status qd_pair_scale_tensors(const qd_model *model, qd_choice *choices);

@@ -168,3 +168,37 @@ def test_a_truncated_file_is_refused():
 def test_groups_past_the_depth_limit_are_refused():
     hdf5_files.write("in.h5", {"g/" * 70 + "w": WEIGHTS})
     qdist.refuses("convert", "in.h5", "out.qd", saying="64")
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize("chunks", [(3000, 16), (7, 900), (64, 1500)])
+def test_chunks_of_any_shape_are_read_across_slices(chunks, compression):
+    weights = random_bits("U8", 3000, 1500)
+    with h5py.File("in.h5", "w") as file:
+        file.create_dataset("w", data=weights.array, chunks=chunks, compression=compression)
+    qdist.convert("in.h5", "out.safetensors", "--memory", "5M", ranks=2)
+    assert safetensors_files.read("out.safetensors") == {"w": weights}
+
+
+def test_a_compressed_chunk_must_fit_in_memory():
+    with h5py.File("in.h5", "w") as file:
+        file.create_dataset("w", data=np.ones((1024, 1024), "f4"), chunks=(1024, 1024), compression="gzip")
+    qdist.refuses("convert", "in.h5", "out.qd", "--memory", "4M", saying=["'w'", "--memory 8MiB"])
+    qdist.convert("in.h5", "out.qd", "--memory", "8MiB")
+
+
+def test_odd_links_and_layouts_come_back_or_are_named():
+    with h5py.File("in.h5", "w", libver=("v110", "v110")) as file:
+        file["%g/w"] = WEIGHTS.array
+        file["%g/w"].attrs["unit"] = 3
+        file["tied"] = file["%g/w"]
+        file["twin_group"] = file["%g"]
+        file.create_dataset("labels", data=np.array([b"a", b"b"]), chunks=(1,))
+        file.create_dataset("pointers", data=[file["%g"].ref], dtype=h5py.ref_dtype)
+    notes = " ".join(qdist.convert("in.h5", "out.h5")["notes"])
+    assert "twin_group" in notes
+    assert "references" in notes
+    qdist.convert("in.h5", "one.h5", "--include", "tied")
+    with h5py.File("out.h5") as whole, h5py.File("one.h5") as one:
+        assert list(whole) == ["%g", "labels", "tied", "twin_group"]
+        assert one["tied"].attrs["unit"] == 3

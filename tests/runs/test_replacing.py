@@ -165,3 +165,31 @@ def test_a_killed_run_keeps_the_older_output_and_the_next_run_clears_up(form):
     qdist.succeeds(*convert)
     assert qdist.column(qdist.inspect(form.path("out")), "name").keys() == small_model().keys()
     assert not list(Path().rglob("*qdist-partial"))
+
+
+def test_an_adapter_beside_the_older_model_stays():
+    adapter = {"adapter_model.safetensors": b"weights", "adapter_config.json": b"{}"}
+    hf_folders.write("out", OLDER, side_files=adapter)
+    qdist.convert("in", "out", "--to", "hf", "--force")
+    assert file_names("out") == file_names("in") | set(adapter)
+
+
+def test_weights_of_any_name_are_replaced_by_their_own_restore():
+    hf_folders.write("odd", OLDER, n_shards=1)
+    Path("odd", SINGLE_SHARD).rename("odd/weights.safetensors")
+    qdist.convert("odd", "odd.qd")
+    qdist.restore("odd.qd", "out")
+    qdist.restore("odd.qd", "out", "--force")
+    assert snapshot("out") == snapshot("odd")
+
+
+def test_the_next_run_puts_back_what_a_killed_exchange_took_out():
+    hf_folders.write("out", OLDER, n_shards=3)
+    older = snapshot("out")
+    kill = faults.Fault("rename", "out", first=4, signal=signal.SIGKILL)
+    assert faults.run(kill, "convert", "in", "out", "--to", "hf", "--force").fired
+    safetensors_files.write("big.safetensors", {"w": gaussian(64, 64).with_value((0, 0), 1e9)})
+    qdist.assert_failed(
+        qdist.run("convert", "big.safetensors", "out", "--to", "hf", "--force", "--scheme", "f16"), "w"
+    )
+    assert snapshot("out") == older

@@ -4,38 +4,40 @@ import json
 
 import pytest
 
-from support import catalog, hdf5_files, qdist
+from support import hdf5_files, qdist, safetensors_files
+from support.folders import snapshot
 from support.tensors import fingerprints
 
 SAMPLES_FOLDER = qdist.REPOSITORY.parent / "shared/data/checkpoints"
-
-# A new source format joins by its samples' rows.
-SAMPLES = {
-    "st_dtypes.safetensors": catalog.SAFETENSORS,
-    "st_fp8_block_scales.safetensors": catalog.SAFETENSORS,
-    "st_names.safetensors": catalog.SAFETENSORS,
-    "st_tied.safetensors": catalog.SAFETENSORS,
-    "sharded_safetensors": catalog.HF,
-    "h5_big_endian.h5": catalog.H5,
-    "h5_chunked_gzip.h5": catalog.H5,
-    "h5_contiguous.h5": catalog.H5,
-    "keras_bf16.weights.h5": catalog.H5,
-    "keras_legacy.h5": catalog.H5,
+EXPECTED = {
+    path.name.removesuffix(".expected.json"): json.loads(path.read_bytes())
+    for path in sorted(SAMPLES_FOLDER.glob("*.expected.json"))
 }
 
-pytestmark = pytest.mark.skipif(not SAMPLES_FOLDER.is_dir(), reason=f"no samples in {SAMPLES_FOLDER}")
+pytestmark = pytest.mark.skipif(not EXPECTED, reason=f"no samples in {SAMPLES_FOLDER}")
 
 
-def expected_tensors(sample):
-    return json.loads((SAMPLES_FOLDER / f"{sample}.expected.json").read_bytes())["tensors"]
+def converted(source, *options, ranks=None):
+    qdist.convert(source, "out.safetensors", "--force", *options, ranks=ranks)
+    return fingerprints(safetensors_files.read("out.safetensors"))
 
 
-@pytest.mark.parametrize(("sample", "form"), SAMPLES.items(), ids=str)
-def test_a_sample_is_read_and_restored_exactly(sample, form):
-    assert qdist.inspect(SAMPLES_FOLDER / sample)["format"] == form.name
-    qdist.convert(SAMPLES_FOLDER / sample, "out.qd", ranks=2)
-    assert fingerprints(catalog.QD.read("out.qd")) == expected_tensors(sample)
-    qdist.restore("out.qd", "back")
-    assert fingerprints(form.read("back")) == expected_tensors(sample)
-    if form is catalog.H5:
-        assert hdf5_files.describe("back") == hdf5_files.describe(SAMPLES_FOLDER / sample)
+@pytest.mark.parametrize("sample", EXPECTED)
+def test_a_sample_is_read_and_restored_exactly(sample):
+    source, expected = SAMPLES_FOLDER / sample, EXPECTED[sample]["tensors"]
+    assert converted(source) == expected
+    alone = snapshot("out.safetensors")
+    converted(source, ranks=3)
+    assert snapshot("out.safetensors") == alone
+
+    source_format = qdist.convert(source, "out.qd")["source_format"]
+    assert qdist.restore("out.qd", "back")["format"] == source_format
+    assert converted("back") == expected
+    if source_format == "h5":
+        assert hdf5_files.describe("back") == hdf5_files.describe(source)
+
+
+@pytest.mark.parametrize("sample", [name for name, tables in EXPECTED.items() if "merged" in tables])
+@pytest.mark.parametrize("ranks", [None, 3])
+def test_rank_folders_merge_into_the_unsplit_model(sample, ranks):
+    assert converted(SAMPLES_FOLDER / sample, "--merge-ranks", ranks=ranks) == EXPECTED[sample]["merged"]

@@ -50,3 +50,10 @@ def test_another_source_is_noticed(scheme, replacement):
     qdist.refuses(
         "verify", "out.qd", "--against", "other.safetensors", saying=["several slices", "source|--against"]
     )
+
+
+def test_a_decoded_archive_matches_the_archive_that_it_was_made_from():
+    qdist.synth("made.qd", "--params", "100K")
+    qdist.convert("made.qd", "int8.qd", "--scheme", "int8")
+    qdist.restore("int8.qd", "decoded.qd")
+    assert set(qdist.column(qdist.verify("decoded.qd", "--against", "int8.qd"), "rel_error").values()) == {0}

@@ -23,6 +23,7 @@ function(qdist_unit_test topic)
 endfunction()
 
 qdist_unit_test(error)
+qdist_unit_test(gather qd_io_base)
 qdist_unit_test(model)
 qdist_unit_test(options)
 qdist_unit_test(route qd_plan)

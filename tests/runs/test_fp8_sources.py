@@ -1,0 +1,89 @@
+"""FP8 weights whose scales are tensors of their own."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support import catalog, hf_folders, qdist, safetensors_files
+from support.folders import flip_bit, snapshot
+from support.tensors import NUMPY_TYPES, Tensor, gaussian, relative_error
+
+ROWS, COLS = 576, 300
+CODES = Tensor.of((gaussian(ROWS, COLS, dtype="F32").array * 4000).astype(NUMPY_TYPES["F8_E4M3"]))
+
+
+def scales_of(*shape, dtype="F32"):
+    return Tensor.of(np.abs(gaussian(*shape, dtype="F32").array) + np.float32(0.001)).cast(dtype)
+
+
+def dequantized(scales, block):
+    grid = scales.array.astype(np.float32).reshape(-(-ROWS // block[0]), -1)
+    return CODES.array.astype(np.float32) * grid.repeat(block[0], 0).repeat(block[1], 1)[:ROWS, :COLS]
+
+
+def write_folder(scales, block=None, name="weight_scale_inv"):
+    quantization = {"quant_method": "fp8", "weight_block_size": block}
+    config = f'{{\n "a": 1e30,\n "quantization_config": {json.dumps(quantization)},\n "z": Infinity\n}}'
+    tensors = {"proj.weight": CODES, "norm.weight": gaussian(COLS), f"proj.{name}": scales}
+    hf_folders.write("in", tensors, n_shards=3, side_files={"config.json": config.encode()})
+
+
+@pytest.mark.parametrize(
+    ("scales", "configured", "block", "name"),
+    [
+        (scales_of(5, 3), [128, 128], (128, 128), "weight_scale_inv"),
+        (scales_of(9, 5), [64, 64], (64, 64), "weight_scale_inv"),
+        (scales_of(5, 3, dtype="BF16"), None, (128, 128), "weight_scale"),
+        (scales_of(ROWS, 1, dtype="BF16"), None, (1, COLS), "weight_scale"),
+        (scales_of(), None, (ROWS, COLS), "weight_scale"),
+    ],
+)
+def test_any_other_scheme_applies_the_scales(scales, configured, block, name):
+    write_folder(scales, configured, name)
+    expected = dequantized(scales, block)
+    report = qdist.convert("in", "out", "--to", "hf", "--scheme", "bf16", ranks=3)
+    rounded = Tensor.of(expected).cast("BF16")
+    assert hf_folders.read("out") == {"proj.weight": rounded, "norm.weight": gaussian(COLS)}
+    assert Path("out/config.json").read_text() == '{\n "a": 1e30,\n "z": Infinity\n}'
+    if scales.dtype == "F32":
+        error = qdist.column(report, "rel_error")["proj.weight"]
+        assert error == pytest.approx(relative_error(rounded.array, expected), rel=1e-3)
+
+    qdist.convert("in", "out.qd", "--scheme", "int8:group=32")
+    assert 0 < relative_error(catalog.QD.read("out.qd")["proj.weight"].array, expected) < 0.0095
+    assert qdist.verify("out.qd", "--against", "in")["ok"]
+
+
+def test_none_keeps_both_tensors_and_the_config():
+    write_folder(scales_of(5, 3), [128, 128])
+    qdist.convert("in", "out.qd")
+    qdist.restore("out.qd", "back")
+    assert snapshot("back") == snapshot("in")
+
+
+def test_an_archive_of_them_is_checked_while_its_scales_are_applied():
+    scales = scales_of(5, 3)
+    write_folder(scales, [128, 128])
+    qdist.convert("in", "out.qd")
+    qdist.restore("out.qd", "out.safetensors", "--dtype", "f32")
+    assert safetensors_files.read("out.safetensors")["proj.weight"] == Tensor.of(
+        dequantized(scales, (128, 128))
+    )
+    flip_bit("out.qd", Path("out.qd").read_bytes().index(scales.data))
+    qdist.refuses(
+        "convert", "out.qd", "again.qd", "--scheme", "int4", saying=["weight_scale_inv", "checksum"]
+    )
+
+
+def test_scales_are_never_quantized_as_weights():
+    write_folder(scales_of(ROWS, COLS // 30), [1, 30])
+    report = qdist.convert("in", "out.qd", "--rule", "proj.weight=none", "--rule", "proj.*=int8")
+    assert set(qdist.column(report, "scheme").values()) == {"none"}
+    assert qdist.column(report, "reason") == {"proj.weight_scale_inv": "scale"}
+
+
+def test_scales_that_fit_no_block_are_refused():
+    write_folder(scales_of(9, 5), [128, 128])
+    qdist.refuses("convert", "in", "out.qd", "--scheme", "int8", saying=["proj.weight", "weight_block_size"])
