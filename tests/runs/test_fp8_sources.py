@@ -60,7 +60,8 @@ def test_none_keeps_both_tensors_and_the_config():
     write_folder(scales_of(5, 3), [128, 128])
     qdist.convert("in", "out.qd")
     qdist.restore("out.qd", "back")
-    assert snapshot("back") == snapshot("in")
+    assert hf_folders.read("back") == hf_folders.read("in")
+    assert snapshot("back/config.json") == snapshot("in/config.json")
 
 
 def test_an_archive_of_them_is_checked_while_its_scales_are_applied():

@@ -41,7 +41,7 @@ def test_globs_match_the_sources_names(form):
     options = ["--exclude", "optimizer.*", "--rule", "module.head=1=f32", "--rename", r"^module\.="]
     report = qdist.convert("in.safetensors", *form.output("out"), *options, ranks=2)
     assert qdist.column(report, "scheme") == {"layers.10.module.w": "none", "head=1": "f32"}
-    assert form.read(form.path("out"))["layers.10.module.w"] == TENSORS["module.layers.10.module.w"]
+    assert form.read(form.path("out"))["head=1"].array.tolist() == TENSORS["module.head=1"].array.tolist()
 
 
 def test_names_that_collide_are_refused():
