@@ -17,8 +17,9 @@ typedef QD_LIST(qd_member) qd_members;
  * listed with its target's data. After a failure, those before it are listed. */
 qd_status qd_tar_list(qd_reader *reader, qd_range range, qd_arena *arena, qd_members *members);
 
-/* Appends a file's header, with a pax header before it if the name or size needs one. If `padded_bytes` is
- * not 0, a pax comment brings the two to exactly that size. No time or owner is recorded. */
+/* Appends a file's header, or a folder's if the name ends in a slash, with a pax header before it if the name
+ * or size needs one. If `padded_bytes` is not 0, a pax comment brings the two to exactly that size. No time
+ * or owner is recorded. */
 void qd_tar_add_header(qd_text *out, const char *name, uint64_t size_bytes, size_t padded_bytes);
 
 #endif

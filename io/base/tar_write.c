@@ -16,7 +16,7 @@ enum { NAME_BYTES = 100 };
 static void add_ustar(qd_text *out, const char *name, char type, uint64_t size_bytes) {
     char block[QD_TAR_BLOCK_BYTES] = {0};
     memcpy(block, name, strnlen(name, NAME_BYTES));
-    snprintf(block + 100, 8, "%07o", 0644);
+    snprintf(block + 100, 8, "%07o", type == '5' ? 0755 : 0644);
     snprintf(block + 108, 8, "%07o", 0);
     snprintf(block + 116, 8, "%07o", 0);
     snprintf(block + 124, 12, "%011" PRIo64, size_bytes > MAX_OCTAL_SIZE ? 0 : size_bytes);
@@ -63,7 +63,7 @@ void qd_tar_add_header(qd_text *out, const char *name, uint64_t size_bytes, size
         qd_text_append(out, records.data, records.length);
         qd_text_repeat(out, '\0', qd_round_up(records.length, QD_TAR_BLOCK_BYTES) - records.length);
     }
-    add_ustar(out, name, '0', size_bytes);
+    add_ustar(out, name, qd_ends_with(name, "/") ? '5' : '0', size_bytes);
     out->failed |= records.failed;
     qd_text_free(&records);
 }
