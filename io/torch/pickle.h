@@ -5,8 +5,11 @@
 
 #include "reader.h"
 
-enum { QD_PICKLE_MAX_VALUES = 50 * 1000 * 1000, QD_PICKLE_MAX_DEPTH = 2000 };
+enum { QD_PICKLE_MAX_STEPS = 100 * 1000 * 1000, QD_PICKLE_MAX_DEPTH = 2000 };
 #define QD_PICKLE_MAX_BYTES ((uint64_t)2 << 30)
+
+#define qd_pickle_fail_depth() \
+    qd_fail("its pickle's nesting passes the limit of %d levels; save a flatter structure", QD_PICKLE_MAX_DEPTH)
 
 typedef enum {
     QD_PY_NONE,
