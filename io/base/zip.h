@@ -34,6 +34,19 @@ qd_status qd_zip_content(qd_reader *reader, qd_model *model, const qd_zip *zip, 
 qd_status qd_zip_load(qd_reader *reader, const qd_zip *zip, const qd_zip_member *member, uint64_t limit_bytes,
                       qd_text *content);
 
+/* Checks a member's CRC, and adds it to the model as the side file `name`. */
+qd_status qd_zip_keep(qd_reader *reader, qd_model *model, const qd_zip *zip, const qd_zip_member *member,
+                      const char *name);
+
+typedef qd_status (*qd_zip_visitor)(qd_reader *reader, qd_model *model, const qd_zip *zip);
+
+/* Opens a file that is one zip for `visit`, and names the file in any message. */
+qd_status qd_zip_read_file(const char *path, qd_model *model, qd_zip_visitor visit);
+
+/* For a bid: whether the file is a zip with a member that matches one of the globs, which end with NULL. If
+ * its directory is lost, the first member speaks for it. */
+bool qd_zip_holds(const char *path, const void *head, size_t n_head_bytes, const char *const *globs);
+
 /* Writing takes two passes. During lay_out, qd_zip_add and qd_zip_end compute places and write nothing.
  * During finish, when the tensors' CRCs are known, qd_zip_write writes all but the tensors. The state lives
  * in `arena`. */
@@ -58,6 +71,9 @@ typedef struct {
 /* qd_zip_add for data that is not one tensor's. */
 qd_status qd_zip_add_body(qd_zip_writer *writer, const char *name, const void *head, size_t n_head_bytes,
                           qd_zip_body *body);
+
+/* A member that qd_zip_write copies from a side file. */
+qd_status qd_zip_add_file(qd_zip_writer *writer, const char *name, const qd_side_file *file);
 
 /* The size of the whole zip. */
 uint64_t qd_zip_end(qd_zip_writer *writer);

@@ -31,6 +31,10 @@ static qd_status fail_directory(void) {
     return qd_fail("its zip directory is malformed; " QD_DAMAGED);
 }
 
+static qd_status fail_crc(const qd_zip_member *member) {
+    return qd_fail("member '%s' has a wrong CRC; " QD_DAMAGED, member->name);
+}
+
 static qd_status load_tail(zip_tail *tail, uint64_t n_bytes) {
     n_bytes = qd_min(n_bytes, tail->range.size_bytes);
     if (n_bytes <= tail->bytes.length) return QD_OK;
@@ -249,6 +253,67 @@ qd_status qd_zip_load(qd_reader *reader, const qd_zip *zip, const qd_zip_member 
         reader, member->method == STORED ? data : (qd_range){&inflated, 0, member->size_bytes}, content));
     if (member->crc != 0 && member->size_bytes != 0 &&
         member->crc != qd_crc_of(content->data + start, member->size_bytes))
-        return qd_fail("member '%s' has a wrong CRC; " QD_DAMAGED, member->name);
+        return fail_crc(member);
     return QD_OK;
+}
+
+static qd_status add_to_crc(void *crc, const void *bytes, size_t n_bytes) {
+    *(uint32_t *)crc = libdeflate_crc32(*(uint32_t *)crc, bytes, n_bytes);
+    return QD_OK;
+}
+
+qd_status qd_zip_keep(qd_reader *reader, qd_model *model, const qd_zip *zip, const qd_zip_member *member,
+                      const char *name) {
+    qd_range content;
+    qd_crc *recorded;
+    QD_TRY(qd_zip_content(reader, model, zip, member, &content, &recorded));
+    qd_side_file file = {name, content.size_bytes, .store = content.store,
+                         .offset_bytes = content.offset_bytes};
+    QD_TRY(qd_model_add_file(model, file));
+    if (!recorded) return QD_OK;
+    uint32_t crc = 0;
+    QD_TRY(qd_side_file_stream(&file, add_to_crc, &crc));
+    return crc == recorded->value ? QD_OK : fail_crc(member);
+}
+
+qd_status qd_zip_read_file(const char *path, qd_model *model, qd_zip_visitor visit) {
+    qd_range range;
+    QD_TRY(qd_add_file_range(model, path, &range));
+    qd_reader reader = {0};
+    qd_zip zip = {0};
+    qd_status status = qd_zip_open(&reader, range, &zip);
+    if (status == QD_OK) status = visit(&reader, model, &zip);
+    qd_zip_close(&zip);
+    qd_reader_close(&reader);
+    size_t length = strlen(path);
+    bool names_file = strncmp(qd_message(), path, length) == 0 && qd_message()[length] == ':';
+    if (status != QD_OK && !names_file) qd_prefix_message("%s", path);
+    return status;
+}
+
+static bool starts_with_member(const char *head, size_t n_head_bytes, const char *const *globs) {
+    qd_zip_local local;
+    memcpy(&local, head, sizeof local);
+    char *name = strndup(head + sizeof local, qd_min(local.facts.name_bytes, n_head_bytes - sizeof local));
+    bool matches = name && qd_matches_any(name, globs);
+    free(name);
+    return matches;
+}
+
+bool qd_zip_holds(const char *path, const void *head, size_t n_head_bytes, const char *const *globs) {
+    if (n_head_bytes < sizeof(qd_zip_local) || memcmp(head, &(uint32_t){QD_ZIP_LOCAL}, sizeof(uint32_t)) != 0)
+        return false;
+    if (starts_with_member(head, n_head_bytes, globs)) return true;
+    qd_model owner = {0};
+    qd_reader reader = {0};
+    qd_zip zip = {0};
+    qd_range range;
+    bool holds = false;
+    if (qd_add_file_range(&owner, path, &range) == QD_OK) qd_zip_open(&reader, range, &zip);
+    for (size_t i = 0; i < zip.members.count && !holds; i++)
+        holds = qd_matches_any(zip.members.items[i].name, globs);
+    qd_zip_close(&zip);
+    qd_reader_close(&reader);
+    qd_model_free(&owner);
+    return holds;
 }

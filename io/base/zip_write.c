@@ -25,14 +25,20 @@ typedef struct member {
     const void *head;
     size_t n_head_bytes;
     const uint32_t *body_crc;
+    struct file_copy *copy;
     uint64_t header_offset_bytes, data_offset_bytes, size_bytes;
 } member;
+
+typedef struct file_copy {
+    qd_side_file original;
+    uint32_t crc;
+} file_copy;
 
 struct qd_zip_writer {
     qd_arena *arena;
     const qd_store *store;
     uint64_t offset_bytes;
-    member *first, **link;
+    member *first, *last;
     uint64_t n_members, members_bytes, directory_bytes;
 };
 
@@ -59,7 +65,7 @@ static uint32_t narrow(uint64_t value) {
 qd_status qd_zip_start(qd_arena *arena, const qd_store *store, uint64_t offset_bytes,
                        qd_zip_writer **writer) {
     QD_NEW(arena, *writer, 1);
-    **writer = (qd_zip_writer){arena, store, offset_bytes, .link = &(*writer)->first};
+    **writer = (qd_zip_writer){arena, store, offset_bytes};
     return QD_OK;
 }
 
@@ -84,8 +90,8 @@ qd_status qd_zip_add_body(qd_zip_writer *writer, const char *name, const void *h
     writer->members_bytes = m->data_offset_bytes + m->size_bytes;
     writer->directory_bytes += sizeof(qd_zip_entry) + n_name_bytes + wide_bytes(wide_fields_of(m, false));
     writer->n_members++;
-    *writer->link = m;
-    writer->link = &m->next;
+    *(writer->last ? &writer->last->next : &writer->first) = m;
+    writer->last = m;
     return QD_OK;
 }
 
@@ -97,6 +103,15 @@ qd_status qd_zip_add(qd_zip_writer *writer, const char *name, const void *head, 
     QD_TRY(qd_zip_add_body(writer, name, head, n_head_bytes, &body));
     data->store = writer->store;
     data->offset_bytes = body.offset_bytes;
+    return QD_OK;
+}
+
+qd_status qd_zip_add_file(qd_zip_writer *writer, const char *name, const qd_side_file *file) {
+    file_copy *copy;
+    QD_NEW(writer->arena, copy, 1);
+    copy->original = *file;
+    QD_TRY(qd_zip_add_body(writer, name, NULL, 0, &(qd_zip_body){file->size_bytes, &copy->crc}));
+    writer->last->copy = copy;
     return QD_OK;
 }
 
@@ -194,9 +209,27 @@ static qd_status flush(pending_write *pending, uint64_t n_skipped_bytes) {
     return QD_OK;
 }
 
+typedef struct {
+    const pending_write *zip;
+    uint64_t offset_bytes;
+    uint32_t crc;
+} copy_cursor;
+
+static qd_status copy_piece(void *context, const void *bytes, size_t n_bytes) {
+    copy_cursor *cursor = context;
+    cursor->crc = libdeflate_crc32(cursor->crc, bytes, n_bytes);
+    cursor->offset_bytes += n_bytes;
+    return qd_write_at(cursor->zip->fd, bytes, n_bytes, cursor->offset_bytes - n_bytes, cursor->zip->label);
+}
+
 static qd_status write_records(const qd_zip_writer *writer, pending_write *pending) {
     qd_text *out = &pending->bytes;
     for (const member *m = writer->first; m; m = m->next) {
+        if (m->copy) {
+            copy_cursor cursor = {pending, writer->offset_bytes + m->data_offset_bytes};
+            QD_TRY(qd_side_file_stream(&m->copy->original, copy_piece, &cursor));
+            m->copy->crc = cursor.crc;
+        }
         add_local_header(out, m);
         qd_text_append(out, m->head, m->n_head_bytes);
         uint64_t n_body_bytes = m->size_bytes - m->n_head_bytes;

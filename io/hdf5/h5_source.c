@@ -1,7 +1,9 @@
 #include "h5_source.h"
 
 #include "arithmetic.h"
+#include "boxes.h"
 #include "file.h"
+#include "h5_range.h"
 #include "h5_skeleton.h"
 #include "h5_types.h"
 #include "names.h"
@@ -13,6 +15,7 @@
 #include <unistd.h>
 
 #define MAX_SKELETON_BYTES (256 * QD_MIB)
+#define MAX_DEFLATED_BYTES (64 * QD_MIB)
 
 /* An object that has been met through one of its hard links. */
 typedef struct {
@@ -24,6 +27,7 @@ typedef struct {
 typedef struct {
     qd_model *model;
     const qd_store *store;
+    const qd_box *embedded; /* the whole file, if it is part of another */
     qd_h5_copier copier;
     bool has_escapes;
     void *known; /* a tsearch tree */
@@ -78,6 +82,22 @@ static uint64_t other_dataset_bytes(hid_t dataset, hid_t space) {
     return qd_min(n_bytes, MAX_SKELETON_BYTES + 1) + n_variable_bytes;
 }
 
+static qd_status place_embedded(h5_walk *walk, hid_t dataset, qd_array *array) {
+    uint64_t n_bytes = qd_array_bytes(array);
+    if (n_bytes == 0) return QD_OK;
+    haddr_t offset_bytes = H5Dget_offset(dataset);
+    if (offset_bytes == HADDR_UNDEF)
+        return qd_fail("it is not stored in one piece; unzip the HDF5 file and convert that");
+    qd_box box = *walk->embedded;
+    if (!qd_within(offset_bytes, n_bytes, box.bytes.size_bytes))
+        return qd_fail("its data lies past the end; " QD_DAMAGED);
+    box.bytes = qd_subrange(box.bytes, offset_bytes, n_bytes);
+    hid_t type = H5Dget_type(dataset);
+    box.flags = H5Tget_order(type) == H5T_ORDER_BE ? QD_BOX_BIG_ENDIAN : 0;
+    H5Tclose(type);
+    return qd_array_set_boxes(walk->model, array, &box, 1);
+}
+
 static qd_status add_tensor(h5_walk *walk, known_object *object, hid_t dataset, hid_t space, qd_dtype dtype) {
     hsize_t extents[H5S_MAX_RANK];
     uint64_t shape[QD_MAX_DIMS];
@@ -92,8 +112,12 @@ static qd_status add_tensor(h5_walk *walk, known_object *object, hid_t dataset, 
     if (qd_dtype_bits(dtype) < 8 && qd_tensor_bytes(tensor) != (uint64_t)H5Sget_simple_extent_npoints(space))
         return qd_fail("tensor '%s': its shape attribute contradicts its size; " QD_DAMAGED, tensor->name);
     tensor->parts[0].store = walk->store;
-    tensor->parts[0].dataset = object->path;
-    tensor->parts[0].chunk = chunking_of(dataset, extents, dtype);
+    if (walk->embedded) {
+        QD_TRY_IN(place_embedded(walk, dataset, &tensor->parts[0]), "tensor '%s'", tensor->name);
+    } else {
+        tensor->parts[0].dataset = object->path;
+        tensor->parts[0].chunk = chunking_of(dataset, extents, dtype);
+    }
     object->tensor = walk->model->tensors.count - 1;
     return qd_h5_add_placeholder(&walk->copier, object->path, dataset);
 }
@@ -187,10 +211,8 @@ static void leave_to_arena(void *object) {
     (void)object;
 }
 
-static qd_status walk_file(h5_walk *walk, int fd, int skeleton_fd) {
+static qd_status walk_file(h5_walk *walk, int skeleton_fd) {
     qd_h5_scope scope = {0};
-    errno = 0;
-    walk->copier.from = qd_h5_open_on(&scope, fd, false);
     walk->copier.to = qd_h5_create_on(&scope, skeleton_fd, 0);
     walk->has_escapes = H5Aexists(walk->copier.from, QD_H5_ESCAPES) > 0;
     walk->status = qd_h5_copy_attributes(&walk->copier, walk->copier.from, walk->copier.to, NULL);
@@ -220,17 +242,55 @@ static qd_status keep_skeleton(h5_walk *walk, int skeleton_fd) {
                              (qd_side_file){QD_H5_SKELETON_FILE, (uint64_t)info.st_size, .bytes = bytes});
 }
 
+static qd_status read_file(h5_walk walk, hid_t file) {
+    int skeleton_fd;
+    QD_TRY(qd_h5_status());
+    QD_TRY(qd_open_scratch(&skeleton_fd));
+    walk.copier.from = file;
+    qd_status status = walk_file(&walk, skeleton_fd);
+    if (status == QD_OK) status = keep_skeleton(&walk, skeleton_fd);
+    close(skeleton_fd);
+    return status;
+}
+
 qd_status qd_h5_source_open(const char *path, qd_model *model) {
     qd_store *store;
-    int fd, skeleton_fd = -1;
+    int fd;
     QD_TRY(qd_add_file_store(model, path, QD_STORE_HDF5, &store));
     QD_TRY(qd_open_input(path, &fd, &store->size_bytes));
-    h5_walk walk = {.model = model, .store = store};
-    qd_status status = qd_open_scratch(&skeleton_fd);
-    if (status == QD_OK) status = walk_file(&walk, fd, skeleton_fd);
-    if (status == QD_OK) status = keep_skeleton(&walk, skeleton_fd);
-    if (skeleton_fd >= 0) close(skeleton_fd);
+    qd_h5_scope scope = {0};
+    errno = 0;
+    qd_status status = read_file((h5_walk){model, store}, qd_h5_open_on(&scope, fd, false));
+    status = qd_h5_leave(&scope, status);
     close(fd);
     if (status != QD_OK) qd_prefix_message("%s", path);
+    return status;
+}
+
+/* HDF5 jumps about in a file, and each jump back would inflate it again from its start. */
+static qd_status inflate_whole(qd_h5_range *file, qd_text *bytes, qd_store *in_memory) {
+    qd_range range = file->range;
+    if (range.size_bytes > MAX_DEFLATED_BYTES)
+        return qd_fail("it is compressed and passes the limit of 64 MiB for that; unzip it and zip it again "
+                       "with `zip -0`");
+    QD_TRY(qd_range_load(&file->reader, range, bytes));
+    *in_memory = (qd_store){QD_STORE_MEMORY, "", range.store->label, range.size_bytes, .bytes = bytes->data};
+    file->range = (qd_range){in_memory, 0, range.size_bytes};
+    return QD_OK;
+}
+
+qd_status qd_h5_source_open_range(qd_model *model, qd_range content, qd_crc *crc) {
+    qd_h5_range file = {content};
+    qd_text inflated = {0};
+    qd_store in_memory;
+    qd_status status =
+        content.store->kind == QD_STORE_DEFLATE ? inflate_whole(&file, &inflated, &in_memory) : QD_OK;
+    qd_h5_scope scope = {0};
+    h5_walk walk = {model, content.store, &(qd_box){content, .crc = crc}};
+    errno = 0;
+    if (status == QD_OK) status = read_file(walk, qd_h5_open_range(&scope, &file));
+    status = qd_h5_leave(&scope, status);
+    qd_reader_close(&file.reader);
+    qd_text_free(&inflated);
     return status;
 }

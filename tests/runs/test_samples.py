@@ -6,9 +6,9 @@ import pytest
 
 from support import hdf5_files, qdist, safetensors_files
 from support.folders import snapshot
+from support.qdist import SAMPLES_FOLDER
 from support.tensors import fingerprints
 
-SAMPLES_FOLDER = qdist.REPOSITORY.parent / "shared/data/checkpoints"
 EXPECTED = {
     path.name.removesuffix(".expected.json"): json.loads(path.read_bytes())
     for path in sorted(SAMPLES_FOLDER.glob("*.expected.json"))
