@@ -207,6 +207,10 @@ qd_status qd_output_copy(qd_output *output, const char *name, const qd_side_file
     return qd_output_seal(file, original->size_bytes);
 }
 
+const char *qd_output_path(const qd_output *output) {
+    return output->request.path;
+}
+
 uint64_t qd_output_bytes(const qd_output *output) {
     uint64_t n_bytes = 0;
     for (size_t i = 0; i < output->files.count; i++) n_bytes += output->files.items[i]->store.size_bytes;

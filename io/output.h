@@ -45,6 +45,7 @@ qd_status qd_output_copy(qd_output *output, const char *name, const qd_side_file
 /* After the last file is sealed: checks what would be replaced, and claims the space. */
 qd_status qd_output_reserve(qd_output *output);
 
+const char *qd_output_path(const qd_output *output);
 uint64_t qd_output_bytes(const qd_output *output);
 
 /* NULL past the last. */

@@ -39,14 +39,22 @@ static qd_status prepare(qd_job *job, const qd_conversion *conversion, const qd_
     return qd_output_reserve(job->output);
 }
 
-static qd_status record_crcs(const qd_task *task, const qd_slice_result *results, uint64_t n_slices) {
-    const qd_array *read = &task->source->parts[0];
-    uint32_t difference = 0, written = 0;
+static void record_written_crcs(qd_tensor *target, const qd_slice_result *results, uint64_t n_slices) {
+    qd_array *array = target->parts, *pieces = array->pieces ? array->pieces : array;
+    uint64_t n_pieces = array->pieces ? array->n_pieces : 1;
+    uint64_t piece_elements = qd_shape_elements(pieces->shape, pieces->n_dims);
     for (uint64_t i = 0; i < n_slices; i++) {
-        difference ^= results[i].crc_read;
-        written ^= results[i].crc_written;
+        qd_region slice = qd_grid_at(qd_whole(target->view), target->slice, i);
+        uint64_t first = (slice.row * target->view.n_cols + slice.col) / piece_elements;
+        for (uint64_t j = first; j < first + 2 && j < n_pieces; j++)
+            pieces[j].crc ^= results[i].crc_written[j % 2];
     }
-    if (task->makes_crc) task->target->parts[0].crc = written;
+}
+
+static qd_status check_crcs(const qd_task *task, const qd_slice_result *results, uint64_t n_slices) {
+    const qd_array *read = &task->source->parts[0];
+    uint32_t difference = 0;
+    for (uint64_t i = 0; i < n_slices; i++) difference ^= results[i].crc_read;
     for (size_t i = 0; task->checks_crcs && i < read->n_boxes; i++)
         difference ^= read->boxes[i].crc ? read->boxes[i].crc->value : 0;
     if (difference == 0) return QD_OK;
@@ -62,7 +70,8 @@ static qd_status record_results(qd_job *job) {
         if (task->action == QD_RECODE) task->target->rel_error = qd_slices_error(results, n_slices);
         for (uint64_t j = 0; task->target && task->target->checksums && j < n_slices; j++)
             task->target->checksums[j] = results[j].checksums;
-        QD_TRY(record_crcs(task, results, n_slices));
+        if (task->target && task->makes_crc) record_written_crcs(task->target, results, n_slices);
+        QD_TRY(check_crcs(task, results, n_slices));
         results += n_slices;
     }
     qd_tensor *tensors = job->plan.target.tensors.items;

@@ -1,5 +1,6 @@
 #include "slice.h"
 
+#include "arithmetic.h"
 #include "checksum.h"
 #include "crc.h"
 #include "file.h"
@@ -17,7 +18,7 @@ typedef struct {
     char *batch[QD_MAX_PARTS];
     void *tile[QD_MAX_PARTS];
     void *decoded; /* room for a tile */
-    uint32_t *crc; /* of the first part, if one is wanted */
+    uint32_t *crc; /* of the first part, if one is wanted; see qd_slice_result */
 } side;
 
 typedef struct {
@@ -40,6 +41,20 @@ static bool is_raw(const side *s) {
     return s->codec->scheme == &qd_scheme_none;
 }
 
+static qd_status write_run(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
+                           const char *bytes, uint32_t *crcs) {
+    const qd_array *pieces = array->pieces ? array->pieces : array;
+    uint64_t piece_bytes = qd_array_bytes(pieces);
+    for (uint64_t done = 0, n; done < n_bytes; done += n) {
+        uint64_t index = (offset_bytes + done) / piece_bytes, at = (offset_bytes + done) % piece_bytes;
+        uint64_t n_left = qd_array_bytes(&pieces[index]) - at;
+        n = qd_min(n_bytes - done, n_left);
+        if (crcs) crcs[index % 2] ^= qd_crc_share(qd_crc_of(bytes + done, n), n_left - n);
+        QD_TRY(qd_access_write(access, &pieces[index], at, n, bytes + done));
+    }
+    return QD_OK;
+}
+
 static qd_status transfer(qd_access *access, const side *s, qd_region batch, bool is_write) {
     for (size_t i = 0; i < s->codec->n_parts; i++) {
         const qd_part_layout *part = &s->codec->parts[i];
@@ -52,9 +67,7 @@ static qd_status transfer(qd_access *access, const side *s, qd_region batch, boo
             char *bytes = s->batch[i] + run * run_bytes;
             const qd_array *array = &s->tensor->parts[i];
             uint32_t *crc = i == 0 ? s->crc : NULL;
-            if (is_write && crc)
-                *crc ^= qd_crc_share(qd_crc_of(bytes, run_bytes), qd_array_bytes(array) - offset - run_bytes);
-            QD_TRY(is_write ? qd_access_write(access, array, offset, run_bytes, bytes)
+            QD_TRY(is_write ? write_run(access, array, offset, run_bytes, bytes, crc)
                             : qd_access_read(access, array, offset, run_bytes, bytes, crc));
         }
     }
@@ -219,7 +232,7 @@ qd_status qd_worker_run(qd_worker *worker, const qd_span *span, qd_slice_result 
         qd_region slice = qd_grid_at(qd_whole(route.view), route.slice, span->first_slice + i);
         results[i] = (qd_slice_result){0};
         w.from.crc = task->checks_crcs ? &results[i].crc_read : NULL;
-        w.to.crc = task->makes_crc ? &results[i].crc_written : NULL;
+        w.to.crc = task->makes_crc ? results[i].crc_written : NULL;
         QD_TRY(run_slice(&w, slice, route.checks_source ? &span->expected[i] : NULL, &results[i]));
     }
     return QD_OK;

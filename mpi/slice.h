@@ -9,7 +9,8 @@
 typedef struct {
     qd_slice_checksums checksums;
     qd_error_sums error;
-    uint32_t crc_read, crc_written; /* shares, which XOR to the whole task's */
+    uint32_t crc_read;       /* a share: those of all slices XOR to the whole task's */
+    uint32_t crc_written[2]; /* likewise, of the even and the odd piece that the slice meets */
 } qd_slice_result;
 
 /* Starts as zeros, but for the first three fields. */

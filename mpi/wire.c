@@ -78,6 +78,8 @@ static void wire_array(qd_wire *wire, qd_array *array, element_range wanted) {
     FOLLOW(array->store, qd_wire_store(wire, array->store));
     FOLLOW_STRING(array->dataset);
     if (array->boxes) wire_boxes(wire, array, wanted);
+    FOLLOW_ITEMS(array->pieces, array->n_pieces);
+    for (size_t i = 0; array->pieces && i < array->n_pieces; i++) wire_array(wire, &array->pieces[i], wanted);
 }
 
 /* `checksums` and `reason` stay behind. */

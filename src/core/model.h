@@ -77,8 +77,9 @@ typedef struct {
 } qd_chunking;
 
 /* Its elements are in `boxes`, if it has any (see boxes.h), and otherwise in C order and little-endian in
- * `store`. */
-typedef struct {
+ * `store`. A sink may instead cut it along its first axis into `pieces`, which it places one by one. They are
+ * equal but for the last, and long enough that no slice meets more than two. */
+typedef struct qd_array {
     qd_dtype dtype;
     uint32_t n_dims;
     const uint64_t *shape;
@@ -87,9 +88,10 @@ typedef struct {
     qd_chunking chunk;
     uint64_t offset_bytes;
     const qd_box *boxes;
-    uint32_t n_boxes;
+    struct qd_array *pieces;
+    uint32_t n_boxes, n_pieces;
     bool repeats; /* its one element stands for any number */
-    uint32_t crc; /* of a part that has been written, if its sink asked for one */
+    uint32_t crc; /* of a part or piece that has been written, if its sink asked for one */
 } qd_array;
 
 typedef struct {
