@@ -8,6 +8,7 @@
 enum { QD_PICKLE_MAX_STEPS = 100 * 1000 * 1000, QD_PICKLE_MAX_DEPTH = 2000 };
 #define QD_PICKLE_MAX_BYTES ((uint64_t)2 << 30)
 
+#define qd_pickle_fail_size() qd_fail("its pickle passes the limit of 2 GiB; save large arrays as tensors")
 #define qd_pickle_fail_depth() \
     qd_fail("its pickle's nesting passes the limit of %d levels; save a flatter structure", QD_PICKLE_MAX_DEPTH)
 
@@ -49,7 +50,7 @@ enum {
 typedef struct qd_py qd_py;
 struct qd_py {
     uint8_t kind;
-    uint8_t marks; /* for whoever walks the graph */
+    uint8_t marks; /* for whoever walks the graph; the highest bit is taken */
     uint32_t memo; /* the writer's */
     uint32_t count;
     union {
@@ -111,6 +112,10 @@ qd_py *qd_py_state(const qd_py *object);
 
 /* An entry of an object's state. */
 qd_py *qd_py_attribute(const qd_py *object, const char *name);
+
+/* Visits each persistent value once, and not the ids inside them. The visitor may change the value. */
+qd_status qd_py_each_persistent(qd_py *root, qd_status (*visit)(void *context, qd_py *persistent),
+                                void *context);
 
 /* Constructors. They give NULL if memory runs out or if any part is NULL, so only the outermost result needs
  * QD_NEED. Use a value twice to share it: that keeps a pickle small. */

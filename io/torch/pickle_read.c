@@ -38,7 +38,7 @@ static qd_status check_room(const parser *p, uint64_t n_bytes) {
     if (!qd_within(p->at, n_bytes, p->range.size_bytes))
         return qd_fail("its pickle is truncated; copy or download it again");
     if (!qd_within(p->at, n_bytes, QD_PICKLE_MAX_BYTES))
-        return qd_fail("its pickle passes the limit of 2 GiB; save large arrays as tensors");
+        return qd_pickle_fail_size();
     return QD_OK;
 }
 

@@ -3,6 +3,7 @@
 
 #include "arithmetic.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 bool qd_py_is_object(const qd_py *value) {
@@ -102,6 +103,34 @@ qd_py *qd_py_state(const qd_py *object) {
 
 qd_py *qd_py_attribute(const qd_py *object, const char *name) {
     return qd_py_get(qd_py_state(object), name);
+}
+
+enum { QUEUED = 0x80 };
+
+typedef QD_LIST(qd_py *) value_queue;
+
+static qd_status enqueue(value_queue *queue, qd_py *value) {
+    if (!value || value->kind < QD_PY_TUPLE || value->marks & QUEUED) return QD_OK;
+    QD_APPEND(*queue, value);
+    value->marks |= QUEUED;
+    return QD_OK;
+}
+
+qd_status qd_py_each_persistent(qd_py *root, qd_status (*visit)(void *context, qd_py *persistent),
+                                void *context) {
+    value_queue queue = {0};
+    qd_status status = enqueue(&queue, root);
+    for (size_t i = 0; status == QD_OK && i < queue.count; i++) {
+        qd_py *value = queue.items[i];
+        if (value->kind == QD_PY_PERSISTENT)
+            status = visit(context, value);
+        else
+            for (size_t j = 0; status == QD_OK && j < value->count; j++)
+                status = enqueue(&queue, value->items[j]);
+    }
+    for (size_t i = 0; i < queue.count; i++) queue.items[i]->marks &= (uint8_t)~QUEUED;
+    free(queue.items);
+    return status;
 }
 
 qd_py *qd_py_new(qd_arena *arena, qd_py_kind kind) {

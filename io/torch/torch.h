@@ -8,6 +8,7 @@
 
 /* A torch file's `form` is a name under QD_FORM_PREFIX, such as ".qdist/nemo/mp_rank_00", that no other torch
  * file of the model has. Its form files are named by these endings. */
+#define QD_TORCH_FORM QD_FORM_PREFIX "torch" /* of a model with one torch file */
 #define QD_TORCH_PLAIN_ENDING ".plain.pkl" /* the pickle, if it holds only tensors and their containers */
 #define QD_TORCH_TREE_ENDING ".tree.pkl"   /* the pickle otherwise; a sink that leaves it unused says so */
 #define QD_TORCH_STORAGE_ENDING                                                                              \
@@ -17,6 +18,9 @@
  * With a NULL `form`, no form files are kept. */
 qd_status qd_torch_read(qd_reader *reader, qd_model *model, qd_range range, const char *prefix,
                         const char *form);
+
+/* Likewise for a file of its own, which the messages name. */
+qd_status qd_torch_read_file(qd_model *model, const char *path, const char *form);
 
 typedef struct {
     qd_dtype dtype;

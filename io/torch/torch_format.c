@@ -1,3 +1,72 @@
+/* One file of torch.save as a format. */
 #include "format.h"
 
-const qd_format qd_format_torch = {.name = "pt", .summary = "a file of torch.save"};
+#include "names.h"
+#include "torch.h"
+#include "torch_container.h"
+
+#include <string.h>
+
+/* Any zip gets a low bid, since repacking can put any member first. */
+static int bid(const qd_probe *probe) {
+    if (qd_torch_is_legacy(probe->head, probe->n_head_bytes)) return 96;
+    if (!qd_torch_is_zip(probe->head, probe->n_head_bytes)) return 0;
+    enum { FIRST_NAME_AT = 30 };
+    static const char pickle[] = "/data.pkl";
+    const unsigned char *name = probe->head + FIRST_NAME_AT;
+    size_t length = probe->head[26] | (size_t)probe->head[27] << 8;
+    bool starts_with_pickle = length >= strlen(pickle) && FIRST_NAME_AT + length <= probe->n_head_bytes &&
+                              memcmp(name + length - strlen(pickle), pickle, strlen(pickle)) == 0;
+    return starts_with_pickle ? 96 : 8;
+}
+
+qd_status qd_torch_read_file(qd_model *model, const char *path, const char *form) {
+    qd_range range;
+    QD_TRY(qd_add_file_range(model, path, &range));
+    qd_reader reader = {0};
+    qd_status status = qd_torch_read(&reader, model, range, "", form);
+    qd_reader_close(&reader);
+    QD_TRY_IN(status, "%s", path);
+    return QD_OK;
+}
+
+static qd_status open_file(const char *path, qd_model *model) {
+    QD_TRY(qd_torch_read_file(model, path, QD_TORCH_FORM));
+    QD_TRY_IN(qd_names_check_unique(model), "%s", path);
+    return QD_OK;
+}
+
+typedef struct {
+    qd_output_file *file;
+    qd_torch_zip *zip;
+} torch_sink;
+
+static qd_status lay_out(qd_sink *sink) {
+    torch_sink *state;
+    QD_NEW(&sink->model->arena, state, 1);
+    sink->state = state;
+    QD_TRY(qd_output_create(sink->output, NULL, QD_STORE_FILE, &state->file));
+    QD_TRY(qd_torch_lay_out(sink->model, (qd_torch_place){state->file}, "", QD_TORCH_FORM, &state->zip));
+    return qd_output_seal(state->file, qd_torch_zip_bytes(state->zip));
+}
+
+static qd_status finish(qd_sink *sink) {
+    const torch_sink *state = sink->state;
+    QD_TRY(qd_output_reopen(state->file));
+    QD_TRY(qd_torch_write(state->zip));
+    return qd_output_seal(state->file, qd_torch_zip_bytes(state->zip));
+}
+
+const qd_format qd_format_torch = {
+    .name = "pt",
+    .summary = "a file of torch.save, such as a Lightning checkpoint",
+    .suffixes = {".pt", ".pth", ".ckpt", ".bin"},
+    .bid = bid,
+    .open = open_file,
+    .lay_out = lay_out,
+    .finish = finish,
+    .form_files = QD_TORCH_FORM QD_TORCH_TREE_ENDING,
+    .form_summary = "the torch file's objects that are not tensors",
+    .holds_tied_names = true,
+    .needs_crcs = true,
+};

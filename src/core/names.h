@@ -5,6 +5,10 @@
 #include "model.h"
 #include "text.h"
 
+/* With a number after it, a form file for each conversion that renamed tensors of a saved object tree: the
+ * name of every tensor before and after, each ended by a NUL. */
+#define QD_RENAMES_PREFIX QD_FORM_PREFIX "renames-"
+
 /* Valid until a tensor is added to the model or moved. */
 typedef struct {
     const qd_tensor **sorted;

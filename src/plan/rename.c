@@ -102,7 +102,7 @@ static qd_status apply(const renamer *r, qd_model *model, qd_text *name) {
     return n_renamed ? QD_OK : qd_fail_usage("it matches no tensor; `qdist inspect` lists the names");
 }
 
-qd_status qd_rename_tensors(const qd_recipe *recipe, qd_model *model) {
+static qd_status apply_all(const qd_recipe *recipe, qd_model *model) {
     for (size_t i = 0; i < recipe->renames.count; i++) {
         renamer r;
         qd_text name = {0};
@@ -112,6 +112,35 @@ qd_status qd_rename_tensors(const qd_recipe *recipe, qd_model *model) {
         qd_text_free(&name);
         QD_TRY_IN(status, "--rename '%s'", recipe->renames.items[i]);
     }
-    if (recipe->renames.count > 0) QD_TRY_IN(qd_names_check_unique(model), "--rename makes names collide");
+    QD_TRY_IN(qd_names_check_unique(model), "--rename makes names collide");
     return QD_OK;
+}
+
+/* A pickled object tree knows the tensors by their old names. */
+static qd_status log_renames(qd_model *model, const char *const *old_names) {
+    size_t n_logs = 0;
+    bool has_tree = false;
+    for (size_t i = 0; i < model->files.count; i++) {
+        const qd_side_file *file = &model->files.items[i];
+        n_logs += qd_starts_with(file->name, QD_RENAMES_PREFIX);
+        has_tree |= qd_is_form_file(file) && qd_ends_with(file->name, ".pkl");
+    }
+    if (!has_tree) return QD_OK;
+    qd_text log = {0};
+    for (size_t i = 0; i < model->tensors.count; i++)
+        qd_text_format(&log, "%s%c%s%c", old_names[i], '\0', model->tensors.items[i].name, '\0');
+    qd_side_file file = {qd_arena_format(&model->arena, QD_RENAMES_PREFIX "%zu", n_logs + 1), log.length,
+                         log.failed ? NULL : qd_arena_copy(&model->arena, log.data, log.length)};
+    qd_text_free(&log);
+    QD_NEED(file.name && file.bytes);
+    return qd_model_add_file(model, file);
+}
+
+qd_status qd_rename_tensors(const qd_recipe *recipe, qd_model *model) {
+    if (recipe->renames.count == 0) return QD_OK;
+    const char **old_names;
+    QD_NEW(&model->arena, old_names, model->tensors.count);
+    for (size_t i = 0; i < model->tensors.count; i++) old_names[i] = model->tensors.items[i].name;
+    QD_TRY(apply_all(recipe, model));
+    return log_renames(model, old_names);
 }
