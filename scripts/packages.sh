@@ -25,6 +25,8 @@ DEPENDENCIES=(
     'lint   | clang-format          | has_command clang-format'
     'lint   | clang-tidy            | has_command clang-tidy'
     'lint   | shellcheck            | has_command shellcheck'
+    'fuzz   | clang libclang-rt-dev | has_libfuzzer'
+    'fuzz   | llvm                  | has_command llvm-symbolizer'
 )
 
 has_command() {
@@ -58,6 +60,10 @@ has_mpi_headers() {
 
 has_parallel_hdf5() {
     has_command h5pcc || pkg-config --exists hdf5-openmpi || [[ $(h5cc -showconfig) == *'Parallel HDF5: yes'* ]]
+}
+
+has_libfuzzer() {
+    clang -fsanitize=fuzzer,address,undefined -x c - -o /dev/null <<<'int LLVMFuzzerTestOneInput() { return 0; }'
 }
 
 has_python_venv() {

@@ -45,7 +45,8 @@ static qd_status load_tail(zip_tail *tail, uint64_t n_bytes) {
 
 static qd_status read_record(const zip_tail *tail, uint64_t at, size_t n_bytes, void *record) {
     if (!qd_within(at, n_bytes, tail->range.size_bytes)) return fail_directory();
-    if (at < tail->offset_bytes) return qd_range_read(tail->reader, tail->range, at, n_bytes, record);
+    if (!tail->bytes.data || at < tail->offset_bytes)
+        return qd_range_read(tail->reader, tail->range, at, n_bytes, record);
     memcpy(record, tail->bytes.data + (at - tail->offset_bytes), n_bytes);
     return QD_OK;
 }

@@ -7,7 +7,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { BLOCK_BYTES = 1 << 16 };
+#ifdef QD_SANITIZED
+/* A block of the exact size for each request, so that ASan sees an overrun. */
+enum { BLOCK_BYTES = 0, ALIGNMENT_BYTES = 1 };
+#else
+enum { BLOCK_BYTES = 1 << 16, ALIGNMENT_BYTES = 8 };
+#endif
 
 struct qd_arena_block {
     struct qd_arena_block *next;
@@ -18,7 +23,7 @@ struct qd_arena_block {
 void *qd_arena_allocate(qd_arena *arena, size_t count, size_t size) {
     uint64_t n_bytes;
     if (!qd_multiply(count, size, &n_bytes) || n_bytes > SIZE_MAX / 2) return (void)qd_fail_memory(), NULL;
-    n_bytes = qd_round_up(n_bytes, 8);
+    n_bytes = qd_round_up(n_bytes, ALIGNMENT_BYTES);
     struct qd_arena_block *block = arena->blocks;
     if (!block || block->capacity - block->used < n_bytes) {
         size_t capacity = qd_max(n_bytes, BLOCK_BYTES);

@@ -1,0 +1,54 @@
+/* Opens a checkpoint as the program would and, if it is small, converts it: into its own form, whose sink
+ * parses the form files, and into F32 safetensors with its ranks merged, which decodes every value. */
+#include "bundle.h"
+
+enum { MAX_ELEMENTS = 1 << 18 };
+
+/* Their parser is HDF5's own, which damaged files can crash. */
+static bool is_hdf5(const char *format) {
+    const qd_format *named = qd_format_named(format);
+    return named && (named == qd_format_named("h5") || named == qd_format_named("keras"));
+}
+
+typedef struct {
+    bool merges_ranks;
+    const qd_format **opened;
+} request;
+
+static qd_status open_input(const void *context, qd_model *model) {
+    const request *r = context;
+    const qd_format *format;
+    QD_TRY(qd_format_detect(FUZZ_INPUT, &format));
+    if (is_hdf5(format->name)) return qd_fail("left to HDF5");
+    QD_TRY(qd_source_open(FUZZ_INPUT, model));
+    *r->opened = format;
+    if (r->merges_ranks && format->merge_ranks) QD_TRY(qd_source_merge_ranks(model));
+    const qd_format *original = qd_format_named(model->source_format);
+    if (!r->merges_ranks && (is_hdf5(model->source_format) || (original && original->holds_checksums)))
+        return qd_fail("left to HDF5");
+    uint64_t n_elements = 0;
+    for (size_t i = 0; i < model->tensors.count && n_elements <= MAX_ELEMENTS; i++)
+        n_elements += qd_tensor_elements(&model->tensors.items[i]);
+    return n_elements <= MAX_ELEMENTS ? QD_OK : qd_fail("too large to be converted quickly");
+}
+
+static void require_readable(const char *path) {
+    qd_model model = {0};
+    fuzz_require(qd_source_open(path, &model) == QD_OK, "what qdist writes, it reads");
+    qd_model_free(&model);
+}
+
+void fuzz_checkpoint(fuzz_bytes input) {
+    if (fuzz_write_input(input) != QD_OK) return;
+    const qd_format *opened = NULL;
+    qd_conversion restoring = {open_input, &(request){false, &opened}, &(qd_recipe){.decodes = true},
+                               .output = FUZZ_OUTPUT};
+    bool is_restored = fuzz_convert(restoring) == QD_OK;
+    if (!opened) return;
+    /* Some of an archive's form files are restored as they are, so a forged one gives a wrong output. */
+    if (is_restored && !opened->holds_any_form) require_readable(restoring.output);
+    qd_conversion decoding = {open_input, &(request){true, &opened},
+                              &(qd_recipe){.decodes = true, .float_scheme = "f32"},
+                              .output = FUZZ_OUTPUT ".safetensors", .format = qd_format_named("safetensors")};
+    if (fuzz_convert(decoding) == QD_OK) require_readable(decoding.output);
+}

@@ -1,0 +1,189 @@
+"""`python -m fuzz.seeds FOLDER TARGET...`, in tests/, writes each target's first inputs to FOLDER/TARGET."""
+
+import argparse
+import collections
+import contextlib
+import functools
+import gzip
+import io
+import json
+import os
+import pickle
+import sys
+import tarfile
+import tempfile
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from support import catalog, hf_folders, qdist, safetensors_files
+from support.tensors import gaussian, random_bits
+
+MAX_SEED_BYTES = 128 << 10
+TENSORS = {"a.weight": gaussian(3, 5), "b": gaussian(2, dtype="F32"), "c": random_bits("I64")}
+FP8_TENSORS = {"w.weight": random_bits("F8_E4M3", 3, 5), "w.weight_scale_inv": gaussian(2, 3, dtype="F32")}
+FP8_CONFIG = {"config.json": b'{"a": 1, "quantization_config": {"weight_block_size": [2, 2]}, "b": []}'}
+
+
+def bundle(container, members):
+    """The layout is in bundle.h."""
+    parts = (b"\n#file %s\n%s" % (name.encode(), content) for name, content in members.items())
+    return f"#bundle {container}".encode() + b"".join(parts)
+
+
+def without_crcs(content):
+    """A CRC of zero is not checked, which lets a change inside a nested zip through."""
+    head, *entries = content.split(b"PK\1\2")
+    return b"PK\1\2".join([head, *(entry[:12] + bytes(4) + entry[16:] for entry in entries)])
+
+
+def tar_members(path):
+    with tarfile.open(path) as tar:
+        return {member.name: tar.extractfile(member).read() for member in tar if member.isfile()}
+
+
+def inputs_from(path):
+    """A checkpoint as it is, and as a bundle of its members."""
+    path = Path(path)
+    if path.is_dir():
+        files = (file for file in sorted(path.rglob("*")) if file.is_file())
+        yield without_crcs(bundle("folder", {str(f.relative_to(path)): f.read_bytes() for f in files}))
+        return
+    content = path.read_bytes()
+    yield content
+    if content.startswith(b"PK"):
+        yield without_crcs(content)
+        with zipfile.ZipFile(path) as file, contextlib.suppress(zipfile.BadZipFile):
+            yield bundle("zip", {name: file.read(name) for name in file.namelist()})
+    elif path.suffix == ".nemo":
+        yield without_crcs(bundle("tar", tar_members(path)))
+
+
+def archive_bundle(path):
+    """Leaves out HDF5's own bytes, which the reader never looks at."""
+    content, members, weights = Path(path).read_bytes(), tar_members(path), b""
+    lines = [json.loads(line) for line in members["manifest.jsonl"].splitlines()]
+    for part in (part for line in lines for part in line.get("parts", [])):
+        start, part["offset"] = part["offset"], 4096 + len(weights)
+        weights += content[start : start + part["bytes"]]
+    manifest = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
+    return bundle("qd", members | {"weights.h5": weights, "manifest.jsonl": manifest.encode()})
+
+
+def samples(*globs):
+    paths = (path for glob in globs for path in sorted(qdist.SAMPLES_FOLDER.glob(glob)))
+    return [path for path in paths if path.suffix != ".json"]
+
+
+@functools.cache
+def safetensors_sources():
+    safetensors_files.write("plain.safetensors", TENSORS, {"format": "pt"})
+    hf_folders.write("sharded", TENSORS, side_files={"config.json": b"{}"})
+    hf_folders.write("fp8", FP8_TENSORS, 1, FP8_CONFIG)
+    return ["plain.safetensors", "sharded", "fp8", *samples("st_dtypes*", "st_names*")]
+
+
+@functools.cache
+def numpy_sources():
+    arrays = {"a": np.arange(6, dtype=">i2").reshape(2, 3).T, "b/c": np.float32(1), "text": np.array(["x"])}
+    np.save("one.npy", arrays["a"])
+    np.savez("stored.npz", **arrays, opaque=gaussian(2).array)
+    np.savez_compressed("deflated.npz", **arrays)
+    limit, zipfile.ZIP64_LIMIT = zipfile.ZIP64_LIMIT, 0
+    np.savez("zip64.npz", **arrays)
+    zipfile.ZIP64_LIMIT = limit
+    return ["one.npy", "stored.npz", "deflated.npz", "zip64.npz", *samples("*.np[yz]")]
+
+
+def python_objects():
+    cycle = [1]
+    cycle.append({"self": cycle})
+    plain = [None, True, -1, 2**31, -(2**70), 0.5, "é", b"\xff", bytearray(2), (), (1, 2, 3, 4), {1}]
+    return [plain, cycle, frozenset("a"), collections.OrderedDict(a=1), argparse.Namespace(a=Path("b"))]
+
+
+@functools.cache
+def torch_sources():
+    weight = torch.arange(12.0).reshape(3, 4)
+    objects = {
+        "bare": weight.bfloat16(),
+        "views": {"a": weight, "tied": weight, "t": weight.T, "part": weight[1:, ::2], 1: [weight[0, 0]]},
+        "module": torch.nn.Linear(2, 1),
+        "training": {"state_dict": torch.nn.Linear(2, 1).state_dict(), "other": python_objects()},
+        "flags": (torch.ones(2, dtype=torch.complex64).conj(), torch.ones(2).to(torch.uint16)),
+    }
+    for name, value in objects.items():
+        torch.save(value, f"{name}.pt")
+    torch.save(objects["training"], "protocol4.pt", pickle_protocol=4)
+    torch.save(objects["views"], "legacy.pt", _use_new_zipfile_serialization=False)
+    written = [f"{name}.pt" for name in [*objects, "protocol4", "legacy"]]
+    return [*written, *samples("*.pt", "*.pth", "*.ckpt", "sharded_bin")]
+
+
+def checkpoint_seeds(sources):
+    return lambda: (seed for path in sources() for seed in inputs_from(path))
+
+
+def archive_seeds():
+    released = sorted((qdist.REPOSITORY / "tests/data").glob("*.qd"))
+    yield released[0].read_bytes()
+    yield from map(archive_bundle, released)
+    for sources in SOURCES.values():
+        for source in sources()[:N_ARCHIVED_SOURCES]:
+            qdist.convert(source, "seed.qd", "--force")
+            yield archive_bundle("seed.qd")
+
+
+def tar_seeds():
+    for dialect in tarfile.PAX_FORMAT, tarfile.GNU_FORMAT:
+        stream = io.BytesIO()
+        with tarfile.open(fileobj=stream, mode="w", format=dialect) as tar:
+            for name, kind in {
+                "./d": tarfile.DIRTYPE,
+                "é" * 60: tarfile.REGTYPE,
+                "l": tarfile.LNKTYPE,
+            }.items():
+                member = tarfile.TarInfo(name)
+                member.type = kind
+                member.size = 3 * member.isfile()
+                member.linkname = "é" * 60 * member.islnk()
+                tar.addfile(member, io.BytesIO(b"abc"))
+            content = stream.getvalue()
+        yield content
+        yield gzip.compress(content)
+        # Far enough apart for an access point in each member.
+        yield gzip.compress(content + bytes(1 << 20)) + gzip.compress(b"x" * (1 << 20)) + bytes(9)
+
+
+def recipe_seeds():
+    for scheme in catalog.SCHEMES:
+        yield f"--scheme {scheme}\n--rule *kernel={scheme}".encode()
+    yield b"--include model.*\n--exclude *[0-9]*\n--rule *=int4"
+    yield b"--rename ^model\\.(layers)\\.(\\d+)=\\2.\\1\n--rename \\=|$=_"
+
+
+SOURCES = {"safetensors": safetensors_sources, "numpy": numpy_sources, "torch": torch_sources}
+N_ARCHIVED_SOURCES = 4
+SEEDS = {name: checkpoint_seeds(sources) for name, sources in SOURCES.items()} | {
+    "archive": archive_seeds,
+    "tar": tar_seeds,
+    "recipe": recipe_seeds,
+    "pickle": lambda: (pickle.dumps(value, protocol) for value in python_objects() for protocol in range(6)),
+}
+
+
+def main(folder, *targets):
+    folder = Path(folder).resolve()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        for target in targets:
+            (folder / target).mkdir(parents=True, exist_ok=True)
+            for number, seed in enumerate(SEEDS[target]()):
+                if len(seed) <= MAX_SEED_BYTES:
+                    (folder / target / f"seed-{number}").write_bytes(seed)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
