@@ -2,6 +2,7 @@
 FORMAT(archive)
 FORMAT(safetensors)
 FORMAT(hf)
+FORMAT(hf_bin)
 FORMAT(h5)
 FORMAT(keras)
 FORMAT(torch)

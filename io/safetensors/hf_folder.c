@@ -7,6 +7,7 @@
 #include "names.h"
 #include "safetensors.h"
 #include "side_files.h"
+#include "torch.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -19,26 +20,45 @@
 #include <unistd.h>
 
 #define MAX_INDEX_BYTES (1024 * QD_MIB)
-#define SHARD_GLOB "*-[0-9]*-of-[0-9]*.safetensors"
+#define SHARD_GLOB "*-[0-9]*-of-[0-9]*"
 
-/* In order of preference. The usual names come first, since a folder may hold an adapter or a variant too. */
-static const char *const entry_globs[] = {"model.safetensors.index.json", "model.safetensors",
-                                          "*.safetensors.index*.json", "*.safetensors"};
+enum { N_USUAL_NAMES = 2, UNUSUAL_NAME_PENALTY = 2 };
+
+/* Loaders prefer safetensors where a folder has both. */
+const qd_hf_kind qd_hf_safetensors = {
+    "hf", "safetensors", "model", ".safetensors",
+    {"model.safetensors.index.json", "model.safetensors", "*.safetensors.index*.json", "*.safetensors"}, 40};
+
+const qd_hf_kind qd_hf_bin = {
+    "hf-bin", "pt", "pytorch_model", ".bin",
+    {"pytorch_model.bin.index.json", "pytorch_model.bin", "*.bin.index*.json", "*pytorch_model*.bin", "adapter_model.bin"}, 39};
+
+const qd_hf_kind *qd_hf_kind_of(const qd_model *model) {
+    return strcmp(model->format, qd_hf_bin.format) == 0 ? &qd_hf_bin : &qd_hf_safetensors;
+}
+
+const char *qd_hf_shard_form(qd_model *model, size_t shard, size_t n_shards) {
+    return n_shards == 1 ? QD_TORCH_FORM : qd_arena_format(&model->arena, QD_HF_SHARD_FORM "%zu", shard + 1);
+}
 
 typedef struct {
     char name[NAME_MAX + 1], rival[NAME_MAX + 1];
     size_t preference;
 } folder_entry;
 
-static bool find_entry(const char *path, folder_entry *best) {
-    *best = (folder_entry){.preference = QD_COUNT(entry_globs)};
+static size_t preference_for(const qd_hf_kind *kind, const char *name) {
+    for (size_t i = 0; i < QD_COUNT(kind->entry_globs) && kind->entry_globs[i]; i++)
+        if (fnmatch(kind->entry_globs[i], name, FNM_PERIOD) == 0) return i;
+    return SIZE_MAX;
+}
+
+static bool find_entry(const qd_hf_kind *kind, const char *path, folder_entry *best) {
+    *best = (folder_entry){.preference = SIZE_MAX};
     struct dirent **entries;
     int n_entries = scandir(path, &entries, NULL, alphasort);
     for (int i = 0; i < n_entries; i++) {
         const char *name = entries[i]->d_name;
-        size_t preference = 0;
-        while (preference < QD_COUNT(entry_globs) && fnmatch(entry_globs[preference], name, FNM_PERIOD) != 0)
-            preference++;
+        size_t preference = preference_for(kind, name);
         if (preference < best->preference) {
             *best = (folder_entry){.preference = preference};
             snprintf(best->name, sizeof best->name, "%s", name);
@@ -51,13 +71,15 @@ static bool find_entry(const char *path, folder_entry *best) {
     return best->name[0] != '\0';
 }
 
-int qd_hf_bid(const qd_probe *probe) {
+int qd_hf_bid(const qd_hf_kind *kind, const qd_probe *probe) {
     folder_entry entry;
-    return probe->is_folder && find_entry(probe->path, &entry) ? 40 : 0;
+    if (!probe->is_folder || !find_entry(kind, probe->path, &entry)) return 0;
+    return kind->bid - (entry.preference < N_USUAL_NAMES ? 0 : UNUSUAL_NAME_PENALTY);
 }
 
 typedef struct {
     qd_model *model;
+    const qd_hf_kind *kind;
     const char *folder, *index_name;
     json_object *index;
     QD_LIST(const char *) shards;
@@ -75,11 +97,17 @@ static qd_status read_shard(folder_reader *reader, uint32_t shard) {
                        reader->index_name);
     const qd_format *format;
     QD_TRY(qd_format_detect(path, &format));
-    if (strcmp(format->name, "safetensors") != 0)
-        return qd_fail("%s: it is in the %s format, not safetensors; convert that file itself", path,
-                       format->name);
+    if (strcmp(format->name, reader->kind->shard_format) != 0)
+        return qd_fail("%s: it is in the %s format, not %s; convert that file itself", path,
+                       format->name, reader->kind->shard_format);
     size_t first = model->tensors.count;
-    QD_TRY(qd_safetensors_read(path, model, &reader->metadata_lines));
+    if (reader->kind == &qd_hf_bin) {
+        const char *form = qd_hf_shard_form(model, shard, reader->shards.count);
+        QD_NEED(form);
+        QD_TRY(qd_torch_read_file(model, path, form));
+    } else {
+        QD_TRY(qd_safetensors_read(path, model, &reader->metadata_lines));
+    }
     for (size_t i = first; i < model->tensors.count; i++) model->tensors.items[i].shard = shard;
     return QD_OK;
 }
@@ -116,24 +144,38 @@ static bool is_in_shard(const folder_reader *reader, const qd_tensor *tensor, co
 
 /* Where two shards hold one name, the index decides. A tensor that it does not list is kept, as loaders do.
  */
-static qd_status reconcile(folder_reader *reader, json_object *weight_map) {
+static qd_status drop_shadowed(folder_reader *reader, json_object *weight_map) {
     qd_model *model = reader->model;
-    size_t n_kept = 0;
+    size_t n_kept = 0, *kept_as; /* for each owner, the first of its names that is kept, plus one */
+    QD_NEW(&model->arena, kept_as, model->tensors.count);
+    model->n_elements = 0;
     for (size_t i = 0; i < model->tensors.count; i++) {
-        const qd_tensor *tensor = &model->tensors.items[i];
-        const char *shard = qd_json_get_string(weight_map, tensor->name);
-        if (!shard) qd_mention_add(&reader->unlisted, tensor->name);
-        if (!shard || is_in_shard(reader, tensor, shard)) {
-            model->tensors.items[n_kept++] = *tensor;
-        } else {
-            model->n_elements -= qd_tensor_elements(tensor);
-            qd_mention_add(&reader->shadowed, tensor->name);
+        qd_tensor tensor = model->tensors.items[i];
+        const char *shard = qd_json_get_string(weight_map, tensor.name);
+        if (!shard) qd_mention_add(&reader->unlisted, tensor.name);
+        if (shard && !is_in_shard(reader, &tensor, shard)) {
+            qd_mention_add(&reader->shadowed, tensor.name);
+            continue;
         }
+        size_t *first = &kept_as[tensor.tied_to == QD_UNTIED ? i : tensor.tied_to];
+        tensor.tied_to = *first ? *first - 1 : QD_UNTIED;
+        model->tensors.items[n_kept++] = tensor;
+        if (*first) continue;
+        *first = n_kept;
+        model->n_elements += qd_tensor_elements(&tensor);
     }
     model->tensors.count = n_kept;
+    return QD_OK;
+}
+
+static qd_status reconcile(folder_reader *reader, json_object *weight_map) {
+    qd_model *model = reader->model;
+    QD_TRY(drop_shadowed(reader, weight_map));
     QD_TRY(qd_names_index(model, &reader->names));
     json_object_object_foreach(weight_map, name, shard) {
-        if (!qd_names_find(&reader->names, name))
+        /* An extra state is listed whether or not it is a tensor. */
+        bool may_be_object = reader->kind == &qd_hf_bin && qd_ends_with(name, "_extra_state");
+        if (!qd_names_find(&reader->names, name) && !may_be_object)
             return qd_fail(
                 "tensor '%s': it is not in %s, so the index is stale; copy or download the folder again",
                 name, json_object_get_string(shard));
@@ -185,6 +227,7 @@ static qd_status add_form(folder_reader *reader) {
     qd_json_add_member(form, "index", reader->index_name);
     qd_text_format(form, ",\"fingerprint\":%" PRIu64 "}\n", qd_hf_fingerprint(reader->model));
     QD_TRY(qd_add_side_text(reader->model, QD_HF_FORM_FILE, form));
+    if (reader->kind == &qd_hf_bin) return QD_OK;
     return qd_add_side_text(reader->model, QD_SAFETENSORS_METADATA_FILE, &reader->metadata_lines);
 }
 
@@ -193,8 +236,8 @@ static qd_status read_folder(folder_reader *reader, const folder_entry *entry) {
         reader->index_name = entry->name;
     } else if (fnmatch(SHARD_GLOB, entry->name, 0) == 0) {
         return qd_fail("%s: it has shards such as %s, but their index is missing; copy or download "
-                       "model.safetensors.index.json",
-                       reader->folder, entry->name);
+                       "%s",
+                       reader->folder, entry->name, reader->kind->entry_globs[0]);
     }
     if (entry->rival[0])
         return qd_fail("%s: either %s or %s could be the model; give the file itself, or move the other away",
@@ -212,10 +255,11 @@ static qd_status read_folder(folder_reader *reader, const folder_entry *entry) {
 
 qd_status qd_hf_open(const char *path, qd_model *model) {
     folder_entry entry;
-    if (!find_entry(path, &entry)) return qd_fail("%s: its weights have just disappeared; run again", path);
+    const qd_hf_kind *kind = qd_hf_kind_of(model);
+    if (!find_entry(kind, path, &entry)) return qd_fail("%s: its weights have just disappeared; run again", path);
     size_t length = strlen(path);
     while (length > 1 && path[length - 1] == '/') length--;
-    folder_reader reader = {.model = model, .folder = qd_arena_copy(&model->arena, path, length)};
+    folder_reader reader = {.model = model, .kind = kind, .folder = qd_arena_copy(&model->arena, path, length)};
     QD_NEED(reader.folder);
     qd_status status = read_folder(&reader, &entry);
     json_object_put(reader.index);

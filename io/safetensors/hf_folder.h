@@ -10,7 +10,28 @@
 /* A form file: the original index, which is written back for as long as it is true. */
 #define QD_HF_INDEX_FILE QD_FORM_PREFIX "hf-index.json"
 
-int qd_hf_bid(const qd_probe *probe);
+/* With a shard's number after it, the form of one of several torch files. */
+#define QD_HF_SHARD_FORM QD_FORM_PREFIX "hf-shard-"
+
+/* The two formats differ in the files that hold their weights. */
+typedef struct {
+    const char *format, *shard_format;
+    const char *stem, *suffix; /* of the usual names */
+    /* For the index or the only file, in order of preference. The two usual names come first, since a folder
+     * may hold an adapter or a variant too. */
+    const char *entry_globs[5];
+    int bid;
+} qd_hf_kind;
+
+extern const qd_hf_kind qd_hf_safetensors, qd_hf_bin;
+
+/* From the name of the model's format. */
+const qd_hf_kind *qd_hf_kind_of(const qd_model *model);
+
+/* The form of a shard that is a torch file. NULL if memory runs out. */
+const char *qd_hf_shard_form(qd_model *model, size_t shard, size_t n_shards);
+
+int qd_hf_bid(const qd_hf_kind *kind, const qd_probe *probe);
 qd_status qd_hf_open(const char *path, qd_model *model);
 
 /* Of all that an index says: each tensor's name, shard and size. */

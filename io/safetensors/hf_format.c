@@ -1,20 +1,25 @@
-/* A Hugging Face folder as a format, and the writing of one. */
+/* Hugging Face folders as formats, and the writing of one. */
 #include "hf_folder.h"
 
 #include "file.h"
 #include "json_text.h"
 #include "names.h"
 #include "safetensors.h"
+#include "torch.h"
 
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define DEFAULT_SHARD_BYTES ((uint64_t)5 * 1000 * 1000 * 1000)
 
+#define SHARD_TREES QD_HF_SHARD_FORM "*" QD_TORCH_TREE_ENDING
+
 typedef struct {
     qd_sink *sink;
     qd_model *model;
+    const qd_hf_kind *kind;
     qd_safetensors_metadata metadata;
     qd_text text;
     json_object *form;
@@ -26,7 +31,7 @@ typedef struct {
 
 static qd_status adopt_original_shards(folder_writer *w) {
     const qd_side_file *file = qd_model_find_file(w->model, QD_HF_FORM_FILE);
-    if (!file) return QD_OK;
+    if (!file || strcmp(w->model->source_format, w->kind->format) != 0) return QD_OK;
     QD_TRY(qd_side_file_load(file, &w->text));
     QD_TRY_IN(qd_json_parse(w->text.data, w->text.length, &w->form), "%s", file->name);
     json_object *shards = qd_json_get(w->form, "shards", json_type_array);
@@ -61,41 +66,71 @@ static qd_status cut_shards(folder_writer *w) {
             filled = 0;
         }
         filled += n_bytes;
-        model->tensors.items[i].shard = last;
+        size_t owner = model->tensors.items[i].tied_to;
+        model->tensors.items[i].shard = owner == QD_UNTIED ? last : model->tensors.items[owner].shard;
     }
     /* Each library looks for its own stem, such as diffusion_pytorch_model. */
     json_object *shards = qd_json_get(w->form, "shards", json_type_array);
     const char *original = qd_json_get_string(w->form, "index");
     if (!original && shards) original = qd_json_as_string(json_object_array_get_idx(shards, 0));
-    const char *suffix = original ? strstr(original, ".safetensors") : NULL;
-    const char *stem = suffix ? qd_arena_copy(&model->arena, original, (size_t)(suffix - original)) : "model";
+    const char *suffix = w->kind->suffix, *stem_end = original ? strstr(original, suffix) : NULL;
+    const char *stem = stem_end ? qd_arena_copy(&model->arena, original, (size_t)(stem_end - original)) : w->kind->stem;
     QD_NEED(stem);
     for (uint32_t i = 0; i <= last; i++) {
         const char *name =
-            last ? qd_arena_format(&model->arena, "%s-%05" PRIu32 "-of-%05" PRIu32 ".safetensors", stem,
-                                   i + 1, last + 1)
-                 : qd_arena_format(&model->arena, "%s.safetensors", stem);
+            last ? qd_arena_format(&model->arena, "%s-%05" PRIu32 "-of-%05" PRIu32 "%s", stem,
+                                   i + 1, last + 1, suffix)
+                 : qd_arena_format(&model->arena, "%s%s", stem, suffix);
         QD_NEED(name);
         QD_APPEND(w->shards, name);
     }
-    if (last) QD_NEED(w->index_name = qd_arena_format(&model->arena, "%s.safetensors.index.json", stem));
+    if (last) QD_NEED(w->index_name = qd_arena_format(&model->arena, "%s%s.index.json", stem, suffix));
     return QD_OK;
+}
+
+static qd_status lay_out_safetensors(folder_writer *w, size_t shard, qd_tensor **tensors, size_t n_tensors) {
+    const char *metadata = qd_safetensors_metadata_of(&w->metadata, w->keeps_shards ? shard : 0);
+    /* Older transformers refuse a shard whose metadata does not name the framework. */
+    if (!*metadata && !w->keeps_shards) metadata = qd_safetensors_metadata_of(&w->metadata, SIZE_MAX);
+    return qd_safetensors_lay_out(w->sink, w->shards.items[shard], tensors, n_tensors, metadata);
+}
+
+static qd_status lay_out_torch(folder_writer *w, size_t shard, qd_tensor **tensors, size_t n_tensors,
+                               qd_torch_file *file) {
+    const char *form = NULL;
+    if (w->keeps_shards) QD_NEED(form = qd_hf_shard_form(w->model, shard, w->shards.count));
+    return qd_torch_create_file(w->model, w->sink->output, w->shards.items[shard], tensors, n_tensors, form, file);
+}
+
+static int compare_shards(const void *left, const void *right) {
+    const qd_tensor *a = *(qd_tensor *const *)left, *b = *(qd_tensor *const *)right;
+    if (a->shard != b->shard) return a->shard < b->shard ? -1 : 1;
+    return (a > b) - (a < b);
 }
 
 static qd_status lay_out_shards(folder_writer *w) {
     qd_model *model = w->model;
     qd_tensor **tensors;
+    qd_torch_file *torch_files; /* the last stays empty */
     QD_NEW(&model->arena, tensors, model->tensors.count);
+    QD_NEW(&model->arena, torch_files, w->shards.count + 1);
+    w->sink->state = torch_files;
+    for (size_t i = 0; i < model->tensors.count; i++) tensors[i] = &model->tensors.items[i];
+    qsort(tensors, model->tensors.count, sizeof *tensors, compare_shards);
     for (size_t shard = 0, next = 0; shard < w->shards.count; shard++) {
-        size_t n = 0;
-        while (next < model->tensors.count && model->tensors.items[next].shard == shard)
-            tensors[n++] = &model->tensors.items[next++];
-        if (n == 0 && model->tensors.count > 0) continue;
-        const char *metadata = qd_safetensors_metadata_of(&w->metadata, w->keeps_shards ? shard : 0);
-        /* Older transformers refuse a shard whose metadata does not name the framework. */
-        if (!*metadata && !w->keeps_shards) metadata = qd_safetensors_metadata_of(&w->metadata, SIZE_MAX);
-        QD_TRY(qd_safetensors_lay_out(w->sink, w->shards.items[shard], tensors, n, metadata));
+        size_t first = next;
+        while (next < model->tensors.count && tensors[next]->shard == shard) next++;
+        if (next == first && model->tensors.count > 0) continue;
+        QD_TRY(w->kind == &qd_hf_bin ? lay_out_torch(w, shard, tensors + first, next - first, torch_files++)
+                                     : lay_out_safetensors(w, shard, tensors + first, next - first));
     }
+    return QD_OK;
+}
+
+static qd_status note_unused_trees(qd_model *model) {
+    for (size_t i = 0; i < model->files.count; i++)
+        if (fnmatch(SHARD_TREES, model->files.items[i].name, 0) == 0)
+            return qd_model_note(model, "left out, as their shards are gone: objects that are not tensors");
     return QD_OK;
 }
 
@@ -130,11 +165,12 @@ static qd_status write_folder(folder_writer *w) {
     QD_TRY(adopt_original_shards(w));
     if (!w->keeps_shards) QD_TRY(cut_shards(w));
     QD_TRY(lay_out_shards(w));
+    if (w->kind == &qd_hf_bin) QD_TRY(note_unused_trees(w->model));
     return w->index_name ? write_index(w) : QD_OK;
 }
 
 static qd_status lay_out(qd_sink *sink) {
-    folder_writer w = {.sink = sink, .model = sink->model};
+    folder_writer w = {.sink = sink, .model = sink->model, .kind = qd_hf_kind_of(sink->model)};
     qd_status status = write_folder(&w);
     qd_safetensors_metadata_free(&w.metadata);
     qd_text_free(&w.text);
@@ -142,6 +178,11 @@ static qd_status lay_out(qd_sink *sink) {
     qd_names_free(&w.names);
     free(w.shards.items);
     return status;
+}
+
+static qd_status finish_torch_files(qd_sink *sink) {
+    for (const qd_torch_file *file = sink->state; file->zip; file++) QD_TRY(qd_torch_finish_file(file));
+    return QD_OK;
 }
 
 static bool is_weights(const char *name, const char *stem, size_t stem_length) {
@@ -157,10 +198,12 @@ static bool is_weights(const char *name, const char *stem, size_t stem_length) {
 
 /* Weights under another stem, such as an adapter's, are a checkpoint of their own and stay. */
 static qd_entry_role classify_entry(const char *name, const char *main_name) {
-    const char *suffix = strstr(main_name, ".safetensors");
-    bool is_usual = qd_starts_with(main_name, "model.");
+    const char *suffix = strstr(main_name, qd_hf_safetensors.suffix);
+    if (!suffix) suffix = strstr(main_name, qd_hf_bin.suffix);
+    bool is_usual = qd_starts_with(main_name, "model.") || qd_starts_with(main_name, "pytorch_model.");
     if (is_weights(name, main_name, suffix ? (size_t)(suffix - main_name) : strlen(main_name)) ||
-        (is_usual && is_weights(name, "pytorch_model", strlen("pytorch_model"))))
+        (is_usual && (is_weights(name, qd_hf_bin.stem, strlen(qd_hf_bin.stem)) ||
+                      is_weights(name, qd_hf_safetensors.stem, strlen(qd_hf_safetensors.stem)))))
         return QD_ENTRY_WEIGHTS;
     static const char *const companions[] = {"config.json",
                                              "generation_config.json",
@@ -178,13 +221,37 @@ static qd_entry_role classify_entry(const char *name, const char *main_name) {
     return is_usual && qd_matches_any(name, companions) ? QD_ENTRY_COMPANION : QD_ENTRY_FOREIGN;
 }
 
+static int bid_for_safetensors(const qd_probe *probe) {
+    return qd_hf_bid(&qd_hf_safetensors, probe);
+}
+
+static int bid_for_bin(const qd_probe *probe) {
+    return qd_hf_bid(&qd_hf_bin, probe);
+}
+
 const qd_format qd_format_hf = {
     .name = "hf",
     .summary = "a Hugging Face folder: shards, index, config, tokenizer",
-    .bid = qd_hf_bid,
+    .bid = bid_for_safetensors,
     .open = qd_hf_open,
     .lay_out = lay_out,
     .classify_entry = classify_entry,
     .holds_side_files = true,
     .is_sharded = true,
+};
+
+const qd_format qd_format_hf_bin = {
+    .name = "hf-bin",
+    .summary = "the same with torch files: pytorch_model.bin or its shards",
+    .bid = bid_for_bin,
+    .open = qd_hf_open,
+    .lay_out = lay_out,
+    .finish = finish_torch_files,
+    .form_files = SHARD_TREES,
+    .form_summary = "the shards' objects that are not tensors",
+    .classify_entry = classify_entry,
+    .holds_tied_names = true,
+    .holds_side_files = true,
+    .is_sharded = true,
+    .needs_crcs = true,
 };

@@ -59,6 +59,17 @@ uint64_t qd_torch_zip_bytes(const qd_torch_zip *zip);
 /* During `finish`, with the file open: writes all but the tensors. */
 qd_status qd_torch_write(const qd_torch_zip *zip);
 
+/* A zip that is a file of its own. */
+typedef struct {
+    qd_output_file *file;
+    qd_torch_zip *zip;
+} qd_torch_file;
+
+/* Creates the file `name` in the output, and lays out the tensors in it. */
+qd_status qd_torch_create_file(qd_model *model, qd_output *output, const char *name, qd_tensor *const *tensors,
+                               size_t n_tensors, const char *form, qd_torch_file *created);
+qd_status qd_torch_finish_file(const qd_torch_file *created);
+
 /* From a global such as "torch.bfloat16". The failure names the dtype. */
 qd_status qd_torch_dtype(const char *global, qd_dtype *dtype);
 

@@ -36,25 +36,31 @@ static qd_status open_file(const char *path, qd_model *model) {
     return QD_OK;
 }
 
-typedef struct {
-    qd_output_file *file;
-    qd_torch_zip *zip;
-} torch_sink;
+qd_status qd_torch_create_file(qd_model *model, qd_output *output, const char *name, qd_tensor *const *tensors,
+                               size_t n_tensors, const char *form, qd_torch_file *created) {
+    QD_TRY(qd_output_create(output, name, QD_STORE_FILE, &created->file));
+    QD_TRY(qd_torch_lay_out_list(model, (qd_torch_place){created->file}, tensors, n_tensors, form, &created->zip));
+    return qd_output_seal(created->file, qd_torch_zip_bytes(created->zip));
+}
+
+qd_status qd_torch_finish_file(const qd_torch_file *created) {
+    QD_TRY(qd_output_reopen(created->file));
+    QD_TRY(qd_torch_write(created->zip));
+    return qd_output_seal(created->file, qd_torch_zip_bytes(created->zip));
+}
 
 static qd_status lay_out(qd_sink *sink) {
-    torch_sink *state;
-    QD_NEW(&sink->model->arena, state, 1);
-    sink->state = state;
-    QD_TRY(qd_output_create(sink->output, NULL, QD_STORE_FILE, &state->file));
-    QD_TRY(qd_torch_lay_out(sink->model, (qd_torch_place){state->file}, "", QD_TORCH_FORM, &state->zip));
-    return qd_output_seal(state->file, qd_torch_zip_bytes(state->zip));
+    qd_model *model = sink->model;
+    qd_tensor **tensors;
+    QD_NEW(&model->arena, tensors, model->tensors.count);
+    for (size_t i = 0; i < model->tensors.count; i++) tensors[i] = &model->tensors.items[i];
+    QD_NEED(sink->state = qd_arena_allocate(&model->arena, 1, sizeof(qd_torch_file)));
+    return qd_torch_create_file(model, sink->output, NULL, tensors, model->tensors.count, QD_TORCH_FORM,
+                                sink->state);
 }
 
 static qd_status finish(qd_sink *sink) {
-    const torch_sink *state = sink->state;
-    QD_TRY(qd_output_reopen(state->file));
-    QD_TRY(qd_torch_write(state->zip));
-    return qd_output_seal(state->file, qd_torch_zip_bytes(state->zip));
+    return qd_torch_finish_file(sink->state);
 }
 
 const qd_format qd_format_torch = {
