@@ -26,7 +26,8 @@ static void sort_members(qd_tree *tree) {
     size_t count = tree->members.count, n_kept = 0;
     if (count) qsort(members, count, sizeof *members, compare_members);
     for (size_t i = 0; i < count; i++)
-        if (i + 1 == count || strcmp(members[i].name, members[i + 1].name) != 0) members[n_kept++] = members[i];
+        if (i + 1 == count || strcmp(members[i].name, members[i + 1].name) != 0)
+            members[n_kept++] = members[i];
     tree->members.count = n_kept;
 }
 
@@ -39,7 +40,8 @@ static qd_status add_entry(qd_tree *tree, DIR *folder, const struct dirent *entr
     struct stat info;
     if (entry->d_type == DT_UNKNOWN && fstatat(dirfd(folder), base, &info, AT_SYMLINK_NOFOLLOW) == 0)
         is_folder = S_ISDIR(info.st_mode);
-    if (!is_folder && !is_file) is_file = fstatat(dirfd(folder), base, &info, 0) == 0 && S_ISREG(info.st_mode);
+    if (!is_folder && !is_file)
+        is_file = fstatat(dirfd(folder), base, &info, 0) == 0 && S_ISREG(info.st_mode);
     if (is_folder ? base[0] == '.' || qd_ends_with(base, ".qdist-partial") : !is_file) return QD_OK;
     const char *name = qd_arena_format(&tree->model->arena, "%s%s%s", prefix, base, is_folder ? "/" : "");
     QD_NEED(name);
@@ -53,7 +55,8 @@ static qd_status add_entry(qd_tree *tree, DIR *folder, const struct dirent *entr
 static qd_status list_folder(qd_tree *tree, const char *prefix, size_t depth) {
     const char *path = qd_arena_format(&tree->model->arena, "%s/%s", tree->label, prefix);
     QD_NEED(path);
-    if (depth > MAX_DEPTH) return qd_fail("%s: folders pass the limit of %d deep; move it away", path, MAX_DEPTH);
+    if (depth > MAX_DEPTH)
+        return qd_fail("%s: folders pass the limit of %d deep; move it away", path, MAX_DEPTH);
     DIR *folder = opendir(path);
     if (!folder) return qd_fail_errno("%s: cannot list it", path);
     qd_status status = QD_OK;

@@ -10,9 +10,9 @@
 enum { PAGE_BYTES = 4096, RECORD_BYTES = 128 };
 
 typedef struct tar_entry {
-    const char *name;                      /* as the tar has it */
-    uint64_t offset_bytes, header_bytes;   /* of its header */
-    bool is_placed;                        /* its header is padded, and others write its data */
+    const char *name;                    /* as the tar has it */
+    uint64_t offset_bytes, header_bytes; /* of its header */
+    bool is_placed;                      /* its header is padded, and others write its data */
     qd_side_file content;
     struct tar_entry *next;
 } tar_entry;
@@ -26,7 +26,8 @@ struct qd_tree_writer {
 };
 
 static void add_header(qd_text *out, const tar_entry *entry) {
-    qd_tar_add_header(out, entry->name, entry->content.size_bytes, entry->is_placed ? entry->header_bytes : 0);
+    qd_tar_add_header(out, entry->name, entry->content.size_bytes,
+                      entry->is_placed ? entry->header_bytes : 0);
 }
 
 static void advance(qd_tree_writer *writer) {
@@ -51,7 +52,8 @@ static qd_status append_entry(qd_tree_writer *writer, const char *name, const qd
         QD_TRY(status);
     } else {
         uint64_t least_bytes = 2 * QD_TAR_BLOCK_BYTES + RECORD_BYTES + strlen(name);
-        entry->header_bytes = qd_round_up(entry->offset_bytes + least_bytes, PAGE_BYTES) - entry->offset_bytes;
+        entry->header_bytes =
+            qd_round_up(entry->offset_bytes + least_bytes, PAGE_BYTES) - entry->offset_bytes;
     }
     *(writer->last ? &writer->last->next : &writer->first) = entry;
     writer->last = entry;

@@ -1,0 +1,286 @@
+/* Each tensor is one chunk, of which a loading rank takes the part that it needs. */
+#include "dcp.h"
+
+#include "arithmetic.h"
+#include "dcp_index.h"
+#include "file.h"
+#include "names.h"
+#include "torch.h"
+
+#include <string.h>
+
+enum { ZIP_ALIGNMENT_BYTES = 64 };
+#define DEFAULT_FILE_BYTES ((uint64_t)5 * 1000 * 1000 * 1000)
+#define METADATA_MODULE "torch.distributed.checkpoint.metadata"
+
+typedef struct qd_dcp_file {
+    qd_place place;
+    qd_torch_zip **zips;
+    size_t n_zips;
+} data_file;
+
+typedef struct {
+    qd_py *file;
+    uint64_t offset_bytes, size_bytes;
+} storage_place;
+
+/* The values that every entry shares. */
+typedef struct {
+    qd_py *size, *tensor, *properties, *chunk, *index, *storage, *strided, *contiguous, *none, *no;
+    qd_py *properties_key, *size_key, *chunks_key, *offsets_key, *sizes_key, *fqn_key, *offset_key,
+        *index_key, *path_key, *length_key;
+} vocabulary;
+
+typedef struct {
+    qd_sink *sink;
+    qd_model *model;
+    qd_tree_writer *tree;
+    const char *prefix;
+    qd_dcp_index original; /* empty if the source was no DCP */
+    qd_arena *arena;       /* the original's, so that the new index can share its values */
+    vocabulary words;
+    qd_names names;
+    storage_place *places; /* of each tensor; `file` is NULL once it is described */
+    storage_place next_entry;
+    size_t n_files;
+    qd_py *entries, *storage_data, *nesting;
+    qd_text text;
+} dcp_writer;
+
+static vocabulary make_vocabulary(qd_arena *arena) {
+    qd_py *get_layout = qd_py_new_global(arena, "torch.serialization", "_get_layout");
+    qd_py *memory_format = qd_py_new_global(arena, METADATA_MODULE, "_MEM_FORMAT_ENCODING");
+    return (vocabulary){
+        .size = qd_py_new_global(arena, "torch", "Size"),
+        .tensor = qd_py_new_global(arena, METADATA_MODULE, "TensorStorageMetadata"),
+        .properties = qd_py_new_global(arena, METADATA_MODULE, "TensorProperties"),
+        .chunk = qd_py_new_global(arena, METADATA_MODULE, "ChunkStorageMetadata"),
+        .index = qd_py_new_global(arena, METADATA_MODULE, "MetadataIndex"),
+        .storage = qd_py_new_global(arena, "torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+        .strided = qd_py_new_call(arena, get_layout,
+                                  QD_PY_TUPLE_OF(arena, qd_py_new_string(arena, "torch.strided"))),
+        .contiguous = qd_py_new_call(arena, memory_format, QD_PY_TUPLE_OF(arena, qd_py_new_int(arena, 0))),
+        .none = qd_py_new(arena, QD_PY_NONE),
+        .no = qd_py_new_bool(arena, false),
+        .properties_key = qd_py_new_string(arena, "properties"),
+        .size_key = qd_py_new_string(arena, "size"),
+        .chunks_key = qd_py_new_string(arena, "chunks"),
+        .offsets_key = qd_py_new_string(arena, "offsets"),
+        .sizes_key = qd_py_new_string(arena, "sizes"),
+        .fqn_key = qd_py_new_string(arena, "fqn"),
+        .offset_key = qd_py_new_string(arena, "offset"),
+        .index_key = qd_py_new_string(arena, "index"),
+        .path_key = qd_py_new_string(arena, "relative_path"),
+        .length_key = qd_py_new_string(arena, "length"),
+    };
+}
+
+static qd_status name_next_file(dcp_writer *w, qd_py **name, const char **member) {
+    QD_NEED(*member = qd_arena_format(w->arena, "%s__0_%zu" QD_DCP_DATA_ENDING, w->prefix, w->n_files++));
+    QD_NEED(*name = qd_py_new_string(w->arena, *member + strlen(w->prefix)));
+    return QD_OK;
+}
+
+/* Takes tensors from `first` until the file is full. */
+static qd_status lay_out_file(dcp_writer *w, size_t first, data_file *file) {
+    qd_py *name;
+    const char *member;
+    QD_TRY(name_next_file(w, &name, &member));
+    QD_TRY(qd_tree_begin_member(w->tree, member, &file->place));
+    uint64_t limit_bytes = w->sink->shard_bytes ? w->sink->shard_bytes : DEFAULT_FILE_BYTES, size_bytes = 0;
+    for (size_t i = first; i < w->model->tensors.count; i++) {
+        qd_tensor *tensor = &w->model->tensors.items[i];
+        if (i > first && size_bytes + qd_tensor_bytes(tensor) > limit_bytes) break;
+        uint64_t at = qd_round_up(size_bytes, ZIP_ALIGNMENT_BYTES);
+        qd_torch_zip **zip = &file->zips[file->n_zips++];
+        QD_TRY(qd_torch_lay_out_bare(
+            w->model, (qd_torch_place){file->place.file, file->place.offset_bytes + at}, tensor, zip));
+        w->places[i] = (storage_place){name, at, qd_torch_zip_bytes(*zip)};
+        size_bytes = at + w->places[i].size_bytes;
+    }
+    return qd_tree_end_member(w->tree, size_bytes);
+}
+
+static qd_status lay_out_files(dcp_writer *w, qd_distributed_writer *writer) {
+    size_t n_tensors = w->model->tensors.count;
+    qd_torch_zip **zips;
+    QD_NEW(&w->model->arena, zips, n_tensors);
+    QD_NEW(&w->model->arena, writer->files, n_tensors);
+    QD_NEW(w->arena, w->places, n_tensors);
+    for (size_t first = 0; first < n_tensors;) {
+        data_file *file = &writer->files[writer->n_files++];
+        file->zips = zips + first;
+        QD_TRY(lay_out_file(w, first, file));
+        first += file->n_zips;
+    }
+    const qd_side_file *entries = qd_model_find_file(w->model, QD_DCP_BYTES_FORM);
+    if (!entries) return QD_OK;
+    const char *member;
+    QD_TRY(name_next_file(w, &w->next_entry.file, &member));
+    return qd_tree_add_file(w->tree, member, entries);
+}
+
+/* `origin` is None for a byte entry. */
+static qd_status add_entry(dcp_writer *w, qd_py *name, qd_py *entry, qd_py *origin, storage_place place) {
+    qd_arena *arena = w->arena;
+    const vocabulary *v = &w->words;
+    qd_py *key = QD_PY_DICT_OF(arena, v->fqn_key, name, v->index_key, v->none, v->offset_key, origin);
+    qd_py *value = QD_PY_DICT_OF(arena, v->path_key, place.file, v->offset_key,
+                                 qd_py_new_int(arena, (int64_t)place.offset_bytes), v->length_key,
+                                 qd_py_new_int(arena, (int64_t)place.size_bytes));
+    QD_TRY(qd_py_put(arena, w->entries, name, entry));
+    return qd_py_put(arena, w->storage_data, qd_py_new_instance(arena, v->index, key),
+                     qd_py_new_instance(arena, v->storage, value));
+}
+
+static qd_py *new_size(const dcp_writer *w, const uint64_t *shape, size_t n_dims) {
+    return qd_py_new_call(w->arena, w->words.size,
+                          QD_PY_TUPLE_OF(w->arena, qd_py_new_shape(w->arena, shape, n_dims)));
+}
+
+/* `original` is the tensor's entry in the original index, or NULL. */
+static qd_status describe_tensor(dcp_writer *w, size_t index, qd_py *name, const qd_py *original) {
+    static const uint64_t zeros[QD_MAX_DIMS];
+    qd_arena *arena = w->arena;
+    const vocabulary *v = &w->words;
+    const qd_array *array = w->model->tensors.items[index].parts;
+    const char *dtype;
+    QD_TRY(qd_torch_dtype_name(array->dtype, &dtype));
+    qd_py *requires_grad = qd_py_item(qd_py_state(qd_py_attribute(original, "properties")), 2);
+    qd_py *properties = QD_PY_TUPLE_OF(arena, qd_py_new_global(arena, "torch", dtype), v->strided,
+                                       requires_grad ? requires_grad : v->no, v->contiguous, v->no);
+    qd_py *size = new_size(w, array->shape, array->n_dims), *origin = new_size(w, zeros, array->n_dims);
+    qd_py *chunk =
+        qd_py_new_instance(arena, v->chunk, QD_PY_DICT_OF(arena, v->offsets_key, origin, v->sizes_key, size));
+    qd_py *state =
+        QD_PY_DICT_OF(arena, v->properties_key, qd_py_new_instance(arena, v->properties, properties),
+                      v->size_key, size, v->chunks_key, QD_PY_OF(arena, QD_PY_LIST, chunk));
+    QD_TRY(add_entry(w, name, qd_py_new_instance(arena, v->tensor, state), origin, w->places[index]));
+    w->places[index].file = NULL;
+    return QD_OK;
+}
+
+static qd_status describe_byte_entry(dcp_writer *w, qd_py *name, qd_py *entry) {
+    const qd_dcp_item *item = qd_dcp_find(&w->original, name->text, NULL, 0);
+    if (!item || !w->next_entry.file)
+        return qd_fail("entry '%s': its bytes are missing; " QD_DAMAGED, name->text);
+    if (qd_names_find(&w->names, name->text))
+        return qd_fail("tensor '%s': its name collides with an entry that is not a tensor; choose another "
+                       "--rename",
+                       name->text);
+    w->next_entry.offset_bytes += w->next_entry.size_bytes;
+    w->next_entry.size_bytes = item->size_bytes;
+    return add_entry(w, name, entry, w->words.none, w->next_entry);
+}
+
+static qd_status describe_original_entries(dcp_writer *w) {
+    qd_mention byte_entries = {0};
+    bool lacks_tensors = false;
+    for (size_t i = 0; i < qd_py_entries(w->original.entries); i++) {
+        qd_py *name = qd_py_key(w->original.entries, i), *entry = qd_py_value(w->original.entries, i);
+        const qd_tensor *tensor = qd_names_find(&w->names, name->text);
+        if (qd_dcp_is_bytes(entry)) {
+            QD_TRY(describe_byte_entry(w, name, entry));
+            qd_mention_add(&byte_entries, name->text);
+        } else if (tensor) {
+            QD_TRY(describe_tensor(w, (size_t)(tensor - w->model->tensors.items), name, entry));
+        } else {
+            lacks_tensors = true;
+        }
+    }
+    if (!lacks_tensors) return QD_OK;
+    return qd_mention_note(&byte_entries, w->model,
+                           "kept as they were, since --include, --exclude and --rename apply to tensors");
+}
+
+/* Megatron records no nesting, and then none is made up. */
+static qd_status keep_original_nesting(dcp_writer *w) {
+    qd_py *original = qd_py_attribute(w->original.root, "planner_data");
+    w->nesting = original && !qd_py_is(original, QD_PY_DICT) ? original : qd_py_new(w->arena, QD_PY_DICT);
+    for (size_t i = 0; w->nesting != original && i < qd_py_entries(original); i++) {
+        const char *name = qd_py_string(qd_py_key(original, i));
+        if (!name || qd_names_find(&w->names, name) || qd_dcp_find(&w->original, name, NULL, 0))
+            QD_TRY(qd_py_put(w->arena, w->nesting, qd_py_key(original, i), qd_py_value(original, i)));
+    }
+    return QD_OK;
+}
+
+static qd_status describe_new_tensors(dcp_writer *w) {
+    for (size_t i = 0; i < w->model->tensors.count; i++) {
+        if (!w->places[i].file) continue;
+        qd_py *name = qd_py_new_string(w->arena, w->model->tensors.items[i].name);
+        QD_TRY(describe_tensor(w, i, name, NULL));
+        if (qd_py_is(w->nesting, QD_PY_DICT))
+            QD_TRY(qd_py_put(w->arena, w->nesting, name, QD_PY_TUPLE_OF(w->arena, name)));
+    }
+    return QD_OK;
+}
+
+static qd_status write_index(dcp_writer *w) {
+    /* Megatron would take all_local_plans as leave to reuse this index for its own chunks. */
+    static const char *const replaced[] = {"state_dict_metadata", "planner_data", "storage_data",
+                                           "all_local_plans", NULL};
+    qd_arena *arena = w->arena;
+    qd_py *state = QD_PY_DICT_OF(arena, qd_py_new_string(arena, replaced[0]), w->entries,
+                                 qd_py_new_string(arena, replaced[1]), w->nesting,
+                                 qd_py_new_string(arena, replaced[2]), w->storage_data);
+    const qd_py *original = qd_py_state(w->original.root);
+    for (size_t i = 0; i < qd_py_entries(original); i++) {
+        const char *key = qd_py_string(qd_py_key(original, i));
+        if (key && !qd_matches_any(key, replaced))
+            QD_TRY(qd_py_put(arena, state, qd_py_key(original, i), qd_py_value(original, i)));
+    }
+    qd_py *root = qd_py_new_instance(arena, qd_py_new_global(arena, METADATA_MODULE, "Metadata"), state);
+    const char *member = qd_arena_format(arena, "%s" QD_DCP_INDEX, w->prefix);
+    QD_NEED(root && member);
+    w->text.length = 0;
+    QD_TRY(qd_pickle_write(root, 4, &w->text));
+    return qd_tree_add_bytes(w->tree, member, w->text.data, w->text.length);
+}
+
+static qd_status read_original(dcp_writer *w) {
+    const qd_side_file *form = qd_model_find_file(w->model, QD_DCP_INDEX_FORM);
+    if (!form) return QD_OK;
+    QD_TRY(qd_side_file_load(form, &w->text));
+    qd_store store = {QD_STORE_MEMORY, "", form->name, w->text.length, .bytes = w->text.data};
+    QD_TRY_IN(qd_dcp_index_read(&(qd_reader){0}, (qd_range){&store, 0, store.size_bytes}, &w->original), "%s",
+              form->name);
+    return QD_OK;
+}
+
+static qd_status lay_out(dcp_writer *w, qd_distributed_writer *writer) {
+    QD_TRY(read_original(w));
+    QD_TRY(qd_names_index(w->model, &w->names));
+    QD_TRY(lay_out_files(w, writer));
+    w->words = make_vocabulary(w->arena);
+    w->entries = qd_py_new(w->arena, QD_PY_DICT);
+    w->storage_data = qd_py_new(w->arena, QD_PY_DICT);
+    QD_TRY(keep_original_nesting(w));
+    QD_TRY(describe_original_entries(w));
+    QD_TRY(describe_new_tensors(w));
+    return write_index(w);
+}
+
+qd_status qd_dcp_lay_out(qd_sink *sink, qd_tree_writer *tree, const char *prefix,
+                         qd_distributed_writer *writer) {
+    dcp_writer w = {sink, sink->model, tree, prefix};
+    w.arena = &w.original.arena;
+    qd_status status = lay_out(&w, writer);
+    qd_text_free(&w.text);
+    qd_names_free(&w.names);
+    qd_arena_free(w.arena);
+    return status;
+}
+
+static qd_status write_zips(const void *context, int fd) {
+    (void)fd;
+    const data_file *file = context;
+    for (size_t i = 0; i < file->n_zips; i++) QD_TRY(qd_torch_write(file->zips[i]));
+    return QD_OK;
+}
+
+qd_status qd_distributed_finish(const qd_distributed_writer *writer) {
+    for (size_t i = 0; i < writer->n_files; i++)
+        QD_TRY(qd_tree_write_at(writer->files[i].place, write_zips, &writer->files[i]));
+    return QD_OK;
+}

@@ -1,0 +1,98 @@
+/* A distributed checkpoint in a folder of its own, as the formats `dcp` and `zarr`. */
+#include "dcp.h"
+#include "zarr.h"
+
+#include <string.h>
+
+/* One .distcp file is a run of torch zips, and would otherwise be read as the last of them. */
+static int bid_dcp(const qd_probe *probe) {
+    if (probe->is_folder) return qd_distributed_kind_at(probe->path) == QD_DISTRIBUTED_DCP ? 36 : 0;
+    bool is_pickle = probe->n_head_bytes > 0 && probe->head[0] == 0x80;
+    bool is_index = is_pickle && memmem(probe->head, probe->n_head_bytes, "state_dict_metadata", 19) &&
+                    qd_ends_with(probe->path, QD_DCP_INDEX);
+    return is_index || qd_ends_with(probe->path, QD_DCP_DATA_ENDING) ? 128 : 0;
+}
+
+static int bid_zarr(const qd_probe *probe) {
+    return probe->is_folder && qd_distributed_kind_at(probe->path) == QD_DISTRIBUTED_ZARR ? 32 : 0;
+}
+
+static qd_status open_folder(const char *path, qd_model *model) {
+    if (qd_distributed_kind_at(path) == QD_NOT_DISTRIBUTED)
+        return qd_fail("%s: it is one part of a distributed checkpoint; give the folder that holds it", path);
+    qd_reader reader = {0};
+    qd_tree tree = {0};
+    qd_status status = qd_tree_open_folder(model, &reader, path, &tree);
+    if (status == QD_OK) status = qd_distributed_read(&tree, "");
+    if (status == QD_OK) status = qd_tree_keep_unused(&tree);
+    qd_tree_close(&tree);
+    qd_reader_close(&reader);
+    return status;
+}
+
+static qd_status lay_out_folder(qd_sink *sink, qd_distributed_kind kind) {
+    const qd_model *model = sink->model;
+    qd_tree_writer *tree;
+    QD_TRY(qd_tree_writer_start(sink, false, &tree));
+    for (size_t i = 0; i < model->files.count; i++) {
+        const qd_side_file *file = &model->files.items[i];
+        if (!qd_is_form_file(file)) QD_TRY(qd_tree_add_file(tree, file->name, file));
+    }
+    qd_distributed_writer *writer;
+    QD_TRY(qd_distributed_lay_out(sink, tree, "", kind, &writer));
+    sink->state = writer;
+    return qd_tree_writer_end(tree);
+}
+
+static qd_status lay_out_dcp(qd_sink *sink) {
+    return lay_out_folder(sink, QD_DISTRIBUTED_DCP);
+}
+
+static qd_status lay_out_zarr(qd_sink *sink) {
+    if (sink->model->tensors.count == 0)
+        return qd_fail("zarr needs a tensor to write; choose another format");
+    return lay_out_folder(sink, QD_DISTRIBUTED_ZARR);
+}
+
+static qd_status finish_dcp(qd_sink *sink) {
+    return qd_distributed_finish(sink->state);
+}
+
+static qd_entry_role classify_dcp_entry(const char *name, const char *main_name) {
+    (void)main_name;
+    static const char *const own[] = {QD_DCP_INDEX, "__*" QD_DCP_INDEX, "__*" QD_DCP_DATA_ENDING, NULL};
+    return qd_matches_any(name, own) ? QD_ENTRY_WEIGHTS : QD_ENTRY_FOREIGN;
+}
+
+/* A tensor's folder may have any name, so an older checkpoint cannot be told from the user's files. */
+static qd_entry_role classify_zarr_entry(const char *name, const char *main_name) {
+    (void)name, (void)main_name;
+    return QD_ENTRY_FOREIGN;
+}
+
+const qd_format qd_format_dcp = {
+    .name = "dcp",
+    .summary = "a torch distributed checkpoint, or Megatron's torch_dist",
+    .bid = bid_dcp,
+    .open = open_folder,
+    .lay_out = lay_out_dcp,
+    .finish = finish_dcp,
+    .form_files = QD_DCP_FORM "state/*",
+    .form_summary = "the distributed checkpoint's state that is not tensors (byte entries, common.pt)",
+    .classify_entry = classify_dcp_entry,
+    .holds_side_files = true,
+    .is_sharded = true,
+    .needs_crcs = true,
+};
+
+const qd_format qd_format_zarr = {
+    .name = "zarr",
+    .summary = "Megatron's zarr checkpoint",
+    .bid = bid_zarr,
+    .open = open_folder,
+    .lay_out = lay_out_zarr,
+    .form_files = QD_ZARR_FORM "state/*",
+    .form_summary = "the zarr checkpoint's state that is not tensors (shard_*.pt, common.pt, attributes)",
+    .classify_entry = classify_zarr_entry,
+    .holds_side_files = true,
+};
