@@ -145,10 +145,10 @@ static bool match_axes(const qd_torch_bare *bare, const uint64_t *extent, size_t
     return next == bare->n_dims;
 }
 
-static qd_status explain_chunk(dcp_reader *r, qd_range range) {
+static qd_status explain_chunk(dcp_reader *r, qd_range file, uint64_t offset_bytes) {
     char head[10];
-    if (range.size_bytes >= sizeof head &&
-        qd_range_read(r->tree->reader, range, 0, sizeof head, head) == QD_OK &&
+    if (qd_within(offset_bytes, sizeof head, file.size_bytes) &&
+        qd_range_read(r->tree->reader, file, offset_bytes, sizeof head, head) == QD_OK &&
         memcmp(head + 4, "\0\0\0\0{\"", 6) == 0)
         return qd_fail(
             "it was saved with serialization_format=SAFETENSORS, which torch's own reader does not "
@@ -156,9 +156,11 @@ static qd_status explain_chunk(dcp_reader *r, qd_range range) {
     return QD_FAILED;
 }
 
-static qd_status read_chunk(dcp_reader *r, const piece *chunk, qd_range range) {
+static qd_status read_chunk(dcp_reader *r, const piece *chunk, qd_range file) {
+    qd_range range = qd_subrange(file, chunk->item->offset_bytes, chunk->item->size_bytes);
     qd_torch_bare bare;
-    if (qd_torch_read_bare(r->tree->reader, r->model, range, &bare) != QD_OK) return explain_chunk(r, range);
+    if (qd_torch_read_bare(r->tree->reader, r->model, range, &bare) != QD_OK)
+        return explain_chunk(r, file, chunk->item->offset_bytes);
     if (bare.dtype != chunk->dtype)
         return qd_fail("a chunk is %s where " QD_DCP_INDEX
                        " says %s; the files are of different saves, so copy "
@@ -190,9 +192,8 @@ static qd_status read_piece(dcp_reader *r, const piece *current, const qd_dcp_it
         previous->offset_bytes + previous->size_bytes > item->offset_bytes)
         return qd_fail("its bytes overlap those of '%s'; the checkpoint is damaged, so save it again",
                        previous->name);
-    qd_range range = qd_subrange(member->range, item->offset_bytes, item->size_bytes);
-    if (current->box) return read_chunk(r, current, range);
-    return qd_range_read(r->tree->reader, range, 0, range.size_bytes,
+    if (current->box) return read_chunk(r, current, member->range);
+    return qd_range_read(r->tree->reader, member->range, item->offset_bytes, item->size_bytes,
                          r->joined_entries + current->joined_offset_bytes);
 }
 
@@ -207,7 +208,8 @@ static int compare_places(const void *a, const void *b) {
 /* In the order of their places, since the files may be many or lie in one gzip stream. */
 static qd_status read_pieces(dcp_reader *r) {
     piece *pieces = r->pieces.items;
-    if (pieces) qsort(pieces, r->pieces.count, sizeof *pieces, compare_places);
+    if (!pieces) return QD_OK;
+    qsort(pieces, r->pieces.count, sizeof *pieces, compare_places);
     QD_NEW(&r->model->arena, r->joined_entries, r->entry_bytes);
     for (size_t i = 0; i < r->pieces.count; i++)
         QD_TRY_IN(read_piece(r, &pieces[i], i ? pieces[i - 1].item : NULL), "%s/%s%s: %s '%s'",

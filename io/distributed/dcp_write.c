@@ -1,7 +1,7 @@
-/* Each tensor is one chunk, of which a loading rank takes the part that it needs. */
 #include "dcp.h"
 
 #include "arithmetic.h"
+#include "chunks.h"
 #include "dcp_index.h"
 #include "file.h"
 #include "names.h"
@@ -15,7 +15,7 @@ enum { ZIP_ALIGNMENT_BYTES = 64 };
 
 typedef struct qd_dcp_file {
     qd_place place;
-    qd_torch_zip **zips;
+    qd_torch_zip **zips; /* one a chunk */
     size_t n_zips;
 } data_file;
 
@@ -40,7 +40,7 @@ typedef struct {
     qd_arena *arena;       /* the original's, so that the new index can share its values */
     vocabulary words;
     qd_names names;
-    storage_place *places; /* of each tensor; `file` is NULL once it is described */
+    storage_place **places; /* of each tensor's chunks; NULL once it is described */
     storage_place next_entry;
     size_t n_files;
     qd_py *entries, *storage_data, *nesting;
@@ -81,37 +81,58 @@ static qd_status name_next_file(dcp_writer *w, qd_py **name, const char **member
     return QD_OK;
 }
 
-/* Takes tensors from `first` until the file is full. */
-static qd_status lay_out_file(dcp_writer *w, size_t first, data_file *file) {
+static qd_status lay_out_chunks(dcp_writer *w, size_t index, data_file *file, qd_py *file_name,
+                                uint64_t *size_bytes) {
+    const qd_tensor *tensor = &w->model->tensors.items[index];
+    const qd_array *array = tensor->parts;
+    qd_tensor *chunks;
+    QD_NEW(&w->model->arena, chunks, array->n_pieces);
+    QD_NEW(w->arena, w->places[index], array->n_pieces);
+    for (size_t i = 0; i < array->n_pieces; i++) {
+        chunks[i] = *tensor;
+        chunks[i].parts = &array->pieces[i];
+        chunks[i].shape = array->pieces[i].shape;
+        chunks[i].view = (qd_extent){1, qd_shape_elements(chunks[i].shape, tensor->n_dims)};
+        uint64_t at = qd_round_up(*size_bytes, ZIP_ALIGNMENT_BYTES);
+        qd_torch_zip **zip = &file->zips[file->n_zips++];
+        QD_TRY(qd_torch_lay_out_bare(
+            w->model, (qd_torch_place){file->place.file, file->place.offset_bytes + at}, &chunks[i], zip));
+        w->places[index][i] = (storage_place){file_name, at, qd_torch_zip_bytes(*zip)};
+        *size_bytes = at + qd_torch_zip_bytes(*zip);
+    }
+    return QD_OK;
+}
+
+/* Takes tensors from *next until the file is full. */
+static qd_status lay_out_file(dcp_writer *w, size_t *next, data_file *file) {
     qd_py *name;
     const char *member;
     QD_TRY(name_next_file(w, &name, &member));
     QD_TRY(qd_tree_begin_member(w->tree, member, &file->place));
     uint64_t limit_bytes = w->sink->shard_bytes ? w->sink->shard_bytes : DEFAULT_FILE_BYTES, size_bytes = 0;
-    for (size_t i = first; i < w->model->tensors.count; i++) {
-        qd_tensor *tensor = &w->model->tensors.items[i];
-        if (i > first && size_bytes + qd_tensor_bytes(tensor) > limit_bytes) break;
-        uint64_t at = qd_round_up(size_bytes, ZIP_ALIGNMENT_BYTES);
-        qd_torch_zip **zip = &file->zips[file->n_zips++];
-        QD_TRY(qd_torch_lay_out_bare(
-            w->model, (qd_torch_place){file->place.file, file->place.offset_bytes + at}, tensor, zip));
-        w->places[i] = (storage_place){name, at, qd_torch_zip_bytes(*zip)};
-        size_bytes = at + w->places[i].size_bytes;
+    for (; *next < w->model->tensors.count; ++*next) {
+        if (file->n_zips && size_bytes + qd_tensor_bytes(&w->model->tensors.items[*next]) > limit_bytes)
+            break;
+        QD_TRY(lay_out_chunks(w, *next, file, name, &size_bytes));
     }
     return qd_tree_end_member(w->tree, size_bytes);
 }
 
 static qd_status lay_out_files(dcp_writer *w, qd_distributed_writer *writer) {
-    size_t n_tensors = w->model->tensors.count;
+    size_t n_tensors = w->model->tensors.count, n_chunks = 0;
+    for (size_t i = 0; i < n_tensors; i++) {
+        QD_TRY(qd_cut_into_chunks(w->model, &w->model->tensors.items[i]));
+        n_chunks += w->model->tensors.items[i].parts->n_pieces;
+    }
     qd_torch_zip **zips;
-    QD_NEW(&w->model->arena, zips, n_tensors);
+    QD_NEW(&w->model->arena, zips, n_chunks);
     QD_NEW(&w->model->arena, writer->files, n_tensors);
     QD_NEW(w->arena, w->places, n_tensors);
-    for (size_t first = 0; first < n_tensors;) {
+    for (size_t next = 0; next < n_tensors;) {
         data_file *file = &writer->files[writer->n_files++];
-        file->zips = zips + first;
-        QD_TRY(lay_out_file(w, first, file));
-        first += file->n_zips;
+        file->zips = zips;
+        QD_TRY(lay_out_file(w, &next, file));
+        zips += file->n_zips;
     }
     const qd_side_file *entries = qd_model_find_file(w->model, QD_DCP_BYTES_FORM);
     if (!entries) return QD_OK;
@@ -121,14 +142,13 @@ static qd_status lay_out_files(dcp_writer *w, qd_distributed_writer *writer) {
 }
 
 /* `origin` is None for a byte entry. */
-static qd_status add_entry(dcp_writer *w, qd_py *name, qd_py *entry, qd_py *origin, storage_place place) {
+static qd_status record_place(dcp_writer *w, qd_py *name, qd_py *origin, storage_place place) {
     qd_arena *arena = w->arena;
     const vocabulary *v = &w->words;
     qd_py *key = QD_PY_DICT_OF(arena, v->fqn_key, name, v->index_key, v->none, v->offset_key, origin);
     qd_py *value = QD_PY_DICT_OF(arena, v->path_key, place.file, v->offset_key,
                                  qd_py_new_int(arena, (int64_t)place.offset_bytes), v->length_key,
                                  qd_py_new_int(arena, (int64_t)place.size_bytes));
-    QD_TRY(qd_py_put(arena, w->entries, name, entry));
     return qd_py_put(arena, w->storage_data, qd_py_new_instance(arena, v->index, key),
                      qd_py_new_instance(arena, v->storage, value));
 }
@@ -138,26 +158,38 @@ static qd_py *new_size(const dcp_writer *w, const uint64_t *shape, size_t n_dims
                           QD_PY_TUPLE_OF(w->arena, qd_py_new_shape(w->arena, shape, n_dims)));
 }
 
+static qd_status describe_chunks(dcp_writer *w, size_t index, qd_py *name, qd_py *chunks) {
+    const vocabulary *v = &w->words;
+    const qd_array *array = w->model->tensors.items[index].parts;
+    uint64_t start[QD_MAX_DIMS] = {0};
+    for (size_t i = 0; i < array->n_pieces; i++) {
+        if (i > 0) start[0] += array->pieces[i - 1].shape[0];
+        qd_py *origin = new_size(w, start, array->n_dims);
+        qd_py *state = QD_PY_DICT_OF(w->arena, v->offsets_key, origin, v->sizes_key,
+                                     new_size(w, array->pieces[i].shape, array->n_dims));
+        QD_TRY(qd_py_append(w->arena, chunks, qd_py_new_instance(w->arena, v->chunk, state)));
+        QD_TRY(record_place(w, name, origin, w->places[index][i]));
+    }
+    w->places[index] = NULL;
+    return QD_OK;
+}
+
 /* `original` is the tensor's entry in the original index, or NULL. */
 static qd_status describe_tensor(dcp_writer *w, size_t index, qd_py *name, const qd_py *original) {
-    static const uint64_t zeros[QD_MAX_DIMS];
     qd_arena *arena = w->arena;
     const vocabulary *v = &w->words;
     const qd_array *array = w->model->tensors.items[index].parts;
     const char *dtype;
-    QD_TRY(qd_torch_dtype_name(array->dtype, &dtype));
+    QD_TRY_IN(qd_torch_dtype_name(array->dtype, &dtype), "tensor '%s'", w->model->tensors.items[index].name);
     qd_py *requires_grad = qd_py_item(qd_py_state(qd_py_attribute(original, "properties")), 2);
     qd_py *properties = QD_PY_TUPLE_OF(arena, qd_py_new_global(arena, "torch", dtype), v->strided,
                                        requires_grad ? requires_grad : v->no, v->contiguous, v->no);
-    qd_py *size = new_size(w, array->shape, array->n_dims), *origin = new_size(w, zeros, array->n_dims);
-    qd_py *chunk =
-        qd_py_new_instance(arena, v->chunk, QD_PY_DICT_OF(arena, v->offsets_key, origin, v->sizes_key, size));
+    qd_py *size = new_size(w, array->shape, array->n_dims), *chunks = qd_py_new(arena, QD_PY_LIST);
+    QD_TRY(describe_chunks(w, index, name, chunks));
     qd_py *state =
         QD_PY_DICT_OF(arena, v->properties_key, qd_py_new_instance(arena, v->properties, properties),
-                      v->size_key, size, v->chunks_key, QD_PY_OF(arena, QD_PY_LIST, chunk));
-    QD_TRY(add_entry(w, name, qd_py_new_instance(arena, v->tensor, state), origin, w->places[index]));
-    w->places[index].file = NULL;
-    return QD_OK;
+                      v->size_key, size, v->chunks_key, chunks);
+    return qd_py_put(arena, w->entries, name, qd_py_new_instance(arena, v->tensor, state));
 }
 
 static qd_status describe_byte_entry(dcp_writer *w, qd_py *name, qd_py *entry) {
@@ -170,7 +202,8 @@ static qd_status describe_byte_entry(dcp_writer *w, qd_py *name, qd_py *entry) {
                        name->text);
     w->next_entry.offset_bytes += w->next_entry.size_bytes;
     w->next_entry.size_bytes = item->size_bytes;
-    return add_entry(w, name, entry, w->words.none, w->next_entry);
+    QD_TRY(record_place(w, name, w->words.none, w->next_entry));
+    return qd_py_put(w->arena, w->entries, name, entry);
 }
 
 static qd_status describe_original_entries(dcp_writer *w) {
@@ -182,7 +215,7 @@ static qd_status describe_original_entries(dcp_writer *w) {
         if (qd_dcp_is_bytes(entry)) {
             QD_TRY(describe_byte_entry(w, name, entry));
             qd_mention_add(&byte_entries, name->text);
-        } else if (tensor) {
+        } else if (tensor && w->places[tensor - w->model->tensors.items]) {
             QD_TRY(describe_tensor(w, (size_t)(tensor - w->model->tensors.items), name, entry));
         } else {
             lacks_tensors = true;
@@ -207,7 +240,7 @@ static qd_status keep_original_nesting(dcp_writer *w) {
 
 static qd_status describe_new_tensors(dcp_writer *w) {
     for (size_t i = 0; i < w->model->tensors.count; i++) {
-        if (!w->places[i].file) continue;
+        if (!w->places[i]) continue;
         qd_py *name = qd_py_new_string(w->arena, w->model->tensors.items[i].name);
         QD_TRY(describe_tensor(w, i, name, NULL));
         if (qd_py_is(w->nesting, QD_PY_DICT))

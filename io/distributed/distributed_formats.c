@@ -32,6 +32,14 @@ static qd_status open_folder(const char *path, qd_model *model) {
 
 static qd_status lay_out_folder(qd_sink *sink, qd_distributed_kind kind) {
     const qd_model *model = sink->model;
+    const char *path = qd_output_path(sink->output);
+    qd_distributed_kind older = qd_distributed_kind_at(path);
+    /* A zarr tensor's folder may have any name, so it cannot be told from the user's own. */
+    if (older == QD_DISTRIBUTED_ZARR || (older == QD_DISTRIBUTED_DCP && kind != older))
+        return qd_fail(
+            "%s: it holds a distributed checkpoint, which would mix with the new one: even --force "
+            "replaces only a DCP by a DCP; remove it, or choose another output",
+            path);
     qd_tree_writer *tree;
     QD_TRY(qd_tree_writer_start(sink, false, &tree));
     for (size_t i = 0; i < model->files.count; i++) {
@@ -49,9 +57,12 @@ static qd_status lay_out_dcp(qd_sink *sink) {
 }
 
 static qd_status lay_out_zarr(qd_sink *sink) {
-    if (sink->model->tensors.count == 0)
-        return qd_fail("zarr needs a tensor to write; choose another format");
-    return lay_out_folder(sink, QD_DISTRIBUTED_ZARR);
+    for (size_t i = 0; i < sink->model->tensors.count; i++)
+        if (!strchr(sink->model->tensors.items[i].name, '/'))
+            return lay_out_folder(sink, QD_DISTRIBUTED_ZARR);
+    return qd_fail(
+        "a zarr checkpoint is recognised by a tensor with no '/' in its name, and there is none; use "
+        "--rename '/=.', or another format");
 }
 
 static qd_status finish_dcp(qd_sink *sink) {
@@ -61,10 +72,11 @@ static qd_status finish_dcp(qd_sink *sink) {
 static qd_entry_role classify_dcp_entry(const char *name, const char *main_name) {
     (void)main_name;
     static const char *const own[] = {QD_DCP_INDEX, "__*" QD_DCP_INDEX, "__*" QD_DCP_DATA_ENDING, NULL};
+    static const char *const megatrons[] = {"common.pt", "metadata.json", NULL};
+    if (qd_matches_any(name, megatrons)) return QD_ENTRY_COMPANION;
     return qd_matches_any(name, own) ? QD_ENTRY_WEIGHTS : QD_ENTRY_FOREIGN;
 }
 
-/* A tensor's folder may have any name, so an older checkpoint cannot be told from the user's files. */
 static qd_entry_role classify_zarr_entry(const char *name, const char *main_name) {
     (void)name, (void)main_name;
     return QD_ENTRY_FOREIGN;

@@ -1,7 +1,7 @@
-/* Each tensor is one chunk. */
 #include "zarr.h"
 
 #include "arithmetic.h"
+#include "chunks.h"
 #include "file.h"
 #include "names.h"
 
@@ -59,7 +59,7 @@ static qd_status describe_array(const qd_array *array, qd_text *text) {
     if (!dtype)
         return qd_fail("zarr has no dtype %s; use --exclude, or another format", qd_dtype_name(array->dtype));
     uint64_t chunk[QD_MAX_DIMS];
-    for (size_t i = 0; i < array->n_dims; i++) chunk[i] = qd_max(array->shape[i], 1);
+    for (size_t i = 0; i < array->n_dims; i++) chunk[i] = qd_max(array->pieces->shape[i], 1);
     text->length = 0;
     qd_text_add(text, "{\"chunks\":");
     qd_text_add_shape(text, chunk, array->n_dims);
@@ -79,21 +79,30 @@ static qd_status set_path(zarr_writer *w, const char *name, const char *ending) 
     return qd_text_status(&w->path);
 }
 
+static qd_status lay_out_chunk(zarr_writer *w, const qd_tensor *tensor, size_t index) {
+    qd_array *pieces = tensor->parts->pieces;
+    QD_TRY(set_path(w, tensor->name, "/"));
+    qd_text_format(&w->path, "%zu", index);
+    for (size_t i = 1; i < tensor->n_dims; i++) qd_text_add(&w->path, ".0");
+    QD_TRY(qd_text_status(&w->path));
+    qd_place place;
+    QD_TRY(qd_tree_begin_member(w->tree, w->path.data, &place));
+    pieces[index].store = &place.file->store;
+    pieces[index].offset_bytes = place.offset_bytes;
+    /* The last chunk is padded to the size of the first. */
+    return qd_tree_end_member(w->tree, qd_array_bytes(pieces));
+}
+
 static qd_status lay_out_array(zarr_writer *w, qd_tensor *tensor) {
-    qd_array *array = tensor->parts;
+    const qd_array *array = tensor->parts;
+    QD_TRY(qd_cut_into_chunks(w->model, tensor));
     QD_TRY_IN(check_name(w, tensor->name), "tensor '%s'", tensor->name);
     QD_TRY_IN(describe_array(array, &w->text), "tensor '%s'", tensor->name);
     QD_TRY(set_path(w, tensor->name, "/" QD_ZARR_ARRAY));
     QD_TRY(qd_tree_add_bytes(w->tree, w->path.data, w->text.data, w->text.length));
-    if (qd_array_bytes(array) == 0) return QD_OK;
-    QD_TRY(set_path(w, tensor->name, "/0"));
-    for (size_t i = 1; i < array->n_dims; i++) qd_text_add(&w->path, ".0");
-    QD_TRY(qd_text_status(&w->path));
-    qd_place place;
-    QD_TRY(qd_tree_begin_member(w->tree, w->path.data, &place));
-    array->store = &place.file->store;
-    array->offset_bytes = place.offset_bytes;
-    return qd_tree_end_member(w->tree, qd_array_bytes(array));
+    for (size_t i = 0; qd_array_bytes(array) > 0 && i < array->n_pieces; i++)
+        QD_TRY(lay_out_chunk(w, tensor, i));
+    return QD_OK;
 }
 
 static qd_status unpack_bundle(zarr_writer *w) {
