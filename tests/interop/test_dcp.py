@@ -252,7 +252,7 @@ def test_a_missing_file(sharded, name):
 @pytest.mark.parametrize("name", [".metadata", "__2_0.distcp"])
 def test_a_truncated_file(sharded, name):
     path = Path("in", name)
-    path.write_bytes(path.read_bytes()[:-9])
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     refuses(f"in/{name}", "truncated")
 
 
