@@ -1,3 +1,78 @@
-#include "format.h"
+/* The tree that nemo.h describes, as a folder: NeMo 2, an unpacked .nemo, or Megatron-LM's rank folders. */
+#include "nemo.h"
 
-const qd_format qd_format_nemo_folder = {.name = "nemo-dir", .summary = "a NeMo or Megatron-LM folder"};
+#include "distributed.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+
+static bool has_file(DIR *folder, const char *name) {
+    struct stat info;
+    return fstatat(dirfd(folder), name, &info, 0) == 0 && S_ISREG(info.st_mode);
+}
+
+static bool holds_weights(const char *root, DIR *folder, const char *name) {
+    char path[PATH_MAX];
+    if (strcmp(name, QD_NEMO_WEIGHTS) == 0 || strcmp(name, QD_MEGATRON_TRACKER) == 0)
+        return has_file(folder, name);
+    if (strcmp(name, "weights") == 0 || strcmp(name, "model_weights") == 0) {
+        snprintf(path, sizeof path, "%s/%s", root, name);
+        return qd_distributed_kind_at(path) != QD_NOT_DISTRIBUTED;
+    }
+    for (const char *const *file = qd_rank_file_names; *file; file++) {
+        snprintf(path, sizeof path, "%s/%s", name, *file);
+        if (qd_is_rank_file(path) && has_file(folder, path)) return true;
+    }
+    return false;
+}
+
+/* Below a Hugging Face folder's bid, since a repository that has both is usually fetched for that one. */
+static int bid(const qd_probe *probe) {
+    DIR *folder = probe->is_folder ? opendir(probe->path) : NULL;
+    if (!folder) return 0;
+    bool is_found = false;
+    for (const struct dirent *entry; !is_found && (entry = readdir(folder));)
+        is_found = holds_weights(probe->path, folder, entry->d_name);
+    closedir(folder);
+    return is_found ? 36 : 0;
+}
+
+static qd_status open_folder(const char *path, qd_model *model) {
+    qd_reader reader = {0};
+    qd_tree tree = {0};
+    qd_status status = qd_tree_open_folder(model, &reader, path, &tree);
+    if (status == QD_OK) status = qd_nemo_read(&tree);
+    qd_tree_close(&tree);
+    qd_reader_close(&reader);
+    return status;
+}
+
+static qd_status lay_out(qd_sink *sink) {
+    return qd_nemo_lay_out(sink, false);
+}
+
+static qd_entry_role classify_entry(const char *name, const char *main_name) {
+    (void)main_name;
+    static const char *const weights[] = {QD_NEMO_WEIGHTS,  "model_weights",  "weights",
+                                          "mp_rank_[0-9]*", "tp_rank_[0-9]*", NULL};
+    if (qd_matches_any(name, weights)) return QD_ENTRY_WEIGHTS;
+    return strcmp(name, QD_NEMO_CONFIG) == 0 ? QD_ENTRY_COMPANION : QD_ENTRY_FOREIGN;
+}
+
+const qd_format qd_format_nemo_folder = {
+    .name = "nemo-dir",
+    .summary = "a NeMo 2 folder, an unpacked .nemo, or Megatron-LM's rank folders",
+    .bid = bid,
+    .open = open_folder,
+    .merge_ranks = qd_nemo_merge_ranks,
+    .lay_out = lay_out,
+    .finish = qd_nemo_finish,
+    .classify_entry = classify_entry,
+    .holds_tied_names = true,
+    .holds_side_files = true,
+    .needs_crcs = true,
+};

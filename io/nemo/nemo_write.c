@@ -1,0 +1,129 @@
+/* Writing the side files, and the weights where the source had them. */
+#include "nemo.h"
+
+#include "distributed.h"
+#include "file.h"
+#include "torch.h"
+
+#include <string.h>
+
+enum { MAX_LAYOUT_BYTES = 1 << 20 };
+
+typedef struct {
+    qd_rank_file file;
+    qd_place place;
+    qd_torch_zip *zip;
+} torch_member;
+
+typedef struct {
+    qd_model *model;
+    qd_tree_writer *tree;
+    torch_member *members;
+    size_t n_members;
+    const char *distributed_folder;
+    qd_distributed_writer *distributed;
+} nemo_writer;
+
+static qd_status use_one_file(nemo_writer *w) {
+    QD_NEW(&w->model->arena, w->members, 1);
+    w->members->file = (qd_rank_file){QD_NEMO_WEIGHTS, "", QD_TORCH_FORM};
+    w->n_members = 1;
+    return QD_OK;
+}
+
+/* The tensors come in the order of their files. */
+static bool names_fit_ranks(const nemo_writer *w) {
+    size_t rank = 0;
+    for (size_t i = 0; i < w->model->tensors.count; i++)
+        while (!qd_starts_with(w->model->tensors.items[i].name, w->members[rank].file.prefix))
+            if (++rank == w->n_members) return false;
+    return true;
+}
+
+static qd_status use_rank_files(nemo_writer *w, char *lines) {
+    size_t n_lines = 1;
+    for (const char *c = lines; *c; c++) n_lines += *c == '\n';
+    QD_NEW(&w->model->arena, w->members, n_lines);
+    for (const char *line; (line = strsep(&lines, "\n"));)
+        QD_TRY_IN(qd_rank_file_describe(&w->model->arena, line, &w->members[w->n_members++].file), "%s",
+                  QD_NEMO_LAYOUT_FILE);
+    if (names_fit_ranks(w)) return QD_OK;
+    QD_TRY(qd_model_note(
+        w->model,
+        "the names no longer start with their rank folders, so all tensors are in one " QD_NEMO_WEIGHTS
+        ", without the ranks' other objects"));
+    return use_one_file(w);
+}
+
+static qd_status load_layout(qd_model *model, const qd_side_file *file, char **lines) {
+    if (file->size_bytes == 0 || file->size_bytes > MAX_LAYOUT_BYTES)
+        return qd_fail("%s: its size is impossible; " QD_DAMAGED, file->name);
+    qd_text text = {0};
+    qd_status status = qd_side_file_load(file, &text);
+    *lines = status == QD_OK ? qd_arena_copy(&model->arena, text.data, text.length - 1) : NULL;
+    qd_text_free(&text);
+    QD_TRY(status);
+    QD_NEED(*lines);
+    return QD_OK;
+}
+
+static qd_status choose_layout(nemo_writer *w) {
+    const qd_side_file *file = qd_model_find_file(w->model, QD_NEMO_LAYOUT_FILE);
+    char *lines = NULL;
+    if (file) QD_TRY(load_layout(w->model, file, &lines));
+    if (!lines || strcmp(lines, QD_NEMO_WEIGHTS) == 0) return use_one_file(w);
+    if (!qd_ends_with(lines, "/")) return use_rank_files(w, lines);
+    w->distributed_folder = lines;
+    return QD_OK;
+}
+
+static qd_status add_side_files(nemo_writer *w) {
+    for (size_t i = 0; i < w->model->files.count; i++) {
+        const qd_side_file *file = &w->model->files.items[i];
+        if (qd_is_form_file(file)) continue;
+        if (w->n_members == 1 && strcmp(file->name, w->members->file.path) == 0)
+            return qd_fail("the side file '%s' has the name that the weights need; move it away", file->name);
+        QD_TRY(qd_tree_add_file(w->tree, file->name, file));
+    }
+    return QD_OK;
+}
+
+static qd_status add_torch_member(nemo_writer *w, torch_member *member) {
+    QD_TRY(qd_tree_begin_member(w->tree, member->file.path, &member->place));
+    QD_TRY(qd_torch_lay_out(w->model, (qd_torch_place){member->place.file, member->place.offset_bytes},
+                            member->file.prefix, member->file.form, &member->zip));
+    return qd_tree_end_member(w->tree, qd_torch_zip_bytes(member->zip));
+}
+
+qd_status qd_nemo_lay_out(qd_sink *sink, bool is_tar) {
+    qd_model *model = sink->model;
+    nemo_writer *w;
+    QD_NEW(&model->arena, w, 1);
+    sink->state = w;
+    w->model = model;
+    QD_TRY(choose_layout(w));
+    bool needs_config = is_tar || (w->n_members == 1 && !w->members->file.is_megatron_lm);
+    if (needs_config && !qd_model_find_file(model, QD_NEMO_CONFIG))
+        QD_TRY(qd_model_note(model, "the input has no " QD_NEMO_CONFIG
+                                    ", so NeMo's restore_from needs one in override_config_path"));
+    QD_TRY(qd_tree_writer_start(sink, is_tar, &w->tree));
+    QD_TRY(add_side_files(w));
+    for (size_t i = 0; i < w->n_members; i++) QD_TRY(add_torch_member(w, &w->members[i]));
+    if (w->distributed_folder)
+        QD_TRY(qd_distributed_lay_out(sink, w->tree, w->distributed_folder, qd_distributed_kind_of(model),
+                                      &w->distributed));
+    return qd_tree_writer_end(w->tree);
+}
+
+static qd_status write_zip(const void *zip, int fd) {
+    (void)fd;
+    return qd_torch_write(zip);
+}
+
+qd_status qd_nemo_finish(qd_sink *sink) {
+    const nemo_writer *w = sink->state;
+    for (size_t i = 0; i < w->n_members; i++)
+        QD_TRY(qd_tree_write_at(w->members[i].place, write_zip, w->members[i].zip));
+    if (w->distributed) QD_TRY(qd_distributed_finish(w->distributed));
+    return qd_tree_writer_finish(w->tree);
+}

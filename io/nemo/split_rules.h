@@ -1,0 +1,28 @@
+/* How Megatron cuts a tensor among its tensor-parallel ranks. The files do not say, so the name proposes a
+ * cut and the config's sizes have to confirm it. */
+#ifndef QD_SPLIT_RULES_H
+#define QD_SPLIT_RULES_H
+
+#include "model_config.h"
+
+typedef enum {
+    QD_SPLIT_COPIES,
+    QD_SPLIT_ROWS,
+    QD_SPLIT_ROW_HALVES, /* each rank holds its rows of two matrices: gate and up, or K and V */
+    QD_SPLIT_ROW_THIRDS, /* likewise of Q, K and V */
+    QD_SPLIT_COLUMNS,
+} qd_split;
+
+/* How many matrices lie one after the other in each rank's part. */
+static inline size_t qd_split_pieces(qd_split split) {
+    return split == QD_SPLIT_ROW_THIRDS ? 3 : split == QD_SPLIT_ROW_HALVES ? 2 : 1;
+}
+
+/* `part` is what one of the `n_parts` ranks holds. The message of a refusal gives the cause alone. */
+qd_status qd_choose_split(const qd_model_config *config, const qd_tensor *part, uint64_t n_parts,
+                          qd_split *split);
+
+/* "encoder" or "decoder" in a model that configures the two apart; otherwise "". */
+const char *qd_config_section_of(const char *name);
+
+#endif
