@@ -6,8 +6,14 @@
 #include "model.h"
 
 /* What an entry of an existing output folder is to the format that replaces it. `main_name` is the file that
- * the sink created last: its index, or its only weights. */
-typedef enum { QD_ENTRY_FOREIGN, QD_ENTRY_WEIGHTS, QD_ENTRY_COMPANION } qd_entry_role;
+ * the sink created last: its index, or its only weights. A folder of weights is never replaced whole: what it
+ * holds is classified in turn, by its path. */
+typedef enum {
+    QD_ENTRY_FOREIGN,
+    QD_ENTRY_WEIGHTS,
+    QD_ENTRY_COMPANION,
+    QD_ENTRY_WEIGHTS_FOLDER
+} qd_entry_role;
 typedef qd_entry_role (*qd_entry_classifier)(const char *name, const char *main_name);
 
 typedef struct {

@@ -62,11 +62,22 @@ static qd_entry_role role_of(const qd_output *output, const char *name) {
 typedef struct {
     qd_output *output;
     qd_entry_role role;
+    const char *folder; /* within the output: empty, or ending in a slash */
 } role_search;
 
-static qd_status add_if_role(void *context, const char *name) {
-    role_search *search = context;
-    return role_of(search->output, name) == search->role ? add_leaving(search->output, name) : QD_OK;
+static qd_status add_if_role(void *context, const char *base) {
+    const role_search *search = context;
+    qd_output *output = search->output;
+    const char *name = qd_arena_format(&output->arena, "%s%s", search->folder, base);
+    QD_NEED(name);
+    qd_entry_role role = role_of(output, name);
+    if (role != QD_ENTRY_WEIGHTS_FOLDER) return role == search->role ? add_leaving(output, name) : QD_OK;
+    const char *path = qd_arena_format(&output->arena, "%s/%s", output->request.path, name);
+    const char *folder = qd_arena_format(&output->arena, "%s/", name);
+    QD_NEED(path && folder);
+    struct stat info;
+    if (lstat(path, &info) != 0 || !S_ISDIR(info.st_mode)) return QD_OK;
+    return each_entry(path, add_if_role, &(role_search){output, search->role, folder});
 }
 
 /* A link among the parents would send the file somewhere else. */
@@ -91,7 +102,7 @@ static qd_status find_collision(qd_output *output, const char *name, bool *colli
 qd_status qd_output_find_leaving(qd_output *output) {
     const char *path = output->request.path;
     output->leaving.count = 0;
-    QD_TRY(each_entry(path, add_if_role, &(role_search){output, QD_ENTRY_WEIGHTS}));
+    QD_TRY(each_entry(path, add_if_role, &(role_search){output, QD_ENTRY_WEIGHTS, ""}));
     bool holds_checkpoint = output->leaving.count > 0, brings_companions = false;
     for (size_t i = 0; i < output->files.count; i++) {
         const qd_output_file *file = output->files.items[i];
@@ -107,7 +118,7 @@ qd_status qd_output_find_leaving(qd_output *output) {
     }
     /* The old model's tokenizer or generation settings would otherwise be taken for the new one's. */
     if (holds_checkpoint && brings_companions)
-        QD_TRY(each_entry(path, add_if_role, &(role_search){output, QD_ENTRY_COMPANION}));
+        QD_TRY(each_entry(path, add_if_role, &(role_search){output, QD_ENTRY_COMPANION, ""}));
     return QD_OK;
 }
 
@@ -148,13 +159,17 @@ qd_status qd_output_put_back(qd_output *output) {
                    output->old_path);
 }
 
-static void take_back(qd_output *output, const char *name) {
-    move(output, output->request.path, output->new_path, name);
+static void remove_empty_parents(qd_output *output, const char *name) {
     char *path = qd_arena_format(&output->arena, "%s/%s", output->request.path, name);
     for (char *slash; path && (slash = strrchr(path + strlen(output->request.path) + 1, '/'));) {
         *slash = '\0';
         rmdir(path);
     }
+}
+
+static void take_back(qd_output *output, const char *name) {
+    move(output, output->request.path, output->new_path, name);
+    remove_empty_parents(output, name);
 }
 
 qd_status qd_output_exchange(qd_output *output) {
@@ -167,7 +182,11 @@ qd_status qd_output_exchange(qd_output *output) {
     size_t n_tried = 0;
     while (status == QD_OK && n_tried < output->files.count)
         status = move(output, output->new_path, path, output->files.items[n_tried++]->name);
-    if (status == QD_OK && rename(output->old_path, output->replaced_path) == 0) return QD_OK;
+    if (status == QD_OK && rename(output->old_path, output->replaced_path) == 0) {
+        for (size_t i = 0; i < output->leaving.count; i++)
+            remove_empty_parents(output, output->leaving.items[i]);
+        return QD_OK;
+    }
     if (status == QD_OK) qd_set_errno_message("%s: cannot replace it", path);
 
     char *cause = qd_arena_string(&output->arena, qd_message());

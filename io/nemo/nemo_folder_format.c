@@ -55,11 +55,25 @@ static qd_status lay_out(qd_sink *sink) {
     return qd_nemo_lay_out(sink, false);
 }
 
+static qd_entry_role classify_in_weights_folder(const char *name) {
+    static const char *const distributed[] = {"*/.metadata", "*/__*.metadata",  "*.distcp",
+                                              "*/common.pt", "*/metadata.json", "*/.zarray",
+                                              "*/.zattrs",   "*/shard_*.pt",    NULL};
+    const char *base = strrchr(name, '/') + 1;
+    bool is_zarr_chunk = base != strchr(name, '/') + 1 && !base[strspn(base, "0123456789.")];
+    bool is_own =
+        is_zarr_chunk || qd_matches_any(name, distributed) || qd_matches_any(base, qd_rank_file_names);
+    return is_own ? QD_ENTRY_WEIGHTS : QD_ENTRY_WEIGHTS_FOLDER;
+}
+
+/* Of Megatron-LM's iterations, only the one that is being written is replaced. */
 static qd_entry_role classify_entry(const char *name, const char *main_name) {
-    (void)main_name;
-    static const char *const weights[] = {QD_NEMO_WEIGHTS,  "model_weights",  "weights",
-                                          "mp_rank_[0-9]*", "tp_rank_[0-9]*", NULL};
-    if (qd_matches_any(name, weights)) return QD_ENTRY_WEIGHTS;
+    static const char *const folders[] = {"model_weights", "weights", "mp_rank_[0-9]*", "tp_rank_[0-9]*",
+                                          NULL};
+    if (strchr(name, '/')) return classify_in_weights_folder(name);
+    if (strcmp(name, QD_NEMO_WEIGHTS) == 0 || strcmp(name, QD_MEGATRON_TRACKER) == 0) return QD_ENTRY_WEIGHTS;
+    if (qd_matches_any(name, folders) || (qd_starts_with(main_name, name) && main_name[strlen(name)] == '/'))
+        return QD_ENTRY_WEIGHTS_FOLDER;
     return strcmp(name, QD_NEMO_CONFIG) == 0 ? QD_ENTRY_COMPANION : QD_ENTRY_FOREIGN;
 }
 

@@ -159,9 +159,10 @@ def test_a_folder_is_restored_and_replaced(files):
     qdist.restore("model.qd", "back")
     assert snapshot("back") == snapshot("in")
     pack("one.nemo", files)
-    write_files("back", {"mine.txt": b"kept"})
+    write_files("back", {"mine.txt": b"kept", "mp_rank_00/mine.txt": b"kept"})
     qdist.convert("one.nemo", "back", "--to", "nemo-dir", "--force")
-    assert file_names("back") == {*files, "mine.txt"}
+    assert file_names("back") == {*files, "mine.txt", "mp_rank_00/mine.txt"}
+    assert not Path("back/mp_rank_01").exists()
 
 
 def test_one_rank_is_taken_out_by_a_filter_and_a_rename(files):
