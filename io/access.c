@@ -116,7 +116,7 @@ static qd_status read_directly(qd_access *access, const qd_array *array, uint64_
 }
 
 void qd_access_expect(qd_access *access, const qd_array *array, uint64_t horizon_bytes) {
-    access->ahead.array = qd_array_is_scattered(array) ? array : NULL;
+    access->ahead.array = array && qd_array_is_scattered(array) ? array : NULL;
     access->ahead.horizon_bytes = horizon_bytes;
     access->ahead.n_bytes = 0;
 }

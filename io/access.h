@@ -10,7 +10,8 @@ typedef struct qd_access qd_access;
 
 qd_status qd_access_open(qd_access **access, uint64_t memory_bytes);
 
-/* Says that the reads which follow go through this array, up to the horizon. It holds until the next call. */
+/* Says that the reads which follow go through this array, up to the horizon. It holds until the next call,
+ * whose array may be NULL. */
 void qd_access_expect(qd_access *access, const qd_array *array, uint64_t horizon_bytes);
 
 /* Offsets count from the array's start and fall on whole elements. `crc` is as in qd_gatherer. */

@@ -52,7 +52,8 @@ typedef struct {
     qd_entry_classifier classify_entry;
 
     bool holds_any_scheme, holds_tied_names, holds_checksums, holds_side_files, holds_any_form, is_sharded;
-    bool needs_crcs; /* `finish` finds the CRC-32 of each part in it */
+    const char *holds_scheme; /* the one that it holds besides the plain ones, or NULL */
+    bool needs_crcs;          /* `finish` finds the CRC-32 of each plain part in it */
 } qd_format;
 
 /* Ends with NULL. */

@@ -1,2 +1,3 @@
-qdist_layer(qd_mpi convert.c dispatch.c slice.c stream.c verify.c watchdog.c wire.c world.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+qdist_layer(qd_mpi ${sources})
 target_link_libraries(qd_mpi PUBLIC qd_io qd_plan MPI::MPI_C PRIVATE Threads::Threads)

@@ -3,6 +3,7 @@
 
 #include "file.h"
 #include "quantization_config.h"
+#include "trials.h"
 
 static qd_status choose_format(const qd_job *job, const qd_conversion *conversion, const qd_format **format) {
     *format = conversion->format ? conversion->format : qd_format_named(job->source.source_format);
@@ -16,27 +17,81 @@ static qd_status choose_format(const qd_job *job, const qd_conversion *conversio
     return QD_OK;
 }
 
-static qd_status prepare(qd_job *job, const qd_conversion *conversion, const qd_format **chosen,
-                         qd_sink *sink) {
-    QD_TRY(conversion->open_source(conversion->context, &job->source));
-    QD_TRY(choose_format(job, conversion, chosen));
-    const qd_format *format = *chosen;
-    qd_holds holds = {format->name, format->holds_any_scheme, format->holds_tied_names,
-                      format->holds_checksums, format->needs_crcs};
-    if (conversion->recipe->scheme || conversion->recipe->rules.count || conversion->recipe->float_scheme)
-        QD_TRY_IN(qd_read_scale_block(&job->source), "%s", job->source.path);
-    QD_TRY_IN(qd_plan_conversion(&job->plan, &job->source, conversion->recipe, holds, job->memory_bytes),
-              "%s", job->source.path ? job->source.path : conversion->output);
+/* Rank 0's view of a conversion. */
+typedef struct {
+    qd_job *job;
+    const qd_conversion *conversion;
+    const qd_format *format;
+    qd_sink sink;
+} converter;
+
+/* HDF5's structures, alignment and the manifest for the parts that a placeholder lacks. */
+enum { UNDECIDED_SLACK_BYTES = 8192 * QD_MAX_PARTS };
+
+/* While tensors are undecided, the output is only rehearsed, so that whatever can be refused is refused
+ * before the trials. */
+static qd_status plan_and_lay_out(converter *c, const qd_plan *first) {
+    qd_job *job = c->job;
+    const qd_conversion *conversion = c->conversion;
+    const qd_format *format = c->format;
+    qd_holds holds = {
+        format->name,       format->holds_any_scheme, format->holds_tied_names, format->holds_checksums,
+        format->needs_crcs, format->holds_scheme};
+    QD_TRY_IN(
+        qd_plan_conversion(&job->plan, &job->source, conversion->recipe, holds, job->memory_bytes, first),
+        "%s", job->source.path ? job->source.path : conversion->output);
     if (job->plan.n_scales_applied && !job->plan.n_scales_kept)
         QD_TRY(qd_drop_quantization_config(&job->plan.target));
-    QD_TRY(qd_output_open(&job->output,
-                          (qd_output_request){conversion->output, format->classify_entry, conversion->force,
-                                              conversion->is_dry_run, &job->source}));
-    *sink = (qd_sink){&job->plan.target, job->output, conversion->shard_bytes, conversion->recipe_json,
-                      .restores_form = !conversion->format};
-    QD_TRY(qd_sink_lay_out(format, sink));
-    job->output_bytes = qd_output_bytes(job->output);
+    bool is_rehearsal = conversion->is_dry_run || job->plan.undecided.count > 0;
+    QD_TRY(qd_output_open(&job->output, (qd_output_request){conversion->output, format->classify_entry,
+                                                            conversion->force, is_rehearsal, &job->source}));
+    c->sink = (qd_sink){&job->plan.target, job->output, conversion->shard_bytes, conversion->recipe_json,
+                        .restores_form = !conversion->format};
+    QD_TRY(qd_sink_lay_out(format, &c->sink));
+    job->output_bytes = qd_output_bytes(job->output) + job->plan.undecided.count * UNDECIDED_SLACK_BYTES;
     return qd_output_reserve(job->output);
+}
+
+static qd_status prepare(converter *c) {
+    qd_job *job = c->job;
+    const qd_recipe *recipe = c->conversion->recipe;
+    QD_TRY(c->conversion->open_source(c->conversion->context, &job->source));
+    QD_TRY(choose_format(job, c->conversion, &c->format));
+    if (recipe->scheme || recipe->rules.count || recipe->float_scheme)
+        QD_TRY_IN(qd_read_scale_block(&job->source), "%s", job->source.path);
+    return plan_and_lay_out(c, NULL);
+}
+
+static qd_status run_round(qd_job *job, const qd_recipe *recipe, qd_plan *round, bool *is_over) {
+    QD_TRY(qd_agree(job->world, qd_plan_trials(round, &job->plan, job->memory_bytes)));
+    *is_over = qd_largest(job->world, round->tasks.count) == 0;
+    if (*is_over) return QD_OK;
+    QD_TRY(qd_job_stream(job, round, recipe));
+    const qd_slice_result *results = job->results;
+    for (const qd_task *task = round->tasks.items; task < round->tasks.items + round->tasks.count; task++) {
+        uint64_t n_slices = qd_tensor_slices(task->target);
+        if (task->action != QD_FIT) task->finding->rel_error = qd_slices_error(results, n_slices);
+        results += n_slices;
+    }
+    qd_judge_trials(&job->plan);
+    return QD_OK;
+}
+
+static qd_status decide(converter *c) {
+    qd_job *job = c->job;
+    qd_output_close(job->output);
+    job->output = NULL;
+    for (bool is_over = false; !is_over;) {
+        qd_plan round = {0};
+        qd_status status = run_round(job, c->conversion->recipe, &round, &is_over);
+        qd_plan_free(&round);
+        QD_TRY(status);
+    }
+    qd_plan first = job->plan;
+    job->plan = (qd_plan){0};
+    qd_status status = c->format ? plan_and_lay_out(c, &first) : QD_OK;
+    qd_plan_free(&first);
+    return qd_agree(job->world, status);
 }
 
 static void record_written_crcs(qd_tensor *target, const qd_slice_result *results, uint64_t n_slices) {
@@ -67,7 +122,9 @@ static qd_status record_results(qd_job *job) {
     for (size_t i = 0; i < job->plan.tasks.count; i++) {
         const qd_task *task = &job->plan.tasks.items[i];
         uint64_t n_slices = qd_tensor_slices(qd_task_grid(task));
-        if (task->action == QD_RECODE) task->target->rel_error = qd_slices_error(results, n_slices);
+        if (task->action == QD_RECODE || task->action == QD_FIT)
+            task->target->rel_error = qd_slices_error(results, n_slices);
+        if (task->action == QD_FIT) task->target->mean_row_error = task->finding->mean_row_error;
         for (uint64_t j = 0; task->target && task->target->checksums && j < n_slices; j++)
             task->target->checksums[j] = results[j].checksums;
         if (task->target && task->makes_crc) record_written_crcs(task->target, results, n_slices);
@@ -75,24 +132,27 @@ static qd_status record_results(qd_job *job) {
         results += n_slices;
     }
     qd_tensor *tensors = job->plan.target.tensors.items;
-    for (size_t i = 0; i < job->plan.target.tensors.count; i++)
-        if (tensors[i].tied_to != QD_UNTIED) tensors[i].rel_error = tensors[tensors[i].tied_to].rel_error;
+    for (size_t i = 0; i < job->plan.target.tensors.count; i++) {
+        if (tensors[i].tied_to == QD_UNTIED) continue;
+        tensors[i].rel_error = tensors[tensors[i].tied_to].rel_error;
+        tensors[i].mean_row_error = tensors[tensors[i].tied_to].mean_row_error;
+    }
     job->has_measured = true;
     return QD_OK;
 }
 
-static qd_status commit(qd_job *job, const qd_format *format, qd_sink *sink) {
-    QD_TRY(record_results(job));
-    if (format->finish) QD_TRY(format->finish(sink));
-    return qd_output_commit(job->output);
+static qd_status commit(converter *c) {
+    QD_TRY(record_results(c->job));
+    QD_TRY(qd_plan_note_fits(&c->job->plan));
+    if (c->format->finish) QD_TRY(c->format->finish(&c->sink));
+    return qd_output_commit(c->job->output);
 }
 
 qd_status qd_job_convert(qd_job *job, const qd_conversion *conversion) {
-    bool is_root = job->world->rank == 0;
-    const qd_format *format = NULL;
-    qd_sink sink;
-    QD_TRY(qd_agree(job->world, is_root ? prepare(job, conversion, &format, &sink) : QD_OK));
+    converter c = {job, conversion};
+    QD_TRY(qd_agree(job->world, job->world->rank == 0 ? prepare(&c) : QD_OK));
     if (conversion->is_dry_run) return QD_OK;
-    QD_TRY(qd_job_stream(job, conversion->recipe));
-    return qd_agree(job->world, format ? commit(job, format, &sink) : QD_OK);
+    if (qd_largest(job->world, job->plan.undecided.count) > 0) QD_TRY(decide(&c));
+    QD_TRY(qd_job_stream(job, &job->plan, conversion->recipe));
+    return qd_agree(job->world, c.format ? commit(&c) : QD_OK);
 }

@@ -1,26 +1,28 @@
 #include "dispatch.h"
 
 #include "arithmetic.h"
+#include "fit.h"
 
 #include <stdlib.h>
 
 enum { TAG_ASSIGNMENT = 1, TAG_REPORT };
 enum {
     RUNS_AHEAD = 2,
-    MAX_RUN_SLICES = 64, /* keeps a report small enough to be sent without a handshake */
     MIN_RUN_ELEMENTS = 1 << 20,
     MAX_RUN_ELEMENTS = 1 << 24,
     RUNS_PER_RANK = 8,      /* of the work that is left, so that runs shrink towards the end */
     MAX_RANKS_TO_SHARE = 16 /* with more, rank 0 only deals */
 };
 
+/* Small enough to be sent without a handshake. */
 typedef struct {
     uint64_t has_failed;
-    qd_slice_result results[MAX_RUN_SLICES];
+    qd_finding finding; /* a fit is a run of its own */
+    qd_slice_result results[QD_MAX_RUN_SLICES];
 } report;
 
 typedef struct {
-    qd_span spans[MAX_RUN_SLICES];
+    qd_span spans[QD_MAX_RUN_SLICES];
     size_t n_spans;
     uint64_t first_result, n_slices, n_elements;
 } run;
@@ -28,6 +30,7 @@ typedef struct {
 typedef struct {
     qd_text message;
     MPI_Request request;
+    qd_finding *finding;
     uint64_t first_result, n_slices, n_elements;
 } assignment;
 
@@ -59,13 +62,22 @@ static void stop_on_failure(dealer *d, qd_status status) {
     d->status = status;
 }
 
+static void pass_shared_tasks(dealer *d) {
+    for (; has_work(d) && d->plan->tasks.items[d->next_task].is_shared; d->next_task++)
+        d->n_dealt_slices += qd_tensor_slices(d->plan->tasks.items[d->next_task].target);
+}
+
 static void cut_run(dealer *d, uint64_t wanted_elements, run *r) {
     r->n_spans = r->n_slices = r->n_elements = 0;
     r->first_result = d->n_dealt_slices;
-    for (; has_work(d) && r->n_elements < wanted_elements && r->n_slices < MAX_RUN_SLICES; r->n_slices++) {
+    for (; has_work(d) && r->n_elements < wanted_elements && r->n_slices < QD_MAX_RUN_SLICES; r->n_slices++) {
         const qd_task *task = &d->plan->tasks.items[d->next_task];
         const qd_tensor *grid = qd_task_grid(task);
-        wanted_elements = qd_max(wanted_elements, task->least_run_elements);
+        if (task->action == QD_FIT && d->next_slice == 0 && r->n_spans > 0) break;
+        if (task->action == QD_FIT)
+            wanted_elements = qd_tensor_elements(grid);
+        else
+            wanted_elements = qd_max(wanted_elements, task->least_run_elements);
         if (r->n_spans == 0 || d->next_slice == 0) {
             const qd_slice_checksums *expected = qd_task_keeps_slices(task) ? task->source->checksums : NULL;
             r->spans[r->n_spans++] =
@@ -79,6 +91,7 @@ static void cut_run(dealer *d, uint64_t wanted_elements, run *r) {
     }
     d->n_dealt_slices += r->n_slices;
     d->n_dealt_elements += r->n_elements;
+    pass_shared_tasks(d);
 }
 
 static void deal(dealer *d, int rank) {
@@ -92,6 +105,7 @@ static void deal(dealer *d, int rank) {
     for (size_t i = 0; i < r.n_spans; i++) qd_wire_span(&(qd_wire){.out = &a->message}, &r.spans[i]);
     stop_on_failure(d, qd_text_status(&a->message));
     if (d->has_stopped) return;
+    a->finding = r.spans[0].task.action == QD_FIT ? r.spans[0].task.finding : NULL;
     a->first_result = r.first_result;
     a->n_slices = r.n_slices;
     a->n_elements = r.n_elements;
@@ -117,21 +131,30 @@ static bool take_report(dealer *d) {
     d->has_stopped |= answer.has_failed != 0;
     for (uint64_t i = 0; !answer.has_failed && i < a->n_slices; i++)
         d->results[a->first_result + i] = answer.results[i];
+    if (a->finding && !answer.has_failed) *a->finding = answer.finding;
     d->n_done_elements += answer.has_failed ? 0 : a->n_elements;
     deal(d, envelope.MPI_SOURCE);
     return true;
 }
 
+static qd_status run_span(qd_worker *worker, const qd_span *span, qd_slice_result *results,
+                          qd_finding *finding) {
+    return span->task.action == QD_FIT ? qd_fit_alone(worker, &span->task, results, finding)
+                                       : qd_worker_run(worker, span, results);
+}
+
 static void work_on(dealer *d, qd_worker *worker, const run *r) {
     qd_slice_result *results = d->results + r->first_result;
     for (size_t i = 0; i < r->n_spans && !d->has_stopped; results += r->spans[i++].n_slices)
-        stop_on_failure(d, qd_worker_run(worker, &r->spans[i], results));
+        stop_on_failure(d, run_span(worker, &r->spans[i], results, r->spans[i].task.finding));
     if (!d->has_stopped) d->n_done_elements += r->n_elements;
 }
 
 static void deal_all(dealer *d, qd_worker *worker, qd_progress progress) {
     for (size_t i = 0; i < d->plan->tasks.count; i++)
         d->n_elements += qd_tensor_elements(d->plan->tasks.items[i].source);
+    d->n_elements -= d->plan->n_shared_elements;
+    pass_shared_tasks(d);
     uint64_t own_elements = d->world->size <= MAX_RANKS_TO_SHARE ? MIN_RUN_ELEMENTS : 0;
     run own;
     cut_run(d, own_elements, &own);
@@ -184,11 +207,12 @@ static qd_status follow(const qd_world *world, qd_worker *worker) {
     qd_text message = {0};
     while (receive(world, &message), message.length > 0) {
         report answer;
+        answer.finding = (qd_finding){0};
         size_t n_results = 0;
         for (qd_wire wire = {.in = message.data, .indexed = worker->indexed};
              status == QD_OK && wire.in < message.data + message.length;) {
             const qd_span *span = qd_wire_span(&wire, NULL);
-            status = qd_worker_run(worker, span, answer.results + n_results);
+            status = run_span(worker, span, answer.results + n_results, &answer.finding);
             n_results += status == QD_OK ? span->n_slices : 0;
         }
         answer.has_failed = status != QD_OK;

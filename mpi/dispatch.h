@@ -5,17 +5,12 @@
 
 #include "plan.h"
 #include "slice.h"
+#include "stage.h"
 #include "world.h"
 
-/* Called on rank 0 with the share of the work that is done, first with 0 and after success with 1. */
-typedef struct {
-    void (*update)(void *context, double share, uint64_t total_bytes);
-    void *context;
-} qd_progress;
-
-/* All ranks call it. `plan`, `progress` and `results` matter on rank 0 only, where `results` receives one
- * entry for each slice of each task, in order. The status is this rank's own: the ranks must agree
- * afterwards. */
+/* All ranks call it. It leaves out shared tasks. `plan`, `progress` and `results` matter on rank 0 only,
+ * where `results` receives one entry for each slice of each task, in order. The status is this rank's own:
+ * the ranks must agree afterwards. */
 qd_status qd_dispatch(const qd_world *world, qd_worker *worker, const qd_plan *plan, qd_progress progress,
                       qd_slice_result *results);
 

@@ -40,10 +40,10 @@ qd_status qd_job_convert(qd_job *job, const qd_conversion *conversion);
 /* `original` may be NULL. Afterwards `source` describes the archive, with any errors just measured. */
 qd_status qd_job_verify(qd_job *job, const char *archive, const char *original, bool merges_ranks);
 
-/* Runs the plan's tasks and fills in `results`. When it succeeds, all that was written is synced. */
-qd_status qd_job_stream(qd_job *job, const qd_recipe *recipe);
+/* Runs a plan's tasks and fills in `results`. When it succeeds, all that was written is synced. */
+qd_status qd_job_stream(qd_job *job, qd_plan *plan, const qd_recipe *recipe);
 
-/* Local. Combines the error of a task's slices in their order, so that it does not depend on the ranks. */
+/* Local. The relative error of a task's slices together. */
 double qd_slices_error(const qd_slice_result *results, uint64_t n_slices);
 
 /* Local. */

@@ -4,6 +4,7 @@
 #include "checksum.h"
 #include "crc.h"
 #include "file.h"
+#include "values.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -15,6 +16,7 @@ typedef struct {
     qd_checksum checksums[QD_MAX_PARTS];
     const qd_tensor *tensor;
     const qd_codec *codec;
+    const qd_loaded *loaded; /* in place of batches and tiles, for a whole scheme */
     char *batch[QD_MAX_PARTS];
     void *tile[QD_MAX_PARTS];
     void *decoded; /* room for a tile */
@@ -27,7 +29,7 @@ typedef struct {
     qd_worker *worker;
     const qd_route *route;
     qd_action action;
-    bool sums_source, sums_target;
+    bool sums_source, sums_target, is_trial;
     qd_error_sums error;
     qd_status encoding;
 } slice_work;
@@ -56,7 +58,7 @@ static qd_status write_run(qd_access *access, const qd_array *array, uint64_t of
 }
 
 static qd_status transfer(qd_access *access, const side *s, qd_region batch, bool is_write) {
-    for (size_t i = 0; i < s->codec->n_parts; i++) {
+    for (size_t i = 0; i < qd_streamed_parts(s->codec); i++) {
         const qd_part_layout *part = &s->codec->parts[i];
         qd_region region = qd_part_region(part, batch);
         bool is_contiguous = region.n_cols == part->extent.n_cols;
@@ -76,7 +78,7 @@ static qd_status transfer(qd_access *access, const side *s, qd_region batch, boo
 
 /* A tile is as wide as its batch or lies in one row, so its bytes are consecutive. */
 static void locate_tile(side *s, qd_region batch, qd_region tile) {
-    for (size_t i = 0; i < s->codec->n_parts; i++) {
+    for (size_t i = 0; i < qd_streamed_parts(s->codec); i++) {
         const qd_part_layout *part = &s->codec->parts[i];
         qd_region outer = qd_part_region(part, batch), inner = qd_part_region(part, tile);
         s->tile[i] = s->batch[i] + qd_dtype_bytes(part->dtype, (inner.row - outer.row) * outer.n_cols +
@@ -85,19 +87,22 @@ static void locate_tile(side *s, qd_region batch, qd_region tile) {
 }
 
 static void checksum_tile(side *s, qd_region tile) {
-    for (size_t i = 0; i < s->codec->n_parts; i++)
+    for (size_t i = 0; i < qd_streamed_parts(s->codec); i++)
         qd_checksum_add(&s->checksums[i], s->tile[i], qd_part_bytes(&s->codec->parts[i], tile));
 }
 
 static uint64_t checksum_of_parts(const side *s) {
-    uint64_t sum = 0;
-    for (size_t i = 0; i < s->codec->n_parts; i++) sum += qd_checksum_value(&s->checksums[i]);
+    uint64_t sum = s->loaded ? s->loaded->checksum : 0;
+    for (size_t i = 0; i < qd_streamed_parts(s->codec); i++) sum += qd_checksum_value(&s->checksums[i]);
     return sum;
 }
 
 static tile_values decode_tile(const side *s, qd_region tile, void *into, qd_dtype dtype) {
     if (is_raw(s)) return (tile_values){s->tile[0], s->tensor->dtype};
-    s->codec->scheme->decode(s->codec, tile, (const void *const *)s->tile, into, dtype);
+    if (s->loaded)
+        qd_loaded_decode(s->loaded, tile, into, dtype);
+    else
+        s->codec->scheme->decode(s->codec, tile, (const void *const *)s->tile, into, dtype);
     return (tile_values){into, dtype};
 }
 
@@ -131,6 +136,9 @@ static void compare_tile(slice_work *w, qd_region tile) {
         original = (tile_values){w->to.decoded, QD_F32};
     }
     qd_measure_error(original.bytes, original.dtype, stored.bytes, stored.dtype, qd_area(tile), &w->error);
+    if (w->worker->column_sums)
+        qd_add_columns(original.bytes, original.dtype, (qd_extent){tile.n_rows, tile.n_cols},
+                       w->worker->column_sums + tile.col);
 }
 
 static qd_status run_batch(slice_work *w, qd_region batch) {
@@ -145,8 +153,14 @@ static qd_status run_batch(slice_work *w, qd_region batch) {
         if (w->action == QD_RECODE && w->encoding == QD_OK) recode_tile(w, tile);
         if (w->action == QD_COMPARE) compare_tile(w, tile);
     }
-    bool writes = (w->action == QD_COPY || w->action == QD_RECODE) && w->encoding == QD_OK;
+    bool writes = (w->action == QD_COPY || w->action == QD_RECODE) && w->encoding == QD_OK && !w->is_trial;
     return writes ? transfer(access, &w->to, batch, true) : QD_OK;
+}
+
+qd_status qd_worker_refuse(const qd_worker *worker, const qd_tensor *source) {
+    qd_prefix_message("%s: tensor '%s'", source->parts[0].store->label, source->name);
+    qd_recipe_suggest_sparing(worker->recipe, source->name);
+    return QD_FAILED;
 }
 
 static qd_status run_slice(slice_work *w, qd_region slice, const qd_slice_checksums *expected,
@@ -167,11 +181,8 @@ static qd_status run_slice(slice_work *w, qd_region slice, const qd_slice_checks
     if (expected && expected->stored != read)
         return qd_fail("%s: tensor '%s': wrong checksum in rows %" PRIu64 " to %" PRIu64 "; " QD_DAMAGED,
                        label, source->name, slice.row, slice.row + slice.n_rows - 1);
-    if (w->encoding != QD_OK) {
-        qd_prefix_message("%s: tensor '%s'", label, source->name);
-        qd_recipe_suggest_sparing(w->worker->recipe, source->name);
-        return w->encoding;
-    }
+    if (w->encoding != QD_OK && !w->is_trial) return qd_worker_refuse(w->worker, source);
+    if (w->encoding != QD_OK) w->error.difference = INFINITY;
     result->checksums = (qd_slice_checksums){read, expected ? expected->source : read};
     result->error = w->error;
     if (w->action == QD_RECODE) result->checksums.stored = checksum_of_parts(&w->to);
@@ -185,28 +196,38 @@ static char *take(char **next, uint64_t n_bytes) {
     return *next - n_bytes;
 }
 
+static qd_status load_side(qd_worker *worker, size_t index, side *s, bool is_read) {
+    qd_loaded *loaded = &worker->loaded[index];
+    if (!is_read || !qd_is_whole(s->codec)) return qd_loaded_free(loaded), QD_OK;
+    s->loaded = loaded;
+    return qd_loaded_read(loaded, worker->access, s->tensor, s->codec);
+}
+
 static qd_status assign_buffers(slice_work *w) {
     qd_worker *worker = w->worker;
     const qd_route *route = w->route;
     if (worker->buffer_bytes < route->buffer_bytes) {
-        qd_worker_free(worker);
+        free(worker->buffer);
+        worker->buffer_bytes = 0;
         QD_NEED(worker->buffer = aligned_alloc(QD_BUFFER_ALIGNMENT, route->buffer_bytes));
         worker->buffer_bytes = route->buffer_bytes;
     }
     char *next = worker->buffer;
     bool shares_parts = w->action == QD_COPY || w->action == QD_CHECK;
-    for (size_t i = 0; i < route->from.n_parts; i++)
+    for (size_t i = 0; i < qd_streamed_parts(&route->from); i++)
         w->from.batch[i] = take(&next, qd_part_room(&route->from.parts[i], route->batch));
-    for (size_t i = 0; i < route->to.n_parts; i++)
+    for (size_t i = 0; i < qd_streamed_parts(&route->to); i++)
         w->to.batch[i] =
             shares_parts ? w->from.batch[i] : take(&next, qd_part_room(&route->to.parts[i], route->batch));
     w->from.decoded = take(&next, route->from_values_bytes);
     w->to.decoded = take(&next, route->to_values_bytes);
-    return QD_OK;
+    qd_access_expect(worker->access, NULL, 0);
+    return load_side(worker, 1, &w->to, w->action == QD_COMPARE);
 }
 
 static void expect_span(const slice_work *w, const qd_span *span) {
     const side *read = w->action == QD_COMPARE ? &w->to : &w->from;
+    if (read->loaded) return;
     const qd_part_layout *part = &read->codec->parts[0];
     qd_region last = qd_part_region(
         part, qd_grid_at(qd_whole(w->route->view), w->route->slice, span->first_slice + span->n_slices - 1));
@@ -225,8 +246,12 @@ qd_status qd_worker_run(qd_worker *worker, const qd_span *span, qd_slice_result 
                     .route = &route,
                     .action = task->action,
                     .sums_source = route.checks_source || (keeps_checksums && task->action == QD_COPY),
-                    .sums_target = keeps_checksums};
+                    .sums_target = keeps_checksums,
+                    .is_trial = task->is_trial};
     QD_TRY(assign_buffers(&w));
+    QD_TRY(load_side(worker, 0, &w.from, true));
+    if (w.from.loaded && task->action == QD_COPY && span->first_slice == 0)
+        QD_TRY(qd_loaded_write(w.from.loaded, worker->access, task->target));
     expect_span(&w, span);
     for (uint64_t i = 0; i < span->n_slices; i++) {
         qd_region slice = qd_grid_at(qd_whole(route.view), route.slice, span->first_slice + i);
@@ -238,8 +263,54 @@ qd_status qd_worker_run(qd_worker *worker, const qd_span *span, qd_slice_result 
     return QD_OK;
 }
 
+static qd_status read_batch_as_floats(slice_work *w, qd_region batch, float *values) {
+    side *original = &w->to;
+    const qd_array *array = original->tensor->parts;
+    qd_dtype dtype = original->tensor->dtype;
+    uint64_t first = batch.row * w->route->view.n_cols + batch.col;
+    if (is_raw(original) && dtype == QD_F32)
+        return qd_access_read(w->worker->access, array, first * sizeof *values,
+                              qd_area(batch) * sizeof *values, values, NULL);
+    QD_TRY(transfer(w->worker->access, original, batch, false));
+    locate_tile(original, batch, batch);
+    if (is_raw(original))
+        qd_convert_values(original->tile[0], dtype, values, QD_F32, qd_area(batch));
+    else
+        decode_tile(original, batch, values, QD_F32);
+    return QD_OK;
+}
+
+qd_status qd_worker_read_original(qd_worker *worker, const qd_task *comparison, const qd_route *route,
+                                  qd_region rows, float *values) {
+    /* Not zeroed as a whole: this is called for single rows, and the checksums are large. */
+    slice_work w;
+    w.worker = worker;
+    w.route = route;
+    w.action = QD_COMPARE;
+    w.to.tensor = comparison->target;
+    w.to.codec = &route->to;
+    w.to.loaded = NULL;
+    w.to.crc = NULL;
+    QD_TRY(assign_buffers(&w));
+    for (uint64_t i = 0, n_batches = qd_grid_count(rows, route->batch); i < n_batches; i++) {
+        qd_region batch = qd_grid_at(rows, route->batch, i);
+        float *into = values + (batch.row - rows.row) * rows.n_cols + batch.col;
+        if (read_batch_as_floats(&w, batch, into) != QD_OK)
+            return qd_fail("%s (at tensor '%s')", qd_message(), w.to.tensor->name);
+    }
+    return QD_OK;
+}
+
+qd_error_sums qd_slices_sums(const qd_slice_result *results, uint64_t n_slices) {
+    qd_error_sums sums = {0};
+    for (uint64_t i = 0; i < n_slices; i++) {
+        sums.difference += results[i].error.difference;
+        sums.source += results[i].error.source;
+    }
+    return sums;
+}
+
 void qd_worker_free(qd_worker *worker) {
     free(worker->buffer);
-    worker->buffer = NULL;
-    worker->buffer_bytes = 0;
+    for (size_t i = 0; i < QD_COUNT(worker->loaded); i++) qd_loaded_free(&worker->loaded[i]);
 }

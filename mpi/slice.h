@@ -3,6 +3,7 @@
 #define QD_SLICE_H
 
 #include "access.h"
+#include "loaded.h"
 #include "recipe.h"
 #include "wire.h"
 
@@ -21,10 +22,22 @@ typedef struct {
     const qd_store *indexed; /* see qd_wire */
     char *buffer;
     uint64_t buffer_bytes;
+    qd_loaded loaded[2]; /* a task's source and target, if they are of a whole scheme and are read */
+    double *column_sums; /* to which a comparison adds the original's rows, or NULL */
 } qd_worker;
 
 /* Fills in one result for each slice. */
 qd_status qd_worker_run(qd_worker *worker, const qd_span *span, qd_slice_result *results);
+
+/* Whole rows of a comparison's original. */
+qd_status qd_worker_read_original(qd_worker *worker, const qd_task *comparison, const qd_route *route,
+                                  qd_region rows, float *values);
+
+/* Completes the message for values that a scheme cannot take, and fails. */
+qd_status qd_worker_refuse(const qd_worker *worker, const qd_tensor *source);
+
+/* Combines slices in their order, so that the sums do not depend on the ranks. */
+qd_error_sums qd_slices_sums(const qd_slice_result *results, uint64_t n_slices);
 
 void qd_worker_free(qd_worker *worker);
 

@@ -1,13 +1,17 @@
 /* The phase in which all ranks touch the files. */
 #include "job.h"
 
+#include "fit.h"
 #include "watchdog.h"
 
 #include <stdlib.h>
 #include <unistd.h>
 
+enum { FIT_COST = 20 }; /* roughly, against streaming as many values */
+
 typedef struct {
     qd_job *job;
+    qd_plan *plan;
     qd_worker worker;
     QD_LIST(const char *) shared_labels;
 } streamer;
@@ -82,10 +86,29 @@ static qd_status open_stores(streamer *s, qd_text *stores) {
 static qd_status allocate(streamer *s) {
     qd_job *job = s->job;
     uint64_t n_slices = 0;
-    for (size_t i = 0; i < job->plan.tasks.count; i++)
-        n_slices += qd_tensor_slices(qd_task_grid(&job->plan.tasks.items[i]));
+    for (size_t i = 0; i < s->plan->tasks.count; i++)
+        n_slices += qd_tensor_slices(qd_task_grid(&s->plan->tasks.items[i]));
+    qd_plan_share_fits(s->plan, (uint64_t)job->world->size);
+    free(job->results);
     QD_NEED(job->results = calloc(n_slices + 1, sizeof *job->results));
     return qd_access_open(&s->worker.access, job->memory_bytes);
+}
+
+static qd_status run_tasks(streamer *s) {
+    qd_job *job = s->job;
+    const qd_plan *plan = s->plan;
+    double cost = 0, shared_cost = (double)plan->n_shared_elements * FIT_COST;
+    for (const qd_task *task = plan->tasks.items; task < plan->tasks.items + plan->tasks.count; task++)
+        cost += (double)qd_tensor_elements(task->source) * (task->action == QD_FIT ? FIT_COST : 1);
+    job->progress.announce(job->progress.context, plan->tasks.count > 0 && plan->tasks.items[0].is_trial);
+    qd_stage stage = {job->progress, 0, shared_cost > 0 ? 1 - shared_cost / cost : 1, plan->input_bytes};
+    QD_TRY(qd_agree(job->world,
+                    qd_dispatch(job->world, &s->worker, plan, qd_stage_progress(&stage), job->results)));
+    stage.first = stage.length;
+    stage.length = 1 - stage.first;
+    QD_TRY(qd_fit_together(job->world, &s->worker, plan, qd_stage_progress(&stage), job->results));
+    if (shared_cost > 0) job->progress.update(job->progress.context, 1, plan->input_bytes);
+    return QD_OK;
 }
 
 /* After a failure the HDF5 files stay open until the process ends: closing them is collective, and could
@@ -94,8 +117,7 @@ static qd_status stream(streamer *s, qd_text *stores) {
     qd_job *job = s->job;
     QD_TRY(qd_agree(job->world, allocate(s)));
     QD_TRY(open_stores(s, stores));
-    QD_TRY(
-        qd_agree(job->world, qd_dispatch(job->world, &s->worker, &job->plan, job->progress, job->results)));
+    QD_TRY(run_tasks(s));
     QD_TRY(qd_agree(job->world, qd_access_sync(s->worker.access)));
     while (s->shared_labels.count > 0)
         QD_TRY(qd_run_watched(job->world, s->shared_labels.items[--s->shared_labels.count], close_shared,
@@ -103,8 +125,8 @@ static qd_status stream(streamer *s, qd_text *stores) {
     return QD_OK;
 }
 
-qd_status qd_job_stream(qd_job *job, const qd_recipe *recipe) {
-    streamer s = {.job = job, .worker = {.recipe = recipe, .memory_bytes = job->memory_bytes}};
+qd_status qd_job_stream(qd_job *job, qd_plan *plan, const qd_recipe *recipe) {
+    streamer s = {.job = job, .plan = plan, .worker = {.recipe = recipe, .memory_bytes = job->memory_bytes}};
     qd_text stores = {0};
     qd_status status = stream(&s, &stores);
     qd_access_close(s.worker.access);
@@ -115,12 +137,7 @@ qd_status qd_job_stream(qd_job *job, const qd_recipe *recipe) {
 }
 
 double qd_slices_error(const qd_slice_result *results, uint64_t n_slices) {
-    qd_error_sums sums = {0};
-    for (uint64_t i = 0; i < n_slices; i++) {
-        sums.difference += results[i].error.difference;
-        sums.source += results[i].error.source;
-    }
-    return qd_relative_error(sums);
+    return qd_relative_error(qd_slices_sums(results, n_slices));
 }
 
 void qd_job_free(qd_job *job) {

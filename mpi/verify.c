@@ -51,6 +51,6 @@ static qd_status judge(qd_job *job) {
 qd_status qd_job_verify(qd_job *job, const char *archive, const char *original, bool merges_ranks) {
     bool is_root = job->world->rank == 0;
     QD_TRY(qd_agree(job->world, is_root ? prepare(job, archive, original, merges_ranks) : QD_OK));
-    QD_TRY(qd_job_stream(job, NULL));
+    QD_TRY(qd_job_stream(job, &job->plan, NULL));
     return qd_agree(job->world, is_root ? judge(job) : QD_OK);
 }

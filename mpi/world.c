@@ -83,6 +83,19 @@ uint64_t qd_largest(const qd_world *world, uint64_t value) {
     return largest;
 }
 
+void qd_combine(const qd_world *world, void *values, uint64_t n_values, MPI_Datatype type, MPI_Op operation) {
+    int value_bytes;
+    MPI_Type_size(type, &value_bytes);
+    /* In pieces, because MPI allocates copies of what it reduces. */
+    for (uint64_t done = 0, n; done < n_values; done += n) {
+        n = qd_min(n_values - done, 2 * QD_MIB / (uint64_t)value_bytes);
+        MPI_Request request;
+        MPI_Iallreduce(MPI_IN_PLACE, (char *)values + done * (uint64_t)value_bytes, (int)n, type, operation,
+                       world->comm, &request);
+        qd_wait(&request);
+    }
+}
+
 static void broadcast_bytes(const qd_world *world, void *bytes, uint64_t n_bytes, int root) {
     for (uint64_t done = 0, n; done < n_bytes; done += n) {
         n = qd_min(n_bytes - done, 1024 * QD_MIB);

@@ -30,6 +30,9 @@ qd_status qd_broadcast(const qd_world *world, qd_text *bytes);
 /* Collective. */
 uint64_t qd_largest(const qd_world *world, uint64_t value);
 
+/* Collective. Gives every rank the reduction of all ranks' values, in place. */
+void qd_combine(const qd_world *world, void *values, uint64_t n_values, MPI_Datatype type, MPI_Op operation);
+
 void qd_wait(MPI_Request *request);
 
 /* One turn of a polling loop. *n_turns starts at 0; the longer the wait, the longer the sleep. */

@@ -17,6 +17,8 @@ DEPENDENCIES=(
     'build  | libdeflate-dev        | has_library libdeflate libdeflate.h'
     'build  | libyaml-dev           | has_library yaml-0.1 yaml.h'
     'build  | libxxhash-dev         | has_library libxxhash xxhash.h'
+    'build  | libopenblas-serial-dev | has_library openblas openblas_config.h'
+    'build  | liblapacke-dev        | has_library lapacke lapacke.h'
     'test   | libcunit1-dev         | has_library cunit CUnit/CUnit.h'
     'test   | libsimde-dev          | has_library simde simde/simde-common.h'
     'test   | hdf5-tools            | has_command h5dump'

@@ -76,7 +76,8 @@ static qd_status read_parts(qd_manifest_reader *reader, const json_object *line,
     if (qd_scheme_check(scheme) != QD_OK)
         return qd_fail("this qdist does not know its scheme '%s'; use a newer qdist", scheme);
     qd_codec codec;
-    if (qd_codec_open(&codec, scheme, (qd_matrix){.dtype = tensor->dtype, .view = tensor->view}) != QD_OK)
+    if (qd_codec_open(&codec, scheme, (qd_matrix){.dtype = tensor->dtype, .view = tensor->view}) != QD_OK ||
+        codec.is_open)
         return bad_field("scheme");
     if (!qd_falls_on_cells(tensor->slice, codec.cell, tensor->view)) return bad_field("slice");
     QD_TRY(qd_tensor_set_codec(tensor, &codec, &reader->model->arena));
@@ -105,6 +106,8 @@ static qd_status read_details(qd_manifest_reader *reader, const json_object *lin
     json_object *rel_error = qd_json_get(line, "rel_error", json_type_double);
     if (!rel_error || !isfinite(tensor->rel_error = json_object_get_double(rel_error)))
         return bad_field("rel_error");
+    json_object *mean_row_error = qd_json_get(line, "mean_row_error", json_type_double);
+    if (mean_row_error) tensor->mean_row_error = json_object_get_double(mean_row_error);
     uint64_t shard;
     if (!qd_json_get_count(line, "shard", &shard) || shard > UINT32_MAX) return bad_field("shard");
     tensor->shard = (uint32_t)shard;

@@ -33,6 +33,10 @@ static qd_status add_tensor(qd_text *line, const qd_model *model, size_t index, 
                    tensor->view.n_rows, tensor->view.n_cols, tensor->slice.n_rows, tensor->slice.n_cols);
     qd_json_add_member(line, "scheme", tensor->scheme);
     qd_json_add_member(line, "reason", tensor->reason);
+    if (qd_is_whole(&codec) && isfinite(tensor->mean_row_error))
+        qd_text_format(line, ",\"mean_row_error\":%-23.16e", tensor->mean_row_error);
+    else if (qd_is_whole(&codec))
+        qd_text_format(line, ",\"mean_row_error\":%-23s", "null");
     qd_text_format(line, ",\"rel_error\":%-23.16e,\"shard\":%" PRIu32 ",\"tied\":[",
                    isfinite(tensor->rel_error) ? tensor->rel_error : 0, tensor->shard);
     for (size_t tied = next_name[index]; tied; tied = next_name[tied]) {

@@ -40,7 +40,16 @@ static qd_status parse_size(const char *text, uint64_t *n_bytes) {
 
 static qd_status set_scheme(qd_arguments *a, const char *value) {
     a->recipe.scheme = value;
-    return qd_scheme_check(value);
+    qd_scheme_list list;
+    return qd_split_schemes(value, &list);
+}
+
+static qd_status set_max_error(qd_arguments *a, const char *value) {
+    char *end;
+    a->recipe.has_max_error = true;
+    a->recipe.max_error = strtod(value, &end);
+    if (end > value && !*end && a->recipe.max_error >= 0 && a->recipe.max_error <= 1) return QD_OK;
+    return qd_fail_usage("not a relative error from 0 to 1, such as 0.05");
 }
 
 static qd_status add_rule(qd_arguments *a, const char *value) {
@@ -131,6 +140,8 @@ static const option options[] = {
      .set = set_scheme},
     {QD_SCHEME_OPTIONS, "--rule", NULL, "GLOB=S", "for the tensors that match; the first match wins",
      .set = add_rule},
+    {QD_SCHEME_OPTIONS, "--max-error", NULL, "E",
+     "use the first scheme of a list S,S... with at most this error", .set = set_max_error},
     {QD_RESTORE_OPTIONS, "--dtype", NULL, "TYPE", "f32, f16 or bf16, in place of the source's float types",
      .set = set_dtype},
     {QD_FILTER_OPTIONS, "--include", NULL, "GLOB", "keep only the tensors that match", .set = add_include},
@@ -218,5 +229,5 @@ qd_status qd_parse_arguments(const qd_command *command, char **words, qd_argumen
         return qd_fail_usage("%s is missing; for example: %s", command->operands[n_operands],
                              command->example);
     if (arguments->is_quiet && arguments->is_verbose) arguments->is_quiet = arguments->is_verbose = false;
-    return QD_OK;
+    return arguments->wants_help ? QD_OK : qd_recipe_check(&arguments->recipe);
 }

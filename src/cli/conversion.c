@@ -1,6 +1,7 @@
 /* What convert, restore and synth have in common. */
 #include "command.h"
 
+#include "fitter.h"
 #include "isa.h"
 #include "json_text.h"
 #include "print.h"
@@ -33,6 +34,7 @@ static void add_recipe(qd_text *out, const qd_recipe *recipe) {
     qd_text_add(out, "{\"scheme\":");
     qd_json_add_string(out, recipe->scheme ? recipe->scheme : qd_scheme_none.name);
     qd_json_add_member(out, "dtype", recipe->float_scheme);
+    if (recipe->has_max_error) qd_text_format(out, ",\"max_error\":%.12g", recipe->max_error);
     qd_text_add(out, ",\"rules\":[");
     for (size_t i = 0; i < recipe->rules.count; i++) {
         qd_text_add(out, i ? ",{\"glob\":" : "{\"glob\":");
@@ -73,6 +75,8 @@ static void add_json(qd_text *out, outcome o) {
     else
         qd_text_add(out, "null");
     qd_json_add_member(out, "output", o.conversion->output);
+    if (plan->undecided.count) qd_text_add(out, ",\"is_upper_bound\":true");
+    qd_json_add_member(out, "blas", qd_blas_kernels());
     qd_text_format(out,
                    ",\"input_bytes\":%" PRIu64 ",\"output_bytes\":%" PRIu64 ",\"memory_bytes\":%" PRIu64
                    ",\"peak_memory_bytes\":%" PRIu64
@@ -87,7 +91,8 @@ static void add_text(qd_text *out, outcome o, bool is_verbose) {
     if (is_verbose || is_dry_run) qd_report_tensors(out, &plan->target);
     qd_text_add(out, is_dry_run ? "Would write " : "Wrote ");
     qd_text_add_printable(out, o.conversion->output);
-    qd_text_format(out, " (%s): %s", plan->target.format, qd_size_figure(o.job->output_bytes).text);
+    qd_text_format(out, " (%s): %s%s", plan->target.format, plan->undecided.count ? "at most " : "",
+                   qd_size_figure(o.job->output_bytes).text);
     if (is_dry_run) qd_text_format(out, " (%" PRIu64 " bytes)", o.job->output_bytes);
     if (o.job->source.path && plan->input_bytes)
         qd_text_format(out, " from %s, %.1f%%", qd_size_figure(plan->input_bytes).text,

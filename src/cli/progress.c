@@ -44,9 +44,9 @@ static void show(qd_meter *meter, double share, uint64_t total_bytes, double ela
     for (int i = 0; i < BAR_WIDTH; i++) bar[i] = i < (int)(share * BAR_WIDTH) ? '#' : '-';
     meter->has_open_line = meter->mode == QD_PROGRESS_BAR;
     if (meter->has_open_line)
-        fprintf(stderr, "\r[%s] %-48s", bar, status);
+        fprintf(stderr, "\r[%s] %s%-*s", bar, meter->label, 56 - (int)strlen(meter->label), status);
     else
-        fprintf(stderr, "qdist: %s\n", status + strspn(status, " "));
+        fprintf(stderr, "qdist: %s%s\n", meter->label, status + strspn(status, " "));
 }
 
 static void update(void *context, double share, uint64_t total_bytes) {
@@ -67,13 +67,21 @@ static void update(void *context, double share, uint64_t total_bytes) {
     show(meter, share, total_bytes, elapsed);
 }
 
+static void announce(void *context, bool is_trial) {
+    qd_meter *meter = context;
+    meter->is_started = false;
+    meter->n_trials += is_trial;
+    *meter->label = '\0';
+    if (is_trial) snprintf(meter->label, sizeof meter->label, "trial %u: ", meter->n_trials);
+}
+
 qd_progress qd_meter_start(qd_meter *meter, const qd_arguments *arguments) {
     *meter = (qd_meter){.mode = arguments->progress};
     if (meter->mode == QD_PROGRESS_AUTO)
         meter->mode = arguments->is_quiet    ? QD_PROGRESS_NONE
                       : writes_to_terminal() ? QD_PROGRESS_BAR
                                              : QD_PROGRESS_LINES;
-    return (qd_progress){update, meter};
+    return (qd_progress){update, meter, announce};
 }
 
 void qd_meter_stop(qd_meter *meter) {

@@ -8,6 +8,8 @@ typedef struct {
     qd_progress_mode mode;
     double start_seconds, next_seconds;
     bool is_started, has_open_line;
+    unsigned n_trials;
+    char label[24];
 } qd_meter;
 
 qd_progress qd_meter_start(qd_meter *meter, const qd_arguments *arguments);

@@ -18,6 +18,8 @@ static void add_tensor(qd_text *out, const qd_model *model, const qd_tensor *ten
         qd_text_format(out, "%.17g", tensor->rel_error);
     else
         qd_text_add(out, "null");
+    if (isfinite(tensor->mean_row_error))
+        qd_text_format(out, ",\"mean_row_error\":%.17g", tensor->mean_row_error);
     qd_json_add_member(out, "reason", tensor->reason);
     if (tensor->tied_to != QD_UNTIED)
         qd_json_add_member(out, "tied_to", model->tensors.items[tensor->tied_to].name);

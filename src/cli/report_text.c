@@ -50,6 +50,11 @@ static column_widths measure_columns(const qd_model *model) {
     return widths;
 }
 
+static void add_mean_row_error(qd_text *out, const qd_tensor *tensor) {
+    if (isfinite(tensor->mean_row_error))
+        qd_text_format(out, "  (the mean row alone: %.3g)", tensor->mean_row_error);
+}
+
 static void add_row(qd_text *out, const qd_model *model, const qd_tensor *tensor, column_widths widths) {
     size_t start = out->length;
     qd_text_add_printable(out, tensor->name);
@@ -60,6 +65,7 @@ static void add_row(qd_text *out, const qd_model *model, const qd_tensor *tensor
     qd_text_format(out, "%-*s  %-*s  %8s", (int)widths.dtype, qd_dtype_name(tensor->dtype),
                    (int)widths.scheme, tensor->scheme, qd_size_figure(qd_tensor_bytes(tensor)).text);
     if (tensor->rel_error > 0) qd_text_format(out, "  %.3g", tensor->rel_error);
+    add_mean_row_error(out, tensor);
     if (tensor->reason) {
         qd_text_add(out, "  left alone: ");
         qd_text_add_printable(out, tensor->reason);
@@ -130,6 +136,7 @@ static void add_worst(qd_text *out, const qd_model *model) {
     for (size_t i = 0; i < N_WORST && worst[i]; i++) {
         qd_text_format(out, "  %-9.3g ", worst[i]->rel_error);
         qd_text_add_printable(out, worst[i]->name);
+        add_mean_row_error(out, worst[i]);
         qd_text_add(out, "\n");
     }
 }

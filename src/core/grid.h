@@ -14,6 +14,16 @@ typedef struct {
     uint64_t row, col, n_rows, n_cols;
 } qd_region;
 
+/* Rows in any order, or, without `ids`, consecutive ones from `first`. */
+typedef struct {
+    const uint64_t *ids;
+    uint64_t first, n_rows;
+} qd_row_list;
+
+static inline uint64_t qd_row_at(qd_row_list rows, uint64_t index) {
+    return rows.ids ? rows.ids[index] : rows.first + index;
+}
+
 static inline uint64_t qd_area(qd_region region) {
     return region.n_rows * region.n_cols;
 }

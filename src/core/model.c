@@ -4,6 +4,7 @@
 #include "text.h"
 
 #include <ctype.h>
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -87,6 +88,7 @@ qd_status qd_model_add_tensor(qd_model *model, const char *name, qd_dtype dtype,
                         .view = default_view(name, dtype, shape, n_dims),
                         .scheme = "none",
                         .n_parts = 1,
+                        .mean_row_error = NAN,
                         .tied_to = QD_UNTIED};
     QD_NEED(tensor.name = qd_arena_string(&model->arena, name));
     QD_NEED(tensor.shape = qd_arena_copy(&model->arena, shape, n_dims * sizeof *shape));

@@ -114,6 +114,7 @@ typedef struct {
     qd_extent slice;
     qd_slice_checksums *checksums; /* one a slice, or NULL */
     double rel_error;              /* NaN until it is measured */
+    double mean_row_error;         /* what storing only the mean row would give, or NaN */
     const char *reason;            /* why the recipe's scheme left it alone, or NULL */
     size_t tied_to;                /* an earlier tensor of which this is another name, or QD_UNTIED */
 } qd_tensor;

@@ -1,2 +1,3 @@
-qdist_layer(qd_plan comparison.c plan.c recipe.c rename.c roles.c route.c scale_tensors.c tasks.c)
-target_link_libraries(qd_plan PUBLIC qd_schemes)
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+qdist_layer(qd_plan ${sources})
+target_link_libraries(qd_plan PUBLIC qd_fit)

@@ -17,7 +17,13 @@ typedef struct {
     uint64_t memory_bytes;
     bool uses_conv1d;
     qd_mention rounded_twice;
+    size_t index; /* of the source's tensor at hand */
 } planner;
+
+static bool can_hold(const planner *p, const qd_scheme *scheme) {
+    return scheme->is_plain || p->holds.any_scheme ||
+           (p->holds.scheme && strcmp(p->holds.scheme, scheme->name) == 0);
+}
 
 /* `none` keeps a tensor as it is stored, provided that the output can hold it so. */
 static qd_status choose_codec(const planner *p, const qd_tensor *source, const qd_codec *from,
@@ -27,9 +33,13 @@ static qd_status choose_codec(const planner *p, const qd_tensor *source, const q
     if (choice.applies_scales && matrix.dtype == QD_F32) matrix.dtype = QD_BF16;
     QD_TRY(qd_codec_open(to, choice.scheme, matrix));
     bool asks_none = strcmp(choice.scheme, qd_scheme_none.name) == 0 && !choice.applies_scales;
-    if (strcmp(from->text, to->text) == 0 || (asks_none && p->holds.any_scheme && !p->recipe->decodes))
-        *to = *from;
-    return QD_OK;
+    bool stays =
+        can_hold(p, from->scheme) && (!p->recipe->decodes || (p->holds.scheme && !from->scheme->is_plain));
+    if (strcmp(from->text, to->text) == 0 || (asks_none && stays)) *to = *from;
+    if (can_hold(p, to->scheme)) return QD_OK;
+    return qd_fail_usage("the %s format cannot hold the scheme %s; write a .qd archive, and restore that "
+                         "if you want the rounded values as floats",
+                         p->holds.format, to->scheme->name);
 }
 
 static qd_status apply_scales(planner *p, const qd_tensor **source, const qd_tensor *scales) {
@@ -42,45 +52,116 @@ static qd_status apply_scales(planner *p, const qd_tensor **source, const qd_ten
     return qd_join_scales(&p->plan->target, inputs[0], scales, p->source->scale_block, source);
 }
 
-static qd_status plan_tensor(planner *p, const qd_tensor *source, qd_choice choice, qd_tensor *target) {
-    qd_model *model = &p->plan->target;
-    qd_codec from, to;
-    p->plan->n_scales_applied += choice.applies_scales;
-    p->plan->n_scales_kept += choice.scales && !choice.applies_scales;
-    qd_status status = choice.applies_scales ? apply_scales(p, &source, choice.scales) : QD_OK;
-    if (status == QD_OK) status = qd_tensor_codec(source, &from);
-    if (status == QD_OK) status = choose_codec(p, source, &from, choice, &to);
-    if (status != QD_OK) return qd_recipe_suggest_sparing(p->recipe, source->name), status;
-    if (!to.scheme->is_plain && !p->holds.any_scheme)
-        return qd_fail_usage("the %s format cannot hold the scheme %s; write a .qd archive, and restore that "
-                             "if you want the rounded values as floats",
-                             p->holds.format, to.scheme->name);
-
-    bool is_copy = strcmp(from.text, to.text) == 0;
+/* Describes the target, which lies nowhere yet, and the task that makes it. */
+static qd_status make_task(planner *p, const qd_tensor *source, const qd_codec *from, const qd_codec *to,
+                           qd_tensor *target, qd_task *task) {
+    qd_arena *arena = &p->plan->target.arena;
+    bool is_copy = strcmp(from->text, to->text) == 0;
+    *task = (qd_task){is_copy ? QD_COPY : qd_is_whole(to) ? QD_FIT : QD_RECODE, source, target};
     *target = *source;
-    target->dtype = to.matrix.dtype;
+    target->dtype = to->matrix.dtype;
     target->tied_to = QD_UNTIED;
     target->checksums = NULL;
-    if (choice.reason || !is_copy || p->recipe->decodes) target->reason = choice.reason;
     if (!is_copy) {
-        bool may_round = to.scheme != &qd_scheme_none || target->dtype != source->dtype;
+        bool may_round = to->scheme != &qd_scheme_none || target->dtype != source->dtype;
         target->rel_error = may_round && qd_tensor_elements(source) > 0 ? NAN : 0;
-        if (!from.scheme->is_plain && !to.scheme->is_plain && !choice.applies_scales)
-            qd_mention_add(&p->rounded_twice, source->name);
+        target->mean_row_error = NAN;
     }
-    target->slice = qd_choose_slice(source, &from, &to);
-    QD_TRY(qd_tensor_set_codec(target, &to, &model->arena));
+    target->slice = qd_choose_slice(source, from, to);
+    if (task->action == QD_FIT) QD_NEW(arena, task->finding, 1);
+    return qd_tensor_set_codec(target, to, arena);
+}
+
+static qd_status make_trial(planner *p, const qd_tensor *source, const qd_codec *from, const qd_codec *to,
+                            qd_task *trial) {
+    qd_arena *arena = &p->plan->target.arena;
+    qd_tensor *target;
+    QD_NEW(arena, target, 1);
+    QD_TRY(make_task(p, source, from, to, target, trial));
+    if (!trial->finding) QD_NEW(arena, trial->finding, 1);
+    trial->is_trial = true;
+    trial->max_error = fmin(p->recipe->has_max_error ? p->recipe->max_error : INFINITY,
+                            to->max_error > 0 ? to->max_error : INFINITY);
+    return qd_plan_count_memory(p->plan, trial, p->memory_bytes);
+}
+
+/* Leaves the largest candidate in *to. Of a list, those that cannot take the tensor are passed over. */
+static qd_status plan_trials(planner *p, const qd_tensor *source, const qd_codec *from, qd_choice choice,
+                             qd_codec *to) {
+    qd_scheme_list list;
+    qd_undecided undecided = {&p->plan->decisions[p->index]};
+    QD_TRY(qd_split_schemes(choice.scheme, &list));
+    QD_NEW(&p->plan->target.arena, undecided.trials, list.count);
+    choice.scheme = qd_scheme_none.name;
+    QD_TRY(choose_codec(p, source, from, choice, to));
+    uint64_t most_bytes = qd_codec_bytes(to);
+    for (size_t i = 0; i < list.count; i++) {
+        qd_codec candidate;
+        qd_task *trial = &undecided.trials[undecided.n_trials];
+        choice.scheme = list.texts[i];
+        qd_status status = choose_codec(p, source, from, choice, &candidate);
+        if (status == QD_OK) status = make_trial(p, source, from, &candidate, trial);
+        if (status == QD_FAILED && list.count > 1) continue;
+        QD_TRY(status);
+        undecided.n_trials++;
+        if (isfinite(trial->max_error) && qd_codec_bytes(&candidate) <= most_bytes) continue;
+        *to = candidate;
+        most_bytes = qd_codec_bytes(to);
+    }
+    QD_APPEND(p->plan->undecided, undecided);
+    return QD_OK;
+}
+
+static qd_status choose_or_try(planner *p, const qd_tensor *source, const qd_codec *from, qd_choice choice,
+                               qd_codec *to) {
+    bool may_try =
+        !choice.decision && qd_tensor_elements(source) > 0 && strcmp(choice.scheme, qd_scheme_none.name) != 0;
+    if (may_try && p->recipe->has_max_error) return plan_trials(p, source, from, choice, to);
+    if (strchr(choice.scheme, ',')) choice.scheme = qd_scheme_none.name;
+    QD_TRY(choose_codec(p, source, from, choice, to));
+    return to->is_open ? plan_trials(p, source, from, choice, to) : QD_OK;
+}
+
+static qd_status plan_task(planner *p, const qd_tensor *source, qd_choice choice, qd_tensor *target) {
+    qd_model *model = &p->plan->target;
+    qd_codec from, to;
+    qd_task task;
+    if (choice.applies_scales) QD_TRY(apply_scales(p, &source, choice.scales));
+    QD_TRY(qd_tensor_codec(source, &from));
+    QD_TRY(choose_or_try(p, source, &from, choice, &to));
+    QD_TRY(make_task(p, source, &from, &to, target, &task));
+    if (choice.reason || task.action != QD_COPY || p->recipe->decodes) target->reason = choice.reason;
+    if (task.action != QD_COPY && !from.scheme->is_plain && !to.scheme->is_plain && !choice.applies_scales)
+        qd_mention_add(&p->rounded_twice, source->name);
     if (p->holds.checksums) QD_NEW(&model->arena, target->checksums, qd_tensor_slices(target));
     model->n_elements += qd_tensor_elements(target);
-    return qd_plan_add_task(
-        p->plan, (qd_task){is_copy ? QD_COPY : QD_RECODE, source, target, .makes_crc = p->holds.crcs},
-        p->memory_bytes);
+    task.makes_crc = p->holds.crcs && !qd_is_whole(&to);
+    return qd_plan_add_task(p->plan, task, p->memory_bytes);
+}
+
+static qd_status plan_tensor(planner *p, const qd_tensor *source, qd_choice choice, qd_tensor *target) {
+    p->plan->n_scales_applied += choice.applies_scales;
+    p->plan->n_scales_kept += choice.scales && !choice.applies_scales;
+    qd_status status = plan_task(p, source, choice, target);
+    if (status == QD_FAILED) qd_recipe_suggest_sparing(p->recipe, source->name);
+    return status;
+}
+
+/* An earlier plan may have marked them. */
+static void forget_planned_crcs(const qd_tensor *tensor) {
+    for (const qd_array *part = tensor->parts; part < tensor->parts + tensor->n_parts; part++)
+        for (size_t i = 0; i < part->n_boxes; i++)
+            if (part->boxes[i].crc) part->boxes[i].crc->is_planned = false;
 }
 
 /* `planned` maps each owner in the source to the target tensor that holds its data, plus one. */
 static qd_status plan_tensors(planner *p, qd_choice *choices, size_t *planned) {
     const qd_model *source = p->source;
     qd_model *model = &p->plan->target;
+    for (size_t i = 0; i < source->tensors.count; i++) {
+        choices[i].decision = p->plan->decisions[i];
+        forget_planned_crcs(&source->tensors.items[i]);
+    }
     QD_TRY(qd_pair_scale_tensors(source, choices));
     QD_TRY(qd_recipe_choose(p->recipe, source, choices));
     /* Tasks point at the tensors, which therefore must not move. */
@@ -94,6 +175,7 @@ static qd_status plan_tensors(planner *p, qd_choice *choices, size_t *planned) {
             QD_TRY(qd_model_add_tied_name(model, tensor->name, planned[owner] - 1));
             continue;
         }
+        p->index = i;
         QD_TRY_IN(plan_tensor(p, tensor, choices[i], &model->tensors.items[model->tensors.count]),
                   "tensor '%s'", tensor->name);
         planned[owner] = ++model->tensors.count;
@@ -104,8 +186,12 @@ static qd_status plan_tensors(planner *p, qd_choice *choices, size_t *planned) {
 }
 
 qd_status qd_plan_conversion(qd_plan *plan, const qd_model *source, const qd_recipe *recipe, qd_holds holds,
-                             uint64_t memory_bytes) {
+                             uint64_t memory_bytes, const qd_plan *first) {
     qd_model *model = &plan->target;
+    QD_NEW(&model->arena, plan->decisions, source->tensors.count);
+    for (size_t i = 0; first && i < source->tensors.count; i++)
+        if (first->decisions[i])
+            QD_NEED(plan->decisions[i] = qd_arena_string(&model->arena, first->decisions[i]));
     model->format = holds.format;
     model->source_format = source->source_format;
     for (size_t i = 0; i < source->files.count; i++) QD_APPEND(model->files, source->files.items[i]);
@@ -123,5 +209,6 @@ qd_status qd_plan_conversion(qd_plan *plan, const qd_model *source, const qd_rec
 void qd_plan_free(qd_plan *plan) {
     qd_model_free(&plan->target);
     free(plan->tasks.items);
+    free(plan->undecided.items);
     *plan = (qd_plan){0};
 }

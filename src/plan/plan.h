@@ -9,12 +9,23 @@
 typedef struct {
     const char *format;
     bool any_scheme, tied_names, checksums, crcs;
+    const char *scheme; /* besides the plain ones, or NULL */
 } qd_holds;
+
+/* A tensor whose scheme trials must decide: see trials.h. */
+typedef struct {
+    const char **decision;
+    qd_task *trials;
+    size_t n_trials, n_failed;
+} qd_undecided;
 
 /* Starts as zeros. It points into the models that it was made from. */
 typedef struct {
     qd_model target; /* its parts have no place until a sink lays them out */
     QD_LIST(qd_task) tasks;
+    QD_LIST(qd_undecided) undecided;
+    const char **decisions; /* one for each tensor of the source */
+    uint64_t n_shared_elements;
     size_t n_scales_applied, n_scales_kept; /* of FP8 weights with scale tensors */
     uint64_t input_bytes;
     uint64_t buffer_bytes;       /* the most that a rank uses */
@@ -22,8 +33,9 @@ typedef struct {
     const qd_tensor *neediest;
 } qd_plan;
 
+/* `first` is NULL, or an earlier plan for the same arguments whose trials are over. */
 qd_status qd_plan_conversion(qd_plan *plan, const qd_model *source, const qd_recipe *recipe, qd_holds holds,
-                             uint64_t memory_bytes);
+                             uint64_t memory_bytes, const qd_plan *first);
 
 /* Checks every slice of an archive and, if `original` is not NULL, compares it with that. */
 qd_status qd_plan_comparison(qd_plan *plan, const qd_model *archive, const qd_model *original,
@@ -31,6 +43,15 @@ qd_status qd_plan_comparison(qd_plan *plan, const qd_model *archive, const qd_mo
 
 /* Adds a task, unless its tensor is empty. */
 qd_status qd_plan_add_task(qd_plan *plan, qd_task task, uint64_t memory_bytes);
+
+/* Raises the plan's figures of memory to what the task needs. Fails if it is a fit that cannot be done. */
+qd_status qd_plan_count_memory(qd_plan *plan, const qd_task *task, uint64_t memory_bytes);
+
+/* Marks the fits that all ranks do together. The others go to one rank each. */
+void qd_plan_share_fits(qd_plan *plan, uint64_t n_ranks);
+
+/* Once the fits are measured, notes those that are not worth having. */
+qd_status qd_plan_note_fits(qd_plan *plan);
 
 /* Fails, with a value that would do, if a task needs more than --memory. */
 qd_status qd_plan_check_memory(const qd_plan *plan, uint64_t memory_bytes);

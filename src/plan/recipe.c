@@ -1,25 +1,56 @@
 #include "recipe.h"
 
 #include "roles.h"
-#include "scheme.h"
 #include "text.h"
 
 #include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 
+qd_status qd_split_schemes(const char *text, qd_scheme_list *list) {
+    for (list->count = 0;; text++) {
+        text += strspn(text, " ");
+        size_t length = strcspn(text, ","), n_kept = length;
+        while (n_kept > 0 && text[n_kept - 1] == ' ') n_kept--;
+        if (list->count == QD_MAX_FALLBACKS)
+            return qd_fail_usage("a list holds at most %d schemes", QD_MAX_FALLBACKS);
+        if (n_kept >= QD_SCHEME_TEXT_BYTES)
+            return qd_fail_usage("a scheme has at most %d characters", QD_SCHEME_TEXT_BYTES - 1);
+        char *scheme = list->texts[list->count++];
+        *(char *)mempcpy(scheme, text, n_kept) = '\0';
+        if (list->count > 1 && *scheme >= '0' && *scheme <= '9')
+            return qd_fail_usage("commas separate schemes; join numbers with x, as in p=200x200x250");
+        text += length;
+        if (!*text) break;
+    }
+    for (size_t i = 0; i < list->count; i++) QD_TRY(qd_scheme_check(list->texts[i]));
+    return QD_OK;
+}
+
+qd_status qd_recipe_check(const qd_recipe *recipe) {
+    if (recipe->has_max_error && !recipe->scheme && recipe->rules.count == 0)
+        return qd_fail_usage("--max-error chooses among schemes; add a list such as --scheme int4,int8");
+    for (size_t i = 0; !recipe->has_max_error && i <= recipe->rules.count; i++) {
+        const char *scheme = i < recipe->rules.count ? recipe->rules.items[i].scheme : recipe->scheme;
+        if (scheme && strchr(scheme, ','))
+            return qd_fail_usage("'%s' is a list of schemes; add --max-error to choose among them", scheme);
+    }
+    return QD_OK;
+}
+
 qd_status qd_recipe_add_rule(qd_recipe *recipe, const char *text) {
     const char *first = strchr(text, '=');
     if (!first) return qd_fail_usage("a rule has the form GLOB=SCHEME, such as 'lm_head.*=int8'");
+    qd_scheme_list list;
     /* Both a name and a scheme may contain '=', so the rule splits where the rest is a scheme. */
     for (const char *split = first; split; split = strchr(split + 1, '=')) {
-        if (qd_scheme_check(split + 1) != QD_OK) continue;
+        if (qd_split_schemes(split + 1, &list) != QD_OK) continue;
         const char *glob = qd_arena_copy(&recipe->arena, text, (size_t)(split - text));
         QD_NEED(glob);
         QD_APPEND(recipe->rules, (qd_rule){glob, split + 1});
         return QD_OK;
     }
-    return qd_scheme_check(first + 1);
+    return qd_split_schemes(first + 1, &list);
 }
 
 void qd_recipe_free(qd_recipe *recipe) {
@@ -74,7 +105,9 @@ static void choose_scheme(const qd_recipe *recipe, qd_tensor tensor, size_t rule
                          : recipe->float_scheme ? recipe->float_scheme
                                                 : recipe->scheme;
     choice->scheme = qd_scheme_none.name;
-    if (is_none(scheme)) return;
+    if (choice->decision) scheme = choice->decision;
+    if (scheme && !*scheme) choice->reason = "no scheme meets the error bound";
+    if (is_none(scheme) || choice->reason) return;
     choice->applies_scales = choice->scales != NULL;
     if (choice->applies_scales) tensor.dtype = QD_BF16;
     if (choice->is_scales)

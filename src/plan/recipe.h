@@ -3,6 +3,7 @@
 #define QD_RECIPE_H
 
 #include "model.h"
+#include "scheme.h"
 
 typedef struct {
     const char *glob, *scheme;
@@ -12,7 +13,9 @@ typedef QD_LIST(const char *) qd_globs;
 
 /* Starts as zeros. It points into the command line. */
 typedef struct {
-    const char *scheme; /* for weight matrices; NULL means `none` */
+    const char *scheme; /* for weight matrices; NULL means `none`. Here and in rules, it may be a list. */
+    bool has_max_error;
+    double max_error;
     QD_LIST(qd_rule) rules;
     qd_globs includes, excludes;
     qd_globs renames;         /* REGEX=TEXT, for the output; the globs match the source's names */
@@ -21,13 +24,30 @@ typedef struct {
     qd_arena arena;
 } qd_recipe;
 
+enum { QD_MAX_FALLBACKS = 8 };
+
+typedef struct {
+    size_t count;
+    char texts[QD_MAX_FALLBACKS][QD_SCHEME_TEXT_BYTES];
+} qd_scheme_list;
+
+/* Splits schemes at commas, and checks each. */
+qd_status qd_split_schemes(const char *text, qd_scheme_list *list);
+
+/* Once all options are in. */
+qd_status qd_recipe_check(const qd_recipe *recipe);
+
 /* `text` is GLOB=SCHEME. */
 qd_status qd_recipe_add_rule(qd_recipe *recipe, const char *text);
 qd_status qd_recipe_add_rename(qd_recipe *recipe, const char *text);
 void qd_recipe_free(qd_recipe *recipe);
 
+/* The decision that leaves a tensor alone. */
+#define QD_NOTHING_WILL_DO ""
+
 /* What the recipe says about one tensor. */
 typedef struct {
+    const char *decision; /* of trials, which replaces the recipe's scheme; or NULL */
     bool is_kept;
     const char *scheme;
     const char *reason;      /* why `--scheme` does not apply, or NULL */

@@ -7,8 +7,6 @@ enum {
     TILE_ELEMENTS = 1 << 15,
     /* Slices of different schemes then mostly coincide, so an archive is checked as it is converted. */
     PREFERRED_SLICE_ROWS = 128,
-    /* Larger batches measured slower: what was read has left the cache before it is encoded. */
-    PREFERRED_BATCH_BYTES = 5 << 18,
 };
 
 const qd_tensor *qd_task_grid(const qd_task *task) {
@@ -38,9 +36,20 @@ uint64_t qd_part_room(const qd_part_layout *part, qd_extent extent) {
     return qd_round_up(qd_dtype_bytes(part->dtype, n_elements), QD_BUFFER_ALIGNMENT);
 }
 
+uint64_t qd_loaded_rows(const qd_codec *codec) {
+    return qd_ceil_div(TILE_ELEMENTS, codec->cell.n_cols);
+}
+
+uint64_t qd_loaded_bytes(const qd_codec *codec) {
+    if (!qd_is_whole(codec) || codec->is_open) return 0;
+    return qd_codec_bytes(codec) + codec->state_bytes + codec->scratch_bytes +
+           (QD_MAX_PARTS + 3) * QD_BUFFER_ALIGNMENT +
+           qd_loaded_rows(codec) * codec->cell.n_cols * sizeof(float);
+}
+
 static uint64_t parts_room(const qd_codec *codec, qd_extent extent) {
     uint64_t n_bytes = 0;
-    for (size_t i = 0; i < codec->n_parts; i++) n_bytes += qd_part_room(&codec->parts[i], extent);
+    for (size_t i = 0; i < qd_streamed_parts(codec); i++) n_bytes += qd_part_room(&codec->parts[i], extent);
     return n_bytes;
 }
 
@@ -71,7 +80,15 @@ static qd_status open_codecs(qd_route *route, const qd_task *task) {
     return qd_tensor_codec(&target, &route->to);
 }
 
+/* A fit reads its source as the comparison with its result does. */
+static qd_status open_fit(qd_route *route, const qd_task *task, uint64_t memory_bytes) {
+    qd_tensor fitted = *task->target;
+    fitted.checksums = NULL;
+    return qd_route_open(route, &(qd_task){QD_COMPARE, &fitted, (qd_tensor *)task->source}, memory_bytes);
+}
+
 qd_status qd_route_open(qd_route *route, const qd_task *task, uint64_t memory_bytes) {
+    if (task->action == QD_FIT) return open_fit(route, task, memory_bytes);
     QD_TRY(open_codecs(route, task));
     const qd_tensor *source = task->source, *grid = qd_task_grid(task);
     route->view = source->view;
@@ -86,7 +103,7 @@ qd_status qd_route_open(qd_route *route, const qd_task *task, uint64_t memory_by
     route->tile = qd_grid_step(route->slice, cell, TILE_ELEMENTS);
     size_values(route, task->action);
 
-    uint64_t budget = qd_min(memory_bytes, PREFERRED_BATCH_BYTES);
+    uint64_t budget = qd_min(memory_bytes, QD_PREFERRED_BATCH_BYTES);
     for (uint64_t n_elements = route->slice.n_rows * route->slice.n_cols;; n_elements /= 2) {
         route->batch = qd_grid_step(route->slice, route->tile, n_elements);
         route->buffer_bytes = batch_room(route, task->action, route->batch);

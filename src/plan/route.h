@@ -13,7 +13,16 @@ typedef enum {
     QD_COPY,    /* move the source's parts to the target as they are */
     QD_RECODE,  /* decode the source and encode the target */
     QD_COMPARE, /* check the source, and measure its error against the target, which is only read */
+    QD_FIT,     /* make a whole scheme's parts from all of the source, and measure them slice by slice */
 } qd_action;
+
+enum { QD_MAX_RUN_SLICES = 64 }; /* that one rank is dealt at once */
+
+/* What a trial or a fit found out about a whole tensor. */
+typedef struct {
+    char scheme[QD_SCHEME_TEXT_BYTES]; /* that was fitted; empty if a search found none */
+    double rel_error, mean_row_error;
+} qd_finding;
 
 typedef struct {
     qd_action action;
@@ -22,6 +31,10 @@ typedef struct {
     bool checks_crcs;            /* of the boxes of the source's first part */
     bool makes_crc;              /* of the target's one part */
     uint64_t least_run_elements; /* that are worth dealing to one rank */
+    bool is_shared;              /* a fit that all ranks do together */
+    bool is_trial;               /* nothing is written */
+    double max_error;            /* of a trial; infinite if it only searches */
+    qd_finding *finding;         /* of a fit or a trial, on rank 0 */
 } qd_task;
 
 typedef struct {
@@ -30,10 +43,14 @@ typedef struct {
     bool checks_source;     /* the slices are the source's own, so its checksums apply on the way */
     bool decodes_to_target; /* decoding one side gives the other's raw bytes */
     uint64_t from_values_bytes, to_values_bytes; /* for a tile decoded to F32, where one is needed */
-    uint64_t buffer_bytes;                       /* for those and a batch */
+    uint64_t buffer_bytes;                       /* for those and a batch; see also qd_loaded_bytes */
 } qd_route;
 
-enum { QD_BUFFER_ALIGNMENT = 64 };
+enum {
+    QD_BUFFER_ALIGNMENT = 64,
+    /* Larger batches gain nothing: what was read leaves the cache before it is encoded. */
+    QD_PREFERRED_BATCH_BYTES = 5 << 18,
+};
 
 /* If not even one tile fits in `memory_bytes`, the batch is one tile and buffer_bytes says what it needs. */
 qd_status qd_route_open(qd_route *route, const qd_task *task, uint64_t memory_bytes);
@@ -49,5 +66,10 @@ bool qd_task_keeps_slices(const qd_task *task);
 
 /* The most that a part needs for any region of this extent, in aligned bytes. */
 uint64_t qd_part_room(const qd_part_layout *part, qd_extent extent);
+
+/* What a whole codec needs to stay in memory while it is decoded, and how many rows of that are for decoding
+ * into. 0 bytes for any other, and for an open one. */
+uint64_t qd_loaded_bytes(const qd_codec *codec);
+uint64_t qd_loaded_rows(const qd_codec *codec);
 
 #endif

@@ -3,6 +3,7 @@
 
 #include "arithmetic.h"
 #include "boxes.h"
+#include "fitter.h"
 
 #include <inttypes.h>
 
@@ -41,11 +42,11 @@ static qd_status add_crc_check(qd_plan *plan, const char *name, qd_crc *crc, uin
     return QD_OK;
 }
 
-static qd_status plan_crcs(qd_plan *plan, qd_task *task, uint64_t memory_bytes) {
+static qd_status plan_crcs(qd_plan *plan, qd_task *task, bool is_read_once, uint64_t memory_bytes) {
     for (size_t i = 0; task->action != QD_COMPARE && i < task->source->n_parts; i++) {
         const qd_array *part = &task->source->parts[i];
         /* Later parts hold scales, which neighbouring slices may both read. */
-        bool is_checked_on_the_way = i == 0 && qd_array_covers_its_crcs(part);
+        bool is_checked_on_the_way = is_read_once && i == 0 && qd_array_covers_its_crcs(part);
         for (size_t j = 0; j < part->n_boxes; j++) {
             qd_crc *crc = part->boxes[j].crc;
             if (!crc) continue;
@@ -68,30 +69,62 @@ static uint64_t least_run_elements(const qd_array *array) {
     return qd_max(n_elements, run_bytes / qd_dtype_bytes(array->dtype, 1));
 }
 
+static qd_status check_fit(const qd_task *task, const qd_codec *codec, qd_fit_needs *needs) {
+    QD_TRY(qd_fitter_of(codec->scheme)->check(codec, needs));
+    const qd_array *read = &task->source->parts[0];
+    bool is_compressed = read->store->kind == QD_STORE_DEFLATE || read->chunk.is_compressed;
+    if (needs->reads_at_random && (is_compressed || qd_array_is_scattered(read)))
+        return qd_fail("%s reads rows at random, and here they are %s; convert it to a .qd first",
+                       codec->text, is_compressed ? "compressed" : "scattered");
+    return QD_OK;
+}
+
 /* Half of --memory is for reading ahead or for inflated chunks, and has to hold one chunk. */
-static void count_memory(qd_plan *plan, const qd_task *task, const qd_route *route, uint64_t memory_bytes) {
+static qd_status count_memory(qd_plan *plan, const qd_task *task, const qd_route *route,
+                              uint64_t memory_bytes) {
+    qd_fit_needs fit = {0};
+    if (task->action == QD_FIT) QD_TRY(check_fit(task, &route->from, &fit));
+    bool has_one_codec = task->action == QD_CHECK || task->action == QD_COPY;
+    uint64_t whole_bytes =
+        fit.memory_bytes + qd_loaded_bytes(&route->from) + (has_one_codec ? 0 : qd_loaded_bytes(&route->to));
+    /* Batches shrink to fit --memory, but not to make room for whole parts. */
+    uint64_t batch_bytes = route->buffer_bytes;
+    if (whole_bytes) batch_bytes = qd_max(batch_bytes, QD_PREFERRED_BATCH_BYTES);
     const qd_array *read = &(task->action == QD_COMPARE ? task->target : task->source)->parts[0];
     uint64_t chunk_bytes = read->chunk.is_compressed ? read->chunk.n_bytes : 0;
     uint64_t cache_bytes =
         chunk_bytes || qd_array_is_scattered(read) ? qd_min(memory_bytes / 2, qd_array_bytes(read)) : 0;
-    plan->buffer_bytes = qd_max(plan->buffer_bytes, route->buffer_bytes + cache_bytes + chunk_bytes);
-    uint64_t least_bytes = qd_max(route->buffer_bytes, 2 * chunk_bytes);
-    if (least_bytes <= plan->least_memory_bytes) return;
+    uint64_t used_bytes = batch_bytes + whole_bytes + cache_bytes + chunk_bytes;
+    /* A fitter keeps what it can of the table. */
+    if (task->action == QD_FIT)
+        used_bytes = qd_max(
+            used_bytes, qd_min(memory_bytes, used_bytes + sizeof(float) * qd_tensor_elements(task->source)));
+    plan->buffer_bytes = qd_max(plan->buffer_bytes, used_bytes);
+    uint64_t least_bytes = qd_max(batch_bytes + whole_bytes, 2 * chunk_bytes);
+    if (least_bytes <= plan->least_memory_bytes) return QD_OK;
     plan->least_memory_bytes = least_bytes;
     plan->neediest = task->source;
+    return QD_OK;
+}
+
+qd_status qd_plan_count_memory(qd_plan *plan, const qd_task *task, uint64_t memory_bytes) {
+    qd_route route;
+    QD_TRY(qd_route_open(&route, task, memory_bytes));
+    return count_memory(plan, task, &route, memory_bytes);
 }
 
 qd_status qd_plan_add_task(qd_plan *plan, qd_task task, uint64_t memory_bytes) {
     if (qd_tensor_elements(task.source) == 0) return QD_OK;
     qd_route route;
     QD_TRY(qd_route_open(&route, &task, memory_bytes));
-    if (task.action != QD_CHECK && task.source->checksums && !route.checks_source) {
+    if (task.action != QD_CHECK && !task.is_trial && task.source->checksums && !route.checks_source) {
         QD_TRY(qd_plan_add_task(plan, (qd_task){QD_CHECK, task.source}, memory_bytes));
     } else {
         plan->input_bytes += source_bytes(task.source);
     }
-    QD_TRY(plan_crcs(plan, &task, memory_bytes));
-    count_memory(plan, &task, &route, memory_bytes);
+    /* A fit's route has the fitted tensor first, so this covers it too. */
+    if (!task.is_trial) QD_TRY(plan_crcs(plan, &task, !qd_is_whole(&route.from), memory_bytes));
+    QD_TRY(count_memory(plan, &task, &route, memory_bytes));
     task.least_run_elements =
         least_run_elements(&(task.action == QD_COMPARE ? task.target : task.source)->parts[0]);
     QD_APPEND(plan->tasks, task);

@@ -44,6 +44,19 @@ void qd_measure_error(const void *source, qd_dtype source_dtype, const void *dec
     }
 }
 
+void qd_add_columns(const void *values, qd_dtype dtype, qd_extent extent, double *sums) {
+    float widened[QD_MAX_RUN];
+    for (uint64_t done = 0, col = 0, n; done < extent.n_rows * extent.n_cols; done += n) {
+        n = qd_min(QD_MAX_RUN, extent.n_rows * extent.n_cols - done);
+        qd_convert_values((const uint8_t *)values + done * qd_value_bytes(dtype), dtype, widened, QD_F32, n);
+        for (uint64_t at = 0, n_across; at < n;
+             at += n_across, col = col + n_across < extent.n_cols ? col + n_across : 0) {
+            n_across = qd_min(n - at, extent.n_cols - col);
+            for (uint64_t i = 0; i < n_across; i++) sums[col + i] += widened[at + i];
+        }
+    }
+}
+
 double qd_relative_error(qd_error_sums sums) {
     if (sums.difference == 0) return 0;
     return isinf(sums.difference) ? INFINITY : sqrt(sums.difference) / sqrt(sums.source);

@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 static qd_status refuse(const qd_options *options, const qd_option *option, const char *problem) {
@@ -40,31 +41,75 @@ bool qd_option_is_given(qd_options *options, const char *key) {
     return find(options, key, strlen(key)) != NULL;
 }
 
-static bool parse_value(const qd_option *option, uint64_t *value) {
-    *value = 0;
-    for (size_t i = option->key_length + 1; i < option->length; i++) {
-        char digit = option->text[i];
-        if (digit < '0' || digit > '9') return false;
-        if (!qd_multiply(*value, 10, value) || !qd_add(*value, (uint64_t)(digit - '0'), value)) return false;
-    }
-    return option->length > option->key_length + 1;
+static qd_option *take(qd_options *options, const char *key) {
+    qd_option *option = find(options, key, strlen(key));
+    if (option) option->was_read = true;
+    return option;
+}
+
+/* *at is on the character before the digits, and ends on the one after them. */
+static bool parse_digits(const qd_option *option, size_t *at, uint64_t *value) {
+    size_t first = ++*at;
+    for (*value = 0; *at < option->length && option->text[*at] >= '0' && option->text[*at] <= '9'; ++*at)
+        if (!qd_multiply(*value, 10, value) || !qd_add(*value, (uint64_t)(option->text[*at] - '0'), value))
+            return false;
+    return *at > first;
 }
 
 qd_status qd_option_number(qd_options *options, const char *key, uint64_t least, uint64_t most,
                            uint64_t *value) {
-    qd_option *option = find(options, key, strlen(key));
+    qd_option *option = take(options, key);
     if (!option) return QD_OK;
-    option->was_read = true;
-    if (parse_value(option, value) && *value >= least && *value <= most) return QD_OK;
+    size_t at = option->key_length;
+    if (parse_digits(option, &at, value) && at == option->length && *value >= least && *value <= most)
+        return QD_OK;
     char problem[96];
     snprintf(problem, sizeof problem, "needs a whole number from %" PRIu64 " to %" PRIu64, least, most);
     return refuse(options, option, problem);
 }
 
-qd_status qd_option_flag(qd_options *options, const char *key, bool *value) {
-    qd_option *option = find(options, key, strlen(key));
+qd_status qd_option_list(qd_options *options, const char *key, uint64_t most, size_t max_values,
+                         uint64_t *values, size_t *n_values) {
+    qd_option *option = take(options, key);
     if (!option) return QD_OK;
-    option->was_read = true;
+    size_t at = option->key_length;
+    for (*n_values = 0; *n_values < max_values;) {
+        uint64_t *value = &values[(*n_values)++];
+        if (!parse_digits(option, &at, value) || *value == 0 || *value > most) break;
+        if (at == option->length) return QD_OK;
+        if (option->text[at] != 'x' && option->text[at] != 'X') break;
+    }
+    char problem[96];
+    snprintf(problem, sizeof problem, "needs up to %zu numbers from 1 to %" PRIu64 ", joined by x",
+             max_values, most);
+    return refuse(options, option, problem);
+}
+
+qd_status qd_option_real(qd_options *options, const char *key, double above, double most, double *value) {
+    qd_option *option = take(options, key);
+    if (!option) return QD_OK;
+    char *end = NULL;
+    if (option->length > option->key_length) *value = strtod(option->text + option->key_length + 1, &end);
+    if (end == option->text + option->length && *value > above && *value <= most) return QD_OK;
+    char problem[96];
+    snprintf(problem, sizeof problem, "needs a number above %g and at most %g", above, most);
+    return refuse(options, option, problem);
+}
+
+qd_status qd_option_word(qd_options *options, const char *key, const char *const *words, size_t *value) {
+    qd_option *option = take(options, key);
+    if (!option) return QD_OK;
+    for (*value = 0; words[*value]; ++*value) {
+        size_t length = strlen(words[*value]), start = option->key_length + 1;
+        if (option->length == start + length && memcmp(option->text + start, words[*value], length) == 0)
+            return QD_OK;
+    }
+    return refuse(options, option, "has an unknown value");
+}
+
+qd_status qd_option_flag(qd_options *options, const char *key, bool *value) {
+    qd_option *option = take(options, key);
+    if (!option) return QD_OK;
     if (option->length > option->key_length) return refuse(options, option, "takes no value");
     *value = true;
     return QD_OK;
@@ -74,6 +119,13 @@ qd_status qd_options_finish(const qd_options *options) {
     for (size_t i = 0; i < options->n_given; i++)
         if (!options->given[i].was_read) return refuse(options, &options->given[i], "is unknown");
     return QD_OK;
+}
+
+void qd_leave_open(qd_codec *codec, uint64_t max_bytes, double max_error) {
+    codec->is_open = true;
+    codec->max_error = max_error;
+    codec->n_parts = 1;
+    codec->parts[0] = (qd_part_layout){"open", QD_U8, {1, max_bytes}};
 }
 
 void qd_describe_option(qd_codec *codec, const char *format, ...) {

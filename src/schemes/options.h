@@ -23,15 +23,28 @@ qd_status qd_options_split(qd_options *options, const qd_scheme *scheme, const c
 
 bool qd_option_is_given(qd_options *options, const char *key);
 
-/* These two leave *value alone if the option is absent. */
+/* These leave *value alone if the option is absent. */
 qd_status qd_option_number(qd_options *options, const char *key, uint64_t least, uint64_t most,
                            uint64_t *value);
 qd_status qd_option_flag(qd_options *options, const char *key, bool *value);
+
+/* Above `above`, and at most `most`. */
+qd_status qd_option_real(qd_options *options, const char *key, double above, double most, double *value);
+
+/* The index of one of `words`, which end with NULL. */
+qd_status qd_option_word(qd_options *options, const char *key, const char *const *words, size_t *value);
+
+/* Positive numbers joined by 'x'. */
+qd_status qd_option_list(qd_options *options, const char *key, uint64_t most, size_t max_values,
+                         uint64_t *values, size_t *n_values);
 
 /* Refuses the options that the scheme did not ask for. */
 qd_status qd_options_finish(const qd_options *options);
 
 /* Appends to codec->text, which starts as the scheme's name. */
 QD_PRINTF(2) void qd_describe_option(qd_codec *codec, const char *format, ...);
+
+/* Leaves the codec to a search for at most this size and, unless it is 0, this error. */
+void qd_leave_open(qd_codec *codec, uint64_t max_bytes, double max_error);
 
 #endif

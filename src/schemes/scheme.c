@@ -7,11 +7,11 @@
 #include <string.h>
 
 extern const qd_scheme qd_scheme_f32, qd_scheme_f16, qd_scheme_bf16, qd_scheme_int8, qd_scheme_int4,
-    qd_scheme_fp8;
+    qd_scheme_fp8, qd_scheme_tt;
 
 const qd_scheme *const qd_schemes[] = {
-    &qd_scheme_none, &qd_scheme_f32,  &qd_scheme_f16, &qd_scheme_bf16,
-    &qd_scheme_int8, &qd_scheme_int4, &qd_scheme_fp8, NULL,
+    &qd_scheme_none, &qd_scheme_f32, &qd_scheme_f16, &qd_scheme_bf16, &qd_scheme_int8, &qd_scheme_int4,
+    &qd_scheme_fp8,  &qd_scheme_tt,  NULL,
 };
 
 static qd_status find_scheme(const char *name, size_t length, const qd_scheme **found) {
@@ -32,24 +32,25 @@ static qd_status configure(qd_codec *codec, const char *text, qd_matrix matrix) 
     QD_TRY(find_scheme(text, name_length, &codec->scheme));
     QD_TRY(qd_options_split(&options, codec->scheme, text + name_length));
     snprintf(codec->text, sizeof codec->text, "%s", codec->scheme->name);
-    QD_TRY(codec->scheme->configure(codec, &options));
-    return qd_options_finish(&options);
+    qd_status status = codec->scheme->configure(codec, &options);
+    if (status != QD_USAGE) QD_TRY(qd_options_finish(&options));
+    return status;
 }
 
 qd_status qd_scheme_check(const char *text) {
     qd_codec codec;
-    return configure(&codec, text, (qd_matrix){.dtype = QD_F32, .view = {1, 1}});
+    qd_status status = configure(&codec, text, (qd_matrix){.dtype = QD_F32, .view = {1, 1}});
+    return status == QD_USAGE ? QD_USAGE : QD_OK;
 }
 
 qd_status qd_codec_open(qd_codec *codec, const char *text, qd_matrix matrix) {
-    /* First, so that a mistyped option is not hidden behind a complaint about the matrix. */
-    QD_TRY(qd_scheme_check(text));
     QD_TRY(configure(codec, text, matrix));
     bool changes_nothing = codec->scheme->is_plain && codec->parts[0].dtype == matrix.dtype;
     return changes_nothing ? configure(codec, qd_scheme_none.name, matrix) : QD_OK;
 }
 
 qd_region qd_part_region(const qd_part_layout *part, qd_region region) {
+    if (part->width == 0) return qd_whole(part->extent);
     uint64_t row = region.row / part->per.n_rows, col = region.col / part->per.n_cols * part->width;
     uint64_t end_row = qd_ceil_div(region.row + region.n_rows, part->per.n_rows);
     uint64_t end_col = qd_ceil_div(region.col + region.n_cols, part->per.n_cols) * part->width;
@@ -59,4 +60,11 @@ qd_region qd_part_region(const qd_part_layout *part, qd_region region) {
 
 uint64_t qd_part_bytes(const qd_part_layout *part, qd_region region) {
     return qd_dtype_bytes(part->dtype, qd_area(qd_part_region(part, region)));
+}
+
+uint64_t qd_codec_bytes(const qd_codec *codec) {
+    uint64_t n_bytes = 0;
+    for (size_t i = 0; i < codec->n_parts; i++)
+        n_bytes += qd_part_bytes(&codec->parts[i], qd_whole(codec->matrix.view));
+    return n_bytes;
 }

@@ -1,4 +1,6 @@
 /* A scheme says how a matrix is stored: as which parts, and how values become parts and come back.
+ * Most schemes are *streamed*: a region of the matrix has a region in each part. In a *whole* scheme, any row
+ * needs all of every part, and the parts come from a fitter (src/fit).
  * Everything here is local, allocates nothing and is safe to call from several threads. */
 #ifndef QD_SCHEME_H
 #define QD_SCHEME_H
@@ -9,7 +11,7 @@
 
 #include <stddef.h>
 
-enum { QD_MAX_PARTS = 6, QD_SCHEME_TEXT_BYTES = 160 };
+enum { QD_MAX_PARTS = 8, QD_SCHEME_TEXT_BYTES = 160 };
 
 /* A tensor as the schemes see it. */
 typedef struct {
@@ -19,7 +21,8 @@ typedef struct {
     bool has_touchy_columns; /* errors in a few columns outweigh the rest: GPT-2's tied embedding */
 } qd_matrix;
 
-/* One stored array. `width` of its elements in a row stand for `per` values of the view. */
+/* One stored array. `width` of its elements in a row stand for `per` values of the view. Both are 0 in a
+ * whole scheme. */
 typedef struct {
     const char *name;
     qd_dtype dtype;
@@ -45,6 +48,11 @@ typedef struct {
     qd_extent cell; /* what is encoded together: at least 1 x 1, at most 2^20 values */
     size_t n_parts;
     qd_part_layout parts[QD_MAX_PARTS];
+    uint64_t state_bytes, scratch_bytes; /* of a whole scheme */
+
+    /* The text leaves the shape to a search. The one part only stands for the most that may be stored. */
+    bool is_open;
+    double max_error; /* that the search must meet, or 0 */
 } qd_codec;
 
 typedef struct qd_options qd_options;
@@ -55,7 +63,8 @@ struct qd_scheme {
     const char *summary;      /* for --help: at most 60 characters */
     bool is_plain;            /* its one part is an ordinary tensor, which any format can hold */
 
-    /* Fills in the text, cell and parts of a codec whose scheme and matrix are set. */
+    /* Fills in the text, cell and parts of a codec whose scheme and matrix are set. It reads every option
+     * before it complains of the matrix, so that a mistyped one is reported first. */
     qd_status (*configure)(qd_codec *codec, qd_options *options);
 
     /* `region` is made of whole cells, except at the view's edges. `values` holds it densely, as the matrix's
@@ -68,7 +77,23 @@ struct qd_scheme {
     /* The reverse, for any region at all, into the matrix's dtype or F32. What was finite stays finite. */
     void (*decode)(const qd_codec *codec, qd_region region, const void *const parts[], void *values,
                    qd_dtype dtype);
+
+    /* A whole scheme has these two in their place. `prepare` fills in `state`, which may point into the
+     * parts, and fails on parts that contradict each other. The parts need no alignment. */
+    qd_status (*prepare)(const qd_codec *codec, const void *const parts[], void *state);
+
+    /* The rows exist. `scratch` belongs to one thread and one state, starts as zeros and is kept between
+     * calls. It and `state` are aligned to 64 bytes. */
+    void (*decode_rows)(const void *state, qd_row_list rows, float *values, void *scratch);
 };
+
+static inline bool qd_is_whole(const qd_codec *codec) {
+    return codec->scheme->prepare != NULL;
+}
+
+static inline size_t qd_streamed_parts(const qd_codec *codec) {
+    return qd_is_whole(codec) ? 0 : codec->n_parts;
+}
 
 /* Ends with NULL. */
 extern const qd_scheme *const qd_schemes[];
@@ -88,10 +113,15 @@ qd_region qd_part_region(const qd_part_layout *part, qd_region region);
 
 uint64_t qd_part_bytes(const qd_part_layout *part, qd_region region);
 
+uint64_t qd_codec_bytes(const qd_codec *codec);
+
 /* Adds the error of `decoded` against `source`, each of a wide float type. Equal values, and two NaNs, differ
  * by nothing; any other pair with a non-finite member makes the difference infinite. */
 void qd_measure_error(const void *source, qd_dtype source_dtype, const void *decoded, qd_dtype decoded_dtype,
                       size_t n_values, qd_error_sums *sums);
+
+/* Adds each column of a dense matrix of a wide float type to its sum. */
+void qd_add_columns(const void *values, qd_dtype dtype, qd_extent extent, double *sums);
 
 /* ||difference|| / ||source||, and 0 where nothing differs. */
 double qd_relative_error(qd_error_sums sums);

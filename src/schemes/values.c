@@ -81,3 +81,11 @@ qd_status qd_refuse_value(const void *values, qd_dtype dtype, qd_region region, 
     return qd_fail("%s at row %" PRIu64 ", column %" PRIu64, qd_message(), region.row + index / region.n_cols,
                    region.col + index % region.n_cols);
 }
+
+qd_status qd_require_finite(const float *values, qd_region region) {
+    qd_reach reach = qd_kernels()->reach(values, QD_F32, qd_area(region));
+    if (isfinite(reach.below) && isfinite(reach.above)) return QD_OK;
+    size_t index = 0;
+    while (isfinite(values[index])) index++;
+    return qd_refuse_value(values, QD_F32, region, index, QD_F32);
+}

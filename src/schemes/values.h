@@ -23,4 +23,7 @@ void qd_convert_values(const void *from, qd_dtype from_dtype, void *to, qd_dtype
  */
 qd_status qd_refuse_value(const void *values, qd_dtype dtype, qd_region region, size_t index, qd_dtype limit);
 
+/* Refuses the first value of a dense region that is not finite. */
+qd_status qd_require_finite(const float *values, qd_region region);
+
 #endif

@@ -40,7 +40,7 @@ static void for_matrices_of(const char *scheme, matrix_check check) {
 
 static void for_matrices(matrix_check check) {
     for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++)
-        for_matrices_of((*scheme)->name, check);
+        if ((*scheme)->encode) for_matrices_of((*scheme)->name, check);
     for (size_t i = 0; i < QD_COUNT(variants); i++) for_matrices_of(variants[i], check);
 }
 

@@ -1,0 +1,202 @@
+#include "fit.h"
+
+#include "arithmetic.h"
+#include "fitter.h"
+#include "values.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_SEARCHES = 4 };
+
+typedef struct {
+    const qd_team *team;
+    qd_worker *worker;
+    const qd_task *task;
+    qd_slice_result *results;
+    qd_finding *finding;
+    const qd_fitter *fitter;
+    qd_table table;
+    qd_route route;
+
+    /* The fitted tensor against its source, as `verify` would compare them. */
+    qd_tensor fitted;
+    qd_task comparison;
+
+    qd_progress progress;
+    double share_an_element, share;
+    bool has_met_bad_value;
+} fitting;
+
+static qd_status read_rows(const qd_table *table, uint64_t first_row, uint64_t n_rows, float *values) {
+    fitting *f = table->context;
+    qd_region rows = {first_row, 0, n_rows, table->extent.n_cols};
+    f->share += f->share_an_element * (double)qd_area(rows);
+    /* The passes are an estimate, so the last stretch is approached but never finished. */
+    double share = f->share < 0.9 ? f->share : 1 - 0.01 / (f->share - 0.8);
+    if (f->progress.update) f->progress.update(f->progress.context, share, 0);
+    QD_TRY(qd_worker_read_original(f->worker, &f->comparison, &f->route, rows, values));
+    qd_status status = qd_require_finite(values, rows);
+    f->has_met_bad_value |= status != QD_OK;
+    return status;
+}
+
+static qd_fitting fitting_for(fitting *f, const qd_codec *codec) {
+    uint64_t held_bytes = f->route.buffer_bytes + qd_loaded_bytes(&f->route.to) + qd_loaded_bytes(codec);
+    return (qd_fitting){f->team, &f->table, f->worker->memory_bytes - held_bytes};
+}
+
+static qd_status measure(fitting *f) {
+    qd_extent view = f->fitted.view;
+    uint64_t n_slices = qd_tensor_slices(&f->fitted);
+    qd_share mine = qd_team_share(f->team, n_slices);
+    qd_span span = {f->comparison, mine.first, mine.end - mine.first};
+    memset(f->results, 0, n_slices * sizeof *f->results);
+    double *sums = f->worker->column_sums = calloc(view.n_cols, sizeof *sums);
+    qd_status status = sums ? QD_OK : qd_fail_memory();
+    if (status == QD_OK && span.n_slices) status = qd_worker_run(f->worker, &span, f->results + mine.first);
+    f->worker->column_sums = NULL;
+    status = qd_team_sum(f->team, status, sums, view.n_cols);
+    if (status == QD_OK) status = qd_team_merge(f->team, status, f->results, n_slices * sizeof *f->results);
+    if (status == QD_OK) {
+        qd_error_sums error = qd_slices_sums(f->results, n_slices), mean_row = {error.source, error.source};
+        for (uint64_t i = 0; i < view.n_cols; i++)
+            mean_row.difference -= sums[i] * sums[i] / (double)view.n_rows;
+        mean_row.difference = fmax(mean_row.difference, 0);
+        f->finding->rel_error = qd_relative_error(error);
+        f->finding->mean_row_error = qd_relative_error(mean_row);
+    }
+    free(sums);
+    return status;
+}
+
+static qd_status fit_and_measure(fitting *f, const qd_codec *codec) {
+    qd_loaded *loaded = &f->worker->loaded[0];
+    QD_TRY(qd_team_agree(f->team, qd_loaded_allocate(loaded, codec)));
+    QD_TRY(f->fitter->fit(fitting_for(f, codec), codec, loaded->parts));
+    QD_TRY(qd_team_agree(f->team, qd_loaded_prepare(loaded)));
+    f->fitted.scheme = loaded->codec.text;
+    return measure(f);
+}
+
+/* A search only estimates the error, so it is repeated with a lower aim until the measured one will do. */
+static qd_status search(fitting *f, const qd_codec *open) {
+    qd_finding *finding = f->finding;
+    double aim = open->max_error;
+    for (int i = 0; i < MAX_SEARCHES; i++) {
+        qd_loaded_free(&f->worker->loaded[0]);
+        QD_TRY(f->fitter->search(fitting_for(f, open), open, aim, finding->scheme));
+        if (!*finding->scheme || isinf(f->task->max_error)) return QD_OK;
+        qd_codec codec;
+        QD_TRY(qd_codec_open(&codec, finding->scheme, open->matrix));
+        QD_TRY(fit_and_measure(f, &codec));
+        if (aim == 0 || finding->rel_error <= open->max_error) break;
+        aim *= 0.99 * open->max_error / finding->rel_error;
+    }
+    return QD_OK;
+}
+
+static qd_status run(fitting *f) {
+    const qd_task *task = f->task;
+    qd_codec codec;
+    qd_fit_needs needs;
+    qd_loaded_free(&f->worker->loaded[0]);
+    QD_TRY(qd_tensor_codec(task->target, &codec));
+    f->fitter = qd_fitter_of(codec.scheme);
+    QD_TRY(f->fitter->check(&codec, &needs));
+    f->share_an_element = (double)f->team->size / (needs.n_passes * (double)qd_tensor_elements(task->source));
+    f->table = (qd_table){task->source->view, read_rows, f};
+    f->fitted = *task->source;
+    f->fitted.scheme = codec.text;
+    f->fitted.dtype = task->target->dtype;
+    f->fitted.slice = task->target->slice;
+    f->fitted.checksums = NULL;
+    f->comparison = (qd_task){QD_COMPARE, &f->fitted, (qd_tensor *)task->source};
+    QD_TRY(qd_route_open(&f->route, &f->comparison, f->worker->memory_bytes));
+
+    *f->finding = (qd_finding){.mean_row_error = NAN};
+    if (codec.is_open) return search(f, &codec);
+    memcpy(f->finding->scheme, codec.text, sizeof codec.text);
+    QD_TRY(fit_and_measure(f, &codec));
+    if (task->is_trial || f->team->index > 0) return QD_OK;
+    return qd_loaded_write(&f->worker->loaded[0], f->worker->access, task->target);
+}
+
+static qd_status fit(fitting f) {
+    qd_status status = run(&f);
+    qd_loaded_free(&f.worker->loaded[0]);
+    if (status == QD_OK) return QD_OK;
+    /* Where there is a bound, a tensor that cannot be fitted merely misses it. */
+    if (f.task->is_trial && isfinite(f.task->max_error)) {
+        QD_TRY(qd_team_merge(f.team, QD_OK, &f.has_met_bad_value, sizeof f.has_met_bad_value));
+        if (f.has_met_bad_value) return *f.finding->scheme = '\0', QD_OK;
+    }
+    /* Failures to read or write name the tensor themselves, on whichever rank they happened. */
+    return strstr(qd_message(), "tensor '") ? status : qd_worker_refuse(f.worker, f.task->source);
+}
+
+qd_status qd_fit_alone(qd_worker *worker, const qd_task *task, qd_slice_result *results,
+                       qd_finding *finding) {
+    return fit((fitting){&(qd_team){.size = 1}, worker, task, results, finding});
+}
+
+static qd_status agree(const qd_team *team, qd_status status) {
+    return qd_agree(team->context, status);
+}
+
+static void sum(const qd_team *team, double *values, uint64_t n_values) {
+    qd_combine(team->context, values, n_values, MPI_DOUBLE, MPI_SUM);
+}
+
+static void merge(const qd_team *team, void *bytes, uint64_t n_bytes) {
+    qd_combine(team->context, bytes, n_bytes, MPI_BYTE, MPI_BOR);
+}
+
+static qd_status follow(fitting f, qd_text *message) {
+    const qd_span *span = qd_wire_span(&(qd_wire){.in = message->data, .indexed = f.worker->indexed}, NULL);
+    qd_finding finding;
+    f.task = &span->task;
+    f.finding = &finding;
+    f.results = calloc(span->n_slices, sizeof *f.results);
+    qd_status status = qd_team_agree(f.team, f.results ? QD_OK : qd_fail_memory());
+    if (status == QD_OK) status = fit(f);
+    free(f.results);
+    return status;
+}
+
+static qd_status fit_in_turn(const qd_world *world, fitting f, const qd_plan *plan, qd_text *message) {
+    qd_stage stage = {f.progress, .total_bytes = plan->input_bytes};
+    for (size_t next = 0;; next++) {
+        for (; next < plan->tasks.count && !plan->tasks.items[next].is_shared; next++)
+            f.results += qd_tensor_slices(qd_task_grid(&plan->tasks.items[next]));
+        message->length = 0;
+        qd_span span = {0};
+        if (next < plan->tasks.count) {
+            span = (qd_span){plan->tasks.items[next], 0, qd_tensor_slices(plan->tasks.items[next].target)};
+            qd_wire_span(&(qd_wire){.out = message}, &span);
+        }
+        QD_TRY(qd_broadcast(world, message));
+        if (message->length == 0) return QD_OK;
+        if (world->rank != 0) {
+            QD_TRY(qd_agree(world, follow(f, message)));
+            continue;
+        }
+        stage.first += stage.length;
+        stage.length = (double)qd_tensor_elements(span.task.source) / (double)plan->n_shared_elements;
+        QD_TRY(qd_agree(world, QD_OK));
+        QD_TRY(qd_agree(world, fit((fitting){f.team, f.worker, &span.task, f.results, span.task.finding,
+                                             .progress = qd_stage_progress(&stage)})));
+        f.results += span.n_slices;
+    }
+}
+
+qd_status qd_fit_together(const qd_world *world, qd_worker *worker, const qd_plan *plan, qd_progress progress,
+                          qd_slice_result *results) {
+    qd_team team = {(uint64_t)world->rank, (uint64_t)world->size, agree, sum, merge, world};
+    fitting f = {&team, worker, .results = results, .progress = world->rank ? (qd_progress){0} : progress};
+    qd_text message = {0};
+    qd_status status = fit_in_turn(world, f, plan, &message);
+    qd_text_free(&message);
+    return status;
+}

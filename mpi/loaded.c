@@ -1,0 +1,85 @@
+#include "loaded.h"
+
+#include "arithmetic.h"
+#include "checksum.h"
+#include "route.h"
+#include "values.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static void *take(char **next, uint64_t n_bytes) {
+    *next += qd_round_up(n_bytes, QD_BUFFER_ALIGNMENT);
+    return *next - qd_round_up(n_bytes, QD_BUFFER_ALIGNMENT);
+}
+
+static uint64_t part_bytes(const qd_codec *codec, size_t index) {
+    return qd_part_bytes(&codec->parts[index], qd_whole(codec->matrix.view));
+}
+
+qd_status qd_loaded_allocate(qd_loaded *loaded, const qd_codec *codec) {
+    qd_loaded_free(loaded);
+    loaded->codec = *codec;
+    QD_NEED(loaded->memory = calloc(1, qd_loaded_bytes(codec)));
+    char *next = loaded->memory;
+    next += -(uintptr_t)next % QD_BUFFER_ALIGNMENT;
+    for (size_t i = 0; i < codec->n_parts; i++) loaded->parts[i] = take(&next, part_bytes(codec, i));
+    loaded->state = take(&next, codec->state_bytes);
+    loaded->scratch = take(&next, codec->scratch_bytes);
+    loaded->rows = (float *)next;
+    return QD_OK;
+}
+
+qd_status qd_loaded_prepare(qd_loaded *loaded) {
+    const qd_codec *codec = &loaded->codec;
+    for (size_t i = 0; i < codec->n_parts; i++)
+        loaded->checksum += qd_checksum_of(loaded->parts[i], part_bytes(codec, i));
+    return codec->scheme->prepare(codec, (const void *const *)loaded->parts, loaded->state);
+}
+
+qd_status qd_loaded_read(qd_loaded *loaded, qd_access *access, const qd_tensor *tensor,
+                         const qd_codec *codec) {
+    if (loaded->memory && (!loaded->name || strcmp(loaded->name, tensor->name) == 0)) return QD_OK;
+    QD_TRY(qd_loaded_allocate(loaded, codec));
+    QD_NEED(loaded->name = strdup(tensor->name));
+    for (size_t i = 0; i < codec->n_parts; i++)
+        if (qd_access_read(access, &tensor->parts[i], 0, part_bytes(codec, i), loaded->parts[i], NULL) !=
+            QD_OK)
+            return qd_fail("%s (at tensor '%s')", qd_message(), tensor->name);
+    QD_TRY_IN(qd_loaded_prepare(loaded), "%s: tensor '%s'", tensor->parts[0].store->label, tensor->name);
+    return QD_OK;
+}
+
+qd_status qd_loaded_write(const qd_loaded *loaded, qd_access *access, const qd_tensor *tensor) {
+    for (size_t i = 0; i < loaded->codec.n_parts; i++) {
+        /* MPI-IO counts bytes in an int. */
+        for (uint64_t done = 0, n_bytes = part_bytes(&loaded->codec, i), n; done < n_bytes; done += n) {
+            n = qd_min(n_bytes - done, 1024 * QD_MIB);
+            if (qd_access_write(access, &tensor->parts[i], done, n, (char *)loaded->parts[i] + done) != QD_OK)
+                return qd_fail("%s (at tensor '%s')", qd_message(), tensor->name);
+        }
+    }
+    return QD_OK;
+}
+
+void qd_loaded_decode(const qd_loaded *loaded, qd_region region, void *values, qd_dtype dtype) {
+    const qd_codec *codec = &loaded->codec;
+    uint64_t n_cols = codec->matrix.view.n_cols;
+    bool is_direct = dtype == QD_F32 && region.n_cols == n_cols;
+    for (uint64_t done = 0, n; done < region.n_rows; done += n) {
+        n = is_direct ? region.n_rows : qd_min(region.n_rows - done, qd_loaded_rows(codec));
+        codec->scheme->decode_rows(loaded->state, (qd_row_list){NULL, region.row + done, n},
+                                   is_direct ? values : loaded->rows, loaded->scratch);
+        for (uint64_t i = 0; !is_direct && i < n; i++)
+            qd_convert_values(loaded->rows + i * n_cols + region.col, QD_F32,
+                              (char *)values + qd_dtype_bytes(dtype, (done + i) * region.n_cols), dtype,
+                              region.n_cols);
+    }
+}
+
+void qd_loaded_free(qd_loaded *loaded) {
+    free(loaded->memory);
+    free(loaded->name);
+    loaded->memory = loaded->name = NULL;
+    loaded->checksum = 0;
+}

@@ -1,0 +1,10 @@
+/* From F32 cores to the parts that store them. */
+#ifndef QD_TT_STORE_H
+#define QD_TT_STORE_H
+
+#include "train.h"
+
+/* Fills in the cores and their scales, and changes `cores`. F32 cores may be the parts themselves. */
+qd_status qd_tt_store_cores(const qd_tt_layout *layout, float *const cores[], void *const parts[]);
+
+#endif
