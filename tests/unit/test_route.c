@@ -32,6 +32,9 @@ static void check_task(const qd_task *task) {
 }
 
 static bool plan(qd_plan *result, const qd_model *source, const char *scheme) {
+    static const qd_store store = {QD_STORE_FILE};
+    for (const qd_tensor *t = source->tensors.items; t < source->tensors.items + source->tensors.count; t++)
+        for (size_t i = 0; i < t->n_parts; i++) t->parts[i].store = &store;
     qd_recipe recipe = {.decodes = true};
     qd_rule rule = {"*", scheme};
     recipe.rules.items = &rule;
