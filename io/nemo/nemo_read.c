@@ -82,7 +82,10 @@ static qd_status follow_tracker(qd_tree *tree, qd_tree_member *tracker, const ch
 }
 
 static qd_status read_distributed(qd_tree *tree, const char *folder, qd_text *layout) {
-    if (qd_distributed_kind_in(tree, folder) == QD_NOT_DISTRIBUTED) return QD_OK;
+    /* With Megatron's own file alone, reading says what is missing. */
+    if (qd_distributed_kind_in(tree, folder) == QD_NOT_DISTRIBUTED &&
+        !qd_tree_find(tree, folder, "metadata.json"))
+        return QD_OK;
     qd_text_format(layout, "%s\n", folder);
     return qd_distributed_read(tree, folder);
 }
@@ -94,7 +97,7 @@ static qd_status read_weights(qd_tree *tree, qd_text *layout) {
     qd_tree_member *tracker = qd_tree_find(tree, "", QD_MEGATRON_TRACKER);
     if (tracker) QD_TRY(follow_tracker(tree, tracker, &base));
     QD_TRY(read_rank_files(tree, base, layout));
-    const char *folders[] = {tracker ? base : "model_weights/", "weights/"};
+    const char *folders[] = {tracker ? base : QD_NEMO_DISTRIBUTED, "weights/"};
     for (size_t i = 0; i < QD_COUNT(folders) && layout->length == 0; i++)
         QD_TRY(read_distributed(tree, folders[i], layout));
     QD_TRY(qd_text_status(layout));

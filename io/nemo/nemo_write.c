@@ -67,8 +67,15 @@ static qd_status load_layout(qd_model *model, const qd_side_file *file, char **l
     return QD_OK;
 }
 
+/* Its layers are stacked, and NeMo unstacks only a distributed checkpoint. */
+static bool is_from_megatron(const qd_model *model) {
+    return qd_model_find_file(model, QD_DCP_FORM "metadata.json") ||
+           qd_model_find_file(model, QD_ZARR_FORM "metadata.json");
+}
+
 static qd_status choose_layout(nemo_writer *w) {
     const qd_side_file *file = qd_model_find_file(w->model, QD_NEMO_LAYOUT_FILE);
+    if (!file && is_from_megatron(w->model)) return w->distributed_folder = QD_NEMO_DISTRIBUTED, QD_OK;
     char *lines = NULL;
     if (file) QD_TRY(load_layout(w->model, file, &lines));
     if (!lines || strcmp(lines, QD_NEMO_WEIGHTS) == 0) return use_one_file(w);
@@ -105,7 +112,7 @@ qd_status qd_nemo_lay_out(qd_sink *sink, bool is_tar) {
     bool needs_config = is_tar || (w->n_members == 1 && !w->members->file.is_megatron_lm);
     if (needs_config && !qd_model_find_file(model, QD_NEMO_CONFIG))
         QD_TRY(qd_model_note(model, "the input has no " QD_NEMO_CONFIG
-                                    ", so NeMo's restore_from needs one in override_config_path"));
+                                    ", without which NeMo's restore_from cannot build the model"));
     QD_TRY(qd_tree_writer_start(sink, is_tar, &w->tree));
     QD_TRY(add_side_files(w));
     for (size_t i = 0; i < w->n_members; i++) QD_TRY(add_torch_member(w, &w->members[i]));

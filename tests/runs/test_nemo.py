@@ -12,6 +12,7 @@ from support.nemo_files import CONFIG, WEIGHTS, pack, unpack
 from support.tensors import gaussian, random_bits, small_model
 
 SIDE_FILES = {CONFIG: b"target: a.Model\n", "0f_vocab.txt": "naïve\n".encode(), "z/" + "y" * 120: b""}
+MEGATRON_BACKENDS = {"dcp": b"torch_dist", "zarr": b"zarr"}
 LARGE_MODEL = {f"layer{i}.weight": random_bits("I16", 1000, 2100, seed=i) for i in range(5)}
 
 
@@ -183,3 +184,46 @@ def test_megatrons_tracker_chooses_the_iteration(files):
     assert snapshot("out") == snapshot("latest")
     write_files("in", {"latest_checkpointed_iteration.txt": b"30"})
     qdist.refuses("inspect", "in", saying=["iter_0000030", "missing"])
+
+
+def distributed_files(backend):
+    safetensors_files.write("model.safetensors", small_model())
+    qdist.convert("model.safetensors", "megatron", "--to", backend)
+    write_files("megatron", {"metadata.json": b'{"sharded_backend": "%s"}' % MEGATRON_BACKENDS[backend]})
+    return {name: Path("megatron", name).read_bytes() for name in file_names("megatron")}
+
+
+def under(folder, files):
+    return {f"{folder}/{name}": content for name, content in files.items()}
+
+
+@pytest.mark.parametrize("backend", MEGATRON_BACKENDS)
+def test_distributed_weights_enter_an_archive_and_keep_their_layout(backend):
+    expected = {*under("model_weights", distributed_files(backend)), CONFIG}
+    write_files("megatron", {CONFIG: SIDE_FILES[CONFIG]})
+    assert qdist.convert("megatron", "plain.nemo")["notes"] == []
+    assert set(unpack("plain.nemo")) == expected
+    pack("old.nemo", unpack("plain.nemo"), "w:gz")
+    qdist.convert("old.nemo", "model.qd")
+    qdist.restore("model.qd", "back.nemo", ranks=2)
+    assert unpack("back.nemo") == unpack("plain.nemo")
+    assert tensors_of("back.nemo") == small_model()
+
+
+@pytest.mark.parametrize("backend", MEGATRON_BACKENDS)
+def test_a_nemo_2_folder_is_restored_and_replaced(files, backend):
+    write_files("in", under("weights", distributed_files(backend)) | {"context/io.json": b"{}"})
+    qdist.convert("in", "model.qd")
+    qdist.restore("model.qd", "back")
+    assert file_names("back") == file_names("in")
+    assert tensors_of("back") == small_model()
+    pack("one.nemo", files)
+    qdist.convert("one.nemo", "back", "--to", "nemo-dir", "--force")
+    assert file_names("back") == {*files, "context/io.json"}
+
+
+@pytest.mark.parametrize("lost", [(".metadata",), (".metadata", ".distcp")])
+def test_incomplete_distributed_weights_are_named(lost):
+    kept = {name: content for name, content in distributed_files("dcp").items() if not name.endswith(lost)}
+    pack("in.nemo", SIDE_FILES | under("model_weights", kept))
+    qdist.refuses("inspect", "in.nemo", saying=["in.nemo/model_weights", ".metadata", "incomplete"])
