@@ -12,13 +12,16 @@ import pickle
 import sys
 import tarfile
 import tempfile
+import warnings
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import torch
+import torch.distributed.checkpoint
 
 from support import catalog, hf_folders, qdist, safetensors_files
+from support.folders import write_files
 from support.tensors import gaussian, random_bits
 
 MAX_SEED_BYTES = 128 << 10
@@ -122,6 +125,27 @@ def torch_sources():
     return [*written, *samples("*.pt", "*.pth", "*.ckpt", "sharded_bin")]
 
 
+def saved(value):
+    stream = io.BytesIO()
+    torch.save(value, stream)
+    return stream.getvalue()
+
+
+@functools.cache
+def distributed_sources():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is")
+        torch.distributed.checkpoint.save({"a": {"b": torch.ones(3, 2).T}, "step": 1}, checkpoint_id="dcp")
+    array = {"zarr_format": 2, "shape": [3, 2], "chunks": [2, 2], "dtype": "bfloat16", "order": "C"}
+    array |= dict.fromkeys(["compressor", "filters", "fill_value"])
+    files = {"a/.zarray": json.dumps(array).encode(), "a/0.0": bytes(8), "a/1.0": bytes(8)}
+    files |= {"metadata.json": b'{"sharded_backend": "zarr"}', "b._extra_state/shard_0_1.pt": saved(None)}
+    write_files(Path("zarr"), files)
+    safetensors_files.write("matrix.safetensors", {"a": gaussian(4, 3)})
+    qdist.convert("matrix.safetensors", "chunked", "--to", "dcp", "--shard-size", "12")
+    return ["dcp", "zarr", "chunked", *samples("dcp_*", "megatron_*")]
+
+
 def checkpoint_seeds(sources):
     return lambda: (seed for path in sources() for seed in inputs_from(path))
 
@@ -164,7 +188,7 @@ def recipe_seeds():
     yield b"--rename ^model\\.(layers)\\.(\\d+)=\\2.\\1\n--rename \\=|$=_"
 
 
-SOURCES = {"safetensors": safetensors_sources, "numpy": numpy_sources, "torch": torch_sources}
+SOURCES = {"safetensors": safetensors_sources, "numpy": numpy_sources, "torch": torch_sources, "distributed": distributed_sources,}
 N_ARCHIVED_SOURCES = 4
 SEEDS = {name: checkpoint_seeds(sources) for name, sources in SOURCES.items()} | {
     "archive": archive_seeds,
