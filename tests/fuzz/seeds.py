@@ -9,6 +9,7 @@ import io
 import json
 import os
 import pickle
+import shutil
 import sys
 import tarfile
 import tempfile
@@ -20,7 +21,7 @@ import numpy as np
 import torch
 import torch.distributed.checkpoint
 
-from support import catalog, hf_folders, qdist, safetensors_files
+from support import catalog, hf_folders, nemo_files, qdist, safetensors_files
 from support.folders import write_files
 from support.tensors import gaussian, random_bits
 
@@ -140,10 +141,44 @@ def distributed_sources():
     array |= dict.fromkeys(["compressor", "filters", "fill_value"])
     files = {"a/.zarray": json.dumps(array).encode(), "a/0.0": bytes(8), "a/1.0": bytes(8)}
     files |= {"metadata.json": b'{"sharded_backend": "zarr"}', "b._extra_state/shard_0_1.pt": saved(None)}
-    write_files(Path("zarr"), files)
+    write_files("zarr", files)
     safetensors_files.write("matrix.safetensors", {"a": gaussian(4, 3)})
     qdist.convert("matrix.safetensors", "chunked", "--to", "dcp", "--shard-size", "12")
     return ["dcp", "zarr", "chunked", *samples("dcp_*", "megatron_*")]
+
+
+def rank_state(prefix):
+    shapes = {
+        "embedding.word_embeddings.weight": (3, 2),
+        "decoder.layers.0.self_attention.linear_qkv.weight": (3, 2),
+        "decoder.layers.0.mlp.linear_fc1.weight": (2, 2),
+        "decoder.layers.0.mlp.linear_fc2.weight": (2, 1),
+    }
+    state = {prefix + name: torch.ones(shape) for name, shape in shapes.items()}
+    return state | {f"{prefix}decoder.layers.0.mlp.linear_fc1._extra_state": None}
+
+
+@functools.cache
+def nemo_sources():
+    sizes = {"hidden_size": 2, "ffn_hidden_size": 2, "num_attention_heads": 2, "num_layers": 2}
+    sizes |= {"tensor_model_parallel_size": 2, "pipeline_model_parallel_size": 2}
+    sizes |= {"make_vocab_size_divisible_by": 3, "activation": "fast-swiglu"}
+    text = "".join(f"{key}: {value}\n" for key, value in sizes.items()) + "encoder:\n  a: [&b 1, *b]\n"
+    config, weights = {nemo_files.CONFIG: text.encode()}, saved(rank_state("model."))
+    ranks = [(0, 0), (0, 1), (1, 0), (1, 1)]
+    nemo_files.pack("whole.nemo", config | {nemo_files.WEIGHTS: weights, "words.txt": b"a"}, "w:gz")
+    parts = {f"tp_rank_{t:02}_pp_rank_{p:03}/{nemo_files.WEIGHTS}": weights for t, p in ranks}
+    nemo_files.pack("ranks.nemo", config | parts)
+    training = saved(
+        {"args": argparse.Namespace(**sizes), "checkpoint_version": 3.0, "model": rank_state("")}
+    )
+    write_files(
+        "megatron", {f"iter_0000001/mp_rank_{t:02}_{p:03}/model_optim_rng.pt": training for t, p in ranks}
+    )
+    write_files("megatron", {"latest_checkpointed_iteration.txt": b"1"})
+    write_files("nemo2", {"context/model.yaml": text.encode(), "context/io.json": b"{}"})
+    shutil.copytree(distributed_sources()[0], "nemo2/weights")
+    return ["whole.nemo", "ranks.nemo", "megatron", "nemo2", *samples("nemo*")]
 
 
 def checkpoint_seeds(sources):
@@ -188,7 +223,13 @@ def recipe_seeds():
     yield b"--rename ^model\\.(layers)\\.(\\d+)=\\2.\\1\n--rename \\=|$=_"
 
 
-SOURCES = {"safetensors": safetensors_sources, "numpy": numpy_sources, "torch": torch_sources, "distributed": distributed_sources,}
+SOURCES = {
+    "safetensors": safetensors_sources,
+    "numpy": numpy_sources,
+    "torch": torch_sources,
+    "distributed": distributed_sources,
+    "nemo": nemo_sources,
+}
 N_ARCHIVED_SOURCES = 4
 SEEDS = {name: checkpoint_seeds(sources) for name, sources in SOURCES.items()} | {
     "archive": archive_seeds,
