@@ -15,7 +15,11 @@ SIZES = {"hidden_size": HIDDEN, "ffn_hidden_size": FFN, "num_attention_heads": 4
 COPY, ROWS, HALVES, THIRDS, COLUMNS = "copy", "rows", "halves", "thirds", "columns"
 
 CORE = {
-    "config": {"activation": "fast-swiglu", "num_query_groups": 2, "share_embeddings_and_output_weights": True},
+    "config": {
+        "activation": "fast-swiglu",
+        "num_query_groups": 2,
+        "share_embeddings_and_output_weights": True,
+    },
     "first": {"embedding.word_embeddings.weight": (ROWS, VOCABULARY, HIDDEN)},
     "stack": "decoder.layers",
     "layer": {
@@ -94,7 +98,9 @@ def build(family, n_tensor_ranks, n_stages):
         stage, local = divmod(layer, LAYERS // n_stages)
         lead, local_lead = (f"{family['stack']}.{number}." for number in (layer, local))
         add(stage, family["layer"], lead, local_lead)
-        extra = [io.BytesIO(b"amax"), None, torch.arange(5, dtype=torch.uint8), {"scale": torch.ones(2)}][layer]
+        extra = [io.BytesIO(b"amax"), None, torch.arange(5, dtype=torch.uint8), {"scale": torch.ones(2)}][
+            layer
+        ]
         whole[lead + "mlp._extra_state"] = extra
         for state in stages[stage]:
             state[local_lead + "mlp._extra_state"] = extra

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import h5py
 import pytest
-from support.archive_reader import Archive
 
 from support import hf_folders, qdist, safetensors_files
+from support.archive_reader import Archive
 from support.folders import flip_bit
 from support.tensors import gaussian, small_model
 

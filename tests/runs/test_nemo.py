@@ -42,7 +42,9 @@ def tensors_of(path, **options):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"mode": "w:gz"}, {"lead": "", "format": tarfile.GNU_FORMAT}], ids=["plain", "gzip", "gnu"]
+    "options",
+    [{}, {"mode": "w:gz"}, {"lead": "", "format": tarfile.GNU_FORMAT}],
+    ids=["plain", "gzip", "gnu"],
 )
 def test_an_archive_migrates_to_a_plain_one_with_the_same_files(files, options):
     pack("old", files, **options)

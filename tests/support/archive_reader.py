@@ -87,6 +87,8 @@ def _cut(line, part_name, part, rows, columns):
     if line["dtype"] in SUB_BYTE_BITS:
         first, end = (column * SUB_BYTE_BITS[line["dtype"]] // 8 for column in columns)
         return part.data[first:end]
+    if line["scheme"].startswith("tt:"):
+        return part.data
     per = scheme_decoders.values_per_element(line["scheme"], line["view"], part_name)
     matrix = part.array.reshape(math.ceil(line["view"][0] / per[0]), -1)
     cut = [

@@ -22,10 +22,12 @@ TENSORS = {
     "block/kernel": gaussian(2, 3, 3, 3, dtype="F32"),
 }
 
+TRAINS = ["tt", "tt:cores=f16", "tt:cores=int8"]
+
 # By file name: the source's format and the scheme.
-WANTED = {re.sub(r"\W", "-", scheme): (catalog.SAFETENSORS, scheme) for scheme in catalog.SCHEMES} | {
-    f"from-{form}": (form, "none") for form in catalog.PLAIN_FORMATS if form is not catalog.SAFETENSORS
-}
+WANTED = {
+    re.sub(r"\W", "-", scheme): (catalog.SAFETENSORS, scheme) for scheme in catalog.SCHEMES + TRAINS
+} | {f"from-{form}": (form, "none") for form in catalog.PLAIN_FORMATS if form is not catalog.SAFETENSORS}
 
 
 def expected_tensors(archive_path):

@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 
+from support import trains
 from support.tensors import NUMPY_TYPES
 
 
@@ -60,9 +61,10 @@ DECODERS = {
     "int8": _decode_bytes,
     "fp8": _decode_bytes,
     "int4": _decode_int4,
+    "tt": trains.decode,
 }
 
 
 def decode(scheme, view, parts):
     """The view in F32."""
-    return DECODERS[parse(scheme)[0]](scheme, view, parts)
+    return DECODERS[scheme.partition(":")[0]](scheme, view, parts)
