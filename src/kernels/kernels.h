@@ -74,6 +74,9 @@ typedef struct {
     /* Rounds to nearest even. Finite values saturate; NaN and infinity pass through. */
     void (*convert)(const void *from, qd_dtype from_dtype, void *to, qd_dtype to_dtype, size_t n_values);
 
+    /* Adds dense rows, each times its weight, to `sums` in order. `weights` may be NULL. */
+    void (*add_rows)(const float *rows, const float *weights, size_t n_rows, size_t n_cols, float *sums);
+
     /* Plain float arithmetic: the caller looks for overflow, underflow and NaN in the result. */
     qd_squares (*measure)(const void *source, qd_dtype source_dtype, const void *decoded,
                           qd_dtype decoded_dtype, size_t n_values);

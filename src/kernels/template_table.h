@@ -4,6 +4,7 @@
 #include "template_decode.h"
 #include "template_encode.h"
 #include "template_measure.h"
+#include "template_pool.h"
 #include "template_search.h"
 
 const qd_kernel_table LEVEL_TABLE = {
@@ -12,6 +13,7 @@ const qd_kernel_table LEVEL_TABLE = {
     .encode = encode,
     .decode = decode,
     .convert = convert,
+    .add_rows = add_rows,
     .measure = measure,
     .checksum_start = checksum_start,
     .checksum_add = checksum_add,

@@ -182,7 +182,21 @@ SLOT_CASE(convert, N_KINDS)
 SLOT_CASE(measure, N_KINDS)
 SLOT_CASE(checksum, N_KINDS)
 
-_Static_assert(sizeof(qd_kernel_table) == 10 * sizeof(void (*)(void)), "a new slot needs a case here");
+_Static_assert(sizeof(qd_kernel_table) == 11 * sizeof(void (*)(void)), "a new slot needs a case here");
+
+static void add_rows_matches_scalar(void) {
+    uint64_t seed = 1;
+    for (size_t i = 0; i < 2 * QD_COUNT(lengths); i++) {
+        size_t n_cols = lengths[i / 2], n_rows = i % 7, n_values = (n_rows + 1) * n_cols + n_rows;
+        unit_context("%zu rows of %zu", n_rows, n_cols);
+        float *want = unit_allocate(n_values * sizeof *want), *got = unit_allocate(n_values * sizeof *got);
+        for (size_t j = 0; j < n_values; j++) want[j] = got[j] = random_value(SMOOTH, &seed);
+        const float *weights = i % 2 ? want + n_cols : NULL, *rows = want + n_cols + n_rows;
+        scalar->add_rows(rows, weights, n_rows, n_cols, want);
+        tested()->add_rows(rows, weights, n_rows, n_cols, got);
+        CHECK(memcmp((void *)want, (void *)got, n_values * sizeof *got) == 0);
+    }
+}
 
 static void every_16_bit_value_converts_alike(void) {
     uint16_t *all = unit_allocate(65536 * sizeof *all);
@@ -197,6 +211,7 @@ const unit_case unit_cases[] = {
     UNIT_CASE(encode_matches_scalar),
     UNIT_CASE(decode_matches_scalar),
     UNIT_CASE(convert_matches_scalar),
+    UNIT_CASE(add_rows_matches_scalar),
     UNIT_CASE(measure_matches_scalar),
     UNIT_CASE(checksum_matches_scalar),
     UNIT_CASE(every_16_bit_value_converts_alike),
