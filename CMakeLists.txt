@@ -4,6 +4,7 @@ project(qdist VERSION 0.1.0 LANGUAGES C)
 option(QDIST_WERROR "Treat compiler warnings as errors" OFF)
 option(QDIST_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(QDIST_FUZZ "Build the fuzzer, and everything with its instrumentation and the sanitizers; needs clang" OFF)
+option(QDIST_READER_ONLY "Build libqdist alone, which needs no MPI, HDF5, BLAS or YAML" OFF)
 option(QDIST_TESTS "Build the tests and the benchmark's programs" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -37,13 +38,6 @@ endif()
 
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
-find_package(MPI 3 REQUIRED COMPONENTS C)
-set(HDF5_PREFER_PARALLEL ON)
-find_package(HDF5 1.10.7 REQUIRED COMPONENTS C)
-if(NOT HDF5_IS_PARALLEL)
-  message(FATAL_ERROR "This HDF5 was built without MPI. Install libhdf5-openmpi-dev, or load a parallel HDF5 "
-                      "module, and configure again in an empty build folder.")
-endif()
 
 # A layer sees its own headers and those of the layers that it links, so a wrong include does not compile.
 function(qdist_layer name)
@@ -55,6 +49,20 @@ add_subdirectory(src/core)
 add_subdirectory(src/kernels)
 add_subdirectory(src/tt)
 add_subdirectory(src/schemes)
+add_subdirectory(io/base)
+add_subdirectory(src/reader)
+if(QDIST_READER_ONLY)
+  return()
+endif()
+
+find_package(MPI 3 REQUIRED COMPONENTS C)
+set(HDF5_PREFER_PARALLEL ON)
+find_package(HDF5 1.10.7 REQUIRED COMPONENTS C)
+if(NOT HDF5_IS_PARALLEL)
+  message(FATAL_ERROR "This HDF5 was built without MPI. Install libhdf5-openmpi-dev, or load a parallel HDF5 "
+                      "module, and configure again in an empty build folder.")
+endif()
+
 add_subdirectory(src/fit)
 add_subdirectory(src/plan)
 add_subdirectory(io)

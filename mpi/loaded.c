@@ -3,7 +3,7 @@
 #include "arithmetic.h"
 #include "checksum.h"
 #include "route.h"
-#include "values.h"
+#include "whole.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -64,17 +64,9 @@ qd_status qd_loaded_write(const qd_loaded *loaded, qd_access *access, const qd_t
 
 void qd_loaded_decode(const qd_loaded *loaded, qd_region region, void *values, qd_dtype dtype) {
     const qd_codec *codec = &loaded->codec;
-    uint64_t n_cols = codec->matrix.view.n_cols;
-    bool is_direct = dtype == QD_F32 && region.n_cols == n_cols;
-    for (uint64_t done = 0, n; done < region.n_rows; done += n) {
-        n = is_direct ? region.n_rows : qd_min(region.n_rows - done, qd_loaded_rows(codec));
-        codec->scheme->decode_rows(loaded->state, (qd_row_list){NULL, region.row + done, n},
-                                   is_direct ? values : loaded->rows, loaded->scratch);
-        for (uint64_t i = 0; !is_direct && i < n; i++)
-            qd_convert_values(loaded->rows + i * n_cols + region.col, QD_F32,
-                              (char *)values + qd_dtype_bytes(dtype, (done + i) * region.n_cols), dtype,
-                              region.n_cols);
-    }
+    qd_decode_whole(
+        (qd_whole_decoder){codec, loaded->state, loaded->scratch, loaded->rows, qd_loaded_rows(codec)},
+        (qd_row_list){NULL, region.row, region.n_rows}, region.col, region.n_cols, values, dtype);
 }
 
 void qd_loaded_free(qd_loaded *loaded) {

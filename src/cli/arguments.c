@@ -220,14 +220,17 @@ qd_status qd_parse_arguments(const qd_command *command, char **words, qd_argumen
             QD_TRY(parse_option(command, &words, arguments));
         } else if (n_operands < QD_MAX_OPERANDS && command->operands[n_operands]) {
             arguments->operands[n_operands++] = *words;
+        } else if (command->listed_operand) {
+            QD_APPEND(arguments->listed, *words);
         } else {
             return qd_fail_usage("unexpected argument '%s'; put globs in quotes, and see `qdist %s --help`",
                                  *words, command->name);
         }
     }
-    if (!arguments->wants_help && n_operands < QD_MAX_OPERANDS && command->operands[n_operands])
-        return qd_fail_usage("%s is missing; for example: %s", command->operands[n_operands],
-                             command->example);
+    const char *missing = n_operands < QD_MAX_OPERANDS ? command->operands[n_operands] : NULL;
+    if (!missing && arguments->listed.count == 0) missing = command->listed_operand;
+    if (!arguments->wants_help && missing)
+        return qd_fail_usage("%s is missing; for example: %s", missing, command->example);
     if (arguments->is_quiet && arguments->is_verbose) arguments->is_quiet = arguments->is_verbose = false;
     return arguments->wants_help ? QD_OK : qd_recipe_check(&arguments->recipe);
 }

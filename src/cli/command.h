@@ -23,6 +23,7 @@ enum { QD_MAX_OPERANDS = 2 };
 
 typedef struct {
     const char *operands[QD_MAX_OPERANDS];
+    QD_LIST(const char *) listed; /* the operands after those */
     qd_recipe recipe;
     const qd_format *format;
     const char *against;
@@ -35,6 +36,7 @@ typedef struct {
 typedef struct {
     const char *name;
     const char *operands[QD_MAX_OPERANDS];
+    const char *listed_operand; /* follows them once or more; or NULL */
     const char *summary;
     const char *example;
     unsigned option_groups;

@@ -26,6 +26,7 @@ static void add_synopsis(qd_text *out, const qd_command *command) {
     qd_text_add(out, command->name);
     for (size_t i = 0; i < QD_MAX_OPERANDS && command->operands[i]; i++)
         qd_text_format(out, " %s", command->operands[i]);
+    if (command->listed_operand) qd_text_format(out, " %s...", command->listed_operand);
 }
 
 void qd_describe_program(qd_text *out) {
@@ -35,7 +36,7 @@ void qd_describe_program(qd_text *out) {
         size_t start = out->length;
         qd_text_add(out, "  ");
         add_synopsis(out, *command);
-        qd_text_format(out, "%*s%s\n", 28 - (int)(out->length - start), "", (*command)->summary);
+        qd_text_format(out, "%*s%s\n", 32 - (int)(out->length - start), "", (*command)->summary);
     }
     describe_formats(out);
     describe_schemes(out);

@@ -3,15 +3,21 @@
 #include "isa.h"
 #include "print.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 extern const qd_command qd_command_convert, qd_command_restore, qd_command_inspect, qd_command_verify,
-    qd_command_synth;
+    qd_command_lookup, qd_command_synth;
 
 const qd_command *const qd_commands[] = {
-    &qd_command_convert, &qd_command_restore, &qd_command_inspect,
-    &qd_command_verify,  &qd_command_synth,   NULL,
+    &qd_command_convert,
+    &qd_command_restore,
+    &qd_command_inspect,
+    &qd_command_verify,
+    &qd_command_lookup,
+    &qd_command_synth,
+    NULL,
 };
 
 static const qd_command *find_command(const char *name) {
@@ -65,6 +71,7 @@ int main(int argc, char **argv) {
     /* A launcher kills the job as soon as any rank fails. */
     if (!uses_mpi && status != QD_OK && world.rank != 0) sleep(1);
     qd_text_free(&out);
+    free(arguments.listed.items);
     qd_recipe_free(&arguments.recipe);
     return (int)status;
 }

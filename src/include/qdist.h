@@ -144,7 +144,8 @@ qdist_status qdist_read_all(qdist_reader *reader, void *buffer, size_t buffer_by
 qdist_status qdist_read_range(qdist_reader *reader, uint64_t first_row, uint64_t n_rows, void *buffer,
                               size_t buffer_bytes);
 
-/* Ids may repeat and come in any order; a negative one is out of range. Long lists are faster, row for row. */
+/* Ids may repeat and come in any order; a negative one is out of range. Long lists are faster, row for row.
+ */
 qdist_status qdist_read_rows(qdist_reader *reader, const int64_t *ids, size_t n_ids, void *buffer,
                              size_t buffer_bytes);
 

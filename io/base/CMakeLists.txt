@@ -1,0 +1,11 @@
+pkg_check_modules(JSON_C REQUIRED IMPORTED_TARGET GLOBAL json-c>=0.15)
+pkg_check_modules(LIBARCHIVE REQUIRED IMPORTED_TARGET GLOBAL libarchive)
+pkg_check_modules(LIBDEFLATE REQUIRED IMPORTED_TARGET GLOBAL libdeflate)
+pkg_check_modules(ZLIB REQUIRED IMPORTED_TARGET GLOBAL zlib)
+
+# Files, containers and the archive's index: everything that needs neither MPI nor HDF5.
+file(GLOB sources CONFIGURE_DEPENDS *.c ../archive/archive_index.c ../archive/manifest_*.c)
+qdist_layer(qd_io_base ${sources})
+target_include_directories(qd_io_base PUBLIC ../archive)
+target_link_libraries(qd_io_base
+  PUBLIC qd_schemes PkgConfig::JSON_C PkgConfig::LIBDEFLATE PkgConfig::ZLIB PRIVATE PkgConfig::LIBARCHIVE)
