@@ -100,13 +100,15 @@ def check(binary: Path, folder: Path) -> bool:
         errors = restored_errors(folder / f"{name}.nemo", original)
         is_right = all(0 < error < INT8_ERROR if name == "int8" else error == 0 for error in errors)
         verdict = "ok" if is_right else "WRONG"
-        print(f"{name}: {verdict}; relative error of the worst tensor {errors[0]:.2g}, of the output {errors[1]:.2g}")
+        print(f"{name}: {verdict}; relative errors: worst tensor {errors[0]:.2g}, output {errors[1]:.2g}")
         passed &= is_right
     return passed
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("qdist", type=Path, help="the program to check")
     binary = parser.parse_args().qdist.resolve()
     print(f"NeMo {nemo.__version__}, torch {torch.__version__}")

@@ -21,6 +21,7 @@ typedef struct {
     qd_rank_grid grid;
     qd_stages stages;
     size_t stage;                     /* counts the chunks of all pipeline ranks */
+    size_t chunk;                     /* of the stage, within its rank */
     const qd_rank_file *const *files; /* of the stage's tensor ranks */
     const qd_tensor **parts, *embedding;
     size_t *merged; /* for each split tensor, its index in the model plus one */
@@ -52,8 +53,7 @@ static bool is_training_state(const qd_rank_file *file, const char *name) {
 
 static bool is_in_stage(const merger *m, const char *name) {
     int chunk = qd_chunk_of(name);
-    return !is_training_state(m->files[0], name) &&
-           (chunk < 0 ? 0 : (size_t)chunk) == m->stage / m->grid.n_pipeline_ranks;
+    return !is_training_state(m->files[0], name) && (chunk < 0 ? 0 : (size_t)chunk) == m->chunk;
 }
 
 static qd_status collect_parts(merger *m, const char *name) {
@@ -139,6 +139,7 @@ static qd_status keep_entry(void *context, const char *name, qd_py *value) {
 }
 
 static qd_status merge_stage(merger *m) {
+    m->chunk = m->stage / m->grid.n_pipeline_ranks;
     m->files = files_of(m, m->stage);
     const qd_rank_file *file = m->files[0];
     const qd_tensor *first = m->split.tensors.items + file->first, *end = m->split.tensors.items + file->end;

@@ -205,6 +205,57 @@ def test_megatron_lm_is_merged_by_its_arguments_with_virtual_stages_in_turn():
     assert all(name in " ".join(notes) for name in ("rng_state", "output_layer.weight"))
 
 
+def write_nested_megatron_lm(stages, checkpoint_version):
+    """Before Megatron Core, the saved model was a tree of state dicts."""
+    arguments = argparse.Namespace(**SIZES, swiglu=False, group_query_attention=False, num_query_groups=1)
+    for stage, states in enumerate(stages):
+        for rank, flat in enumerate(states):
+            model = {}
+            for name, value in flat.items():
+                outer, inner = name.replace("word_embeddings.", "word_embeddings_for_head.", stage).split(
+                    ".", 1
+                )
+                model.setdefault(outer, {})[inner] = value
+            state = {"args": arguments, "checkpoint_version": checkpoint_version, "model": model}
+            write_files("in", {f"mp_rank_{rank:02}_{stage:03}/model_optim_rng.pt": saved(state)})
+
+
+def test_megatron_lm_before_core_is_merged_unless_its_head_order_is_older():
+    whole, stages = build(BEFORE_CORE, 2, 2)
+    write_nested_megatron_lm(stages, 3.0)
+    qdist.convert("in", "out.pt", "--merge-ranks")
+    assert described(torch.load("out.pt", weights_only=False)) == described(in_model(whole))
+    write_nested_megatron_lm(stages, 1.0)
+    qdist.refuses("convert", "in", "old.pt", "--merge-ranks", saying="checkpoint_version")
+
+
+def test_an_encoder_and_a_decoder_have_their_own_settings_and_share_an_embedding():
+    splits = {
+        "encoder_embedding.word_embeddings.weight": (ROWS, VOCABULARY),
+        "enc_dec_model.encoder.model.layers.0.mlp.dense_h_to_4h.weight": (ROWS, 2 * FFN),
+        "enc_dec_model.decoder.model.layers.0.mlp.dense_h_to_4h.weight": (HALVES, 2 * FFN),
+    }
+    embedding, tied = (
+        f"enc_dec_model.{side}_embedding.word_embeddings.weight" for side in ("encoder", "decoder")
+    )
+    whole, states = {}, [{}, {}]
+    for name, (split, n_rows) in splits.items():
+        tensor = whole[f"enc_dec_model.{name}"] = torch.arange(n_rows * HIDDEN).reshape(n_rows, HIDDEN)
+        for rank, state in enumerate(states):
+            state[f"enc_dec_model.{name}"] = cut(tensor, split, rank, 2)
+    for state in [whole, *states]:
+        state[tied] = state[embedding]
+    config = {
+        "encoder": SIZES | {"activation": "gelu", "ffn_hidden_size": 2 * FFN},
+        "decoder": SIZES | {"activation": "fast-geglu"},
+    }
+    ranks = {f"mp_rank_0{rank}/{WEIGHTS}": saved(state) for rank, state in enumerate(states)}
+    pack("in.nemo", {CONFIG: yaml_of(config)} | ranks)
+    report = qdist.convert("in.nemo", "out.nemo", "--merge-ranks")
+    assert qdist.column(report, "tied_to") == {tied: embedding}
+    assert loaded(unpack("out.nemo")[WEIGHTS]) == described(whole)
+
+
 @pytest.mark.parametrize(
     ("change", "saying"),
     [
