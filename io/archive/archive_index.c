@@ -139,6 +139,10 @@ qd_status qd_archive_open(const char *path, qd_model *model) {
     return status;
 }
 
+uint64_t qd_archive_fingerprint(const qd_model *model) {
+    return ((const archive_state *)model->format_state)->tail.self;
+}
+
 static int compare_offsets(const void *a, const void *b) {
     uint64_t x = ((const qd_member *)a)->offset_bytes, y = ((const qd_member *)b)->offset_bytes;
     return (x > y) - (x < y);

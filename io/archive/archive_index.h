@@ -31,6 +31,9 @@ bool qd_is_archive(const unsigned char *head, size_t n_bytes);
 /* Reads the manifest and the checksums, and checks both. */
 qd_status qd_archive_open(const char *path, qd_model *model);
 
+/* The last of its checksums, which depends on all the others. */
+uint64_t qd_archive_fingerprint(const qd_model *model);
+
 /* Checks what no slice covers: the side files and the frame. */
 qd_status qd_archive_check_frame(const qd_model *model);
 

@@ -15,7 +15,8 @@
  * Rows      A row is one index of a tensor's first axis, as in NumPy, whichever way the archive folds the
  *           tensor into a matrix. A scalar has one row of one value.
  * Threads   Any function may be called from many threads at once, on the same handles too, except that
- *           nothing may use a handle once it is being closed. The library starts no threads.
+ *           nothing may use a handle once it is being closed. The library starts no threads and takes
+ *           no locks, so handles also work in the child of a fork.
  * Errors    Nothing prints or exits. After a failure, a new handle is NULL and a buffer's content is
  *           undefined; existing handles stay usable.
  * Structs   The caller sets `struct_bytes` to the struct's size, and zeroes the options that it does not set.
@@ -72,6 +73,9 @@ qdist_status qdist_open(const char *path, const qdist_open_options *options, qdi
 
 /* Accepts NULL. Readers that are still open keep working, and the last one unmaps the file. */
 void qdist_close(qdist_archive *archive);
+
+/* A hash of the checksums that the archive holds: equal for copies, and different if anything in it is. */
+uint64_t qdist_fingerprint(const qdist_archive *archive);
 
 /* ---- Tensors ---- */
 

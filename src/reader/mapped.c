@@ -85,6 +85,10 @@ void qdist_close(qdist_archive *archive) {
     free(archive);
 }
 
+uint64_t qdist_fingerprint(const qdist_archive *archive) {
+    return archive ? qd_archive_fingerprint(&archive->model) : 0;
+}
+
 /* All tensors' checksums lie in one array, and tied names share theirs. */
 atomic_bool *qd_verified_slices(const qdist_archive *archive, const qd_tensor *tensor) {
     if (!archive->is_verified) return NULL;
