@@ -407,7 +407,10 @@ static qd_status run(parser *p, qd_py **root) {
     QD_TRY(qd_reserve(&p->stack.items, &p->stack.capacity, 1, sizeof(qd_py *)));
     for (; p->n_steps <= QD_PICKLE_MAX_STEPS; p->n_steps++) {
         unsigned char opcode = 0;
-        QD_TRY(take(p, &opcode, 1));
+        if (p->at < p->buffer_end)
+            opcode = p->buffer[p->at++ - p->buffer_start];
+        else
+            QD_TRY(take(p, &opcode, 1));
         if (opcode == OP_STOP) return peek(p, root);
         QD_TRY(step(p, opcode));
     }

@@ -3,7 +3,6 @@
 #include "file.h"
 #include "names.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -124,11 +123,18 @@ static qd_status find_relatives(const editor *e, bool must_stay, relative **foun
 }
 
 /* Changes the start of `name` as the relative's changed. */
-static const char *rename_like(const editor *e, const char *name, size_t relative_step) {
-    const char *before = e->steps[relative_step].name, *after = e->fates[relative_step].name;
-    size_t n_before = strlen(before), n_after = strlen(after);
+static const char *rename_like(const editor *e, const char *name, relative like) {
+    const char *before = e->steps[like.step].name, *after = e->fates[like.step].name;
+    size_t n_before = strlen(before), n_after = strlen(after), n_shared = like.n_shared - 1;
     while (n_before && n_after && before[n_before - 1] == after[n_after - 1]) n_before--, n_after--;
-    if (strncmp(name, before, n_before) != 0) return name;
+    if (strncmp(name, before, n_before) != 0) {
+        if (strncmp(name, after, n_shared) == 0) return name;
+        /* Its own parts changed too, and are taken to be as many as they were. */
+        n_before = n_shared;
+        n_after = strlen(after);
+        for (const char *dot = before + n_shared - 1; dot && n_after; dot = strchr(dot + 1, '.'))
+            for (n_after--; n_after && after[n_after - 1] != '.';) n_after--;
+    }
     return qd_arena_format(e->edit->arena, "%.*s%s", (int)n_after, after, name + n_before);
 }
 
@@ -139,20 +145,15 @@ static qd_status name_extra_states(editor *e) {
     QD_TRY(find_relatives(e, true, &staying));
     for (size_t i = 0; i < e->count; i++)
         if (staying[i].n_shared && staying[i].n_shared >= any[i].n_shared)
-            QD_NEED(e->fates[i].name = rename_like(e, e->steps[i].name, staying[i].step));
+            QD_NEED(e->fates[i].name = rename_like(e, e->steps[i].name, staying[i]));
     return QD_OK;
 }
 
+/* A value stays for as long as it has a tensor left. */
 static void find_what_stays(editor *e) {
     for (size_t i = e->count; i-- > 0;) {
-        fate *own = &e->fates[i];
-        bool is_inside_unit = own->unit && !is_unit(e, i);
-        own->stays |= own->name || e->edit->names[i];
-        if (own->stays) e->fates[e->steps[i].parent].stays = true;
-        /* It neither leaves nor holds its parent back. */
-        if (is_inside_unit && e->steps[i].is_extra_state && !e->steps[i].is_tensor &&
-            (i + 1 == e->count || e->steps[i + 1].parent != i))
-            own->stays = true;
+        e->fates[i].stays |= e->fates[i].name || e->edit->names[i];
+        if (e->fates[i].stays) e->fates[e->steps[i].parent].stays = true;
     }
 }
 

@@ -8,7 +8,7 @@
 #include <string.h>
 
 /* A small pickle can refer to its containers so often that the paths through them are countless. */
-enum { MAX_REPEATED_STEPS = 1000 * 1000, MAX_WORK = 2 * QD_PICKLE_MAX_STEPS, MAX_NAMES_MIB = 256 };
+enum { MAX_REPEATED_STEPS = 1000 * 1000, MAX_WORK = QD_PICKLE_MAX_STEPS, MAX_NAMES_MIB = 256 };
 
 enum {
     OPEN = 1,   /* on the path that is being walked */
@@ -22,16 +22,17 @@ typedef struct {
     qd_arena *arena;
     char name[QD_MAX_NAME_BYTES + 2]; /* one that is too long stays so */
     size_t length, depth;
+    bool is_in_extra_state;
     uint64_t n_tensors, n_repeated, n_name_bytes, work;
 } walker;
 
-#define too_shared(w)                                                                                        \
+#define too_shared()                                                                                         \
     qd_fail("its shared references expand past the limit of %d paths; save each tensor under fewer names",   \
             MAX_REPEATED_STEPS)
 
 static qd_status spend(walker *w, uint64_t work) {
     w->work += work;
-    return w->work > MAX_WORK ? too_shared(w) : QD_OK;
+    return w->work > MAX_WORK ? too_shared() : QD_OK;
 }
 
 static void extend_name(walker *w, const char *text, size_t n_bytes) {
@@ -68,7 +69,6 @@ static bool is_extra_state(const qd_py *key) {
 static qd_status keep_name(walker *w, qd_torch_step *step) {
     if (strlen(w->name) != w->length)
         return qd_fail("tensor '%s': its name goes on after a NUL character; rename it", w->name);
-    if (step->is_tensor) QD_TRY(qd_check_name(w->name));
     w->n_name_bytes += w->length;
     if (w->n_name_bytes > MAX_NAMES_MIB * QD_MIB)
         return qd_fail("its tensors' names together pass the limit of %d MiB; save it in parts", MAX_NAMES_MIB);
@@ -84,17 +84,19 @@ static bool may_hold_tensors(const qd_py *value) {
 
 static qd_status descend(walker *w, qd_torch_step step, const qd_py *key, size_t position) {
     step.value = step.container->items[step.index];
-    step.is_extra_state = step.is_entry && is_extra_state(key);
+    step.is_extra_state = step.is_entry && !w->is_in_extra_state && is_extra_state(key);
     QD_TRY(spend(w, 1));
     w->paths->has_objects |= step.value->kind < QD_PY_TUPLE;
     if (!step.is_extra_state && !may_hold_tensors(step.value)) return QD_OK;
-    if (step.container->marks & SHARED && ++w->n_repeated > MAX_REPEATED_STEPS) return too_shared(w);
+    if (step.container->marks & SHARED && ++w->n_repeated > MAX_REPEATED_STEPS) return too_shared();
     if (w->depth >= QD_PICKLE_MAX_DEPTH) return qd_pickle_fail_depth();
     size_t length = w->length;
     if (w->depth++) extend_name(w, ".", 1);
     step.key_at = (uint32_t)w->length;
     add_key(w, key, position);
+    w->is_in_extra_state ^= step.is_extra_state;
     QD_TRY(walk(w, step));
+    w->is_in_extra_state ^= step.is_extra_state;
     w->depth--;
     w->name[w->length = length] = '\0';
     return QD_OK;
@@ -182,6 +184,7 @@ static qd_status walk(walker *w, qd_torch_step step) {
     step.is_tensor = qd_torch_is_tensor(value);
     if (step.is_tensor || step.is_extra_state) QD_TRY(keep_name(w, &step));
     QD_APPEND(w->paths->steps, step);
+    w->paths->has_objects |= step.is_tensor && qd_torch_has_attributes(value);
     if (step.is_tensor) return w->n_tensors++, QD_OK;
     if (may_hold_tensors(value)) {
         value->marks |= OPEN;

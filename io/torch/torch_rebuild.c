@@ -26,6 +26,11 @@ bool qd_torch_is_tensor(const qd_py *value) {
             (strcmp(name, "torch.nn.parameter.Parameter") == 0 && qd_py_argument(value, 0)));
 }
 
+bool qd_torch_has_attributes(const qd_py *tensor) {
+    const char *name = qd_py_class(tensor);
+    return strstr(name, "_with_state") || strstr(name, "_from_type");
+}
+
 static qd_status refuse(const char *function) {
     static const struct {
         const char *word, *cause;

@@ -14,6 +14,9 @@ typedef struct {
 /* Of any kind, sparse and meta ones too. */
 bool qd_torch_is_tensor(const qd_py *value);
 
+/* Or a class of its own. */
+bool qd_torch_has_attributes(const qd_py *tensor);
+
 /* Refuses a tensor that has no dense data, by its kind. */
 qd_status qd_torch_find_call(qd_py *tensor, qd_torch_call *call);
 
