@@ -26,12 +26,20 @@ enum { N_USUAL_NAMES = 2, UNUSUAL_NAME_PENALTY = 2 };
 
 /* Loaders prefer safetensors where a folder has both. */
 const qd_hf_kind qd_hf_safetensors = {
-    "hf", "safetensors", "model", ".safetensors",
-    {"model.safetensors.index.json", "model.safetensors", "*.safetensors.index*.json", "*.safetensors"}, 40};
+    "hf",
+    "safetensors",
+    "model",
+    ".safetensors",
+    {"model.safetensors.index.json", "model.safetensors", "*.safetensors.index*.json", "*.safetensors"},
+    40};
 
-const qd_hf_kind qd_hf_bin = {
-    "hf-bin", "pt", "pytorch_model", ".bin",
-    {"pytorch_model.bin.index.json", "pytorch_model.bin", "*.bin.index*.json", "*pytorch_model*.bin", "adapter_model.bin"}, 39};
+const qd_hf_kind qd_hf_bin = {"hf-bin",
+                              "pt",
+                              "pytorch_model",
+                              ".bin",
+                              {"pytorch_model.bin.index.json", "pytorch_model.bin", "*.bin.index*.json",
+                               "*pytorch_model*.bin", "adapter_model.bin"},
+                              39};
 
 const qd_hf_kind *qd_hf_kind_of(const qd_model *model) {
     return strcmp(model->format, qd_hf_bin.format) == 0 ? &qd_hf_bin : &qd_hf_safetensors;
@@ -98,8 +106,8 @@ static qd_status read_shard(folder_reader *reader, uint32_t shard) {
     const qd_format *format;
     QD_TRY(qd_format_detect(path, &format));
     if (strcmp(format->name, reader->kind->shard_format) != 0)
-        return qd_fail("%s: it is in the %s format, not %s; convert that file itself", path,
-                       format->name, reader->kind->shard_format);
+        return qd_fail("%s: it is in the %s format, not %s; convert that file itself", path, format->name,
+                       reader->kind->shard_format);
     size_t first = model->tensors.count;
     if (reader->kind == &qd_hf_bin) {
         const char *form = qd_hf_shard_form(model, shard, reader->shards.count);
@@ -256,10 +264,12 @@ static qd_status read_folder(folder_reader *reader, const folder_entry *entry) {
 qd_status qd_hf_open(const char *path, qd_model *model) {
     folder_entry entry;
     const qd_hf_kind *kind = qd_hf_kind_of(model);
-    if (!find_entry(kind, path, &entry)) return qd_fail("%s: its weights have just disappeared; run again", path);
+    if (!find_entry(kind, path, &entry))
+        return qd_fail("%s: its weights have just disappeared; run again", path);
     size_t length = strlen(path);
     while (length > 1 && path[length - 1] == '/') length--;
-    folder_reader reader = {.model = model, .kind = kind, .folder = qd_arena_copy(&model->arena, path, length)};
+    folder_reader reader = {
+        .model = model, .kind = kind, .folder = qd_arena_copy(&model->arena, path, length)};
     QD_NEED(reader.folder);
     qd_status status = read_folder(&reader, &entry);
     json_object_put(reader.index);

@@ -74,13 +74,13 @@ static qd_status cut_shards(folder_writer *w) {
     const char *original = qd_json_get_string(w->form, "index");
     if (!original && shards) original = qd_json_as_string(json_object_array_get_idx(shards, 0));
     const char *suffix = w->kind->suffix, *stem_end = original ? strstr(original, suffix) : NULL;
-    const char *stem = stem_end ? qd_arena_copy(&model->arena, original, (size_t)(stem_end - original)) : w->kind->stem;
+    const char *stem =
+        stem_end ? qd_arena_copy(&model->arena, original, (size_t)(stem_end - original)) : w->kind->stem;
     QD_NEED(stem);
     for (uint32_t i = 0; i <= last; i++) {
-        const char *name =
-            last ? qd_arena_format(&model->arena, "%s-%05" PRIu32 "-of-%05" PRIu32 "%s", stem,
-                                   i + 1, last + 1, suffix)
-                 : qd_arena_format(&model->arena, "%s%s", stem, suffix);
+        const char *name = last ? qd_arena_format(&model->arena, "%s-%05" PRIu32 "-of-%05" PRIu32 "%s", stem,
+                                                  i + 1, last + 1, suffix)
+                                : qd_arena_format(&model->arena, "%s%s", stem, suffix);
         QD_NEED(name);
         QD_APPEND(w->shards, name);
     }
@@ -99,7 +99,8 @@ static qd_status lay_out_torch(folder_writer *w, size_t shard, qd_tensor **tenso
                                qd_torch_file *file) {
     const char *form = NULL;
     if (w->keeps_shards) QD_NEED(form = qd_hf_shard_form(w->model, shard, w->shards.count));
-    return qd_torch_create_file(w->model, w->sink->output, w->shards.items[shard], tensors, n_tensors, form, file);
+    return qd_torch_create_file(w->model, w->sink->output, w->shards.items[shard], tensors, n_tensors, form,
+                                file);
 }
 
 static int compare_shards(const void *left, const void *right) {

@@ -9,8 +9,9 @@ enum { QD_PICKLE_MAX_STEPS = 100 * 1000 * 1000, QD_PICKLE_MAX_DEPTH = 2000 };
 #define QD_PICKLE_MAX_BYTES ((uint64_t)2 << 30)
 
 #define qd_pickle_fail_size() qd_fail("its pickle passes the limit of 2 GiB; save large arrays as tensors")
-#define qd_pickle_fail_depth() \
-    qd_fail("its pickle's nesting passes the limit of %d levels; save a flatter structure", QD_PICKLE_MAX_DEPTH)
+#define qd_pickle_fail_depth()                                                                               \
+    qd_fail("its pickle's nesting passes the limit of %d levels; save a flatter structure",                  \
+            QD_PICKLE_MAX_DEPTH)
 
 typedef enum {
     QD_PY_NONE,

@@ -37,8 +37,7 @@ typedef struct {
 static qd_status check_room(const parser *p, uint64_t n_bytes) {
     if (!qd_within(p->at, n_bytes, p->range.size_bytes))
         return qd_fail("its pickle is truncated; copy or download it again");
-    if (!qd_within(p->at, n_bytes, QD_PICKLE_MAX_BYTES))
-        return qd_pickle_fail_size();
+    if (!qd_within(p->at, n_bytes, QD_PICKLE_MAX_BYTES)) return qd_pickle_fail_size();
     return QD_OK;
 }
 
@@ -323,74 +322,130 @@ static qd_status step(parser *p, unsigned opcode) {
         QD_TRY(take_number(p, 1, &number));
         if (number <= LAST_PROTOCOL) return QD_OK;
         return qd_fail("its pickle has the unknown protocol %" PRIu64 "; save it with protocol 2", number);
-    case OP_FRAME: return take_number(p, 8, &number);
-    case OP_MARK: return read_mark(p);
-    case OP_POP: return pop_some(p, n_above_mark(p) ? 1 : TO_MARK, &values, &n_values);
-    case OP_POP_MARK: return pop_to_mark(p, &values, &n_values);
-    case OP_DUP: QD_TRY(peek(p, &top)); return push(p, top);
+    case OP_FRAME:
+        return take_number(p, 8, &number);
+    case OP_MARK:
+        return read_mark(p);
+    case OP_POP:
+        return pop_some(p, n_above_mark(p) ? 1 : TO_MARK, &values, &n_values);
+    case OP_POP_MARK:
+        return pop_to_mark(p, &values, &n_values);
+    case OP_DUP:
+        QD_TRY(peek(p, &top));
+        return push(p, top);
 
-    case OP_NONE: return push_constant(p, &p->none, QD_PY_NONE, 0);
-    case OP_NEWFALSE: return push_constant(p, &p->bools[0], QD_PY_BOOL, 0);
-    case OP_NEWTRUE: return push_constant(p, &p->bools[1], QD_PY_BOOL, 1);
+    case OP_NONE:
+        return push_constant(p, &p->none, QD_PY_NONE, 0);
+    case OP_NEWFALSE:
+        return push_constant(p, &p->bools[0], QD_PY_BOOL, 0);
+    case OP_NEWTRUE:
+        return push_constant(p, &p->bools[1], QD_PY_BOOL, 1);
     case OP_INT:
-    case OP_LONG: return read_decimal(p);
-    case OP_BININT1: return read_binary_int(p, 1);
-    case OP_BININT2: return read_binary_int(p, 2);
-    case OP_BININT: return read_binary_int(p, 4);
-    case OP_LONG1: return read_counted(p, 1, QD_PY_BIG_INT);
-    case OP_LONG4: return read_counted(p, 4, QD_PY_BIG_INT);
+    case OP_LONG:
+        return read_decimal(p);
+    case OP_BININT1:
+        return read_binary_int(p, 1);
+    case OP_BININT2:
+        return read_binary_int(p, 2);
+    case OP_BININT:
+        return read_binary_int(p, 4);
+    case OP_LONG1:
+        return read_counted(p, 1, QD_PY_BIG_INT);
+    case OP_LONG4:
+        return read_counted(p, 4, QD_PY_BIG_INT);
     case OP_FLOAT:
-    case OP_BINFLOAT: return read_float(p, opcode == OP_BINFLOAT);
+    case OP_BINFLOAT:
+        return read_float(p, opcode == OP_BINFLOAT);
 
-    case OP_STRING: return read_escaped(p, QD_PY_OLD_STRING);
-    case OP_UNICODE: return read_escaped(p, QD_PY_STRING);
-    case OP_SHORT_BINSTRING: return read_counted(p, 1, QD_PY_OLD_STRING);
-    case OP_BINSTRING: return read_counted(p, 4, QD_PY_OLD_STRING);
-    case OP_SHORT_BINUNICODE: return read_counted(p, 1, QD_PY_STRING);
-    case OP_BINUNICODE: return read_counted(p, 4, QD_PY_STRING);
-    case OP_BINUNICODE8: return read_counted(p, 8, QD_PY_STRING);
-    case OP_SHORT_BINBYTES: return read_counted(p, 1, QD_PY_BYTES);
-    case OP_BINBYTES: return read_counted(p, 4, QD_PY_BYTES);
-    case OP_BINBYTES8: return read_counted(p, 8, QD_PY_BYTES);
-    case OP_BYTEARRAY8: return read_counted(p, 8, QD_PY_BYTEARRAY);
+    case OP_STRING:
+        return read_escaped(p, QD_PY_OLD_STRING);
+    case OP_UNICODE:
+        return read_escaped(p, QD_PY_STRING);
+    case OP_SHORT_BINSTRING:
+        return read_counted(p, 1, QD_PY_OLD_STRING);
+    case OP_BINSTRING:
+        return read_counted(p, 4, QD_PY_OLD_STRING);
+    case OP_SHORT_BINUNICODE:
+        return read_counted(p, 1, QD_PY_STRING);
+    case OP_BINUNICODE:
+        return read_counted(p, 4, QD_PY_STRING);
+    case OP_BINUNICODE8:
+        return read_counted(p, 8, QD_PY_STRING);
+    case OP_SHORT_BINBYTES:
+        return read_counted(p, 1, QD_PY_BYTES);
+    case OP_BINBYTES:
+        return read_counted(p, 4, QD_PY_BYTES);
+    case OP_BINBYTES8:
+        return read_counted(p, 8, QD_PY_BYTES);
+    case OP_BYTEARRAY8:
+        return read_counted(p, 8, QD_PY_BYTEARRAY);
 
-    case OP_EMPTY_TUPLE: return push_constant(p, &p->empty_tuple, QD_PY_TUPLE, 0);
-    case OP_EMPTY_LIST: return collect(p, 0, QD_PY_LIST);
-    case OP_EMPTY_DICT: return collect(p, 0, QD_PY_DICT);
-    case OP_EMPTY_SET: return collect(p, 0, QD_PY_SET);
+    case OP_EMPTY_TUPLE:
+        return push_constant(p, &p->empty_tuple, QD_PY_TUPLE, 0);
+    case OP_EMPTY_LIST:
+        return collect(p, 0, QD_PY_LIST);
+    case OP_EMPTY_DICT:
+        return collect(p, 0, QD_PY_DICT);
+    case OP_EMPTY_SET:
+        return collect(p, 0, QD_PY_SET);
     case OP_TUPLE1:
     case OP_TUPLE2:
-    case OP_TUPLE3: return collect(p, (int)opcode - OP_TUPLE1 + 1, QD_PY_TUPLE);
-    case OP_TUPLE: return collect(p, TO_MARK, QD_PY_TUPLE);
-    case OP_LIST: return collect(p, TO_MARK, QD_PY_LIST);
-    case OP_DICT: return collect(p, TO_MARK, QD_PY_DICT);
-    case OP_FROZENSET: return collect(p, TO_MARK, QD_PY_FROZENSET);
-    case OP_APPEND: return extend(p, 1, QD_PY_LIST);
-    case OP_APPENDS: return extend(p, TO_MARK, QD_PY_LIST);
-    case OP_SETITEM: return extend(p, 2, QD_PY_DICT);
-    case OP_SETITEMS: return extend(p, TO_MARK, QD_PY_DICT);
-    case OP_ADDITEMS: return extend(p, TO_MARK, QD_PY_SET);
+    case OP_TUPLE3:
+        return collect(p, (int)opcode - OP_TUPLE1 + 1, QD_PY_TUPLE);
+    case OP_TUPLE:
+        return collect(p, TO_MARK, QD_PY_TUPLE);
+    case OP_LIST:
+        return collect(p, TO_MARK, QD_PY_LIST);
+    case OP_DICT:
+        return collect(p, TO_MARK, QD_PY_DICT);
+    case OP_FROZENSET:
+        return collect(p, TO_MARK, QD_PY_FROZENSET);
+    case OP_APPEND:
+        return extend(p, 1, QD_PY_LIST);
+    case OP_APPENDS:
+        return extend(p, TO_MARK, QD_PY_LIST);
+    case OP_SETITEM:
+        return extend(p, 2, QD_PY_DICT);
+    case OP_SETITEMS:
+        return extend(p, TO_MARK, QD_PY_DICT);
+    case OP_ADDITEMS:
+        return extend(p, TO_MARK, QD_PY_SET);
 
-    case OP_PUT: return read_put(p, 0);
-    case OP_BINPUT: return read_put(p, 1);
-    case OP_LONG_BINPUT: return read_put(p, 4);
-    case OP_MEMOIZE: return remember(p, p->memo.count);
-    case OP_GET: return read_get(p, 0);
-    case OP_BINGET: return read_get(p, 1);
-    case OP_LONG_BINGET: return read_get(p, 4);
+    case OP_PUT:
+        return read_put(p, 0);
+    case OP_BINPUT:
+        return read_put(p, 1);
+    case OP_LONG_BINPUT:
+        return read_put(p, 4);
+    case OP_MEMOIZE:
+        return remember(p, p->memo.count);
+    case OP_GET:
+        return read_get(p, 0);
+    case OP_BINGET:
+        return read_get(p, 1);
+    case OP_LONG_BINGET:
+        return read_get(p, 4);
 
-    case OP_GLOBAL: return read_global(p);
+    case OP_GLOBAL:
+        return read_global(p);
     case OP_STACK_GLOBAL:
         QD_TRY(pop(p, 2, &values));
         return push_global(p, qd_py_string(values[0]), qd_py_string(values[1]));
-    case OP_REDUCE: return read_call(p, QD_PY_CALL, false);
+    case OP_REDUCE:
+        return read_call(p, QD_PY_CALL, false);
     case OP_NEWOBJ:
-    case OP_NEWOBJ_EX: return read_call(p, QD_PY_INSTANCE, opcode == OP_NEWOBJ_EX);
+    case OP_NEWOBJ_EX:
+        return read_call(p, QD_PY_INSTANCE, opcode == OP_NEWOBJ_EX);
     case OP_INST:
-    case OP_OBJ: return read_old_instance(p, opcode == OP_INST);
-    case OP_BUILD: return read_build(p);
-    case OP_PERSID: QD_TRY(read_escaped(p, QD_PY_STRING)); return collect(p, 1, QD_PY_PERSISTENT);
-    case OP_BINPERSID: return collect(p, 1, QD_PY_PERSISTENT);
+    case OP_OBJ:
+        return read_old_instance(p, opcode == OP_INST);
+    case OP_BUILD:
+        return read_build(p);
+    case OP_PERSID:
+        QD_TRY(read_escaped(p, QD_PY_STRING));
+        return collect(p, 1, QD_PY_PERSISTENT);
+    case OP_BINPERSID:
+        return collect(p, 1, QD_PY_PERSISTENT);
 
     case OP_EXT1:
     case OP_EXT2:
@@ -399,7 +454,8 @@ static qd_status step(parser *p, unsigned opcode) {
     case OP_READONLY_BUFFER:
         return qd_fail("its pickle needs extension codes or buffers that only its writer had, or is damaged; "
                        "save it again with plain torch.save");
-    default: return malformed(p, "has an unknown opcode");
+    default:
+        return malformed(p, "has an unknown opcode");
     }
 }
 

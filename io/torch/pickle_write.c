@@ -156,21 +156,45 @@ static qd_status put_contents(writer *w, const qd_py *object) {
 
 static qd_status put_new(writer *w, qd_py *value) {
     switch ((qd_py_kind)value->kind) {
-    case QD_PY_NONE: return put_op(w, OP_NONE), QD_OK;
-    case QD_PY_BOOL: return put_op(w, value->integer ? OP_NEWTRUE : OP_NEWFALSE), QD_OK;
-    case QD_PY_INT: return put_int(w, value->integer), QD_OK;
-    case QD_PY_FLOAT: return put(w, OP_BINFLOAT, __builtin_bswap64((uint64_t)value->integer), 8), QD_OK;
-    case QD_PY_LIST: return put_mutable(w, value, OP_EMPTY_LIST, OP_APPENDS);
-    case QD_PY_DICT: return put_mutable(w, value, OP_EMPTY_DICT, OP_SETITEMS);
-    case QD_PY_STRING: put_string(w, value->text, value->count); break;
-    case QD_PY_OLD_STRING: put_counted(w, OP_SHORT_BINSTRING, OP_BINSTRING, value); break;
-    case QD_PY_BIG_INT: put_counted(w, OP_LONG1, OP_LONG4, value); break;
-    case QD_PY_BIG_INT_TEXT: qd_text_format(w->out, "L%sL\n", value->text); break;
-    case QD_PY_BYTES: put_bytes(w, value); break;
-    case QD_PY_GLOBAL: put_global(w, value); break;
-    case QD_PY_BYTEARRAY: QD_TRY(put_builtin_call(w, "bytearray", value)); break;
-    case QD_PY_SET: QD_TRY(put_builtin_call(w, "set", value)); break;
-    case QD_PY_FROZENSET: QD_TRY(put_builtin_call(w, "frozenset", value)); break;
+    case QD_PY_NONE:
+        return put_op(w, OP_NONE), QD_OK;
+    case QD_PY_BOOL:
+        return put_op(w, value->integer ? OP_NEWTRUE : OP_NEWFALSE), QD_OK;
+    case QD_PY_INT:
+        return put_int(w, value->integer), QD_OK;
+    case QD_PY_FLOAT:
+        return put(w, OP_BINFLOAT, __builtin_bswap64((uint64_t)value->integer), 8), QD_OK;
+    case QD_PY_LIST:
+        return put_mutable(w, value, OP_EMPTY_LIST, OP_APPENDS);
+    case QD_PY_DICT:
+        return put_mutable(w, value, OP_EMPTY_DICT, OP_SETITEMS);
+    case QD_PY_STRING:
+        put_string(w, value->text, value->count);
+        break;
+    case QD_PY_OLD_STRING:
+        put_counted(w, OP_SHORT_BINSTRING, OP_BINSTRING, value);
+        break;
+    case QD_PY_BIG_INT:
+        put_counted(w, OP_LONG1, OP_LONG4, value);
+        break;
+    case QD_PY_BIG_INT_TEXT:
+        qd_text_format(w->out, "L%sL\n", value->text);
+        break;
+    case QD_PY_BYTES:
+        put_bytes(w, value);
+        break;
+    case QD_PY_GLOBAL:
+        put_global(w, value);
+        break;
+    case QD_PY_BYTEARRAY:
+        QD_TRY(put_builtin_call(w, "bytearray", value));
+        break;
+    case QD_PY_SET:
+        QD_TRY(put_builtin_call(w, "set", value));
+        break;
+    case QD_PY_FROZENSET:
+        QD_TRY(put_builtin_call(w, "frozenset", value));
+        break;
     case QD_PY_TUPLE:
         QD_TRY(put_tuple(w, value));
         if (value->count == 0) return QD_OK;
@@ -180,7 +204,9 @@ static qd_status put_new(writer *w, qd_py *value) {
         put_op(w, OP_BINPERSID);
         break;
     case QD_PY_CALL:
-    case QD_PY_INSTANCE: QD_TRY(put_call(w, value)); break;
+    case QD_PY_INSTANCE:
+        QD_TRY(put_call(w, value));
+        break;
     }
     if (value->memo) {
         /* One of its parts led back to it and has made it already. */

@@ -9,8 +9,8 @@
 /* A torch file's `form` is a name under QD_FORM_PREFIX, such as ".qdist/nemo/mp_rank_00", that no other torch
  * file of the model has. Its form files are named by these endings. */
 #define QD_TORCH_FORM QD_FORM_PREFIX "torch" /* of a model with one torch file */
-#define QD_TORCH_PLAIN_ENDING ".plain.pkl" /* the pickle, if it holds only tensors and their containers */
-#define QD_TORCH_TREE_ENDING ".tree.pkl"   /* the pickle otherwise; a sink that leaves it unused says so */
+#define QD_TORCH_PLAIN_ENDING ".plain.pkl"   /* the pickle, if it holds only tensors and their containers */
+#define QD_TORCH_TREE_ENDING ".tree.pkl"     /* the pickle otherwise; a sink that leaves it unused says so */
 #define QD_TORCH_STORAGE_ENDING                                                                              \
     ".storage-" /* and a key: data that the pickle needs and no named tensor has */
 
@@ -66,8 +66,9 @@ typedef struct {
 } qd_torch_file;
 
 /* Creates the file `name` in the output, and lays out the tensors in it. */
-qd_status qd_torch_create_file(qd_model *model, qd_output *output, const char *name, qd_tensor *const *tensors,
-                               size_t n_tensors, const char *form, qd_torch_file *created);
+qd_status qd_torch_create_file(qd_model *model, qd_output *output, const char *name,
+                               qd_tensor *const *tensors, size_t n_tensors, const char *form,
+                               qd_torch_file *created);
 qd_status qd_torch_finish_file(const qd_torch_file *created);
 
 /* From a global such as "torch.bfloat16". The failure names the dtype. */

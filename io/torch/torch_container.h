@@ -39,7 +39,7 @@ void qd_torch_container_close(qd_torch_container *container);
 
 /* Finds the storage of a persistent value, and the part of it that the value stands for. */
 qd_status qd_torch_container_find(const qd_torch_container *container, const qd_py *persistent,
-                                  qd_torch_storage **storage, qd_range *bytes);
+                                  qd_torch_storage **found, qd_range *bytes);
 
 /* For data that no task will read. Accepts NULL. */
 qd_status qd_torch_check_crc(qd_reader *reader, const qd_crc *crc);

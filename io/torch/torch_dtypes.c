@@ -35,9 +35,9 @@ static const struct {
     const char *name;
     qd_torch_element element;
 } other_storage_classes[] = {
-    {"UntypedStorage", {"uint8", 1, 1}},  {"ComplexDoubleStorage", {"complex128", 16, 8}},
-    {"QInt8Storage", {"qint8", 1, 1}},    {"QUInt8Storage", {"quint8", 1, 1}},
-    {"QInt32Storage", {"qint32", 4, 4}},  {"QUInt4x2Storage", {"quint4x2", 1, 1}},
+    {"UntypedStorage", {"uint8", 1, 1}},     {"ComplexDoubleStorage", {"complex128", 16, 8}},
+    {"QInt8Storage", {"qint8", 1, 1}},       {"QUInt8Storage", {"quint8", 1, 1}},
+    {"QInt32Storage", {"qint32", 4, 4}},     {"QUInt4x2Storage", {"quint4x2", 1, 1}},
     {"QUInt2x4Storage", {"quint2x4", 1, 1}},
 };
 
@@ -56,8 +56,9 @@ qd_status qd_torch_dtype(const char *global, qd_dtype *dtype) {
 
 qd_status qd_torch_dtype_name(qd_dtype dtype, const char **name) {
     if ((*name = dtypes[dtype].name)) return QD_OK;
-    return qd_fail("torch has no dtype for single %s values; leave it out with --exclude, or write safetensors",
-                   qd_dtype_name(dtype));
+    return qd_fail(
+        "torch has no dtype for single %s values; leave it out with --exclude, or write safetensors",
+        qd_dtype_name(dtype));
 }
 
 const char *qd_torch_storage_class(qd_dtype dtype) {

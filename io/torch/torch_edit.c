@@ -28,7 +28,8 @@ static qd_status follow(qd_torch_edit *edit, const qd_text *log) {
     qsort(pairs, n_names / 2, sizeof *pairs, compare_pairs);
     for (const char **name = edit->names; name < edit->names + edit->paths.steps.count; name++) {
         if (!*name) continue;
-        const name_pair *pair = bsearch(&(name_pair){*name}, pairs, n_names / 2, sizeof *pairs, compare_pairs);
+        const name_pair *pair =
+            bsearch(&(name_pair){*name}, pairs, n_names / 2, sizeof *pairs, compare_pairs);
         *name = pair ? pair->after : NULL;
     }
     return QD_OK;
@@ -86,7 +87,7 @@ static qd_status name_unit_after(editor *e, size_t tensor) {
 static qd_status find_units(editor *e) {
     for (size_t i = 0; i < e->count; i++) {
         size_t outer = i ? e->fates[e->steps[i].parent].unit : 0;
-        e->fates[i].unit = outer ? outer : e->steps[i].name ? i + 1 : 0;
+        e->fates[i].unit = outer ? outer : e->steps[i].is_tensor || e->steps[i].is_extra_state ? i + 1 : 0;
         if (e->steps[i].is_tensor) QD_TRY(name_unit_after(e, i));
     }
     return QD_OK;
@@ -213,7 +214,8 @@ static qd_status flatten(const editor *e, qd_py *flat) {
     for (size_t i = 0; i < e->count; i++) {
         const char *name = e->fates[i].name, *prefix = e->edit->prefix;
         if (!name) continue;
-        qd_py *key = qd_py_new_string(e->edit->arena, name + (qd_starts_with(name, prefix) ? strlen(prefix) : 0));
+        qd_py *key =
+            qd_py_new_string(e->edit->arena, name + (qd_starts_with(name, prefix) ? strlen(prefix) : 0));
         QD_TRY(qd_py_put(e->edit->arena, flat, key, e->steps[i].value));
     }
     return QD_OK;
@@ -230,6 +232,9 @@ qd_status qd_torch_apply_names(qd_torch_edit *edit, qd_py *flat, qd_torch_outcom
     bool keeps_tree = e.count == 0 || e.fates[0].stays;
     for (size_t i = 0; i < e.count; i++)
         if (is_removed(&e, i) || is_renamed(&e, i)) keeps_tree &= can_change_in_place(&e, i);
+    /* An extra state moves whole or not at all. */
+    for (size_t i = 0; !keeps_tree && i < e.count; i++)
+        if (is_removed(&e, i) && e.fates[i].unit && !is_unit(&e, i)) return QD_OK;
     *outcome = keeps_tree ? QD_TORCH_KEPT : QD_TORCH_FLATTENED;
     if (!keeps_tree) return flatten(&e, flat);
     QD_TRY(rename_keys(&e));

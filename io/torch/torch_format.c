@@ -36,10 +36,12 @@ static qd_status open_file(const char *path, qd_model *model) {
     return QD_OK;
 }
 
-qd_status qd_torch_create_file(qd_model *model, qd_output *output, const char *name, qd_tensor *const *tensors,
-                               size_t n_tensors, const char *form, qd_torch_file *created) {
+qd_status qd_torch_create_file(qd_model *model, qd_output *output, const char *name,
+                               qd_tensor *const *tensors, size_t n_tensors, const char *form,
+                               qd_torch_file *created) {
     QD_TRY(qd_output_create(output, name, QD_STORE_FILE, &created->file));
-    QD_TRY(qd_torch_lay_out_list(model, (qd_torch_place){created->file}, tensors, n_tensors, form, &created->zip));
+    QD_TRY(qd_torch_lay_out_list(model, (qd_torch_place){created->file}, tensors, n_tensors, form,
+                                 &created->zip));
     return qd_output_seal(created->file, qd_torch_zip_bytes(created->zip));
 }
 

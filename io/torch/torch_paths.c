@@ -42,7 +42,7 @@ static void extend_name(walker *w, const char *text, size_t n_bytes) {
 }
 
 static bool is_text(const qd_py *value) {
-    return qd_py_is(value, QD_PY_STRING) || qd_py_is(value, QD_PY_OLD_STRING);
+    return value && (value->kind == QD_PY_STRING || value->kind == QD_PY_OLD_STRING);
 }
 
 /* A key that is neither text nor an integer counts by its position, as a list's items do. */
@@ -52,7 +52,7 @@ static void add_key(walker *w, const qd_py *key, size_t position) {
         extend_name(w, key->text, key->count);
         return;
     }
-    if (qd_py_is(key, QD_PY_INT))
+    if (key && key->kind == QD_PY_INT)
         snprintf(number, sizeof number, "%" PRId64, key->integer);
     else
         snprintf(number, sizeof number, "%s%zu", key ? "#" : "", position);
@@ -71,7 +71,8 @@ static qd_status keep_name(walker *w, qd_torch_step *step) {
         return qd_fail("tensor '%s': its name goes on after a NUL character; rename it", w->name);
     w->n_name_bytes += w->length;
     if (w->n_name_bytes > MAX_NAMES_MIB * QD_MIB)
-        return qd_fail("its tensors' names together pass the limit of %d MiB; save it in parts", MAX_NAMES_MIB);
+        return qd_fail("its tensors' names together pass the limit of %d MiB; save it in parts",
+                       MAX_NAMES_MIB);
     QD_NEED(step->name = qd_arena_copy(w->arena, w->name, w->length));
     return QD_OK;
 }
@@ -132,7 +133,8 @@ static qd_status walk_entries(walker *w, uint32_t parent, qd_py *dict, bool are_
     if (!qd_py_is(dict, QD_PY_DICT)) return QD_OK;
     mark_listed(dict);
     for (uint32_t i = 0; i < dict->count; i += 2) {
-        qd_torch_step step = {.container = dict, .index = i + 1, .parent = parent, .is_entry = !are_attributes};
+        qd_torch_step step = {
+            .container = dict, .index = i + 1, .parent = parent, .is_entry = !are_attributes};
         bool is_skipped;
         QD_TRY(lists_key(w, skipped, dict->items[i], &is_skipped));
         if (!is_skipped) QD_TRY(descend(w, step, dict->items[i], i / 2));
@@ -156,7 +158,8 @@ static qd_status walk_object(walker *w, uint32_t parent, qd_py *object) {
         return walk_entries(w, parent, object, false, NULL);
     }
     w->paths->has_objects = true;
-    if (qd_py_get(state, "_parameters") && qd_py_get(state, "_modules")) return walk_module(w, parent, object);
+    if (qd_py_get(state, "_parameters") && qd_py_get(state, "_modules"))
+        return walk_module(w, parent, object);
     /* Trainers and their callbacks all point at each other, so only the first path into one gives names. */
     if (!object->items[QD_PY_ENTRIES]) object->marks |= BARREN;
     size_t position = 0;

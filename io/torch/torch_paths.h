@@ -11,9 +11,9 @@ typedef struct {
     qd_py *container; /* whose items[index] is the value; NULL for the root */
     const char *name; /* of a tensor or an extra state; otherwise NULL */
     uint32_t index;
-    uint32_t parent;  /* an earlier step */
-    uint32_t key_at;  /* where the last part of the name starts */
-    bool is_entry;    /* of a dict, and not a position or an attribute */
+    uint32_t parent; /* an earlier step */
+    uint32_t key_at; /* where the last part of the name starts */
+    bool is_entry;   /* of a dict, and not a position or an attribute */
     bool is_tensor, is_extra_state;
 } qd_torch_step;
 

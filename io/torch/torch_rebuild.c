@@ -104,9 +104,10 @@ qd_status qd_torch_describe(const qd_torch_container *container, qd_py *tensor, 
     qd_range bytes;
     QD_TRY(qd_torch_container_find(container, arguments->items[STORAGE], &storage, &bytes));
     bool is_untyped = qd_ends_with((*call.function)->text, UNTYPED_FUNCTION);
-    QD_TRY(qd_torch_dtype(is_untyped ? qd_py_global(qd_py_item(arguments, DTYPE)) : storage->element.dtype_name,
-                          &view->dtype));
-    if (!qd_multiply(offset, qd_dtype_bytes(view->dtype, 1), &offset_bytes) || offset_bytes > bytes.size_bytes)
+    QD_TRY(qd_torch_dtype(
+        is_untyped ? qd_py_global(qd_py_item(arguments, DTYPE)) : storage->element.dtype_name, &view->dtype));
+    if (!qd_multiply(offset, qd_dtype_bytes(view->dtype, 1), &offset_bytes) ||
+        offset_bytes > bytes.size_bytes)
         offset_bytes = bytes.size_bytes;
     view->box = (qd_box){.bytes = qd_subrange(bytes, offset_bytes, bytes.size_bytes - offset_bytes),
                          .extent = view->shape,
@@ -149,7 +150,8 @@ qd_status qd_torch_new_storage(qd_torch_builder *builder, const qd_array *array,
 }
 
 qd_py *qd_torch_new_ordered_dict(qd_torch_builder *builder) {
-    return qd_py_new_call(builder->arena, global(builder, &builder->ordered_dict, "collections", "OrderedDict"),
+    return qd_py_new_call(builder->arena,
+                          global(builder, &builder->ordered_dict, "collections", "OrderedDict"),
                           qd_py_new(builder->arena, QD_PY_TUPLE));
 }
 

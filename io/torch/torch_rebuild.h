@@ -40,8 +40,10 @@ qd_status qd_torch_new_storage(qd_torch_builder *builder, const qd_array *array,
 qd_py *qd_torch_new_ordered_dict(qd_torch_builder *builder);
 
 /* Makes the call rebuild the array from such a storage. Whether it needs gradients stays as it was. */
-qd_status qd_torch_attach(qd_torch_builder *builder, qd_torch_call call, const qd_array *array, qd_py *storage);
+qd_status qd_torch_attach(qd_torch_builder *builder, qd_torch_call call, const qd_array *array,
+                          qd_py *storage);
 
-qd_status qd_torch_new_tensor(qd_torch_builder *builder, const qd_array *array, qd_py *storage, qd_py **tensor);
+qd_status qd_torch_new_tensor(qd_torch_builder *builder, const qd_array *array, qd_py *storage,
+                              qd_py **tensor);
 
 #endif

@@ -268,7 +268,8 @@ qd_status qd_torch_lay_out(qd_model *model, qd_torch_place place, const char *pr
     QD_NEED(tensors);
     size_t n_tensors = 0;
     for (size_t i = 0; i < model->tensors.count; i++)
-        if (qd_starts_with(model->tensors.items[i].name, prefix)) tensors[n_tensors++] = &model->tensors.items[i];
+        if (qd_starts_with(model->tensors.items[i].name, prefix))
+            tensors[n_tensors++] = &model->tensors.items[i];
     qd_status status = lay_out((layout){model, prefix, form, .n_entries = n_tensors}, place, tensors, zip);
     free(tensors);
     return status;
@@ -280,7 +281,8 @@ qd_status qd_torch_lay_out_list(qd_model *model, qd_torch_place place, qd_tensor
 }
 
 /* With all of its name as the prefix, none is left for a key. */
-qd_status qd_torch_lay_out_bare(qd_model *model, qd_torch_place place, qd_tensor *tensor, qd_torch_zip **zip) {
+qd_status qd_torch_lay_out_bare(qd_model *model, qd_torch_place place, qd_tensor *tensor,
+                                qd_torch_zip **zip) {
     return lay_out((layout){model, tensor->name, .n_entries = 1}, place, &tensor, zip);
 }
 

@@ -21,7 +21,7 @@ def every_dtype_and_shape():
 @pytest.mark.parametrize("ranks", [None, 3])
 @pytest.mark.parametrize("form", catalog.FORMATS, ids=str)
 def test_every_dtype_and_shape_goes_there_and_back(form, ranks):
-    tensors = every_dtype_and_shape()
+    tensors = form.holdable(every_dtype_and_shape())
     safetensors_files.write("in.safetensors", tensors)
     qdist.convert("in.safetensors", *form.output("there"), ranks=ranks)
     qdist.convert(form.path("there"), "back.safetensors", ranks=ranks)
@@ -34,6 +34,7 @@ def test_tensors_of_several_slices_go_there_and_back(form):
     tensors = {dtype: random_bits(dtype, n_elements) for dtype in ("F4", "F6_E2M3", "U8")}
     tensors["stacked"] = random_bits("I8", 3, 5, 1001, 333)
     tensors["kernel"] = random_bits("F16", 701, 350, 3, 3)
+    tensors = form.holdable(tensors)
     safetensors_files.write("in.safetensors", tensors)
     qdist.convert("in.safetensors", *form.output("there"), "--memory", "1M", ranks=2)
     qdist.convert(form.path("there"), "back.safetensors")

@@ -33,7 +33,10 @@ def flip_bit_in(path, content):
 @pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
 def test_big_endian_views_are_swapped(compression):
     complex_values = (VALUES + 1j * VALUES[::-1]).astype(np.complex64)
-    root = {"t": view(SOURCE, (3, 2), (1, 4), offset=1), "c": view(storage("1", 12, "C64"), (12,), dtype="C64")}
+    root = {
+        "t": view(SOURCE, (3, 2), (1, 4), offset=1),
+        "c": view(storage("1", 12, "C64"), (12,), dtype="C64"),
+    }
     storages = {"0": VALUES.astype(">f4").tobytes(), "1": complex_values.astype(">c8").tobytes()}
     torch_files.write_zip("in.pt", root, storages, compression, byteorder="big")
     assert converted("in.pt") == {"t": [[2, 6], [3, 7], [4, 8]], "c": complex_values.tolist()}

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from support import hdf5_files, hf_folders, qdist, safetensors_files
+from support import hdf5_files, hf_folders, qdist, safetensors_files, torch_files
+from support.tensors import BITS
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,7 @@ class Format:
     suffix: str
     write: Callable
     read: Callable
+    holds_sub_byte_dtypes: bool = True
 
     def path(self, stem):
         return stem + self.suffix
@@ -19,6 +21,9 @@ class Format:
     def output(self, stem):
         """The arguments that ask for an output of this format."""
         return [self.path(stem)] if self.suffix else [stem, "--to", self.name]
+
+    def holdable(self, tensors):
+        return {name: t for name, t in tensors.items() if self.holds_sub_byte_dtypes or BITS[t.dtype] >= 8}
 
     def __str__(self):
         return self.name
@@ -37,9 +42,10 @@ def _read_archive(path):
 SAFETENSORS = Format("safetensors", ".safetensors", safetensors_files.write, safetensors_files.read)
 HF = Format("hf", "", hf_folders.write, hf_folders.read)
 H5 = Format("h5", ".h5", hdf5_files.write, hdf5_files.read)
+PT = Format("pt", ".pt", torch_files.write, torch_files.read, holds_sub_byte_dtypes=False)
 QD = Format("qd", ".qd", _write_archive, _read_archive)
 
-PLAIN_FORMATS = [SAFETENSORS, HF, H5]
+PLAIN_FORMATS = [SAFETENSORS, HF, H5, PT]
 FORMATS = [*PLAIN_FORMATS, QD]
 
 CASTS = {"f32": "F32", "f16": "F16", "bf16": "BF16"}

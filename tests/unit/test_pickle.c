@@ -93,10 +93,10 @@ static void faults_are_named(void) {
     static const struct {
         const char *bytes, *cause;
     } cases[] = {
-        {".", "lacks a value"},          {"N(\x85.", "lacks a value"}, {"Nt.", "lacks a mark"},
-        {"h\1.", "refers to no value"},  {"}Na.", "wrong type"},       {"}(Nu.", "key without a value"},
-        {"NNR.", "bad arguments"},       {"]Nb.", "without an object"}, {"NN\x93.", "bad class name"},
-        {"I1x\n.", "bad integer"},       {"V\\u12\n.", "bad string"},  {"\x80\6N.", "unknown protocol"},
+        {".", "lacks a value"},         {"N(\x85.", "lacks a value"},  {"Nt.", "lacks a mark"},
+        {"h\1.", "refers to no value"}, {"}Na.", "wrong type"},        {"}(Nu.", "key without a value"},
+        {"NNR.", "bad arguments"},      {"]Nb.", "without an object"}, {"NN\x93.", "bad class name"},
+        {"I1x\n.", "bad integer"},      {"V\\u12\n.", "bad string"},   {"\x80\6N.", "unknown protocol"},
         {"\x82\1.", "extension codes"},
     };
     qd_arena arena = {0};
