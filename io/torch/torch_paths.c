@@ -48,7 +48,7 @@ static bool is_text(const qd_py *value) {
 /* A key that is neither text nor an integer counts by its position, as a list's items do. */
 static void add_key(walker *w, const qd_py *key, size_t position) {
     char number[32];
-    if (is_text(key)) {
+    if (key && is_text(key)) {
         extend_name(w, key->text, key->count);
         return;
     }
@@ -130,7 +130,7 @@ static qd_status lists_key(walker *w, const qd_py *names, const qd_py *key, bool
 static qd_status walk_entries(walker *w, uint32_t parent, qd_py *dict, bool are_attributes,
                               const qd_py *skipped) {
     if (qd_py_is_object(dict)) dict = dict->items[QD_PY_ENTRIES];
-    if (!qd_py_is(dict, QD_PY_DICT)) return QD_OK;
+    if (!dict || dict->kind != QD_PY_DICT) return QD_OK;
     mark_listed(dict);
     for (uint32_t i = 0; i < dict->count; i += 2) {
         qd_torch_step step = {

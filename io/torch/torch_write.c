@@ -206,10 +206,11 @@ static qd_status make_root(layout *l, qd_py **root) {
     QD_TRY_IN(fit_tree(l, file, root, &outcome), "%s", file->name);
     take_form_files(l);
     if (outcome != QD_TORCH_KEPT && tree)
-        QD_TRY(qd_model_note(l->model,
-                             "the tensors no longer fit the original's tree, so they form a flat state dict; "
-                             "left out: its objects other than tensors%s",
-                             outcome == QD_TORCH_FLATTENED ? " and _extra_state" : ""));
+        QD_TRY(
+            qd_model_note(l->model,
+                          "the tensors no longer fit the original's tree, so the output is a flat state dict "
+                          "of the tensors%s; other objects are left out",
+                          outcome == QD_TORCH_FLATTENED ? " and any _extra_state" : ""));
     if (outcome != QD_TORCH_UNFIT) return QD_OK;
     l->zip->unnamed = NULL;
     return make_state_dict(l, root);
