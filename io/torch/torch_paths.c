@@ -129,7 +129,7 @@ static qd_status lists_key(walker *w, const qd_py *names, const qd_py *key, bool
 
 static qd_status walk_entries(walker *w, uint32_t parent, qd_py *dict, bool are_attributes,
                               const qd_py *skipped) {
-    if (qd_py_is_object(dict)) dict = dict->items[QD_PY_ENTRIES];
+    if (dict && qd_py_is_object(dict)) dict = dict->items[QD_PY_ENTRIES];
     if (!dict || dict->kind != QD_PY_DICT) return QD_OK;
     mark_listed(dict);
     for (uint32_t i = 0; i < dict->count; i += 2) {
