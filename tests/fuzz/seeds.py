@@ -60,7 +60,8 @@ def inputs_from(path):
     if content.startswith(b"PK"):
         yield without_crcs(content)
         with zipfile.ZipFile(path) as file, contextlib.suppress(zipfile.BadZipFile):
-            yield bundle("zip", {name: file.read(name) for name in file.namelist()})
+            members = bundle("zip", {name: file.read(name) for name in file.namelist()})
+            yield from dict.fromkeys([members, members.replace(b"byteorder\nlittle", b"byteorder\nbig")])
     elif path.suffix == ".nemo":
         yield without_crcs(bundle("tar", tar_members(path)))
 
@@ -191,8 +192,9 @@ def archive_seeds():
     yield from map(archive_bundle, released)
     for sources in SOURCES.values():
         for source in sources()[:N_ARCHIVED_SOURCES]:
-            qdist.convert(source, "seed.qd", "--force")
-            yield archive_bundle("seed.qd")
+            for options in [], ["--rename", "^=x."]:
+                qdist.convert(source, "seed.qd", "--force", *options)
+                yield archive_bundle("seed.qd")
 
 
 def tar_seeds():
@@ -221,6 +223,7 @@ def recipe_seeds():
         yield f"--scheme {scheme}\n--rule *kernel={scheme}".encode()
     yield b"--include model.*\n--exclude *[0-9]*\n--rule *=int4"
     yield b"--rename ^model\\.(layers)\\.(\\d+)=\\2.\\1\n--rename \\=|$=_"
+    yield b"--rename (l|)(a\\1)*=\\2"
 
 
 SOURCES = {
