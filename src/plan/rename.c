@@ -19,6 +19,9 @@ static qd_status translate(const char *text, qd_text *pattern, const char **repl
     for (; *text && *text != '='; text++) {
         bool is_escape = text[0] == '\\' && text[1];
         text += is_escape;
+        /* They are not POSIX's, and some overflow the stack of the C library's matcher. */
+        if (is_escape && *text >= '1' && *text <= '9')
+            return qd_fail_usage("only the TEXT of REGEX=TEXT may cite a group as \\%c", *text);
         if (is_escape && *text == 'd')
             qd_text_add(pattern, "[0-9]");
         else

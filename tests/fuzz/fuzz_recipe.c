@@ -3,6 +3,7 @@
 
 #include "arithmetic.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 enum { MAX_REPEATS = 4, MAX_RENAMES = 2 };
@@ -54,7 +55,12 @@ static bool is_cheap_regex(const char *text) {
 }
 
 static qd_status add_option(qd_recipe *recipe, const char *option, const char *value) {
-    if (strcmp(option, "--scheme") == 0) return qd_scheme_check(recipe->scheme = value);
+    if (strcmp(option, "--scheme") == 0)
+        return qd_split_schemes(recipe->scheme = value, &(qd_scheme_list){0});
+    if (strcmp(option, "--max-error") == 0) {
+        recipe->max_error = strtod(value, NULL);
+        recipe->has_max_error = recipe->max_error >= 0 && recipe->max_error <= 1;
+    }
     if (strcmp(option, "--rule") == 0) return qd_recipe_add_rule(recipe, value);
     if (strcmp(option, "--rename") == 0 && recipe->renames.count < MAX_RENAMES && is_cheap_regex(value))
         return qd_recipe_add_rename(recipe, value);
@@ -73,7 +79,7 @@ static qd_status parse(fuzz_bytes input, qd_recipe *recipe) {
         QD_NEED(value);
         QD_TRY(add_option(recipe, option, value));
     }
-    return QD_OK;
+    return qd_recipe_check(recipe);
 }
 
 void fuzz_recipe(fuzz_bytes input) {

@@ -223,7 +223,9 @@ def recipe_seeds():
         yield f"--scheme {scheme}\n--rule *kernel={scheme}".encode()
     yield b"--include model.*\n--exclude *[0-9]*\n--rule *=int4"
     yield b"--rename ^model\\.(layers)\\.(\\d+)=\\2.\\1\n--rename \\=|$=_"
-    yield b"--rename (l|)(a\\1)*=\\2"
+    for options in "rank=2x3:p=3x3x4:q=4x6x6", "ratio=4:cores=int8:reorder", "error=0.9:cores=f16:sample":
+        yield f"--rule *mlp*=tt:{options}".encode()
+    yield b"--scheme tt:rank=2,int4,int8\n--max-error 0.1"
 
 
 SOURCES = {

@@ -85,8 +85,12 @@ static void ignore_progress(void *context, double share, uint64_t total_bytes) {
     (void)context, (void)share, (void)total_bytes;
 }
 
+static void ignore_pass(void *context, bool is_trial) {
+    (void)context, (void)is_trial;
+}
+
 qd_status fuzz_convert(qd_conversion conversion) {
-    qd_job job = {&world, 4 * QD_MIB, {ignore_progress}};
+    qd_job job = {&world, 4 * QD_MIB, {.update = ignore_progress, .announce = ignore_pass}};
     qd_set_message("%s", "");
     qd_status status = qd_job_convert(&job, &conversion);
     fuzz_require(status == QD_OK || *qd_message(), "a failure has a message");

@@ -52,7 +52,13 @@ def test_names_that_collide_are_refused():
 
 @pytest.mark.parametrize(
     ("rename", "cause"),
-    [("module", "REGEX=TEXT"), ("(=x", "regular expression"), (r"m=\1", "group"), ("absent=x", "no tensor")],
+    [
+        ("module", "REGEX=TEXT"),
+        ("(=x", "regular expression"),
+        (r"m=\1", "group"),
+        ("absent=x", "no tensor"),
+        (r"(|)(\1\1)*=x", "only the TEXT"),
+    ],
 )
 def test_a_rename_that_cannot_work_is_wrong_usage(rename, cause):
     qdist.refuses(
