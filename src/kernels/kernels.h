@@ -56,6 +56,17 @@ typedef struct {
     const uint8_t *zeros; /* of 4-bit codes: one for each scale, or NULL if all are QD_MIDDLE_ZERO */
 } qd_coded_run;
 
+/* C = A B. The rows of A and of C are F32 and may lie anywhere, so that products with one B can be stacked.
+ */
+typedef struct {
+    size_t n_rows, n_terms, n_cols; /* the last two are at least 1 */
+    const void *const *a_rows;
+    size_t a_stride;  /* values from one term to the next */
+    const void *b;    /* dense */
+    qd_dtype b_dtype; /* F32, F16 or I8 */
+    void *const *c_rows;
+} qd_product;
+
 typedef struct {
     qd_reach (*reach)(const void *values, qd_dtype dtype, size_t n_values);
 
@@ -80,6 +91,9 @@ typedef struct {
     /* Plain float arithmetic: the caller looks for overflow, underflow and NaN in the result. */
     qd_squares (*measure)(const void *source, qd_dtype source_dtype, const void *decoded,
                           qd_dtype decoded_dtype, size_t n_values);
+
+    /* Each value is the sum of its terms in their order, whatever the sizes. An infinite sum saturates. */
+    void (*multiply)(const qd_product *product);
 
     void (*checksum_start)(qd_checksum *checksum);
     void (*checksum_add)(qd_checksum *checksum, const void *bytes, size_t n_bytes);

@@ -4,6 +4,7 @@
 #include "template_decode.h"
 #include "template_encode.h"
 #include "template_measure.h"
+#include "template_multiply.h"
 #include "template_pool.h"
 #include "template_search.h"
 
@@ -15,6 +16,7 @@ const qd_kernel_table LEVEL_TABLE = {
     .convert = convert,
     .add_rows = add_rows,
     .measure = measure,
+    .multiply = multiply,
     .checksum_start = checksum_start,
     .checksum_add = checksum_add,
     .checksum_value = checksum_value,

@@ -1,76 +1,184 @@
+/* No size here overflows: the limits of train.h keep a half's matrix within 2^34 values, and a half keeps
+ * either a few or small ones. */
 #include "rows.h"
 
 #include "arithmetic.h"
-#include "kernels.h"
+#include "batch.h"
+#include "matrices.h"
+#include "patches.h"
 
 #include <string.h>
 
-typedef struct {
-    qd_tt_layout layout;
-    const void *parts[QD_TT_N_ROLES];
-} train;
+enum { CACHE_LINE = 64 };
 
-uint64_t qd_tt_state_bytes(const qd_tt_layout *layout) {
-    (void)layout;
-    return sizeof(train);
+/* Where things lie in scratch, after the batch. */
+typedef struct {
+    uint64_t latest[2], tags[2], matrices[2], steps[3], products, row, end;
+} scratch_map;
+
+/* The index of the patches follows it. */
+typedef struct {
+    qd_tt_train train;
+    scratch_map map;
+    qd_tt_patches patches;
+    const uint8_t *order;
+    uint64_t order_bytes;
+    unsigned order_bits;
+} decoder;
+
+static uint64_t reserve(scratch_map *map, uint64_t n_bytes) {
+    uint64_t offset = map->end;
+    map->end += qd_round_up(n_bytes, CACHE_LINE);
+    return offset;
 }
 
-static uint64_t room_floats(const qd_tt_shape *shape) {
-    uint64_t n = 0;
-    for (size_t k = 0; k < shape->n_cores; k++)
-        n = qd_max(n, qd_max(qd_tt_product(shape->q, k), shape->r[k]) * shape->q[k] * shape->r[k + 1]);
-    return n;
+static uint64_t padded_cols(const qd_tt_contraction *plan) {
+    return plan->halves[QD_TT_LEFT].n_cols * plan->halves[QD_TT_RIGHT].n_cols;
+}
+
+static scratch_map map_scratch(const qd_tt_contraction *plan) {
+    scratch_map map = {.end = sizeof(qd_tt_batch)};
+    for (qd_tt_side side = QD_TT_LEFT; side <= QD_TT_RIGHT; side++) {
+        const qd_tt_half *half = &plan->halves[side];
+        map.latest[side] = reserve(&map, sizeof(uint64_t));
+        map.tags[side] = reserve(&map, half->n_kept * sizeof(uint64_t));
+        map.matrices[side] = reserve(&map, half->n_kept * half->n_cols * plan->rank * sizeof(float));
+    }
+    for (size_t i = 0; i < QD_COUNT(map.steps); i++)
+        map.steps[i] = reserve(&map, plan->step_floats * sizeof(float));
+    map.products = reserve(&map, plan->n_stacked * padded_cols(plan) * sizeof(float));
+    map.row = reserve(&map, padded_cols(plan) * sizeof(float));
+    return map;
+}
+
+static void *at(void *scratch, uint64_t offset) {
+    return (char *)scratch + offset;
+}
+
+static qd_tt_workspace workspace_in(void *scratch, const scratch_map *map) {
+    qd_tt_workspace work;
+    for (qd_tt_side side = QD_TT_LEFT; side <= QD_TT_RIGHT; side++) {
+        work.kept[side].latest = at(scratch, map->latest[side]);
+        work.kept[side].tags = at(scratch, map->tags[side]);
+        work.kept[side].matrices = at(scratch, map->matrices[side]);
+    }
+    for (size_t i = 0; i < QD_COUNT(work.steps); i++) work.steps[i] = at(scratch, map->steps[i]);
+    return work;
+}
+
+uint64_t qd_tt_state_bytes(const qd_tt_layout *layout) {
+    return sizeof(decoder) + qd_tt_patch_index_bytes(layout);
 }
 
 uint64_t qd_tt_scratch_bytes(const qd_tt_layout *layout) {
-    return 3 * room_floats(&layout->shape) * sizeof(float);
+    qd_tt_contraction plan = qd_tt_plan_contraction(layout);
+    return map_scratch(&plan).end;
 }
 
 qd_status qd_tt_prepare(const qd_tt_layout *layout, const void *const parts[], void *state) {
-    train *t = state;
-    *t = (train){*layout};
-    for (qd_tt_role role = 0; role < QD_TT_N_ROLES; role++) {
-        qd_tt_part part = qd_tt_part_of(layout, role);
-        if (part.name) t->parts[role] = parts[part.index];
-    }
-    return QD_OK;
+    decoder *d = state;
+    *d = (decoder){{*layout, qd_tt_plan_contraction(layout)}};
+    d->map = map_scratch(&d->train.plan);
+    qd_tt_part scales = qd_tt_part_of(layout, QD_TT_SCALES), order = qd_tt_part_of(layout, QD_TT_ORDER);
+    for (size_t k = 0; k < layout->shape.n_cores; k++) d->train.cores[k] = parts[QD_TT_CORE + k];
+    for (size_t k = 1, n_before = 0; scales.name && k < layout->shape.n_cores;
+         n_before += layout->shape.r[k++])
+        d->train.scales[k] = (const uint8_t *)parts[scales.index] + n_before * sizeof(float);
+    if (order.name) d->order = parts[order.index];
+    d->order_bytes = order.extent.n_cols;
+    d->order_bits = qd_tt_order_bits(&layout->shape);
+    return qd_tt_index_patches(layout, parts, d + 1, &d->patches);
 }
 
-static uint64_t slot_of(const train *t, uint64_t row) {
-    const uint8_t *order = t->parts[QD_TT_ORDER];
-    if (!order) return row;
-    uint64_t n_bits = qd_tt_order_bits(&t->layout.shape), slot = 0;
-    for (uint64_t i = 0, at = row * n_bits; i < n_bits; i++, at++)
-        slot |= (uint64_t)(order[at / 8] >> at % 8 & 1) << i;
-    return slot;
+/* A row's number in the train. A stored one past the train's end wraps around. */
+static uint64_t place_of(const decoder *d, uint64_t row) {
+    if (!d->order) return row;
+    const qd_tt_half *halves = d->train.plan.halves;
+    uint64_t bit = row * d->order_bits, word = 0;
+    uint64_t n_places = halves[QD_TT_LEFT].n_keys * halves[QD_TT_RIGHT].n_keys;
+    if (bit / 8 + sizeof word <= d->order_bytes)
+        memcpy(&word, d->order + bit / 8, sizeof word);
+    else
+        memcpy(&word, d->order + bit / 8, d->order_bytes - bit / 8);
+    uint64_t place = word >> bit % 8 & (((uint64_t)1 << d->order_bits) - 1);
+    return place < n_places ? place : place - n_places;
+}
+
+/* Copies the patched rows and queues the others. Returns how many those are. */
+static size_t fill_batch(const decoder *d, qd_row_list rows, float *values, qd_tt_batch *batch) {
+    uint64_t n_right_keys = d->train.plan.halves[QD_TT_RIGHT].n_keys, n_cols = d->train.layout.view.n_cols;
+    size_t n_queued = 0;
+    for (size_t i = 0; i < rows.n_rows; i++) {
+        const void *patch = d->patches.n_buckets ? qd_tt_find_patch(&d->patches, qd_row_at(rows, i)) : NULL;
+        if (patch) {
+            memcpy(values + i * n_cols, patch, n_cols * sizeof *values);
+            continue;
+        }
+        uint64_t place = place_of(d, qd_row_at(rows, i));
+        batch->keys[i][QD_TT_LEFT] = place / n_right_keys;
+        batch->keys[i][QD_TT_RIGHT] = place % n_right_keys;
+        batch->queue[n_queued++] = i;
+    }
+    return n_queued;
+}
+
+/* With the left half shared, the kernel computes the transpose of the row as a matrix. */
+static bool comes_transposed(const qd_tt_contraction *plan) {
+    return plan->shared == QD_TT_LEFT && plan->halves[QD_TT_RIGHT].n_cols > 1;
+}
+
+static void finish_row(const decoder *d, const float *product, float *spare, float *row) {
+    const qd_tt_contraction *plan = &d->train.plan;
+    uint64_t n_cols = d->train.layout.view.n_cols;
+    if (comes_transposed(plan)) {
+        float *upright = padded_cols(plan) == n_cols ? row : spare;
+        qd_transpose(product, plan->halves[QD_TT_RIGHT].n_cols, plan->halves[QD_TT_LEFT].n_cols, upright);
+        product = upright;
+    }
+    if (product != row) memcpy(row, product, n_cols * sizeof *row);
+}
+
+/* Computes the queued rows from `first` on that can go through the kernel at once. Returns their number. */
+static size_t decode_stack(const decoder *d, const qd_tt_workspace *work, size_t first, size_t n_queued,
+                           float *values, void *scratch) {
+    const qd_tt_batch *batch = scratch;
+    const qd_tt_contraction *plan = &d->train.plan;
+    qd_tt_side shared = plan->shared, stacked = qd_tt_other(shared);
+    uint64_t key = batch->keys[qd_tt_queued(batch, first)][shared];
+    size_t n_cols = d->train.layout.view.n_cols, n_lines = plan->halves[stacked].n_cols, n = 0;
+    bool is_direct = !comes_transposed(plan) && padded_cols(plan) == n_cols;
+    float *products = at(scratch, d->map.products);
+    qd_stack stack;
+    stack.product =
+        (qd_product){.n_terms = plan->rank,
+                     .n_cols = plan->halves[shared].n_cols,
+                     .a_stride = stacked == QD_TT_LEFT ? 1 : n_lines,
+                     .b = qd_tt_half_matrix(&d->train, shared, key, work),
+                     .b_dtype = plan->halves[shared].n_kept ? QD_F32 : d->train.layout.core_dtype};
+    for (; n < plan->n_stacked && first + n < n_queued; n++) {
+        size_t index = qd_tt_queued(batch, first + n);
+        if (batch->keys[index][shared] != key) break;
+        qd_stack_add(&stack, qd_tt_half_matrix(&d->train, stacked, batch->keys[index][stacked], work),
+                     stacked == QD_TT_LEFT ? plan->rank : 1, n_lines,
+                     is_direct ? values + index * n_cols : products + n * padded_cols(plan));
+    }
+    qd_stack_flush(&stack);
+    for (size_t i = 0; !is_direct && i < n; i++)
+        finish_row(d, products + i * padded_cols(plan), at(scratch, d->map.row),
+                   values + qd_tt_queued(batch, first + i) * n_cols);
+    return n;
 }
 
 void qd_tt_decode_rows(const void *state, qd_row_list rows, float *values, void *scratch) {
-    const train *t = state;
-    const qd_tt_shape *shape = &t->layout.shape;
-    qd_dtype dtype = t->layout.core_dtype;
-    uint64_t room = room_floats(shape), n_cols = t->layout.view.n_cols;
-    for (size_t row = 0; row < rows.n_rows; row++) {
-        float *left = scratch, *product = left + room, *slice = product + room;
-        const float *scales = t->parts[QD_TT_SCALES];
-        uint64_t slot = slot_of(t, qd_row_at(rows, row));
-        left[0] = 1;
-        for (size_t k = 0, m = 1; k < shape->n_cores; m *= shape->q[k++]) {
-            uint64_t digit = slot / qd_tt_product(shape->p + k + 1, shape->n_cores - k - 1) % shape->p[k];
-            uint64_t r = shape->r[k], n = shape->q[k] * shape->r[k + 1];
-            const char *stored = (const char *)t->parts[k] + qd_dtype_bytes(dtype, digit * r * n);
-            if (dtype != QD_I8) qd_kernels()->convert(stored, dtype, slice, QD_F32, r * n);
-            for (size_t i = 0; dtype == QD_I8 && i < r * n; i++)
-                slice[i] = (float)(int8_t)stored[i] * (k ? scales[i / n] : 1);
-            if (scales && k) scales += r;
-            memset(product, 0, m * n * sizeof *product);
-            for (size_t i = 0; i < m; i++)
-                for (size_t a = 0; a < r; a++)
-                    for (size_t j = 0; j < n; j++) product[i * n + j] += left[i * r + a] * slice[a * n + j];
-            float *swap = left;
-            left = product;
-            product = swap;
-        }
-        memcpy(values + row * n_cols, left, n_cols * sizeof *values);
+    const decoder *d = state;
+    qd_tt_workspace work = workspace_in(scratch, &d->map);
+    bool is_in_order = !rows.ids && !d->order && d->train.plan.sorted_by == QD_TT_LEFT;
+    for (uint64_t done = 0; done < rows.n_rows; done += QD_TT_BATCH_ROWS) {
+        qd_row_list some = {rows.ids ? rows.ids + done : NULL, rows.first + done,
+                            qd_min(rows.n_rows - done, QD_TT_BATCH_ROWS)};
+        float *some_values = values + done * d->train.layout.view.n_cols;
+        size_t n_queued = fill_batch(d, some, some_values, scratch);
+        if (!is_in_order) qd_tt_sort_batch(&d->train, scratch, n_queued);
+        for (size_t i = 0; i < n_queued;) i += decode_stack(d, &work, i, n_queued, some_values, scratch);
     }
 }

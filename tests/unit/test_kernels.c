@@ -158,6 +158,48 @@ static void check_measure(sample in) {
     }
 }
 
+/* The sample fills both A and B, over and over. */
+static void check_product(sample in, qd_product product) {
+    enum { MAX_ROWS = 7 };
+    size_t n_a = product.n_terms * product.a_stride, n_b = product.n_terms * product.n_cols;
+    uint8_t *b = unit_allocate_guarded(qd_dtype_bytes(product.b_dtype, n_b));
+    for (size_t i = 0; i < n_b; i++) {
+        if (product.b_dtype == QD_I8)
+            b[i] = in.values[i % in.n];
+        else
+            qd_store_float(b, product.b_dtype, i, qd_load_float(in.values, in.dtype, i % in.n));
+    }
+    void *a[MAX_ROWS], *expected[MAX_ROWS], *actual[MAX_ROWS];
+    for (size_t row = 0; row < product.n_rows; row++) {
+        a[row] = unit_allocate_guarded(n_a * sizeof(float));
+        for (size_t i = 0; i < n_a; i++)
+            qd_store_float(a[row], QD_F32, i, qd_load_float(in.values, in.dtype, (row + 3 * i) % in.n));
+        expected[row] = unit_allocate_guarded(product.n_cols * sizeof(float));
+        actual[row] = unit_allocate_guarded(product.n_cols * sizeof(float));
+    }
+    product.a_rows = (const void *const *)a;
+    product.b = b;
+    product.c_rows = expected;
+    scalar->multiply(&product);
+    product.c_rows = actual;
+    tested()->multiply(&product);
+    bool is_same = true;
+    for (size_t row = 0; row < product.n_rows; row++)
+        for (size_t i = 0; i < product.n_cols; i++)
+            is_same &=
+                same_float(qd_load_float(actual[row], QD_F32, i), qd_load_float(expected[row], QD_F32, i));
+    CHECK(is_same);
+}
+
+static void check_multiply(sample in) {
+    if (in.n == 0) return;
+    qd_dtype b_dtype = in.dtype == QD_BF16 ? QD_I8 : in.dtype;
+    check_product(in, (qd_product){7, 70, in.n, .a_stride = 1, .b_dtype = b_dtype});
+    for (size_t n_cols = 1; n_cols < 20; n_cols++)
+        check_product(in, (qd_product){random_bits(&in.seed) % 8, 1 + in.n % 19, n_cols,
+                                       .a_stride = 1 + n_cols % 3, .b_dtype = b_dtype});
+}
+
 static void check_checksum(sample in) {
     size_t n_bytes = in.n * qd_float_size(in.dtype), split = in.seed % (n_bytes + 1);
     uint64_t expected = scalar->checksum_of(in.values, n_bytes);
@@ -180,9 +222,10 @@ SLOT_CASE(encode, ANY_BITS)
 SLOT_CASE(decode, N_KINDS)
 SLOT_CASE(convert, N_KINDS)
 SLOT_CASE(measure, N_KINDS)
+SLOT_CASE(multiply, N_KINDS)
 SLOT_CASE(checksum, N_KINDS)
 
-_Static_assert(sizeof(qd_kernel_table) == 11 * sizeof(void (*)(void)), "a new slot needs a case here");
+_Static_assert(sizeof(qd_kernel_table) == 12 * sizeof(void (*)(void)), "a new slot needs a case here");
 
 static void add_rows_matches_scalar(void) {
     uint64_t seed = 1;
@@ -213,6 +256,7 @@ const unit_case unit_cases[] = {
     UNIT_CASE(convert_matches_scalar),
     UNIT_CASE(add_rows_matches_scalar),
     UNIT_CASE(measure_matches_scalar),
+    UNIT_CASE(multiply_matches_scalar),
     UNIT_CASE(checksum_matches_scalar),
     UNIT_CASE(every_16_bit_value_converts_alike),
     {0},
