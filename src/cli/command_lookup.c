@@ -57,6 +57,8 @@ static void add_float(qd_text *out, const char *bytes, qd_dtype dtype, bool is_j
         qd_text_add(out, "null");
     else if (isnan(value))
         qd_text_add(out, "nan");
+    else if (value == 0 && signbit(value))
+        qd_text_add(out, "-0.0"); /* JSON parsers read -0 as the integer 0 */
     else
         qd_text_format(out, "%.*g", dtype == QD_F64 ? 17 : 9, value);
 }
