@@ -26,3 +26,11 @@ foreach(library qdist_shared qdist_static)
   set_target_properties(${library} PROPERTIES OUTPUT_NAME qdist LINKER_LANGUAGE C
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 endforeach()
+
+# qdist.pc finds the prefix from its own place, so `cmake --install --prefix` needs no new configuration.
+include(GNUInstallDirs)
+file(RELATIVE_PATH prefix_from_pc ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_PREFIX})
+configure_file(qdist.pc.in qdist.pc @ONLY)
+install(TARGETS qdist_shared qdist_static COMPONENT library)
+install(FILES ../include/qdist.h TYPE INCLUDE COMPONENT library)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/qdist.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig COMPONENT library)
