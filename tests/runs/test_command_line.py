@@ -25,6 +25,7 @@ OPTIONS = {
     "restore": ["--dtype", "--include", "--exclude", *OUTPUT_OPTIONS],
     "inspect": ["--json"],
     "verify": ["--against", "--memory", "--json", "--progress", "-q", "-v"],
+    "lookup": ["--json"],
     "synth": ["--params", "--seed", *OUTPUT_OPTIONS],
 }
 CONVERT = ["convert", "in.safetensors", "out.qd"]

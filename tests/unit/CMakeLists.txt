@@ -22,6 +22,11 @@ function(qdist_unit_test topic)
   qdist_unit_run(${topic} ${topic})
 endfunction()
 
+qdist_unit_test(cache qd_reader)
+target_include_directories(test_cache PRIVATE ${PROJECT_SOURCE_DIR}/src/reader)
+qdist_unit_test(reader qdist_static)
+target_compile_definitions(test_reader PRIVATE DATA_FOLDER="${PROJECT_SOURCE_DIR}/tests/data")
+
 qdist_unit_test(error)
 qdist_unit_test(gather qd_io_base)
 qdist_unit_test(model)
