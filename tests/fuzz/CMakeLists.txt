@@ -1,7 +1,7 @@
 file(GLOB target_sources CONFIGURE_DEPENDS fuzz_*.c)
 add_library(fuzz_targets STATIC targets.c bundle.c ${target_sources})
 target_include_directories(fuzz_targets PRIVATE ${PROJECT_SOURCE_DIR}/io/torch)
-target_link_libraries(fuzz_targets PUBLIC qd_mpi)
+target_link_libraries(fuzz_targets PUBLIC qd_mpi qd_reader)
 
 # An object library, so that every build checks this file.
 add_library(fuzzer_entry OBJECT fuzzer.c)
@@ -23,6 +23,7 @@ if(QDIST_TESTS)
   endfunction()
 
   qdist_replay(released archive ${PROJECT_SOURCE_DIR}/tests/data/*.qd)
+  qdist_replay(released.reader reader ${PROJECT_SOURCE_DIR}/tests/data/*.qd)
   file(GLOB folders CONFIGURE_DEPENDS found/*)
   foreach(folder ${folders})
     get_filename_component(target ${folder} NAME)

@@ -238,6 +238,7 @@ SOURCES = {
 N_ARCHIVED_SOURCES = 4
 SEEDS = {name: checkpoint_seeds(sources) for name, sources in SOURCES.items()} | {
     "archive": archive_seeds,
+    "reader": archive_seeds,
     "tar": tar_seeds,
     "recipe": recipe_seeds,
     "pickle": lambda: (pickle.dumps(value, protocol) for value in python_objects() for protocol in range(6)),

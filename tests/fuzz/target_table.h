@@ -1,6 +1,7 @@
 /* One row a target. scripts/fuzz.sh reads the names, and seeds.py gives each its first inputs. */
 TARGET(safetensors, fuzz_checkpoint)
 TARGET(archive, fuzz_checkpoint)
+TARGET(reader, fuzz_reader)
 TARGET(numpy, fuzz_checkpoint)
 TARGET(pickle, fuzz_pickle)
 TARGET(torch, fuzz_checkpoint)
