@@ -36,6 +36,7 @@ struct qd_access {
     open_file shared[MAX_SHARED_FILES];
     size_t n_shared;
     uint64_t clock, memory_bytes;
+    bool mirrors;
     read_ahead ahead;
     char staging[QD_STAGING_BYTES];
 };
@@ -44,9 +45,10 @@ void qd_access_start_libraries(void) {
     qd_h5_start();
 }
 
-qd_status qd_access_open(qd_access **access, uint64_t memory_bytes) {
+qd_status qd_access_open(qd_access **access, uint64_t memory_bytes, bool mirrors) {
     QD_NEED(*access = calloc(1, sizeof **access));
     (*access)->memory_bytes = memory_bytes;
+    (*access)->mirrors = mirrors;
     return QD_OK;
 }
 
@@ -67,10 +69,12 @@ static qd_status retire(open_file *file) {
     return status;
 }
 
-static qd_status open_store(open_file *file, const qd_store *store, bool is_output) {
+static qd_status open_store(const qd_access *access, open_file *file, const qd_store *store, bool is_output) {
     *file = (open_file){.path = strdup(store->path), .label = strdup(store->label), .is_output = is_output};
     qd_status status = file->path && file->label ? QD_OK : qd_fail_memory();
-    file->fd = status == QD_OK ? open(store->path, (is_output ? O_RDWR : O_RDONLY) | O_CLOEXEC) : -1;
+    file->fd = status == QD_OK
+                   ? open(store->path, (is_output && !access->mirrors ? O_RDWR : O_RDONLY) | O_CLOEXEC)
+                   : -1;
     if (status == QD_OK && file->fd < 0) status = qd_fail_errno("%s: cannot open it", store->label);
     if (status != QD_OK) forget(file);
     return status;
@@ -89,7 +93,7 @@ static qd_status find_file(qd_access *access, const qd_store *store, bool is_out
     }
     if (is_shared) return qd_fail("%s: the ranks have not opened it together", store->label);
     QD_TRY(retire(oldest));
-    QD_TRY(open_store(oldest, store, is_output));
+    QD_TRY(open_store(access, oldest, store, is_output));
     oldest->last_use = ++access->clock;
     *found = oldest;
     return QD_OK;
@@ -155,8 +159,31 @@ qd_status qd_access_read(qd_access *access, const qd_array *array, uint64_t offs
     return QD_OK;
 }
 
+qd_status qd_access_read_back(qd_access *access, const qd_array *array, uint64_t offset_bytes,
+                              uint64_t n_bytes, void *bytes) {
+    open_file *file;
+    QD_TRY(find_file(access, array->store, true, &file));
+    if (!file->shared)
+        return qd_read_at(file->fd, bytes, n_bytes, array->offset_bytes + offset_bytes, file->label);
+    QD_TRY_IN(qd_h5_shared_read(file->shared, array, offset_bytes, n_bytes, bytes), "%s: cannot read it",
+              file->label);
+    return QD_OK;
+}
+
+static qd_status compare(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
+                         const char *bytes) {
+    for (uint64_t done = 0, n; done < n_bytes; done += n) {
+        n = qd_min(n_bytes - done, sizeof access->staging);
+        QD_TRY(qd_access_read_back(access, array, offset_bytes + done, n, access->staging));
+        if (memcmp(access->staging, bytes + done, n) != 0)
+            return qd_fail("%s has other values", array->store->label);
+    }
+    return QD_OK;
+}
+
 qd_status qd_access_write(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
                           const void *bytes) {
+    if (access->mirrors) return compare(access, array, offset_bytes, n_bytes, bytes);
     open_file *file;
     QD_TRY(find_file(access, array->store, true, &file));
     file->is_dirty = true;
@@ -167,11 +194,23 @@ qd_status qd_access_write(qd_access *access, const qd_array *array, uint64_t off
     return QD_OK;
 }
 
+static void start_syncing(const open_file *files, size_t n_files) {
+    for (size_t i = 0; i < n_files; i++)
+        if (files[i].is_dirty) sync_file_range(files[i].fd, 0, 0, SYNC_FILE_RANGE_WRITE);
+}
+
+void qd_access_start_syncing(qd_access *access) {
+    start_syncing(access->outputs, MAX_OUTPUT_FILES);
+    start_syncing(access->shared, access->n_shared);
+}
+
 qd_status qd_access_sync(qd_access *access) {
     for (size_t i = 0; i < MAX_OUTPUT_FILES; i++) QD_TRY(retire(&access->outputs[i]));
     /* H5Fclose never syncs and ignores a failed close, so the rank's own descriptor has to tell. */
-    for (open_file *file = access->shared; file < access->shared + access->n_shared; file++)
+    for (open_file *file = access->shared; file < access->shared + access->n_shared; file++) {
         if (file->is_dirty && fsync(file->fd) != 0) return qd_fail_errno("%s: cannot sync it", file->label);
+        file->is_dirty = false;
+    }
     return QD_OK;
 }
 
@@ -179,15 +218,15 @@ qd_status qd_access_prepare_shared(qd_access *access, const qd_store *store, boo
     if (access->n_shared == MAX_SHARED_FILES)
         return qd_fail("%s: too many HDF5 files in one job", store->label);
     open_file *file = &access->shared[access->n_shared];
-    QD_TRY(open_store(file, store, is_output));
+    QD_TRY(open_store(access, file, store, is_output));
     access->n_shared++;
     return qd_h5_shared_new(&file->shared, is_output ? 0 : access->memory_bytes / 2);
 }
 
 qd_status qd_access_open_shared(qd_access *access, MPI_Comm comm) {
     open_file *file = &access->shared[access->n_shared - 1];
-    QD_TRY_IN(qd_h5_shared_open(file->shared, file->fd, file->is_output, comm), "%s: cannot open it",
-              file->label);
+    QD_TRY_IN(qd_h5_shared_open(file->shared, file->fd, file->is_output && !access->mirrors, comm),
+              "%s: cannot open it", file->label);
     return QD_OK;
 }
 
@@ -196,6 +235,7 @@ qd_status qd_access_close_shared(qd_access *access) {
     qd_status status = qd_h5_shared_close(file->shared);
     if (status != QD_OK) qd_prefix_message("%s: cannot close it", file->label);
     free(file->shared);
+    file->is_dirty = file->is_output && !access->mirrors;
     if (status == QD_OK) return retire(file);
     forget(file);
     return status;

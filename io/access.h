@@ -8,7 +8,8 @@
 
 typedef struct qd_access qd_access;
 
-qd_status qd_access_open(qd_access **access, uint64_t memory_bytes);
+/* With `mirrors`, outputs are only read, and a write fails unless they hold its bytes already. */
+qd_status qd_access_open(qd_access **access, uint64_t memory_bytes, bool mirrors);
 
 /* Says that the reads which follow go through this array, up to the horizon. It holds until the next call,
  * whose array may be NULL. */
@@ -19,6 +20,13 @@ qd_status qd_access_read(qd_access *access, const qd_array *array, uint64_t offs
                          void *bytes, uint32_t *crc);
 qd_status qd_access_write(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
                           const void *bytes);
+
+/* Reads from an output. */
+qd_status qd_access_read_back(qd_access *access, const qd_array *array, uint64_t offset_bytes,
+                              uint64_t n_bytes, void *bytes);
+
+/* Has the storage start on what this rank wrote, so that a later sync finds little to wait for. */
+void qd_access_start_syncing(qd_access *access);
 
 /* Syncs every file that this rank wrote. */
 qd_status qd_access_sync(qd_access *access);

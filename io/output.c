@@ -1,24 +1,19 @@
 #include "output_internal.h"
 
-#include "checksum.h"
 #include "file.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <ftw.h>
-#include <inttypes.h>
 #include <libgen.h>
-#include <limits.h>
 #include <linux/magic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
-static bool is_same_file(const char *path, const struct stat *other) {
+bool qd_is_same_file(const char *path, const struct stat *other) {
     struct stat info;
     return path && stat(path, &info) == 0 && info.st_dev == other->st_dev && info.st_ino == other->st_ino;
 }
@@ -27,9 +22,9 @@ qd_status qd_output_check_not_input(const qd_output *output, const char *path) {
     const qd_model *input = output->request.input;
     struct stat info;
     if (stat(path, &info) != 0) return QD_OK;
-    const char *match = is_same_file(input->path, &info) ? input->path : NULL;
+    const char *match = qd_is_same_file(input->path, &info) ? input->path : NULL;
     for (size_t i = 0; !match && i < input->stores.count; i++)
-        if (is_same_file(input->stores.items[i]->path, &info)) match = input->stores.items[i]->path;
+        if (qd_is_same_file(input->stores.items[i]->path, &info)) match = input->stores.items[i]->path;
     if (match)
         return qd_fail(
             "%s: this output is the input %s, which even --force does not replace; choose another path", path,
@@ -37,10 +32,11 @@ qd_status qd_output_check_not_input(const qd_output *output, const char *path) {
     return QD_OK;
 }
 
-static qd_status check_existing(qd_output *output) {
+static qd_status examine_existing(qd_output *output) {
     const qd_output_request *request = &output->request;
     const char *path = request->path;
     struct stat info;
+    output->exists = output->folder_exists = false;
     if (lstat(path, &info) != 0)
         return errno == ENOENT ? QD_OK : qd_fail_errno("%s: cannot write there", path);
     QD_TRY(qd_output_check_not_input(output, path));
@@ -54,78 +50,15 @@ static qd_status check_existing(qd_output *output) {
     if (!is_dangling && !output->folder_exists && !S_ISREG(info.st_mode))
         return qd_fail("%s: not a regular file; ranks write at many offsets, so choose another path", path);
     if (output->folder_exists) QD_TRY(qd_output_is_empty_folder(output, &is_empty));
-    if (!is_empty && !request->force)
-        return qd_fail("%s: the output exists; add --force to replace it, or choose another path", path);
+    output->exists = !is_empty;
     return QD_OK;
 }
 
-static qd_status name_staging(qd_output *output) {
-    qd_arena *arena = &output->arena;
-    const char *path = output->request.path, *slash = strrchr(path, '/'), *base = slash ? slash + 1 : path;
-    if (output->folder_exists) {
-        /* Inside, because the folder may be a mount point or have a parent that is not the user's. */
-        output->staging = qd_arena_format(arena, "%s/" QD_STAGING_SUFFIX, path);
-    } else if (strlen(base) + strlen(QD_STAGING_SUFFIX) <= NAME_MAX) {
-        output->staging = qd_arena_format(arena, "%s" QD_STAGING_SUFFIX, path);
-    } else {
-        output->staging = qd_arena_format(arena, "%.*s%016" PRIx64 QD_STAGING_SUFFIX, (int)(base - path),
-                                          path, qd_checksum_of(base, strlen(base)));
-    }
-    QD_NEED(output->staging);
-    QD_NEED(output->lock_path = qd_arena_format(arena, "%s/lock", output->staging));
-    QD_NEED(output->new_path = qd_arena_format(arena, "%s/new", output->staging));
-    QD_NEED(output->old_path = qd_arena_format(arena, "%s/old", output->staging));
-    QD_NEED(output->replaced_path = qd_arena_format(arena, "%s/replaced", output->staging));
-    return QD_OK;
-}
-
-static int remove_entry(const char *path, const struct stat *info, int type, struct FTW *place) {
-    (void)info, (void)type, (void)place;
-    return remove(path);
-}
-
-static bool remove_tree(const char *path) {
-    return nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS) == 0 || errno == ENOENT;
-}
-
-static qd_status check_staging(const qd_output *output) {
-    struct stat info;
-    if (lstat(output->staging, &info) != 0) return QD_OK;
-    char staging[PATH_MAX], input[PATH_MAX];
-    const char *input_path = output->request.input->path;
-    bool holds_input = input_path && realpath(output->staging, staging) && realpath(input_path, input) &&
-                       qd_starts_with(input, staging);
-    if (holds_input || !S_ISDIR(info.st_mode))
-        return qd_fail("%s: qdist needs this name for its work in progress; move it away", output->staging);
-    return QD_OK;
-}
-
-static qd_status claim_staging(qd_output *output) {
-    const char *path = output->request.path;
-    QD_TRY(check_staging(output));
-    if (mkdir(output->staging, 0777) != 0 && errno != EEXIST)
-        return qd_fail_errno("%s: cannot write there", path);
-    int fd = open(output->lock_path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
-    if (fd < 0) {
-        qd_set_errno_message("%s: cannot write there", path);
-        rmdir(output->staging);
-        return QD_FAILED;
-    }
-    /* Lustre and NFS may be mounted without locks, which is no reason to stop. */
-    struct stat info;
-    if ((flock(fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) || fstat(fd, &info) != 0 ||
-        !is_same_file(output->lock_path, &info)) {
-        close(fd);
-        return qd_fail("%s: another qdist is writing this output; wait for it, or choose another path", path);
-    }
-    output->lock_fd = fd;
-    QD_TRY(qd_output_put_back(output));
-    QD_TRY(check_existing(output));
-    if (!remove_tree(output->new_path) || !remove_tree(output->replaced_path))
-        return qd_fail_errno("%s: cannot remove what an earlier run left", output->staging);
-    if (output->request.classify_entry && mkdir(output->new_path, 0777) != 0)
-        return qd_fail_errno("%s: cannot write there", path);
-    return QD_OK;
+static qd_status check_existing(qd_output *output) {
+    QD_TRY(examine_existing(output));
+    if (!output->exists || output->request.force) return QD_OK;
+    return qd_fail("%s: the output exists; add --force to replace it, or choose another path",
+                   output->request.path);
 }
 
 static qd_status parent_folder(qd_output *output, const char **parent) {
@@ -146,13 +79,51 @@ qd_status qd_output_open(qd_output **opened, qd_output_request request) {
         return qd_fail_usage("%s: this output is one file, not a folder; give the file's path", request.path);
     QD_NEED(request.path = qd_arena_copy(&output->arena, request.path, length));
     output->request = request;
-    QD_TRY(check_existing(output));
-    QD_TRY(name_staging(output));
+    QD_TRY(examine_existing(output));
+    QD_TRY(qd_staging_name(output));
+    /* In the middle of an exchange, the folder is not as the user left it. */
+    if (!request.resumes && access(output->old_path, F_OK) != 0) QD_TRY(check_existing(output));
     const char *parent;
     QD_TRY(parent_folder(output, &parent));
     if (access(parent, W_OK | X_OK) != 0)
         return qd_fail_errno("%s: cannot write in %s", request.path, parent);
-    return request.is_dry_run ? QD_OK : claim_staging(output);
+    if (request.is_dry_run) return QD_OK;
+    QD_TRY(qd_staging_claim(output));
+    QD_TRY(request.resumes ? examine_existing(output) : check_existing(output));
+    return request.resumes ? QD_OK : qd_staging_forget(output);
+}
+
+static void close_files(qd_output *output) {
+    for (size_t i = 0; i < output->files.count; i++)
+        if (output->files.items[i]->fd >= 0) close(output->files.items[i]->fd);
+    output->files.count = 0;
+}
+
+static bool is_in_memory(const qd_output *output) {
+    return output->mode == QD_REHEARSE || output->mode == QD_CONTINUE;
+}
+
+qd_status qd_output_begin(qd_output *output, qd_output_mode mode) {
+    close_files(output);
+    output->mode = mode;
+    if (mode == QD_CREATE || mode == QD_CONTINUE) QD_TRY(check_existing(output));
+    if (is_in_memory(output)) return QD_OK;
+    QD_TRY(qd_staging_remove_files(output));
+    if (output->request.classify_entry && mkdir(output->new_path, 0777) != 0)
+        return qd_fail_errno("%s: cannot write there", output->request.path);
+    return QD_OK;
+}
+
+bool qd_output_exists(const qd_output *output) {
+    return output->exists;
+}
+
+bool qd_output_is_mirror(const qd_output *output) {
+    return output->mode == QD_MIRROR;
+}
+
+bool qd_output_was_begun(const qd_output *output) {
+    return access(output->new_path, F_OK) == 0;
 }
 
 qd_status qd_output_create(qd_output *output, const char *name, qd_store_kind kind,
@@ -171,7 +142,8 @@ qd_status qd_output_create(qd_output *output, const char *name, qd_store_kind ki
     }
     QD_APPEND(output->files, file);
     *created = file;
-    if (output->request.is_dry_run) return qd_open_scratch(&file->fd);
+    file->staged_path = file->store.path;
+    if (is_in_memory(output)) return qd_open_scratch(&file->fd);
     if (name) QD_TRY(qd_output_make_parents(output, output->new_path, name));
     file->fd = open(file->store.path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     return file->fd >= 0 ? QD_OK : qd_fail_errno("%s: cannot create it", file->store.label);
@@ -203,12 +175,20 @@ static qd_status append_to_file(void *context, const void *bytes, size_t n_bytes
 qd_status qd_output_copy(qd_output *output, const char *name, const qd_side_file *original) {
     qd_output_file *file;
     QD_TRY(qd_output_create(output, name, QD_STORE_FILE, &file));
-    if (!output->request.is_dry_run) QD_TRY(qd_side_file_stream(original, append_to_file, file));
+    if (!is_in_memory(output)) QD_TRY(qd_side_file_stream(original, append_to_file, file));
     return qd_output_seal(file, original->size_bytes);
 }
 
 const char *qd_output_path(const qd_output *output) {
     return output->request.path;
+}
+
+const char *qd_output_staging(const qd_output *output) {
+    return output->staging;
+}
+
+const char *qd_output_journal(const qd_output *output) {
+    return output->journal_path;
 }
 
 uint64_t qd_output_bytes(const qd_output *output) {
@@ -221,11 +201,10 @@ const qd_output_file *qd_output_file_at(const qd_output *output, size_t index) {
     return index < output->files.count ? output->files.items[index] : NULL;
 }
 
-static qd_status allocate(qd_output_file *file, bool is_in_memory) {
+static qd_status allocate(qd_output_file *file, bool takes_space) {
     QD_TRY(qd_output_reopen(file));
     off_t size = (off_t)file->store.size_bytes;
-    /* On tmpfs, allocating is as slow as writing, and rank 0 would do it alone. */
-    if (!is_in_memory && size > 0 && fallocate(file->fd, FALLOC_FL_KEEP_SIZE, 0, size) != 0 &&
+    if (takes_space && size > 0 && fallocate(file->fd, FALLOC_FL_KEEP_SIZE, 0, size) != 0 &&
         (errno == ENOSPC || errno == EDQUOT || errno == EFBIG))
         return qd_fail_errno("%s: cannot make room for its %s", file->store.label, qd_size_figure(size).text);
     /* HDF5 has already set the size that it expects to find. */
@@ -234,9 +213,27 @@ static qd_status allocate(qd_output_file *file, bool is_in_memory) {
     return qd_output_seal(file, file->store.size_bytes);
 }
 
-qd_status qd_output_reserve(qd_output *output) {
-    if (output->folder_exists) QD_TRY(qd_output_find_leaving(output));
-    if (output->request.is_dry_run) return QD_OK;
+/* Some file systems cannot sync a folder, and what this would harden has happened anyway. */
+static void sync_folder(const char *path) {
+    int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0) return;
+    fsync(fd);
+    close(fd);
+}
+
+static qd_status sync_files(qd_output *output) {
+    for (size_t i = 0; i < output->files.count; i++) {
+        qd_output_file *file = output->files.items[i];
+        QD_TRY(qd_output_reopen(file));
+        qd_status status = qd_sync_and_close(file->fd, QD_OK, file->store.label);
+        file->fd = -1;
+        QD_TRY(status);
+    }
+    sync_folder(output->new_path);
+    return QD_OK;
+}
+
+static qd_status claim_space(qd_output *output) {
     struct statfs disk;
     if (statfs(output->staging, &disk) != 0) return qd_fail_errno("%s: cannot examine it", output->staging);
     uint64_t free_bytes = (uint64_t)disk.f_bfree * (uint64_t)disk.f_bsize, needed_bytes = 0;
@@ -251,30 +248,42 @@ qd_status qd_output_reserve(qd_output *output) {
         return qd_fail_errno("%s: it needs %s, and %s are free", output->request.path,
                              qd_size_figure(needed_bytes).text, qd_size_figure(free_bytes).text);
     }
+    /* On tmpfs, allocating is as slow as writing, and rank 0 would do it alone. */
     for (size_t i = 0; i < output->files.count; i++)
-        QD_TRY(allocate(output->files.items[i], disk.f_type == TMPFS_MAGIC));
+        QD_TRY(allocate(output->files.items[i], disk.f_type != TMPFS_MAGIC));
     return QD_OK;
 }
 
-/* Some file systems cannot sync a folder, and the rename that this would harden has happened anyway. */
-static void sync_folder(const char *path) {
-    int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (fd < 0) return;
-    fsync(fd);
-    close(fd);
+qd_status qd_output_reserve(qd_output *output) {
+    for (size_t i = 0; output->mode == QD_MIRROR && i < output->files.count; i++)
+        QD_TRY(allocate(output->files.items[i], false));
+    if (output->mode == QD_MIRROR) return QD_OK;
+    if (output->folder_exists) QD_TRY(qd_output_find_leaving(output));
+    if (output->mode != QD_CREATE) return QD_OK;
+    QD_TRY(claim_space(output));
+    QD_TRY(sync_files(output));
+    sync_folder(output->staging);
+    return QD_OK;
+}
+
+qd_status qd_output_find_files(const qd_output *output) {
+    for (size_t i = 0; i < output->files.count; i++) {
+        const qd_store *store = &output->files.items[i]->store;
+        const char *path = output->mode == QD_MIRROR ? store->label : store->path;
+        struct stat info;
+        if (stat(path, &info) != 0) return qd_fail("%s is missing", path);
+        /* An unfinished HDF5 file ends where HDF5's own part does, which it checks by itself. */
+        bool knows_size = output->mode == QD_MIRROR || store->kind == QD_STORE_FILE;
+        if (knows_size && (uint64_t)info.st_size != store->size_bytes)
+            return qd_fail("%s has another size", path);
+    }
+    return QD_OK;
 }
 
 qd_status qd_output_commit(qd_output *output) {
     const char *path = output->request.path, *parent;
     QD_TRY(parent_folder(output, &parent));
-    for (size_t i = 0; i < output->files.count; i++) {
-        qd_output_file *file = output->files.items[i];
-        QD_TRY(qd_output_reopen(file));
-        qd_status status = qd_sync_and_close(file->fd, QD_OK, file->store.label);
-        file->fd = -1;
-        QD_TRY(status);
-    }
-    sync_folder(output->new_path);
+    QD_TRY(sync_files(output));
     /* Hours may have passed since the output was opened. */
     QD_TRY(check_existing(output));
     if (output->folder_exists) {
@@ -287,18 +296,18 @@ qd_status qd_output_commit(qd_output *output) {
     return QD_OK;
 }
 
+void qd_output_keep(qd_output *output, bool keeps) {
+    output->is_kept = keeps;
+}
+
+bool qd_output_is_kept(const qd_output *output) {
+    return output->is_kept;
+}
+
 void qd_output_close(qd_output *output) {
     if (!output) return;
-    for (size_t i = 0; i < output->files.count; i++)
-        if (output->files.items[i]->fd >= 0) close(output->files.items[i]->fd);
-    if (output->lock_fd >= 0) {
-        remove_tree(output->new_path);
-        remove_tree(output->replaced_path);
-        /* NFS keeps a placeholder for an unlinked file until it is closed. */
-        unlink(output->lock_path);
-        close(output->lock_fd);
-        rmdir(output->staging);
-    }
+    close_files(output);
+    qd_staging_release(output);
     free(output->files.items);
     free(output->leaving.items);
     qd_arena_free(&output->arena);

@@ -20,20 +20,40 @@ typedef struct {
     const char *path;
     qd_entry_classifier classify_entry; /* NULL if the output is one file */
     bool force;
-    bool is_dry_run; /* the files are sparse ones in memory, and nothing on disk changes */
+    bool resumes;    /* what an earlier run left stays, and the output may exist until it is begun */
+    bool is_dry_run; /* nothing on disk changes */
     const qd_model *input;
 } qd_output_request;
 
 typedef struct {
     qd_store store;
     const char *name; /* within the folder, or NULL */
-    int fd;           /* -1 once sealed */
+    const char *staged_path;
+    int fd; /* -1 once sealed */
 } qd_output_file;
 
 typedef struct qd_output qd_output;
 
 /* Refuses to replace the input, or anything else without --force. Close it after a failure too. */
 qd_status qd_output_open(qd_output **opened, qd_output_request request);
+
+typedef enum {
+    QD_REHEARSE, /* the files are sparse ones in memory */
+    QD_CREATE,
+    QD_CONTINUE, /* likewise in memory while they are laid out; afterwards they are those of an earlier run */
+    QD_MIRROR,   /* the output exists: the files take no tensors, and are only compared with it */
+} qd_output_mode;
+
+/* Before a sink lays it out. It forgets the files of any earlier call. */
+qd_status qd_output_begin(qd_output *output, qd_output_mode mode);
+
+/* Whether something is under the output's name, other than an empty folder; and whether an earlier run left
+ * files in the staging folder. */
+bool qd_output_exists(const qd_output *output);
+bool qd_output_was_begun(const qd_output *output);
+
+/* If so, nothing will be replaced. */
+bool qd_output_is_mirror(const qd_output *output);
 
 /* `name` is NULL for an output that is one file. *created is open, and lives as long as the output. */
 qd_status qd_output_create(qd_output *output, const char *name, qd_store_kind kind, qd_output_file **created);
@@ -48,19 +68,38 @@ qd_status qd_output_reopen(qd_output_file *file);
 /* Creates and seals a copy of a side file under `name`. */
 qd_status qd_output_copy(qd_output *output, const char *name, const qd_side_file *original);
 
-/* After the last file is sealed: checks what would be replaced, and claims the space. */
+/* After the last file is sealed: checks what would be replaced, claims the space and syncs. */
 qd_status qd_output_reserve(qd_output *output);
 
 const char *qd_output_path(const qd_output *output);
+const char *qd_output_staging(const qd_output *output);
+const char *qd_output_journal(const qd_output *output);
 uint64_t qd_output_bytes(const qd_output *output);
 
 /* NULL past the last. */
 const qd_output_file *qd_output_file_at(const qd_output *output, size_t index);
 
+/* Fails unless the files to continue, or to compare with, are there. */
+qd_status qd_output_find_files(const qd_output *output);
+
+/* For QD_MIRROR. The first points the stores at the existing files, or back. The second copies one part from
+ * there, for a sink that reads it back. The third compares all but the model's tensors. */
+void qd_output_aim(qd_output *output, bool at_existing);
+qd_status qd_output_mirror_part(const qd_array *part);
+qd_status qd_output_compare_frames(qd_output *output, const qd_model *model);
+
+/* Every rank that writes holds this file locked, shared, so that a later job waits for the stragglers of one
+ * that was killed. Returns the descriptor, or -1. */
+int qd_output_join_writers(const char *staging);
+
 /* Syncs the files and gives them their names. On failure the older output is as it was. */
 qd_status qd_output_commit(qd_output *output);
 
-/* Removes the staging folder. Accepts NULL. */
+/* Whether the staging folder outlives the output. */
+void qd_output_keep(qd_output *output, bool keeps);
+bool qd_output_is_kept(const qd_output *output);
+
+/* Removes the staging folder, unless it is kept. Accepts NULL. */
 void qd_output_close(qd_output *output);
 
 #endif

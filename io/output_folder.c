@@ -2,8 +2,11 @@
  * not the checkpoint's are never moved, whenever the job is killed. */
 #include "output_internal.h"
 
+#include "file.h"
+
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -150,15 +153,6 @@ static qd_status put_back(void *context, const char *base) {
     return rmdir(path) == 0 ? QD_OK : qd_fail_errno("%s: cannot remove it", path);
 }
 
-qd_status qd_output_put_back(qd_output *output) {
-    if (access(output->old_path, F_OK) != 0) return QD_OK;
-    if (each_entry(output->old_path, put_back, &(old_folder){output, ""}) == QD_OK &&
-        rmdir(output->old_path) == 0)
-        return QD_OK;
-    return qd_fail("%s; the older files are in %s, and the next run puts them back", qd_message(),
-                   output->old_path);
-}
-
 static void remove_empty_parents(qd_output *output, const char *name) {
     char *path = qd_arena_format(&output->arena, "%s/%s", output->request.path, name);
     for (char *slash; path && (slash = strrchr(path + strlen(output->request.path) + 1, '/'));) {
@@ -167,30 +161,69 @@ static void remove_empty_parents(qd_output *output, const char *name) {
     }
 }
 
-static void take_back(qd_output *output, const char *name) {
-    move(output, output->request.path, output->new_path, name);
-    remove_empty_parents(output, name);
+/* A new file that the staging folder lacks has been moved in. */
+static qd_status take_back(qd_output *output, qd_text *names) {
+    struct stat info;
+    if (stat(output->incoming_path, &info) != 0) return QD_OK;
+    qd_store store = {QD_STORE_FILE, output->incoming_path, output->incoming_path, (uint64_t)info.st_size};
+    QD_TRY(qd_side_file_load(&(qd_side_file){"incoming", store.size_bytes, .store = &store}, names));
+    for (size_t at = 0; at < names->length; at += strlen(names->data + at) + 1) {
+        const char *name = names->data + at;
+        const char *staged = qd_arena_format(&output->arena, "%s/%s", output->new_path, name);
+        const char *moved = qd_arena_format(&output->arena, "%s/%s", output->request.path, name);
+        QD_NEED(staged && moved);
+        if (!qd_is_inner_path(name)) continue;
+        if (lstat(staged, &info) != 0 && errno == ENOENT && lstat(moved, &info) == 0)
+            QD_TRY(move(output, output->request.path, output->new_path, name));
+        remove_empty_parents(output, name);
+    }
+    return unlink(output->incoming_path) == 0 ? QD_OK
+                                              : qd_fail_errno("%s: cannot remove it", output->incoming_path);
+}
+
+qd_status qd_output_put_back(qd_output *output) {
+    if (access(output->old_path, F_OK) != 0) return QD_OK;
+    qd_text names = {0};
+    qd_status status = take_back(output, &names);
+    qd_text_free(&names);
+    if (status == QD_OK && each_entry(output->old_path, put_back, &(old_folder){output, ""}) == QD_OK &&
+        rmdir(output->old_path) == 0)
+        return QD_OK;
+    return qd_fail("%s; the older files are in %s, and the next run puts them back", qd_message(),
+                   output->old_path);
+}
+
+static qd_status list_incoming(const qd_output *output) {
+    const char *path = output->incoming_path;
+    int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW, 0666);
+    if (fd < 0) return qd_fail_errno("%s: cannot create it", path);
+    qd_text names = {0};
+    for (size_t i = 0; i < output->files.count; i++)
+        qd_text_append(&names, output->files.items[i]->name, strlen(output->files.items[i]->name) + 1);
+    qd_status status = qd_text_status(&names);
+    if (status == QD_OK) status = qd_write_at(fd, names.data, names.length, 0, path);
+    qd_text_free(&names);
+    return qd_sync_and_close(fd, status, path);
 }
 
 qd_status qd_output_exchange(qd_output *output) {
     const char *path = output->request.path;
+    QD_TRY(list_incoming(output));
     if (mkdir(output->old_path, 0777) != 0) return qd_fail_errno("%s: cannot write there", path);
     qd_status status = QD_OK;
     for (size_t i = 0; status == QD_OK && i < output->leaving.count; i++)
         status = move(output, path, output->old_path, output->leaving.items[i]);
     /* In the order of their creation, so that a sink's index arrives last. */
-    size_t n_tried = 0;
-    while (status == QD_OK && n_tried < output->files.count)
-        status = move(output, output->new_path, path, output->files.items[n_tried++]->name);
+    for (size_t i = 0; status == QD_OK && i < output->files.count; i++)
+        status = move(output, output->new_path, path, output->files.items[i]->name);
     if (status == QD_OK && rename(output->old_path, output->replaced_path) == 0) {
         for (size_t i = 0; i < output->leaving.count; i++)
             remove_empty_parents(output, output->leaving.items[i]);
         return QD_OK;
     }
     if (status == QD_OK) qd_set_errno_message("%s: cannot replace it", path);
-
-    char *cause = qd_arena_string(&output->arena, qd_message());
-    while (n_tried-- > 0) take_back(output, output->files.items[n_tried]->name);
-    if (qd_output_put_back(output) == QD_OK && cause) qd_set_message("%s", cause);
+    char cause[QD_MESSAGE_BYTES];
+    snprintf(cause, sizeof cause, "%s", qd_message());
+    if (qd_output_put_back(output) == QD_OK) qd_set_message("%s", cause);
     return QD_FAILED;
 }

@@ -3,6 +3,8 @@
 
 #include "file.h"
 #include "quantization_config.h"
+#include "resume.h"
+#include "stop.h"
 #include "trials.h"
 
 static qd_status choose_format(const qd_job *job, const qd_conversion *conversion, const qd_format **format) {
@@ -28,47 +30,62 @@ typedef struct {
 /* HDF5's structures, alignment and the manifest for the parts that a placeholder lacks. */
 enum { UNDECIDED_SLACK_BYTES = 8192 * QD_MAX_PARTS };
 
-/* While tensors are undecided, the output is only rehearsed, so that whatever can be refused is refused
- * before the trials. */
-static qd_status plan_and_lay_out(converter *c, const qd_plan *first) {
+static qd_status plan(converter *c, const qd_plan *first) {
     qd_job *job = c->job;
-    const qd_conversion *conversion = c->conversion;
     const qd_format *format = c->format;
     qd_holds holds = {
         format->name,       format->holds_any_scheme, format->holds_tied_names, format->holds_checksums,
         format->needs_crcs, format->holds_scheme};
     QD_TRY_IN(
-        qd_plan_conversion(&job->plan, &job->source, conversion->recipe, holds, job->memory_bytes, first),
-        "%s", job->source.path ? job->source.path : conversion->output);
-    if (job->plan.n_scales_applied && !job->plan.n_scales_kept)
-        QD_TRY(qd_drop_quantization_config(&job->plan.target));
+        qd_plan_conversion(&job->plan, &job->source, c->conversion->recipe, holds, job->memory_bytes, first),
+        "%s", job->source.path ? job->source.path : c->conversion->output);
+    bool has_applied_all = job->plan.n_scales_applied && !job->plan.n_scales_kept;
+    return has_applied_all ? qd_drop_quantization_config(&job->plan.target) : QD_OK;
+}
+
+/* While tensors are undecided, the output is only rehearsed, so that whatever can be refused is refused
+ * before the trials. */
+static qd_status lay_out(converter *c) {
+    qd_job *job = c->job;
+    const qd_conversion *conversion = c->conversion;
     bool is_rehearsal = conversion->is_dry_run || job->plan.undecided.count > 0;
-    QD_TRY(qd_output_open(&job->output, (qd_output_request){conversion->output, format->classify_entry,
-                                                            conversion->force, is_rehearsal, &job->source}));
+    QD_TRY(is_rehearsal ? qd_output_begin(job->output, QD_REHEARSE) : qd_resume_begin(job, conversion));
     c->sink = (qd_sink){&job->plan.target, job->output, conversion->shard_bytes, conversion->recipe_json,
                         .restores_form = !conversion->format};
-    QD_TRY(qd_sink_lay_out(format, &c->sink));
+    QD_TRY(qd_sink_lay_out(c->format, &c->sink));
     job->output_bytes = qd_output_bytes(job->output) + job->plan.undecided.count * UNDECIDED_SLACK_BYTES;
-    return qd_output_reserve(job->output);
+    QD_TRY(qd_output_reserve(job->output));
+    return is_rehearsal ? QD_OK : qd_resume_lay_out(job);
 }
 
 static qd_status prepare(converter *c) {
     qd_job *job = c->job;
-    const qd_recipe *recipe = c->conversion->recipe;
-    QD_TRY(c->conversion->open_source(c->conversion->context, &job->source));
-    QD_TRY(choose_format(job, c->conversion, &c->format));
+    const qd_conversion *conversion = c->conversion;
+    const qd_recipe *recipe = conversion->recipe;
+    qd_status status = conversion->open_source(conversion->context, &job->source);
+    /* A format may have put a stop in words of its own. */
+    QD_TRY(qd_check_stop());
+    QD_TRY(status);
+    QD_TRY(choose_format(job, conversion, &c->format));
     if (recipe->scheme || recipe->rules.count || recipe->float_scheme)
         QD_TRY_IN(qd_read_scale_block(&job->source), "%s", job->source.path);
-    return plan_and_lay_out(c, NULL);
+    QD_TRY(plan(c, NULL));
+    QD_TRY(qd_output_open(&job->output, (qd_output_request){conversion->output, c->format->classify_entry,
+                                                            conversion->force, conversion->resumes,
+                                                            conversion->is_dry_run, &job->source}));
+    if (!conversion->is_dry_run) QD_TRY(qd_resume_open(job, conversion));
+    return lay_out(c);
 }
 
-static qd_status run_round(qd_job *job, const qd_recipe *recipe, qd_plan *round, bool *is_over) {
+static qd_status run_round(converter *c, qd_plan *round, uint64_t number, bool *is_over) {
+    qd_job *job = c->job;
     QD_TRY(qd_agree(job->world, qd_plan_trials(round, &job->plan, job->memory_bytes)));
     *is_over = qd_largest(job->world, round->tasks.count) == 0;
     if (*is_over) return QD_OK;
-    QD_TRY(qd_job_stream(job, round, recipe));
-    const qd_slice_result *results = job->results;
-    for (const qd_task *task = round->tasks.items; task < round->tasks.items + round->tasks.count; task++) {
+    QD_TRY(qd_job_stream(job, round, number, c->conversion->recipe));
+    const qd_slice_result *results = job->pass.results;
+    for (size_t i = 0; i < round->tasks.count; i++) {
+        const qd_task *task = &round->tasks.items[i];
         uint64_t n_slices = qd_tensor_slices(task->target);
         if (task->action != QD_FIT) task->finding->rel_error = qd_slices_error(results, n_slices);
         results += n_slices;
@@ -79,19 +96,18 @@ static qd_status run_round(qd_job *job, const qd_recipe *recipe, qd_plan *round,
 
 static qd_status decide(converter *c) {
     qd_job *job = c->job;
-    qd_output_close(job->output);
-    job->output = NULL;
-    for (bool is_over = false; !is_over;) {
+    bool is_over = false;
+    for (uint64_t number = 1; !is_over; number++) {
         qd_plan round = {0};
-        qd_status status = run_round(job, c->conversion->recipe, &round, &is_over);
+        qd_status status = run_round(c, &round, number, &is_over);
         qd_plan_free(&round);
         QD_TRY(status);
     }
     qd_plan first = job->plan;
     job->plan = (qd_plan){0};
-    qd_status status = c->format ? plan_and_lay_out(c, &first) : QD_OK;
+    qd_status status = c->format ? plan(c, &first) : QD_OK;
     qd_plan_free(&first);
-    return qd_agree(job->world, status);
+    return qd_agree(job->world, status == QD_OK && c->format ? lay_out(c) : status);
 }
 
 static void record_written_crcs(qd_tensor *target, const qd_slice_result *results, uint64_t n_slices) {
@@ -118,7 +134,7 @@ static qd_status check_crcs(const qd_task *task, const qd_slice_result *results,
 }
 
 static qd_status record_results(qd_job *job) {
-    const qd_slice_result *results = job->results;
+    const qd_slice_result *results = job->pass.results;
     for (size_t i = 0; i < job->plan.tasks.count; i++) {
         const qd_task *task = &job->plan.tasks.items[i];
         uint64_t n_slices = qd_tensor_slices(qd_task_grid(task));
@@ -141,18 +157,68 @@ static qd_status record_results(qd_job *job) {
     return QD_OK;
 }
 
+static qd_status compare_with_existing(converter *c) {
+    const qd_plan *plan = &c->job->plan;
+    for (size_t i = 0; i < plan->tasks.count; i++) {
+        const qd_task *task = &plan->tasks.items[i];
+        /* A sink makes the CRCs that the stream did not by reading the parts back. */
+        for (size_t j = 0;
+             task->target && c->format->needs_crcs && !task->makes_crc && j < task->target->n_parts; j++)
+            QD_TRY(qd_output_mirror_part(&task->target->parts[j]));
+    }
+    if (c->format->finish) QD_TRY(c->format->finish(&c->sink));
+    return qd_output_compare_frames(c->job->output, &plan->target);
+}
+
 static qd_status commit(converter *c) {
     QD_TRY(record_results(c->job));
     QD_TRY(qd_plan_note_fits(&c->job->plan));
+    if (c->job->output_mode == QD_MIRROR) return compare_with_existing(c);
     if (c->format->finish) QD_TRY(c->format->finish(&c->sink));
     return qd_output_commit(c->job->output);
 }
 
+static qd_status run(converter *c) {
+    qd_job *job = c->job;
+    QD_TRY(qd_agree(job->world, job->world->rank == 0 ? prepare(c) : QD_OK));
+    if (c->conversion->is_dry_run) return QD_OK;
+    if (qd_largest(job->world, job->plan.undecided.count) > 0) QD_TRY(decide(c));
+    bool mirrors = job->output_mode == QD_MIRROR;
+    if (mirrors) qd_output_aim(job->output, true);
+    qd_status status = qd_job_stream(job, &job->plan, 0, c->conversion->recipe);
+    if (mirrors) qd_output_aim(job->output, false);
+    QD_TRY(status);
+    return qd_agree(job->world, c->format ? commit(c) : QD_OK);
+}
+
+/* Work is kept if the same command could finish it: after a stop or a failure of the system, but not after a
+ * fault in the input. An earlier run's work is never this one's to throw away. */
+static qd_status run_and_settle(qd_job *job, const qd_conversion *conversion) {
+    unsigned long n_system_failures = qd_count_system_failures();
+    qd_status status = run(&(converter){job, conversion});
+    bool blames_system =
+        status == QD_FAILED && qd_largest(job->world, qd_count_system_failures() > n_system_failures);
+    bool is_useless = status == QD_OK || job->output_mode == QD_MIRROR ||
+                      !(status == QD_STOPPED || blames_system || job->has_measured ||
+                        job->journal.has_marks || !job->journal.path);
+    if (job->output && is_useless) qd_output_keep(job->output, false);
+    if (status == QD_FAILED && job->output_mode == QD_MIRROR && !job->is_stale && !blames_system)
+        qd_resume_refuse(job);
+    if (status != QD_OK) qd_resume_describe_leftovers(job, status);
+    return status;
+}
+
 qd_status qd_job_convert(qd_job *job, const qd_conversion *conversion) {
-    converter c = {job, conversion};
-    QD_TRY(qd_agree(job->world, job->world->rank == 0 ? prepare(&c) : QD_OK));
-    if (conversion->is_dry_run) return QD_OK;
-    if (qd_largest(job->world, job->plan.undecided.count) > 0) QD_TRY(decide(&c));
-    QD_TRY(qd_job_stream(job, &job->plan, conversion->recipe));
-    return qd_agree(job->world, c.format ? commit(&c) : QD_OK);
+    qd_status status = run_and_settle(job, conversion);
+    if (status != QD_FAILED || !conversion->force || !qd_largest(job->world, job->is_stale)) return status;
+    qd_job_free(job);
+    *job = (qd_job){job->world, job->memory_bytes, job->progress};
+    qd_conversion afresh = *conversion;
+    afresh.resumes = false;
+    QD_TRY(run_and_settle(job, &afresh));
+    return qd_agree(
+        job->world,
+        qd_model_note(
+            &job->plan.target,
+            "started afresh, since what an earlier run left was of another input or other options"));
 }

@@ -1,17 +1,17 @@
 /* Sharing slices among the ranks, by messages. Rank 0 deals runs of slices to whoever has finished one, and
- * each worker holds one run ahead, so that it never waits for rank 0. */
+ * each worker holds one run ahead, so that it never waits for rank 0. Each rank syncs what it wrote now and
+ * then, and only then are its slices marked in the journal. */
 #ifndef QD_DISPATCH_H
 #define QD_DISPATCH_H
 
-#include "plan.h"
-#include "slice.h"
+#include "pass.h"
 #include "stage.h"
 #include "world.h"
 
-/* All ranks call it. It leaves out shared tasks. `plan`, `progress` and `results` matter on rank 0 only,
- * where `results` receives one entry for each slice of each task, in order. The status is this rank's own:
- * the ranks must agree afterwards. */
-qd_status qd_dispatch(const qd_world *world, qd_worker *worker, const qd_plan *plan, qd_progress progress,
-                      qd_slice_result *results);
+/* All ranks call it. The arguments after `worker` matter on rank 0 only. It fills in the pass's results, or
+ * rechecks those of an earlier run. The status is this rank's own: the ranks must agree afterwards. If all
+ * succeed, all that they wrote is synced. */
+qd_status qd_dispatch(const qd_world *world, qd_worker *worker, qd_pass *pass, bool rechecks,
+                      qd_progress progress);
 
 #endif

@@ -2,6 +2,7 @@
 
 #include "arithmetic.h"
 #include "fitter.h"
+#include "stop.h"
 #include "values.h"
 
 #include <math.h>
@@ -9,6 +10,7 @@
 #include <string.h>
 
 enum { MAX_SEARCHES = 4 };
+#define SAME_ERROR 1e-4
 
 typedef struct {
     const qd_team *team;
@@ -36,6 +38,7 @@ static qd_status read_rows(const qd_table *table, uint64_t first_row, uint64_t n
     /* The passes are an estimate, so the last stretch is approached but never finished. */
     double share = f->share < 0.9 ? f->share : 1 - 0.01 / (f->share - 0.8);
     if (f->progress.update) f->progress.update(f->progress.context, share, 0);
+    QD_TRY(qd_check_stop());
     QD_TRY(qd_worker_read_original(f->worker, &f->comparison, &f->route, rows, values));
     qd_status status = qd_require_finite(values, rows);
     f->has_met_bad_value |= status != QD_OK;
@@ -65,7 +68,8 @@ static qd_status measure(fitting *f) {
             mean_row.difference -= sums[i] * sums[i] / (double)view.n_rows;
         mean_row.difference = fmax(mean_row.difference, 0);
         f->finding->rel_error = qd_relative_error(error);
-        f->finding->mean_row_error = qd_relative_error(mean_row);
+        /* Rounded, because the sums' last digits depend on the ranks. */
+        f->finding->mean_row_error = round(qd_relative_error(mean_row) * 1e6) / 1e6;
     }
     free(sums);
     return status;
@@ -97,6 +101,32 @@ static qd_status search(fitting *f, const qd_codec *open) {
     return QD_OK;
 }
 
+/* For a trial, which may end with no measurement. */
+static qd_status take_fingerprints(fitting *f) {
+    uint64_t n_slices = qd_tensor_slices(&f->fitted);
+    qd_share mine = qd_team_share(f->team, n_slices);
+    qd_span span = {*f->task, mine.first, mine.end - mine.first, .rechecks = true};
+    memset(f->results, 0, n_slices * sizeof *f->results);
+    qd_status status = span.n_slices ? qd_worker_run(f->worker, &span, f->results + mine.first) : QD_OK;
+    return qd_team_merge(f->team, status, f->results, n_slices * sizeof *f->results);
+}
+
+/* A fit is repeatable only to rounding, so an existing output's own parts are measured. Without checksums of
+ * the source, they must be as good as new ones. */
+static qd_status measure_existing(fitting *f, const qd_codec *codec) {
+    qd_loaded *loaded = &f->worker->loaded[0];
+    bool has_checksums = f->task->target->checksums != NULL;
+    if (!has_checksums) QD_TRY(fit_and_measure(f, codec));
+    double new_error = f->finding->rel_error;
+    qd_loaded_free(loaded);
+    qd_tensor existing = *f->task->target;
+    existing.name = f->fitted.name;
+    QD_TRY(qd_team_agree(f->team, qd_loaded_read(loaded, f->worker->access, &existing, codec, true)));
+    QD_TRY(measure(f));
+    if (has_checksums || fabs(f->finding->rel_error - new_error) <= SAME_ERROR) return QD_OK;
+    return qd_fail("%s has other values (at tensor '%s')", existing.parts[0].store->label, existing.name);
+}
+
 static qd_status run(fitting *f) {
     const qd_task *task = f->task;
     qd_codec codec;
@@ -118,6 +148,7 @@ static qd_status run(fitting *f) {
     *f->finding = (qd_finding){.mean_row_error = NAN};
     if (codec.is_open) return search(f, &codec);
     memcpy(f->finding->scheme, codec.text, sizeof codec.text);
+    if (f->worker->mirrors) return measure_existing(f, &codec);
     QD_TRY(fit_and_measure(f, &codec));
     if (task->is_trial || f->team->index > 0) return QD_OK;
     return qd_loaded_write(&f->worker->loaded[0], f->worker->access, task->target);
@@ -126,12 +157,14 @@ static qd_status run(fitting *f) {
 static qd_status fit(fitting f) {
     qd_status status = run(&f);
     qd_loaded_free(&f.worker->loaded[0]);
-    if (status == QD_OK) return QD_OK;
     /* Where there is a bound, a tensor that cannot be fitted merely misses it. */
-    if (f.task->is_trial && isfinite(f.task->max_error)) {
+    if (status == QD_FAILED && f.task->is_trial && isfinite(f.task->max_error)) {
         QD_TRY(qd_team_merge(f.team, QD_OK, &f.has_met_bad_value, sizeof f.has_met_bad_value));
-        if (f.has_met_bad_value) return *f.finding->scheme = '\0', QD_OK;
+        if (f.has_met_bad_value) status = QD_OK;
+        if (f.has_met_bad_value) *f.finding->scheme = '\0';
     }
+    if (status == QD_OK && f.task->is_trial) status = take_fingerprints(&f);
+    if (status == QD_OK || status == QD_STOPPED) return status;
     /* Failures to read or write name the tensor themselves, on whichever rank they happened. */
     return strstr(qd_message(), "tensor '") ? status : qd_worker_refuse(f.worker, f.task->source);
 }
@@ -165,38 +198,47 @@ static qd_status follow(fitting f, qd_text *message) {
     return status;
 }
 
-static qd_status fit_in_turn(const qd_world *world, fitting f, const qd_plan *plan, qd_text *message) {
-    qd_stage stage = {f.progress, .total_bytes = plan->input_bytes};
-    for (size_t next = 0;; next++) {
-        for (; next < plan->tasks.count && !plan->tasks.items[next].is_shared; next++)
-            f.results += qd_tensor_slices(qd_task_grid(&plan->tasks.items[next]));
+static qd_status lead(fitting f, qd_pass *pass, qd_stretch stretch) {
+    f.task = &pass->plan->tasks.items[stretch.task];
+    f.results = pass->results + stretch.first;
+    f.finding = f.task->finding;
+    QD_TRY(qd_team_agree(f.team, QD_OK));
+    QD_TRY(fit(f));
+    QD_TRY(qd_access_sync(f.worker->access));
+    return qd_pass_mark(pass, &stretch, 1, true);
+}
+
+/* Returns false at the end. */
+static bool find_shared(const qd_pass *pass, qd_stretch *at) {
+    for (; at->task < pass->plan->tasks.count; at->task++, at->first += at->n_slices) {
+        const qd_task *task = &pass->plan->tasks.items[at->task];
+        at->n_slices = qd_tensor_slices(qd_task_grid(task));
+        if (task->is_shared && !pass->was_done[at->first]) return true;
+    }
+    return false;
+}
+
+static qd_status fit_in_turn(const qd_world *world, fitting f, qd_pass *pass, qd_stage stage,
+                             qd_text *message) {
+    if (world->rank == 0) f.progress = qd_stage_progress(&stage);
+    for (qd_stretch at = {0};; at.task++, at.first += at.n_slices) {
         message->length = 0;
-        qd_span span = {0};
-        if (next < plan->tasks.count) {
-            span = (qd_span){plan->tasks.items[next], 0, qd_tensor_slices(plan->tasks.items[next].target)};
-            qd_wire_span(&(qd_wire){.out = message}, &span);
+        if (find_shared(pass, &at)) {
+            const qd_task *task = &pass->plan->tasks.items[at.task];
+            qd_wire_span(&(qd_wire){.out = message}, &(qd_span){*task, 0, at.n_slices});
+            stage.first += stage.length;
+            stage.length = (double)qd_tensor_elements(task->source) / (double)pass->plan->n_shared_elements;
         }
         QD_TRY(qd_broadcast(world, message));
         if (message->length == 0) return QD_OK;
-        if (world->rank != 0) {
-            QD_TRY(qd_agree(world, follow(f, message)));
-            continue;
-        }
-        stage.first += stage.length;
-        stage.length = (double)qd_tensor_elements(span.task.source) / (double)plan->n_shared_elements;
-        QD_TRY(qd_agree(world, QD_OK));
-        QD_TRY(qd_agree(world, fit((fitting){f.team, f.worker, &span.task, f.results, span.task.finding,
-                                             .progress = qd_stage_progress(&stage)})));
-        f.results += span.n_slices;
+        QD_TRY(qd_agree(world, world->rank == 0 ? lead(f, pass, at) : follow(f, message)));
     }
 }
 
-qd_status qd_fit_together(const qd_world *world, qd_worker *worker, const qd_plan *plan, qd_progress progress,
-                          qd_slice_result *results) {
+qd_status qd_fit_together(const qd_world *world, qd_worker *worker, qd_pass *pass, qd_progress progress) {
     qd_team team = {(uint64_t)world->rank, (uint64_t)world->size, agree, sum, merge, world};
-    fitting f = {&team, worker, .results = results, .progress = world->rank ? (qd_progress){0} : progress};
     qd_text message = {0};
-    qd_status status = fit_in_turn(world, f, plan, &message);
+    qd_status status = fit_in_turn(world, (fitting){&team, worker}, pass, (qd_stage){progress}, &message);
     qd_text_free(&message);
     return status;
 }

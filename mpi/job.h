@@ -17,9 +17,12 @@ typedef struct {
     qd_model original; /* what `verify` compares with */
     qd_plan plan;
     qd_output *output;
-    qd_slice_result *results;
+    qd_output_mode output_mode;
+    qd_journal journal;
+    qd_pass pass; /* the last one */
     uint64_t output_bytes;
     bool has_measured; /* every tensor's error is known, even if the job failed afterwards */
+    bool is_stale;     /* it failed because an earlier run's work or output is of no use */
 } qd_job;
 
 typedef struct {
@@ -31,7 +34,7 @@ typedef struct {
     const char *output;
     const qd_format *format; /* NULL for the form that the source had at first */
     uint64_t shard_bytes;
-    bool force, is_dry_run;
+    bool force, resumes, is_dry_run;
 } qd_conversion;
 
 /* Afterwards plan.target describes the output. */
@@ -40,8 +43,9 @@ qd_status qd_job_convert(qd_job *job, const qd_conversion *conversion);
 /* `original` may be NULL. Afterwards `source` describes the archive, with any errors just measured. */
 qd_status qd_job_verify(qd_job *job, const char *archive, const char *original, bool merges_ranks);
 
-/* Runs a plan's tasks and fills in `results`. When it succeeds, all that was written is synced. */
-qd_status qd_job_stream(qd_job *job, qd_plan *plan, const qd_recipe *recipe);
+/* Runs a plan's tasks and fills in `pass`, whose number this is. When it succeeds, all that was written is
+ * synced. */
+qd_status qd_job_stream(qd_job *job, qd_plan *plan, uint64_t number, const qd_recipe *recipe);
 
 /* Local. The relative error of a task's slices together. */
 double qd_slices_error(const qd_slice_result *results, uint64_t n_slices);

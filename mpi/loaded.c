@@ -37,15 +37,18 @@ qd_status qd_loaded_prepare(qd_loaded *loaded) {
     return codec->scheme->prepare(codec, (const void *const *)loaded->parts, loaded->state);
 }
 
-qd_status qd_loaded_read(qd_loaded *loaded, qd_access *access, const qd_tensor *tensor,
-                         const qd_codec *codec) {
+qd_status qd_loaded_read(qd_loaded *loaded, qd_access *access, const qd_tensor *tensor, const qd_codec *codec,
+                         bool is_output) {
     if (loaded->memory && (!loaded->name || strcmp(loaded->name, tensor->name) == 0)) return QD_OK;
     QD_TRY(qd_loaded_allocate(loaded, codec));
     QD_NEED(loaded->name = strdup(tensor->name));
-    for (size_t i = 0; i < codec->n_parts; i++)
-        if (qd_access_read(access, &tensor->parts[i], 0, part_bytes(codec, i), loaded->parts[i], NULL) !=
-            QD_OK)
-            return qd_fail("%s (at tensor '%s')", qd_message(), tensor->name);
+    for (size_t i = 0; i < codec->n_parts; i++) {
+        const qd_array *part = &tensor->parts[i];
+        uint64_t n_bytes = part_bytes(codec, i);
+        qd_status status = is_output ? qd_access_read_back(access, part, 0, n_bytes, loaded->parts[i])
+                                     : qd_access_read(access, part, 0, n_bytes, loaded->parts[i], NULL);
+        if (status != QD_OK) return qd_fail("%s (at tensor '%s')", qd_message(), tensor->name);
+    }
     QD_TRY_IN(qd_loaded_prepare(loaded), "%s: tensor '%s'", tensor->parts[0].store->label, tensor->name);
     return QD_OK;
 }

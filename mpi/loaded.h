@@ -21,8 +21,8 @@ qd_status qd_loaded_allocate(qd_loaded *loaded, const qd_codec *codec);
 qd_status qd_loaded_prepare(qd_loaded *loaded);
 
 /* Allocates, reads and prepares, unless it holds this tensor already or one that was made here. */
-qd_status qd_loaded_read(qd_loaded *loaded, qd_access *access, const qd_tensor *tensor,
-                         const qd_codec *codec);
+qd_status qd_loaded_read(qd_loaded *loaded, qd_access *access, const qd_tensor *tensor, const qd_codec *codec,
+                         bool is_output);
 
 qd_status qd_loaded_write(const qd_loaded *loaded, qd_access *access, const qd_tensor *tensor);
 

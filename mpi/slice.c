@@ -4,6 +4,7 @@
 #include "checksum.h"
 #include "crc.h"
 #include "file.h"
+#include "stop.h"
 #include "values.h"
 
 #include <inttypes.h>
@@ -29,7 +30,7 @@ typedef struct {
     qd_worker *worker;
     const qd_route *route;
     qd_action action;
-    bool sums_source, sums_target, is_trial;
+    bool sums_source, sums_target, is_trial, rechecks;
     qd_error_sums error;
     qd_status encoding;
 } slice_work;
@@ -141,8 +142,32 @@ static void compare_tile(slice_work *w, qd_region tile) {
                        w->worker->column_sums + tile.col);
 }
 
+/* A fit, like a comparison, has the job's input as its second side. */
+static side *input_of(slice_work *w) {
+    return w->action == QD_COMPARE ? &w->to : &w->from;
+}
+
+static qd_status reread_batch(slice_work *w, qd_region batch) {
+    side *input = input_of(w);
+    QD_TRY(transfer(w->worker->access, input, batch, false));
+    for (uint64_t i = 0, n_tiles = qd_grid_count(batch, w->route->tile); i < n_tiles; i++) {
+        qd_region tile = qd_grid_at(batch, w->route->tile, i);
+        locate_tile(input, batch, tile);
+        checksum_tile(input, tile);
+    }
+    return QD_OK;
+}
+
+/* A raw input's bytes are its values, which need not be summed twice. */
+static uint64_t fingerprint(slice_work *w) {
+    bool is_summed_as_values = w->action == QD_COMPARE ? is_raw(&w->to) : !w->sums_source;
+    return is_summed_as_values && !w->rechecks ? qd_checksum_value(&w->values_checksum)
+                                               : checksum_of_parts(input_of(w));
+}
+
 static qd_status run_batch(slice_work *w, qd_region batch) {
     qd_access *access = w->worker->access;
+    if (w->rechecks) return reread_batch(w, batch);
     QD_TRY(transfer(access, &w->from, batch, false));
     if (w->action == QD_COMPARE) QD_TRY(transfer(access, &w->to, batch, false));
     for (uint64_t i = 0, n_tiles = qd_grid_count(batch, w->route->tile); i < n_tiles; i++) {
@@ -152,6 +177,7 @@ static qd_status run_batch(slice_work *w, qd_region batch) {
         if (w->sums_source) checksum_tile(&w->from, tile);
         if (w->action == QD_RECODE && w->encoding == QD_OK) recode_tile(w, tile);
         if (w->action == QD_COMPARE) compare_tile(w, tile);
+        if (w->action == QD_COMPARE && !is_raw(&w->to)) checksum_tile(&w->to, tile);
     }
     bool writes = (w->action == QD_COPY || w->action == QD_RECODE) && w->encoding == QD_OK && !w->is_trial;
     return writes ? transfer(access, &w->to, batch, true) : QD_OK;
@@ -176,6 +202,8 @@ static qd_status run_slice(slice_work *w, qd_region slice, const qd_slice_checks
         if (run_batch(w, qd_grid_at(slice, w->route->batch, i)) != QD_OK)
             return qd_fail("%s (at tensor '%s')", qd_message(), source->name);
     }
+    result->fingerprint = fingerprint(w);
+    if (w->rechecks) return QD_OK;
     const char *label = source->parts[0].store->label;
     uint64_t read = checksum_of_parts(&w->from);
     if (expected && expected->stored != read)
@@ -200,7 +228,7 @@ static qd_status load_side(qd_worker *worker, size_t index, side *s, bool is_rea
     qd_loaded *loaded = &worker->loaded[index];
     if (!is_read || !qd_is_whole(s->codec)) return qd_loaded_free(loaded), QD_OK;
     s->loaded = loaded;
-    return qd_loaded_read(loaded, worker->access, s->tensor, s->codec);
+    return qd_loaded_read(loaded, worker->access, s->tensor, s->codec, false);
 }
 
 static qd_status assign_buffers(slice_work *w) {
@@ -225,8 +253,8 @@ static qd_status assign_buffers(slice_work *w) {
     return load_side(worker, 1, &w->to, w->action == QD_COMPARE);
 }
 
-static void expect_span(const slice_work *w, const qd_span *span) {
-    const side *read = w->action == QD_COMPARE ? &w->to : &w->from;
+static void expect_span(slice_work *w, const qd_span *span) {
+    const side *read = input_of(w);
     if (read->loaded) return;
     const qd_part_layout *part = &read->codec->parts[0];
     qd_region last = qd_part_region(
@@ -239,26 +267,31 @@ qd_status qd_worker_run(qd_worker *worker, const qd_span *span, qd_slice_result 
     const qd_task *task = &span->task;
     qd_route route;
     QD_TRY(qd_route_open(&route, task, worker->memory_bytes));
+    bool is_fit = task->action == QD_FIT; /* which comes here only to be rechecked */
     bool keeps_checksums = task->action != QD_COMPARE && task->target && task->target->checksums;
+    bool sums_values = keeps_checksums && task->action == QD_RECODE && route.from.scheme == &qd_scheme_none;
     slice_work w = {.from = {.tensor = task->source, .codec = &route.from},
-                    .to = {.tensor = task->target, .codec = &route.to},
+                    .to = {.tensor = is_fit ? task->source : task->target, .codec = &route.to},
                     .worker = worker,
                     .route = &route,
-                    .action = task->action,
-                    .sums_source = route.checks_source || (keeps_checksums && task->action == QD_COPY),
+                    .action = is_fit ? QD_COMPARE : task->action,
+                    .sums_source = route.checks_source || !sums_values,
                     .sums_target = keeps_checksums,
-                    .is_trial = task->is_trial};
+                    .is_trial = task->is_trial,
+                    .rechecks = span->rechecks};
     QD_TRY(assign_buffers(&w));
-    QD_TRY(load_side(worker, 0, &w.from, true));
-    if (w.from.loaded && task->action == QD_COPY && span->first_slice == 0)
+    QD_TRY(load_side(worker, 0, &w.from, !is_fit));
+    if (w.from.loaded && task->action == QD_COPY && span->first_slice == 0 && !span->rechecks)
         QD_TRY(qd_loaded_write(w.from.loaded, worker->access, task->target));
     expect_span(&w, span);
     for (uint64_t i = 0; i < span->n_slices; i++) {
         qd_region slice = qd_grid_at(qd_whole(route.view), route.slice, span->first_slice + i);
+        QD_TRY(qd_check_stop());
         results[i] = (qd_slice_result){0};
-        w.from.crc = task->checks_crcs ? &results[i].crc_read : NULL;
+        w.from.crc = task->checks_crcs && !span->rechecks ? &results[i].crc_read : NULL;
         w.to.crc = task->makes_crc ? results[i].crc_written : NULL;
-        QD_TRY(run_slice(&w, slice, route.checks_source ? &span->expected[i] : NULL, &results[i]));
+        QD_TRY(run_slice(&w, slice, route.checks_source && !span->rechecks ? &span->expected[i] : NULL,
+                         &results[i]));
     }
     return QD_OK;
 }

@@ -10,15 +10,17 @@
 typedef struct {
     qd_slice_checksums checksums;
     qd_error_sums error;
+    uint64_t fingerprint;    /* of the bytes that were read from the source */
     uint32_t crc_read;       /* a share: those of all slices XOR to the whole task's */
     uint32_t crc_written[2]; /* likewise, of the even and the odd piece that the slice meets */
 } qd_slice_result;
 
-/* Starts as zeros, but for the first three fields. */
+/* Starts as zeros, but for the first four fields. */
 typedef struct {
     qd_access *access;
     const qd_recipe *recipe; /* for the way out of a failed encoding; may be NULL if nothing is encoded */
     uint64_t memory_bytes;
+    bool mirrors;            /* the output exists, and is compared instead of written */
     const qd_store *indexed; /* see qd_wire */
     char *buffer;
     uint64_t buffer_bytes;

@@ -9,7 +9,7 @@
 typedef struct {
     void (*update)(void *context, double share, uint64_t total_bytes);
     void *context;
-    void (*announce)(void *context, bool is_trial); /* before each pass */
+    void (*announce)(void *context, const char *activity); /* before each pass; NULL for the main one */
 } qd_progress;
 
 /* A stretch of a longer piece of work. */

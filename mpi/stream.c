@@ -1,9 +1,13 @@
 /* The phase in which all ranks touch the files. */
 #include "job.h"
 
+#include "arithmetic.h"
 #include "fit.h"
+#include "resume.h"
 #include "watchdog.h"
 
+#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -14,6 +18,7 @@ typedef struct {
     qd_plan *plan;
     qd_worker worker;
     QD_LIST(const char *) shared_labels;
+    int writers_fd;
 } streamer;
 
 static void announce(qd_wire *wire, const qd_store *store, uint64_t is_output) {
@@ -34,7 +39,8 @@ static void announce_stores(const qd_job *job, qd_wire *wire) {
         }
     }
     const qd_output_file *file;
-    for (size_t i = 0; job->output && (file = qd_output_file_at(job->output, i)); i++)
+    for (size_t i = 0;
+         job->output && job->output_mode != QD_REHEARSE && (file = qd_output_file_at(job->output, i)); i++)
         if (file->store.kind == QD_STORE_HDF5 || i == 0) announce(wire, &file->store, true);
 }
 
@@ -56,12 +62,14 @@ static qd_status close_shared(void *context) {
     return qd_access_close_shared(((streamer *)context)->worker.access);
 }
 
-static void discard_output(void *context) {
-    qd_output_close(((streamer *)context)->job->output);
+static void leave_output(void *context) {
+    const qd_job *job = ((streamer *)context)->job;
+    qd_resume_describe_leftovers(job, QD_FAILED);
+    qd_output_close(job->output);
 }
 
 static qd_status prepare_store(streamer *s, const qd_store *store, bool is_output) {
-    QD_TRY(check_visible(store, is_output));
+    QD_TRY(check_visible(store, is_output && !s->worker.mirrors));
     if (store->n_points) s->worker.indexed = store;
     if (store->kind != QD_STORE_HDF5) return QD_OK;
     QD_APPEND(s->shared_labels, store->label);
@@ -78,58 +86,99 @@ static qd_status open_stores(streamer *s, qd_text *stores) {
         const qd_store *store = qd_wire_store(&wire, NULL);
         QD_TRY(qd_agree(world, prepare_store(s, store, is_output)));
         if (store->kind == QD_STORE_HDF5)
-            QD_TRY(qd_run_watched(world, store->label, open_shared, discard_output, s));
+            QD_TRY(qd_run_watched(world, store->label, open_shared, leave_output, s));
     }
     return QD_OK;
 }
 
-static qd_status allocate(streamer *s) {
+static qd_status open_pass(streamer *s, uint64_t number) {
     qd_job *job = s->job;
-    uint64_t n_slices = 0;
-    for (size_t i = 0; i < s->plan->tasks.count; i++)
-        n_slices += qd_tensor_slices(qd_task_grid(&s->plan->tasks.items[i]));
+    bool has_journal = job->journal.path && (number > 0 || !s->worker.mirrors);
     qd_plan_share_fits(s->plan, (uint64_t)job->world->size);
-    free(job->results);
-    QD_NEED(job->results = calloc(n_slices + 1, sizeof *job->results));
-    return qd_access_open(&s->worker.access, job->memory_bytes);
+    qd_pass_close(&job->pass);
+    job->pass = (qd_pass){s->plan, number, has_journal ? &job->journal : NULL, job->output};
+    QD_TRY(qd_pass_open(&job->pass));
+    return qd_access_open(&s->worker.access, job->memory_bytes, s->worker.mirrors);
+}
+
+static qd_status join_writers(streamer *s) {
+    const qd_job *job = s->job;
+    qd_text staging = {0};
+    if (job->output) qd_text_add(&staging, qd_output_staging(job->output));
+    qd_status status = qd_broadcast(job->world, &staging);
+    if (status == QD_OK && staging.length) s->writers_fd = qd_output_join_writers(staging.data);
+    qd_text_free(&staging);
+    return status;
+}
+
+static uint64_t bytes_of(const qd_pass *pass, uint64_t n_slices) {
+    return (uint64_t)((double)pass->plan->input_bytes *
+                      ((double)n_slices / (double)qd_max(pass->n_slices, 1)));
+}
+
+/* Two checkpoints of one training run have the same headers, sizes and perhaps times, so only the bytes tell.
+ */
+static qd_status recheck(streamer *s) {
+    qd_job *job = s->job;
+    qd_pass *pass = &job->pass;
+    if (qd_largest(job->world, pass->n_earlier) == 0) return QD_OK;
+    job->progress.announce(job->progress.context, "rechecking");
+    qd_stage stage = {job->progress, 0, 1, bytes_of(pass, pass->n_earlier)};
+    qd_status status = qd_dispatch(job->world, &s->worker, pass, true, qd_stage_progress(&stage));
+    return qd_agree(job->world, pass->source_differs ? qd_resume_refuse(job) : status);
 }
 
 static qd_status run_tasks(streamer *s) {
     qd_job *job = s->job;
+    qd_pass *pass = &job->pass;
     const qd_plan *plan = s->plan;
     double cost = 0, shared_cost = (double)plan->n_shared_elements * FIT_COST;
-    for (const qd_task *task = plan->tasks.items; task < plan->tasks.items + plan->tasks.count; task++)
-        cost += (double)qd_tensor_elements(task->source) * (task->action == QD_FIT ? FIT_COST : 1);
-    job->progress.announce(job->progress.context, plan->tasks.count > 0 && plan->tasks.items[0].is_trial);
-    qd_stage stage = {job->progress, 0, shared_cost > 0 ? 1 - shared_cost / cost : 1, plan->input_bytes};
-    QD_TRY(qd_agree(job->world,
-                    qd_dispatch(job->world, &s->worker, plan, qd_stage_progress(&stage), job->results)));
+    for (size_t i = 0; i < plan->tasks.count; i++)
+        cost += (double)qd_tensor_elements(plan->tasks.items[i].source) *
+                (plan->tasks.items[i].action == QD_FIT ? FIT_COST : 1);
+    char trial[32];
+    snprintf(trial, sizeof trial, "trial %" PRIu64, pass->number);
+    job->progress.announce(job->progress.context, pass->number        ? trial
+                                                  : s->worker.mirrors ? "comparing"
+                                                                      : NULL);
+    qd_stage stage = {job->progress, 0, shared_cost > 0 ? 1 - shared_cost / cost : 1,
+                      bytes_of(pass, pass->n_slices - pass->n_earlier)};
+    QD_TRY(qd_agree(job->world, qd_dispatch(job->world, &s->worker, pass, false, qd_stage_progress(&stage))));
     stage.first = stage.length;
     stage.length = 1 - stage.first;
-    QD_TRY(qd_fit_together(job->world, &s->worker, plan, qd_stage_progress(&stage), job->results));
-    if (shared_cost > 0) job->progress.update(job->progress.context, 1, plan->input_bytes);
+    QD_TRY(qd_fit_together(job->world, &s->worker, pass, qd_stage_progress(&stage)));
+    if (shared_cost > 0) job->progress.update(job->progress.context, 1, stage.total_bytes);
     return QD_OK;
 }
 
-/* After a failure the HDF5 files stay open until the process ends: closing them is collective, and could
- * hang. */
-static qd_status stream(streamer *s, qd_text *stores) {
-    qd_job *job = s->job;
-    QD_TRY(qd_agree(job->world, allocate(s)));
-    QD_TRY(open_stores(s, stores));
-    QD_TRY(run_tasks(s));
-    QD_TRY(qd_agree(job->world, qd_access_sync(s->worker.access)));
+static qd_status close_stores(streamer *s) {
     while (s->shared_labels.count > 0)
-        QD_TRY(qd_run_watched(job->world, s->shared_labels.items[--s->shared_labels.count], close_shared,
-                              discard_output, s));
+        QD_TRY(qd_run_watched(s->job->world, s->shared_labels.items[--s->shared_labels.count], close_shared,
+                              leave_output, s));
     return QD_OK;
 }
 
-qd_status qd_job_stream(qd_job *job, qd_plan *plan, const qd_recipe *recipe) {
-    streamer s = {.job = job, .plan = plan, .worker = {.recipe = recipe, .memory_bytes = job->memory_bytes}};
+/* After a failure or a stop the HDF5 files stay open until the process ends: closing them is collective, and
+ * could hang. */
+static qd_status stream(streamer *s, uint64_t number, qd_text *stores) {
+    QD_TRY(qd_agree(s->job->world, open_pass(s, number)));
+    QD_TRY(join_writers(s));
+    QD_TRY(open_stores(s, stores));
+    QD_TRY(recheck(s));
+    QD_TRY(run_tasks(s));
+    return close_stores(s);
+}
+
+qd_status qd_job_stream(qd_job *job, qd_plan *plan, uint64_t number, const qd_recipe *recipe) {
+    bool mirrors = qd_largest(job->world, job->output_mode == QD_MIRROR);
+    streamer s = {job,
+                  plan,
+                  {.recipe = recipe, .memory_bytes = job->memory_bytes, .mirrors = mirrors},
+                  .writers_fd = -1};
     qd_text stores = {0};
-    qd_status status = stream(&s, &stores);
+    qd_status status = stream(&s, number, &stores);
     qd_access_close(s.worker.access);
+    if (s.writers_fd >= 0) close(s.writers_fd);
     qd_worker_free(&s.worker);
     free(s.shared_labels.items);
     qd_text_free(&stores);
@@ -141,8 +190,9 @@ double qd_slices_error(const qd_slice_result *results, uint64_t n_slices) {
 }
 
 void qd_job_free(qd_job *job) {
+    qd_journal_close(&job->journal);
     qd_output_close(job->output);
-    free(job->results);
+    qd_pass_close(&job->pass);
     qd_plan_free(&job->plan);
     qd_model_free(&job->original);
     qd_model_free(&job->source);

@@ -29,7 +29,7 @@ static bool is_foreign(const qd_tensor *stored, const qd_slice_result *results) 
 
 static qd_status judge(qd_job *job) {
     QD_TRY(qd_format_named(job->source.format)->check_frame(&job->source));
-    const qd_slice_result *results = job->results;
+    const qd_slice_result *results = job->pass.results;
     const qd_tensor *foreign = NULL;
     for (size_t i = 0; i < job->plan.tasks.count; i++) {
         const qd_task *task = &job->plan.tasks.items[i];
@@ -51,6 +51,6 @@ static qd_status judge(qd_job *job) {
 qd_status qd_job_verify(qd_job *job, const char *archive, const char *original, bool merges_ranks) {
     bool is_root = job->world->rank == 0;
     QD_TRY(qd_agree(job->world, is_root ? prepare(job, archive, original, merges_ranks) : QD_OK));
-    QD_TRY(qd_job_stream(job, &job->plan, NULL));
+    QD_TRY(qd_job_stream(job, &job->plan, 0, NULL));
     return qd_agree(job->world, is_root ? judge(job) : QD_OK);
 }

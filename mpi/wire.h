@@ -21,6 +21,7 @@ typedef struct {
     qd_task task;
     uint64_t first_slice, n_slices;
     const qd_slice_checksums *expected; /* of those slices, if the source has checksums and the same slices */
+    bool rechecks;                      /* only reads the source, for the slices' fingerprints */
 } qd_span;
 
 /* Each packs its argument and returns it, or ignores its argument and returns the next thing unpacked. */

@@ -106,7 +106,8 @@ static void broadcast_bytes(const qd_world *world, void *bytes, uint64_t n_bytes
 }
 
 qd_status qd_agree(const qd_world *world, qd_status status) {
-    uint64_t from_last = qd_largest(world, status == QD_OK ? 0 : (uint64_t)(world->size - world->rank));
+    uint64_t weight = (uint64_t)(world->size - world->rank) | (uint64_t)(status != QD_STOPPED) << 32;
+    uint32_t from_last = (uint32_t)qd_largest(world, status == QD_OK ? 0 : weight);
     if (from_last == 0) return status;
     struct {
         qd_status status;

@@ -21,7 +21,7 @@ void qd_world_stop(qd_world *world);
 /* This process's rank according to its launcher, without starting MPI; -1 if there is no launcher. */
 int qd_launcher_rank(void);
 
-/* Collective. Gives every rank the status and message of the lowest rank that failed. */
+/* Collective. Gives every rank the status and message of the lowest rank that failed, or else stopped. */
 qd_status qd_agree(const qd_world *world, qd_status status);
 
 /* Collective. Gives every rank the bytes that rank 0 has. */

@@ -2,6 +2,7 @@
 
 #include "arithmetic.h"
 #include "file.h"
+#include "stop.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -175,6 +176,7 @@ static qd_status index_members(qd_inflater *inflater, qd_reader *reader, qd_rang
     restart(inflater, GZIP, 0);
     for (;;) {
         bool has_ended;
+        QD_TRY(qd_check_stop());
         QD_TRY(advance(inflater, reader, compressed, Z_BLOCK, inflater->discarded, OUTPUT_BYTES, &has_ended));
         if (!has_ended) {
             note_point(list, inflater);

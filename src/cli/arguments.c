@@ -1,6 +1,7 @@
 #include "command.h"
 
 #include "arithmetic.h"
+#include "stop.h"
 #include "synth.h"
 
 #include <errno.h>
@@ -10,6 +11,7 @@
 #include <strings.h>
 
 #define DEFAULT_MEMORY_BYTES (64 * QD_MIB)
+#define MAX_STOPPING_SECONDS 60.0
 
 typedef struct {
     const char *suffix;
@@ -119,6 +121,33 @@ static qd_status set_memory(qd_arguments *a, const char *value) {
     return parse_size(value, &a->memory_bytes);
 }
 
+/* Slurm's [DAYS-]HOURS:MINUTES:SECONDS or MINUTES:SECONDS, or a number and a unit. */
+static bool parse_duration(const char *text, double *seconds) {
+    static const unit units[] = {{"", 1e3},    {"s", 1e3},    {"m", 6e4}, {"min", 6e4},
+                                 {"h", 3.6e6}, {"d", 8.64e7}, {NULL, 0}};
+    static const char *const forms[] = {":", "::", "-::"};
+    static const double factors[] = {1, 60, 3600, 86400};
+    uint64_t milliseconds;
+    if (parse_quantity(text, units, &milliseconds)) return *seconds = (double)milliseconds / 1e3, true;
+    for (size_t n_separators = 1; n_separators <= QD_COUNT(forms); n_separators++) {
+        const char *at = text;
+        *seconds = 0;
+        for (size_t i = 0, n_digits; (n_digits = strspn(at, "0123456789")) > 0; at += n_digits + 1, i++) {
+            if (at[n_digits] != forms[n_separators - 1][i]) break;
+            *seconds += factors[n_separators - i] * strtod(at, NULL);
+            if (i == n_separators) return *seconds > 0;
+        }
+    }
+    return false;
+}
+
+static qd_status set_time_limit(qd_arguments *a, const char *value) {
+    double seconds;
+    if (!parse_duration(value, &seconds)) return qd_fail_usage("not a time such as 90s, 20m, 2h or 1:30:00");
+    qd_request_stop_at(a->start_seconds + seconds - fmin(seconds / 10, MAX_STOPPING_SECONDS));
+    return QD_OK;
+}
+
 static qd_status set_progress(qd_arguments *a, const char *value) {
     static const char *const modes[] = {"auto", "bar", "lines", "none"};
     for (size_t i = 0; i < QD_COUNT(modes); i++)
@@ -163,6 +192,10 @@ static const option options[] = {
      FLAG(is_dry_run)},
     {QD_OUTPUT_OPTIONS, "--force", NULL, NULL, "replace the output, once the new one is complete",
      FLAG(force)},
+    {QD_OUTPUT_OPTIONS, "--resume", NULL, NULL,
+     "go on from an interrupted run; succeed if the output is complete", FLAG(resumes)},
+    {QD_OUTPUT_OPTIONS, "--time-limit", NULL, "TIME", "stop before this much time has passed, with status 75",
+     .set = set_time_limit},
     {QD_JOB_OPTIONS, "--memory", NULL, "SIZE", "the limit on a rank's buffers; 64MiB by default",
      .set = set_memory},
     {QD_JOB_OPTIONS, "--progress", NULL, "MODE", "auto, bar, lines or none", .set = set_progress},

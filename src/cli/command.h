@@ -29,7 +29,7 @@ typedef struct {
     const char *against;
     uint64_t shard_bytes, memory_bytes, n_parameters, seed;
     qd_progress_mode progress;
-    bool merges_ranks, force, is_dry_run, is_quiet, is_verbose, wants_json, wants_help;
+    bool merges_ranks, force, resumes, is_dry_run, is_quiet, is_verbose, wants_json, wants_help;
     double start_seconds;
 } qd_arguments;
 

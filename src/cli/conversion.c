@@ -76,6 +76,9 @@ static void add_json(qd_text *out, outcome o) {
         qd_text_add(out, "null");
     qd_json_add_member(out, "output", o.conversion->output);
     if (plan->undecided.count) qd_text_add(out, ",\"is_upper_bound\":true");
+    qd_text_format(out, ",\"slices\":%" PRIu64 ",\"resumed_slices\":%" PRIu64 ",\"was_complete\":%s",
+                   o.job->pass.n_slices, o.job->pass.n_earlier,
+                   o.job->output_mode == QD_MIRROR ? "true" : "false");
     qd_json_add_member(out, "blas", qd_blas_kernels());
     qd_text_format(out,
                    ",\"input_bytes\":%" PRIu64 ",\"output_bytes\":%" PRIu64 ",\"memory_bytes\":%" PRIu64
@@ -89,7 +92,9 @@ static void add_text(qd_text *out, outcome o, bool is_verbose) {
     const qd_plan *plan = &o.job->plan;
     bool is_dry_run = o.conversion->is_dry_run;
     if (is_verbose || is_dry_run) qd_report_tensors(out, &plan->target);
-    qd_text_add(out, is_dry_run ? "Would write " : "Wrote ");
+    qd_text_add(out, is_dry_run                        ? "Would write "
+                     : o.job->output_mode == QD_MIRROR ? "Already complete: "
+                                                       : "Wrote ");
     qd_text_add_printable(out, o.conversion->output);
     qd_text_format(out, " (%s): %s%s", plan->target.format, plan->undecided.count ? "at most " : "",
                    qd_size_figure(o.job->output_bytes).text);
@@ -104,6 +109,9 @@ static void add_text(qd_text *out, outcome o, bool is_verbose) {
                        qd_size_figure(plan->buffer_bytes).text, qd_size_figure(o.peak_bytes).text);
         return;
     }
+    if (o.job->pass.n_earlier)
+        qd_text_format(out, "Resumed with %" PRIu64 " of %" PRIu64 " slices done\n", o.job->pass.n_earlier,
+                       o.job->pass.n_slices);
     qd_text_format(out, "Took %.2f s on ", o.seconds);
     qd_report_count(out, (uint64_t)o.job->world->size, "rank");
     qd_text_format(out, " (%s): %s/s, in at most %s a rank\n", qd_isa_name(),
@@ -131,6 +139,7 @@ qd_status qd_run_conversion(const qd_arguments *arguments, const qd_world *world
     conversion.recipe_json = recipe_json.data;
     conversion.shard_bytes = arguments->shard_bytes;
     conversion.force = arguments->force;
+    conversion.resumes = arguments->resumes;
     conversion.is_dry_run = arguments->is_dry_run;
     qd_meter meter;
     qd_job job = {.world = world,

@@ -2,6 +2,7 @@
 
 #include "isa.h"
 #include "print.h"
+#include "signals.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -61,17 +62,20 @@ int main(int argc, char **argv) {
      * alive. */
     bool uses_mpi = command ? command->uses_mpi : status != QD_OK && launcher_rank >= 0;
     if (uses_mpi) {
+        qd_catch_signals();
         qd_world_start(&world);
         status = qd_agree(&world, status);
     }
     if (status == QD_OK && command) status = command->run(&arguments, &world);
     if (status == QD_OK && !command && world.rank == 0) status = qd_print_rest(&out);
-    if (status != QD_OK && world.rank == 0) qd_print_error(qd_message());
+    if (status != QD_OK && world.rank == 0)
+        (status == QD_STOPPED ? qd_print_stop : qd_print_error)(qd_message());
     if (uses_mpi) qd_world_stop(&world);
     /* A launcher kills the job as soon as any rank fails. */
     if (!uses_mpi && status != QD_OK && world.rank != 0) sleep(1);
     qd_text_free(&out);
     free(arguments.listed.items);
     qd_recipe_free(&arguments.recipe);
+    if (status == QD_STOPPED) qd_pass_on_signal();
     return (int)status;
 }

@@ -1,7 +1,6 @@
 #include "print.h"
 
 #include <stdio.h>
-#include <time.h>
 
 static void print_diagnostic(const char *kind, const char *message) {
     qd_text line = {0};
@@ -12,6 +11,10 @@ static void print_diagnostic(const char *kind, const char *message) {
 
 void qd_print_error(const char *message) {
     print_diagnostic("error", message);
+}
+
+void qd_print_stop(const char *message) {
+    print_diagnostic("stopped", message);
 }
 
 void qd_print_notes(const qd_model *model) {
@@ -33,10 +36,4 @@ qd_status qd_print_rest(qd_text *out) {
     qd_text_free(out);
     return fflush(stdout) == 0 && !ferror(stdout) ? status
                                                   : qd_fail_errno("cannot write the result to stdout");
-}
-
-double qd_now_seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
 }

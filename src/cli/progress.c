@@ -67,12 +67,10 @@ static void update(void *context, double share, uint64_t total_bytes) {
     show(meter, share, total_bytes, elapsed);
 }
 
-static void announce(void *context, bool is_trial) {
+static void announce(void *context, const char *activity) {
     qd_meter *meter = context;
     meter->is_started = false;
-    meter->n_trials += is_trial;
-    *meter->label = '\0';
-    if (is_trial) snprintf(meter->label, sizeof meter->label, "trial %u: ", meter->n_trials);
+    snprintf(meter->label, sizeof meter->label, "%s%s", activity ? activity : "", activity ? ": " : "");
 }
 
 qd_progress qd_meter_start(qd_meter *meter, const qd_arguments *arguments) {

@@ -8,7 +8,6 @@ typedef struct {
     qd_progress_mode mode;
     double start_seconds, next_seconds;
     bool is_started, has_open_line;
-    unsigned n_trials;
     char label[24];
 } qd_meter;
 

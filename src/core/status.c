@@ -6,6 +6,7 @@
 #include <string.h>
 
 static _Thread_local char message[QD_MESSAGE_BYTES];
+static _Thread_local unsigned long n_system_failures;
 
 const char *qd_message(void) {
     return message;
@@ -63,10 +64,20 @@ void qd_set_message(const char *format, ...) {
 
 void qd_set_errno_message(const char *format, ...) {
     int error = errno;
+    n_system_failures++;
     char text[QD_MESSAGE_BYTES], cause[256];
     FORMAT_ARGUMENTS(text, format);
     snprintf(cause, sizeof cause, "%s%s", strerror(error), way_out(error));
     set_joined(text, ": ", cause);
+}
+
+void qd_set_memory_message(void) {
+    n_system_failures++;
+    qd_set_message("out of memory; give the job more memory, or run fewer ranks on each host");
+}
+
+unsigned long qd_count_system_failures(void) {
+    return n_system_failures;
 }
 
 void qd_prefix_message(const char *format, ...) {

@@ -3,7 +3,7 @@
 #define QD_STATUS_H
 
 /* The values are the program's exit statuses. */
-typedef enum { QD_OK = 0, QD_FAILED = 1, QD_USAGE = 2 } qd_status;
+typedef enum { QD_OK = 0, QD_FAILED = 1, QD_USAGE = 2, QD_STOPPED = 75 } qd_status;
 
 enum { QD_MESSAGE_BYTES = 8192 };
 
@@ -18,6 +18,11 @@ QD_PRINTF(1) void qd_set_message(const char *format, ...);
 /* Appends errno's meaning and, for the common ones, the way out. */
 QD_PRINTF(1) void qd_set_errno_message(const char *format, ...);
 
+/* How often this thread has had a system call or an allocation fail, rather than found fault with its input.
+ */
+unsigned long qd_count_system_failures(void);
+void qd_set_memory_message(void);
+
 /* Puts "CONTEXT: " before the message. */
 QD_PRINTF(1) void qd_prefix_message(const char *format, ...);
 
@@ -25,7 +30,7 @@ QD_PRINTF(1) void qd_prefix_message(const char *format, ...);
 #define qd_fail(...) (qd_set_message(__VA_ARGS__), QD_FAILED)
 #define qd_fail_errno(...) (qd_set_errno_message(__VA_ARGS__), QD_FAILED)
 #define qd_fail_usage(...) (qd_set_message(__VA_ARGS__), QD_USAGE)
-#define qd_fail_memory() qd_fail("out of memory; give the job more memory, or run fewer ranks on each host")
+#define qd_fail_memory() (qd_set_memory_message(), QD_FAILED)
 
 #define QD_TRY(call)                                                                                         \
     do {                                                                                                     \

@@ -85,8 +85,8 @@ static void ignore_progress(void *context, double share, uint64_t total_bytes) {
     (void)context, (void)share, (void)total_bytes;
 }
 
-static void ignore_pass(void *context, bool is_trial) {
-    (void)context, (void)is_trial;
+static void ignore_pass(void *context, const char *activity) {
+    (void)context, (void)activity;
 }
 
 qd_status fuzz_convert(qd_conversion conversion) {

@@ -1,4 +1,4 @@
-"""A file operation fails on one rank: one message, no hang, and nothing changed on disk."""
+"""A file operation fails on one rank: one message, no hang, and nothing changed on disk but the work kept."""
 
 import errno
 import os
@@ -37,11 +37,21 @@ def write_older_output(form):
         Path(form.path("out")).write_text("older")
 
 
+def remove_kept_work(result):
+    """A message names the work folder exactly when the run has left it."""
+    kept = list(Path().rglob(f"*{WORK_FOLDER}"))
+    assert bool(kept) == ("--resume" in result.error), result.transcript
+    for folder in kept:
+        assert str(folder) in result.error
+        shutil.rmtree(folder)
+
+
 def assert_fails_cleanly(fault, *arguments, saying=(), ranks=RANKS):
     before = snapshot(".")
     outcome = faults.run(fault, *arguments, ranks=ranks)
     assert outcome.fired, outcome.result.transcript
     qdist.assert_failed(outcome.result, [os.strerror(fault.errno), *saying])
+    remove_kept_work(outcome.result)
     assert snapshot(".") == before, outcome.result.transcript
 
 
@@ -116,6 +126,7 @@ def test_a_single_failure_anywhere_in_the_output_is_reported_or_harmless(
                 assert snapshot(".") == finished, outcome.result.transcript
             else:
                 qdist.assert_failed(outcome.result, "out")
+                remove_kept_work(outcome.result)
                 assert snapshot(".") == before, outcome.result.transcript
             shutil.rmtree(Path.cwd())
 

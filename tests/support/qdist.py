@@ -17,7 +17,7 @@ MPIEXEC = os.environ.get("QDIST_MPIEXEC", "mpiexec")
 IS_SANITIZED = os.environ.get("QDIST_SANITIZED") == "1"
 TIMEOUT_SECONDS = 300
 
-FAILED, WRONG_USAGE = 1, 2
+FAILED, WRONG_USAGE, STOPPED = 1, 2, 75
 ERROR_PREFIX = "qdist: error:"
 
 # Open MPI 4 and 5 each need leave to run as root and on fewer cores than ranks.

@@ -1,0 +1,144 @@
+/* The staging folder: its name, its locks, and what a killed job leaves in it. */
+#include "output_internal.h"
+
+#include "checksum.h"
+#include "text.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <ftw.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <time.h>
+#include <unistd.h>
+
+/* A launcher takes a second or two to end the ranks of a job that was killed. */
+enum { LOCK_TRIES_A_SECOND = 20, RESUMING_LOCK_SECONDS = 3, WRITERS_LOCK_SECONDS = 10 };
+
+qd_status qd_staging_name(qd_output *output) {
+    qd_arena *arena = &output->arena;
+    const char *path = output->request.path, *slash = strrchr(path, '/'), *base = slash ? slash + 1 : path;
+    if (strlen(base) + strlen(QD_STAGING_SUFFIX) <= NAME_MAX)
+        output->staging = qd_arena_format(arena, "%s" QD_STAGING_SUFFIX, path);
+    else
+        output->staging = qd_arena_format(arena, "%.*s%016" PRIx64 QD_STAGING_SUFFIX, (int)(base - path),
+                                          path, qd_checksum_of(base, strlen(base)));
+    QD_NEED(output->staging);
+    /* Inside, because the folder may be a mount point or have a parent that is not the user's. */
+    if (output->folder_exists && access(output->staging, F_OK) != 0)
+        QD_NEED(output->staging = qd_arena_format(arena, "%s/" QD_STAGING_SUFFIX, path));
+    const struct {
+        const char **path, *name;
+    } entries[] = {{&output->lock_path, "lock"},         {&output->writers_path, "writers"},
+                   {&output->journal_path, "journal"},   {&output->new_path, "new"},
+                   {&output->incoming_path, "incoming"}, {&output->old_path, "old"},
+                   {&output->replaced_path, "replaced"}};
+    for (size_t i = 0; i < sizeof entries / sizeof *entries; i++)
+        QD_NEED(*entries[i].path = qd_arena_format(arena, "%s/%s", output->staging, entries[i].name));
+    return QD_OK;
+}
+
+static int remove_entry(const char *path, const struct stat *info, int type, struct FTW *place) {
+    (void)info, (void)type, (void)place;
+    return remove(path);
+}
+
+static bool remove_tree(const char *path) {
+    return nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS) == 0 || errno == ENOENT;
+}
+
+static qd_status check_staging(const qd_output *output) {
+    struct stat info;
+    if (lstat(output->staging, &info) != 0) return QD_OK;
+    char staging[PATH_MAX], input[PATH_MAX];
+    const char *input_path = output->request.input->path;
+    bool holds_input = input_path && realpath(output->staging, staging) && realpath(input_path, input) &&
+                       qd_starts_with(input, staging);
+    if (holds_input || !S_ISDIR(info.st_mode))
+        return qd_fail("%s: qdist needs this name for its work in progress; move it away", output->staging);
+    return QD_OK;
+}
+
+/* Lustre and NFS may be mounted without locks, which is no reason to stop. */
+static bool wait_for_lock(int fd, int seconds) {
+    for (int n_tries = 0; flock(fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK; n_tries++) {
+        if (n_tries >= seconds * LOCK_TRIES_A_SECOND) return false;
+        nanosleep(&(struct timespec){.tv_nsec = 1000000000 / LOCK_TRIES_A_SECOND}, NULL);
+    }
+    return true;
+}
+
+static qd_status take_locks(qd_output *output, int lock, int writers) {
+    struct stat info;
+    if (wait_for_lock(lock, output->request.resumes ? RESUMING_LOCK_SECONDS : 0) && fstat(lock, &info) == 0 &&
+        qd_is_same_file(output->lock_path, &info) && wait_for_lock(writers, WRITERS_LOCK_SECONDS))
+        return QD_OK;
+    return qd_fail("%s: another qdist is writing this output; wait for it, or choose another path",
+                   output->request.path);
+}
+
+static qd_status lock_staging(qd_output *output) {
+    const char *path = output->request.path;
+    bool is_new = mkdir(output->staging, 0777) == 0;
+    if (!is_new && errno != EEXIST) return qd_fail_errno("%s: cannot write there", path);
+    int flags = O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW;
+    int lock = open(output->lock_path, flags, 0666),
+        writers = lock < 0 ? -1 : open(output->writers_path, flags, 0666);
+    qd_status status =
+        writers < 0 ? qd_fail_errno("%s: cannot write there", path) : take_locks(output, lock, writers);
+    if (writers < 0 && is_new) unlink(output->lock_path);
+    if (writers >= 0) close(writers);
+    if (status == QD_OK) return output->lock_fd = lock, QD_OK;
+    if (lock >= 0) close(lock);
+    rmdir(output->staging);
+    return status;
+}
+
+int qd_output_join_writers(const char *staging) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/writers", staging);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd >= 0) flock(fd, LOCK_SH | LOCK_NB);
+    return fd;
+}
+
+qd_status qd_staging_remove_files(const qd_output *output) {
+    if (remove_tree(output->new_path) && remove_tree(output->incoming_path) &&
+        remove_tree(output->replaced_path))
+        return QD_OK;
+    return qd_fail_errno("%s: cannot remove what an earlier run left", output->staging);
+}
+
+qd_status qd_staging_claim(qd_output *output) {
+    QD_TRY(check_staging(output));
+    QD_TRY(lock_staging(output));
+    output->is_kept = access(output->journal_path, F_OK) == 0;
+    QD_TRY(qd_output_put_back(output));
+    return access(output->replaced_path, F_OK) == 0 ? qd_staging_remove_files(output) : QD_OK;
+}
+
+/* The journal goes first, so that it never speaks of files that are gone. */
+qd_status qd_staging_forget(qd_output *output) {
+    if (!remove_tree(output->journal_path))
+        return qd_fail_errno("%s: cannot remove what an earlier run left", output->staging);
+    output->is_kept = false;
+    return qd_staging_remove_files(output);
+}
+
+void qd_staging_release(qd_output *output) {
+    if (output->lock_fd < 0) return;
+    if (!output->is_kept && access(output->old_path, F_OK) != 0) {
+        if (remove_tree(output->journal_path) && remove_tree(output->new_path))
+            remove_tree(output->replaced_path);
+        unlink(output->incoming_path);
+        unlink(output->writers_path);
+        unlink(output->lock_path);
+    }
+    /* NFS keeps a placeholder for an unlinked file until it is closed. */
+    close(output->lock_fd);
+    rmdir(output->staging);
+}

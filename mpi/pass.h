@@ -1,0 +1,58 @@
+/* Rank 0's books on one pass over a plan's tasks. Slices are numbered through all tasks, in order. */
+#ifndef QD_PASS_H
+#define QD_PASS_H
+
+#include "journal.h"
+#include "output.h"
+#include "plan.h"
+
+/* Starts as zeros, but for the first four fields. */
+typedef struct {
+    qd_plan *plan;
+    uint64_t number;     /* in the journal */
+    qd_journal *journal; /* NULL if there is none */
+    qd_output *output;   /* that is worth keeping once the journal has a mark */
+    qd_slice_result *results;
+    bool *was_done; /* by an earlier run */
+    uint64_t n_slices, n_earlier, n_marked;
+    bool source_differs; /* from what an earlier run read */
+} qd_pass;
+
+/* Takes in what the journal says of it. Close it after a failure too. */
+qd_status qd_pass_open(qd_pass *pass);
+void qd_pass_close(qd_pass *pass);
+
+/* Where a run of consecutive slices lies. */
+typedef struct {
+    uint64_t first, n_slices, n_elements;
+    size_t task; /* the first slice's */
+} qd_stretch;
+
+/* Once their output is synced. */
+qd_status qd_pass_mark(qd_pass *pass, const qd_stretch *stretches, size_t n_stretches, bool syncs);
+
+/* Fails unless the source's slices, read again, are what an earlier run read. */
+qd_status qd_pass_recheck(qd_pass *pass, qd_stretch stretch, const qd_slice_result *read);
+
+/* Walks the slices that are to be done, or else those to be rechecked, in runs. */
+typedef struct {
+    const qd_pass *pass;
+    bool rechecks;
+    size_t task;
+    uint64_t slice, index; /* within the task, and within the pass */
+    uint64_t n_elements_left;
+} qd_cursor;
+
+typedef struct {
+    qd_stretch stretch;
+    size_t n_spans;
+    qd_span spans[QD_MAX_RUN_SLICES];
+} qd_run;
+
+/* Work leaves out shared tasks. */
+qd_cursor qd_cursor_start(const qd_pass *pass, bool rechecks);
+
+/* About as many elements as are wanted, or none at the end. A fit is a run of its own. */
+void qd_cursor_cut(qd_cursor *cursor, uint64_t n_wanted, qd_run *run);
+
+#endif

@@ -1,0 +1,75 @@
+"""For each sink, a source that it accepts, with enough slices to be interrupted."""
+
+import io
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from support import hdf5_files, hf_folders, nemo_files, qdist, safetensors_files
+from support.tensors import gaussian
+
+N_SLICES = 6
+
+
+def _matrices(seed):
+    return {f"layers.{i}.weight": gaussian(1024, 4096, dtype="F16", seed=(seed, i)) for i in range(3)}
+
+
+def _write_folder(path, seed):
+    hf_folders.write(path, _matrices(seed), side_files={"config.json": b"{}", "tokenizer.model": b"words"})
+
+
+def _write_one_matrix(path, seed):
+    safetensors_files.write(path, {"w": gaussian(3072, 4096, dtype="F16", seed=seed)})
+
+
+def _write_keras(path, seed):
+    weights = io.BytesIO()
+    hdf5_files.write(weights, _matrices(seed))
+    with zipfile.ZipFile(path, "w") as file:
+        file.writestr("metadata.json", '{"keras_version": "3"}')
+        file.writestr("config.json", "{}")
+        file.writestr("model.weights.h5", weights.getvalue())
+
+
+def _write_nemo(path, seed):
+    safetensors_files.write(f"{path}.plain", _matrices(seed))
+    qdist.convert(f"{path}.plain", f"{path}.pt", "--force")
+    weights = Path(f"{path}.pt").read_bytes()
+    nemo_files.pack(path, {nemo_files.CONFIG: b"target: a.Model\n", nemo_files.WEIGHTS: weights})
+
+
+SOURCES = {"folder": _write_folder, "matrix": _write_one_matrix, "keras": _write_keras, "nemo": _write_nemo}
+
+
+@dataclass(frozen=True)
+class Sink:
+    name: str
+    source: str = "folder"
+    options: tuple = ()
+
+    def command(self, folder, output="out"):
+        """`folder` is one that write_sources has filled."""
+        return ["convert", Path(folder, f"input-{self.source}"), output, "--to", self.name, *self.options]
+
+    def __str__(self):
+        return self.name
+
+
+ARCHIVE = Sink("qd", options=("--scheme", "int8"))
+HF = Sink("hf", options=("--shard-size", "10MB"))
+SINKS = [
+    ARCHIVE,
+    HF,
+    *map(Sink, ["safetensors", "hf-bin", "h5", "pt", "dcp", "zarr", "npz"]),
+    Sink("npy", "matrix"),
+    Sink("keras", "keras"),
+    Sink("nemo", "nemo"),
+    Sink("nemo-dir", "nemo"),
+]
+
+
+def write_sources(folder, seed=0):
+    """Those of two seeds have the same headers and sizes."""
+    for name, write in SOURCES.items():
+        write(Path(folder, f"input-{name}"), seed)
