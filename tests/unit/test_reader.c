@@ -7,6 +7,7 @@
 
 #include <glob.h>
 #include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define WORKS(call) CHECK((call) == QDIST_OK)
@@ -169,6 +170,47 @@ static void threads_share_a_reader_and_its_cache(void) {
     }
 }
 
+typedef struct {
+    client client;
+    qdist_archive *archive;
+} opener;
+
+static void *open_often(void *context) {
+    opener *o = context;
+    client *c = &o->client;
+    size_t index = 0, n_bytes = c->t->info.n_rows * c->t->row_bytes;
+    int64_t wrong_id = c->ids[0] + 1000000;
+    c->is_right = qdist_find_tensor(o->archive, "tall", &index) == QDIST_OK;
+    for (int i = 0; i < 20 && c->is_right; i++) {
+        qdist_archive *own = NULL;
+        qdist_reader *reader = NULL;
+        c->is_right = qdist_reader_open(o->archive, index, NULL, &reader) == QDIST_OK &&
+                      qdist_read_all(reader, c->rows, n_bytes) == QDIST_OK &&
+                      memcmp(c->rows, c->t->all, n_bytes) == 0 &&
+                      qdist_open(DATA_FOLDER "/from-hf.qd", NULL, &own) == QDIST_OK &&
+                      qdist_read_rows(reader, &wrong_id, 1, c->rows, n_bytes) == QDIST_OUT_OF_RANGE &&
+                      strtoll(strstr(qdist_message(), ": row ") + strlen(": row "), NULL, 10) == wrong_id;
+        qdist_reader_close(reader);
+        qdist_close(own);
+    }
+    return NULL;
+}
+
+static void threads_open_and_verify_at_once_and_keep_their_own_messages(void) {
+    table t = open_tall(DATA_FOLDER "/int4.qd", 0, 0);
+    qdist_archive *unread = open_archive(DATA_FOLDER "/int4.qd");
+    opener openers[N_THREADS];
+    pthread_t threads[N_THREADS];
+    for (size_t i = 0; i < N_THREADS; i++) {
+        openers[i] = (opener){{&t, random_ids(&t, 1, i), unit_allocate(t.info.n_rows * t.row_bytes)}, unread};
+        CHECK(pthread_create(&threads[i], NULL, open_often, &openers[i]) == 0);
+    }
+    for (size_t i = 0; i < N_THREADS; i++)
+        CHECK(pthread_join(threads[i], NULL) == 0 && openers[i].client.is_right);
+    qdist_close(unread);
+    qdist_reader_close(t.reader);
+}
+
 static void wrong_rows_and_buffers_are_refused(void) {
     table t = open_tall(DATA_FOLDER "/int8.qd", 0, 0);
     float row[3];
@@ -256,6 +298,7 @@ const unit_case unit_cases[] = {
     UNIT_CASE(lists_and_ranges_equal_the_whole_tensor),
     UNIT_CASE(bags_are_summed_in_order),
     UNIT_CASE(threads_share_a_reader_and_its_cache),
+    UNIT_CASE(threads_open_and_verify_at_once_and_keep_their_own_messages),
     UNIT_CASE(wrong_rows_and_buffers_are_refused),
     UNIT_CASE(wrong_bags_are_refused),
     UNIT_CASE(structs_of_other_ages_work),
