@@ -9,6 +9,7 @@
 
 #include "arena.h"
 #include "arithmetic.h"
+#include "prefetch.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -16,7 +17,7 @@
 #include <sys/mman.h>
 
 enum { WAYS = 8, MAX_COUNT = 15, ADMISSION_ODDS = 8, AGING_PERIOD = 8 };
-enum { LINE_BYTES = 64, HUGE_PAGE_BYTES = 2 << 20, GROUP_IDS = 32, PREFETCHED_BYTES = 256 };
+enum { LINE_BYTES = 64, HUGE_PAGE_BYTES = 2 << 20, GROUP_IDS = 512, AHEAD_IDS = 32 };
 
 #define LOAD(place) atomic_load_explicit(&(place), memory_order_relaxed)
 #define STORE(place, value) atomic_store_explicit(&(place), value, memory_order_relaxed)
@@ -87,11 +88,6 @@ static size_t way_of(const row_set *set, uint64_t key) {
     return (size_t)__builtin_ctz(matches);
 }
 
-static void prefetch(const void *bytes, uint64_t n_bytes) {
-    for (uint64_t at = 0; at < qd_min(n_bytes, PREFETCHED_BYTES); at += LINE_BYTES)
-        __builtin_prefetch((const char *)bytes + at);
-}
-
 static void load_row(const word *from, char *to, uint64_t n_bytes) {
     uint64_t n_words = n_bytes / sizeof(word), value;
 #pragma GCC unroll 8
@@ -129,22 +125,34 @@ static bool copy_out(const qd_cache *cache, row_set *set, size_t way, uint64_t i
     return true;
 }
 
-/* Each step is taken for a group of ids at once, so that their waits for memory overlap. */
+typedef struct {
+    row_set *set;
+    uint32_t way, place;
+} hit;
+
+/* Each step is taken for a group of ids at once and fetches ahead, so that their waits for memory overlap.
+ * Hits and misses are sorted apart without a branch, which would be mispredicted. */
 size_t qd_cache_find(qd_cache *cache, const uint64_t *ids, size_t n_ids, void *rows, uint32_t *missed) {
     size_t n_missed = 0;
     for (size_t first = 0; first < n_ids; first += GROUP_IDS) {
-        size_t n = qd_min(GROUP_IDS, n_ids - first), ways[GROUP_IDS];
-        for (size_t i = first + n; i < qd_min(first + n + GROUP_IDS, n_ids); i++)
-            prefetch(set_of(cache, ids[i]), sizeof(row_set));
-        for (size_t i = 0; i < n; i++) {
-            const row_set *set = set_of(cache, ids[first + i]);
-            ways[i] = way_of(set, ids[first + i] + 1);
-            prefetch(ways[i] < WAYS ? row_of(cache, set, ways[i]) : cache->rows, cache->row_bytes);
+        hit hits[GROUP_IDS];
+        size_t n_hits = 0;
+        for (size_t i = first; i < qd_min(first + GROUP_IDS, n_ids); i++) {
+            if (i + AHEAD_IDS < n_ids) qd_prefetch(set_of(cache, ids[i + AHEAD_IDS]), sizeof(row_set));
+            row_set *set = set_of(cache, ids[i]);
+            size_t way = way_of(set, ids[i] + 1);
+            hits[n_hits] = (hit){set, (uint32_t)way, (uint32_t)i};
+            missed[n_missed] = (uint32_t)i;
+            n_hits += way < WAYS;
+            n_missed += way == WAYS;
         }
-        for (size_t i = 0, at = first; i < n; i++, at++)
-            if (ways[i] == WAYS || !copy_out(cache, set_of(cache, ids[at]), ways[i], ids[at],
-                                             (char *)rows + at * cache->row_bytes))
-                missed[n_missed++] = (uint32_t)at;
+        for (size_t i = 0, n_fetched = 0; i < n_hits; i++) {
+            for (; n_fetched < qd_min(i + AHEAD_IDS, n_hits); n_fetched++)
+                qd_prefetch(row_of(cache, hits[n_fetched].set, hits[n_fetched].way), cache->row_bytes);
+            hit h = hits[i];
+            if (!copy_out(cache, h.set, h.way, ids[h.place], (char *)rows + h.place * cache->row_bytes))
+                missed[n_missed++] = h.place;
+        }
     }
     return n_missed;
 }

@@ -20,7 +20,7 @@ void qd_cache_close(qd_cache *cache);
 qd_cache_size qd_cache_measure(const qd_cache *cache);
 
 /* Copies the rows that it holds to their places in `rows`. Returns how many it lacks, and lists their places
- * in `missed`, which has room for all. */
+ * in `missed`, which has room for all, in any order. */
 size_t qd_cache_find(qd_cache *cache, const uint64_t *ids, size_t n_ids, void *rows, uint32_t *missed);
 
 /* Shows it rows that it lacked, of which it keeps some. *dice is any number that belongs to the thread. */

@@ -3,13 +3,14 @@
 #include "arithmetic.h"
 #include "checksum.h"
 #include "file.h"
+#include "prefetch.h"
 #include "stored.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { ALIGNMENT = 64, BATCH_VALUES = 1 << 18, MAX_BATCH_ROWS = 1 << 14, PREFETCH_ROWS = 8 };
+enum { ALIGNMENT = 64, BATCH_VALUES = 1 << 18, MAX_BATCH_ROWS = 1 << 14, PREFETCH_ROWS = 16 };
 
 uint64_t qd_batch_rows(uint64_t row_values) {
     return qd_min(MAX_BATCH_ROWS, qd_ceil_div(BATCH_VALUES, qd_max(row_values, 1)));
@@ -139,13 +140,10 @@ static qd_status read_range(const qd_decoder *decoder, uint64_t first_row, uint6
     return QD_OK;
 }
 
-/* The CPU follows a longer row by itself. */
 static void prefetch_row(const qd_decoder *decoder, uint64_t row) {
     for (size_t i = 0; i < qd_streamed_parts(&decoder->codec); i++) {
         uint64_t stride = decoder->row_stride_bytes[i];
-        const char *bytes = (const char *)decoder->parts[i] + row * stride;
-        for (uint64_t at = 0; at < qd_min(stride, 4 * ALIGNMENT); at += ALIGNMENT)
-            __builtin_prefetch(bytes + at);
+        qd_prefetch((const char *)decoder->parts[i] + row * stride, stride);
     }
 }
 
@@ -157,8 +155,9 @@ qd_status qd_decoder_read(const qd_decoder *decoder, qd_row_list rows, void *val
         return QD_OK;
     }
     uint64_t row_bytes = qd_dtype_bytes(decoder->dtype, decoder->row_values);
-    for (uint64_t i = 0; i < rows.n_rows; i++) {
-        if (i + PREFETCH_ROWS < rows.n_rows) prefetch_row(decoder, rows.ids[i + PREFETCH_ROWS]);
+    for (uint64_t i = 0, n_fetched = 0; i < rows.n_rows; i++) {
+        while (n_fetched < qd_min(i + PREFETCH_ROWS, rows.n_rows))
+            prefetch_row(decoder, rows.ids[n_fetched++]);
         QD_TRY(read_range(decoder, rows.ids[i], 1, (char *)values + i * row_bytes, scratch));
     }
     return QD_OK;

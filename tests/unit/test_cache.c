@@ -31,24 +31,23 @@ static uint64_t next_id(client *c) {
 
 /* Returns the hit rate. */
 static double ask(client *c, size_t n_ids) {
-    uint64_t ids[BATCH], n_hits = 0;
+    uint64_t ids[BATCH], missed_ids[BATCH], n_hits = 0;
     uint32_t missed[BATCH];
     uint8_t rows[BATCH * MAX_ROW_BYTES], expected[MAX_ROW_BYTES];
     for (size_t done = 0; done < n_ids; done += BATCH) {
         for (size_t i = 0; i < BATCH; i++) ids[i] = next_id(c);
         size_t n_missed = qd_cache_find(c->cache, ids, BATCH, rows, missed);
-        for (size_t i = 0, j = 0; i < BATCH; i++) {
+        for (size_t i = 0; i < n_missed; i++)
+            make_row(ids[missed[i]], c->row_bytes, rows + missed[i] * c->row_bytes);
+        for (size_t i = 0; i < BATCH; i++) {
             make_row(ids[i], c->row_bytes, expected);
-            if (j < n_missed && missed[j] == i)
-                j++;
-            else
-                c->n_wrong += memcmp(expected, rows + i * c->row_bytes, c->row_bytes) != 0;
+            c->n_wrong += memcmp(expected, rows + i * c->row_bytes, c->row_bytes) != 0;
         }
         for (size_t i = 0; i < n_missed; i++) {
-            ids[i] = ids[missed[i]];
-            make_row(ids[i], c->row_bytes, rows + i * c->row_bytes);
+            missed_ids[i] = ids[missed[i]];
+            make_row(missed_ids[i], c->row_bytes, rows + i * c->row_bytes);
         }
-        qd_cache_offer(c->cache, ids, n_missed, rows, &c->dice);
+        qd_cache_offer(c->cache, missed_ids, n_missed, rows, &c->dice);
         n_hits += BATCH - n_missed;
     }
     return (double)n_hits / (double)n_ids;
