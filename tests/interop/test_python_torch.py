@@ -194,6 +194,7 @@ def test_refusals(tables):
         (IndexError, "210", lambda: embedding(IDS + 1)),
         (IndexError, "-1", lambda: bag(IDS - 1, OFFSETS)),
         (TypeError, "integers", lambda: embedding(IDS.float())),
+        (TypeError, "nested", lambda: bag(torch.nested.nested_tensor([IDS, IDS[:2]], layout=torch.jagged))),
         (ValueError, "offsets", lambda: bag(IDS)),
         (ValueError, "offsets", lambda: bag(IDS.reshape(3, 4), OFFSETS)),
         (ValueError, "offsets", lambda: bag(IDS, torch.tensor([0, 13]))),

@@ -52,8 +52,10 @@ class Table(torch.nn.Module):  # type: ignore[misc, unused-ignore]
 
 
 def _to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
-    if torch.jit.is_tracing():
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
         raise RuntimeError("qdist's modules cannot be traced: the trace would hold these rows as constants")
+    if tensor.is_nested:
+        raise TypeError("qdist's modules take no nested tensors; pass flat ids, with offsets for bags")
     array: NDArray[Any] = tensor.numpy(force=True)
     return array
 
