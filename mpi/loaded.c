@@ -53,15 +53,26 @@ qd_status qd_loaded_read(qd_loaded *loaded, qd_access *access, const qd_tensor *
     return QD_OK;
 }
 
-qd_status qd_loaded_write(const qd_loaded *loaded, qd_access *access, const qd_tensor *tensor) {
-    for (size_t i = 0; i < loaded->codec.n_parts; i++) {
-        /* MPI-IO counts bytes in an int. */
-        for (uint64_t done = 0, n_bytes = part_bytes(&loaded->codec, i), n; done < n_bytes; done += n) {
-            n = qd_min(n_bytes - done, 1024 * QD_MIB);
-            if (qd_access_write(access, &tensor->parts[i], done, n, (char *)loaded->parts[i] + done) != QD_OK)
-                return qd_fail("%s (at tensor '%s')", qd_message(), tensor->name);
-        }
+static qd_status write_part(const qd_loaded *loaded, size_t index, qd_access *access, const qd_array *part) {
+    const qd_codec *codec = &loaded->codec;
+    bool is_widened = part->dtype != codec->parts[index].dtype;
+    /* MPI-IO counts bytes in an int. */
+    uint64_t step_bytes =
+        is_widened ? qd_loaded_rows(codec) * codec->cell.n_cols * sizeof(float) : 1024 * QD_MIB;
+    for (uint64_t done = 0, n_bytes = qd_array_bytes(part), n; done < n_bytes; done += n) {
+        n = qd_min(n_bytes - done, step_bytes);
+        if (is_widened)
+            codec->scheme->widen(loaded->state, index, done / sizeof(float), n / sizeof(float), loaded->rows);
+        QD_TRY(qd_access_write(access, part, done, n,
+                               is_widened ? (char *)loaded->rows : (char *)loaded->parts[index] + done));
     }
+    return QD_OK;
+}
+
+qd_status qd_loaded_write(const qd_loaded *loaded, qd_access *access, const qd_tensor *tensor) {
+    for (size_t i = 0; i < tensor->n_parts; i++)
+        if (write_part(loaded, i, access, &tensor->parts[i]) != QD_OK)
+            return qd_fail("%s (at tensor '%s')", qd_message(), tensor->name);
     return QD_OK;
 }
 

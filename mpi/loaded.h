@@ -24,6 +24,7 @@ qd_status qd_loaded_prepare(qd_loaded *loaded);
 qd_status qd_loaded_read(qd_loaded *loaded, qd_access *access, const qd_tensor *tensor, const qd_codec *codec,
                          bool is_output);
 
+/* A sink may have made narrow factors F32, and left out their scales. */
 qd_status qd_loaded_write(const qd_loaded *loaded, qd_access *access, const qd_tensor *tensor);
 
 void qd_loaded_decode(const qd_loaded *loaded, qd_region region, void *values, qd_dtype dtype);

@@ -85,6 +85,9 @@ struct qd_scheme {
     /* The rows exist. `scratch` belongs to one thread and one state, starts as zeros and is kept between
      * calls. It and `state` are aligned to 64 bytes. */
     void (*decode_rows)(const void *state, qd_row_list rows, float *values, void *scratch);
+
+    /* Some values of a part of narrow factors as F32, with their scales multiplied in. */
+    void (*widen)(const void *state, size_t part, uint64_t first, size_t n_values, float *values);
 };
 
 static inline bool qd_is_whole(const qd_codec *codec) {

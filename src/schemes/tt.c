@@ -148,4 +148,5 @@ const qd_scheme qd_scheme_tt = {
     .configure = configure,
     .prepare = prepare,
     .decode_rows = qd_tt_decode_rows,
+    .widen = qd_tt_widen_core,
 };

@@ -4,6 +4,7 @@
 
 #include "arithmetic.h"
 #include "batch.h"
+#include "floats.h"
 #include "matrices.h"
 #include "patches.h"
 
@@ -180,5 +181,17 @@ void qd_tt_decode_rows(const void *state, qd_row_list rows, float *values, void 
         size_t n_queued = fill_batch(d, some, some_values, scratch);
         if (!is_in_order) qd_tt_sort_batch(&d->train, scratch, n_queued);
         for (size_t i = 0; i < n_queued;) i += decode_stack(d, &work, i, n_queued, some_values, scratch);
+    }
+}
+
+void qd_tt_widen_core(const void *state, size_t k, uint64_t first, size_t n_values, float *values) {
+    const qd_tt_train *train = &((const decoder *)state)->train;
+    const qd_tt_shape *shape = &train->layout.shape;
+    qd_dtype dtype = train->layout.core_dtype;
+    for (uint64_t i = first; i < first + n_values; i++) {
+        float value =
+            dtype == QD_I8 ? (float)(int8_t)train->cores[k][i] : qd_load_float(train->cores[k], dtype, i);
+        uint64_t line = i / (shape->q[k] * shape->r[k + 1]) % shape->r[k];
+        *values++ = train->scales[k] ? value * qd_load_float(train->scales[k], QD_F32, line) : value;
     }
 }

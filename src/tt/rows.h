@@ -11,4 +11,6 @@ qd_status qd_tt_prepare(const qd_tt_layout *layout, const void *const parts[], v
 
 void qd_tt_decode_rows(const void *state, qd_row_list rows, float *values, void *scratch);
 
+void qd_tt_widen_core(const void *state, size_t k, uint64_t first, size_t n_values, float *values);
+
 #endif
