@@ -22,8 +22,9 @@ typedef struct {
     qd_output *output;
     uint64_t shard_bytes; /* 0 unless the user chose */
     const char *recipe_json;
-    void *state;        /* the format's own, in the model's arena */
-    bool restores_form; /* the user named no format, and wants the original's files back */
+    void *state;         /* the format's own, in the model's arena */
+    bool restores_form;  /* the user named no format, and wants the original's files back */
+    bool is_provisional; /* trials have yet to choose some schemes */
 } qd_sink;
 
 typedef struct {
@@ -71,6 +72,15 @@ qd_status qd_source_open(const char *path, qd_model *model);
 
 /* --merge-ranks, on a model that has just been opened. */
 qd_status qd_source_merge_ranks(qd_model *model);
+
+/* How the user wants a source read. */
+typedef struct {
+    bool merges_ranks;
+    QD_LIST(const char *) fbtt_values;
+} qd_source_options;
+
+/* Applies them to a model that has just been opened. */
+qd_status qd_source_interpret(qd_model *model, const qd_source_options *options);
 
 /* Calls the format's lay_out, and notes what the format cannot hold. */
 qd_status qd_sink_lay_out(const qd_format *format, qd_sink *sink);

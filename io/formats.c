@@ -1,6 +1,7 @@
 #include "format.h"
 
 #include "arithmetic.h"
+#include "fbtt.h"
 #include "file.h"
 #include "names.h"
 
@@ -89,6 +90,11 @@ qd_status qd_source_merge_ranks(qd_model *model) {
             "%s: --merge-ranks does not apply to an archive; use it when the archive is made", model->path);
     return qd_model_note(model, "--merge-ranks changes nothing, since the %s format has no rank folders",
                          format->name);
+}
+
+qd_status qd_source_interpret(qd_model *model, const qd_source_options *options) {
+    if (options->merges_ranks) QD_TRY(qd_source_merge_ranks(model));
+    return qd_fbtt_import(model, options->fbtt_values.items, options->fbtt_values.count);
 }
 
 static bool has_form_of(const qd_model *model, const qd_format *format) {

@@ -52,6 +52,7 @@ static qd_status lay_out(converter *c) {
     QD_TRY(is_rehearsal ? qd_output_begin(job->output, QD_REHEARSE) : qd_resume_begin(job, conversion));
     c->sink = (qd_sink){&job->plan.target, job->output, conversion->shard_bytes, conversion->recipe_json,
                         .restores_form = !conversion->format};
+    c->sink.is_provisional = job->plan.undecided.count > 0;
     QD_TRY(qd_sink_lay_out(c->format, &c->sink));
     job->output_bytes = qd_output_bytes(job->output) + job->plan.undecided.count * UNDECIDED_SLACK_BYTES;
     QD_TRY(qd_output_reserve(job->output));

@@ -41,7 +41,8 @@ typedef struct {
 qd_status qd_job_convert(qd_job *job, const qd_conversion *conversion);
 
 /* `original` may be NULL. Afterwards `source` describes the archive, with any errors just measured. */
-qd_status qd_job_verify(qd_job *job, const char *archive, const char *original, bool merges_ranks);
+qd_status qd_job_verify(qd_job *job, const char *archive, const char *original,
+                        const qd_source_options *options);
 
 /* Runs a plan's tasks and fills in `pass`, whose number this is. When it succeeds, all that was written is
  * synced. */

@@ -9,11 +9,12 @@ qd_status qd_require_archive(const qd_model *model) {
         model->path, model->format);
 }
 
-static qd_status prepare(qd_job *job, const char *archive, const char *original, bool merges_ranks) {
+static qd_status prepare(qd_job *job, const char *archive, const char *original,
+                         const qd_source_options *options) {
     QD_TRY(qd_source_open(archive, &job->source));
     QD_TRY(qd_require_archive(&job->source));
     if (original) QD_TRY(qd_source_open(original, &job->original));
-    if (original && merges_ranks) QD_TRY(qd_source_merge_ranks(&job->original));
+    if (original) QD_TRY(qd_source_interpret(&job->original, options));
     QD_TRY_IN(qd_read_scale_block(&job->original), "%s", original);
     return qd_plan_comparison(&job->plan, &job->source, original ? &job->original : NULL, job->memory_bytes);
 }
@@ -48,9 +49,10 @@ static qd_status judge(qd_job *job) {
     return QD_OK;
 }
 
-qd_status qd_job_verify(qd_job *job, const char *archive, const char *original, bool merges_ranks) {
+qd_status qd_job_verify(qd_job *job, const char *archive, const char *original,
+                        const qd_source_options *options) {
     bool is_root = job->world->rank == 0;
-    QD_TRY(qd_agree(job->world, is_root ? prepare(job, archive, original, merges_ranks) : QD_OK));
+    QD_TRY(qd_agree(job->world, is_root ? prepare(job, archive, original, options) : QD_OK));
     QD_TRY(qd_job_stream(job, &job->plan, 0, NULL));
     return qd_agree(job->world, is_root ? judge(job) : QD_OK);
 }

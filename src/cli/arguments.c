@@ -72,6 +72,11 @@ static qd_status add_rename(qd_arguments *a, const char *value) {
     return qd_recipe_add_rename(&a->recipe, value);
 }
 
+static qd_status add_fbtt(qd_arguments *a, const char *value) {
+    QD_APPEND(a->source.fbtt_values, value);
+    return QD_OK;
+}
+
 static qd_status set_dtype(qd_arguments *a, const char *value) {
     static const char *const spellings[][3] = {
         {"f32", "fp32", "float32"}, {"f16", "fp16", "float16"}, {"bf16", "bf16", "bfloat16"}};
@@ -178,7 +183,9 @@ static const option options[] = {
     {QD_FILTER_OPTIONS, "--rename", NULL, "REGEX=TEXT", "replace each match in the output's names",
      .set = add_rename},
     {QD_SOURCE_OPTIONS, "--merge-ranks", NULL, NULL, "join a source's tensor- and pipeline-parallel parts",
-     FLAG(merges_ranks)},
+     FLAG(source.merges_ranks)},
+    {QD_SOURCE_OPTIONS, "--fbtt", NULL, "SIZES", "read FBTT's modules as tables: [GLOB=]rows=N:q=AxBxC",
+     .set = add_fbtt},
     {QD_SYNTH_OPTIONS, "--params", NULL, "COUNT", "how many parameters, such as 20M or 1.1B",
      .set = set_parameters},
     {QD_SYNTH_OPTIONS, "--seed", NULL, "N", "which weights; 0 by default", .set = set_seed},

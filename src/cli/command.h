@@ -25,11 +25,12 @@ typedef struct {
     const char *operands[QD_MAX_OPERANDS];
     QD_LIST(const char *) listed; /* the operands after those */
     qd_recipe recipe;
+    qd_source_options source;
     const qd_format *format;
     const char *against;
     uint64_t shard_bytes, memory_bytes, n_parameters, seed;
     qd_progress_mode progress;
-    bool merges_ranks, force, resumes, is_dry_run, is_quiet, is_verbose, wants_json, wants_help;
+    bool force, resumes, is_dry_run, is_quiet, is_verbose, wants_json, wants_help;
     double start_seconds;
 } qd_arguments;
 

@@ -35,8 +35,7 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
     qd_job job = {.world = world,
                   .memory_bytes = arguments->memory_bytes,
                   .progress = qd_meter_start(&meter, arguments)};
-    qd_status status =
-        qd_job_verify(&job, arguments->operands[0], arguments->against, arguments->merges_ranks);
+    qd_status status = qd_job_verify(&job, arguments->operands[0], arguments->against, &arguments->source);
     qd_meter_stop(&meter);
     double seconds = qd_now_seconds() - arguments->start_seconds;
     qd_text out = {0};

@@ -18,7 +18,7 @@ const qd_format *qd_requested_format(const qd_arguments *arguments, const char *
 
 qd_status qd_open_source(const qd_arguments *arguments, const char *path, qd_model *model) {
     QD_TRY(qd_source_open(path, model));
-    return arguments->merges_ranks ? qd_source_merge_ranks(model) : QD_OK;
+    return qd_source_interpret(model, &arguments->source);
 }
 
 static void add_globs(qd_text *out, const char *key, const qd_globs *globs) {

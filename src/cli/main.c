@@ -75,6 +75,7 @@ int main(int argc, char **argv) {
     if (!uses_mpi && status != QD_OK && world.rank != 0) sleep(1);
     qd_text_free(&out);
     free(arguments.listed.items);
+    free(arguments.source.fbtt_values.items);
     qd_recipe_free(&arguments.recipe);
     if (status == QD_STOPPED) qd_pass_on_signal();
     return (int)status;

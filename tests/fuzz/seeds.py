@@ -21,7 +21,7 @@ import numpy as np
 import torch
 import torch.distributed.checkpoint
 
-from support import catalog, hf_folders, nemo_files, qdist, safetensors_files
+from support import catalog, fbtt_files, hf_folders, nemo_files, qdist, safetensors_files
 from support.folders import write_files
 from support.tensors import gaussian, random_bits
 
@@ -197,6 +197,26 @@ def archive_seeds():
                 yield archive_bundle("seed.qd")
 
 
+@functools.cache
+def fbtt_sources():
+    cached = fbtt_files.with_cache(fbtt_files.random_module([2, 3], [2, 2], [2]), n_columns=4)
+    batched = fbtt_files.random_module([2, 1, 2], [1, 2, 2], [2, 3], n_tables=2)
+    fbtt_files.write_folder("cached", cached, {"": {"num_embeddings": 5, "tt_q_shapes": [2, 2]}})
+    fbtt_files.write_folder(
+        "batched",
+        fbtt_files.under("emb", batched) | {"bias": gaussian(2).array.astype(np.float32)},
+        {
+            "emb": {
+                "num_embeddings": 4,
+                "tt_p_shapes": [2, 1, 2],
+                "tt_q_shapes": [1, 2, 2],
+                "tt_ranks": [2, 3],
+            }
+        },
+    )
+    return ["cached", "batched"]
+
+
 def tar_seeds():
     for dialect in tarfile.PAX_FORMAT, tarfile.GNU_FORMAT:
         stream = io.BytesIO()
@@ -234,6 +254,7 @@ SOURCES = {
     "torch": torch_sources,
     "distributed": distributed_sources,
     "nemo": nemo_sources,
+    "fbtt": fbtt_sources,
 }
 N_ARCHIVED_SOURCES = 4
 SEEDS = {name: checkpoint_seeds(sources) for name, sources in SOURCES.items()} | {

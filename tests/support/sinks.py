@@ -5,7 +5,7 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from support import hdf5_files, hf_folders, nemo_files, qdist, safetensors_files
+from support import fbtt_files, hdf5_files, hf_folders, nemo_files, qdist, safetensors_files
 from support.tensors import gaussian
 
 N_SLICES = 6
@@ -39,7 +39,18 @@ def _write_nemo(path, seed):
     nemo_files.pack(path, {nemo_files.CONFIG: b"target: a.Model\n", nemo_files.WEIGHTS: weights})
 
 
-SOURCES = {"folder": _write_folder, "matrix": _write_one_matrix, "keras": _write_keras, "nemo": _write_nemo}
+def _write_fbtt(path, seed):
+    module = fbtt_files.with_cache(fbtt_files.random_module([3, 4], [2, 4], [5]), n_columns=8)
+    safetensors_files.write(path, fbtt_files.tensors_of(fbtt_files.under("emb", module)) | _matrices(seed))
+
+
+SOURCES = {
+    "folder": _write_folder,
+    "matrix": _write_one_matrix,
+    "keras": _write_keras,
+    "nemo": _write_nemo,
+    "fbtt": _write_fbtt,
+}
 
 
 @dataclass(frozen=True)
@@ -66,6 +77,7 @@ SINKS = [
     Sink("keras", "keras"),
     Sink("nemo", "nemo"),
     Sink("nemo-dir", "nemo"),
+    Sink("fbtt", "fbtt", ("--fbtt", "rows=11:q=2x4")),
 ]
 
 
