@@ -2,8 +2,11 @@
 #include "bundle.h"
 
 #include "arithmetic.h"
+#include "narrow_floats.h"
 #include "qdist.h"
+#include "values.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -22,8 +25,19 @@ static char *allocate(size_t n_bytes) {
     return bytes;
 }
 
-static void read_rows(qdist_reader *reader, const qdist_tensor_info *info, size_t row_bytes,
-                      const char *all) {
+/* Forged cores can hold NaNs, and which of two a sum keeps depends on the kernel's tile. */
+static bool are_same(const char *a, const char *b, qd_dtype dtype, uint64_t n_values) {
+    if (memcmp(a, b, qd_dtype_bytes(dtype, n_values)) == 0) return true;
+    if (!qd_dtype_is_wide_float(dtype) && !qd_dtype_is_f8(dtype)) return false;
+    for (size_t i = 0; i < n_values; i++) {
+        double x = qd_value_at(a, dtype, i), y = qd_value_at(b, dtype, i);
+        if (x != y && !(isnan(x) && isnan(y))) return false;
+    }
+    return true;
+}
+
+static void read_rows(qdist_reader *reader, const qdist_tensor_info *info, qd_dtype dtype, const char *all) {
+    size_t row_bytes = qd_dtype_bytes(dtype, info->row_values);
     int64_t n = (int64_t)info->n_rows, ids[N_IDS] = {n - 1, 0, n / 2, n / 3, 0, n - 1};
     char *rows = allocate(N_IDS * row_bytes), *row = allocate(row_bytes);
     /* The second round meets the cache. */
@@ -31,9 +45,9 @@ static void read_rows(qdist_reader *reader, const qdist_tensor_info *info, size_
          round++) {
         for (size_t i = 0; i < N_IDS; i++) {
             fuzz_require(works(qdist_read_range(reader, (uint64_t)ids[i], 1, row, row_bytes)) &&
-                             memcmp(row, rows + i * row_bytes, row_bytes) == 0,
+                             are_same(row, rows + i * row_bytes, dtype, info->row_values),
                          "a list and a range give the same row");
-            fuzz_require(!all || memcmp(row, all + (size_t)ids[i] * row_bytes, row_bytes) == 0,
+            fuzz_require(!all || are_same(row, all + (size_t)ids[i] * row_bytes, dtype, info->row_values),
                          "a row is a part of the whole tensor");
         }
     }
@@ -52,12 +66,13 @@ static void read_tensor(qdist_archive *archive, size_t index, uint64_t flags) {
     qdist_reader_options options = {sizeof options, flags, CACHE_BYTES};
     if (info.row_values > MAX_ROW_VALUES || !works(qdist_reader_open(archive, index, &options, &reader)))
         return;
-    uint64_t row_bits = info.row_values * (info.is_float && !flags ? 32 : info.dtype_bits);
+    qd_dtype dtype = QD_F32;
+    if (flags || !info.is_float) fuzz_require(qd_dtype_from_name(info.dtype, &dtype), "its dtype is known");
     bool is_small = info.n_rows * info.row_values <= MAX_VALUES;
-    size_t n_bytes = is_small ? info.n_rows * row_bits / 8 : 0;
+    size_t n_bytes = is_small ? qd_dtype_bytes(dtype, info.n_rows * info.row_values) : 0;
     char *all = allocate(n_bytes);
     bool has_all = is_small && works(qdist_read_all(reader, all, n_bytes));
-    read_rows(reader, &info, row_bits / 8, has_all ? all : NULL);
+    read_rows(reader, &info, dtype, has_all ? all : NULL);
     free(all);
     qdist_reader_close(reader);
 }
