@@ -143,6 +143,8 @@ void qd_fbtt_add_arguments(qd_text *json, const char *module, const char *tensor
     add_list(json, "tt_ranks", shape->r + 1, shape->n_cores - 1);
     add_list(json, "tt_p_shapes", shape->p, shape->n_cores);
     add_list(json, "tt_q_shapes", shape->q, shape->n_cores);
+    /* FBTT's default draws each value in a Python loop, which also fails in newer NumPy. */
+    qd_text_add(json, ",\n        \"weight_dist\": \"normal\"");
     qd_text_format(json, ",\n        \"use_cache\": %s", layout->n_patch_slots ? "true" : "false");
     if (layout->n_patch_slots) {
         add_count(json, "cache_size", layout->n_patch_lines);

@@ -24,6 +24,7 @@ class TrainBag(nn.Module):
         tt_ranks,
         tt_p_shapes,
         tt_q_shapes,
+        weight_dist,
         use_cache,
         cache_size=0,
         hashtbl_size=0,
@@ -31,6 +32,7 @@ class TrainBag(nn.Module):
         super().__init__()
         self.n_rows, self.p, self.q, self.r = num_embeddings, tt_p_shapes, tt_q_shapes, [1, *tt_ranks, 1]
         assert math.prod(self.q) == embedding_dim
+        assert weight_dist == "normal"
         cores = range(len(self.p))
         self.register_buffer("L", torch.tensor([math.prod(self.p[k + 1 :]) for k in cores]))
         self.tt_cores = nn.ParameterList(
@@ -89,6 +91,7 @@ def test_a_trained_checkpoint_gives_its_table_and_comes_back_from_an_archive():
         tt_ranks=[3, 5],
         tt_p_shapes=[4, 5, 6],
         tt_q_shapes=[2, 4, 4],
+        weight_dist="normal",
         use_cache=True,
         cache_size=10,
         hashtbl_size=100,

@@ -29,6 +29,7 @@ ARGUMENTS = {
     "tt_ranks": RANKS,
     "tt_p_shapes": P,
     "tt_q_shapes": Q,
+    "weight_dist": "normal",
 }
 
 
