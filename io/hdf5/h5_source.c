@@ -72,11 +72,37 @@ static qd_chunking chunking_of(hid_t dataset, const hsize_t *extents, qd_dtype d
     return chunking;
 }
 
+typedef struct {
+    qd_arena arena;
+    uint64_t n_bytes;
+} counted_memory;
+
+static void *allocate_counted(size_t n_bytes, void *context) {
+    counted_memory *memory = context;
+    memory->n_bytes += n_bytes;
+    return memory->n_bytes > MAX_SKELETON_BYTES ? NULL : qd_arena_allocate(&memory->arena, n_bytes, 1);
+}
+
+/* On a scalar, such as a single string, HDF5 1.10's H5Dvlen_get_buf_size overruns the heap. */
+static uint64_t scalar_variable_bytes(hid_t dataset, hid_t type) {
+    counted_memory memory = {0};
+    hid_t transfer = H5Pcreate(H5P_DATASET_XFER);
+    H5Pset_vlen_mem_manager(transfer, allocate_counted, &memory, NULL, NULL);
+    void *value = allocate_counted(H5Tget_size(type), &memory);
+    if (value) H5Dread(dataset, type, H5S_ALL, H5S_ALL, transfer, value);
+    H5Pclose(transfer);
+    qd_arena_free(&memory.arena);
+    return memory.n_bytes;
+}
+
 static uint64_t other_dataset_bytes(hid_t dataset, hid_t space) {
     hid_t type = H5Dget_type(dataset);
     hsize_t n_bytes = H5Dget_storage_size(dataset), n_variable_bytes = 0;
-    if (n_bytes > 0 && n_bytes <= MAX_SKELETON_BYTES &&
-        (H5Tdetect_class(type, H5T_VLEN) > 0 || H5Tis_variable_str(type) > 0))
+    bool is_variable = n_bytes > 0 && n_bytes <= MAX_SKELETON_BYTES &&
+                       (H5Tdetect_class(type, H5T_VLEN) > 0 || H5Tis_variable_str(type) > 0);
+    if (is_variable && H5Sget_simple_extent_type(space) == H5S_SCALAR)
+        n_variable_bytes = scalar_variable_bytes(dataset, type);
+    else if (is_variable)
         H5Dvlen_get_buf_size(dataset, type, space, &n_variable_bytes);
     H5Tclose(type);
     return qd_min(n_bytes, MAX_SKELETON_BYTES + 1) + n_variable_bytes;

@@ -101,6 +101,17 @@ def test_attributes_links_groups_and_other_datasets_come_back(steps):
         assert file["model/head/kernel:0"] == file["model/dense/kernel:0"]
 
 
+def test_scalars_of_variable_length_come_back():
+    record = np.array(("adam", 3), [("name", h5py.string_dtype()), ("step", "i4")])
+    with h5py.File("in.h5", "w") as file:
+        file["config"], file["empty"], file["record"], file["w"] = "modèle" * 999, "", record, WEIGHTS.array
+        file.create_dataset("ragged", (), h5py.vlen_dtype("i4"))[()] = np.int32([1, 2, 3])
+    qdist.convert("in.h5", "out.h5")
+    with h5py.File("out.h5") as file:
+        assert (file["config"].asstr()[()], file["empty"][()]) == ("modèle" * 999, b"")
+        assert (file["record"][()].tolist(), file["ragged"][()].tolist()) == ((b"adam", 3), [1, 2, 3])
+
+
 def test_attributes_and_links_give_the_same_bytes_on_any_number_of_ranks():
     write_file_with_everything("in.h5")
     for ranks in (1, 3):
