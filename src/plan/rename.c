@@ -13,24 +13,59 @@ typedef struct {
     const char *replacement;
 } renamer;
 
-/* POSIX's extended syntax, and the \d that everyone types. */
+static qd_status translate_escape(char c, bool is_in_brackets, qd_text *pattern) {
+    const char *class = c == 'd' ? "0-9" : c == 'w' ? "[:alnum:]_" : c == 's' ? "[:space:]" : NULL;
+    /* They are not POSIX's, and some overflow the stack of the C library's matcher. */
+    if (c >= '1' && c <= '9') return qd_fail_usage("only the TEXT of REGEX=TEXT may cite a group as \\%c", c);
+    if (class)
+        qd_text_format(pattern, is_in_brackets ? "%s" : "[%s]", class);
+    else if (isalpha((unsigned char)c) && (is_in_brackets || c != 'b'))
+        return qd_fail_usage("the expression has \\%c, and only \\d, \\w, \\s and \\b are known; "
+                             "write a class in brackets, such as [^0-9]",
+                             c);
+    else
+        qd_text_format(pattern, is_in_brackets ? "[.%c.]" : c == '=' ? "%c" : "\\%c", c);
+    return QD_OK;
+}
+
+/* POSIX's extended syntax, and the escapes that everyone types. The rest of Perl's and Python's is refused,
+ * because regcomp would give it another meaning without complaint. */
 static qd_status translate(const char *text, qd_text *pattern, const char **replacement) {
+    const char *first_member = NULL; /* of the open brackets */
     qd_text_add(pattern, "");
     for (; *text && *text != '='; text++) {
-        bool is_escape = text[0] == '\\' && text[1];
-        text += is_escape;
-        /* They are not POSIX's, and some overflow the stack of the C library's matcher. */
-        if (is_escape && *text >= '1' && *text <= '9')
-            return qd_fail_usage("only the TEXT of REGEX=TEXT may cite a group as \\%c", *text);
-        if (is_escape && *text == 'd')
-            qd_text_add(pattern, "[0-9]");
-        else
-            qd_text_format(pattern, "%s%c", is_escape && *text != '=' ? "\\" : "", *text);
+        if (text[0] == '\\' && text[1]) {
+            QD_TRY(translate_escape(*++text, first_member != NULL, pattern));
+            continue;
+        }
+        if (!first_member && strchr("(*+?}", text[0]) && text[1] == '?')
+            return qd_fail_usage("POSIX extended regular expressions have no '%.2s'; use a plain group, or "
+                                 "[^.]* for a match that stops at a dot",
+                                 text);
+        size_t length = first_member && qd_starts_with(text, "[:") ? strcspn(text, "]=") : 0;
+        if (text[length] != ']') length = 0;
+        if (!first_member && *text == '[')
+            first_member = text + 1 + (text[1] == '^');
+        else if (*text == ']' && text != first_member)
+            first_member = NULL;
+        qd_text_append(pattern, text, length + 1);
+        text += length;
     }
     *replacement = text + 1;
     if (!*text || pattern->length == 0)
         return qd_fail_usage("a rename has the form REGEX=TEXT, such as '^module\\.='");
     return qd_text_status(pattern);
+}
+
+static qd_status check_replacement(const renamer *r) {
+    for (const char *c = r->replacement; *c; c++) {
+        if (qd_starts_with(c, "\\g<") || (c[0] == '$' && (c[1] == '{' || isdigit((unsigned char)c[1]))))
+            return qd_fail_usage("TEXT cites a group as \\1, not as $1 or \\g<1>; a dollar sign is \\$");
+        if (c[0] != '\\' || !c[1]) continue;
+        if (isdigit((unsigned char)*++c) && (size_t)(*c - '0') > r->regex.re_nsub)
+            return qd_fail_usage("the expression has no group \\%c; put one in parentheses", *c);
+    }
+    return QD_OK;
 }
 
 static qd_status compile(const char *text, renamer *r) {
@@ -44,12 +79,9 @@ static qd_status compile(const char *text, renamer *r) {
         regerror(error, &r->regex, cause, sizeof cause);
         return qd_fail_usage("not a POSIX extended regular expression (%s)", cause);
     }
-    for (const char *c = r->replacement; (c = strchr(c, '\\')) && c[1]; c += 2) {
-        if (!isdigit((unsigned char)c[1]) || (size_t)(c[1] - '0') <= r->regex.re_nsub) continue;
-        regfree(&r->regex);
-        return qd_fail_usage("the expression has no group \\%c; put one in parentheses", c[1]);
-    }
-    return QD_OK;
+    status = check_replacement(r);
+    if (status != QD_OK) regfree(&r->regex);
+    return status;
 }
 
 qd_status qd_recipe_add_rename(qd_recipe *recipe, const char *text) {

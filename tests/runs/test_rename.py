@@ -1,5 +1,7 @@
 """--rename."""
 
+import re
+
 import pytest
 
 from support import catalog, qdist, safetensors_files
@@ -27,6 +29,7 @@ def source(in_an_empty_folder):
             ["x=[10].module.w", "module.head=1", "optimizer.exp_avg"],
         ),
         ([r"\=1$=é"], ["module.layers.10.module.w", "module.headé", "optimizer.exp_avg"]),
+        ([r"[[:digit:]\=]+=\$1"], ["module.layers.$1.module.w", "module.head$1", "optimizer.exp_avg"]),
         (["^=model."], [f"model.{name}" for name in TENSORS]),
         ([r".*=<\0>"], [f"<{name}>" for name in TENSORS]),
     ],
@@ -34,6 +37,22 @@ def source(in_an_empty_folder):
 def test_renames_apply_in_order_to_every_match(renames, names):
     qdist.convert("in.safetensors", "out.safetensors", *(f"--rename={rename}" for rename in renames))
     assert safetensors_files.read("out.safetensors") == dict(zip(names, TENSORS.values(), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("regex", "text"),
+    [
+        (r"\.([\d]+)\.", r"_\1_"),
+        (r"^[\w\.]+\.(\w)$", r"\1"),
+        (r"[^\d\s\.]+\=", "x"),
+        (r"[a\-z\]\^\\]", "A"),
+        (r"[]*?\d]\d?", "N"),
+        (r"\bw\b", "$weight"),
+    ],
+)
+def test_escapes_mean_what_they_do_in_python(regex, text):
+    report = qdist.convert("in.safetensors", "out.safetensors", "--rename", f"{regex}={text}")
+    assert set(qdist.column(report, "dtype")) == {re.sub(regex, text, name) for name in TENSORS}
 
 
 @pytest.mark.parametrize("form", catalog.FORMATS, ids=str)
@@ -57,6 +76,11 @@ def test_names_that_collide_are_refused():
         ("(=x", "regular expression"),
         (r"m=\1", "group"),
         ("absent=x", "no tensor"),
+        (r"^.*?\.=", "'*?'"),
+        (r"^(?:module)\.=", "'(?'"),
+        (r"\D=x", r"\D"),
+        ("(module)=$1", r"as \1"),
+        (r"(module)=\g<1>", r"as \1"),
         (r"(|)(\1\1)*=x", "only the TEXT"),
     ],
 )
