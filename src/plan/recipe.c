@@ -120,20 +120,28 @@ static void choose_scheme(const qd_recipe *recipe, qd_tensor tensor, size_t rule
 qd_status qd_recipe_choose(const qd_recipe *recipe, const qd_model *model, qd_choice *choices) {
     QD_TRY(check_globs(recipe, model));
     const qd_tensor *tensors = model->tensors.items;
-    size_t *rules = calloc(model->tensors.count + 1, sizeof *rules), n_kept = 0;
-    QD_NEED(rules);
+    size_t n_kept = 0;
+    /* What an owner's tied names have in common: the first rule, and the name that tells the role. */
+    struct {
+        size_t rule, telling;
+    } *groups = calloc(model->tensors.count + 1, sizeof *groups);
+    QD_NEED(groups);
     for (size_t i = 0; i < model->tensors.count; i++) {
         const char *name = tensors[i].name;
         bool is_included = recipe->includes.count == 0 || matches_one_of(&recipe->includes, name);
         choices[i].is_kept = is_included && !matches_one_of(&recipe->excludes, name);
         n_kept += choices[i].is_kept;
-        rules[i] = choices[i].is_kept ? first_rule(recipe, name) : recipe->rules.count;
+        groups[i].rule = choices[i].is_kept ? first_rule(recipe, name) : recipe->rules.count;
+        groups[i].telling = i;
         size_t owner = tensors[i].tied_to;
-        if (owner != QD_UNTIED && rules[i] < rules[owner]) rules[owner] = rules[i];
+        if (owner == QD_UNTIED) continue;
+        if (groups[i].rule < groups[owner].rule) groups[owner].rule = groups[i].rule;
+        /* A pickled optimizer lists the model's own parameters. */
+        if (qd_is_optimizer_state(tensors[groups[owner].telling].name)) groups[owner].telling = i;
     }
     for (size_t i = 0; i < model->tensors.count; i++) {
         size_t owner = tensors[i].tied_to == QD_UNTIED ? i : tensors[i].tied_to;
-        choose_scheme(recipe, tensors[owner], rules[owner], &choices[i]);
+        choose_scheme(recipe, tensors[groups[owner].telling], groups[owner].rule, &choices[i]);
     }
     /* Scales go wherever their weights go: into them, out with them, or away. */
     for (size_t i = 0; i < model->tensors.count; i++) {
@@ -142,7 +150,7 @@ qd_status qd_recipe_choose(const qd_recipe *recipe, const qd_model *model, qd_ch
         if (scales && (is_filtered || choices[i].applies_scales))
             scales->is_kept = choices[i].is_kept && !choices[i].applies_scales;
     }
-    free(rules);
+    free(groups);
     if (n_kept == 0 && model->tensors.count > 0)
         return qd_fail_usage("--include and --exclude leave no tensor; widen them");
     return QD_OK;
@@ -166,6 +174,8 @@ void qd_recipe_suggest_sparing(const qd_recipe *recipe, const char *name) {
             qd_text_append(&glob, c, 1);
         }
     }
-    if (!glob.failed) qd_set_message("%s; to leave it alone, add --rule '%s=none'", qd_message(), glob.data);
+    if (!glob.failed)
+        qd_set_message("%s; to leave it alone, add --rule '%s=none'%s", qd_message(), glob.data,
+                       recipe->rules.count ? " before the other rules" : "");
     qd_text_free(&glob);
 }

@@ -17,9 +17,6 @@ static const struct {
     word_place place;
     const char *globs[9];
 } roles[] = {
-    {"optimizer state",
-     ANYWHERE,
-     {"optimizer*", "optim", "opt_state", "exp_avg", "exp_avg_sq", "momentum_buffer"}},
     {"scale", LAST, {"*_scale", "*_scale_*", "scales", "*_scales", "*zero_point*"}},
     {"bias", LAST, {"*bias*"}},
     {"norm",
@@ -44,9 +41,19 @@ static bool has_word(const char *name, word_place place, const char *const *glob
     return false;
 }
 
+/* An optimizer is saved under any key, so the names of torch.optim's own tensors count too. */
+bool qd_is_optimizer_state(const char *name) {
+    static const char *const anywhere[] = {"*optimizer*", "optim",     "optim_*",         "*_optim",
+                                           "opt_state*",  "*exp_avg*", "momentum_buffer", NULL};
+    static const char *const last[] = {"square_avg", "grad_avg",  "acc_delta", "exp_inf", "sum", "ax",
+                                       "prev",       "step_size", "row_var",   "col_var", NULL};
+    return has_word(name, ANYWHERE, anywhere) || has_word(name, LAST, last);
+}
+
 const char *qd_reason_to_spare(const qd_tensor *tensor) {
     if (qd_dtype_is_integer(tensor->dtype)) return "integer";
     if (!qd_dtype_is_wide_float(tensor->dtype)) return "narrow or complex type";
+    if (qd_is_optimizer_state(tensor->name)) return "optimizer state";
     for (size_t i = 0; i < QD_COUNT(roles); i++)
         if (has_word(tensor->name, roles[i].place, roles[i].globs)) return roles[i].reason;
     size_t n_stack_axes = qd_is_stacked(tensor->name, tensor->n_dims), n_dims = tensor->n_dims - n_stack_axes;

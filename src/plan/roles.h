@@ -4,6 +4,8 @@
 
 #include "stored.h"
 
+bool qd_is_optimizer_state(const char *name);
+
 /* NULL for a weight matrix. */
 const char *qd_reason_to_spare(const qd_tensor *tensor);
 

@@ -356,3 +356,28 @@ def test_members_past_4_gib():
         assert torch.load("tail.pt", weights_only=True)["after"].tolist() == [3, 4]
     finally:
         Path("out.pt").unlink(missing_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("Adam", {"amsgrad": True}),
+        ("RMSprop", {"centered": True, "momentum": 0.9}),
+        *((kind, {}) for kind in ["Adadelta", "Adagrad", "Adamax", "ASGD", "Rprop"]),
+    ],
+)
+def test_an_optimizers_state_is_left_alone_under_any_key(kind, options):
+    layer = nn.Linear(64, 64)
+    optimizer = getattr(torch.optim, kind)(layer.parameters(), **options)
+    layer.weight.grad = torch.randn(64, 64)
+    optimizer.step()
+    torch.save({"g": optimizer.state_dict(), "net": layer.state_dict()}, "in.pt")
+    schemes = qdist.column(qdist.convert("in.pt", "out.qd", "--scheme", "int8"), "scheme")
+    assert [name for name in schemes if schemes[name] != "none"] == ["net.weight"]
+
+
+def test_weights_that_a_pickled_optimizer_lists_first_are_still_weights():
+    layer = nn.Linear(64, 64)
+    torch.save({"optimizer": torch.optim.SGD(layer.parameters()), "net": layer}, "in.pt")
+    report = qdist.convert("in.pt", "out.qd", "--scheme", "int8")
+    assert qdist.column(report, "scheme")["net.weight"] == "int8"

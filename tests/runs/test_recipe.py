@@ -112,3 +112,10 @@ def test_a_rule_may_quantize_scalars_and_empty_tensors():
     restored = catalog.QD.read("out.qd")
     assert restored.pop("scalar").array == pytest.approx(tensors.pop("scalar").array, rel=0.01)
     assert restored == tensors
+
+
+def test_the_rule_that_spares_a_tensor_is_said_to_go_first():
+    safetensors_files.write("in.safetensors", small_model())
+    advice = "--rule 'steps=none' before the other rules"
+    qdist.refuses("convert", "in.safetensors", "out.qd", "--rule", "*=f32", saying=advice)
+    assert set(schemes("--rule", "steps=none", "--rule", "*=f32").values()) == {"none", "f32"}
