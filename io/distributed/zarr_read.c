@@ -179,10 +179,20 @@ static qd_status read_other_files(zarr_reader *r, qd_tree_span span) {
     return qd_add_side_text(r->tree->model, QD_ZARR_FILES_FORM, &r->text);
 }
 
+/* zarr.open_consolidated would trust this copy of the .zarray files over an output's own, whose chunks
+ * differ. */
+static qd_status pass_over_consolidated(qd_tree *tree, const char *prefix) {
+    qd_tree_member *member = qd_tree_find(tree, prefix, ".zmetadata");
+    if (!member) return QD_OK;
+    QD_TRY(qd_tree_use(tree, member));
+    return qd_model_note(tree->model, "left out .zmetadata, which describes the old chunks; "
+                                      "zarr.consolidate_metadata makes a new one");
+}
+
 qd_status qd_zarr_read(qd_tree *tree, const char *prefix) {
     zarr_reader r = {tree, prefix};
     qd_tree_span span = qd_tree_under(tree, prefix);
-    qd_status status = QD_OK;
+    qd_status status = pass_over_consolidated(tree, prefix);
     for (qd_tree_member *member = span.first; status == QD_OK && member != span.end; member++)
         if (qd_ends_with(member->name + strlen(prefix), "/" QD_ZARR_ARRAY)) status = read_array(&r, member);
     if (status == QD_OK) status = read_other_files(&r, span);

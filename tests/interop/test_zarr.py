@@ -133,3 +133,12 @@ def test_compressed_chunks():
 def test_an_array_of_text():
     save("weight", np.array(["ab"]), (1,))
     refuses("'weight'", "<U2")
+
+
+def test_consolidated_metadata_does_not_outlive_its_chunks():
+    weights = np.arange(12, dtype="f4").reshape(3, 4)
+    zarr.open_group("in", "w").array("w", weights, order="F", compressor=None)
+    zarr.consolidate_metadata("in")
+    assert ".zmetadata" in " ".join(qdist.convert("in", "out", "--to", "zarr")["notes"])
+    assert not Path("out/.zmetadata").exists()
+    assert zarr.consolidate_metadata("out")["w"][...].tolist() == weights.tolist()
