@@ -6,6 +6,7 @@
 #include "names.h"
 
 #include <fnmatch.h>
+#include <limits.h>
 #include <stdio.h>
 #include <string.h>
 #include <strings.h>
@@ -37,13 +38,33 @@ const qd_format *qd_format_for_suffix(const char *path) {
     return NULL;
 }
 
+static qd_status check_not_packed(const qd_probe *probe) {
+    static const struct {
+        const char *magic, *program;
+    } packers[] = {{"\3757zXZ", "xz"}, {"BZh", "bzip2"}, {"\x28\xB5\x2F\xFD", "zstd"}, {"7z\xBC\xAF", "7z"}};
+    for (size_t i = 0; i < QD_COUNT(packers); i++)
+        if (strncmp((const char *)probe->head, packers[i].magic, strlen(packers[i].magic)) == 0)
+            return qd_fail("%s: it is compressed with %s; unpack it first", probe->path, packers[i].program);
+    return QD_OK;
+}
+
+static bool is_hub_cache(const char *folder) {
+    char path[PATH_MAX];
+    return snprintf(path, sizeof path, "%s/snapshots/", folder) < PATH_MAX && access(path, F_OK) == 0;
+}
+
 static qd_status explain_unknown(const qd_probe *probe) {
     const char *path = probe->path;
+    if (probe->is_folder && is_hub_cache(path))
+        return qd_fail("%s: no checkpoint in this folder; in a Hugging Face cache, give a folder under "
+                       "snapshots/",
+                       path);
     if (probe->is_folder)
         return qd_fail(
             "%s: no checkpoint in this folder; give the folder that holds the weights, or their file", path);
     if (probe->size_bytes == 0) return qd_fail("%s: the file is empty; copy or download it again", path);
     QD_TRY(qd_check_not_placeholder(probe->head, probe->n_head_bytes, path));
+    QD_TRY(check_not_packed(probe));
     if (qd_ends_with(path, ".json"))
         return qd_fail("%s: not a checkpoint; give the folder that holds it", path);
     return qd_fail("%s: not a checkpoint in a format that qdist reads, or truncated or damaged at its start; "

@@ -29,6 +29,8 @@ static qd_status invalid(const scanner *s, const char *cause) {
 static qd_status open_scanner(scanner *s, const char *text, size_t length) {
     *s = (scanner){.text = text, .length = length};
     if (length > INT_MAX) return qd_fail("its JSON passes the limit of 2 GiB");
+    if (length >= 2 && (memcmp(text, "\xFF\xFE", 2) == 0 || memcmp(text, "\xFE\xFF", 2) == 0))
+        return qd_fail("it is in UTF-16, and JSON must be in UTF-8");
     if (length >= 3 && memcmp(text, "\xEF\xBB\xBF", 3) == 0) s->at = 3;
     QD_NEED(s->tokener = json_tokener_new());
     json_tokener_set_flags(s->tokener, JSON_TOKENER_VALIDATE_UTF8);

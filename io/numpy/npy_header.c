@@ -127,5 +127,5 @@ qd_status qd_npy_add_header(qd_text *out, const qd_tensor *tensor, qd_mention *o
 qd_status qd_npy_note_opaque(const qd_mention *opaque, qd_model *model) {
     return qd_mention_note(opaque, model,
                            "NumPy lacks their dtype and loads them as opaque bytes, so view them as in "
-                           "array.view(ml_dtypes.bfloat16), or convert with --dtype f32");
+                           "array.view(ml_dtypes.bfloat16), or convert with --rule '*=f32'");
 }

@@ -1,5 +1,7 @@
 """Damaged or incomplete sources are refused before any work starts."""
 
+import bz2
+import lzma
 import os
 import struct
 from pathlib import Path
@@ -63,6 +65,8 @@ def test_a_header_that_contradicts_itself_or_the_file(header, saying):
         pytest.param(b"", "empty", id="empty"),
         pytest.param(b"abc", "format|checkpoint", id="three bytes"),
         pytest.param(b"<!DOCTYPE html><html>Sign in</html>", "format|checkpoint", id="web page"),
+        pytest.param(lzma.compress(b"weights"), "with xz", id="xz"),
+        pytest.param(bz2.compress(b"weights"), "with bzip2", id="bzip2"),
         pytest.param(LFS_PLACEHOLDER.encode(), "Git LFS", id="placeholder"),
         pytest.param(struct.pack("<Q", 4000) + b'{"a":{"dtype"', "truncated", id="cut in the header"),
         pytest.param(struct.pack("<Q", 2**64 - 1) + b'{"a":{}}', "format|header", id="absurd length"),
@@ -81,8 +85,13 @@ def test_a_header_past_the_formats_limit():
 
 @pytest.mark.parametrize(
     ("make", "saying"),
-    [(lambda _: None, "no such file"), (os.mkdir, "no checkpoint"), (os.mkfifo, "file")],
-    ids=["nothing", "empty folder", "pipe"],
+    [
+        (lambda _: None, "no such file"),
+        (os.mkdir, "no checkpoint"),
+        (os.mkfifo, "file"),
+        (lambda path: Path(path, "snapshots").mkdir(parents=True), "snapshots/"),
+    ],
+    ids=["nothing", "empty folder", "pipe", "hub cache"],
 )
 def test_a_path_that_holds_no_checkpoint(make, saying):
     make("source")
@@ -110,6 +119,7 @@ BAD_FOLDERS = {
     "tensor in no shard": (lambda: map_in_index("ghost", LAST_SHARD.name), "ghost"),
     "shard is a number": (lambda: map_in_index("steps", 2), INDEX),
     "cut index": (lambda: os.truncate(Path("in", INDEX), 100), INDEX),
+    "index in UTF-16": (lambda: Path("in", INDEX).write_text("{}", "utf-16"), [INDEX, "UTF-16"]),
     "index without a map": (lambda: Path("in", INDEX).write_text("{}"), [INDEX, "weight_map"]),
     "shards without an index": (Path("in", INDEX).unlink, "index"),
 }

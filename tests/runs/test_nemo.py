@@ -91,7 +91,7 @@ def test_a_tar_that_is_cut_inside_or_between_members_is_refused(files):
         last = archive.getmembers()[-1].offset
     for size in (last - 5000, last):
         Path("in.nemo").write_bytes(Path("whole.nemo").read_bytes()[:size])
-        qdist.refuses("inspect", "in.nemo", saying=["in.nemo", "truncated"])
+        qdist.refuses("inspect", "in.nemo", saying=["in.nemo", "truncated", "again"])
 
 
 @pytest.mark.parametrize("name", ["../outside", "/outside", "a/../../outside"])

@@ -1,6 +1,7 @@
 """npy and npz files, written and read by NumPy itself."""
 
 import io
+import shlex
 import zipfile
 from pathlib import Path
 
@@ -152,3 +153,10 @@ def test_what_numpy_cannot_hold_is_refused():
     qdist.refuses("convert", "in.safetensors", "out.npy", saying="--include", status=qdist.WRONG_USAGE)
     qdist.convert("in.safetensors", "out.npz", "--exclude", "packed")
     assert zipfile.ZipFile("out.npz").namelist() == ["a.npy"]
+
+
+def test_the_advice_on_opaque_dtypes_works():
+    safetensors_files.write("in.safetensors", {"w": gaussian(64, 64), "norm": gaussian(64)})
+    advice = qdist.convert("in.safetensors", "opaque.npz")["notes"][0].split("convert with ")[1]
+    qdist.convert("in.safetensors", "out.npz", *shlex.split(advice.split(":")[0]))
+    assert [array.dtype for array in np.load("out.npz").values()] == [np.float32] * 2
