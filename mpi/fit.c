@@ -46,7 +46,8 @@ static qd_status read_rows(const qd_table *table, uint64_t first_row, uint64_t n
 }
 
 static qd_fitting fitting_for(fitting *f, const qd_codec *codec) {
-    uint64_t held_bytes = f->route.buffer_bytes + qd_loaded_bytes(&f->route.to) + qd_loaded_bytes(codec);
+    uint64_t held_bytes = qd_max(f->route.buffer_bytes, QD_PREFERRED_BATCH_BYTES) +
+                          qd_loaded_bytes(&f->route.to) + qd_loaded_bytes(codec);
     return (qd_fitting){f->team, &f->table, f->worker->memory_bytes - held_bytes};
 }
 

@@ -4,15 +4,8 @@
 #define QD_FITTER_H
 
 #include "scheme.h"
+#include "table.h"
 #include "team.h"
-
-/* A matrix that any member can read any rows of, as finite floats. */
-typedef struct qd_table qd_table;
-struct qd_table {
-    qd_extent extent;
-    qd_status (*read)(const qd_table *table, uint64_t first_row, uint64_t n_rows, float *values);
-    void *context;
-};
 
 typedef struct {
     const qd_team *team;

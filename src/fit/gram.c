@@ -9,9 +9,15 @@
 
 enum { EIGEN_WORDS_A_ROW = 96 };
 
+/* LAPACK has a much faster method for all eigenvectors than for many of them. */
+static uint64_t vectors_to_find(uint64_t order, uint64_t n_vectors) {
+    return 4 * n_vectors > order ? order : n_vectors;
+}
+
 uint64_t qd_gram_bytes(uint64_t order, uint64_t n_vectors) {
     /* The piece is freed before the eigenvectors are allocated. */
-    uint64_t piece = order * sizeof(float), solving = (n_vectors + EIGEN_WORDS_A_ROW) * sizeof(double);
+    uint64_t piece = order * sizeof(float);
+    uint64_t solving = (vectors_to_find(order, n_vectors) + EIGEN_WORDS_A_ROW) * sizeof(double);
     return order * (order * sizeof(double) + (piece > solving ? piece : solving));
 }
 
@@ -69,15 +75,17 @@ static qd_status find_eigenvectors(qd_gram *gram, size_t n_vectors, float *vecto
     for (size_t i = 0; i < order; i++) energies[n_vectors] += gram->sums[i * order + i];
     if (!isfinite(energies[n_vectors])) return qd_fail("its values are too large to decompose in F32");
     lapack_int n = (lapack_int)order, n_found = 0, *support = calloc(2 * order, sizeof *support);
-    double *values = calloc(order, sizeof *values), *found = calloc(order * n_vectors, sizeof *found);
+    size_t n_wanted = vectors ? vectors_to_find(order, n_vectors) : order;
+    double *values = calloc(order, sizeof *values);
+    double *found = calloc(vectors ? order * n_wanted : 1, sizeof *found);
     lapack_int info = LAPACK_WORK_MEMORY_ERROR;
     if (support && values && found)
-        info = LAPACKE_dsyevr(LAPACK_COL_MAJOR, 'V', 'I', 'U', n, gram->sums, n, 0, 0,
-                              n - (lapack_int)n_vectors + 1, n, 0, &n_found, values, found, n, support);
-    for (size_t i = 0; info == 0 && i < (size_t)n_found; i++) {
+        info = LAPACKE_dsyevr(LAPACK_COL_MAJOR, vectors ? 'V' : 'N', 'I', 'U', n, gram->sums, n, 0, 0,
+                              n - (lapack_int)n_wanted + 1, n, 0, &n_found, values, found, n, support);
+    for (size_t i = 0; info == 0 && i < n_vectors && i < (size_t)n_found; i++) {
         size_t rising = (size_t)n_found - 1 - i;
         energies[i] = fmax(values[rising], 0);
-        keep_vector(found + rising * order, order, vectors + i * order);
+        if (vectors) keep_vector(found + rising * order, order, vectors + i * order);
     }
     free(support);
     free(values);
@@ -93,6 +101,6 @@ qd_status qd_gram_solve(qd_gram *gram, const qd_team *team, qd_status status, si
     QD_TRY(qd_team_sum(team, status, gram->sums, gram->order * gram->order));
     /* One member solves, since CPUs that round differently could choose different vectors. */
     status = team->index == 0 ? find_eigenvectors(gram, n_vectors, vectors, energies) : QD_OK;
-    QD_TRY(qd_team_merge(team, status, vectors, n_vectors * gram->order * sizeof *vectors));
-    return qd_team_merge(team, QD_OK, energies, (n_vectors + 1) * sizeof *energies);
+    QD_TRY(qd_team_merge(team, status, energies, (n_vectors + 1) * sizeof *energies));
+    return vectors ? qd_team_merge(team, QD_OK, vectors, n_vectors * gram->order * sizeof *vectors) : QD_OK;
 }

@@ -25,7 +25,8 @@ void qd_gram_close(qd_gram *gram);
 void qd_gram_add(qd_gram *gram, float *matrix, size_t n, bool of_columns);
 
 /* Collective, and uses up the sums. `vectors` gets orthonormal rows, the most important first, and `energies`
- * their squared singular values, followed by the sum of all there are. Both start as zeros. */
+ * their squared singular values, followed by the sum of all there are. Both start as zeros. `vectors` may be
+ * NULL. */
 qd_status qd_gram_solve(qd_gram *gram, const qd_team *team, qd_status status, size_t n_vectors,
                         float *vectors, double *energies);
 

@@ -1,57 +1,80 @@
 /* The fitter of the scheme `tt`. */
 #include "fitter.h"
 
-#include "arena.h"
-#include "tt.h"
-#include "tt_store.h"
-#include "tt_sweep.h"
+#include "arithmetic.h"
+#include "tt_candidates.h"
+#include "tt_fit.h"
+#include "tt_search.h"
 
-#include <stdlib.h>
+#include <inttypes.h>
 
-/* F32 cores are made in their parts. */
-static uint64_t spare_core_floats(const qd_tt_layout *layout) {
-    uint64_t n_floats = 0;
-    for (size_t k = 0; layout->core_dtype != QD_F32 && k < layout->shape.n_cores; k++)
-        n_floats += qd_tt_core_elements(&layout->shape, k);
-    return n_floats;
+static uint64_t smallest_train_bytes(const qd_tt_request *request, uint64_t max_bytes) {
+    qd_tt_candidates candidates;
+    qd_tt_list_candidates(request, max_bytes, &candidates);
+    uint64_t n_bytes = UINT64_MAX;
+    for (size_t i = 0; i < candidates.count; i++)
+        n_bytes = qd_min(n_bytes, qd_tt_stored_bytes(&candidates.items[i]));
+    return n_bytes;
+}
+
+static qd_status check_ratio(const qd_codec *codec, const qd_tt_request *request) {
+    uint64_t max_bytes = qd_codec_bytes(codec), least_bytes = smallest_train_bytes(request, max_bytes);
+    if (least_bytes <= max_bytes) return QD_OK;
+    uint64_t source_bytes = qd_dtype_bytes(codec->matrix.dtype, qd_area(qd_whole(codec->matrix.view)));
+    /* Another ratio has other candidates. */
+    for (uint64_t ratio; (ratio = source_bytes / least_bytes) > 0;) {
+        least_bytes = smallest_train_bytes(request, source_bytes / ratio);
+        if (least_bytes <= source_bytes / ratio)
+            return qd_fail("ratio=%.12g leaves %" PRIu64 " bytes, and its smallest train takes %" PRIu64
+                           "; ratio=%" PRIu64 " would do",
+                           request->ratio, max_bytes, least_bytes, ratio);
+    }
+    return qd_fail("its smallest train takes %" PRIu64 " bytes, which is more than it does", least_bytes);
+}
+
+static qd_status check_ranks(const qd_tt_shape *given) {
+    qd_tt_shape shape = *given;
+    size_t n_cores = shape.n_cores;
+    if (qd_tt_limit_ranks(&shape)) return QD_OK;
+    return qd_fail("rank=%s is more than p=%s and q=%s can use; rank=%s would do",
+                   qd_tt_list(given->r + 1, n_cores - 1).text, qd_tt_list(shape.p, n_cores).text,
+                   qd_tt_list(shape.q, n_cores).text, qd_tt_list(shape.r + 1, n_cores - 1).text);
 }
 
 static qd_status check(const qd_codec *codec, qd_fit_needs *needs) {
     qd_tt_request request = qd_tt_request_of(codec);
     const qd_tt_layout *layout = &request.layout;
-    if (codec->is_open || layout->is_reordered) return qd_fail("tt cannot search or reorder");
     if (layout->n_patch_slots)
         return qd_fail_usage("patches of tt describes an imported FBTT cache; drop it");
-    qd_tt_shape shape = layout->shape;
-    size_t n_cores = shape.n_cores;
-    if (!qd_tt_limit_ranks(&shape))
-        return qd_fail("rank=%s is more than p=%s and q=%s can use; rank=%s would do",
-                       qd_tt_list(layout->shape.r + 1, n_cores - 1).text, qd_tt_list(shape.p, n_cores).text,
-                       qd_tt_list(shape.q, n_cores).text, qd_tt_list(shape.r + 1, n_cores - 1).text);
-    uint64_t sweep_bytes = qd_tt_sweep_bytes(&shape);
-    if (sweep_bytes == UINT64_MAX)
-        return qd_fail("%s needs a Gram matrix too large to solve; use more even factors, or tt:ratio=X",
-                       codec->text);
-    *needs =
-        (qd_fit_needs){sweep_bytes + spare_core_floats(layout) * sizeof(float), qd_tt_sweep_passes(&shape)};
+    if (layout->is_reordered && layout->view.n_rows > UINT32_MAX)
+        return qd_fail("reorder takes fewer than 2^32 rows; drop it");
+    if (request.ratio > 0) QD_TRY(check_ratio(codec, &request));
+    if (!codec->is_open) QD_TRY(check_ranks(&layout->shape));
+    *needs = codec->is_open ? qd_tt_search_needs(&request, qd_codec_bytes(codec)) : qd_tt_fit_needs(layout);
+    if (needs->memory_bytes == UINT64_MAX)
+        return qd_fail(
+            "%s needs a Gram matrix too large to solve; use more even factors, or tt:ratio=X alone",
+            codec->text);
+    return QD_OK;
+}
+
+static qd_status search(qd_fitting fitting, const qd_codec *codec, double error,
+                        char text[QD_SCHEME_TEXT_BYTES]) {
+    qd_tt_request request = qd_tt_request_of(codec);
+    qd_tt_goal goal = {qd_codec_bytes(codec), fitting.memory_bytes, error};
+    qd_tt_estimate best;
+    *text = '\0';
+    QD_TRY(qd_tt_search(fitting, &request, &goal, &best));
+    if (!best.n_bytes && request.ratio > 0)
+        return qd_fail("no shape for %s fits in memory; raise --memory", codec->text);
+    if (best.n_bytes && (error == 0 || best.error <= error))
+        qd_tt_describe(&(qd_tt_request){best.layout, .is_sampled = request.is_sampled}, text);
     return QD_OK;
 }
 
 static qd_status fit(qd_fitting fitting, const qd_codec *codec, void *const parts[]) {
     qd_tt_request request = qd_tt_request_of(codec);
-    const qd_tt_layout *layout = &request.layout;
-    uint64_t n_spare = spare_core_floats(layout);
-    float *spare = calloc(n_spare + 1, sizeof *spare), *cores[QD_TT_MAX_CORES];
-    qd_status status = qd_team_agree(fitting.team, spare ? QD_OK : qd_fail_memory());
-    for (size_t k = 0, at = 0; status == QD_OK && k < layout->shape.n_cores; k++) {
-        cores[k] = n_spare ? spare + at : parts[k];
-        at += qd_tt_core_elements(&layout->shape, k);
-    }
-    fitting.memory_bytes -= n_spare * sizeof *spare;
-    if (status == QD_OK) status = qd_tt_sweep(fitting, &layout->shape, request.is_sampled, cores);
-    if (status == QD_OK) status = qd_team_agree(fitting.team, qd_tt_store_cores(layout, cores, parts));
-    free(spare);
-    return status;
+    return qd_tt_fit(fitting, &request, parts);
 }
 
-const qd_fitter qd_fitter_tt = {.scheme = &qd_scheme_tt, .check = check, .fit = fit};
+const qd_fitter qd_fitter_tt = {.scheme = &qd_scheme_tt, .check = check, .search = search, .fit = fit};

@@ -5,6 +5,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define MAX_F16 65504.0
 enum { MAX_CODE = 127 };
@@ -56,12 +57,12 @@ static void cover_with_right(core_scales *c) {
 
 /* The left scales start as root mean squares, which outliers move less than maxima. */
 static void find_scales(core_scales *c) {
-    for (uint64_t a = 0; a < c->n_left; a++) c->left[a] = 0;
+    memset(c->left, 0, c->n_left * sizeof *c->left);
     for (uint64_t i = 0; i < c->n_lines * c->n_right; i++)
         c->left[left_index(c, i / c->n_right)] += (double)c->values[i] * c->values[i];
     for (uint64_t a = 0; a < c->n_left; a++) c->left[a] = sqrt(c->left[a]);
     cover_with_right(c);
-    for (uint64_t a = 0; a < c->n_left; a++) c->left[a] = 0;
+    memset(c->left, 0, c->n_left * sizeof *c->left);
     for (uint64_t line = 0; line < c->n_lines; line++) {
         double *left = &c->left[left_index(c, line)];
         for (uint64_t b = 0; b < c->n_right; b++)
@@ -114,4 +115,13 @@ qd_status qd_tt_store_cores(const qd_tt_layout *layout, float *const cores[], vo
             qd_convert_values(cores[k], QD_F32, parts[k], layout->core_dtype,
                               qd_tt_core_elements(&layout->shape, k));
     return QD_OK;
+}
+
+void qd_tt_store_order(const qd_tt_layout *layout, const uint32_t *rows, void *const parts[]) {
+    uint8_t *order = parts[qd_tt_part_of(layout, QD_TT_ORDER).index];
+    uint64_t n_bits = qd_tt_order_bits(&layout->shape);
+    for (uint64_t slot = 0; slot < layout->view.n_rows; slot++) {
+        uint64_t at = rows[slot] * n_bits;
+        for (uint64_t bits = slot << at % 8, byte = at / 8; bits; bits >>= 8) order[byte++] |= (uint8_t)bits;
+    }
 }

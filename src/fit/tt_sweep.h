@@ -1,8 +1,4 @@
-/* TT-SVD of a table that no member holds whole, from the last core to the first.
- *
- * Each step cuts the last core off with the Gram matrix of the unfolding's shorter side. What remains is
- * again a table, whose last column factor includes the new rank: read through the core if the Gram matrix was
- * of the columns, and small enough to keep if it was of the rows. */
+/* TT-SVD of a table that no member holds whole: cuts off one core after another, from the last. */
 #ifndef QD_TT_SWEEP_H
 #define QD_TT_SWEEP_H
 

@@ -41,8 +41,9 @@ uint64_t qd_loaded_rows(const qd_codec *codec) {
 }
 
 uint64_t qd_loaded_bytes(const qd_codec *codec) {
-    if (!qd_is_whole(codec) || codec->is_open) return 0;
-    return qd_codec_bytes(codec) + codec->state_bytes + codec->scratch_bytes +
+    if (!qd_is_whole(codec)) return 0;
+    /* A search counts the parts itself. */
+    return (codec->is_open ? 0 : qd_codec_bytes(codec)) + codec->state_bytes + codec->scratch_bytes +
            (QD_MAX_PARTS + 3) * QD_BUFFER_ALIGNMENT +
            qd_loaded_rows(codec) * codec->cell.n_cols * sizeof(float);
 }

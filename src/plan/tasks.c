@@ -99,6 +99,7 @@ static qd_status count_memory(qd_plan *plan, const qd_task *task, const qd_route
     if (task->action == QD_FIT)
         used_bytes = qd_max(
             used_bytes, qd_min(memory_bytes, used_bytes + sizeof(float) * qd_tensor_elements(task->source)));
+    if (route->from.is_open) used_bytes = qd_max(used_bytes, memory_bytes);
     plan->buffer_bytes = qd_max(plan->buffer_bytes, used_bytes);
     uint64_t least_bytes = qd_max(batch_bytes + whole_bytes, 2 * chunk_bytes);
     if (least_bytes <= plan->least_memory_bytes) return QD_OK;

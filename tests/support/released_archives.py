@@ -22,7 +22,7 @@ TENSORS = {
     "block/kernel": gaussian(2, 3, 3, 3, dtype="F32"),
 }
 
-TRAINS = ["tt", "tt:cores=f16", "tt:cores=int8"]
+TRAINS = ["tt", "tt:cores=f16", "tt:cores=int8", "tt:reorder"]
 
 # By file name: the source's format and the scheme.
 WANTED = {

@@ -1,0 +1,20 @@
+/* Settles the factors and ranks of a request with a ratio or an error.
+ *
+ * Members take turns at the candidates, and each is judged by one member alone on a sample. So the choice
+ * does not depend on the team's size. */
+#ifndef QD_TT_SEARCH_H
+#define QD_TT_SEARCH_H
+
+#include "fitter.h"
+#include "tt.h"
+#include "tt_goal.h"
+
+/* Local. The memory covers the search, and the parts and fit of what it settles on. It is UINT64_MAX if no
+ * candidate can be solved. */
+qd_fit_needs qd_tt_search_needs(const qd_tt_request *request, uint64_t max_bytes);
+
+/* Collective. Gives every member the best estimate, which may miss the goal's error. */
+qd_status qd_tt_search(qd_fitting fitting, const qd_tt_request *request, const qd_tt_goal *goal,
+                       qd_tt_estimate *best);
+
+#endif
