@@ -187,6 +187,10 @@ const char *qd_output_staging(const qd_output *output) {
     return output->staging;
 }
 
+const char *qd_output_writers(const qd_output *output) {
+    return output->writers_path;
+}
+
 const char *qd_output_journal(const qd_output *output) {
     return output->journal_path;
 }

@@ -74,6 +74,7 @@ qd_status qd_output_reserve(qd_output *output);
 const char *qd_output_path(const qd_output *output);
 const char *qd_output_staging(const qd_output *output);
 const char *qd_output_journal(const qd_output *output);
+const char *qd_output_writers(const qd_output *output);
 uint64_t qd_output_bytes(const qd_output *output);
 
 /* NULL past the last. */

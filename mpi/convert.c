@@ -6,6 +6,7 @@
 #include "resume.h"
 #include "stop.h"
 #include "trials.h"
+#include "visibility.h"
 
 static qd_status choose_format(const qd_job *job, const qd_conversion *conversion, const qd_format **format) {
     *format = conversion->format ? conversion->format : qd_format_named(job->source.source_format);
@@ -183,6 +184,7 @@ static qd_status run(converter *c) {
     qd_job *job = c->job;
     QD_TRY(qd_agree(job->world, job->world->rank == 0 ? prepare(c) : QD_OK));
     if (c->conversion->is_dry_run) return QD_OK;
+    QD_TRY(qd_check_same_files(job));
     if (qd_largest(job->world, job->plan.undecided.count) > 0) QD_TRY(decide(c));
     bool mirrors = job->output_mode == QD_MIRROR;
     if (mirrors) qd_output_aim(job->output, true);

@@ -4,6 +4,7 @@
 #include "arithmetic.h"
 #include "fit.h"
 #include "resume.h"
+#include "visibility.h"
 #include "watchdog.h"
 
 #include <inttypes.h>
@@ -26,31 +27,19 @@ static void announce(qd_wire *wire, const qd_store *store, uint64_t is_output) {
     qd_wire_store(wire, store);
 }
 
-/* Every HDF5 file, which the ranks open together; a gzip file, with its access points; and the first file of
- * each end, to show that they see it.
- */
+/* Every HDF5 file, which the ranks open together, and a gzip file, with its access points. */
 static void announce_stores(const qd_job *job, qd_wire *wire) {
     const qd_model *inputs[] = {&job->source, &job->original};
     for (size_t m = 0; m < 2; m++) {
         for (size_t i = 0; i < inputs[m]->stores.count; i++) {
             const qd_store *store = inputs[m]->stores.items[i];
-            if (store->kind == QD_STORE_HDF5 || store->n_points || (i == 0 && store->kind == QD_STORE_FILE))
-                announce(wire, store, false);
+            if (store->kind == QD_STORE_HDF5 || store->n_points) announce(wire, store, false);
         }
     }
     const qd_output_file *file;
     for (size_t i = 0;
          job->output && job->output_mode != QD_REHEARSE && (file = qd_output_file_at(job->output, i)); i++)
-        if (file->store.kind == QD_STORE_HDF5 || i == 0) announce(wire, &file->store, true);
-}
-
-static qd_status check_visible(const qd_store *store, bool is_output) {
-    if (access(store->path, is_output ? R_OK | W_OK : R_OK) == 0) return QD_OK;
-    qd_set_errno_message("%s", store->label);
-    char host[256] = "";
-    gethostname(host, sizeof host - 1);
-    return qd_fail("%s, on the host %s; every rank must see the input and the output at the same paths",
-                   qd_message(), host);
+        if (file->store.kind == QD_STORE_HDF5) announce(wire, &file->store, true);
 }
 
 static qd_status open_shared(void *context) {
@@ -69,7 +58,7 @@ static void leave_output(void *context) {
 }
 
 static qd_status prepare_store(streamer *s, const qd_store *store, bool is_output) {
-    QD_TRY(check_visible(store, is_output && !s->worker.mirrors));
+    QD_TRY(qd_check_visible(store->path, store->label, is_output && !s->worker.mirrors ? R_OK | W_OK : R_OK));
     if (store->n_points) s->worker.indexed = store;
     if (store->kind != QD_STORE_HDF5) return QD_OK;
     QD_APPEND(s->shared_labels, store->label);

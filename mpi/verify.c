@@ -1,6 +1,7 @@
 #include "job.h"
 
 #include "quantization_config.h"
+#include "visibility.h"
 
 qd_status qd_require_archive(const qd_model *model) {
     if (qd_format_named(model->format)->holds_checksums) return QD_OK;
@@ -53,6 +54,7 @@ qd_status qd_job_verify(qd_job *job, const char *archive, const char *original,
                         const qd_source_options *options) {
     bool is_root = job->world->rank == 0;
     QD_TRY(qd_agree(job->world, is_root ? prepare(job, archive, original, options) : QD_OK));
+    QD_TRY(qd_check_same_files(job));
     QD_TRY(qd_job_stream(job, &job->plan, 0, NULL));
     return qd_agree(job->world, is_root ? judge(job) : QD_OK);
 }

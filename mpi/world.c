@@ -13,35 +13,24 @@
 
 enum { N_BUSY_TURNS = 20, MAX_SLEEP_MICROSECONDS = 4000 };
 
-int qd_launcher_rank(void) {
-    static const char *const variables[] = {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"};
-    for (size_t i = 0; i < QD_COUNT(variables); i++) {
-        const char *value = getenv(variables[i]);
-        if (value) return (int)strtol(value, NULL, 10);
-    }
-    return -1;
-}
-
-static bool is_on_one_host(void) {
-    const char *size = getenv("OMPI_COMM_WORLD_SIZE"), *local_size = getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
-    return size && local_size ? strcmp(size, local_size) == 0 : qd_launcher_rank() < 0;
-}
-
 /* Defaults for Open MPI. The user's own settings win. */
 static void prepare_environment(void) {
     /* OMPIO turns a failed read into zeros, and hangs if one rank cannot see a file. */
     setenv("OMPI_MCA_io", "^ompio", 0);
     /* A lone process needs no daemon, and no session folder, which lone processes would remove under each
      * other. */
-    if (qd_launcher_rank() < 0) setenv("OMPI_MCA_orte_create_session_dirs", "0", 0);
+    if (qd_is_alone()) setenv("OMPI_MCA_orte_create_session_dirs", "0", 0);
+    /* Anywhere below srun it would look for Slurm's PMI, and abort without it. */
+    if (qd_is_alone()) setenv("OMPI_MCA_schizo", "^slurm", 0);
     setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
     /* Probing for a fast network takes a quarter of a second. */
-    if (is_on_one_host()) setenv("OMPI_MCA_pml", "ob1", 0);
-    if (is_on_one_host()) setenv("OMPI_MCA_btl", "^openib,ofi,uct,usnic", 0);
+    if (qd_is_on_one_host()) setenv("OMPI_MCA_pml", "ob1", 0);
+    if (qd_is_on_one_host()) setenv("OMPI_MCA_btl", "^openib,ofi,uct,usnic", 0);
 }
 
-void qd_world_start(qd_world *world) {
+qd_status qd_world_start(qd_world *world) {
     prepare_environment();
+    QD_TRY(qd_check_connected(0, &world->rank));
     /* A write past the file size limit should fail with a message, not kill the rank. */
     signal(SIGXFSZ, SIG_IGN);
     qd_access_start_libraries();
@@ -50,6 +39,9 @@ void qd_world_start(qd_world *world) {
     world->comm = MPI_COMM_WORLD;
     MPI_Comm_rank(world->comm, &world->rank);
     MPI_Comm_size(world->comm, &world->size);
+    qd_status status = qd_check_connected(world->size, &world->rank);
+    if (status != QD_OK) MPI_Finalize();
+    return status;
 }
 
 void qd_world_stop(qd_world *world) {

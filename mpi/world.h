@@ -3,6 +3,7 @@
 #ifndef QD_WORLD_H
 #define QD_WORLD_H
 
+#include "launcher.h"
 #include "text.h"
 
 #include <mpi.h>
@@ -14,12 +15,9 @@ typedef struct qd_world {
     void (*report_fatal)(const char *message);
 } qd_world;
 
-/* Starts MPI, with or without a launcher. */
-void qd_world_start(qd_world *world);
+/* Starts MPI, with or without a launcher. After a failure MPI is not running, and rank 0 should report it. */
+qd_status qd_world_start(qd_world *world);
 void qd_world_stop(qd_world *world);
-
-/* This process's rank according to its launcher, without starting MPI; -1 if there is no launcher. */
-int qd_launcher_rank(void);
 
 /* Collective. Gives every rank the status and message of the lowest rank that failed, or else stopped. */
 qd_status qd_agree(const qd_world *world, qd_status status);

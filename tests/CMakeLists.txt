@@ -18,7 +18,7 @@ set(pytest_environment
   QDIST_SANITIZED=$<BOOL:${QDIST_SANITIZE}>
   PYTHONDONTWRITEBYTECODE=1)
 
-foreach(label runs interop)
+foreach(label runs interop cluster)
   file(GLOB test_files CONFIGURE_DEPENDS ${label}/test_*.py)
   foreach(test_file ${test_files})
     get_filename_component(topic ${test_file} NAME_WE)

@@ -63,8 +63,9 @@ int main(int argc, char **argv) {
     bool uses_mpi = command ? command->uses_mpi : status != QD_OK && launcher_rank >= 0;
     if (uses_mpi) {
         qd_catch_signals();
-        qd_world_start(&world);
-        status = qd_agree(&world, status);
+        qd_status started = qd_world_start(&world);
+        uses_mpi = started == QD_OK;
+        status = uses_mpi ? qd_agree(&world, status) : started;
     }
     if (status == QD_OK && command) status = command->run(&arguments, &world);
     if (status == QD_OK && !command && world.rank == 0) status = qd_print_rest(&out);
