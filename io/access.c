@@ -6,6 +6,7 @@
 #include "gather.h"
 #include "h5.h"
 #include "h5_shared.h"
+#include "nfs.h"
 #include "synth.h"
 
 #include <fcntl.h>
@@ -36,7 +37,7 @@ struct qd_access {
     open_file shared[MAX_SHARED_FILES];
     size_t n_shared;
     uint64_t clock, memory_bytes;
-    bool mirrors;
+    bool mirrors, is_alone;
     read_ahead ahead;
     char staging[QD_STAGING_BYTES];
 };
@@ -45,10 +46,11 @@ void qd_access_start_libraries(void) {
     qd_h5_start();
 }
 
-qd_status qd_access_open(qd_access **access, uint64_t memory_bytes, bool mirrors) {
+qd_status qd_access_open(qd_access **access, uint64_t memory_bytes, bool mirrors, bool is_alone) {
     QD_NEED(*access = calloc(1, sizeof **access));
     (*access)->memory_bytes = memory_bytes;
     (*access)->mirrors = mirrors;
+    (*access)->is_alone = is_alone;
     return QD_OK;
 }
 
@@ -94,6 +96,9 @@ static qd_status find_file(qd_access *access, const qd_store *store, bool is_out
     if (is_shared) return qd_fail("%s: the ranks have not opened it together", store->label);
     QD_TRY(retire(oldest));
     QD_TRY(open_store(access, oldest, store, is_output));
+    qd_status status =
+        access->mirrors || access->is_alone ? QD_OK : qd_nfs_bypass_cache(oldest->fd, store->label);
+    if (status != QD_OK) return forget(oldest), status;
     oldest->last_use = ++access->clock;
     *found = oldest;
     return QD_OK;
@@ -220,12 +225,13 @@ qd_status qd_access_prepare_shared(qd_access *access, const qd_store *store, boo
     open_file *file = &access->shared[access->n_shared];
     QD_TRY(open_store(access, file, store, is_output));
     access->n_shared++;
+    QD_TRY(qd_nfs_check_locks(file->fd, store->label));
     return qd_h5_shared_new(&file->shared, is_output ? 0 : access->memory_bytes / 2);
 }
 
-qd_status qd_access_open_shared(qd_access *access, MPI_Comm comm) {
+qd_status qd_access_open_shared(qd_access *access, MPI_Comm comm, MPI_Info hints) {
     open_file *file = &access->shared[access->n_shared - 1];
-    QD_TRY_IN(qd_h5_shared_open(file->shared, file->fd, file->is_output && !access->mirrors, comm),
+    QD_TRY_IN(qd_h5_shared_open(file->shared, file->fd, file->is_output && !access->mirrors, comm, hints),
               "%s: cannot open it", file->label);
     return QD_OK;
 }

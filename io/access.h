@@ -8,8 +8,9 @@
 
 typedef struct qd_access qd_access;
 
-/* With `mirrors`, outputs are only read, and a write fails unless they hold its bytes already. */
-qd_status qd_access_open(qd_access **access, uint64_t memory_bytes, bool mirrors);
+/* With `mirrors`, outputs are only read, and a write fails unless they hold its bytes already. Unless it
+ * `is_alone`, other ranks write the same files. */
+qd_status qd_access_open(qd_access **access, uint64_t memory_bytes, bool mirrors, bool is_alone);
 
 /* Says that the reads which follow go through this array, up to the horizon. It holds until the next call,
  * whose array may be NULL. */
@@ -34,7 +35,7 @@ qd_status qd_access_sync(qd_access *access);
 /* HDF5 stores are opened by all ranks together, in two steps with an agreement between them: a rank that
  * cannot see the file would otherwise hang the rest. The first is local, the second collective. */
 qd_status qd_access_prepare_shared(qd_access *access, const qd_store *store, bool is_output);
-qd_status qd_access_open_shared(qd_access *access, MPI_Comm comm);
+qd_status qd_access_open_shared(qd_access *access, MPI_Comm comm, MPI_Info hints);
 
 /* Collective. Closes the store that was opened last. */
 qd_status qd_access_close_shared(qd_access *access);

@@ -1,6 +1,7 @@
 #include "output_internal.h"
 
 #include "file.h"
+#include "nfs.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -145,6 +146,11 @@ qd_status qd_output_create(qd_output *output, const char *name, qd_store_kind ki
     file->staged_path = file->store.path;
     if (is_in_memory(output)) return qd_open_scratch(&file->fd);
     if (name) QD_TRY(qd_output_make_parents(output, output->new_path, name));
+    qd_striping striping = output->request.striping;
+    if (striping.create) {
+        QD_TRY(striping.create(striping.context, file->store.path, file->store.label));
+        return qd_output_reopen(file);
+    }
     file->fd = open(file->store.path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     return file->fd >= 0 ? QD_OK : qd_fail_errno("%s: cannot create it", file->store.label);
 }
@@ -163,7 +169,9 @@ qd_status qd_output_seal(qd_output_file *file, uint64_t size_bytes) {
 
 qd_status qd_output_reopen(qd_output_file *file) {
     file->fd = open(file->store.path, O_RDWR | O_CLOEXEC);
-    return file->fd >= 0 ? QD_OK : qd_fail_errno("%s: cannot open it", file->store.label);
+    if (file->fd < 0) return qd_fail_errno("%s: cannot open it", file->store.label);
+    qd_nfs_drop_cache(file->fd);
+    return QD_OK;
 }
 
 static qd_status append_to_file(void *context, const void *bytes, size_t n_bytes) {
@@ -199,6 +207,10 @@ uint64_t qd_output_bytes(const qd_output *output) {
     uint64_t n_bytes = 0;
     for (size_t i = 0; i < output->files.count; i++) n_bytes += output->files.items[i]->store.size_bytes;
     return n_bytes;
+}
+
+uint64_t qd_output_stripe_bytes(const qd_output *output) {
+    return output->request.striping.stripe_bytes;
 }
 
 const qd_output_file *qd_output_file_at(const qd_output *output, size_t index) {
@@ -240,7 +252,9 @@ static qd_status sync_files(qd_output *output) {
 static qd_status claim_space(qd_output *output) {
     struct statfs disk;
     if (statfs(output->staging, &disk) != 0) return qd_fail_errno("%s: cannot examine it", output->staging);
-    uint64_t free_bytes = (uint64_t)disk.f_bfree * (uint64_t)disk.f_bsize, needed_bytes = 0;
+    /* Some blocks are kept for root. */
+    uint64_t n_free_blocks = geteuid() == 0 ? disk.f_bfree : disk.f_bavail;
+    uint64_t free_bytes = n_free_blocks * (uint64_t)disk.f_bsize, needed_bytes = 0;
     for (size_t i = 0; i < output->files.count; i++) {
         const qd_store *store = &output->files.items[i]->store;
         struct stat info;

@@ -16,6 +16,16 @@ typedef enum {
 } qd_entry_role;
 typedef qd_entry_role (*qd_entry_classifier)(const char *name, const char *main_name);
 
+/* Creates an empty file that does not exist yet. */
+typedef qd_status (*qd_file_creator)(const void *context, const char *path, const char *label);
+
+/* How a parallel file system spreads a file, which is settled when the file is created. May be zeros. */
+typedef struct {
+    uint64_t stripe_bytes;
+    qd_file_creator create;
+    const void *context;
+} qd_striping;
+
 typedef struct {
     const char *path;
     qd_entry_classifier classify_entry; /* NULL if the output is one file */
@@ -23,6 +33,7 @@ typedef struct {
     bool resumes;    /* what an earlier run left stays, and the output may exist until it is begun */
     bool is_dry_run; /* nothing on disk changes */
     const qd_model *input;
+    qd_striping striping;
 } qd_output_request;
 
 typedef struct {
@@ -76,6 +87,7 @@ const char *qd_output_staging(const qd_output *output);
 const char *qd_output_journal(const qd_output *output);
 const char *qd_output_writers(const qd_output *output);
 uint64_t qd_output_bytes(const qd_output *output);
+uint64_t qd_output_stripe_bytes(const qd_output *output);
 
 /* NULL past the last. */
 const qd_output_file *qd_output_file_at(const qd_output *output, size_t index);
@@ -92,6 +104,9 @@ qd_status qd_output_compare_frames(qd_output *output, const qd_model *model);
 /* Every rank that writes holds this file locked, shared, so that a later job waits for the stragglers of one
  * that was killed. Returns the descriptor, or -1. */
 int qd_output_join_writers(const char *staging);
+
+/* Adds a note if the file system could not lock the output against other jobs. */
+qd_status qd_output_note_locks(const qd_output *output, qd_model *model);
 
 /* Syncs the files and gives them their names. On failure the older output is as it was. */
 qd_status qd_output_commit(qd_output *output);

@@ -15,7 +15,7 @@
 struct qd_output {
     qd_output_request request; /* its path has no trailing slash */
     qd_output_mode mode;
-    bool exists, folder_exists, is_kept;
+    bool exists, folder_exists, is_kept, lacks_locks;
     const char *staging, *lock_path, *writers_path, *journal_path, *new_path, *incoming_path, *old_path,
         *replaced_path;
     int lock_fd;

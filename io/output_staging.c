@@ -64,8 +64,9 @@ static qd_status check_staging(const qd_output *output) {
 }
 
 /* Lustre and NFS may be mounted without locks, which is no reason to stop. */
-static bool wait_for_lock(int fd, int seconds) {
-    for (int n_tries = 0; flock(fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK; n_tries++) {
+static bool wait_for_lock(qd_output *output, int fd, int seconds) {
+    for (int n_tries = 0; flock(fd, LOCK_EX | LOCK_NB) != 0; n_tries++) {
+        if (errno != EWOULDBLOCK) return output->lacks_locks = true;
         if (n_tries >= seconds * LOCK_TRIES_A_SECOND) return false;
         nanosleep(&(struct timespec){.tv_nsec = 1000000000 / LOCK_TRIES_A_SECOND}, NULL);
     }
@@ -74,8 +75,9 @@ static bool wait_for_lock(int fd, int seconds) {
 
 static qd_status take_locks(qd_output *output, int lock, int writers) {
     struct stat info;
-    if (wait_for_lock(lock, output->request.resumes ? RESUMING_LOCK_SECONDS : 0) && fstat(lock, &info) == 0 &&
-        qd_is_same_file(output->lock_path, &info) && wait_for_lock(writers, WRITERS_LOCK_SECONDS))
+    if (wait_for_lock(output, lock, output->request.resumes ? RESUMING_LOCK_SECONDS : 0) &&
+        fstat(lock, &info) == 0 && qd_is_same_file(output->lock_path, &info) &&
+        wait_for_lock(output, writers, WRITERS_LOCK_SECONDS))
         return QD_OK;
     return qd_fail("%s: another qdist is writing this output; wait for it, or choose another path",
                    output->request.path);
@@ -96,6 +98,14 @@ static qd_status lock_staging(qd_output *output) {
     if (lock >= 0) close(lock);
     rmdir(output->staging);
     return status;
+}
+
+qd_status qd_output_note_locks(const qd_output *output, qd_model *model) {
+    if (!output->lacks_locks) return QD_OK;
+    return qd_model_note(model,
+                         "the file system of %s has no flock, so two jobs that write this output are not "
+                         "excluded; start only one at a time",
+                         output->request.path);
 }
 
 int qd_output_join_writers(const char *staging) {

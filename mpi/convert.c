@@ -72,9 +72,11 @@ static qd_status prepare(converter *c) {
     if (recipe->scheme || recipe->rules.count || recipe->float_scheme)
         QD_TRY_IN(qd_read_scale_block(&job->source), "%s", job->source.path);
     QD_TRY(plan(c, NULL));
+    qd_striping striping = {job->hints->stripe_bytes, job->hints->list.count ? qd_hints_create_file : NULL,
+                            job->hints};
     QD_TRY(qd_output_open(&job->output, (qd_output_request){conversion->output, c->format->classify_entry,
                                                             conversion->force, conversion->resumes,
-                                                            conversion->is_dry_run, &job->source}));
+                                                            conversion->is_dry_run, &job->source, striping}));
     if (!conversion->is_dry_run) QD_TRY(qd_resume_open(job, conversion));
     return lay_out(c);
 }
@@ -177,6 +179,7 @@ static qd_status commit(converter *c) {
     QD_TRY(qd_plan_note_fits(&c->job->plan));
     if (c->job->output_mode == QD_MIRROR) return compare_with_existing(c);
     if (c->format->finish) QD_TRY(c->format->finish(&c->sink));
+    QD_TRY(qd_output_note_locks(c->job->output, &c->job->plan.target));
     return qd_output_commit(c->job->output);
 }
 
@@ -215,7 +218,7 @@ qd_status qd_job_convert(qd_job *job, const qd_conversion *conversion) {
     qd_status status = run_and_settle(job, conversion);
     if (status != QD_FAILED || !conversion->force || !qd_largest(job->world, job->is_stale)) return status;
     qd_job_free(job);
-    *job = (qd_job){job->world, job->memory_bytes, job->progress};
+    *job = (qd_job){job->world, job->memory_bytes, job->progress, job->hints};
     qd_conversion afresh = *conversion;
     afresh.resumes = false;
     QD_TRY(run_and_settle(job, &afresh));

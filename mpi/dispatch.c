@@ -126,6 +126,10 @@ static void stop_on_failure(dealer *d, qd_status status) {
 static void cut_run(dealer *d, uint64_t n_wanted, qd_run *run) {
     if (d->own->status == QD_OK && d->cursor.n_elements_left > 0) d->own->status = qd_check_stop();
     d->has_stopped |= d->own->status != QD_OK;
+    /* Towards the end, even shares matter more than stripes. */
+    uint64_t n_most = qd_min(n_wanted + MAX_RUN_ELEMENTS,
+                             d->cursor.n_elements_left / (uint64_t)d->world->size / RUNS_AHEAD);
+    if (n_wanted > 0) n_wanted = qd_cursor_reach_stripe(&d->cursor, n_wanted, n_most);
     qd_cursor_cut(&d->cursor, d->has_stopped ? 0 : n_wanted, run);
 }
 

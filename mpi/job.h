@@ -6,12 +6,14 @@
 
 #include "dispatch.h"
 #include "format.h"
+#include "hints.h"
 
-/* Starts as zeros, but for the first three fields. */
+/* Starts as zeros, but for the first four fields. */
 typedef struct {
     const qd_world *world;
     uint64_t memory_bytes;
     qd_progress progress;
+    const qd_hints *hints;
 
     qd_model source;
     qd_model original; /* what `verify` compares with */

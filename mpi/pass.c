@@ -90,6 +90,29 @@ qd_cursor qd_cursor_start(const qd_pass *pass, bool rechecks) {
     return start;
 }
 
+/* Goes by a tensor's first part, which is its largest. */
+static bool is_on_stripe(const qd_cursor *c, uint64_t stripe_bytes) {
+    if (c->slice == 0) return true;
+    const qd_task *task = task_at(c);
+    if (!task->target || task->action == QD_FIT || task->target->parts->pieces) return false;
+    const qd_tensor *target = task->target;
+    qd_region slice = qd_grid_at(qd_whole(target->view), target->slice, c->slice);
+    uint64_t row_bytes = qd_array_bytes(target->parts) / target->view.n_rows;
+    return slice.col == 0 && (target->parts->offset_bytes + slice.row * row_bytes) % stripe_bytes == 0;
+}
+
+uint64_t qd_cursor_reach_stripe(const qd_cursor *cursor, uint64_t n_wanted, uint64_t n_most) {
+    const qd_pass *pass = cursor->pass;
+    uint64_t stripe_bytes = pass->output && pass->number == 0 ? qd_output_stripe_bytes(pass->output) : 0;
+    qd_cursor c = *cursor;
+    for (uint64_t n_elements = 0; stripe_bytes && task_at(&c) && is_wanted(&c);) {
+        n_elements += step(&c);
+        if (n_elements > n_most) break;
+        if (n_elements >= n_wanted && is_on_stripe(&c, stripe_bytes)) return n_elements;
+    }
+    return n_wanted;
+}
+
 void qd_cursor_cut(qd_cursor *cursor, uint64_t n_wanted, qd_run *run) {
     while (cursor->n_elements_left > 0 && !is_wanted(cursor)) step(cursor);
     qd_stretch *s = &run->stretch;

@@ -52,6 +52,10 @@ typedef struct {
 /* Work leaves out shared tasks. */
 qd_cursor qd_cursor_start(const qd_pass *pass, bool rechecks);
 
+/* Raises a run's length so that it ends with a tensor or with a stripe of the output, if it can within
+ * `n_most` elements. Ranks that write into one stripe take its lock from each other. */
+uint64_t qd_cursor_reach_stripe(const qd_cursor *cursor, uint64_t n_wanted, uint64_t n_most);
+
 /* About as many elements as are wanted, or none at the end. A fit is a run of its own. */
 void qd_cursor_cut(qd_cursor *cursor, uint64_t n_wanted, qd_run *run);
 

@@ -100,7 +100,7 @@ qd_status qd_resume_begin(qd_job *job, const qd_conversion *conversion) {
 qd_status qd_resume_lay_out(qd_job *job) {
     if (job->output_mode == QD_CREATE) return qd_journal_set_layout(&job->journal, fingerprint_layout(job));
     if (job->output_mode == QD_CONTINUE && job->journal.layout != fingerprint_layout(job)) {
-        qd_set_message("its files were laid out by another build of qdist");
+        qd_set_message("its files were laid out by another build of qdist, or for another " QD_STRIPE_HINT);
         return qd_resume_refuse(job);
     }
     return qd_output_find_files(job->output) == QD_OK ? QD_OK : qd_resume_refuse(job);

@@ -44,7 +44,10 @@ static void announce_stores(const qd_job *job, qd_wire *wire) {
 
 static qd_status open_shared(void *context) {
     streamer *s = context;
-    return qd_access_open_shared(s->worker.access, s->job->world->comm);
+    MPI_Info hints = qd_hints_info(s->job->hints);
+    qd_status status = qd_access_open_shared(s->worker.access, s->job->world->comm, hints);
+    MPI_Info_free(&hints);
+    return status;
 }
 
 static qd_status close_shared(void *context) {
@@ -87,7 +90,7 @@ static qd_status open_pass(streamer *s, uint64_t number) {
     qd_pass_close(&job->pass);
     job->pass = (qd_pass){s->plan, number, has_journal ? &job->journal : NULL, job->output};
     QD_TRY(qd_pass_open(&job->pass));
-    return qd_access_open(&s->worker.access, job->memory_bytes, s->worker.mirrors);
+    return qd_access_open(&s->worker.access, job->memory_bytes, s->worker.mirrors, job->world->size == 1);
 }
 
 static qd_status join_writers(streamer *s) {

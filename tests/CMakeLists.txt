@@ -1,4 +1,5 @@
 add_subdirectory(unit)
+add_subdirectory(scale)
 
 find_program(QDIST_PYTHON python3 DOC "The Python that has the packages of tests/requirements.txt")
 find_package(MPI REQUIRED COMPONENTS C)

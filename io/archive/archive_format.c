@@ -125,7 +125,9 @@ static qd_status lay_out(qd_sink *sink) {
     sink->state = layout;
     sink->model->format_version = QD_ARCHIVE_VERSION;
     QD_TRY(qd_output_create(sink->output, NULL, QD_STORE_HDF5, &layout->file));
-    qd_h5_layout options = {.user_block_bytes = QD_USER_BLOCK_BYTES, .describes_schemes = true};
+    qd_h5_layout options = {.user_block_bytes = QD_USER_BLOCK_BYTES,
+                            .describes_schemes = true,
+                            .stripe_bytes = qd_output_stripe_bytes(sink->output)};
     QD_TRY(qd_h5_lay_out(sink->model, layout->file, options, &layout->weights_end_bytes));
     uint64_t size_bytes;
     QD_TRY(run_tail_writer(sink, NULL, &size_bytes));

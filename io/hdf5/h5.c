@@ -95,13 +95,24 @@ static hid_t stdio_access_list(qd_h5_scope *scope) {
     return list;
 }
 
-hid_t qd_h5_create_on(qd_h5_scope *scope, int fd, uint64_t user_block_bytes) {
-    hid_t creation = qd_h5_timeless(scope, H5P_FILE_CREATE), access = stdio_access_list(scope);
-    H5Pset_userblock(creation, user_block_bytes);
+static hid_t writing_access_list(qd_h5_scope *scope, uint64_t least_aligned_bytes, uint64_t alignment_bytes) {
+    hid_t access = stdio_access_list(scope);
     /* The 1.8 layout has small groups and large attributes, and every HDF5 since 2008 reads it. */
     H5Pset_libver_bounds(access, H5F_LIBVER_V18, H5F_LIBVER_LATEST);
-    H5Pset_alignment(access, 64 << 10, 4096);
+    H5Pset_alignment(access, least_aligned_bytes, alignment_bytes);
+    return access;
+}
+
+hid_t qd_h5_create_on(qd_h5_scope *scope, int fd, uint64_t user_block_bytes) {
+    hid_t creation = qd_h5_timeless(scope, H5P_FILE_CREATE),
+          access = writing_access_list(scope, 64 << 10, 4096);
+    H5Pset_userblock(creation, user_block_bytes);
     return qd_h5_keep(scope, H5Fcreate(qd_path_of_fd(fd).text, H5F_ACC_TRUNC, creation, access));
+}
+
+hid_t qd_h5_extend_on(qd_h5_scope *scope, int fd, uint64_t alignment_bytes) {
+    hid_t access = writing_access_list(scope, alignment_bytes, alignment_bytes);
+    return qd_h5_keep(scope, H5Fopen(qd_path_of_fd(fd).text, H5F_ACC_RDWR, access));
 }
 
 hid_t qd_h5_open_on(qd_h5_scope *scope, int fd, bool is_scratch) {

@@ -37,6 +37,9 @@ hid_t qd_h5_timeless(qd_h5_scope *scope, hid_t list_class);
 hid_t qd_h5_create_on(qd_h5_scope *scope, int fd, uint64_t user_block_bytes);
 hid_t qd_h5_open_on(qd_h5_scope *scope, int fd, bool is_scratch);
 
+/* Goes on with a file that qd_h5_create_on made, and aligns what is added of that size or more. */
+hid_t qd_h5_extend_on(qd_h5_scope *scope, int fd, uint64_t alignment_bytes);
+
 /* A file access list with no locking and a small, fixed metadata cache. */
 hid_t qd_h5_access_list(qd_h5_scope *scope);
 

@@ -24,7 +24,8 @@ static qd_status lay_out(qd_sink *sink) {
     qd_output_file *file;
     uint64_t size_bytes;
     QD_TRY(qd_output_create(sink->output, NULL, QD_STORE_HDF5, &file));
-    qd_h5_layout layout = {.skeleton = qd_model_find_file(sink->model, QD_H5_SKELETON_FILE)};
+    qd_h5_layout layout = {.skeleton = qd_model_find_file(sink->model, QD_H5_SKELETON_FILE),
+                           .stripe_bytes = qd_output_stripe_bytes(sink->output)};
     QD_TRY(qd_h5_lay_out(sink->model, file, layout, &size_bytes));
     return qd_output_seal(file, size_bytes);
 }

@@ -12,6 +12,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+enum { MIN_ALIGNED_STRIPES = 4 }; /* so that padding adds at most a quarter */
+
 typedef struct {
     qd_model *model;
     const qd_store *store;
@@ -20,7 +22,15 @@ typedef struct {
     qd_h5_copier copier; /* from the skeleton, if there is one, to the file */
     hid_t link_list, group_list, dataset_list;
     qd_text path, other_path;
+    bool adds_striped;
 } h5_builder;
+
+/* HDF5 has one alignment at a time, and creates no file whose user block is shorter than that. So the
+ * datasets that start on stripes are added in a second round, after the file is reopened. */
+static bool is_due(const h5_builder *b, const qd_array *part) {
+    uint64_t stripe_bytes = b->layout.stripe_bytes;
+    return b->adds_striped == (stripe_bytes && qd_array_bytes(part) >= MIN_ALIGNED_STRIPES * stripe_bytes);
+}
 
 static bool can_be_path(const h5_builder *b, const char *name) {
     if (!qd_is_inner_path(name) || qd_h5_looks_escaped(name)) return false;
@@ -83,6 +93,7 @@ static void describe(const h5_builder *b, hid_t object, const qd_tensor *tensor)
 
 static qd_status add_dataset(h5_builder *b, qd_tensor *tensor) {
     qd_array *part = &tensor->parts[0];
+    if (!is_due(b, part)) return QD_OK;
     bool is_escaped = qd_h5_looks_escaped(b->path.data);
     QD_NEED(part->dataset = is_escaped ? qd_arena_string(&b->model->arena, b->path.data) : tensor->name);
     qd_h5_scope scope = {0};
@@ -99,11 +110,14 @@ static qd_status add_dataset(h5_builder *b, qd_tensor *tensor) {
 }
 
 static qd_status add_group(h5_builder *b, qd_tensor *tensor, const qd_codec *codec) {
-    hid_t group = H5Gcreate2(b->copier.to, b->path.data, b->link_list, b->group_list, H5P_DEFAULT);
-    describe(b, group, tensor);
-    H5Gclose(group);
+    if (!b->adds_striped) {
+        hid_t group = H5Gcreate2(b->copier.to, b->path.data, b->link_list, b->group_list, H5P_DEFAULT);
+        describe(b, group, tensor);
+        H5Gclose(group);
+    }
     for (size_t i = 0; i < tensor->n_parts; i++) {
         qd_array *part = &tensor->parts[i];
+        if (!is_due(b, part)) continue;
         QD_NEED(part->dataset =
                     qd_arena_format(&b->model->arena, "%s/%s", b->path.data, codec->parts[i].name));
         hid_t dataset = create_dataset(b, part, qd_h5_type_of(part->dtype));
@@ -118,6 +132,7 @@ static qd_status add_tensor(h5_builder *b, qd_tensor *tensor) {
     QD_TRY(find_path(b, tensor->name, &b->path));
     prepare_path(b, b->path.data);
     if (tensor->tied_to != QD_UNTIED) {
+        if (b->layout.stripe_bytes && !b->adds_striped) return QD_OK;
         QD_TRY(find_path(b, b->model->tensors.items[tensor->tied_to].name, &b->other_path));
         H5Lcreate_hard(b->copier.to, b->other_path.data, b->copier.to, b->path.data, b->link_list,
                        H5P_DEFAULT);
@@ -131,7 +146,7 @@ static qd_status add_tensor(h5_builder *b, qd_tensor *tensor) {
 static qd_status add_tensors(h5_builder *b) {
     QD_TRY(qd_h5_status());
     QD_TRY(qd_names_index(b->model, &b->names));
-    if (b->layout.skeleton) QD_TRY(qd_h5_copy_skeleton(&b->copier));
+    if (b->layout.skeleton && !b->adds_striped) QD_TRY(qd_h5_copy_skeleton(&b->copier));
     for (qd_tensor *t = b->model->tensors.items; t < b->model->tensors.items + b->model->tensors.count; t++)
         QD_TRY_IN(add_tensor(b, t), "tensor '%s'", t->name);
     return QD_OK;
@@ -141,7 +156,8 @@ static qd_status build(h5_builder *b, int fd, int skeleton_fd) {
     qd_h5_scope scope = {0};
     errno = 0;
     if (b->layout.skeleton) b->copier.from = qd_h5_open_on(&scope, skeleton_fd, true);
-    b->copier.to = qd_h5_create_on(&scope, fd, b->layout.user_block_bytes);
+    b->copier.to = b->adds_striped ? qd_h5_extend_on(&scope, fd, b->layout.stripe_bytes)
+                                   : qd_h5_create_on(&scope, fd, b->layout.user_block_bytes);
     b->link_list = qd_h5_keep(&scope, H5Pcreate(H5P_LINK_CREATE));
     H5Pset_char_encoding(b->link_list, H5T_CSET_UTF8);
     b->group_list = qd_h5_timeless(&scope, H5P_GROUP_CREATE);
@@ -165,9 +181,11 @@ qd_status qd_h5_lay_out(qd_model *model, qd_output_file *file, qd_h5_layout layo
     if (layout.skeleton) QD_TRY(qd_open_scratch(&skeleton_fd));
     qd_status status =
         layout.skeleton ? qd_side_file_stream(layout.skeleton, append_to_fd, &skeleton_fd) : QD_OK;
-    h5_builder b = {.model = model, .store = &file->store, .layout = layout};
-    if (status == QD_OK && (status = build(&b, file->fd, skeleton_fd)) != QD_OK)
-        qd_prefix_message("%s: cannot write it", file->store.label);
+    for (int round = 0; status == QD_OK && round < (layout.stripe_bytes ? 2 : 1); round++) {
+        h5_builder b = {.model = model, .store = &file->store, .layout = layout, .adds_striped = round == 1};
+        if ((status = build(&b, file->fd, skeleton_fd)) != QD_OK)
+            qd_prefix_message("%s: cannot write it", file->store.label);
+    }
     if (skeleton_fd >= 0) close(skeleton_fd);
     QD_TRY(status);
     struct stat info;

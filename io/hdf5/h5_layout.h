@@ -8,6 +8,7 @@ typedef struct {
     uint64_t user_block_bytes;
     bool describes_schemes;       /* every tensor gets the attributes scheme, dtype and shape */
     const qd_side_file *skeleton; /* to rebuild around the tensors, or NULL */
+    uint64_t stripe_bytes;        /* on whose boundaries large datasets start, or 0 */
 } qd_h5_layout;
 
 /* Gives each part its dataset and offset. A tensor of several parts is a group of datasets. */

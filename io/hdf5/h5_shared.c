@@ -32,10 +32,10 @@ qd_status qd_h5_shared_new(qd_h5_shared **file, uint64_t chunk_cache_bytes) {
     return QD_OK;
 }
 
-qd_status qd_h5_shared_open(qd_h5_shared *file, int fd, bool is_output, MPI_Comm comm) {
+qd_status qd_h5_shared_open(qd_h5_shared *file, int fd, bool is_output, MPI_Comm comm, MPI_Info hints) {
     qd_h5_scope scope = {0};
     hid_t access = qd_h5_access_list(&scope);
-    H5Pset_fapl_mpio(access, comm, MPI_INFO_NULL);
+    H5Pset_fapl_mpio(access, comm, hints);
     errno = 0;
     file->id = H5Fopen(qd_path_of_fd(fd).text, is_output ? H5F_ACC_RDWR : H5F_ACC_RDONLY, access);
     file->n_slots = is_output ? QD_MAX_PARTS : 1;

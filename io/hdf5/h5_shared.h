@@ -15,7 +15,7 @@ typedef struct qd_h5_shared qd_h5_shared;
 qd_status qd_h5_shared_new(qd_h5_shared **file, uint64_t chunk_cache_bytes);
 
 /* These two are collective. */
-qd_status qd_h5_shared_open(qd_h5_shared *file, int fd, bool is_output, MPI_Comm comm);
+qd_status qd_h5_shared_open(qd_h5_shared *file, int fd, bool is_output, MPI_Comm comm, MPI_Info hints);
 qd_status qd_h5_shared_close(qd_h5_shared *file);
 
 /* Local. The range is of the dataset's elements in C order. */

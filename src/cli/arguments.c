@@ -126,6 +126,13 @@ static qd_status set_memory(qd_arguments *a, const char *value) {
     return parse_size(value, &a->memory_bytes);
 }
 
+static qd_status add_io_hint(qd_arguments *a, const char *value) {
+    if (!qd_starts_with(value, QD_STRIPE_HINT "=")) return qd_hints_add(&a->hints, value);
+    uint64_t n_bytes;
+    QD_TRY(parse_size(strchr(value, '=') + 1, &n_bytes));
+    return qd_hints_set_stripe(&a->hints, n_bytes);
+}
+
 /* Slurm's [DAYS-]HOURS:MINUTES:SECONDS or MINUTES:SECONDS, or a number and a unit. */
 static bool parse_duration(const char *text, double *seconds) {
     static const unit units[] = {{"", 1e3},    {"s", 1e3},    {"m", 6e4}, {"min", 6e4},
@@ -205,6 +212,8 @@ static const option options[] = {
      .set = set_time_limit},
     {QD_JOB_OPTIONS, "--memory", NULL, "SIZE", "the limit on a rank's buffers; 64MiB by default",
      .set = set_memory},
+    {QD_JOB_OPTIONS, "--io-hint", NULL, "KEY=VALUE", "for MPI-IO, such as striping_unit=4MiB",
+     .set = add_io_hint},
     {QD_JOB_OPTIONS, "--progress", NULL, "MODE", "auto, bar, lines or none", .set = set_progress},
     {QD_JOB_OPTIONS, "--quiet", "-q", NULL, "print errors only", FLAG(is_quiet)},
     {QD_JOB_OPTIONS, "--verbose", "-v", NULL, "list every tensor", FLAG(is_verbose)},

@@ -26,6 +26,7 @@ typedef struct {
     QD_LIST(const char *) listed; /* the operands after those */
     qd_recipe recipe;
     qd_source_options source;
+    qd_hints hints;
     const qd_format *format;
     const char *against;
     uint64_t shard_bytes, memory_bytes, n_parameters, seed;

@@ -34,7 +34,8 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
     qd_meter meter;
     qd_job job = {.world = world,
                   .memory_bytes = arguments->memory_bytes,
-                  .progress = qd_meter_start(&meter, arguments)};
+                  .progress = qd_meter_start(&meter, arguments),
+                  .hints = &arguments->hints};
     qd_status status = qd_job_verify(&job, arguments->operands[0], arguments->against, &arguments->source);
     qd_meter_stop(&meter);
     double seconds = qd_now_seconds() - arguments->start_seconds;

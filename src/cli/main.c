@@ -77,6 +77,7 @@ int main(int argc, char **argv) {
     qd_text_free(&out);
     free(arguments.listed.items);
     free(arguments.source.fbtt_values.items);
+    free(arguments.hints.list.items);
     qd_recipe_free(&arguments.recipe);
     if (status == QD_STOPPED) qd_pass_on_signal();
     return (int)status;

@@ -90,7 +90,10 @@ static void ignore_pass(void *context, const char *activity) {
 }
 
 qd_status fuzz_convert(qd_conversion conversion) {
-    qd_job job = {&world, 4 * QD_MIB, {.update = ignore_progress, .announce = ignore_pass}};
+    qd_job job = {&world,
+                  4 * QD_MIB,
+                  {.update = ignore_progress, .announce = ignore_pass},
+                  &(qd_hints){.stripe_bytes = 0}};
     qd_set_message("%s", "");
     qd_status status = qd_job_convert(&job, &conversion);
     fuzz_require(status == QD_OK || *qd_message(), "a failure has a message");

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from bench.context import Context
-from bench.groups import error, floor, lookup, memory, migration, peers, quality, tensors, tt
+from bench.groups import error, floor, lookup, memory, migration, peers, quality, scaling, tensors, tt
 from bench.report import Table
 
 # The docstring of each function is its line in --help.
@@ -13,6 +13,7 @@ GROUPS: dict[str, Callable[[Context], Iterator[Table]]] = {
     "memory": memory.run,
     "migration": migration.run,
     "tensors": tensors.run,
+    "scaling": scaling.run,
     "tt": tt.run,
     "lookup": lookup.run,
     "error": error.run,

@@ -1,0 +1,12 @@
+add_library(storage_mock MODULE storage_mock.c)
+# It is loaded ahead of a sanitizer's runtime, so it cannot depend on one.
+target_compile_options(storage_mock PRIVATE -fno-sanitize=all)
+target_link_options(storage_mock PRIVATE -fno-sanitize=all)
+
+get_target_property(program_sources qdist SOURCES)
+add_executable(qdist_probe probe.c probe_mpi.c ${program_sources})
+target_link_libraries(qdist_probe PRIVATE qd_mpi qd_reader)
+foreach(function qd_job_stream qd_dispatch qd_pause qd_worker_run qd_pass_mark qd_journal_set_layout
+                 qd_access_sync qd_access_start_syncing statfs64 fallocate64)
+  target_link_options(qdist_probe PRIVATE LINKER:--wrap=${function})
+endforeach()
