@@ -95,7 +95,7 @@ qd_status qd_format_detect(const char *path, const qd_format **format) {
     return status;
 }
 
-qd_status qd_source_open(const char *path, qd_model *model) {
+static qd_status detect_and_open(const char *path, qd_model *model) {
     const qd_format *format;
     QD_TRY(qd_format_detect(path, &format));
     QD_NEED(model->path = qd_arena_string(&model->arena, path));
@@ -103,9 +103,16 @@ qd_status qd_source_open(const char *path, qd_model *model) {
     return format->open(path, model);
 }
 
+/* A failed read must not pass for another format, nor a failed `stat` for a file that is absent. */
+qd_status qd_source_open(const char *path, qd_model *model) {
+    unsigned long n_failures = qd_count_system_failures();
+    return qd_unless_system_failed(n_failures, detect_and_open(path, model));
+}
+
 qd_status qd_source_merge_ranks(qd_model *model) {
+    unsigned long n_failures = qd_count_system_failures();
     const qd_format *format = qd_format_named(model->format);
-    if (format->merge_ranks) return format->merge_ranks(model);
+    if (format->merge_ranks) return qd_unless_system_failed(n_failures, format->merge_ranks(model));
     if (format->holds_checksums)
         return qd_fail_usage(
             "%s: --merge-ranks does not apply to an archive; use it when the archive is made", model->path);
@@ -125,7 +132,8 @@ static bool has_form_of(const qd_model *model, const qd_format *format) {
 }
 
 qd_status qd_sink_lay_out(const qd_format *format, qd_sink *sink) {
-    QD_TRY(format->lay_out(sink));
+    unsigned long n_failures = qd_count_system_failures();
+    QD_TRY(qd_unless_system_failed(n_failures, format->lay_out(sink)));
     qd_model *model = sink->model;
     qd_mention left_out = {0};
     for (const qd_format *const *other = qd_formats; *other && !format->holds_any_form; other++)

@@ -2,6 +2,7 @@
 
 #include "file.h"
 #include "nfs.h"
+#include "stop.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -16,13 +17,12 @@
 
 bool qd_is_same_file(const char *path, const struct stat *other) {
     struct stat info;
-    return path && stat(path, &info) == 0 && info.st_dev == other->st_dev && info.st_ino == other->st_ino;
+    return path && qd_is_found(stat(path, &info), path) && info.st_dev == other->st_dev && info.st_ino == other->st_ino;
 }
 
-qd_status qd_output_check_not_input(const qd_output *output, const char *path) {
-    const qd_model *input = output->request.input;
+static qd_status check_not_input(const qd_model *input, const char *path) {
     struct stat info;
-    if (stat(path, &info) != 0) return QD_OK;
+    if (!qd_is_found(stat(path, &info), path)) return QD_OK;
     const char *match = qd_is_same_file(input->path, &info) ? input->path : NULL;
     for (size_t i = 0; !match && i < input->stores.count; i++)
         if (qd_is_same_file(input->stores.items[i]->path, &info)) match = input->stores.items[i]->path;
@@ -31,6 +31,11 @@ qd_status qd_output_check_not_input(const qd_output *output, const char *path) {
             "%s: this output is the input %s, which even --force does not replace; choose another path", path,
             match);
     return QD_OK;
+}
+
+qd_status qd_output_check_not_input(const qd_output *output, const char *path) {
+    unsigned long n_failures = qd_count_system_failures();
+    return qd_unless_system_failed(n_failures, check_not_input(output->request.input, path));
 }
 
 static qd_status examine_existing(qd_output *output) {
@@ -42,6 +47,7 @@ static qd_status examine_existing(qd_output *output) {
         return errno == ENOENT ? QD_OK : qd_fail_errno("%s: cannot write there", path);
     QD_TRY(qd_output_check_not_input(output, path));
     bool is_dangling = stat(path, &info) != 0, is_empty = false;
+    if (is_dangling && !qd_means_absent(errno)) return qd_fail_errno("%s: cannot examine it", path);
     output->folder_exists = !is_dangling && S_ISDIR(info.st_mode);
     if (output->folder_exists && !request->classify_entry)
         return qd_fail("%s: it is a folder, and this output is one file; give the file's path", path);
@@ -83,7 +89,9 @@ qd_status qd_output_open(qd_output **opened, qd_output_request request) {
     QD_TRY(examine_existing(output));
     QD_TRY(qd_staging_name(output));
     /* In the middle of an exchange, the folder is not as the user left it. */
-    if (!request.resumes && access(output->old_path, F_OK) != 0) QD_TRY(check_existing(output));
+    mode_t old;
+    QD_TRY(qd_examine(output->old_path, &old));
+    if (!request.resumes && !old) QD_TRY(check_existing(output));
     const char *parent;
     QD_TRY(parent_folder(output, &parent));
     if (access(parent, W_OK | X_OK) != 0)
@@ -124,13 +132,14 @@ bool qd_output_is_mirror(const qd_output *output) {
 }
 
 bool qd_output_was_begun(const qd_output *output) {
-    return access(output->new_path, F_OK) == 0;
+    return output->was_begun;
 }
 
 qd_status qd_output_create(qd_output *output, const char *name, qd_store_kind kind,
                            qd_output_file **created) {
     qd_arena *arena = &output->arena;
     qd_output_file *file;
+    QD_TRY(qd_check_stop());
     QD_NEW(arena, file, 1);
     *file = (qd_output_file){.store = {kind, output->new_path, output->request.path}, .fd = -1};
     if (name) {
@@ -218,6 +227,7 @@ const qd_output_file *qd_output_file_at(const qd_output *output, size_t index) {
 }
 
 static qd_status allocate(qd_output_file *file, bool takes_space) {
+    QD_TRY(qd_check_stop());
     QD_TRY(qd_output_reopen(file));
     off_t size = (off_t)file->store.size_bytes;
     if (takes_space && size > 0 && fallocate(file->fd, FALLOC_FL_KEEP_SIZE, 0, size) != 0 &&
@@ -289,7 +299,9 @@ qd_status qd_output_find_files(const qd_output *output) {
         const qd_store *store = &output->files.items[i]->store;
         const char *path = output->mode == QD_MIRROR ? store->label : store->path;
         struct stat info;
-        if (stat(path, &info) != 0) return qd_fail("%s is missing", path);
+        if (stat(path, &info) != 0)
+            return qd_means_absent(errno) ? qd_fail("%s is missing", path)
+                                          : qd_fail_errno("%s: cannot examine it", path);
         /* An unfinished HDF5 file ends where HDF5's own part does, which it checks by itself. */
         bool knows_size = output->mode == QD_MIRROR || store->kind == QD_STORE_FILE;
         if (knows_size && (uint64_t)info.st_size != store->size_bytes)
@@ -320,6 +332,10 @@ void qd_output_keep(qd_output *output, bool keeps) {
 
 bool qd_output_is_kept(const qd_output *output) {
     return output->is_kept;
+}
+
+bool qd_output_holds_older_files(const qd_output *output) {
+    return output->holds_older_files;
 }
 
 void qd_output_close(qd_output *output) {

@@ -115,6 +115,9 @@ qd_status qd_output_commit(qd_output *output);
 void qd_output_keep(qd_output *output, bool keeps);
 bool qd_output_is_kept(const qd_output *output);
 
+/* Whether files of the older output could not be put back. The staging folder then stays in any case. */
+bool qd_output_holds_older_files(const qd_output *output);
+
 /* Removes the staging folder, unless it is kept. Accepts NULL. */
 void qd_output_close(qd_output *output);
 

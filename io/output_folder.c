@@ -3,11 +3,13 @@
 #include "output_internal.h"
 
 #include "file.h"
+#include "reader.h"
 
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -27,11 +29,12 @@ static qd_status each_entry(const char *path, entry_visitor visit, void *context
     DIR *folder = opendir(path);
     if (!folder) return qd_fail_errno("%s: cannot list it", path);
     qd_status status = QD_OK;
-    for (const struct dirent *entry; status == QD_OK && (entry = readdir(folder));)
+    unsigned long n_failures = qd_count_system_failures();
+    for (const struct dirent *entry; status == QD_OK && (entry = qd_next_entry(folder, path));)
         if (qd_is_inner_path(entry->d_name) && strcmp(entry->d_name, QD_STAGING_SUFFIX) != 0)
             status = visit(context, entry->d_name);
     closedir(folder);
-    return status;
+    return qd_unless_system_failed(n_failures, status);
 }
 
 static qd_status note_entry(void *is_empty, const char *name) {
@@ -51,8 +54,9 @@ static qd_status add_leaving(qd_output *output, const char *name) {
     const char *path = qd_arena_format(&output->arena, "%s/%s", output->request.path, name);
     QD_NEED(path);
     QD_TRY(qd_output_check_not_input(output, path));
-    struct stat info;
-    if (lstat(path, &info) == 0 && S_ISDIR(info.st_mode))
+    mode_t mode;
+    QD_TRY(qd_examine(path, &mode));
+    if (S_ISDIR(mode))
         return qd_fail("%s: a folder is in the way of this file; move it, or choose another output", path);
     QD_APPEND(output->leaving, path + strlen(output->request.path) + 1);
     return QD_OK;
@@ -78,8 +82,9 @@ static qd_status add_if_role(void *context, const char *base) {
     const char *path = qd_arena_format(&output->arena, "%s/%s", output->request.path, name);
     const char *folder = qd_arena_format(&output->arena, "%s/", name);
     QD_NEED(path && folder);
-    struct stat info;
-    if (lstat(path, &info) != 0 || !S_ISDIR(info.st_mode)) return QD_OK;
+    mode_t mode;
+    QD_TRY(qd_examine(path, &mode));
+    if (!S_ISDIR(mode)) return QD_OK;
     return each_entry(path, add_if_role, &(role_search){output, search->role, folder});
 }
 
@@ -91,10 +96,11 @@ static qd_status find_collision(qd_output *output, const char *name, bool *colli
         const char *path =
             qd_arena_format(&output->arena, "%s/%.*s", output->request.path, (int)(end - name), name);
         QD_NEED(path);
-        struct stat info;
-        if (lstat(path, &info) != 0) return QD_OK;
+        mode_t mode;
+        QD_TRY(qd_examine(path, &mode));
+        if (!mode) return QD_OK;
         if (!*end) break;
-        if (!S_ISDIR(info.st_mode))
+        if (!S_ISDIR(mode))
             return qd_fail("%s: the output needs a real folder here; move this, or choose another output",
                            path);
     }
@@ -102,11 +108,24 @@ static qd_status find_collision(qd_output *output, const char *name, bool *colli
     return QD_OK;
 }
 
+static int depth_of(const char *name) {
+    int depth = 0;
+    for (; *name; name++) depth += *name == '/';
+    return depth;
+}
+
+static int compare_depths(const void *a, const void *b) {
+    return depth_of(*(const char *const *)a) - depth_of(*(const char *const *)b);
+}
+
 qd_status qd_output_find_leaving(qd_output *output) {
     const char *path = output->request.path;
     output->leaving.count = 0;
     QD_TRY(each_entry(path, add_if_role, &(role_search){output, QD_ENTRY_WEIGHTS, ""}));
     bool holds_checkpoint = output->leaving.count > 0, brings_companions = false;
+    /* Readers of zarr take a missing chunk for zeros, so the files above the chunks leave first. */
+    if (holds_checkpoint)
+        qsort(output->leaving.items, output->leaving.count, sizeof *output->leaving.items, compare_depths);
     for (size_t i = 0; i < output->files.count; i++) {
         const qd_output_file *file = output->files.items[i];
         qd_entry_role role = role_of(output, file->name);
@@ -137,7 +156,10 @@ static qd_status move(qd_output *output, const char *from, const char *to, const
 typedef struct {
     qd_output *output;
     const char *folder; /* within `old`: empty, or ending in a slash */
+    bool takes_files;
 } old_folder;
+
+static qd_status put_back_folder(qd_output *output, const char *path, const char *folder);
 
 static qd_status put_back(void *context, const char *base) {
     const old_folder *old = context;
@@ -146,10 +168,16 @@ static qd_status put_back(void *context, const char *base) {
     const char *path = qd_arena_format(&output->arena, "%s/%s%s", output->old_path, old->folder, base);
     const char *folder = qd_arena_format(&output->arena, "%s%s/", old->folder, base);
     QD_NEED(name && path && folder);
-    struct stat info;
-    if (lstat(path, &info) != 0 || !S_ISDIR(info.st_mode))
-        return move(output, output->old_path, output->request.path, name);
-    QD_TRY(each_entry(path, put_back, &(old_folder){output, folder}));
+    mode_t mode;
+    QD_TRY(qd_examine(path, &mode));
+    if (S_ISDIR(mode)) return put_back_folder(output, path, folder);
+    return old->takes_files ? move(output, output->old_path, output->request.path, name) : QD_OK;
+}
+
+/* The deepest files return first. */
+static qd_status put_back_folder(qd_output *output, const char *path, const char *folder) {
+    QD_TRY(each_entry(path, put_back, &(old_folder){output, folder, false}));
+    QD_TRY(each_entry(path, put_back, &(old_folder){output, folder, true}));
     return rmdir(path) == 0 ? QD_OK : qd_fail_errno("%s: cannot remove it", path);
 }
 
@@ -162,35 +190,40 @@ static void remove_empty_parents(qd_output *output, const char *name) {
 }
 
 /* A new file that the staging folder lacks has been moved in. */
-static qd_status take_back(qd_output *output, qd_text *names) {
+static qd_status take_back_file(qd_output *output, const char *name) {
+    const char *staged = qd_arena_format(&output->arena, "%s/%s", output->new_path, name);
+    const char *moved = qd_arena_format(&output->arena, "%s/%s", output->request.path, name);
+    QD_NEED(staged && moved);
+    mode_t staged_mode, moved_mode;
+    QD_TRY(qd_examine(staged, &staged_mode));
+    QD_TRY(qd_examine(moved, &moved_mode));
+    if (moved_mode && !staged_mode) QD_TRY(move(output, output->request.path, output->new_path, name));
+    return remove_empty_parents(output, name), QD_OK;
+}
+
+/* The last to arrive, which is the index, goes first. */
+static qd_status take_back(qd_output *output, qd_reader *reader, qd_text *names) {
+    const char *path = output->incoming_path;
     struct stat info;
-    if (stat(output->incoming_path, &info) != 0) return QD_OK;
-    qd_store store = {QD_STORE_FILE, output->incoming_path, output->incoming_path, (uint64_t)info.st_size};
-    QD_TRY(qd_side_file_load(&(qd_side_file){"incoming", store.size_bytes, .store = &store}, names));
-    for (size_t at = 0; at < names->length; at += strlen(names->data + at) + 1) {
-        const char *name = names->data + at;
-        const char *staged = qd_arena_format(&output->arena, "%s/%s", output->new_path, name);
-        const char *moved = qd_arena_format(&output->arena, "%s/%s", output->request.path, name);
-        QD_NEED(staged && moved);
-        if (!qd_is_inner_path(name)) continue;
-        if (lstat(staged, &info) != 0 && errno == ENOENT && lstat(moved, &info) == 0)
-            QD_TRY(move(output, output->request.path, output->new_path, name));
-        remove_empty_parents(output, name);
-    }
-    return unlink(output->incoming_path) == 0 ? QD_OK
-                                              : qd_fail_errno("%s: cannot remove it", output->incoming_path);
+    if (stat(path, &info) != 0) return errno == ENOENT ? QD_OK : qd_fail_errno("%s: cannot examine it", path);
+    qd_store store = {QD_STORE_FILE, path, path, (uint64_t)info.st_size};
+    QD_TRY(qd_range_load(reader, (qd_range){&store, 0, store.size_bytes}, names));
+    for (size_t at = names->length; at-- > 0;)
+        if ((at == 0 || names->data[at - 1] == '\0') && qd_is_inner_path(names->data + at))
+            QD_TRY(take_back_file(output, names->data + at));
+    return unlink(path) == 0 ? QD_OK : qd_fail_errno("%s: cannot remove it", path);
 }
 
 qd_status qd_output_put_back(qd_output *output) {
-    if (access(output->old_path, F_OK) != 0) return QD_OK;
+    qd_reader reader = {0};
     qd_text names = {0};
-    qd_status status = take_back(output, &names);
+    qd_status status = take_back(output, &reader, &names);
     qd_text_free(&names);
-    if (status == QD_OK && each_entry(output->old_path, put_back, &(old_folder){output, ""}) == QD_OK &&
-        rmdir(output->old_path) == 0)
-        return QD_OK;
-    return qd_fail("%s; the older files are in %s, and the next run puts them back", qd_message(),
-                   output->old_path);
+    qd_reader_close(&reader);
+    QD_TRY(status);
+    QD_TRY(put_back_folder(output, output->old_path, ""));
+    output->holds_older_files = false;
+    return QD_OK;
 }
 
 static qd_status list_incoming(const qd_output *output) {
@@ -210,6 +243,7 @@ qd_status qd_output_exchange(qd_output *output) {
     const char *path = output->request.path;
     QD_TRY(list_incoming(output));
     if (mkdir(output->old_path, 0777) != 0) return qd_fail_errno("%s: cannot write there", path);
+    output->holds_older_files = true;
     qd_status status = QD_OK;
     for (size_t i = 0; status == QD_OK && i < output->leaving.count; i++)
         status = move(output, path, output->old_path, output->leaving.items[i]);
@@ -217,6 +251,7 @@ qd_status qd_output_exchange(qd_output *output) {
     for (size_t i = 0; status == QD_OK && i < output->files.count; i++)
         status = move(output, output->new_path, path, output->files.items[i]->name);
     if (status == QD_OK && rename(output->old_path, output->replaced_path) == 0) {
+        output->holds_older_files = false;
         for (size_t i = 0; i < output->leaving.count; i++)
             remove_empty_parents(output, output->leaving.items[i]);
         return QD_OK;
@@ -224,6 +259,6 @@ qd_status qd_output_exchange(qd_output *output) {
     if (status == QD_OK) qd_set_errno_message("%s: cannot replace it", path);
     char cause[QD_MESSAGE_BYTES];
     snprintf(cause, sizeof cause, "%s", qd_message());
-    if (qd_output_put_back(output) == QD_OK) qd_set_message("%s", cause);
-    return QD_FAILED;
+    qd_output_put_back(output);
+    return qd_fail("%s", cause);
 }

@@ -15,7 +15,8 @@
 struct qd_output {
     qd_output_request request; /* its path has no trailing slash */
     qd_output_mode mode;
-    bool exists, folder_exists, is_kept, lacks_locks;
+    bool exists, folder_exists, is_kept, was_begun, lacks_locks;
+    bool holds_older_files; /* `old` may exist */
     const char *staging, *lock_path, *writers_path, *journal_path, *new_path, *incoming_path, *old_path,
         *replaced_path;
     int lock_fd;
@@ -52,6 +53,7 @@ qd_status qd_staging_forget(qd_output *output);
 qd_status qd_staging_remove_files(const qd_output *output);
 void qd_staging_release(qd_output *output);
 
+/* A failure is left for qd_unless_system_failed. */
 bool qd_is_same_file(const char *path, const struct stat *other);
 
 #define QD_STAGING_SUFFIX ".qdist-partial"

@@ -2,7 +2,7 @@
 #include "output_internal.h"
 
 #include "checksum.h"
-#include "text.h"
+#include "file.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -29,7 +29,9 @@ qd_status qd_staging_name(qd_output *output) {
                                           path, qd_checksum_of(base, strlen(base)));
     QD_NEED(output->staging);
     /* Inside, because the folder may be a mount point or have a parent that is not the user's. */
-    if (output->folder_exists && access(output->staging, F_OK) != 0)
+    mode_t beside;
+    QD_TRY(qd_examine(output->staging, &beside));
+    if (output->folder_exists && !beside)
         QD_NEED(output->staging = qd_arena_format(arena, "%s/" QD_STAGING_SUFFIX, path));
     const struct {
         const char **path, *name;
@@ -52,13 +54,14 @@ static bool remove_tree(const char *path) {
 }
 
 static qd_status check_staging(const qd_output *output) {
-    struct stat info;
-    if (lstat(output->staging, &info) != 0) return QD_OK;
+    mode_t mode;
+    QD_TRY(qd_examine(output->staging, &mode));
+    if (!mode) return QD_OK;
     char staging[PATH_MAX], input[PATH_MAX];
     const char *input_path = output->request.input->path;
     bool holds_input = input_path && realpath(output->staging, staging) && realpath(input_path, input) &&
                        qd_starts_with(input, staging);
-    if (holds_input || !S_ISDIR(info.st_mode))
+    if (holds_input || !S_ISDIR(mode))
         return qd_fail("%s: qdist needs this name for its work in progress; move it away", output->staging);
     return QD_OK;
 }
@@ -73,31 +76,41 @@ static bool wait_for_lock(qd_output *output, int fd, int seconds) {
     return true;
 }
 
-static qd_status take_locks(qd_output *output, int lock, int writers) {
-    struct stat info;
-    if (wait_for_lock(output, lock, output->request.resumes ? RESUMING_LOCK_SECONDS : 0) &&
-        fstat(lock, &info) == 0 && qd_is_same_file(output->lock_path, &info) &&
-        wait_for_lock(output, writers, WRITERS_LOCK_SECONDS))
-        return QD_OK;
+/* *is_gone says that the job which held the lock has ended meanwhile, and removed it. */
+static qd_status take_locks(qd_output *output, int lock, int writers, bool *is_gone) {
+    if (wait_for_lock(output, lock, output->request.resumes ? RESUMING_LOCK_SECONDS : 0)) {
+        struct stat info;
+        if (fstat(lock, &info) != 0) return qd_fail_errno("%s: cannot examine it", output->lock_path);
+        *is_gone = !qd_is_same_file(output->lock_path, &info);
+        if (!*is_gone && wait_for_lock(output, writers, WRITERS_LOCK_SECONDS)) return QD_OK;
+    }
     return qd_fail("%s: another qdist is writing this output; wait for it, or choose another path",
                    output->request.path);
 }
 
-static qd_status lock_staging(qd_output *output) {
+static qd_status lock_staging(qd_output *output, bool *is_new, bool *is_gone) {
     const char *path = output->request.path;
-    bool is_new = mkdir(output->staging, 0777) == 0;
-    if (!is_new && errno != EEXIST) return qd_fail_errno("%s: cannot write there", path);
+    *is_new = mkdir(output->staging, 0777) == 0;
+    if (!*is_new && errno != EEXIST) return qd_fail_errno("%s: cannot write there", path);
     int flags = O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW;
-    int lock = open(output->lock_path, flags, 0666),
-        writers = lock < 0 ? -1 : open(output->writers_path, flags, 0666);
-    qd_status status =
-        writers < 0 ? qd_fail_errno("%s: cannot write there", path) : take_locks(output, lock, writers);
-    if (writers < 0 && is_new) unlink(output->lock_path);
+    int lock = open(output->lock_path, flags, 0666);
+    if (lock < 0) {
+        qd_set_errno_message("%s: cannot write there", path);
+        return rmdir(output->staging), QD_FAILED;
+    }
+    unsigned long n_failures = qd_count_system_failures();
+    int writers = open(output->writers_path, flags, 0666);
+    qd_status status = writers < 0 ? qd_fail_errno("%s: cannot write there", path)
+                                   : take_locks(output, lock, writers, is_gone);
     if (writers >= 0) close(writers);
     if (status == QD_OK) return output->lock_fd = lock, QD_OK;
-    if (lock >= 0) close(lock);
+    if (*is_new && qd_count_system_failures() > n_failures) {
+        unlink(output->writers_path);
+        unlink(output->lock_path);
+    }
+    close(lock);
     rmdir(output->staging);
-    return status;
+    return qd_unless_system_failed(n_failures, status);
 }
 
 qd_status qd_output_note_locks(const qd_output *output, qd_model *model) {
@@ -123,25 +136,40 @@ qd_status qd_staging_remove_files(const qd_output *output) {
     return qd_fail_errno("%s: cannot remove what an earlier run left", output->staging);
 }
 
+static qd_status take_over(qd_output *output) {
+    mode_t journal, old, replaced, begun;
+    output->is_kept = true;
+    QD_TRY(qd_examine(output->old_path, &old));
+    output->holds_older_files = old != 0;
+    QD_TRY(qd_examine(output->journal_path, &journal));
+    output->is_kept = journal != 0;
+    if (old) QD_TRY(qd_output_put_back(output));
+    QD_TRY(qd_examine(output->replaced_path, &replaced));
+    if (replaced) QD_TRY(qd_staging_remove_files(output));
+    QD_TRY(qd_examine(output->new_path, &begun));
+    output->was_begun = begun != 0;
+    return QD_OK;
+}
+
 qd_status qd_staging_claim(qd_output *output) {
+    bool is_new, is_gone = false;
     QD_TRY(check_staging(output));
-    QD_TRY(lock_staging(output));
-    output->is_kept = access(output->journal_path, F_OK) == 0;
-    QD_TRY(qd_output_put_back(output));
-    return access(output->replaced_path, F_OK) == 0 ? qd_staging_remove_files(output) : QD_OK;
+    qd_status status = lock_staging(output, &is_new, &is_gone);
+    QD_TRY(is_gone ? lock_staging(output, &is_new, &is_gone) : status);
+    return is_new ? QD_OK : take_over(output);
 }
 
 /* The journal goes first, so that it never speaks of files that are gone. */
 qd_status qd_staging_forget(qd_output *output) {
     if (!remove_tree(output->journal_path))
         return qd_fail_errno("%s: cannot remove what an earlier run left", output->staging);
-    output->is_kept = false;
+    output->is_kept = output->was_begun = false;
     return qd_staging_remove_files(output);
 }
 
 void qd_staging_release(qd_output *output) {
     if (output->lock_fd < 0) return;
-    if (!output->is_kept && access(output->old_path, F_OK) != 0) {
+    if (!output->is_kept && !output->holds_older_files) {
         if (remove_tree(output->journal_path) && remove_tree(output->new_path))
             remove_tree(output->replaced_path);
         unlink(output->incoming_path);

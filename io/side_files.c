@@ -61,7 +61,7 @@ static qd_status add_entry(folder_walk *walk, const char *folder, const char *ba
     const char *name = path + strlen(walk->root) + 1;
     if (bsearch(&path, walk->used, walk->n_used, sizeof path, compare_strings)) return QD_OK;
     struct stat link, info;
-    bool exists = lstat(path, &link) == 0 && stat(path, &info) == 0,
+    bool exists = qd_is_found(lstat(path, &link), path) && qd_is_found(stat(path, &info), path),
          is_folder = exists && S_ISDIR(info.st_mode);
     if (is_folder && (base[0] == '.' || qd_ends_with(base, ".qdist-partial"))) return QD_OK;
     /* sentence-transformers keeps further modules, with weights of their own, in numbered folders. */

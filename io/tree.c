@@ -38,10 +38,10 @@ static qd_status add_entry(qd_tree *tree, DIR *folder, const struct dirent *entr
     const char *base = entry->d_name;
     bool is_folder = entry->d_type == DT_DIR, is_file = entry->d_type == DT_REG;
     struct stat info;
-    if (entry->d_type == DT_UNKNOWN && fstatat(dirfd(folder), base, &info, AT_SYMLINK_NOFOLLOW) == 0)
+    if (entry->d_type == DT_UNKNOWN && qd_is_found(fstatat(dirfd(folder), base, &info, AT_SYMLINK_NOFOLLOW), tree->label))
         is_folder = S_ISDIR(info.st_mode);
     if (!is_folder && !is_file)
-        is_file = fstatat(dirfd(folder), base, &info, 0) == 0 && S_ISREG(info.st_mode);
+        is_file = qd_is_found(fstatat(dirfd(folder), base, &info, 0), tree->label) && S_ISREG(info.st_mode);
     if (is_folder ? base[0] == '.' || qd_ends_with(base, ".qdist-partial") : !is_file) return QD_OK;
     const char *name = qd_arena_format(&tree->model->arena, "%s%s%s", prefix, base, is_folder ? "/" : "");
     QD_NEED(name);
@@ -60,7 +60,7 @@ static qd_status list_folder(qd_tree *tree, const char *prefix, size_t depth) {
     DIR *folder = opendir(path);
     if (!folder) return qd_fail_errno("%s: cannot list it", path);
     qd_status status = QD_OK;
-    for (const struct dirent *entry; status == QD_OK && (entry = readdir(folder));)
+    for (const struct dirent *entry; status == QD_OK && (entry = qd_next_entry(folder, path));)
         status = add_entry(tree, folder, entry, prefix, depth);
     closedir(folder);
     return status;

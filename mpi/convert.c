@@ -178,6 +178,9 @@ static qd_status commit(converter *c) {
     QD_TRY(record_results(c->job));
     QD_TRY(qd_plan_note_fits(&c->job->plan));
     if (c->job->output_mode == QD_MIRROR) return compare_with_existing(c);
+    if (c->job->is_afresh)
+        QD_TRY(qd_model_note(&c->job->plan.target, "started afresh, since what an earlier run left was of "
+                                                   "another input or other options"));
     if (c->format->finish) QD_TRY(c->format->finish(&c->sink));
     QD_TRY(qd_output_note_locks(c->job->output, &c->job->plan.target));
     return qd_output_commit(c->job->output);
@@ -204,12 +207,12 @@ static qd_status run_and_settle(qd_job *job, const qd_conversion *conversion) {
     qd_status status = run(&(converter){job, conversion});
     bool blames_system =
         status == QD_FAILED && qd_largest(job->world, qd_count_system_failures() > n_system_failures);
-    bool is_useless = status == QD_OK || job->output_mode == QD_MIRROR ||
-                      !(status == QD_STOPPED || blames_system || job->has_measured ||
-                        job->journal.has_marks || !job->journal.path);
-    if (job->output && is_useless) qd_output_keep(job->output, false);
-    if (status == QD_FAILED && job->output_mode == QD_MIRROR && !job->is_stale && !blames_system)
-        qd_resume_refuse(job);
+    bool has_other_output = status == QD_FAILED && job->output_mode == QD_MIRROR && !blames_system;
+    bool could_finish = has_other_output ? conversion->force
+                                         : status == QD_STOPPED || blames_system || job->has_measured ||
+                                               job->journal.has_marks || !job->journal.path;
+    if (job->output && (status == QD_OK || !could_finish)) qd_output_keep(job->output, false);
+    if (has_other_output && !job->is_stale) qd_resume_refuse(job);
     if (status != QD_OK) qd_resume_describe_leftovers(job, status);
     return status;
 }
@@ -217,14 +220,10 @@ static qd_status run_and_settle(qd_job *job, const qd_conversion *conversion) {
 qd_status qd_job_convert(qd_job *job, const qd_conversion *conversion) {
     qd_status status = run_and_settle(job, conversion);
     if (status != QD_FAILED || !conversion->force || !qd_largest(job->world, job->is_stale)) return status;
-    qd_job_free(job);
-    *job = (qd_job){job->world, job->memory_bytes, job->progress, job->hints};
+    /* Where only the output was another's, the trials that led to that finding still hold. */
     qd_conversion afresh = *conversion;
-    afresh.resumes = false;
-    QD_TRY(run_and_settle(job, &afresh));
-    return qd_agree(
-        job->world,
-        qd_model_note(
-            &job->plan.target,
-            "started afresh, since what an earlier run left was of another input or other options"));
+    afresh.resumes = job->output_mode == QD_MIRROR;
+    qd_job_free(job);
+    *job = (qd_job){job->world, job->memory_bytes, job->progress, job->hints, .is_afresh = true};
+    return run_and_settle(job, &afresh);
 }

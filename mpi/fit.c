@@ -24,6 +24,7 @@ typedef struct {
 
     /* The fitted tensor against its source, as `verify` would compare them. */
     qd_tensor fitted;
+    qd_codec codec; /* as the plan asks for it */
     qd_task comparison;
 
     qd_progress progress;
@@ -130,16 +131,16 @@ static qd_status measure_existing(fitting *f, const qd_codec *codec) {
 
 static qd_status run(fitting *f) {
     const qd_task *task = f->task;
-    qd_codec codec;
+    const qd_codec *codec = &f->codec;
     qd_fit_needs needs;
     qd_loaded_free(&f->worker->loaded[0]);
-    QD_TRY(qd_tensor_codec(task->target, &codec));
-    f->fitter = qd_fitter_of(codec.scheme);
-    QD_TRY(f->fitter->check(&codec, &needs));
+    QD_TRY(qd_tensor_codec(task->target, &f->codec));
+    f->fitter = qd_fitter_of(codec->scheme);
+    QD_TRY(f->fitter->check(codec, &needs));
     f->share_an_element = (double)f->team->size / (needs.n_passes * (double)qd_tensor_elements(task->source));
     f->table = (qd_table){task->source->view, read_rows, f};
     f->fitted = *task->source;
-    f->fitted.scheme = codec.text;
+    f->fitted.scheme = codec->text;
     f->fitted.dtype = task->target->dtype;
     f->fitted.slice = task->target->slice;
     f->fitted.checksums = NULL;
@@ -147,10 +148,10 @@ static qd_status run(fitting *f) {
     QD_TRY(qd_route_open(&f->route, &f->comparison, f->worker->memory_bytes));
 
     *f->finding = (qd_finding){.mean_row_error = NAN};
-    if (codec.is_open) return search(f, &codec);
-    memcpy(f->finding->scheme, codec.text, sizeof codec.text);
-    if (f->worker->mirrors) return measure_existing(f, &codec);
-    QD_TRY(fit_and_measure(f, &codec));
+    if (codec->is_open) return search(f, codec);
+    memcpy(f->finding->scheme, codec->text, sizeof codec->text);
+    if (f->worker->mirrors) return measure_existing(f, codec);
+    QD_TRY(fit_and_measure(f, codec));
     if (task->is_trial || f->team->index > 0) return QD_OK;
     return qd_loaded_write(&f->worker->loaded[0], f->worker->access, task->target);
 }

@@ -25,6 +25,7 @@ typedef struct {
     uint64_t output_bytes;
     bool has_measured; /* every tensor's error is known, even if the job failed afterwards */
     bool is_stale;     /* it failed because an earlier run's work or output is of no use */
+    bool is_afresh;    /* this is the second attempt, after such a failure */
 } qd_job;
 
 typedef struct {

@@ -91,7 +91,8 @@ qd_status qd_resume_begin(qd_job *job, const qd_conversion *conversion) {
     if (job->journal.layout && qd_output_was_begun(job->output)) {
         job->output_mode = QD_CONTINUE;
     } else {
-        job->output_mode = conversion->resumes && qd_output_exists(job->output) ? QD_MIRROR : QD_CREATE;
+        bool may_be_complete = conversion->resumes && !job->is_afresh && qd_output_exists(job->output);
+        job->output_mode = may_be_complete ? QD_MIRROR : QD_CREATE;
         QD_TRY(qd_journal_set_layout(&job->journal, 0));
     }
     return qd_output_begin(job->output, job->output_mode);
@@ -103,19 +104,27 @@ qd_status qd_resume_lay_out(qd_job *job) {
         qd_set_message("its files were laid out by another build of qdist, or for another " QD_STRIPE_HINT);
         return qd_resume_refuse(job);
     }
-    return qd_output_find_files(job->output) == QD_OK ? QD_OK : qd_resume_refuse(job);
+    unsigned long n_failures = qd_count_system_failures();
+    qd_status status = qd_output_find_files(job->output);
+    return status == QD_OK || qd_count_system_failures() > n_failures ? status : qd_resume_refuse(job);
 }
 
 void qd_resume_describe_leftovers(const qd_job *job, qd_status status) {
     const qd_pass *pass = &job->pass;
     if (job->is_stale) return;
+    if (job->output && qd_output_holds_older_files(job->output)) {
+        qd_set_message("%s. The output is half replaced, and its older files are in %s: keep that folder, and "
+                       "run the same command with --resume",
+                       qd_message(), qd_output_staging(job->output));
+        return;
+    }
     if (!job->output || !qd_output_is_kept(job->output)) {
         if (status == QD_STOPPED)
             qd_set_message("%s, with nothing to keep; run the same command again", qd_message());
         return;
     }
     if (pass->number == 0 && pass->n_slices > 0)
-        qd_set_message("%s. %.0f%% is done", qd_message(), (double)(100 * pass->n_marked / pass->n_slices));
+        qd_set_message("%s. %d%% is done", qd_message(), (int)(100 * pass->n_marked / pass->n_slices));
     else
         qd_set_message("%s. Some work is done", qd_message());
     qd_set_message("%s and kept in %s: run the same command with --resume to continue, or remove that folder",

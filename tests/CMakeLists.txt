@@ -11,6 +11,7 @@ add_library(fault_injector MODULE support/fault_injector.c)
 # It is loaded ahead of a sanitizer's runtime, so it cannot depend on one.
 target_compile_options(fault_injector PRIVATE -fno-sanitize=all)
 target_link_options(fault_injector PRIVATE -fno-sanitize=all)
+target_link_libraries(fault_injector PRIVATE ${CMAKE_DL_LIBS})
 
 set(pytest_environment
   QDIST_BINARY=${PROJECT_BINARY_DIR}/qdist

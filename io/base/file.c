@@ -3,6 +3,7 @@
 #include "arithmetic.h"
 #include "checksum.h"
 #include "reader.h"
+#include "stop.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -13,6 +14,30 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+bool qd_is_found(int result, const char *label) {
+    if (result != 0 && !qd_means_absent(errno)) qd_set_errno_message("%s: cannot examine it", label);
+    return result == 0;
+}
+
+DIR *qd_open_folder(const char *path) {
+    DIR *folder = opendir(path);
+    if (!folder && !qd_means_absent(errno)) qd_set_errno_message("%s: cannot list it", path);
+    return folder;
+}
+
+const struct dirent *qd_next_entry(DIR *folder, const char *label) {
+    errno = 0;
+    const struct dirent *entry = readdir(folder);
+    if (!entry && errno != 0) qd_set_errno_message("%s: cannot list it", label);
+    return entry;
+}
+
+qd_status qd_examine(const char *path, mode_t *mode) {
+    struct stat info;
+    *mode = lstat(path, &info) == 0 ? info.st_mode : 0;
+    return *mode || qd_means_absent(errno) ? QD_OK : qd_fail_errno("%s: cannot examine it", path);
+}
 
 qd_status qd_open_input(const char *path, int *fd, uint64_t *size_bytes) {
     /* Without O_NONBLOCK, opening a pipe would wait for a writer. */
@@ -108,6 +133,7 @@ static qd_status stream_range(const qd_side_file *file, qd_reader *reader, void 
     qd_checksum checksum;
     qd_checksum_start(&checksum);
     for (uint64_t done = 0, n; done < file->size_bytes; done += n) {
+        if (done > 0) QD_TRY(qd_check_stop());
         n = qd_min(QD_MIB, file->size_bytes - done);
         QD_TRY(qd_range_read(reader, (qd_range){file->store, file->offset_bytes, file->size_bytes}, done, n,
                              buffer));

@@ -5,6 +5,19 @@
 #include "model.h"
 #include "text.h"
 
+#include <dirent.h>
+#include <sys/stat.h>
+
+/* Takes the result of a `stat` or `access`. A failure other than absence is left for qd_unless_system_failed. */
+bool qd_is_found(int result, const char *label);
+
+/* Likewise for listing a folder. Both return NULL after a failure. */
+DIR *qd_open_folder(const char *path);
+const struct dirent *qd_next_entry(DIR *folder, const char *label);
+
+/* The type of what is at `path`, as lstat gives it, or 0 if nothing is. */
+qd_status qd_examine(const char *path, mode_t *mode);
+
 /* Opens a regular file for reading. */
 qd_status qd_open_input(const char *path, int *fd, uint64_t *size_bytes);
 
@@ -33,7 +46,8 @@ qd_status qd_add_side_text(qd_model *model, const char *name, const qd_text *con
 
 typedef qd_status (*qd_bytes_consumer)(void *context, const void *bytes, size_t n_bytes);
 
-/* Hands a side file's bytes to `consume`, which may be NULL, and checks its checksum if it has one. */
+/* Hands a side file's bytes to `consume`, which may be NULL, and checks its checksum if it has one. A long
+ * one heeds a request to stop. */
 qd_status qd_side_file_stream(const qd_side_file *file, qd_bytes_consumer consume, void *context);
 
 /* Appends a side file's bytes to `content`. */

@@ -3,6 +3,7 @@
 
 #include "arithmetic.h"
 #include "dcp.h"
+#include "file.h"
 #include "zarr.h"
 
 #include <dirent.h>
@@ -37,23 +38,23 @@ qd_distributed_kind qd_distributed_kind_in(const qd_tree *tree, const char *pref
     return kind;
 }
 
-static bool holds_file(DIR *folder, const char *name, const char *ending) {
+static bool holds_file(const char *label, DIR *folder, const char *name, const char *ending) {
     char path[NAME_MAX + sizeof "/" QD_ZARR_ARRAY];
     snprintf(path, sizeof path, "%s%s", name, ending);
     struct stat info;
-    return fstatat(dirfd(folder), path, &info, 0) == 0 && S_ISREG(info.st_mode);
+    return qd_is_found(fstatat(dirfd(folder), path, &info, 0), label) && S_ISREG(info.st_mode);
 }
 
 qd_distributed_kind qd_distributed_kind_at(const char *folder) {
     qd_distributed_kind kind = QD_NOT_DISTRIBUTED;
-    DIR *listing = opendir(folder);
+    DIR *listing = qd_open_folder(folder);
     if (!listing) return kind;
-    for (const struct dirent *entry; kind != QD_DISTRIBUTED_DCP && (entry = readdir(listing));) {
+    for (const struct dirent *entry; kind != QD_DISTRIBUTED_DCP && (entry = qd_next_entry(listing, folder));) {
         const char *name = entry->d_name;
-        if (is_dcp_file(name) && holds_file(listing, name, "")) {
+        if (is_dcp_file(name) && holds_file(folder, listing, name, "")) {
             kind = QD_DISTRIBUTED_DCP;
         } else if (kind == QD_NOT_DISTRIBUTED && name[0] != '.' &&
-                   holds_file(listing, name, "/" QD_ZARR_ARRAY)) {
+                   holds_file(folder, listing, name, "/" QD_ZARR_ARRAY)) {
             kind = QD_DISTRIBUTED_ZARR;
         }
     }

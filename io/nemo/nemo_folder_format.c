@@ -2,6 +2,7 @@
 #include "nemo.h"
 
 #include "distributed.h"
+#include "file.h"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -10,32 +11,32 @@
 #include <string.h>
 #include <sys/stat.h>
 
-static bool has_file(DIR *folder, const char *name) {
+static bool has_file(const char *root, DIR *folder, const char *name) {
     struct stat info;
-    return fstatat(dirfd(folder), name, &info, 0) == 0 && S_ISREG(info.st_mode);
+    return qd_is_found(fstatat(dirfd(folder), name, &info, 0), root) && S_ISREG(info.st_mode);
 }
 
 static bool holds_weights(const char *root, DIR *folder, const char *name) {
     char path[PATH_MAX];
     if (strcmp(name, QD_NEMO_WEIGHTS) == 0 || strcmp(name, QD_MEGATRON_TRACKER) == 0)
-        return has_file(folder, name);
+        return has_file(root, folder, name);
     if (strcmp(name, "weights") == 0 || strcmp(name, "model_weights") == 0) {
         snprintf(path, sizeof path, "%s/%s", root, name);
         return qd_distributed_kind_at(path) != QD_NOT_DISTRIBUTED;
     }
     for (const char *const *file = qd_rank_file_names; *file; file++) {
         snprintf(path, sizeof path, "%s/%s", name, *file);
-        if (qd_is_rank_file(path) && has_file(folder, path)) return true;
+        if (qd_is_rank_file(path) && has_file(root, folder, path)) return true;
     }
     return false;
 }
 
 /* Below a Hugging Face folder's bid, since a repository that has both is usually fetched for that one. */
 static int bid(const qd_probe *probe) {
-    DIR *folder = probe->is_folder ? opendir(probe->path) : NULL;
+    DIR *folder = probe->is_folder ? qd_open_folder(probe->path) : NULL;
     if (!folder) return 0;
     bool is_found = false;
-    for (const struct dirent *entry; !is_found && (entry = readdir(folder));)
+    for (const struct dirent *entry; !is_found && (entry = qd_next_entry(folder, probe->path));)
         is_found = holds_weights(probe->path, folder, entry->d_name);
     closedir(folder);
     return is_found ? 36 : 0;

@@ -64,6 +64,7 @@ static bool find_entry(const qd_hf_kind *kind, const char *path, folder_entry *b
     *best = (folder_entry){.preference = SIZE_MAX};
     struct dirent **entries;
     int n_entries = scandir(path, &entries, NULL, alphasort);
+    if (n_entries < 0) qd_set_errno_message("%s: cannot list it", path);
     for (int i = 0; i < n_entries; i++) {
         const char *name = entries[i]->d_name;
         size_t preference = preference_for(kind, name);

@@ -129,7 +129,8 @@ static qd_status report(const qd_arguments *arguments, const qd_job *job, const 
         add_json(&out, o);
     else if (!arguments->is_quiet)
         add_text(&out, o, arguments->is_verbose);
-    return qd_print_rest(&out);
+    if (qd_print_rest(&out) == QD_OK) return QD_OK;
+    return conversion->is_dry_run ? QD_FAILED : qd_fail("%s. The output itself is complete", qd_message());
 }
 
 qd_status qd_run_conversion(const qd_arguments *arguments, const qd_world *world, qd_conversion conversion) {

@@ -7,6 +7,10 @@
 
 static _Thread_local char message[QD_MESSAGE_BYTES];
 static _Thread_local unsigned long n_system_failures;
+static _Thread_local struct {
+    unsigned long number;
+    char message[QD_MESSAGE_BYTES];
+} last_system_failure;
 
 const char *qd_message(void) {
     return message;
@@ -62,6 +66,21 @@ void qd_set_message(const char *format, ...) {
     set_joined(text, "", "");
 }
 
+bool qd_means_absent(int error) {
+    return error == ENOENT || error == ENOTDIR || error == ELOOP || error == ENAMETOOLONG || error == EACCES;
+}
+
+static void remember_system_failure(void) {
+    last_system_failure.number = n_system_failures;
+    memcpy(last_system_failure.message, message, sizeof message);
+}
+
+qd_status qd_unless_system_failed(unsigned long n_earlier, qd_status status) {
+    if (last_system_failure.number <= n_earlier) return status;
+    if (status == QD_FAILED && strstr(message, last_system_failure.message)) return status;
+    return qd_fail("%s", last_system_failure.message);
+}
+
 void qd_set_errno_message(const char *format, ...) {
     int error = errno;
     n_system_failures++;
@@ -69,11 +88,13 @@ void qd_set_errno_message(const char *format, ...) {
     FORMAT_ARGUMENTS(text, format);
     snprintf(cause, sizeof cause, "%s%s", strerror(error), way_out(error));
     set_joined(text, ": ", cause);
+    if (!qd_means_absent(error)) remember_system_failure();
 }
 
 void qd_set_memory_message(void) {
     n_system_failures++;
     qd_set_message("out of memory; give the job more memory, or run fewer ranks on each host");
+    remember_system_failure();
 }
 
 unsigned long qd_count_system_failures(void) {

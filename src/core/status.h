@@ -2,6 +2,8 @@
 #ifndef QD_STATUS_H
 #define QD_STATUS_H
 
+#include <stdbool.h>
+
 /* The values are the program's exit statuses. */
 typedef enum { QD_OK = 0, QD_FAILED = 1, QD_USAGE = 2, QD_STOPPED = 75 } qd_status;
 
@@ -22,6 +24,13 @@ QD_PRINTF(1) void qd_set_errno_message(const char *format, ...);
  */
 unsigned long qd_count_system_failures(void);
 void qd_set_memory_message(void);
+
+/* Whether an errno says that a path leads nowhere for this user, rather than that the system has failed. */
+bool qd_means_absent(int error);
+
+/* For code that may take a failed call for an answer, such as "not this format". If the system has failed since
+ * the count was `n_earlier`, this fails with that cause. Otherwise it returns `status`. */
+qd_status qd_unless_system_failed(unsigned long n_earlier, qd_status status);
 
 /* Puts "CONTEXT: " before the message. */
 QD_PRINTF(1) void qd_prefix_message(const char *format, ...);

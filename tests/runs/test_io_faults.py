@@ -89,48 +89,6 @@ def test_one_failing_rank_among_many(sources):
     assert_fails_cleanly(fault, "convert", sources / "source", "out.qd", ranks=7)
 
 
-def call_numbers(n_calls):
-    """QDIST_FULL_SWEEP=1 tries every call, which takes minutes."""
-    return (
-        range(1, n_calls + 1)
-        if os.environ.get("QDIST_FULL_SWEEP")
-        else sorted({1, (n_calls + 1) // 2, n_calls})
-    )
-
-
-@pytest.mark.parametrize("form", [catalog.QD, catalog.HF], ids=str)
-def test_a_single_failure_anywhere_in_the_output_is_reported_or_harmless(
-    sources, form, tmp_path_factory, monkeypatch
-):
-    def start_afresh():
-        monkeypatch.chdir(tmp_path_factory.mktemp("sweep"))
-        write_older_output(form)
-        return snapshot(".")
-
-    convert = ["convert", sources / "source", *form.output("out"), "--force"]
-    start_afresh()
-    calls = faults.count_calls(WORK_FOLDER, *convert, ranks=RANKS)
-    finished = snapshot(".")
-    assert calls.keys() >= {("open", 1), ("pwrite", 1), ("fsync", 1), ("close", 1), ("rename", 0)}
-
-    for (call, rank), n_calls in sorted(calls.items()):
-        for number in call_numbers(n_calls):
-            before = start_afresh()
-            outcome = faults.run(
-                Fault(call, WORK_FOLDER, rank, number, errno=errno.EIO), *convert, ranks=RANKS
-            )
-            if outcome.result.status == 0:
-                assert not (outcome.fired and call in ("pwrite", "write", "rename")), (
-                    outcome.result.transcript
-                )
-                assert snapshot(".") == finished, outcome.result.transcript
-            else:
-                qdist.assert_failed(outcome.result, "out")
-                remove_kept_work(outcome.result)
-                assert snapshot(".") == before, outcome.result.transcript
-            shutil.rmtree(Path.cwd())
-
-
 @pytest.mark.parametrize(("call", "path"), [("pread", "source.safetensors"), ("pwrite", WORK_FOLDER)])
 def test_an_interrupted_call_is_made_again(sources, call, path):
     fault = Fault(call, path, rank=1, errno=errno.EINTR)

@@ -62,8 +62,11 @@ class Result:
         return json.loads(self.stdout, parse_constant=refuse)
 
 
-def run(*arguments, ranks=None, env=None, stderr=subprocess.PIPE, stdout=subprocess.PIPE):
-    """Runs without a launcher unless `ranks` is given. `env` reaches the ranks and not the launcher."""
+def run(*arguments, ranks=None, env=None, stderr=subprocess.PIPE, stdout=subprocess.PIPE, meanwhile=None):
+    """Runs without a launcher unless `ranks` is given. `env` reaches the ranks and not the launcher.
+
+    `meanwhile` is called with the process once it has started.
+    """
     launcher = [MPIEXEC, "-n", str(ranks)] if ranks else []
     # Far more ranks than cores can starve mpiexec, which then misses a rank's MPI_Finalize and fails the job.
     starved = {"OMPI_MCA_orte_allowed_exit_without_sync": "1"} if ranks and ranks > 16 else {}
@@ -80,6 +83,8 @@ def run(*arguments, ranks=None, env=None, stderr=subprocess.PIPE, stdout=subproc
             env=LAUNCHER_ENVIRONMENT | starved | os.environ | {"TMPDIR": scratch},
         ) as process,
     ):
+        if meanwhile:
+            meanwhile(process)
         try:
             streams = process.communicate(timeout=TIMEOUT_SECONDS)
         except subprocess.TimeoutExpired:

@@ -5,35 +5,34 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from support import fbtt_files, hdf5_files, hf_folders, nemo_files, qdist, safetensors_files
-from support.tensors import gaussian
+from support.tensors import Tensor, gaussian
 
 N_SLICES = 6
 
 
-def _matrices(seed):
-    return {f"layers.{i}.weight": gaussian(1024, 4096, dtype="F16", seed=(seed, i)) for i in range(3)}
+def _write_folder(path, tensors):
+    hf_folders.write(path, tensors, side_files={"config.json": b"{}", "tokenizer.model": b"words"})
 
 
-def _write_folder(path, seed):
-    hf_folders.write(path, _matrices(seed), side_files={"config.json": b"{}", "tokenizer.model": b"words"})
+def _write_one_matrix(path, tensors):
+    rows = np.concatenate([tensor.array for tensor in tensors.values()])
+    safetensors_files.write(path, {"w": Tensor.of(rows)})
 
 
-def _write_one_matrix(path, seed):
-    safetensors_files.write(path, {"w": gaussian(3072, 4096, dtype="F16", seed=seed)})
-
-
-def _write_keras(path, seed):
+def _write_keras(path, tensors):
     weights = io.BytesIO()
-    hdf5_files.write(weights, _matrices(seed))
+    hdf5_files.write(weights, tensors)
     with zipfile.ZipFile(path, "w") as file:
         file.writestr("metadata.json", '{"keras_version": "3"}')
         file.writestr("config.json", "{}")
         file.writestr("model.weights.h5", weights.getvalue())
 
 
-def _write_nemo(path, seed):
-    safetensors_files.write(f"{path}.plain", _matrices(seed))
+def _write_nemo(path, tensors):
+    safetensors_files.write(f"{path}.plain", tensors)
     qdist.convert(f"{path}.plain", f"{path}.pt", "--force")
     weights = Path(f"{path}.pt").read_bytes()
     nemo_files.pack(path, {nemo_files.CONFIG: b"target: a.Model\n", nemo_files.WEIGHTS: weights})
@@ -81,7 +80,11 @@ SINKS = [
 ]
 
 
-def write_sources(folder, seed=0):
+def write_sources(folder, seed=0, row_counts=(1024, 1024, 1024), n_columns=4096):
     """Those of two seeds have the same headers and sizes."""
+    tensors = {
+        f"layers.{i}.weight": gaussian(n_rows, n_columns, dtype="F16", seed=(seed, i))
+        for i, n_rows in enumerate(row_counts)
+    }
     for name, write in SOURCES.items():
-        write(Path(folder, f"input-{name}"), seed)
+        write(Path(folder, f"input-{name}"), tensors)

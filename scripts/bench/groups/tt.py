@@ -144,9 +144,9 @@ def run(context: Context) -> Iterator[Table]:
     table = Table(
         "Tensor-train decomposition",
         COLUMN_NAMES,
-        note=f"F32 tables of {COLUMNS} columns: a train of ranks {RANK} plus noise, decomposed at those ranks. "
-        "qdist's time is its whole process, reading, measuring and writing included, less that of a run with "
-        "next to no work. tensorly's is its call alone, on one thread.",
+        note=f"F32 tables of {COLUMNS} columns: a train of ranks {RANK} plus noise, decomposed at those "
+        "ranks. qdist's time is its whole process, reading, measuring and writing included, less that of a "
+        "run with next to no work. tensorly's is its call alone, on one thread.",
     )
     measure_small(context, table)
     measure_large(context, table)
