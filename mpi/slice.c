@@ -320,6 +320,8 @@ qd_status qd_worker_read_original(qd_worker *worker, const qd_task *comparison, 
     w.worker = worker;
     w.route = route;
     w.action = QD_COMPARE;
+    memset(w.to.batch, 0, sizeof w.to.batch);
+    memset(w.to.tile, 0, sizeof w.to.tile);
     w.to.tensor = comparison->target;
     w.to.codec = &route->to;
     w.to.loaded = NULL;

@@ -28,7 +28,7 @@ def parse_count(text: str) -> int:
 
 
 def parse_arguments() -> argparse.Namespace:
-    listing = "\n".join(f"  {name:10}{group.__doc__}" for name, group in GROUPS.items())
+    listing = "\n".join(f"  {name:12}{group.__doc__}" for name, group in GROUPS.items())
     parser = argparse.ArgumentParser(
         prog="scripts/bench.sh",
         description=__doc__,
@@ -43,6 +43,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--work-dir", type=Path, default=Path("/dev/shm"), help="where timed runs keep files (/dev/shm)")
     add("--disk-dir", type=Path, help="where the largest files go (the build folder)")
     add("--llama-quantize", default="llama-quantize", metavar="PATH", help="llama.cpp's program (from PATH)")
+    add("--word-vectors", type=Path, metavar="PATH", help="a table in a .npy file, for tt_quality")
+    add("--plot", type=Path, metavar="PATH", help="where tt_quality draws error against size (.svg or .png)")
     add("--build-dir", type=Path, required=True, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     for name in arguments.groups:
@@ -103,6 +105,8 @@ def main() -> int:
             repeats=arguments.repeats,
             ranks=arguments.ranks,
             llama_quantize=shutil.which(arguments.llama_quantize),
+            word_vectors=arguments.word_vectors,
+            plot=arguments.plot,
         )
         print_setting(context)
         return 0 if run_groups(context, arguments.groups or list(GROUPS)) else 1

@@ -23,6 +23,8 @@ class Context:
     repeats: int
     ranks: int
     llama_quantize: str | None
+    word_vectors: Path | None
+    plot: Path | None
 
     @property
     def qdist_program(self) -> Path:

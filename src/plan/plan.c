@@ -126,7 +126,7 @@ static qd_status plan_task(planner *p, const qd_tensor *source, qd_choice choice
     qd_model *model = &p->plan->target;
     qd_codec from, to;
     qd_task task;
-    if (choice.applies_scales) QD_TRY(apply_scales(p, &source, choice.scales));
+    if (choice.scales && choice.applies_scales) QD_TRY(apply_scales(p, &source, choice.scales));
     QD_TRY(qd_tensor_codec(source, &from));
     QD_TRY(choose_or_try(p, source, &from, choice, &to));
     QD_TRY(make_task(p, source, &from, &to, target, &task));

@@ -92,7 +92,7 @@ def test_every_dtype(archive, name):
         assert_same(archive.rows(name, [2, 0, 2]), array[[2, 0, 2]])
 
 
-@pytest.mark.parametrize("scheme", [*SCHEMES, "tt:rank=4", "tt:rank=4:cores=int8"])
+@pytest.mark.parametrize("scheme", [*SCHEMES, "tt:rank=4", "tt:rank=4:cores=int8:reorder"])
 def test_every_scheme(scheme):
     tensors = {name: TENSORS[name] for name in ("table", "half", "brain", "experts")}
     safetensors_files.write("in.safetensors", tensors)

@@ -47,7 +47,12 @@ CASES = [
     Case("hf", "folder", HF),
     *(
         # Even --force replaces no zarr folder.
-        Case(sink.name, sink.source, ("--to", sink.name), start="folder" if sink.name == "zarr" else "older")
+        Case(
+            sink.name,
+            sink.source,
+            ("--to", sink.name, *sink.options),
+            start="folder" if sink.name == "zarr" else "older",
+        )
         for sink in sinks.SINKS
         if sink.name not in ("qd", "hf")
     ),

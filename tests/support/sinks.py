@@ -38,9 +38,9 @@ def _write_nemo(path, tensors):
     nemo_files.pack(path, {nemo_files.CONFIG: b"target: a.Model\n", nemo_files.WEIGHTS: weights})
 
 
-def _write_fbtt(path, seed):
+def _write_fbtt(path, tensors):
     module = fbtt_files.with_cache(fbtt_files.random_module([3, 4], [2, 4], [5]), n_columns=8)
-    safetensors_files.write(path, fbtt_files.tensors_of(fbtt_files.under("emb", module)) | _matrices(seed))
+    safetensors_files.write(path, fbtt_files.tensors_of(fbtt_files.under("emb", module)) | tensors)
 
 
 SOURCES = {

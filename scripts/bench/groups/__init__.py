@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from bench.context import Context
-from bench.groups import error, floor, lookup, memory, migration, peers, quality, scaling, tensors, tt
+from bench.groups import error, floor, lookup, memory, migration, peers, quality, scaling, tensors, tt, tt_quality
 from bench.report import Table
 
 # The docstring of each function is its line in --help.
@@ -18,4 +18,5 @@ GROUPS: dict[str, Callable[[Context], Iterator[Table]]] = {
     "lookup": lookup.run,
     "error": error.run,
     "quality": quality.run,
+    "tt_quality": tt_quality.run,
 }

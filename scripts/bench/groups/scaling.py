@@ -223,7 +223,6 @@ def huge(context: Context) -> Table:
             stream_seconds = HOLLOW_STREAM_SECONDS * n_tensors / HUGE_TENSORS
             slice_seconds = stream_seconds * ranks / (n_bytes / 2 / SLICE_ELEMENTS)
             run = probe(context, ranks, words, {"PROBE_HOLLOW": 1, "PROBE_SLICE_SECONDS": slice_seconds})
-            progress(str(run.ranks[0]))
             costs[ranks] = Costs.of(run)
             remove(folder / "model.qd")
     table = Table(
