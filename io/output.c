@@ -17,7 +17,8 @@
 
 bool qd_is_same_file(const char *path, const struct stat *other) {
     struct stat info;
-    return path && qd_is_found(stat(path, &info), path) && info.st_dev == other->st_dev && info.st_ino == other->st_ino;
+    return path && qd_is_found(stat(path, &info), path) && info.st_dev == other->st_dev &&
+           info.st_ino == other->st_ino;
 }
 
 static qd_status check_not_input(const qd_model *input, const char *path) {

@@ -38,7 +38,8 @@ static qd_status add_entry(qd_tree *tree, DIR *folder, const struct dirent *entr
     const char *base = entry->d_name;
     bool is_folder = entry->d_type == DT_DIR, is_file = entry->d_type == DT_REG;
     struct stat info;
-    if (entry->d_type == DT_UNKNOWN && qd_is_found(fstatat(dirfd(folder), base, &info, AT_SYMLINK_NOFOLLOW), tree->label))
+    if (entry->d_type == DT_UNKNOWN &&
+        qd_is_found(fstatat(dirfd(folder), base, &info, AT_SYMLINK_NOFOLLOW), tree->label))
         is_folder = S_ISDIR(info.st_mode);
     if (!is_folder && !is_file)
         is_file = qd_is_found(fstatat(dirfd(folder), base, &info, 0), tree->label) && S_ISREG(info.st_mode);

@@ -113,9 +113,10 @@ void qd_resume_describe_leftovers(const qd_job *job, qd_status status) {
     const qd_pass *pass = &job->pass;
     if (job->is_stale) return;
     if (job->output && qd_output_holds_older_files(job->output)) {
-        qd_set_message("%s. The output is half replaced, and its older files are in %s: keep that folder, and "
-                       "run the same command with --resume",
-                       qd_message(), qd_output_staging(job->output));
+        qd_set_message(
+            "%s. The output is half replaced, and its older files are in %s: keep that folder, and "
+            "run the same command with --resume",
+            qd_message(), qd_output_staging(job->output));
         return;
     }
     if (!job->output || !qd_output_is_kept(job->output)) {

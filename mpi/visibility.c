@@ -54,7 +54,8 @@ static qd_status sample(const sighting *file, uint64_t *mark) {
     qd_checksum checksum;
     qd_checksum_start(&checksum);
     qd_checksum_add(&checksum, &size_bytes, sizeof size_bytes);
-    uint64_t n_bytes = qd_min(size_bytes, SAMPLE_BYTES), step_bytes = (size_bytes - n_bytes) / (N_SAMPLES - 1);
+    uint64_t n_bytes = qd_min(size_bytes, SAMPLE_BYTES),
+             step_bytes = (size_bytes - n_bytes) / (N_SAMPLES - 1);
     qd_status status = QD_OK;
     for (uint64_t i = 0; status == QD_OK && i < N_SAMPLES; i++) {
         char bytes[SAMPLE_BYTES];

@@ -8,7 +8,8 @@
 #include <dirent.h>
 #include <sys/stat.h>
 
-/* Takes the result of a `stat` or `access`. A failure other than absence is left for qd_unless_system_failed. */
+/* Takes the result of a `stat` or `access`. A failure other than absence is left for qd_unless_system_failed.
+ */
 bool qd_is_found(int result, const char *label);
 
 /* Likewise for listing a folder. Both return NULL after a failure. */

@@ -49,7 +49,8 @@ qd_distributed_kind qd_distributed_kind_at(const char *folder) {
     qd_distributed_kind kind = QD_NOT_DISTRIBUTED;
     DIR *listing = qd_open_folder(folder);
     if (!listing) return kind;
-    for (const struct dirent *entry; kind != QD_DISTRIBUTED_DCP && (entry = qd_next_entry(listing, folder));) {
+    for (const struct dirent *entry;
+         kind != QD_DISTRIBUTED_DCP && (entry = qd_next_entry(listing, folder));) {
         const char *name = entry->d_name;
         if (is_dcp_file(name) && holds_file(folder, listing, name, "")) {
             kind = QD_DISTRIBUTED_DCP;

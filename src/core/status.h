@@ -28,8 +28,8 @@ void qd_set_memory_message(void);
 /* Whether an errno says that a path leads nowhere for this user, rather than that the system has failed. */
 bool qd_means_absent(int error);
 
-/* For code that may take a failed call for an answer, such as "not this format". If the system has failed since
- * the count was `n_earlier`, this fails with that cause. Otherwise it returns `status`. */
+/* For code that may take a failed call for an answer, such as "not this format". If the system has failed
+ * since the count was `n_earlier`, this fails with that cause. Otherwise it returns `status`. */
 qd_status qd_unless_system_failed(unsigned long n_earlier, qd_status status);
 
 /* Puts "CONTEXT: " before the message. */

@@ -1,6 +1,5 @@
 """One job on several hosts that are joined by TCP."""
 
-
 import shutil
 import signal
 from pathlib import Path

@@ -54,7 +54,9 @@ def long_jobs(slurm, model, tmp_path_factory):
             # The shell of the job is this launcher's parent.
             Path("signalled").write_text('[ "$SLURM_RESTART_COUNT" ] || kill -USR1 $PPID\nexec mpirun "$@"\n')
             options = [f"--qdist={wrappers.write('qdist', fault, when)}", f"--launcher={launcher}"]
-            return slurm.submit("sbatch", *sbatch_options, JOB, *options, "convert", model, "out.qd", *INT8, "--json")
+            return slurm.submit(
+                "sbatch", *sbatch_options, JOB, *options, "convert", model, "out.qd", *INT8, "--json"
+            )
 
     return {
         # Slurm looks at time limits every half minute, and this job is within the script's margin at once.

@@ -94,7 +94,9 @@ def tally(request):
     counts = Counter()
     yield counts
     with request.config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
-        print(f"\n{counts.total()} trials:", *(f"{n:6} {kind}" for kind, n in sorted(counts.items())), sep="\n")
+        print(
+            f"\n{counts.total()} trials:", *(f"{n:6} {kind}" for kind, n in sorted(counts.items())), sep="\n"
+        )
 
 
 @pytest.fixture(scope="module")

@@ -78,9 +78,21 @@ def test_trials_outlast_the_finding_that_the_output_is_another():
     """Otherwise a job that needs two time slots for its trials would start them again for ever."""
     safetensors_files.write("in", {f"w{i}": gaussian(64, 128, seed=i) for i in range(3)})
     Path("out.qd").write_text("older")
-    command = ["convert", "in", "out.qd", "--scheme", "int4,int8", "--max-error", "0.05", "--force", "--resume"]
+    command = [
+        "convert",
+        "in",
+        "out.qd",
+        "--scheme",
+        "int4,int8",
+        "--max-error",
+        "0.05",
+        "--force",
+        "--resume",
+    ]
     result = qdist.succeeds(*command, "--progress", "lines")
-    assert result.stderr.count("trial 1: 100%") == 1 + result.stderr.count("trial 1: 100% of 0 B"), result.stderr
+    assert result.stderr.count("trial 1: 100%") == 1 + result.stderr.count("trial 1: 100% of 0 B"), (
+        result.stderr
+    )
     qdist.convert(*("whole.qd" if word == "out.qd" else word for word in command[1:]))
     assert snapshot("out.qd") == snapshot("whole.qd")
 

@@ -72,8 +72,8 @@ static long my_rank(void) {
 
 static void record(const char *log, const char *call, bool fires) {
     char line[96];
-    int length = snprintf(line, sizeof line, "%s %ld %s %d %lx\n", call, my_rank(), fires ? "fired" : "passed",
-                          getpid(), setting("FAULT_TRACES") ? hash_stack() : 0);
+    int length = snprintf(line, sizeof line, "%s %ld %s %d %lx\n", call, my_rank(),
+                          fires ? "fired" : "passed", getpid(), setting("FAULT_TRACES") ? hash_stack() : 0);
     long fd = syscall(SYS_openat, AT_FDCWD, log, O_WRONLY | O_APPEND | O_CLOEXEC);
     if (fd < 0 || syscall(SYS_write, fd, line, (size_t)length) != length) abort();
     syscall(SYS_close, fd);

@@ -121,7 +121,9 @@ def started(folder):
         pids = {}
         for name in ADDRESSES:
             command = [*UNSHARE, "bash", "-c", BOOT, "boot", name, names]
-            boot = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+            boot = stack.enter_context(
+                subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            )
             pids[name] = int(boot.stdout.readline())
         _connect(pids)
         yield Hosts(folder, pids)

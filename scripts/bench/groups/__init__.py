@@ -3,7 +3,19 @@
 from collections.abc import Callable, Iterator
 
 from bench.context import Context
-from bench.groups import error, floor, lookup, memory, migration, peers, quality, scaling, tensors, tt, tt_quality
+from bench.groups import (
+    error,
+    floor,
+    lookup,
+    memory,
+    migration,
+    peers,
+    quality,
+    scaling,
+    tensors,
+    tt,
+    tt_quality,
+)
 from bench.report import Table
 
 # The docstring of each function is its line in --help.

@@ -77,7 +77,9 @@ def measure(context: Context, values: Values, schemes: list[str]) -> list[Outcom
 
 
 def relative_error(approximation: Values, values: Values) -> float:
-    difference, source = (np.square(array).sum(dtype=np.float64) for array in (approximation - values, values))
+    difference, source = (
+        np.square(array).sum(dtype=np.float64) for array in (approximation - values, values)
+    )
     return float(np.sqrt(difference / source))
 
 
