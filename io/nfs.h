@@ -13,8 +13,7 @@ qd_status qd_nfs_bypass_cache(int fd, const char *label);
  * if there are no locks. */
 qd_status qd_nfs_check_locks(int fd, const char *label);
 
-/* For a file that other ranks have written. A client notices their work by the file's times, and can miss it.
- */
+/* For a file that other ranks have written. A client judges its cache by the file's times, and can err. */
 void qd_nfs_drop_cache(int fd);
 
 #endif

@@ -19,8 +19,8 @@ def source(in_an_empty_folder):
 
 
 def endangered_pages(events):
-    """Those that a rank writes through its cache, unlocked, while another rank writes them too. Rank 0 may do so
-    before the others start; and after they end, once it has dropped what it had cached."""
+    """Those that a rank writes through its cache, unlocked, while another rank writes them too. Rank 0 may
+    do so before the others start; and after they end, once it has dropped what it had cached."""
     turns = [i for i, event in enumerate(events) if event.rank != 0 and storage.writes([event])]
     drops = [i for i, event in enumerate(events) if event.kind == "drop-cache" and event.rank == 0]
     first = min(i for i, event in enumerate(events) if event.rank != 0 and event.kind == "open")

@@ -55,7 +55,9 @@ def test_every_file_of_a_folder_is_created_with_them_and_has_the_same_bytes():
     (seen,) = storage.probe("convert", "in", "ufs:out", "--to", "hf", *STRIPES, ranks=1)
     files = sorted(path.relative_to("plain") for path in Path("plain").rglob("*") if path.is_file())
     assert seen["file_opens"] == [{"creates": True, "hints": {"striping_unit": "65536"}}] * len(files)
-    assert sorted(os.listdir("ufs:out")) == sorted(os.listdir("plain"))
+    assert {path.name for path in Path("ufs:out").iterdir()} == {
+        path.name for path in Path("plain").iterdir()
+    }
     for file in files:
         hinted, plain = "ufs:out" / file, "plain" / file
         assert (hinted.read_bytes(), hinted.stat().st_mode) == (plain.read_bytes(), plain.stat().st_mode)
@@ -115,7 +117,7 @@ def test_stripes_keep_an_hdf5_files_links_and_attributes():
 
 
 def test_ranks_take_over_from_each_other_on_stripe_boundaries():
-    """A slice is 1.75 MiB here, so only every fourth ends on a stripe. The last runs are shared evenly instead."""
+    """A slice is 1.75 MiB here, so every fourth ends on a stripe. The last runs are shared evenly."""
     n_rows, n_columns = 128 * 48, 14336
     entry = {"dtype": "U8", "shape": [n_rows, n_columns], "data_offsets": [0, n_rows * n_columns]}
     os.truncate(

@@ -3,8 +3,8 @@
  *
  *   PROBE_SLICE_SECONDS   a slice of 2^21 values takes at least this long; the rest of the time is slept
  *   PROBE_SLOW_RANK       on this rank, four times as long
- *   PROBE_HOLLOW          after a rank's first slices, no data is read or written, and the output takes no
- * space PROBE_NO_JOURNAL      nothing is journaled, and nothing is synced before the commit */
+ *   PROBE_HOLLOW          after a rank's first slices no data moves, and the output takes no space
+ *   PROBE_NO_JOURNAL      nothing is journaled, and nothing is synced before the commit */
 #ifndef QD_PROBE_H
 #define QD_PROBE_H
 

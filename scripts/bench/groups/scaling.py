@@ -71,9 +71,10 @@ def balance(context: Context) -> Table:
     table = Table(
         f"One slow rank of {BALANCE_RANKS}",
         ["Slow rank", "Target", "Measured", "Result", "Time", "Ideal", "Its share of the work"],
-        note=f"A real conversion to `int8`, in which each slice is stretched to {BALANCE_SLICE_SECONDS * 1e3:g} ms by a sleep, "
-        f"and to {SLOWNESS} times that on the slow rank. The ideal is all slices at the ranks' summed speed. The time "
-        "is the whole job's, without starting MPI.",
+        note="A real conversion to `int8`, in which each slice is stretched to "
+        f"{BALANCE_SLICE_SECONDS * 1e3:g} ms by a sleep, and to {SLOWNESS} times that on the slow rank. The "
+        "ideal is all slices at the ranks' summed speed. The time is the whole job's, without starting "
+        "MPI.",
     )
     with context.scratch(context.checkpoint.stat().st_size * 11 // 10) as folder:
         expected, output = folder / "expected.qd", folder / "model.qd"
@@ -130,9 +131,9 @@ def journal(context: Context) -> Table:
     table = Table(
         "The journal's cost",
         ["Output in", "Target", "Measured", "Result", "With it", "Without", "Spent in its calls"],
-        note="`int8`, whole jobs without starting MPI. Without the journal, nothing is synced before the commit. "
-        "Its calls are those that write it and sync the output, as a share of the ranks' time; on a disk they "
-        "include waiting that the commit would otherwise do.",
+        note="`int8`, whole jobs without starting MPI. Without the journal, nothing is synced before the "
+        "commit. Its calls are those that write it and sync the output, as a share of the ranks' time; on "
+        "a disk they include waiting that the commit would otherwise do.",
     )
     for on_disk in (False, True):
         with context.scratch(context.checkpoint.stat().st_size, on_disk=on_disk) as folder:
@@ -237,13 +238,13 @@ def huge(context: Context) -> Table:
             "Memory of rank 0",
             "of another",
         ],
-        note=f"A folder of sparse shards, {size(n_bytes)} in {run.report['slices']:,} slices, to an `int8` archive; one run a row. "
-        "Opening, planning, laying out, dealing, the journal and the commit are real. Each rank converts its first "
-        "slices, and then sleeps in place of converting, so no figure includes moving the weights or opening their datasets. "
-        "Times are rank 0's processor time, since the ranks share cores: alone, before and after the stream, with a `--json` "
-        "report; and dealing, during it. "
-        "Messages are all ranks' sends, counted through MPI's profiling interface. The last row is not a measurement: it "
-        "continues the line through the two rows above it, wherever that rises.",
+        note=f"A folder of sparse shards, {size(n_bytes)} in {run.report['slices']:,} slices, to an `int8` "
+        "archive; one run a row. Opening, planning, laying out, dealing, the journal and the commit are "
+        "real. Each rank converts its first slices, and then sleeps in place of converting, so no figure "
+        "includes moving the weights or opening their datasets. Times are rank 0's processor time, since "
+        "the ranks share cores: alone, before and after the stream, with a `--json` report; and dealing, "
+        "during it. Messages are all ranks' sends, counted through MPI's profiling interface. The last row "
+        "is not a measurement: it continues the line through the two rows above it, wherever that rises.",
     )
     for ranks, cost in costs.items():
         table.add(str(ranks), *cost.cells())
