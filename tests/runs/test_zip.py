@@ -106,7 +106,7 @@ def test_more_than_65535_members_are_written_and_read():
     assert safetensors_files.read("back.safetensors") == tensors
 
 
-@pytest.mark.skipif(os.environ.get("QDIST_FULL_SWEEP") != "1", reason="writes 4.3 GB; set QDIST_FULL_SWEEP=1")
+@pytest.mark.skipif(os.environ.get("QDIST_HUGE_FILES") != "1", reason="writes 4.3 GB; set QDIST_HUGE_FILES=1")
 def test_sizes_and_offsets_past_4_gib_are_written_and_read():
     n_bytes = (1 << 32) + 5
     header = {
