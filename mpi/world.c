@@ -20,8 +20,8 @@ static void prepare_environment(void) {
     /* A lone process needs no daemon, and no session folder, which lone processes would remove under each
      * other. */
     if (qd_is_alone()) setenv("OMPI_MCA_orte_create_session_dirs", "0", 0);
-    /* Anywhere below srun it would look for Slurm's PMI, and abort without it. */
-    if (qd_is_alone()) setenv("OMPI_MCA_schizo", "^slurm", 0);
+    /* Seeing this, it would look for Slurm's PMI, and abort without it. */
+    if (qd_is_alone()) unsetenv("SLURM_NODELIST");
     setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
     /* Probing for a fast network takes a quarter of a second. */
     if (qd_is_on_one_host()) setenv("OMPI_MCA_pml", "ob1", 0);

@@ -117,14 +117,14 @@ run_task() {
     ((i >= 0 && i < ${#inputs[@]})) || refuse '%q has the tasks 1-%d, not %d' "$list" ${#inputs[@]} $((i + 1))
     printf 'qdist array: task %d of %d: %q into %q\n' $((i + 1)) ${#inputs[@]} "${inputs[i]}" "${outputs[i]}" >&2
     mkdir -p -- "$(dirname -- "${outputs[i]}")" || exit
-    # sbatch runs a copy of this script, but Slurm knows where the original is.
+    # sbatch runs a copy of this script, but Slurm knows the original, which it may print with its arguments.
     original=$(squeue --noheader --jobs="${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID" --format=%o) || exit
     # shellcheck source=/dev/null # it is checked by itself
-    source "$(dirname -- "$(realpath -- "$original")")/job.sh" \
+    source "$(dirname -- "$(realpath -- "${original%"$submitted_words"}")")/job.sh" \
         "${job_options[@]}" "$1" "${inputs[i]}" "${outputs[i]}" "${@:4}"
 }
 
-sbatch_options=() job_options=() list_checksum='' lines=() inputs=() outputs=()
+sbatch_options=() job_options=() list_checksum='' lines=() inputs=() outputs=() submitted_words=" $*"
 until [[ ${1:-convert} =~ ^(convert|restore)$ ]]; do
     case $1 in
     -h | --help) exec sed -n '2,/^$/s/^# \?//p' "$0" ;;

@@ -37,11 +37,11 @@ job_id() {
     fi
 }
 
-# sbatch runs a copy of this script, but Slurm knows where the original is.
+# sbatch runs a copy of this script, but Slurm knows the original, which it may print with its arguments.
 find_qdist() {
     local original built
     original=$(squeue --noheader --jobs="$(job_id)" --format=%o)
-    built=$(dirname -- "$(realpath -m -- "$original")")/../../build/qdist
+    built=$(dirname -- "$(realpath -m -- "${original%"$submitted_words"}")")/../../build/qdist
     if [[ -x $built ]]; then echo "$built"; else echo qdist; fi
 }
 
@@ -84,7 +84,7 @@ requeue() {
     scontrol requeue "$(job_id)" || say 'Slurm would not requeue the job; submit it again to resume'
 }
 
-launcher=(mpirun) qdist=''
+launcher=(mpirun) qdist='' submitted_words=${submitted_words:-" $*"} # array.sh sets its own
 while [[ ${1:-} == -* ]]; do
     case $1 in
     -h | --help) exec sed -n '2,/^$/s/^# \?//p' "$0" ;;

@@ -158,7 +158,7 @@ def journal(context: Context) -> Table:
 def write_huge(folder: Path, n_tensors: int) -> int:
     """A Hugging Face folder of sparse shards. Returns its tensors' bytes."""
     names = [f"model.layers.{i // 1000}.mlp.experts.{i % 1000}.up_proj.weight" for i in range(n_tensors)]
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     folder.mkdir()
     for first in range(0, n_tensors, TENSORS_A_SHARD):
         shapes = dict.fromkeys(names[first : first + TENSORS_A_SHARD], HUGE_SHAPE)
