@@ -19,11 +19,18 @@ typedef struct {
     uint64_t mark;
 } sighting;
 
-static sighting wire_sighting(qd_wire *wire, sighting s) {
-    s.mark = *(uint64_t *)qd_wire_bytes(wire, &s.mark, sizeof s.mark);
-    s.path = qd_wire_bytes(wire, s.path, strlen(wire->out ? s.path : wire->in) + 1);
-    s.label = qd_wire_bytes(wire, s.label, strlen(wire->out ? s.label : wire->in) + 1);
-    return s;
+static void pack(qd_text *list, sighting file) {
+    qd_wire wire = {.out = list};
+    qd_wire_bytes(&wire, &file.mark, sizeof file.mark);
+    qd_wire_bytes(&wire, file.path, strlen(file.path) + 1);
+    qd_wire_bytes(&wire, file.label, strlen(file.label) + 1);
+}
+
+static sighting unpack(qd_wire *wire) {
+    sighting file = {.mark = *(uint64_t *)qd_wire_bytes(wire, NULL, sizeof file.mark)};
+    file.path = qd_wire_bytes(wire, NULL, strlen(wire->in) + 1);
+    file.label = qd_wire_bytes(wire, NULL, strlen(wire->in) + 1);
+    return file;
 }
 
 static qd_status name_host(qd_status status) {
@@ -82,7 +89,7 @@ static qd_status list_files(const qd_model *model, bool samples, qd_text *list) 
         if (!is_read_by_all(model, store)) continue;
         sighting file = {store->path, store->label, identity_of(store->path)};
         if (samples) QD_TRY(sample(&file, &file.mark));
-        wire_sighting(&(qd_wire){.out = list}, file);
+        pack(list, file);
         if (!samples) break;
     }
     return QD_OK;
@@ -92,7 +99,7 @@ static qd_status list_files(const qd_model *model, bool samples, qd_text *list) 
 static qd_status find_doubt(const qd_world *world, qd_text *list, int mode, bool *has_doubt) {
     QD_TRY(qd_broadcast(world, list));
     if (list->length == 0) return QD_OK;
-    sighting file = wire_sighting(&(qd_wire){.in = list->data}, (sighting){0});
+    sighting file = unpack(&(qd_wire){.in = list->data});
     QD_TRY(qd_agree(world, qd_check_visible(file.path, file.label, mode)));
     *has_doubt = qd_largest(world, identity_of(file.path) != file.mark);
     return QD_OK;
@@ -108,7 +115,7 @@ static qd_status compare_samples(const qd_world *world, const qd_text *list) {
     MPI_Comm_free(&host);
     qd_wire wire = {.in = list->data};
     for (int i = 0; wire.in < list->data + list->length; i++) {
-        sighting file = wire_sighting(&wire, (sighting){0});
+        sighting file = unpack(&wire);
         if (i > 0 && i % size != rank) continue;
         uint64_t mark;
         QD_TRY(sample(&file, &mark));
@@ -144,7 +151,7 @@ static qd_status leave_token(const qd_output *output, qd_text *list) {
     QD_TRY(qd_sync_and_close(fd, qd_write_at(fd, &now, sizeof now, 0, label), label));
     sighting file = {path, label};
     QD_TRY(sample(&file, &file.mark));
-    wire_sighting(&(qd_wire){.out = list}, file);
+    pack(list, file);
     return QD_OK;
 }
 
@@ -154,7 +161,7 @@ static qd_status check_output(const qd_world *world, const qd_output *output, qd
     list->length = 0;
     if (output) {
         const char *path = qd_output_writers(output);
-        wire_sighting(&(qd_wire){.out = list}, (sighting){path, qd_output_path(output), identity_of(path)});
+        pack(list, (sighting){path, qd_output_path(output), identity_of(path)});
     }
     QD_TRY(find_doubt(world, list, R_OK | W_OK, &has_doubt));
     if (!has_doubt) return QD_OK;

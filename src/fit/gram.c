@@ -77,7 +77,7 @@ static qd_status find_eigenvectors(qd_gram *gram, size_t n_vectors, float *vecto
     lapack_int n = (lapack_int)order, n_found = 0, *support = calloc(2 * order, sizeof *support);
     size_t n_wanted = vectors ? vectors_to_find(order, n_vectors) : order;
     double *values = calloc(order, sizeof *values);
-    double *found = calloc(vectors ? order * n_wanted : 1, sizeof *found);
+    double *found = calloc(vectors ? order * n_wanted + 1 : 1, sizeof *found);
     lapack_int info = LAPACK_WORK_MEMORY_ERROR;
     if (support && values && found)
         info = LAPACKE_dsyevr(LAPACK_COL_MAJOR, vectors ? 'V' : 'N', 'I', 'U', n, gram->sums, n, 0, 0,

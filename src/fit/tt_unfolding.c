@@ -62,6 +62,7 @@ static void transpose(const float *from, uint64_t n_rows, uint64_t n_runs, uint6
 qd_status qd_unfolding_read(const qd_unfolding *unfolding, qd_share blocks, qd_share digits, float *matrix) {
     const qd_unfolding *u = unfolding;
     uint64_t n_digits = digits.end - digits.first, stride = n_digits * u->q, width = u->n_outer * u->q;
+    if (n_digits == 0) return QD_OK;
     uint64_t n_wanted = (blocks.end - blocks.first) * n_digits;
     /* `done` counts the wanted rows. They follow each other in the table only if every digit is wanted. */
     for (uint64_t done = 0, n_rows; done < n_wanted; done += n_rows) {
