@@ -48,8 +48,10 @@ check() {
 clang_tidy() {
     configure "$BUILD_DIR/lint" -DQDIST_TESTS=ON -DQDIST_PYTHON="$PYTHON"
     # The build's flags are GCC's. Without carets, clang does not count aloud what it hid in system headers.
+    # At its default depth the analyzer alone takes ten minutes of a core.
     printf '%s\0' "$@" | xargs -0 -n 1 -P "$(nproc)" clang-tidy --quiet -p "$BUILD_DIR/lint" \
-        --extra-arg=-Wno-unknown-warning-option --extra-arg=-fno-caret-diagnostics
+        --extra-arg=-Wno-unknown-warning-option --extra-arg=-fno-caret-diagnostics \
+        --extra-arg={-Xclang,-analyzer-config,-Xclang,max-nodes=40000}
 }
 
 if ((${#python_files[@]})); then
