@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from bench.process import Command, Run, Word, measure, remove
+from bench.process import Command, Run, Word, measure, remove, warm_free_memory
 from bench.report import Skipped, progress, size
 
 TARGET_PARAMS = 1_100_000_000
@@ -68,6 +68,10 @@ class Context:
         remove(command.output)
         return run
 
+    def warm(self) -> None:
+        """Readies more memory than a copy of the checkpoint takes."""
+        warm_free_memory(3 * self.params)
+
     def interleave(self, *commands: Command) -> list[list[Run]]:
         """Returns each command's runs. The commands take turns, and the order flips each round, so that
         neither a drift in the machine's speed nor going first favours one of them."""
@@ -75,6 +79,7 @@ class Context:
         turns = list(zip(commands, runs, strict=True))
         for _ in range(self.repeats):
             for command, own_runs in turns:
+                self.warm()
                 own_runs.append(self.run_and_discard(command))
             turns.reverse()
         return runs

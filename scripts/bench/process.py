@@ -1,11 +1,13 @@
 """Runs whole processes, and measures their time and memory from outside."""
 
+import mmap
 import shlex
 import shutil
 import subprocess
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,6 +59,15 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def warm_free_memory(n_bytes: int) -> None:
+    """A virtual machine hands free pages back to its host, and the next run to need them may take twice as
+    long. Pages that were just in use are the first to be reused."""
+    with mmap.mmap(-1, n_bytes, flags=mmap.MAP_PRIVATE) as memory:
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(len(range(0, n_bytes, mmap.PAGESIZE)))
 
 
 def measure(command: Command, peak_memory_program: Path) -> Run:

@@ -60,6 +60,7 @@ def take_turns(
     turns = list(zip(cases, runs, strict=True))
     for _ in range(context.repeats):
         for case, own_runs in turns:
+            context.warm()
             own_runs.append(probe(context, *case))
             remove(output)
         turns.reverse()
