@@ -146,6 +146,8 @@ static size_t decode_stack(const decoder *d, const qd_tt_workspace *work, size_t
     const qd_tt_contraction *plan = &d->train.plan;
     qd_tt_side shared = plan->shared, stacked = qd_tt_other(shared);
     uint64_t key = batch->keys[qd_tt_queued(batch, first)][shared];
+    /* Sorting scattered the keys, and the slices have since pushed them out of the cache. */
+    if (first + 2 < n_queued) __builtin_prefetch(batch->keys[qd_tt_queued(batch, first + 2)]);
     size_t n_cols = d->train.layout.view.n_cols, n_lines = plan->halves[stacked].n_cols, n = 0;
     bool is_direct = !comes_transposed(plan) && padded_cols(plan) == n_cols;
     float *products = at(scratch, d->map.products);

@@ -1,5 +1,6 @@
 """Rows of a tensor train through libqdist: beside NumPy, and with and without the cache."""
 
+import itertools
 import json
 import math
 import struct
@@ -19,7 +20,7 @@ from bench.report import MIB, Spread, Table, count, progress, size, verdict
 
 PEER = Path(__file__).parents[1] / "peers" / "numpy_lookup.py"
 BATCH, NUMPY_BATCHES = 4096, (16, 32, 64, 256, 1024, 4096)
-RANDOM_BATCHES, ZIPF_BATCHES, CACHE_BYTES = 32, 512, 32 * MIB
+RANDOM_BATCHES, ZIPF_BATCHES, CACHE_BYTES = 32, 512, (32 * MIB, 128 * MIB)
 
 
 @dataclass(frozen=True)
@@ -114,8 +115,8 @@ def measure_zipf(case: Case, table: Table) -> None:
     odds = np.cumsum(1 / np.arange(1, n_rows + 1))
     places = np.searchsorted(odds, generator.random(case.count_ids(ZIPF_BATCHES)) * odds[-1])
     generator.permutation(n_rows)[places].tofile(case.folder / "ids")
-    cache_bytes = case.context.scaled(CACHE_BYTES)
-    for batch, target in [(BATCH, 2), (1, None)]:
+    for (batch, target), budget in itertools.product([(BATCH, 2), (1, None)], CACHE_BYTES):
+        cache_bytes = case.context.scaled(budget)
         rounds = [(case.qdist(batch, cache_bytes), case.qdist(batch)) for _ in range(case.context.repeats)]
         cached, uncached = map(list, zip(*rounds, strict=True))
         work = f"Zipf rows, {batch} a call: a cache of {size(cache_bytes)} against none"

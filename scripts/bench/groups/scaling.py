@@ -19,7 +19,7 @@ SLICE_ELEMENTS = 1 << 21
 
 BALANCE_RANKS, SLOWNESS, BALANCE_TARGET = 8, 4, 1.25
 # Several times a slice's real cost, even when 8 ranks share 2 cores.
-BALANCE_SLICE_SECONDS = 0.03
+BALANCE_SLICE_SECONDS = 0.1
 SPEED_UP_TARGET = 1.8
 JOURNAL_TARGET = 0.03
 
