@@ -13,7 +13,7 @@ enum {
     RUNS_AHEAD = 2,
     MIN_RUN_ELEMENTS = 1 << 20,
     MAX_RUN_ELEMENTS = 1 << 24,
-    RUNS_PER_RANK = 8,      /* of the work that is left, so that runs shrink towards the end */
+    RUNS_PER_RANK = 16,     /* of the work that is left, so that runs shrink towards the end */
     MAX_RANKS_TO_SHARE = 16 /* with more, rank 0 only deals */
 };
 
@@ -72,21 +72,30 @@ static void receive(const qd_world *world, qd_text *message) {
     MPI_Recv(message->data, n_bytes, MPI_BYTE, 0, TAG_ASSIGNMENT, world->comm, MPI_STATUS_IGNORE);
 }
 
-/* After a failure it still answers each message, so that rank 0 can count on a report for each. */
+/* After a failure it still answers each message, so that rank 0 can count on a report for each. Even a small
+ * send may not complete before rank 0 next looks for messages, so work goes on meanwhile. */
 static void follow(const qd_world *world, labourer *l) {
     qd_text message = {0};
+    report answers[RUNS_AHEAD];
+    MPI_Request sends[RUNS_AHEAD];
+    for (size_t i = 0; i < RUNS_AHEAD; i++) sends[i] = MPI_REQUEST_NULL;
+    size_t turn = 0;
     do {
         receive(world, &message);
-        report answer = {0};
+        turn = (turn + 1) % RUNS_AHEAD;
+        qd_wait(&sends[turn]);
+        report *answer = &answers[turn];
+        *answer = (report){0};
         uint64_t n_results = 0;
         for (qd_wire wire = {.in = message.data, .indexed = l->worker->indexed};
              message.length > 0 && wire.in < message.data + message.length;)
-            n_results += work_on(l, qd_wire_span(&wire, NULL), &answer, n_results);
-        answer.has_synced = sync_if_due(l, message.length == 0);
-        answer.is_done = l->status == QD_OK;
-        MPI_Send(&answer, (int)(offsetof(report, results) + n_results * sizeof *answer.results), MPI_BYTE, 0,
-                 TAG_REPORT, world->comm);
+            n_results += work_on(l, qd_wire_span(&wire, NULL), answer, n_results);
+        answer->has_synced = sync_if_due(l, message.length == 0);
+        answer->is_done = l->status == QD_OK;
+        MPI_Isend(answer, (int)(offsetof(report, results) + n_results * sizeof *answer->results), MPI_BYTE, 0,
+                  TAG_REPORT, world->comm, &sends[turn]);
     } while (message.length > 0);
+    for (size_t i = 0; i < RUNS_AHEAD; i++) qd_wait(&sends[i]);
     qd_text_free(&message);
 }
 
@@ -173,9 +182,11 @@ static void enter_report(dealer *d, int rank, qd_stretch stretch, const report *
 
 /* Returns whether there was a report. */
 static bool take_report(dealer *d) {
-    int has_arrived;
+    int has_arrived = false;
     MPI_Status envelope;
-    MPI_Iprobe(MPI_ANY_SOURCE, TAG_REPORT, d->world->comm, &has_arrived, &envelope);
+    /* The first probe may only fetch what has arrived, for the second to find. */
+    for (int i = 0; i < 2 && !has_arrived; i++)
+        MPI_Iprobe(MPI_ANY_SOURCE, TAG_REPORT, d->world->comm, &has_arrived, &envelope);
     if (!has_arrived) return false;
     int rank = envelope.MPI_SOURCE;
     report answer;
