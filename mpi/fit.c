@@ -64,7 +64,7 @@ static qd_status measure(fitting *f) {
     f->worker->column_sums = NULL;
     status = qd_team_sum(f->team, status, sums, view.n_cols);
     if (status == QD_OK) status = qd_team_merge(f->team, status, f->results, n_slices * sizeof *f->results);
-    if (status == QD_OK) {
+    if (status == QD_OK && sums) {
         qd_error_sums error = qd_slices_sums(f->results, n_slices), mean_row = {error.source, error.source};
         for (uint64_t i = 0; i < view.n_cols; i++)
             mean_row.difference -= sums[i] * sums[i] / (double)view.n_rows;

@@ -72,6 +72,7 @@ static void keep_vector(const double *found, size_t order, float *vector) {
 
 static qd_status find_eigenvectors(qd_gram *gram, size_t n_vectors, float *vectors, double *energies) {
     size_t order = gram->order;
+    if (order == 0) return QD_OK;
     for (size_t i = 0; i < order; i++) energies[n_vectors] += gram->sums[i * order + i];
     if (!isfinite(energies[n_vectors])) return qd_fail("its values are too large to decompose in F32");
     lapack_int n = (lapack_int)order, n_found = 0, *support = calloc(2 * order, sizeof *support);

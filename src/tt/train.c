@@ -71,10 +71,10 @@ static uint64_t root_below(uint64_t n, size_t degree) {
 /* Tries the most even first. No factor is below `least` or above `most`. */
 static bool factor_exactly(uint64_t n, size_t n_factors, uint64_t least, uint64_t most, uint64_t *factors) {
     if (n_factors == 1) return factors[0] = n, least <= n && n <= most;
-    for (factors[0] = qd_min(root_below(n, n_factors), most); factors[0] >= qd_max(least, 1); factors[0]--)
-        if (n % factors[0] == 0 &&
-            factor_exactly(n / factors[0], n_factors - 1, factors[0], most, factors + 1))
-            return true;
+    for (uint64_t first = qd_min(root_below(n, n_factors), most); first >= least && first > 0; first--) {
+        factors[0] = first;
+        if (n % first == 0 && factor_exactly(n / first, n_factors - 1, first, most, factors + 1)) return true;
+    }
     return false;
 }
 
