@@ -100,7 +100,9 @@ static qd_status detect_and_open(const char *path, qd_model *model) {
     QD_TRY(qd_format_detect(path, &format));
     QD_NEED(model->path = qd_arena_string(&model->arena, path));
     model->format = model->source_format = format->name;
-    return format->open(path, model);
+    QD_TRY(format->open(path, model));
+    QD_TRY_IN(qd_names_check_unique(model), "%s", path);
+    return QD_OK;
 }
 
 /* A failed read must not pass for another format, nor a failed `stat` for a file that is absent. */

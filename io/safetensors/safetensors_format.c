@@ -2,7 +2,6 @@
 #include "safetensors.h"
 
 #include "file.h"
-#include "names.h"
 
 #include <string.h>
 
@@ -21,9 +20,7 @@ static qd_status open_file(const char *path, qd_model *model) {
     qd_status status = qd_safetensors_read(path, model, &metadata);
     if (status == QD_OK) status = qd_add_side_text(model, QD_SAFETENSORS_METADATA_FILE, &metadata);
     qd_text_free(&metadata);
-    QD_TRY(status);
-    QD_TRY_IN(qd_names_check_unique(model), "%s", path);
-    return QD_OK;
+    return status;
 }
 
 static qd_status lay_out(qd_sink *sink) {

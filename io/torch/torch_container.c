@@ -218,6 +218,17 @@ void qd_torch_container_close(qd_torch_container *container) {
     *container = (qd_torch_container){0};
 }
 
+/* torch.save lets tensors of different types share a storage only if it is empty. */
+static qd_status take_element(qd_torch_storage *storage, const qd_py *id) {
+    const char *named_class = qd_py_global(qd_py_item(id, QD_ID_CLASS));
+    qd_torch_element element;
+    QD_TRY(qd_torch_storage_element(named_class ? named_class : "", &element));
+    if (storage->bytes.size_bytes > 0 && strcmp(element.dtype_name, storage->element.dtype_name) != 0)
+        return qd_fail("its storage '%s' is given two types; " QD_DAMAGED, storage->key);
+    storage->element = element;
+    return QD_OK;
+}
+
 qd_status qd_torch_container_find(const qd_torch_container *container, const qd_py *persistent,
                                   qd_torch_storage **found, qd_range *bytes) {
     const qd_py *id = qd_py_is(persistent, QD_PY_PERSISTENT) ? persistent->items[0] : NULL;
@@ -230,6 +241,7 @@ qd_status qd_torch_container_find(const qd_torch_container *container, const qd_
                                            : qd_py_count(qd_py_item(id, QD_ID_COUNT), &count);
     if (!storage || !is_described) return qd_fail("its storage is not described; " QD_DAMAGED);
     if (!storage->bytes.store) return qd_fail("its storage '%s' is missing; " QD_DAMAGED, storage->key);
+    QD_TRY(take_element(storage, id));
     uint64_t width = storage->element.n_bytes, n_present = storage->bytes.size_bytes / width;
     if (!qd_within(first, count, n_present))
         return qd_fail("its storage '%s' is truncated to %" PRIu64 " of %" PRIu64 " elements; " QD_DAMAGED,

@@ -1,7 +1,6 @@
 /* One file of torch.save as a format. */
 #include "format.h"
 
-#include "names.h"
 #include "torch.h"
 #include "torch_container.h"
 
@@ -31,9 +30,7 @@ qd_status qd_torch_read_file(qd_model *model, const char *path, const char *form
 }
 
 static qd_status open_file(const char *path, qd_model *model) {
-    QD_TRY(qd_torch_read_file(model, path, QD_TORCH_FORM));
-    QD_TRY_IN(qd_names_check_unique(model), "%s", path);
-    return QD_OK;
+    return qd_torch_read_file(model, path, QD_TORCH_FORM);
 }
 
 qd_status qd_torch_create_file(qd_model *model, qd_output *output, const char *name,

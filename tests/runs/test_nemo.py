@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import qdist, safetensors_files
+from support import qdist, safetensors_files, torch_files
 from support.folders import file_names, flip_bit, snapshot, write_files
 from support.nemo_files import CONFIG, WEIGHTS, pack, unpack
 from support.tensors import gaussian, random_bits, small_model
@@ -83,6 +83,13 @@ def test_a_flipped_bit_is_found(files, mode):
     pack("in.nemo", files, mode)
     flip_bit("in.nemo", Path("in.nemo").stat().st_size // 2)
     qdist.refuses("convert", "in.nemo", "out.nemo", saying=["in.nemo", "damaged"])
+
+
+def test_two_tensors_of_one_name_are_refused():
+    vector = torch_files.view(torch_files.storage("0", 2), (2,))
+    torch_files.write_zip("weights", {"a.b": vector, "a": {"b": vector}}, {"0": bytes(8)})
+    pack("in.nemo", SIDE_FILES | {WEIGHTS: Path("weights").read_bytes()})
+    qdist.refuses("convert", "in.nemo", "out.safetensors", saying=["in.nemo", "'a.b' appears twice"])
 
 
 def test_a_tar_that_is_cut_inside_or_between_members_is_refused(files):

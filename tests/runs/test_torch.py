@@ -104,6 +104,8 @@ def test_a_bad_tensor_is_named(tensor, cause):
     ("root", "cause"),
     [
         ({"a.b": MATRIX, "a": {"b": MATRIX}}, "'a.b' appears twice"),
+        ({"a": MATRIX, "b": view(storage("0", 12, "I32"), (12,), dtype="I32")}, "two types"),
+        ({"a": SOURCE, "b": storage("0", 12, "F16")}, "two types"),
         ({"a\0b": MATRIX}, "NUL"),
         ({"a" * 5000: MATRIX}, "limit"),
         ({"a": Code(code(("file", "/etc/passwd")) + b"Q")}, "other than a storage"),
@@ -114,6 +116,12 @@ def test_a_bad_tensor_is_named(tensor, cause):
 def test_a_bad_tree_is_refused(root, cause):
     torch_files.write_zip("in.pt", root, DATA)
     qdist.refuses("inspect", "in.pt", saying=["in.pt", cause])
+
+
+def test_tensors_that_share_an_empty_storage_keep_their_types():
+    root = {dtype: view(storage("0", 0, dtype), (0,), dtype=dtype) for dtype in ("F32", "I16")}
+    torch_files.write_zip("in.pt", root, {"0": b""})
+    assert [tensor["dtype"] for tensor in qdist.inspect("in.pt")["tensors"]] == ["F32", "I16"]
 
 
 @pytest.mark.parametrize(
