@@ -59,7 +59,16 @@ static uint64_t work_on(labourer *l, const qd_span *span, report *answer, uint64
     return l->status == QD_OK ? span->n_slices : 0;
 }
 
-static void receive(const qd_world *world, qd_text *message) {
+/* A receive into no room fails, but takes the message. */
+static void discard_assignment(const qd_world *world) {
+    MPI_Comm_set_errhandler(world->comm, MPI_ERRORS_RETURN);
+    MPI_Recv(NULL, 0, MPI_BYTE, 0, TAG_ASSIGNMENT, world->comm, MPI_STATUS_IGNORE);
+    MPI_Comm_set_errhandler(world->comm, MPI_ERRORS_ARE_FATAL);
+}
+
+/* Returns whether more will come. Without memory for the message, it is left empty and the rank has failed.
+ */
+static bool receive(const qd_world *world, labourer *l, qd_text *message) {
     int has_arrived, n_bytes;
     MPI_Status envelope;
     for (unsigned n_turns = 0;
@@ -68,8 +77,14 @@ static void receive(const qd_world *world, qd_text *message) {
     MPI_Get_count(&envelope, MPI_BYTE, &n_bytes);
     message->length = 0;
     qd_text_repeat(message, '\0', (size_t)n_bytes);
-    if (qd_text_status(message) != QD_OK) qd_abandon(world, qd_message());
-    MPI_Recv(message->data, n_bytes, MPI_BYTE, 0, TAG_ASSIGNMENT, world->comm, MPI_STATUS_IGNORE);
+    if (message->failed) {
+        discard_assignment(world);
+        message->length = 0;
+        if (l->status == QD_OK || l->status == QD_STOPPED) l->status = qd_fail_memory();
+    } else {
+        MPI_Recv(message->data, n_bytes, MPI_BYTE, 0, TAG_ASSIGNMENT, world->comm, MPI_STATUS_IGNORE);
+    }
+    return n_bytes > 0;
 }
 
 /* After a failure it still answers each message, so that rank 0 can count on a report for each. Even a small
@@ -79,10 +94,9 @@ static void follow(const qd_world *world, labourer *l) {
     report answers[RUNS_AHEAD];
     MPI_Request sends[RUNS_AHEAD];
     for (size_t i = 0; i < RUNS_AHEAD; i++) sends[i] = MPI_REQUEST_NULL;
-    size_t turn = 0;
-    do {
-        receive(world, &message);
-        turn = (turn + 1) % RUNS_AHEAD;
+    bool has_more = true;
+    for (size_t turn = 0; has_more; turn = (turn + 1) % RUNS_AHEAD) {
+        has_more = receive(world, l, &message);
         qd_wait(&sends[turn]);
         report *answer = &answers[turn];
         *answer = (report){0};
@@ -90,11 +104,11 @@ static void follow(const qd_world *world, labourer *l) {
         for (qd_wire wire = {.in = message.data, .indexed = l->worker->indexed};
              message.length > 0 && wire.in < message.data + message.length;)
             n_results += work_on(l, qd_wire_span(&wire, NULL), answer, n_results);
-        answer->has_synced = sync_if_due(l, message.length == 0);
+        answer->has_synced = sync_if_due(l, !has_more);
         answer->is_done = l->status == QD_OK;
         MPI_Isend(answer, (int)(offsetof(report, results) + n_results * sizeof *answer->results), MPI_BYTE, 0,
                   TAG_REPORT, world->comm, &sends[turn]);
-    } while (message.length > 0);
+    }
     for (size_t i = 0; i < RUNS_AHEAD; i++) qd_wait(&sends[i]);
     qd_text_free(&message);
 }
