@@ -41,6 +41,7 @@ qd_status qd_h5_status(void) {
     first_failure.has_failed = false;
     /* MPI-IO's wording hides the cause, but errno usually still has it. */
     errno = first_failure.error;
+    if (errno == ENOMEM) return qd_fail_memory();
     if (errno == EIO || errno == ENOSPC || errno == EDQUOT || errno == EFBIG || errno == ESTALE)
         return qd_fail_errno("HDF5");
     if (strstr(first_failure.cause, "version number"))

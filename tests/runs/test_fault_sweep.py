@@ -158,11 +158,12 @@ def test_any_one_fault(case, sources, tally, known_stacks):
     assert not problems, "\n\n".join(problems)
 
 
-def test_a_worker_may_run_out_of_memory_anywhere(sources, tally):
-    case = CASES[0]
+@pytest.mark.parametrize(("name", "rank"), [("qd", 1), ("keras", 0)], ids=["a worker", "inside HDF5"])
+def test_memory_may_run_out_anywhere(name, rank, sources, tally):
+    (case,) = (case for case in CASES if case.name == name)
     older = write_older_output(case, *sources)
     trials = sweep.Sweep(run_up_to_start(case, sources[0]), case.ranks, older, is_exact=True)
-    failures = [t for t in sweep.failures(trials.log) if t.kind == "allocate" and t.fault.rank == 1]
+    failures = [t for t in sweep.failures(trials.log) if t.kind == "allocate" and t.fault.rank == rank]
     assert failures
     for trial in {trial.stack: trial for trial in failures}.values():
         tally[trial.kind] += trials.run(trial)
