@@ -206,6 +206,19 @@ static const char *method_name(unsigned method) {
 }
 
 /* Where the member's bytes lie, compressed or not. */
+/* No CRC covers a name, so only its second copy can show that it is damaged. */
+static qd_status check_name(qd_reader *reader, const qd_zip_member *member, qd_range copy) {
+    char piece[256];
+    bool is_same = copy.size_bytes == strlen(member->name);
+    for (uint64_t at = 0, n; is_same && at < copy.size_bytes; at += n) {
+        n = qd_min(sizeof piece, copy.size_bytes - at);
+        QD_TRY(qd_range_read(reader, copy, at, n, piece));
+        is_same = memcmp(piece, member->name + at, n) == 0;
+    }
+    return is_same ? QD_OK
+                   : qd_fail("member '%s' has another name in its own header; " QD_DAMAGED, member->name);
+}
+
 static qd_status locate(qd_reader *reader, const qd_zip *zip, const qd_zip_member *member, qd_range *data) {
     if (member->flags & QD_ZIP_FLAG_ENCRYPTED)
         return qd_fail("member '%s' is encrypted; unzip it and zip it again without a password",
@@ -220,6 +233,9 @@ static qd_status locate(qd_reader *reader, const qd_zip *zip, const qd_zip_membe
     at += sizeof local + local.facts.name_bytes + local.facts.extra_bytes;
     if (local.signature != QD_ZIP_LOCAL || !qd_within(at, member->compressed_bytes, zip->range.size_bytes))
         return qd_fail("member '%s' is not where the zip's directory says; " QD_DAMAGED, member->name);
+    QD_TRY(check_name(
+        reader, member,
+        qd_subrange(zip->range, member->header_offset_bytes + sizeof local, local.facts.name_bytes)));
     if (member->method == STORED ? member->size_bytes != member->compressed_bytes
                                  : member->size_bytes / MAX_DEFLATE_RATIO > member->compressed_bytes)
         return qd_fail("member '%s' claims %" PRIu64 " bytes, which its data cannot hold; " QD_DAMAGED,

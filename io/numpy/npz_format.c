@@ -51,14 +51,18 @@ static qd_status read_array(qd_npy_source *source, const qd_zip *zip, const qd_z
 static qd_status read_members(qd_reader *reader, qd_model *model, const qd_zip *zip) {
     qd_npy_source source = {reader, model};
     qd_mention others = {0};
+    bool has_array = zip->members.count == 0;
     for (size_t i = 0; i < zip->members.count; i++) {
         const qd_zip_member *member = &zip->members.items[i];
         bool is_tensor = false;
+        has_array |= qd_ends_with(member->name, SUFFIX);
         if (qd_ends_with(member->name, SUFFIX)) QD_TRY(read_array(&source, zip, member, &is_tensor));
         if (is_tensor) continue;
         QD_TRY(keep_other(&source, zip, member));
         qd_mention_add(&others, member->name);
     }
+    if (!has_array)
+        return qd_fail("its directory lacks the array that it starts with; copy or download it again");
     QD_TRY(qd_mention_note(&others, model, "not tensors, so kept only for npz output"));
     return qd_npy_add_notes(&source);
 }

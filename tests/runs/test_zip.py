@@ -68,6 +68,7 @@ def test_zip64_fields_are_read(monkeypatch):
 
 
 BAD_ZIPS = {
+    "another name": with_first_entry(46, "c", b"c"),
     "truncated": zipped()[:-30],
     "'a.npy' is compressed with bzip2": zipped(method=zipfile.ZIP_BZIP2),
     "'a.npy' is encrypted": with_first_entry(8, "<H", 1),
