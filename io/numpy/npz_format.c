@@ -1,6 +1,7 @@
 /* An npz file: a zip with a member NAME.npy for each array. */
 #include "format.h"
 
+#include "file.h"
 #include "npy.h"
 #include "zip.h"
 
@@ -61,8 +62,7 @@ static qd_status read_members(qd_reader *reader, qd_model *model, const qd_zip *
         QD_TRY(keep_other(&source, zip, member));
         qd_mention_add(&others, member->name);
     }
-    if (!has_array)
-        return qd_fail("its directory lacks the array that it starts with; copy or download it again");
+    if (!has_array) return qd_fail("its directory lacks the array that it starts with; " QD_DAMAGED);
     QD_TRY(qd_mention_note(&others, model, "not tensors, so kept only for npz output"));
     return qd_npy_add_notes(&source);
 }
