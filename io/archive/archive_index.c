@@ -20,11 +20,13 @@ typedef struct {
 
 bool qd_is_archive(const unsigned char *head, size_t n_bytes) {
     size_t ustar = QD_USER_BLOCK_BYTES - QD_TAR_BLOCK_BYTES;
-    /* Either sign is enough, so that damage to the other is reported as damage. */
-    return (n_bytes >= QD_USER_BLOCK_BYTES &&
-            memcmp(head + ustar, QD_WEIGHTS_MEMBER, sizeof QD_WEIGHTS_MEMBER) == 0) ||
-           (n_bytes >= 2 * QD_TAR_BLOCK_BYTES &&
-            memmem(head + QD_TAR_BLOCK_BYTES, 64, " comment=qdist archive", 22) != NULL);
+    if (n_bytes < 2 * QD_TAR_BLOCK_BYTES) return false;
+    bool is_tar = memmem(head, QD_TAR_BLOCK_BYTES, "ustar", sizeof "ustar") != NULL;
+    bool has_comment = memmem(head + QD_TAR_BLOCK_BYTES, 64, " comment=qdist archive", 22) != NULL;
+    bool has_weights = n_bytes >= QD_USER_BLOCK_BYTES &&
+                       memcmp(head + ustar, QD_WEIGHTS_MEMBER, sizeof QD_WEIGHTS_MEMBER) == 0;
+    /* Damage to one sign is then reported as damage, and one alone may be another format's data. */
+    return is_tar + has_comment + has_weights >= 2;
 }
 
 uint64_t qd_archive_checksums_bytes(const qd_model *model) {
@@ -47,7 +49,8 @@ static qd_status check_members(const qd_members *members, const qd_store *store,
         return qd_fail(
             "its manifest is missing. Unless it was truncated or damaged, it was opened for writing with "
             "HDF5, as h5py's \"r+\" does, which cuts that off; make it anew, and open it read-only");
-    if (listed != QD_OK) return qd_fail("%s; " QD_DAMAGED, qd_message());
+    if (listed != QD_OK)
+        return qd_fail("%s%s", qd_message(), strchr(qd_message(), ';') ? "" : "; " QD_DAMAGED);
     for (size_t i = 0; i < QD_COUNT(names); i++)
         if (i >= members->count || strcmp(members->items[i].name, names[i]) != 0)
             return qd_fail("its member %s is missing; " QD_DAMAGED, names[i]);

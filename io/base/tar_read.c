@@ -1,6 +1,7 @@
 #include "tar.h"
 
 #include "arithmetic.h"
+#include "file.h"
 
 #include <archive.h>
 #include <archive_entry.h>
@@ -65,8 +66,7 @@ static qd_status list_members(struct archive *tar, tar_input *in, qd_arena *aren
     QD_TRY(in->status);
     if (result == ARCHIVE_EOF) return QD_OK;
     const char *cause = archive_error_string(tar);
-    return qd_fail("cannot list the tar (%s); copy or download it again",
-                   cause ? cause : "it is truncated or damaged");
+    return qd_fail("cannot list the tar (%s); " QD_DAMAGED, cause ? cause : "it is truncated or damaged");
 }
 
 qd_status qd_tar_list(qd_reader *reader, qd_range range, qd_arena *arena, qd_members *members) {

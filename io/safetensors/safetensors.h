@@ -8,6 +8,7 @@
 #define QD_SAFETENSORS_H
 
 #include "format.h"
+#include "json_text.h"
 #include "text.h"
 
 enum { QD_SAFETENSORS_MAX_HEADER_BYTES = 100 * 1000 * 1000 };
@@ -15,6 +16,9 @@ enum { QD_SAFETENSORS_MAX_HEADER_BYTES = 100 * 1000 * 1000 };
 
 /* A form file with a line for each of the original's files: the text of its metadata, or nothing. */
 #define QD_SAFETENSORS_METADATA_FILE QD_FORM_PREFIX "safetensors-metadata.jsonl"
+
+/* Whether it is a map of strings. */
+bool qd_safetensors_is_metadata(json_object *object);
 
 /* Adds the file's tensors in the order of their data, and a line to `metadata_lines`. */
 qd_status qd_safetensors_read(const char *path, qd_model *model, qd_text *metadata_lines);

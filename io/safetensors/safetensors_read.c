@@ -17,7 +17,7 @@ typedef struct {
     bool has_metadata;
 } header_reader;
 
-static bool holds_only_strings(json_object *object) {
+bool qd_safetensors_is_metadata(json_object *object) {
     if (!json_object_is_type(object, json_type_object)) return false;
     json_object_object_foreach(object, key, value) {
         if (!key || !json_object_is_type(value, json_type_string)) return false;
@@ -26,7 +26,7 @@ static bool holds_only_strings(json_object *object) {
 }
 
 static qd_status read_metadata(header_reader *reader, const qd_json_member *member) {
-    if (reader->has_metadata || (member->value && !holds_only_strings(member->value)))
+    if (reader->has_metadata || (member->value && !qd_safetensors_is_metadata(member->value)))
         return qd_fail("its " QD_SAFETENSORS_METADATA_KEY
                        " is repeated or is not a map of strings; " QD_DAMAGED);
     reader->has_metadata = true;

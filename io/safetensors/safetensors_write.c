@@ -8,12 +8,23 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* A line goes into a header as it is, and may come from an archive that something else wrote. */
+static qd_status check_line(const char *line) {
+    json_object *object;
+    if (!*line) return QD_OK;
+    QD_TRY(qd_json_parse(line, strlen(line), &object));
+    bool is_metadata = qd_safetensors_is_metadata(object);
+    json_object_put(object);
+    return is_metadata ? QD_OK : qd_fail("a line is not a map of strings; " QD_DAMAGED);
+}
+
 qd_status qd_safetensors_metadata_load(const qd_model *model, qd_safetensors_metadata *metadata) {
     const qd_side_file *file = qd_model_find_file(model, QD_SAFETENSORS_METADATA_FILE);
     if (!file) return QD_OK;
     QD_TRY(qd_side_file_load(file, &metadata->text));
     for (char *line = metadata->text.data, *end; (end = strchr(line, '\n')); line = end + 1) {
         *end = '\0';
+        QD_TRY_IN(check_line(line), "%s: %s", model->path, file->name);
         QD_APPEND(metadata->lines, line);
     }
     return QD_OK;
