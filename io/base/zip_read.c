@@ -205,7 +205,6 @@ static const char *method_name(unsigned method) {
     }
 }
 
-/* Where the member's bytes lie, compressed or not. */
 /* No CRC covers a name, so only its second copy can show that it is damaged. */
 static qd_status check_name(qd_reader *reader, const qd_zip_member *member, qd_range copy) {
     char piece[256];
@@ -219,6 +218,7 @@ static qd_status check_name(qd_reader *reader, const qd_zip_member *member, qd_r
                    : qd_fail("member '%s' has another name in its own header; " QD_DAMAGED, member->name);
 }
 
+/* Where the member's bytes lie, compressed or not. */
 static qd_status locate(qd_reader *reader, const qd_zip *zip, const qd_zip_member *member, qd_range *data) {
     if (member->flags & QD_ZIP_FLAG_ENCRYPTED)
         return qd_fail("member '%s' is encrypted; unzip it and zip it again without a password",
