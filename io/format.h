@@ -3,7 +3,7 @@
 #ifndef QD_FORMAT_H
 #define QD_FORMAT_H
 
-#include "model.h"
+#include "choice.h"
 #include "output.h"
 
 enum { QD_PROBE_BYTES = 4096 };
@@ -41,6 +41,11 @@ typedef struct {
     /* For a format with checksums: checks the bytes that no slice covers. */
     qd_status (*check_frame)(const qd_model *model);
 
+    /* Optional, for `verify`: undoes in an opened model what its sink did to the original's names and order. */
+    qd_status (*align)(qd_model *model, const qd_model *original);
+
+    /* Optional: the format's own say in names, shapes and schemes, before the plan is made. */
+    qd_amender amend;
     /* Creates the files, writes what is known already, and gives each part its place. */
     qd_status (*lay_out)(qd_sink *sink);
     /* Optional: writes what depends on the data, after every rank has synced. */
@@ -53,7 +58,8 @@ typedef struct {
     qd_entry_classifier classify_entry;
 
     bool holds_any_scheme, holds_tied_names, holds_checksums, holds_side_files, holds_any_form, is_sharded;
-    const char *holds_scheme; /* the one that it holds besides the plain ones, or NULL */
+    const char *const *holds_schemes; /* globs for those besides the plain ones, ending with NULL; or NULL */
+    bool refuses_nan;
     bool needs_crcs;          /* `finish` finds the CRC-32 of each plain part in it */
 } qd_format;
 

@@ -1,10 +1,11 @@
 /* Convert, restore and synth: one pipeline with different ends. */
 #include "job.h"
 
-#include "file.h"
 #include "quantization_config.h"
+#include "results.h"
 #include "resume.h"
 #include "stop.h"
+#include "survey.h"
 #include "trials.h"
 #include "visibility.h"
 
@@ -34,9 +35,14 @@ enum { UNDECIDED_SLACK_BYTES = 8192 * QD_MAX_PARTS };
 static qd_status plan(converter *c, const qd_plan *first) {
     qd_job *job = c->job;
     const qd_format *format = c->format;
-    qd_holds holds = {
-        format->name,       format->holds_any_scheme, format->holds_tied_names, format->holds_checksums,
-        format->needs_crcs, format->holds_scheme};
+    qd_holds holds = {.format = format->name,
+                      .any_scheme = format->holds_any_scheme,
+                      .tied_names = format->holds_tied_names,
+                      .checksums = format->holds_checksums,
+                      .crcs = format->needs_crcs,
+                      .refuses_nan = format->refuses_nan,
+                      .schemes = format->holds_schemes,
+                      .amend = format->amend};
     QD_TRY_IN(
         qd_plan_conversion(&job->plan, &job->source, c->conversion->recipe, holds, job->memory_bytes, first),
         "%s", job->source.path ? job->source.path : c->conversion->output);
@@ -81,19 +87,31 @@ static qd_status prepare(converter *c) {
     return lay_out(c);
 }
 
+static qd_status run_survey(converter *c, qd_plan *reading, qd_plan *plan, uint64_t number) {
+    qd_job *job = c->job;
+    QD_TRY(qd_agree(job->world, qd_plan_survey(reading, plan, job->memory_bytes)));
+    if (qd_largest(job->world, reading->tasks.count) == 0) return QD_OK;
+    QD_TRY(qd_job_stream(job, reading, QD_SURVEY_PASS | number, c->conversion->recipe));
+    qd_status status = qd_record_results(reading, job->pass.results);
+    return qd_agree(job->world, status == QD_OK ? qd_adopt_peaks(plan, reading) : status);
+}
+
+/* Comes before the pass of that number, over that plan. */
+static qd_status survey(converter *c, qd_plan *plan, uint64_t number) {
+    qd_plan reading = {0};
+    qd_status status = run_survey(c, &reading, plan, number);
+    qd_plan_free(&reading);
+    return status;
+}
+
 static qd_status run_round(converter *c, qd_plan *round, uint64_t number, bool *is_over) {
     qd_job *job = c->job;
     QD_TRY(qd_agree(job->world, qd_plan_trials(round, &job->plan, job->memory_bytes)));
     *is_over = qd_largest(job->world, round->tasks.count) == 0;
     if (*is_over) return QD_OK;
+    QD_TRY(survey(c, round, number));
     QD_TRY(qd_job_stream(job, round, number, c->conversion->recipe));
-    const qd_slice_result *results = job->pass.results;
-    for (size_t i = 0; i < round->tasks.count; i++) {
-        const qd_task *task = &round->tasks.items[i];
-        uint64_t n_slices = qd_tensor_slices(task->target);
-        if (task->action != QD_FIT) task->finding->rel_error = qd_slices_error(results, n_slices);
-        results += n_slices;
-    }
+    QD_TRY(qd_agree(job->world, qd_record_results(round, job->pass.results)));
     qd_judge_trials(&job->plan);
     return QD_OK;
 }
@@ -114,53 +132,6 @@ static qd_status decide(converter *c) {
     return qd_agree(job->world, status == QD_OK && c->format ? lay_out(c) : status);
 }
 
-static void record_written_crcs(qd_tensor *target, const qd_slice_result *results, uint64_t n_slices) {
-    qd_array *array = target->parts, *pieces = array->pieces ? array->pieces : array;
-    uint64_t n_pieces = array->pieces ? array->n_pieces : 1;
-    uint64_t piece_elements = qd_shape_elements(pieces->shape, pieces->n_dims);
-    for (uint64_t i = 0; i < n_slices; i++) {
-        qd_region slice = qd_grid_at(qd_whole(target->view), target->slice, i);
-        uint64_t first = (slice.row * target->view.n_cols + slice.col) / piece_elements;
-        for (uint64_t j = first; j < first + 2 && j < n_pieces; j++)
-            pieces[j].crc ^= results[i].crc_written[j % 2];
-    }
-}
-
-static qd_status check_crcs(const qd_task *task, const qd_slice_result *results, uint64_t n_slices) {
-    const qd_array *read = &task->source->parts[0];
-    uint32_t difference = 0;
-    for (uint64_t i = 0; i < n_slices; i++) difference ^= results[i].crc_read;
-    for (size_t i = 0; task->checks_crcs && i < read->n_boxes; i++)
-        difference ^= read->boxes[i].crc ? read->boxes[i].crc->value : 0;
-    if (difference == 0) return QD_OK;
-    return qd_fail("%s: tensor '%s': wrong CRC%s; " QD_DAMAGED, read->store->label, task->source->name,
-                   read->n_boxes > 1 ? ", in this file or another that holds chunks of it" : "");
-}
-
-static qd_status record_results(qd_job *job) {
-    const qd_slice_result *results = job->pass.results;
-    for (size_t i = 0; i < job->plan.tasks.count; i++) {
-        const qd_task *task = &job->plan.tasks.items[i];
-        uint64_t n_slices = qd_tensor_slices(qd_task_grid(task));
-        if (task->action == QD_RECODE || task->action == QD_FIT)
-            task->target->rel_error = qd_slices_error(results, n_slices);
-        if (task->action == QD_FIT) task->target->mean_row_error = task->finding->mean_row_error;
-        for (uint64_t j = 0; task->target && task->target->checksums && j < n_slices; j++)
-            task->target->checksums[j] = results[j].checksums;
-        if (task->target && task->makes_crc) record_written_crcs(task->target, results, n_slices);
-        QD_TRY(check_crcs(task, results, n_slices));
-        results += n_slices;
-    }
-    qd_tensor *tensors = job->plan.target.tensors.items;
-    for (size_t i = 0; i < job->plan.target.tensors.count; i++) {
-        if (tensors[i].tied_to == QD_UNTIED) continue;
-        tensors[i].rel_error = tensors[tensors[i].tied_to].rel_error;
-        tensors[i].mean_row_error = tensors[tensors[i].tied_to].mean_row_error;
-    }
-    job->has_measured = true;
-    return QD_OK;
-}
-
 static qd_status compare_with_existing(converter *c) {
     const qd_plan *plan = &c->job->plan;
     for (size_t i = 0; i < plan->tasks.count; i++) {
@@ -175,7 +146,8 @@ static qd_status compare_with_existing(converter *c) {
 }
 
 static qd_status commit(converter *c) {
-    QD_TRY(record_results(c->job));
+    QD_TRY(qd_record_results(&c->job->plan, c->job->pass.results));
+    c->job->has_measured = true;
     QD_TRY(qd_plan_note_fits(&c->job->plan));
     if (c->job->output_mode == QD_MIRROR) return compare_with_existing(c);
     if (c->job->is_afresh)
@@ -194,7 +166,8 @@ static qd_status run(converter *c) {
     if (qd_largest(job->world, job->plan.undecided.count) > 0) QD_TRY(decide(c));
     bool mirrors = job->output_mode == QD_MIRROR;
     if (mirrors) qd_output_aim(job->output, true);
-    qd_status status = qd_job_stream(job, &job->plan, 0, c->conversion->recipe);
+    qd_status status = survey(c, &job->plan, 0);
+    if (status == QD_OK) status = qd_job_stream(job, &job->plan, 0, c->conversion->recipe);
     if (mirrors) qd_output_aim(job->output, false);
     QD_TRY(status);
     return qd_agree(job->world, c->format ? commit(c) : QD_OK);

@@ -43,16 +43,17 @@ typedef struct {
 /* Afterwards plan.target describes the output. */
 qd_status qd_job_convert(qd_job *job, const qd_conversion *conversion);
 
-/* `original` may be NULL. Afterwards `source` describes the archive, with any errors just measured. */
+/* Without an `original`, it takes only archives. Afterwards `source` describes what was verified, with any
+ * errors just measured. */
 qd_status qd_job_verify(qd_job *job, const char *archive, const char *original,
                         const qd_source_options *options);
+
+/* The main pass has the number 0, and rounds of trials count from 1. A pass's survey adds this. */
+#define QD_SURVEY_PASS ((uint64_t)1 << 32)
 
 /* Runs a plan's tasks and fills in `pass`, whose number this is. When it succeeds, all that was written is
  * synced. */
 qd_status qd_job_stream(qd_job *job, qd_plan *plan, uint64_t number, const qd_recipe *recipe);
-
-/* Local. The relative error of a task's slices together. */
-double qd_slices_error(const qd_slice_result *results, uint64_t n_slices);
 
 /* Local. */
 void qd_job_free(qd_job *job);

@@ -22,6 +22,7 @@ typedef struct {
     void *tile[QD_MAX_PARTS];
     void *decoded; /* room for a tile */
     uint32_t *crc; /* of the first part, if one is wanted; see qd_slice_result */
+    bool has_summed; /* a tile of this slice */
 } side;
 
 typedef struct {
@@ -30,7 +31,9 @@ typedef struct {
     qd_worker *worker;
     const qd_route *route;
     qd_action action;
-    bool sums_source, sums_target, is_trial, rechecks;
+    bool sums_source, sums_target, is_trial, rechecks, refuses_nan, has_met_nan;
+    void *padded; /* room for a tile */
+    float padding, peak;
     qd_error_sums error;
     qd_status encoding;
 } slice_work;
@@ -42,6 +45,11 @@ typedef struct {
 
 static bool is_raw(const side *s) {
     return s->codec->scheme == &qd_scheme_none;
+}
+
+/* Less any padding that the other side has. */
+static qd_region held_by(const side *s, qd_region region) {
+    return qd_clip(region, s->codec->matrix.view);
 }
 
 static qd_status write_run(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
@@ -61,7 +69,8 @@ static qd_status write_run(qd_access *access, const qd_array *array, uint64_t of
 static qd_status transfer(qd_access *access, const side *s, qd_region batch, bool is_write) {
     for (size_t i = 0; i < qd_streamed_parts(s->codec); i++) {
         const qd_part_layout *part = &s->codec->parts[i];
-        qd_region region = qd_part_region(part, batch);
+        qd_region region = qd_part_region(part, held_by(s, batch));
+        if (qd_area(region) == 0 || (is_write && part->is_common && batch.row + batch.col > 0)) continue;
         bool is_contiguous = region.n_cols == part->extent.n_cols;
         uint64_t run_bytes = qd_dtype_bytes(part->dtype, is_contiguous ? qd_area(region) : region.n_cols);
         for (uint64_t run = 0; run < (is_contiguous ? 1 : region.n_rows); run++) {
@@ -79,17 +88,20 @@ static qd_status transfer(qd_access *access, const side *s, qd_region batch, boo
 
 /* A tile is as wide as its batch or lies in one row, so its bytes are consecutive. */
 static void locate_tile(side *s, qd_region batch, qd_region tile) {
-    for (size_t i = 0; i < qd_streamed_parts(s->codec); i++) {
+    for (size_t i = 0; i < qd_streamed_parts(s->codec) && qd_area(held_by(s, tile)) > 0; i++) {
         const qd_part_layout *part = &s->codec->parts[i];
-        qd_region outer = qd_part_region(part, batch), inner = qd_part_region(part, tile);
+        qd_region outer = qd_part_region(part, held_by(s, batch)), inner = qd_part_region(part, tile);
         s->tile[i] = s->batch[i] + qd_dtype_bytes(part->dtype, (inner.row - outer.row) * outer.n_cols +
                                                                    inner.col - outer.col);
     }
 }
 
 static void checksum_tile(side *s, qd_region tile) {
-    for (size_t i = 0; i < qd_streamed_parts(s->codec); i++)
-        qd_checksum_add(&s->checksums[i], s->tile[i], qd_part_bytes(&s->codec->parts[i], tile));
+    tile = held_by(s, tile);
+    for (size_t i = 0; i < qd_streamed_parts(s->codec) && qd_area(tile) > 0; i++)
+        if (!s->codec->parts[i].is_common || !s->has_summed)
+            qd_checksum_add(&s->checksums[i], s->tile[i], qd_part_bytes(&s->codec->parts[i], tile));
+    s->has_summed = true;
 }
 
 static uint64_t checksum_of_parts(const side *s) {
@@ -107,11 +119,35 @@ static tile_values decode_tile(const side *s, qd_region tile, void *into, qd_dty
     return (tile_values){into, dtype};
 }
 
+static tile_values decode_padded_tile(slice_work *w, qd_region tile) {
+    qd_region held = held_by(&w->from, tile);
+    tile_values values = decode_tile(&w->from, held, w->from.decoded, QD_F32);
+    if (qd_area(held) == qd_area(tile)) return values;
+    qd_pad_values(values.bytes, values.dtype, (qd_extent){held.n_rows, held.n_cols}, w->padding, w->padded,
+                  (qd_extent){tile.n_rows, tile.n_cols});
+    return (tile_values){w->padded, values.dtype};
+}
+
+static void survey_tile(slice_work *w, qd_region tile) {
+    tile_values values = decode_tile(&w->from, tile, w->from.decoded, QD_F32);
+    w->peak = fmaxf(w->peak, qd_find_peak(values.bytes, values.dtype, qd_area(tile)));
+}
+
+static void look_for_nan(slice_work *w, qd_region tile) {
+    tile = held_by(&w->from, tile);
+    if (!is_raw(&w->from) || !qd_dtype_is_wide_float(w->from.tensor->dtype)) return;
+    size_t index = qd_find_nan(w->from.tile[0], w->from.tensor->dtype, qd_area(tile));
+    if (!(w->has_met_nan = index < qd_area(tile))) return;
+    w->encoding = qd_fail("NaN at row %" PRIu64 ", column %" PRIu64
+                          "; a decoder cannot use this model, so convert an earlier checkpoint",
+                          tile.row + index / tile.n_cols, tile.col + index % tile.n_cols);
+}
+
 static void recode_tile(slice_work *w, qd_region tile) {
     side *to = &w->to;
     bool is_direct = w->route->decodes_to_target;
     tile_values values = is_direct ? decode_tile(&w->from, tile, to->tile[0], to->tensor->dtype)
-                                   : decode_tile(&w->from, tile, w->from.decoded, QD_F32);
+                                   : decode_padded_tile(w, tile);
     if (w->sums_target)
         qd_checksum_add(&w->values_checksum, values.bytes, qd_dtype_bytes(values.dtype, qd_area(tile)));
     if (!is_direct)
@@ -175,7 +211,10 @@ static qd_status run_batch(slice_work *w, qd_region batch) {
         locate_tile(&w->from, batch, tile);
         locate_tile(&w->to, batch, tile);
         if (w->sums_source) checksum_tile(&w->from, tile);
-        if (w->action == QD_RECODE && w->encoding == QD_OK) recode_tile(w, tile);
+        if (w->encoding != QD_OK) continue;
+        if (w->action == QD_SURVEY) survey_tile(w, tile);
+        if (w->action == QD_RECODE) recode_tile(w, tile);
+        if (w->refuses_nan && (w->to.codec->scheme->is_plain || w->encoding != QD_OK)) look_for_nan(w, tile);
         if (w->action == QD_COMPARE) compare_tile(w, tile);
         if (w->action == QD_COMPARE && !is_raw(&w->to)) checksum_tile(&w->to, tile);
     }
@@ -195,6 +234,8 @@ static qd_status run_slice(slice_work *w, qd_region slice, const qd_slice_checks
     for (size_t i = 0; i < w->to.codec->n_parts; i++) qd_checksum_start(&w->to.checksums[i]);
     qd_checksum_start(&w->values_checksum);
     w->error = (qd_error_sums){0};
+    w->peak = 0;
+    w->from.has_summed = w->to.has_summed = false;
     const qd_tensor *source = w->from.tensor;
     /* After a value that cannot be encoded the slice is still read to its end, in case damage is the cause.
      */
@@ -209,10 +250,12 @@ static qd_status run_slice(slice_work *w, qd_region slice, const qd_slice_checks
     if (expected && expected->stored != read)
         return qd_fail("%s: tensor '%s': wrong checksum in rows %" PRIu64 " to %" PRIu64 "; " QD_DAMAGED,
                        label, source->name, slice.row, slice.row + slice.n_rows - 1);
+    if (w->has_met_nan) return qd_fail("%s: tensor '%s': %s", label, source->name, qd_message());
     if (w->encoding != QD_OK && !w->is_trial) return qd_worker_refuse(w->worker, source);
     if (w->encoding != QD_OK) w->error.difference = INFINITY;
     result->checksums = (qd_slice_checksums){read, expected ? expected->source : read};
     result->error = w->error;
+    result->peak = w->peak;
     if (w->action == QD_RECODE) result->checksums.stored = checksum_of_parts(&w->to);
     if (w->action == QD_RECODE || w->action == QD_COMPARE)
         result->checksums.source = qd_checksum_value(&w->values_checksum);
@@ -241,7 +284,7 @@ static qd_status assign_buffers(slice_work *w) {
         worker->buffer_bytes = route->buffer_bytes;
     }
     char *next = worker->buffer;
-    bool shares_parts = w->action == QD_COPY || w->action == QD_CHECK;
+    bool shares_parts = w->action == QD_COPY || w->action == QD_CHECK || w->action == QD_SURVEY;
     for (size_t i = 0; i < qd_streamed_parts(&route->from); i++)
         w->from.batch[i] = take(&next, qd_part_room(&route->from.parts[i], route->batch));
     for (size_t i = 0; i < qd_streamed_parts(&route->to); i++)
@@ -249,6 +292,7 @@ static qd_status assign_buffers(slice_work *w) {
             shares_parts ? w->from.batch[i] : take(&next, qd_part_room(&route->to.parts[i], route->batch));
     w->from.decoded = take(&next, route->from_values_bytes);
     w->to.decoded = take(&next, route->to_values_bytes);
+    w->padded = take(&next, route->padded_bytes);
     qd_access_expect(worker->access, NULL, 0);
     return load_side(worker, 1, &w->to, w->action == QD_COMPARE);
 }
@@ -257,9 +301,11 @@ static void expect_span(slice_work *w, const qd_span *span) {
     const side *read = input_of(w);
     if (read->loaded) return;
     const qd_part_layout *part = &read->codec->parts[0];
-    qd_region last = qd_part_region(
-        part, qd_grid_at(qd_whole(w->route->view), w->route->slice, span->first_slice + span->n_slices - 1));
-    uint64_t end = (last.row + last.n_rows - 1) * part->extent.n_cols + last.col + last.n_cols;
+    qd_region last =
+        qd_grid_at(qd_whole(w->route->view), w->route->slice, span->first_slice + span->n_slices - 1);
+    last = qd_part_region(part, qd_task_is_padded(&span->task) ? qd_whole(read->codec->matrix.view) : last);
+    uint64_t end = qd_min((last.row + last.n_rows - 1) * part->extent.n_cols + last.col + last.n_cols,
+                          qd_area(qd_whole(part->extent)));
     qd_access_expect(w->worker->access, &read->tensor->parts[0], qd_dtype_bytes(part->dtype, end));
 }
 
@@ -278,7 +324,9 @@ qd_status qd_worker_run(qd_worker *worker, const qd_span *span, qd_slice_result 
                     .sums_source = route.checks_source || !sums_values,
                     .sums_target = keeps_checksums,
                     .is_trial = task->is_trial,
-                    .rechecks = span->rechecks};
+                    .rechecks = span->rechecks,
+                    .refuses_nan = task->refuses_nan,
+                    .padding = task->padding};
     QD_TRY(assign_buffers(&w));
     QD_TRY(load_side(worker, 0, &w.from, !is_fit));
     if (w.from.loaded && task->action == QD_COPY && span->first_slice == 0 && !span->rechecks)
@@ -286,6 +334,7 @@ qd_status qd_worker_run(qd_worker *worker, const qd_span *span, qd_slice_result 
     expect_span(&w, span);
     for (uint64_t i = 0; i < span->n_slices; i++) {
         qd_region slice = qd_grid_at(qd_whole(route.view), route.slice, span->first_slice + i);
+        if (w.action == QD_COMPARE) slice = held_by(&w.to, slice);
         QD_TRY(qd_check_stop());
         results[i] = (qd_slice_result){0};
         w.from.crc = task->checks_crcs && !span->rechecks ? &results[i].crc_read : NULL;

@@ -130,7 +130,7 @@ static qd_status run_tasks(streamer *s) {
                 (plan->tasks.items[i].action == QD_FIT ? FIT_COST : 1);
     char trial[32];
     snprintf(trial, sizeof trial, "trial %" PRIu64, pass->number);
-    job->progress.announce(job->progress.context, pass->number        ? trial
+    job->progress.announce(job->progress.context, pass->number >= QD_SURVEY_PASS ? "surveying" : pass->number ? trial
                                                   : s->worker.mirrors ? "comparing"
                                                                       : NULL);
     qd_stage stage = {job->progress, 0, shared_cost > 0 ? 1 - shared_cost / cost : 1,
@@ -175,10 +175,6 @@ qd_status qd_job_stream(qd_job *job, qd_plan *plan, uint64_t number, const qd_re
     free(s.shared_labels.items);
     qd_text_free(&stores);
     return status;
-}
-
-double qd_slices_error(const qd_slice_result *results, uint64_t n_slices) {
-    return qd_relative_error(qd_slices_sums(results, n_slices));
 }
 
 void qd_job_free(qd_job *job) {

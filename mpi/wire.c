@@ -31,6 +31,7 @@ const qd_store *qd_wire_store(qd_wire *wire, const qd_store *original) {
     qd_store *store = qd_wire_bytes(wire, original, sizeof *store);
     FOLLOW_STRING(store->path);
     FOLLOW_STRING(store->label);
+    FOLLOW(store->bytes, qd_wire_bytes(wire, store->bytes, store->size_bytes));
     FOLLOW(store->compressed.store, qd_wire_store(wire, store->compressed.store));
     if (wire->carries_points)
         FOLLOW_ITEMS(store->points, store->n_points);
@@ -100,6 +101,7 @@ static const qd_tensor *wire_tensor(qd_wire *wire, const qd_tensor *original, el
 
 static element_range elements_of(const qd_span *span) {
     const qd_tensor *grid = qd_task_grid(&span->task);
+    if (qd_task_is_padded(&span->task)) return (element_range){0, UINT64_MAX};
     qd_region first = qd_grid_at(qd_whole(grid->view), grid->slice, span->first_slice);
     qd_region last = qd_grid_at(qd_whole(grid->view), grid->slice, span->first_slice + span->n_slices - 1);
     return (element_range){first.row * grid->view.n_cols, (last.row + last.n_rows) * grid->view.n_cols};

@@ -21,7 +21,7 @@ qd_status qd_range_load(qd_reader *reader, qd_range range, qd_text *content);
 /* Adds a file to the model's stores, and gives the whole of it. */
 qd_status qd_add_file_range(qd_model *model, const char *path, qd_range *range);
 
-/* Likewise for bytes in memory, which must outlive the model. Only rank 0 can read them: no weights. */
+/* Likewise for bytes in memory, which must outlive the model. */
 qd_status qd_add_memory_range(qd_model *model, const char *label, const void *bytes, uint64_t n_bytes,
                               qd_range *range);
 

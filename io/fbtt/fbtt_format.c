@@ -68,6 +68,6 @@ const qd_format qd_format_fbtt = {
     .finish = qd_fbtt_finish,
     .classify_entry = classify_entry,
     .holds_side_files = true,
-    .holds_scheme = "tt",
+    .holds_schemes = (const char *const[]){"tt", NULL},
     .needs_crcs = true,
 };

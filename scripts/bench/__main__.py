@@ -43,6 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--work-dir", type=Path, default=Path("/dev/shm"), help="where timed runs keep files (/dev/shm)")
     add("--disk-dir", type=Path, help="where the largest files go (the build folder)")
     add("--llama-quantize", default="llama-quantize", metavar="PATH", help="llama.cpp's program (from PATH)")
+    add("--marian-conv", default="", metavar="PATH", help="the Bergamot fork's own converter, for marian")
     add("--word-vectors", type=Path, metavar="PATH", help="a table in a .npy file, for tt_quality")
     add("--plot", type=Path, metavar="PATH", help="where tt_quality draws error against size (.svg or .png)")
     add("--build-dir", type=Path, required=True, help=argparse.SUPPRESS)
@@ -105,6 +106,7 @@ def main() -> int:
             repeats=arguments.repeats,
             ranks=arguments.ranks,
             llama_quantize=shutil.which(arguments.llama_quantize),
+            marian_conv=shutil.which(arguments.marian_conv),
             word_vectors=arguments.word_vectors,
             plot=arguments.plot,
         )

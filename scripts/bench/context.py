@@ -23,6 +23,7 @@ class Context:
     repeats: int
     ranks: int
     llama_quantize: str | None
+    marian_conv: str | None
     word_vectors: Path | None
     plot: Path | None
 

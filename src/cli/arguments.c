@@ -103,11 +103,6 @@ static qd_status set_seed(qd_arguments *a, const char *value) {
     return is_number ? QD_OK : qd_fail_usage("not a whole number below 2^64");
 }
 
-static qd_status set_against(qd_arguments *a, const char *value) {
-    a->against = value;
-    return QD_OK;
-}
-
 static qd_status set_format(qd_arguments *a, const char *value) {
     a->format = qd_format_named(value);
     if (a->format && a->format->lay_out) return QD_OK;
@@ -167,16 +162,7 @@ static qd_status set_progress(qd_arguments *a, const char *value) {
     return qd_fail_usage("the choices are auto, bar, lines and none");
 }
 
-typedef struct {
-    unsigned group;
-    const char *name, *short_name, *value_name, *help;
-    qd_status (*set)(qd_arguments *arguments, const char *value);
-    size_t flag; /* without a value: the offset of the bool that it sets */
-} option;
-
-#define FLAG(field) .flag = offsetof(qd_arguments, field)
-
-static const option options[] = {
+static const qd_cli_option options[] = {
     {QD_SCHEME_OPTIONS, "--scheme", NULL, "S", "for the weight matrices; the default, none, is lossless",
      .set = set_scheme},
     {QD_SCHEME_OPTIONS, "--rule", NULL, "GLOB=S", "for the tensors that match; the first match wins",
@@ -190,40 +176,53 @@ static const option options[] = {
     {QD_FILTER_OPTIONS, "--rename", NULL, "REGEX=TEXT", "replace each match in the output's names",
      .set = add_rename},
     {QD_SOURCE_OPTIONS, "--merge-ranks", NULL, NULL, "join a source's tensor- and pipeline-parallel parts",
-     FLAG(source.merges_ranks)},
+     QD_FIELD(source.merges_ranks)},
     {QD_SOURCE_OPTIONS, "--fbtt", NULL, "SIZES", "read FBTT's modules as tables: [GLOB=]rows=N:q=AxBxC",
      .set = add_fbtt},
     {QD_SYNTH_OPTIONS, "--params", NULL, "COUNT", "how many parameters, such as 20M or 1.1B",
      .set = set_parameters},
     {QD_SYNTH_OPTIONS, "--seed", NULL, "N", "which weights; 0 by default", .set = set_seed},
     {QD_VERIFY_OPTIONS, "--against", NULL, "SOURCE", "also measure each tensor's error against its source",
-     .set = set_against},
+     QD_FIELD(against)},
     {QD_OUTPUT_OPTIONS, "--to", NULL, "FORMAT", "the output's format, if its suffix does not tell",
      .set = set_format},
     {QD_OUTPUT_OPTIONS, "--shard-size", NULL, "SIZE", "the most tensor bytes in one file of a folder",
      .set = set_shard_size},
-    {QD_OUTPUT_OPTIONS, "--dry-run", NULL, NULL, "print the plan, output size and memory; write nothing",
-     FLAG(is_dry_run)},
-    {QD_OUTPUT_OPTIONS, "--force", NULL, NULL, "replace the output, once the new one is complete",
-     FLAG(force)},
-    {QD_OUTPUT_OPTIONS, "--resume", NULL, NULL,
-     "go on from an interrupted run; succeed if the output is complete", FLAG(resumes)},
-    {QD_OUTPUT_OPTIONS, "--time-limit", NULL, "TIME", "stop before this much time has passed, with status 75",
+    {QD_PADDING_OPTIONS, "--no-pad", NULL, NULL, "keep a Marian model's FFN width and vocabulary size",
+     QD_FIELD(recipe.format_options.keeps_shapes)},
+    {QD_RUN_OPTIONS, "--dry-run", NULL, NULL, "print the plan, output size and memory; write nothing",
+     QD_FIELD(is_dry_run)},
+    {QD_RUN_OPTIONS, "--force", NULL, NULL, "replace the output, once the new one is complete",
+     QD_FIELD(force)},
+    {QD_RUN_OPTIONS, "--resume", NULL, NULL,
+     "go on from an interrupted run; succeed if the output is complete", QD_FIELD(resumes)},
+    {QD_RUN_OPTIONS, "--time-limit", NULL, "TIME", "stop before this much time has passed, with status 75",
      .set = set_time_limit},
     {QD_JOB_OPTIONS, "--memory", NULL, "SIZE", "the limit on a rank's buffers; 64MiB by default",
      .set = set_memory},
     {QD_JOB_OPTIONS, "--io-hint", NULL, "KEY=VALUE", "for MPI-IO, such as striping_unit=4MiB",
      .set = add_io_hint},
     {QD_JOB_OPTIONS, "--progress", NULL, "MODE", "auto, bar, lines or none", .set = set_progress},
-    {QD_JOB_OPTIONS, "--quiet", "-q", NULL, "print errors only", FLAG(is_quiet)},
-    {QD_JOB_OPTIONS, "--verbose", "-v", NULL, "list every tensor", FLAG(is_verbose)},
-    {QD_COMMON_OPTIONS, "--json", NULL, NULL, "print the result as JSON", FLAG(wants_json)},
-    {QD_COMMON_OPTIONS, "--help", "-h", NULL, "print this", FLAG(wants_help)},
+    {QD_JOB_OPTIONS, "--quiet", "-q", NULL, "print errors only", QD_FIELD(is_quiet)},
+    {QD_JOB_OPTIONS, "--verbose", "-v", NULL, "list every tensor", QD_FIELD(is_verbose)},
+    {QD_COMMON_OPTIONS, "--json", NULL, NULL, "print the result as JSON", QD_FIELD(wants_json)},
+    {QD_COMMON_OPTIONS, "--help", "-h", NULL, "print this", QD_FIELD(wants_help)},
+    {0},
 };
 
-void qd_describe_options(qd_text *out, unsigned groups) {
-    for (const option *o = options; o < options + QD_COUNT(options); o++) {
-        if (!(o->group & groups)) continue;
+/* The command's own options, and then those of its groups. `previous` is NULL at first. */
+static const qd_cli_option *next_option(const qd_command *command, const qd_cli_option *previous) {
+    const qd_cli_option *o = previous ? previous + 1 : command->own_options;
+    bool is_own = !previous || previous->group == 0;
+    if (is_own && o && o->name) return o;
+    for (o = is_own ? options : o; o->name; o++)
+        if (o->group & (command->option_groups | QD_COMMON_OPTIONS)) return o;
+    return NULL;
+}
+
+void qd_describe_options(qd_text *out, const qd_command *command) {
+    for (const qd_cli_option *o = NULL; (o = next_option(command, o));) {
+        if (!o->help) continue;
         size_t start = out->length;
         qd_text_format(out, "  %s%s%s %s", o->short_name ? o->short_name : "", o->short_name ? ", " : "",
                        o->name, o->value_name ? o->value_name : "");
@@ -231,31 +230,45 @@ void qd_describe_options(qd_text *out, unsigned groups) {
     }
 }
 
-static const option *find_option(const char *word, size_t length, unsigned groups) {
-    for (const option *o = options; o < options + QD_COUNT(options); o++) {
-        bool is_named = (strlen(o->name) == length && strncmp(word, o->name, length) == 0) ||
-                        (o->short_name && strcmp(word, o->short_name) == 0);
-        if (is_named && (o->group & groups)) return o;
+/* *value is what the word holds besides the name, as in --name=VALUE and -nVALUE, or NULL. */
+static const qd_cli_option *find_option(const qd_command *command, const char *word, const char **value) {
+    for (const qd_cli_option *o = NULL; (o = next_option(command, o));) {
+        bool is_short = o->short_name && qd_starts_with(word, o->short_name);
+        if (!is_short && !qd_starts_with(word, o->name)) continue;
+        const char *rest = word + strlen(is_short ? o->short_name : o->name);
+        *value = *rest ? rest + (*rest == '=') : NULL;
+        if (!*rest || *rest == '=' || (is_short && o->value_name)) return o;
     }
     return NULL;
 }
 
+static qd_status set_option(const qd_cli_option *o, qd_arguments *arguments, const char *value) {
+    if (o->set)
+        QD_TRY_IN(o->set(arguments, value), "%s '%s'", o->name, value);
+    else
+        *(const char **)((char *)arguments + o->field) = value;
+    return QD_OK;
+}
+
+static bool is_value(const char *word) {
+    return word && (word[0] != '-' || (word[1] >= '0' && word[1] <= '9'));
+}
+
 /* Leaves *words at the last word that it used. */
 static qd_status parse_option(const qd_command *command, char ***words, qd_arguments *arguments) {
-    const char *word = **words;
-    size_t length = strcspn(word, "=");
-    const option *o = find_option(word, length, command->option_groups | QD_COMMON_OPTIONS);
+    const char *word = **words, *value;
+    const qd_cli_option *o = find_option(command, word, &value);
     if (!o)
         return qd_fail_usage("%s has no option '%.*s'; `qdist %s --help` lists its options", command->name,
-                             (int)length, word, command->name);
-    if (!o->set) {
-        *((bool *)((char *)arguments + o->flag)) = true;
-        return word[length] ? qd_fail_usage("%s takes no value", o->name) : QD_OK;
+                             (int)strcspn(word, "="), word, command->name);
+    if (!o->value_name) {
+        *((bool *)((char *)arguments + o->field)) = true;
+        return value ? qd_fail_usage("%s takes no value", o->name) : QD_OK;
     }
-    if (!word[length] && !(*words)[1])
+    if (!value && !(*words)[1])
         return qd_fail_usage("%s needs a value: %s %s", o->name, o->name, o->value_name);
-    const char *value = word[length] ? word + length + 1 : *++*words;
-    QD_TRY_IN(o->set(arguments, value), "%s '%s'", o->name, value);
+    QD_TRY(set_option(o, arguments, value ? value : *++*words));
+    while (o->takes_many && is_value((*words)[1])) QD_TRY(set_option(o, arguments, *++*words));
     return QD_OK;
 }
 
@@ -282,4 +295,13 @@ qd_status qd_parse_arguments(const qd_command *command, char **words, qd_argumen
         return qd_fail_usage("%s is missing; for example: %s", missing, command->example);
     if (arguments->is_quiet && arguments->is_verbose) arguments->is_quiet = arguments->is_verbose = false;
     return arguments->wants_help ? QD_OK : qd_recipe_check(&arguments->recipe);
+}
+
+void qd_free_arguments(qd_arguments *arguments) {
+    free(arguments->listed.items);
+    free(arguments->source.fbtt_values.items);
+    free(arguments->hints.list.items);
+    free(arguments->marian.vocabularies.items);
+    free(arguments->marian.shortlist.items);
+    qd_recipe_free(&arguments->recipe);
 }

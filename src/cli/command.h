@@ -15,11 +15,13 @@ enum {
     QD_JOB_OPTIONS = 1 << 6,
     QD_COMMON_OPTIONS = 1 << 7,
     QD_SOURCE_OPTIONS = 1 << 8,
+    QD_RUN_OPTIONS = 1 << 9,
+    QD_PADDING_OPTIONS = 1 << 10,
 };
 
 typedef enum { QD_PROGRESS_AUTO, QD_PROGRESS_BAR, QD_PROGRESS_LINES, QD_PROGRESS_NONE } qd_progress_mode;
 
-enum { QD_MAX_OPERANDS = 2 };
+enum { QD_MAX_OPERANDS = 3 };
 
 typedef struct {
     const char *operands[QD_MAX_OPERANDS];
@@ -29,6 +31,11 @@ typedef struct {
     qd_hints hints;
     const qd_format *format;
     const char *against;
+    struct {
+        const char *from, *to, *type, *dump;
+        qd_globs vocabularies, shortlist;
+        bool is_upstream;
+    } marian;
     uint64_t shard_bytes, memory_bytes, n_parameters, seed;
     qd_progress_mode progress;
     bool force, resumes, is_dry_run, is_quiet, is_verbose, wants_json, wants_help;
@@ -36,12 +43,24 @@ typedef struct {
 } qd_arguments;
 
 typedef struct {
+    unsigned group;
+    const char *name, *short_name, *value_name, *help; /* without help it is a spelling that is not listed */
+    qd_status (*set)(qd_arguments *arguments, const char *value);
+    size_t field;    /* without `set`: the offset of the bool that it sets, or of its value's text */
+    bool takes_many; /* values, up to the next option */
+} qd_cli_option;
+
+#define QD_FIELD(member) .field = offsetof(qd_arguments, member)
+
+typedef struct {
     const char *name;
+    const char *link_name; /* of a link to the program that runs this command, or NULL */
     const char *operands[QD_MAX_OPERANDS];
     const char *listed_operand; /* follows them once or more; or NULL */
     const char *summary;
     const char *example;
     unsigned option_groups;
+    const qd_cli_option *own_options; /* ends with zeros; or NULL */
     bool uses_mpi;
     /* Without MPI, `world` has only its rank. Rank 0 prints results; main prints the failure. */
     qd_status (*run)(qd_arguments *arguments, const qd_world *world);
@@ -53,7 +72,9 @@ extern const qd_command *const qd_commands[];
 /* `words` follow the command's name and end with NULL. */
 qd_status qd_parse_arguments(const qd_command *command, char **words, qd_arguments *arguments);
 
-void qd_describe_options(qd_text *out, unsigned groups);
+void qd_free_arguments(qd_arguments *arguments);
+
+void qd_describe_options(qd_text *out, const qd_command *command);
 void qd_describe_program(qd_text *out);
 void qd_describe_command(qd_text *out, const qd_command *command);
 

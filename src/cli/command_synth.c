@@ -20,7 +20,7 @@ const qd_command qd_command_synth = {
     .operands = {"OUTPUT"},
     .summary = "make a seeded Llama-shaped checkpoint",
     .example = "qdist synth model --params 1.1B",
-    .option_groups = QD_SYNTH_OPTIONS | QD_OUTPUT_OPTIONS | QD_JOB_OPTIONS,
+    .option_groups = QD_SYNTH_OPTIONS | QD_OUTPUT_OPTIONS | QD_RUN_OPTIONS | QD_JOB_OPTIONS,
     .uses_mpi = true,
     .run = run,
 };

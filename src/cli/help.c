@@ -8,7 +8,7 @@ void qd_list_sinks(qd_text *out) {
 static void describe_formats(qd_text *out) {
     qd_text_add(out, "\nFormats (input goes by content; output by --to or by suffix):\n");
     for (const qd_format *const *format = qd_formats; *format; format++)
-        qd_text_format(out, "  %-12s %-13s %s%s\n", (*format)->name,
+        qd_text_format(out, "  %-15s %-12s %s%s\n", (*format)->name,
                        (*format)->suffixes[0] ? (*format)->suffixes[0] : "", (*format)->summary,
                        (*format)->lay_out ? "" : " (input only)");
 }
@@ -16,9 +16,9 @@ static void describe_formats(qd_text *out) {
 static void describe_schemes(qd_text *out) {
     qd_text_add(out, "\nSchemes:\n");
     for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++) {
-        qd_text_format(out, "  %-6s %s\n", (*scheme)->name, (*scheme)->summary);
+        qd_text_format(out, "  %-13s %s\n", (*scheme)->name, (*scheme)->summary);
         if (*(*scheme)->options_help)
-            qd_text_format(out, "         %s%s\n", (*scheme)->name, (*scheme)->options_help);
+            qd_text_format(out, "                %s%s\n", (*scheme)->name, (*scheme)->options_help);
     }
 }
 
@@ -48,7 +48,7 @@ void qd_describe_command(qd_text *out, const qd_command *command) {
     qd_text_format(out, "Usage: %sqdist ", command->uses_mpi ? "[mpirun -n RANKS] " : "");
     add_synopsis(out, command);
     qd_text_format(out, " [OPTION]...\n  %s\n\nOptions:\n", command->summary);
-    qd_describe_options(out, command->option_groups | QD_COMMON_OPTIONS);
+    qd_describe_options(out, command);
     if (command->option_groups & QD_OUTPUT_OPTIONS) describe_formats(out);
     if (command->option_groups & QD_SCHEME_OPTIONS) describe_schemes(out);
     qd_text_format(out, "\nExample: %s\n", command->example);

@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 extern const qd_command qd_command_convert, qd_command_restore, qd_command_inspect, qd_command_verify,
-    qd_command_lookup, qd_command_synth;
+    qd_command_lookup, qd_command_synth, qd_command_marian_conv, qd_command_alphas;
 
 const qd_command *const qd_commands[] = {
     &qd_command_convert,
@@ -18,6 +18,8 @@ const qd_command *const qd_commands[] = {
     &qd_command_verify,
     &qd_command_lookup,
     &qd_command_synth,
+    &qd_command_marian_conv,
+    &qd_command_alphas,
     NULL,
 };
 
@@ -27,22 +29,34 @@ static const qd_command *find_command(const char *name) {
     return NULL;
 }
 
+static const qd_command *find_linked_command(const char *program) {
+    for (const qd_command *const *command = qd_commands; program && *command; command++)
+        if ((*command)->link_name && strcmp(basename(program), (*command)->link_name) == 0) return *command;
+    return NULL;
+}
+
+static bool is_either(const char *word, const char *long_name, const char *short_name) {
+    return word && (strcmp(word, long_name) == 0 || strcmp(word, short_name) == 0);
+}
+
 /* Leaves *command NULL if the answer is in `out`. */
-static qd_status understand(char **words, const qd_command **command, qd_arguments *arguments, qd_text *out) {
+static qd_status understand(char **argv, const qd_command **command, qd_arguments *arguments, qd_text *out) {
     QD_TRY(qd_isa_check());
-    if (!words[0]) return qd_fail_usage("a command is missing; `qdist --help` lists them");
-    if (strcmp(words[0], "--version") == 0 || strcmp(words[0], "-V") == 0) {
+    const qd_command *named = find_linked_command(argv[0]);
+    char **words = argv + (argv[0] != NULL);
+    if (!named && !words[0]) return qd_fail_usage("a command is missing; `qdist --help` lists them");
+    if (is_either(words[0], "--version", named ? "--version" : "-V")) {
         qd_text_format(out, "qdist " QDIST_VERSION " (%s kernels)\n", qd_isa_name());
         return QD_OK;
     }
-    if (strcmp(words[0], "--help") == 0 || strcmp(words[0], "-h") == 0 || strcmp(words[0], "help") == 0) {
+    if (!named && (is_either(words[0], "--help", "-h") || strcmp(words[0], "help") == 0)) {
         const qd_command *topic = find_command(words[1]);
         topic ? qd_describe_command(out, topic) : qd_describe_program(out);
         return QD_OK;
     }
-    const qd_command *named = find_command(words[0]);
-    if (!named) return qd_fail_usage("unknown command '%s'; `qdist --help` lists the commands", words[0]);
-    QD_TRY(qd_parse_arguments(named, words + 1, arguments));
+    if (!named && !(named = find_command(*words++)))
+        return qd_fail_usage("unknown command '%s'; `qdist --help` lists the commands", words[-1]);
+    QD_TRY(qd_parse_arguments(named, words, arguments));
     if (arguments->wants_help)
         qd_describe_command(out, named);
     else
@@ -51,10 +65,11 @@ static qd_status understand(char **words, const qd_command **command, qd_argumen
 }
 
 int main(int argc, char **argv) {
+    (void)argc;
     qd_arguments arguments = {.start_seconds = qd_now_seconds()};
     const qd_command *command = NULL;
     qd_text out = {0};
-    qd_status status = understand(argv + (argc > 0), &command, &arguments, &out);
+    qd_status status = understand(argv, &command, &arguments, &out);
 
     int launcher_rank = qd_launcher_rank();
     qd_world world = {.rank = launcher_rank < 0 ? 0 : launcher_rank, .report_fatal = qd_print_error};
@@ -75,10 +90,7 @@ int main(int argc, char **argv) {
     /* A launcher kills the job as soon as any rank fails. */
     if (!uses_mpi && status != QD_OK && world.rank != 0) sleep(1);
     qd_text_free(&out);
-    free(arguments.listed.items);
-    free(arguments.source.fbtt_values.items);
-    free(arguments.hints.list.items);
-    qd_recipe_free(&arguments.recipe);
+    qd_free_arguments(&arguments);
     if (status == QD_STOPPED) qd_pass_on_signal();
     return (int)status;
 }

@@ -20,6 +20,9 @@ void qd_report_count(qd_text *out, uint64_t count, const char *noun);
 /* Opens a JSON object with the model's fields. The caller adds its own, each after a comma, and closes it. */
 void qd_report_json(qd_text *out, const qd_model *model);
 
+/* The member "notes", after a comma. */
+void qd_report_notes_json(qd_text *out, const qd_model *model);
+
 typedef struct {
     uint64_t n_parameters, n_bytes;
 } qd_totals;

@@ -49,7 +49,12 @@ void qd_report_json(qd_text *out, const qd_model *model) {
         qd_json_add_string(out, file->name);
         qd_text_format(out, ",\"bytes\":%" PRIu64 "}", file->size_bytes);
     }
-    qd_text_add(out, "],\"notes\":[");
+    qd_text_add(out, "]");
+    qd_report_notes_json(out, model);
+}
+
+void qd_report_notes_json(qd_text *out, const qd_model *model) {
+    qd_text_add(out, ",\"notes\":[");
     for (size_t i = 0; i < model->notes.count; i++) {
         if (i) qd_text_add(out, ",");
         qd_json_add_string(out, model->notes.items[i]);

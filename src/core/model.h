@@ -18,7 +18,7 @@ enum {
 typedef enum {
     QD_STORE_FILE,     /* bytes of a file */
     QD_STORE_DEFLATE,  /* what a compressed range of another store holds */
-    QD_STORE_MEMORY,   /* on rank 0 alone */
+    QD_STORE_MEMORY,   /* travels with the work, so it holds only small tensors */
     QD_STORE_HDF5,     /* datasets of an HDF5 file, reached by hyperslab */
     QD_STORE_GAUSSIAN, /* an endless seeded stream of BF16 weights */
     QD_STORE_CONSTANT, /* the eight bytes of its seed, over and over */
@@ -144,6 +144,7 @@ typedef struct {
     QD_LIST(qd_store *) stores;
     QD_LIST(const char *) notes; /* what the user should know */
     uint64_t n_elements;
+    bool may_be_padded;    /* its format adds rows and columns to an original's tensors */
     qd_extent scale_block; /* of FP8 weights with scale tensors, if a config gives it */
     qd_arena arena;
 } qd_model;

@@ -56,6 +56,17 @@ typedef struct {
     const uint8_t *zeros; /* of 4-bit codes: one for each scale, or NULL if all are QD_MIDDLE_ZERO */
 } qd_coded_run;
 
+/* Rows of F32 whose integer codes share a 32-bit word in each column, with the first row's lowest. */
+enum { QD_BUNDLE_ROWS = 4, QD_COLUMN_PADDING = 32 };
+typedef struct {
+    const void *rows[QD_BUNDLE_ROWS];
+    size_t n_rows, n_cols;
+    unsigned bits; /* of a code: 8 or 16 */
+    float lowest, highest;
+    float multiplier, step;      /* code = value * multiplier, and decoded = code * step; */
+    const float *scales, *zeros; /* or, if these are set, code = zero + value / scale in each column */
+} qd_bundle;
+
 /* C = A B. The rows of A and of C are F32 and may lie anywhere, so that products with one B can be stacked.
  */
 typedef struct {
@@ -81,6 +92,11 @@ typedef struct {
 
     /* Saturates at the largest finite value of `dtype`. */
     void (*decode)(const qd_coded_run *run, void *values, qd_dtype dtype);
+
+    /* In these two, what has an entry for each column is padded to a multiple of QD_COLUMN_PADDING. The first
+     * rounds to nearest even. The second extends each column's bounds to a row of F32. */
+    qd_squares (*interleave)(const qd_bundle *bundle, uint32_t *columns);
+    void (*bound_columns)(const void *row, size_t n_cols, float *lows, float *highs);
 
     /* Rounds to nearest even. Finite values saturate; NaN and infinity pass through. */
     void (*convert)(const void *from, qd_dtype from_dtype, void *to, qd_dtype to_dtype, size_t n_values);

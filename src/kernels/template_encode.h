@@ -1,4 +1,7 @@
 /* Values to codes: widening, scaling, rounding, packing and measuring the error in one pass. */
+#ifndef QD_TEMPLATE_ENCODE_H
+#define QD_TEMPLATE_ENCODE_H
+
 #include "template_convert.h"
 #include "template_measure.h"
 
@@ -84,3 +87,5 @@ static qd_squares encode(const void *values, qd_dtype dtype, size_t n_values, qd
     encoder with = {step.scale, step.scale > 0 ? 1 / step.scale : 0, (float)step.zero};
     return FOR_DTYPE_AND_CODE(dtype, code, encode_as, with, values, n_values, codes);
 }
+
+#endif

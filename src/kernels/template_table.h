@@ -3,6 +3,7 @@
 #include "template_convert.h"
 #include "template_decode.h"
 #include "template_encode.h"
+#include "template_interleave.h"
 #include "template_measure.h"
 #include "template_multiply.h"
 #include "template_pool.h"
@@ -13,6 +14,8 @@ const qd_kernel_table LEVEL_TABLE = {
     .try_scales = try_scales,
     .encode = encode,
     .decode = decode,
+    .interleave = interleave,
+    .bound_columns = bound_columns,
     .convert = convert,
     .add_rows = add_rows,
     .measure = measure,

@@ -6,36 +6,43 @@
 
 #include <string.h>
 
-static qd_status check_comparable(const qd_tensor *stored, const qd_tensor *original) {
+static bool has_shape_of(const qd_model *model, const qd_tensor *stored, const qd_tensor *original) {
+    if (model->may_be_padded && stored->n_dims <= 2 && original->n_dims <= 2)
+        return stored->view.n_rows >= original->view.n_rows && stored->view.n_cols >= original->view.n_cols;
+    return stored->n_dims == original->n_dims &&
+           memcmp(stored->shape, original->shape, stored->n_dims * sizeof *stored->shape) == 0;
+}
+
+static qd_status check_comparable(const qd_model *model, const qd_tensor *stored, const qd_tensor *original) {
     if (!original) return qd_fail("it is missing");
-    if (stored->n_dims != original->n_dims ||
-        memcmp(stored->shape, original->shape, stored->n_dims * sizeof *stored->shape) != 0)
-        return qd_fail("its shape differs from the archive's");
+    if (!has_shape_of(model, stored, original)) return qd_fail("its shape differs");
     if (stored->dtype != original->dtype &&
         !(qd_dtype_is_wide_float(stored->dtype) && qd_dtype_is_wide_float(original->dtype)))
-        return qd_fail("it is %s, and the archive's is %s", qd_dtype_name(original->dtype),
+        return qd_fail("it is %s, not %s", qd_dtype_name(original->dtype),
                        qd_dtype_name(stored->dtype));
     qd_codec codec;
     QD_TRY(qd_tensor_codec(original, &codec));
-    if (!codec.scheme->is_plain && stored->view.n_cols != original->view.n_cols)
-        return qd_fail("it is quantized along other axes than the archive's");
+    if (!codec.scheme->is_plain && stored->view.n_cols != original->view.n_cols &&
+        qd_tensor_elements(stored) == qd_tensor_elements(original))
+        return qd_fail("it is quantized along other axes");
     return QD_OK;
 }
 
-static qd_status add_tasks(qd_plan *plan, const qd_model *archive, const qd_model *original,
+static qd_status add_tasks(qd_plan *plan, qd_model *archive, const qd_model *original,
                            const qd_names *names, uint64_t memory_bytes) {
     for (size_t i = 0; i < archive->tensors.count; i++) {
-        const qd_tensor *stored = &archive->tensors.items[i];
+        qd_tensor *stored = &archive->tensors.items[i];
+        if (!archive->format_version) QD_TRY(qd_choose_own_slice(stored));
         qd_task task = {QD_CHECK, stored};
         if (original) {
             const qd_tensor *found = qd_names_find(names, stored->name);
             const qd_tensor *scales =
                 found && qd_dtype_is_wide_float(stored->dtype) ? qd_find_scales(names, found) : NULL;
             if (scales) QD_TRY(qd_join_scales(&plan->target, found, scales, original->scale_block, &found));
-            if (check_comparable(stored, found) != QD_OK)
+            if (check_comparable(archive, stored, found) != QD_OK)
                 return qd_fail(
-                    "%s: tensor '%s': %s; give --against the checkpoint that the archive was made from",
-                    original->path, stored->name, qd_message());
+                    "%s: tensor '%s': %s; give --against the checkpoint that %s was made from",
+                    original->path, stored->name, qd_message(), archive->path);
             task = (qd_task){QD_COMPARE, stored, (qd_tensor *)found};
         }
         if (original || stored->tied_to == QD_UNTIED) QD_TRY(qd_plan_add_task(plan, task, memory_bytes));
@@ -44,7 +51,7 @@ static qd_status add_tasks(qd_plan *plan, const qd_model *archive, const qd_mode
     return QD_OK;
 }
 
-qd_status qd_plan_comparison(qd_plan *plan, const qd_model *archive, const qd_model *original,
+qd_status qd_plan_comparison(qd_plan *plan, qd_model *archive, const qd_model *original,
                              uint64_t memory_bytes) {
     qd_names names = {0};
     qd_status status = original ? qd_names_index(original, &names) : QD_OK;

@@ -22,20 +22,26 @@ typedef struct {
 
 static bool can_hold(const planner *p, const qd_scheme *scheme) {
     return scheme->is_plain || p->holds.any_scheme ||
-           (p->holds.scheme && strcmp(p->holds.scheme, scheme->name) == 0);
+           (p->holds.schemes && qd_matches_any(scheme->name, p->holds.schemes));
+}
+
+static bool is_same(const qd_codec *a, const qd_codec *b) {
+    qd_extent x = a->matrix.view, y = b->matrix.view;
+    return strcmp(a->text, b->text) == 0 && x.n_rows == y.n_rows && x.n_cols == y.n_cols;
 }
 
 /* `none` keeps a tensor as it is stored, provided that the output can hold it so. */
 static qd_status choose_codec(const planner *p, const qd_tensor *source, const qd_codec *from,
                               qd_choice choice, qd_codec *to) {
     qd_matrix matrix = qd_matrix_of(source, p->uses_conv1d);
+    if (choice.padded.n_rows) matrix.view = choice.padded;
     /* FP8 models compute in 16 bits, whatever type their scales have. */
     if (choice.applies_scales && matrix.dtype == QD_F32) matrix.dtype = QD_BF16;
     QD_TRY(qd_codec_open(to, choice.scheme, matrix));
     bool asks_none = strcmp(choice.scheme, qd_scheme_none.name) == 0 && !choice.applies_scales;
     bool stays =
-        can_hold(p, from->scheme) && (!p->recipe->decodes || (p->holds.scheme && !from->scheme->is_plain));
-    if (strcmp(from->text, to->text) == 0 || (asks_none && stays)) *to = *from;
+        can_hold(p, from->scheme) && (!p->recipe->decodes || (p->holds.schemes && !from->scheme->is_plain));
+    if (is_same(from, to) || (asks_none && stays && !choice.padded.n_rows)) *to = *from;
     if (can_hold(p, to->scheme)) return QD_OK;
     return qd_fail_usage("the %s format cannot hold the scheme %s; write a .qd archive, and restore that "
                          "if you want the rounded values as floats",
@@ -56,11 +62,16 @@ static qd_status apply_scales(planner *p, const qd_tensor **source, const qd_ten
 static qd_status make_task(planner *p, const qd_tensor *source, const qd_codec *from, const qd_codec *to,
                            qd_tensor *target, qd_task *task) {
     qd_arena *arena = &p->plan->target.arena;
-    bool is_copy = strcmp(from->text, to->text) == 0;
+    bool is_copy = is_same(from, to);
     *task = (qd_task){is_copy ? QD_COPY : qd_is_whole(to) ? QD_FIT : QD_RECODE, source, target};
     *target = *source;
     target->dtype = to->matrix.dtype;
     target->tied_to = QD_UNTIED;
+    target->view = to->matrix.view;
+    if (qd_task_is_padded(task)) {
+        uint64_t shape[] = {target->view.n_rows, target->view.n_cols};
+        QD_NEED(target->shape = qd_arena_copy(arena, shape + 2 - target->n_dims, target->n_dims * sizeof *shape));
+    }
     target->checksums = NULL;
     if (!is_copy) {
         bool may_round = to->scheme != &qd_scheme_none || target->dtype != source->dtype;
@@ -135,6 +146,9 @@ static qd_status plan_task(planner *p, const qd_tensor *source, qd_choice choice
         qd_mention_add(&p->rounded_twice, source->name);
     if (p->holds.checksums) QD_NEW(&model->arena, target->checksums, qd_tensor_slices(target));
     model->n_elements += qd_tensor_elements(target);
+    if (choice.name) target->name = choice.name;
+    task.padding = choice.padding;
+    task.refuses_nan = p->holds.refuses_nan;
     task.makes_crc = p->holds.crcs && !qd_is_whole(&to);
     return qd_plan_add_task(p->plan, task, p->memory_bytes);
 }
@@ -154,6 +168,21 @@ static void forget_planned_crcs(const qd_tensor *tensor) {
             if (part->boxes[i].crc) part->boxes[i].crc->is_planned = false;
 }
 
+/* A format that goes by names sees those that --rename gives. */
+static qd_status let_format_amend(planner *p, qd_choice *choices) {
+    qd_model *target = &p->plan->target;
+    size_t n_tensors = p->source->tensors.count;
+    if (n_tensors) memcpy(target->tensors.items, p->source->tensors.items, n_tensors * sizeof(qd_tensor));
+    target->tensors.count = n_tensors;
+    QD_TRY(qd_rename_tensors(p->recipe, target));
+    qd_model renamed = *p->source;
+    renamed.tensors = target->tensors;
+    target->tensors.count = 0;
+    for (size_t i = 0; i < n_tensors; i++) choices[i].name = renamed.tensors.items[i].name;
+    return p->holds.amend(&(qd_proposal){&renamed, choices, target, p->recipe->scheme, p->recipe->decodes,
+                                         &p->recipe->format_options});
+}
+
 /* `planned` maps each owner in the source to the target tensor that holds its data, plus one. */
 static qd_status plan_tensors(planner *p, qd_choice *choices, size_t *planned) {
     const qd_model *source = p->source;
@@ -167,6 +196,8 @@ static qd_status plan_tensors(planner *p, qd_choice *choices, size_t *planned) {
     /* Tasks point at the tensors, which therefore must not move. */
     QD_TRY(qd_reserve(&model->tensors.items, &model->tensors.capacity, source->tensors.count,
                       sizeof(qd_tensor)));
+    if (p->holds.amend) QD_TRY(let_format_amend(p, choices));
+    qd_recipe_settle_scales(p->recipe, source, choices);
     for (size_t i = 0; i < source->tensors.count; i++) {
         const qd_tensor *tensor = &source->tensors.items[i];
         if (!choices[i].is_kept) continue;
@@ -180,7 +211,7 @@ static qd_status plan_tensors(planner *p, qd_choice *choices, size_t *planned) {
                   "tensor '%s'", tensor->name);
         planned[owner] = ++model->tensors.count;
     }
-    QD_TRY(qd_rename_tensors(p->recipe, model));
+    if (!p->holds.amend) QD_TRY(qd_rename_tensors(p->recipe, model));
     return qd_mention_note(&p->rounded_twice, model,
                            "quantized a second time, so the errors shown are on top of the first");
 }

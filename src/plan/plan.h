@@ -8,8 +8,9 @@
 /* What the output's format can hold. */
 typedef struct {
     const char *format;
-    bool any_scheme, tied_names, checksums, crcs;
-    const char *scheme; /* besides the plain ones, or NULL */
+    bool any_scheme, tied_names, checksums, crcs, refuses_nan;
+    const char *const *schemes; /* globs for those besides the plain ones, or NULL */
+    qd_amender amend;           /* or NULL */
 } qd_holds;
 
 /* A tensor whose scheme trials must decide: see trials.h. */
@@ -37,8 +38,9 @@ typedef struct {
 qd_status qd_plan_conversion(qd_plan *plan, const qd_model *source, const qd_recipe *recipe, qd_holds holds,
                              uint64_t memory_bytes, const qd_plan *first);
 
-/* Checks every slice of an archive and, if `original` is not NULL, compares it with that. */
-qd_status qd_plan_comparison(qd_plan *plan, const qd_model *archive, const qd_model *original,
+/* Checks every slice of an archive and, if `original` is not NULL, compares it with that. Any other
+ * checkpoint is only compared. */
+qd_status qd_plan_comparison(qd_plan *plan, qd_model *archive, const qd_model *original,
                              uint64_t memory_bytes);
 
 /* Adds a task, unless its tensor is empty. */

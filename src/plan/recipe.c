@@ -105,6 +105,7 @@ static void choose_scheme(const qd_recipe *recipe, qd_tensor tensor, size_t rule
                          : recipe->float_scheme ? recipe->float_scheme
                                                 : recipe->scheme;
     choice->scheme = qd_scheme_none.name;
+    choice->has_rule = has_rule;
     if (choice->decision) scheme = choice->decision;
     if (scheme && !*scheme) choice->reason = "no scheme meets the error bound";
     if (is_none(scheme) || choice->reason) return;
@@ -143,22 +144,24 @@ qd_status qd_recipe_choose(const qd_recipe *recipe, const qd_model *model, qd_ch
         size_t owner = tensors[i].tied_to == QD_UNTIED ? i : tensors[i].tied_to;
         choose_scheme(recipe, tensors[groups[owner].telling], groups[owner].rule, &choices[i]);
     }
-    /* Scales go wherever their weights go: into them, out with them, or away. */
-    for (size_t i = 0; i < model->tensors.count; i++) {
-        bool is_filtered = recipe->includes.count > 0 || !choices[i].is_kept;
-        qd_choice *scales = choices[i].scales ? &choices[choices[i].scales - tensors] : NULL;
-        if (scales && (is_filtered || choices[i].applies_scales))
-            scales->is_kept = choices[i].is_kept && !choices[i].applies_scales;
-    }
     free(groups);
     if (n_kept == 0 && model->tensors.count > 0)
         return qd_fail_usage("--include and --exclude leave no tensor; widen them");
     return QD_OK;
 }
 
+void qd_recipe_settle_scales(const qd_recipe *recipe, const qd_model *model, qd_choice *choices) {
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        bool is_filtered = recipe->includes.count > 0 || !choices[i].is_kept;
+        qd_choice *scales = choices[i].scales ? &choices[choices[i].scales - model->tensors.items] : NULL;
+        if (scales && (is_filtered || choices[i].applies_scales))
+            scales->is_kept = choices[i].is_kept && !choices[i].applies_scales;
+    }
+}
+
 void qd_recipe_suggest_sparing(const qd_recipe *recipe, const char *name) {
-    if (recipe->float_scheme) {
-        qd_set_message("%s; choose a wider --dtype, or none", qd_message());
+    if (recipe->way_out || recipe->float_scheme) {
+        qd_set_message("%s; %s", qd_message(), recipe->way_out ? recipe->way_out : "choose a wider --dtype, or none");
         return;
     }
     /* The user will paste this into a shell, inside single quotes. */

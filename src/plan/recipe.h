@@ -2,7 +2,7 @@
 #ifndef QD_RECIPE_H
 #define QD_RECIPE_H
 
-#include "model.h"
+#include "choice.h"
 #include "scheme.h"
 
 typedef struct {
@@ -21,6 +21,8 @@ typedef struct {
     qd_globs renames;         /* REGEX=TEXT, for the output; the globs match the source's names */
     bool decodes;             /* undo the source's schemes, even if the output could hold them */
     const char *float_scheme; /* for every wide float, weight matrix or not; or NULL */
+    qd_format_options format_options;
+    const char *way_out; /* from a tensor that a scheme refuses, for a command that takes no --rule */
     qd_arena arena;
 } qd_recipe;
 
@@ -45,19 +47,12 @@ void qd_recipe_free(qd_recipe *recipe);
 /* The decision that leaves a tensor alone. */
 #define QD_NOTHING_WILL_DO ""
 
-/* What the recipe says about one tensor. */
-typedef struct {
-    const char *decision; /* of trials, which replaces the recipe's scheme; or NULL */
-    bool is_kept;
-    const char *scheme;
-    const char *reason;      /* why `--scheme` does not apply, or NULL */
-    const qd_tensor *scales; /* of an FP8 weight, or NULL */
-    bool is_scales, applies_scales;
-} qd_choice;
-
 /* Completes one choice for each tensor, after qd_pair_scale_tensors. Tied names get the same scheme. Fails if
  * a glob matches nothing. */
 qd_status qd_recipe_choose(const qd_recipe *recipe, const qd_model *model, qd_choice *choices);
+
+/* Once the choices are final. Scales go wherever their weights go: into them, out with them, or away. */
+void qd_recipe_settle_scales(const qd_recipe *recipe, const qd_model *model, qd_choice *choices);
 
 /* Appends to the message the option that would leave the tensor as it is. */
 void qd_recipe_suggest_sparing(const qd_recipe *recipe, const char *name);

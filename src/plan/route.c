@@ -10,22 +10,45 @@ enum {
 };
 
 const qd_tensor *qd_task_grid(const qd_task *task) {
-    return task->action == QD_CHECK || task->action == QD_COMPARE ? task->source : task->target;
+    return !task->target || task->action == QD_COMPARE ? task->source : task->target;
+}
+
+bool qd_task_is_padded(const qd_task *task) {
+    return task->target && qd_tensor_elements(task->target) != qd_tensor_elements(task->source);
+}
+
+/* Reading one of its rows means reading whole cells of many rows. */
+static bool is_stored_by_columns(const qd_codec *codec) {
+    return codec->parts[0].per.n_rows > 1;
+}
+
+static qd_extent common_cell(const qd_codec *from, const qd_codec *to) {
+    bool follows_source = is_stored_by_columns(from) && qd_falls_on_cells(from->cell, to->cell, to->matrix.view);
+    return follows_source ? from->cell : to->cell;
 }
 
 bool qd_task_keeps_slices(const qd_task *task) {
     qd_extent own = task->source->slice, grid = qd_task_grid(task)->slice;
-    return task->source->checksums && own.n_rows == grid.n_rows && own.n_cols == grid.n_cols;
+    return task->source->checksums && !qd_task_is_padded(task) && own.n_rows == grid.n_rows && own.n_cols == grid.n_cols;
 }
 
 qd_extent qd_choose_slice(const qd_tensor *source, const qd_codec *from, const qd_codec *to) {
-    qd_extent view = source->view;
-    if (source->checksums && qd_falls_on_cells(from->cell, to->cell, view)) return source->slice;
-    qd_extent slice = qd_grid_step(view, to->cell, SLICE_ELEMENTS);
+    qd_extent view = to->matrix.view, cell = common_cell(from, to);
+    bool is_padded = qd_area(qd_whole(view)) != qd_tensor_elements(source);
+    if (source->checksums && !is_padded && qd_falls_on_cells(from->cell, to->cell, view)) return source->slice;
+    qd_extent slice = qd_grid_step(view, cell, SLICE_ELEMENTS);
     if (slice.n_rows > PREFERRED_SLICE_ROWS && slice.n_rows < view.n_rows &&
-        PREFERRED_SLICE_ROWS % to->cell.n_rows == 0)
+        PREFERRED_SLICE_ROWS % cell.n_rows == 0)
         slice.n_rows -= slice.n_rows % PREFERRED_SLICE_ROWS;
     return slice;
+}
+
+qd_status qd_choose_own_slice(qd_tensor *tensor) {
+    qd_codec codec;
+    QD_TRY(qd_tensor_codec(tensor, &codec));
+    tensor->checksums = NULL;
+    tensor->slice = qd_choose_slice(tensor, &codec, &codec);
+    return QD_OK;
 }
 
 uint64_t qd_part_room(const qd_part_layout *part, qd_extent extent) {
@@ -57,28 +80,35 @@ static uint64_t parts_room(const qd_codec *codec, qd_extent extent) {
 static uint64_t batch_room(const qd_route *route, qd_action action, qd_extent batch) {
     uint64_t n_bytes = parts_room(&route->from, batch);
     if (action == QD_CHECK || action == QD_COPY) return n_bytes;
-    return n_bytes + parts_room(&route->to, batch) + route->from_values_bytes + route->to_values_bytes;
+    if (action == QD_SURVEY) return n_bytes + route->from_values_bytes;
+    return n_bytes + parts_room(&route->to, batch) + route->from_values_bytes + route->to_values_bytes +
+           route->padded_bytes;
 }
 
-static void size_values(qd_route *route, qd_action action) {
+static void size_values(qd_route *route, const qd_task *task) {
+    qd_action action = task->action;
+    bool pads = action == QD_RECODE && qd_task_is_padded(task);
     uint64_t n_bytes =
         qd_round_up(route->tile.n_rows * route->tile.n_cols * sizeof(float), QD_BUFFER_ALIGNMENT);
     bool from_is_raw = route->from.scheme == &qd_scheme_none, to_is_raw = route->to.scheme == &qd_scheme_none;
-    route->decodes_to_target = (action == QD_COMPARE ? from_is_raw : to_is_raw) &&
+    route->decodes_to_target = (action == QD_COMPARE ? from_is_raw : to_is_raw) && !pads &&
                                route->from.matrix.dtype == route->to.matrix.dtype;
     bool decodes_source =
-        !from_is_raw && (action == QD_COMPARE || (action == QD_RECODE && !route->decodes_to_target));
+        !from_is_raw && (action == QD_COMPARE || action == QD_SURVEY || (action == QD_RECODE && !route->decodes_to_target));
     route->from_values_bytes = decodes_source ? n_bytes : 0;
     route->to_values_bytes = action == QD_COMPARE ? 2 * n_bytes : 0; /* it may be F64 */
+    route->padded_bytes = pads ? (route->from.matrix.dtype == QD_F64 ? 2 : 1) * n_bytes : 0;
 }
 
 static qd_status open_codecs(qd_route *route, const qd_task *task) {
     QD_TRY(qd_tensor_codec(task->source, &route->from));
     route->to = route->from;
-    if (task->action == QD_CHECK || task->action == QD_COPY) return QD_OK;
+    if (!task->target || task->action == QD_COPY) return QD_OK;
     qd_tensor target = *task->target;
-    target.view = task->source->view;
-    return qd_tensor_codec(&target, &route->to);
+    if (!qd_task_is_padded(task)) target.view = task->source->view;
+    QD_TRY(qd_tensor_codec(&target, &route->to));
+    route->to.peak = task->peak;
+    return QD_OK;
 }
 
 /* A fit reads its source as the comparison with its result does. */
@@ -92,19 +122,21 @@ qd_status qd_route_open(qd_route *route, const qd_task *task, uint64_t memory_by
     if (task->action == QD_FIT) return open_fit(route, task, memory_bytes);
     QD_TRY(open_codecs(route, task));
     const qd_tensor *source = task->source, *grid = qd_task_grid(task);
-    route->view = source->view;
+    route->view = grid->view;
     route->slice = grid->slice;
 
     /* A checksum takes each byte once and in order, so tiles must fall on the cells of what is checked. */
-    qd_extent cell = grid == source ? route->from.cell : route->to.cell;
+    qd_extent cell = grid == source ? route->from.cell : common_cell(&route->from, &route->to);
     bool has_same_slices = qd_task_keeps_slices(task);
     if (has_same_slices && qd_falls_on_cells(route->from.cell, cell, route->view)) cell = route->from.cell;
     route->checks_source = has_same_slices && qd_falls_on_cells(cell, route->from.cell, route->view);
     if (cell.n_rows > 1) cell.n_cols = route->slice.n_cols;
     route->tile = qd_grid_step(route->slice, cell, TILE_ELEMENTS);
-    size_values(route, task->action);
+    size_values(route, task);
 
-    uint64_t budget = qd_min(memory_bytes, QD_PREFERRED_BATCH_BYTES);
+    /* Each batch of rows reads such columns again. */
+    bool rereads = is_stored_by_columns(&route->from) || (grid == source && is_stored_by_columns(&route->to));
+    uint64_t budget = rereads ? memory_bytes / 2 : qd_min(memory_bytes, QD_PREFERRED_BATCH_BYTES);
     for (uint64_t n_elements = route->slice.n_rows * route->slice.n_cols;; n_elements /= 2) {
         route->batch = qd_grid_step(route->slice, route->tile, n_elements);
         route->buffer_bytes = batch_room(route, task->action, route->batch);

@@ -10,6 +10,7 @@
 
 typedef enum {
     QD_CHECK,   /* read the source and check its checksums; there is no target */
+    QD_SURVEY,  /* find the source's largest magnitude; there is no target */
     QD_COPY,    /* move the source's parts to the target as they are */
     QD_RECODE,  /* decode the source and encode the target */
     QD_COMPARE, /* check the source, and measure its error against the target, which is only read */
@@ -34,6 +35,10 @@ typedef struct {
     bool is_shared;              /* a fit that all ranks do together */
     bool is_trial;               /* nothing is written */
     double max_error;            /* of a trial; infinite if it only searches */
+    bool needs_peak;             /* from a survey */
+    bool refuses_nan;            /* even where the scheme could hold it */
+    float peak;
+    float padding; /* the value of what the target has beyond the source's rows and columns */
     qd_finding *finding;         /* of a fit or a trial, on rank 0 */
 } qd_task;
 
@@ -43,6 +48,7 @@ typedef struct {
     bool checks_source;     /* the slices are the source's own, so its checksums apply on the way */
     bool decodes_to_target; /* decoding one side gives the other's raw bytes */
     uint64_t from_values_bytes, to_values_bytes; /* for a tile decoded to F32, where one is needed */
+    uint64_t padded_bytes;                       /* for a tile with its padding, likewise */
     uint64_t buffer_bytes;                       /* for those and a batch; see also qd_loaded_bytes */
 } qd_route;
 
@@ -57,6 +63,12 @@ qd_status qd_route_open(qd_route *route, const qd_task *task, uint64_t memory_by
 
 /* The slice for a tensor that is made from `source` and encoded by `to`. */
 qd_extent qd_choose_slice(const qd_tensor *source, const qd_codec *from, const qd_codec *to);
+
+/* Drops the tensor's checksums, and cuts it into slices that suit its own scheme. */
+qd_status qd_choose_own_slice(qd_tensor *tensor);
+
+/* Whether the tensor that it is counted in has more rows or columns than the other. */
+bool qd_task_is_padded(const qd_task *task);
 
 /* The tensor whose slices the task is counted in. */
 const qd_tensor *qd_task_grid(const qd_task *task);

@@ -84,7 +84,7 @@ static qd_status count_memory(qd_plan *plan, const qd_task *task, const qd_route
                               uint64_t memory_bytes) {
     qd_fit_needs fit = {0};
     if (task->action == QD_FIT) QD_TRY(check_fit(task, &route->from, &fit));
-    bool has_one_codec = task->action == QD_CHECK || task->action == QD_COPY;
+    bool has_one_codec = !task->target || task->action == QD_COPY;
     uint64_t whole_bytes =
         fit.memory_bytes + qd_loaded_bytes(&route->from) + (has_one_codec ? 0 : qd_loaded_bytes(&route->to));
     /* Batches shrink to fit --memory, but not to make room for whole parts. */
@@ -126,6 +126,7 @@ qd_status qd_plan_add_task(qd_plan *plan, qd_task task, uint64_t memory_bytes) {
     /* A fit's route has the fitted tensor first, so this covers it too. */
     if (!task.is_trial) QD_TRY(plan_crcs(plan, &task, !qd_is_whole(&route.from), memory_bytes));
     QD_TRY(count_memory(plan, &task, &route, memory_bytes));
+    task.needs_peak = task.action == QD_RECODE && route.to.scheme->needs_peak;
     task.least_run_elements =
         least_run_elements(&(task.action == QD_COMPARE ? task.target : task.source)->parts[0]);
     QD_APPEND(plan->tasks, task);

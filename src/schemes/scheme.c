@@ -6,13 +6,14 @@
 #include <stdio.h>
 #include <string.h>
 
-extern const qd_scheme qd_scheme_f32, qd_scheme_f16, qd_scheme_bf16, qd_scheme_int8, qd_scheme_int4,
-    qd_scheme_fp8, qd_scheme_tt;
+#define SCHEME(name) extern const qd_scheme qd_scheme_##name;
+#include "scheme_table.h"
+#undef SCHEME
 
 const qd_scheme *const qd_schemes[] = {
-    &qd_scheme_none, &qd_scheme_f32, &qd_scheme_f16, &qd_scheme_bf16, &qd_scheme_int8, &qd_scheme_int4,
-    &qd_scheme_fp8,  &qd_scheme_tt,  NULL,
-};
+#define SCHEME(name) &qd_scheme_##name,
+#include "scheme_table.h"
+    NULL};
 
 static qd_status find_scheme(const char *name, size_t length, const qd_scheme **found) {
     for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++) {
@@ -54,7 +55,7 @@ qd_region qd_part_region(const qd_part_layout *part, qd_region region) {
     uint64_t row = region.row / part->per.n_rows, col = region.col / part->per.n_cols * part->width;
     uint64_t end_row = qd_ceil_div(region.row + region.n_rows, part->per.n_rows);
     uint64_t end_col = qd_ceil_div(region.col + region.n_cols, part->per.n_cols) * part->width;
-    return (qd_region){row, col, region.n_rows ? end_row - row : 0,
+    return (qd_region){row, col, region.n_rows ? qd_min(end_row, part->extent.n_rows) - row : 0,
                        region.n_cols ? qd_min(end_col, part->extent.n_cols) - col : 0};
 }
 

@@ -29,6 +29,7 @@ typedef struct {
     qd_extent extent;
     qd_extent per;
     uint64_t width;
+    bool is_common; /* to all cells, so that each of them gives it the same bytes */
 } qd_part_layout;
 
 /* Squared Frobenius norms of (decoded - source) and of the source, over finite source values. */
@@ -50,6 +51,8 @@ typedef struct {
     qd_part_layout parts[QD_MAX_PARTS];
     uint64_t state_bytes, scratch_bytes; /* of a whole scheme */
 
+    float peak; /* the matrix's largest finite magnitude, which the caller sets if the scheme needs it */
+
     /* The text leaves the shape to a search. The one part only stands for the most that may be stored. */
     bool is_open;
     double max_error; /* that the search must meet, or 0 */
@@ -62,6 +65,8 @@ struct qd_scheme {
     const char *options_help; /* "[:group=N]", or "" */
     const char *summary;      /* for --help: at most 60 characters */
     bool is_plain;            /* its one part is an ordinary tensor, which any format can hold */
+    bool needs_peak;          /* to encode, or to tell whether values reach the next figure */
+    float saturates_at;       /* if it clips larger magnitudes, or else 0 */
 
     /* Fills in the text, cell and parts of a codec whose scheme and matrix are set. It reads every option
      * before it complains of the matrix, so that a mistyped one is reported first. */

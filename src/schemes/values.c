@@ -82,6 +82,44 @@ qd_status qd_refuse_value(const void *values, qd_dtype dtype, qd_region region, 
                    region.col + index % region.n_cols);
 }
 
+/* Returns false if the values need a closer look. */
+static bool find_peak_quickly(const void *values, qd_dtype dtype, size_t n_values, float *peak) {
+    if (!qd_kernels_take(dtype)) return false;
+    qd_reach reach = qd_kernels()->reach(values, dtype, n_values);
+    *peak = fmaxf(reach.below, reach.above);
+    return isfinite(reach.below) && isfinite(reach.above);
+}
+
+float qd_find_peak(const void *values, qd_dtype dtype, size_t n_values) {
+    float peak;
+    if (find_peak_quickly(values, dtype, n_values, &peak)) return peak;
+    double largest = 0;
+    for (size_t i = 0; i < n_values; i++) {
+        double magnitude = fabs(qd_value_at(values, dtype, i));
+        if (magnitude > largest && isfinite(magnitude)) largest = magnitude;
+    }
+    return (float)fmin(largest, FLT_MAX);
+}
+
+size_t qd_find_nan(const void *values, qd_dtype dtype, size_t n_values) {
+    if (find_peak_quickly(values, dtype, n_values, &(float){0})) return n_values;
+    size_t index = 0;
+    while (index < n_values && !isnan(qd_value_at(values, dtype, index))) index++;
+    return index;
+}
+
+void qd_pad_values(const void *values, qd_dtype dtype, qd_extent extent, float padding, void *padded,
+                   qd_extent larger) {
+    size_t width = qd_value_bytes(dtype);
+    uint8_t filler[sizeof(double)], *to = padded;
+    qd_convert_values(&padding, QD_F32, filler, dtype, 1);
+    for (uint64_t row = 0; row < larger.n_rows; row++, to += larger.n_cols * width) {
+        uint64_t n_held = row < extent.n_rows ? extent.n_cols : 0;
+        if (n_held) memcpy(to, (const uint8_t *)values + row * n_held * width, n_held * width);
+        for (uint64_t col = n_held; col < larger.n_cols; col++) memcpy(to + col * width, filler, width);
+    }
+}
+
 qd_status qd_require_finite(const float *values, qd_region region) {
     qd_reach reach = qd_kernels()->reach(values, QD_F32, qd_area(region));
     if (isfinite(reach.below) && isfinite(reach.above)) return QD_OK;

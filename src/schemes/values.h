@@ -23,6 +23,16 @@ void qd_convert_values(const void *from, qd_dtype from_dtype, void *to, qd_dtype
  */
 qd_status qd_refuse_value(const void *values, qd_dtype dtype, qd_region region, size_t index, qd_dtype limit);
 
+/* The largest finite magnitude, as F32. */
+float qd_find_peak(const void *values, qd_dtype dtype, size_t n_values);
+
+/* The index of the first NaN, or else n_values. */
+size_t qd_find_nan(const void *values, qd_dtype dtype, size_t n_values);
+
+/* Copies a dense matrix into the top left of a larger one, and fills the rest with `padding`. */
+void qd_pad_values(const void *values, qd_dtype dtype, qd_extent extent, float padding, void *padded,
+                   qd_extent larger);
+
 /* Refuses the first value of a dense region that is not finite. */
 qd_status qd_require_finite(const float *values, qd_region region);
 

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 import torch.distributed.checkpoint
 
-from support import catalog, fbtt_files, hf_folders, nemo_files, qdist, safetensors_files
+from support import catalog, fbtt_files, hf_folders, marian_files, nemo_files, qdist, safetensors_files
 from support.folders import write_files
 from support.tensors import gaussian, random_bits
 
@@ -248,6 +248,15 @@ def recipe_seeds():
     yield b"--scheme tt:rank=2,int4,int8\n--max-error 0.1"
 
 
+def marian_sources():
+    arrays = {"Wemb": gaussian(3, 16), "a_ffn_W1": gaussian(16, 16), "a_ffn_W2": gaussian(16, 16)}
+    config = {"transformer-dim-ffn": 16, "dim-vocabs": [3, 3]}
+    marian_files.save("in.npz", {name: t.cast("F32").array for name, t in arrays.items()}, config)
+    for kind in "float32", "intgemm8", "intgemm16", "packed16", "packed8avx2":
+        qdist.succeeds("marian-conv", "-g", kind, "-f", "in.npz", "-t", f"{kind}.bin", "--no-pad")
+        yield f"{kind}.bin"
+
+
 SOURCES = {
     "safetensors": safetensors_sources,
     "numpy": numpy_sources,
@@ -255,6 +264,7 @@ SOURCES = {
     "distributed": distributed_sources,
     "nemo": nemo_sources,
     "fbtt": fbtt_sources,
+    "marian": marian_sources,
 }
 N_ARCHIVED_SOURCES = 4
 SEEDS = {name: checkpoint_seeds(sources) for name, sources in SOURCES.items()} | {

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support import fbtt_files, hdf5_files, hf_folders, nemo_files, qdist, safetensors_files
+from support import fbtt_files, hdf5_files, hf_folders, marian_files, nemo_files, qdist, safetensors_files
 from support.tensors import Tensor, gaussian
 
 N_SLICES = 6
@@ -43,12 +43,18 @@ def _write_fbtt(path, tensors):
     safetensors_files.write(path, fbtt_files.tensors_of(fbtt_files.under("emb", module)) | tensors)
 
 
+def _write_marian(path, tensors):
+    arrays = {f"{name}_W": tensor.array for name, tensor in tensors.items()}
+    marian_files.save(path, {name: np.resize(a, (max(len(a), 64), a.shape[1])) for name, a in arrays.items()})
+
+
 SOURCES = {
     "folder": _write_folder,
     "matrix": _write_one_matrix,
     "keras": _write_keras,
     "nemo": _write_nemo,
     "fbtt": _write_fbtt,
+    "marian": _write_marian,
 }
 
 
@@ -77,6 +83,8 @@ SINKS = [
     Sink("nemo", "nemo"),
     Sink("nemo-dir", "nemo"),
     Sink("fbtt", "fbtt", ("--fbtt", "rows=11:q=2x4")),
+    Sink("marian", "marian", ("--scheme", "packed8avx2")),
+    Sink("marian-upstream", "marian", ("--scheme", "packed8avx512")),
 ]
 
 

@@ -41,6 +41,7 @@ qd_status encode_matrix(encoded_matrix *encoded, const char *scheme, qd_matrix m
     const qd_codec *codec = &encoded->codec;
     QD_TRY(qd_codec_open(&encoded->codec, scheme, matrix));
     qd_region whole = qd_whole(matrix.view);
+    if (codec->scheme->needs_peak) encoded->codec.peak = qd_find_peak(values, matrix.dtype, qd_area(whole));
     for (size_t i = 0; i < codec->n_parts; i++)
         encoded->parts[i] = unit_allocate_guarded(qd_part_bytes(&codec->parts[i], whole));
     return codec->scheme->encode(codec, whole, values, matrix.dtype, encoded->parts, &encoded->sums);

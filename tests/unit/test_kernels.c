@@ -140,6 +140,35 @@ static void check_decode(sample in) {
     }
 }
 
+/* Its rows are the sample's bytes as F32, each a little further on. */
+static void check_interleave(sample in) {
+    if (in.dtype != QD_F32 || in.n < QD_BUNDLE_ROWS) return;
+    size_t n_cols = in.n - QD_BUNDLE_ROWS + 1, n_padded = qd_round_up(n_cols, QD_COLUMN_PADDING);
+    float *scales = unit_allocate(n_padded * sizeof *scales), *zeros = unit_allocate(n_padded * sizeof *zeros);
+    for (size_t c = 0; c < n_padded; c++) scales[c] = (float)(c % 7 + 1) / 16, zeros[c] = (float)(c % 5) - 2;
+    const qd_bundle bundles[] = {
+        {.n_rows = 4, .bits = 8, .lowest = -127, .highest = 127, .multiplier = 18, .step = 1.0F / 18},
+        {.n_rows = 2, .bits = 16, .lowest = -32768, .highest = 32767, .multiplier = 8192, .step = 0x1p-13F},
+        {.n_rows = 3, .bits = 8, .lowest = -64, .highest = 63, .scales = scales, .zeros = zeros}};
+    for (size_t i = 0; i < QD_COUNT(bundles); i++) {
+        qd_bundle bundle = bundles[i];
+        bundle.n_cols = n_cols;
+        for (size_t r = 0; r < bundle.n_rows; r++) bundle.rows[r] = in.values + r * sizeof(float);
+        uint32_t *expected = unit_allocate(n_padded * sizeof *expected), *actual = unit_allocate(n_padded * sizeof *actual);
+        CHECK(same_squares(tested()->interleave(&bundle, actual), scalar->interleave(&bundle, expected)));
+        CHECK(memcmp(actual, expected, n_cols * sizeof *actual) == 0);
+    }
+}
+
+static void check_bound_columns(sample in) {
+    if (in.dtype != QD_F32) return;
+    size_t n_padded = qd_round_up(in.n, QD_COLUMN_PADDING);
+    float *want = gaussian_values(in.seed, 2 * n_padded, QD_F32, 1), *got = gaussian_values(in.seed, 2 * n_padded, QD_F32, 1);
+    scalar->bound_columns(in.values, in.n, want, want + n_padded);
+    tested()->bound_columns(in.values, in.n, got, got + n_padded);
+    CHECK(memcmp((void *)want, (void *)got, 2 * n_padded * sizeof *got) == 0);
+}
+
 static void check_convert(sample in) {
     for (size_t i = 0; i < QD_COUNT(dtypes); i++) {
         size_t n_bytes = in.n * qd_float_size(dtypes[i]);
@@ -220,12 +249,14 @@ SLOT_CASE(reach, N_KINDS)
 SLOT_CASE(try_scales, ANY_BITS)
 SLOT_CASE(encode, ANY_BITS)
 SLOT_CASE(decode, N_KINDS)
+SLOT_CASE(interleave, N_KINDS)
+SLOT_CASE(bound_columns, N_KINDS)
 SLOT_CASE(convert, N_KINDS)
 SLOT_CASE(measure, N_KINDS)
 SLOT_CASE(multiply, N_KINDS)
 SLOT_CASE(checksum, N_KINDS)
 
-_Static_assert(sizeof(qd_kernel_table) == 12 * sizeof(void (*)(void)), "a new slot needs a case here");
+_Static_assert(sizeof(qd_kernel_table) == 14 * sizeof(void (*)(void)), "a new slot needs a case here");
 
 static void add_rows_matches_scalar(void) {
     uint64_t seed = 1;
@@ -253,6 +284,8 @@ const unit_case unit_cases[] = {
     UNIT_CASE(try_scales_matches_scalar),
     UNIT_CASE(encode_matches_scalar),
     UNIT_CASE(decode_matches_scalar),
+    UNIT_CASE(interleave_matches_scalar),
+    UNIT_CASE(bound_columns_matches_scalar),
     UNIT_CASE(convert_matches_scalar),
     UNIT_CASE(add_rows_matches_scalar),
     UNIT_CASE(measure_matches_scalar),

@@ -19,6 +19,8 @@ static const char *const variants[] = {
     "fp8:axis=0",
     "fp8:block=128",
     "fp8:block=5",
+    "intgemm8:transposed",
+    "intgemm16:transposed",
 };
 static const qd_dtype dtypes[] = {QD_BF16, QD_F16, QD_F32, QD_F64, QD_F8_E4M3};
 static const qd_extent views[] = {{0, 5},  {5, 0},    {1, 1},     {131, 1},
@@ -29,6 +31,9 @@ typedef void (*matrix_check)(const encoded_matrix *encoded, const void *values);
 static void for_matrices_of(const char *scheme, matrix_check check) {
     for (size_t i = 0; i < QD_COUNT(dtypes) * QD_COUNT(views); i++) {
         qd_matrix matrix = {dtypes[i % QD_COUNT(dtypes)], views[i / QD_COUNT(dtypes)], false};
+        qd_codec codec;
+        /* Some take only whole blocks of columns. */
+        if (qd_codec_open(&codec, scheme, matrix) != QD_OK) matrix.view.n_cols = qd_round_up(matrix.view.n_cols, 256) % 4096;
         unit_context("%s on %" PRIu64 " x %" PRIu64 " %s, seed %zu", scheme, matrix.view.n_rows,
                      matrix.view.n_cols, qd_dtype_name(matrix.dtype), i);
         const void *values = gaussian_values(i, qd_area(qd_whole(matrix.view)), matrix.dtype, 1);

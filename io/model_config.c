@@ -9,7 +9,7 @@
 #include <yaml.h>
 
 /* libyaml's time grows with the square of the depth. */
-enum { MAX_YAML_MIB = 16, MAX_DEPTH = 100, MAX_SETTINGS = 10 * 1000, KEPT_DEPTH = 2 };
+enum { MAX_YAML_MIB = 16, MAX_DEPTH = 100, MAX_SETTINGS = 10 * 1000, KEPT_DEPTH = 2, KEPT_ITEMS = 8 };
 
 typedef struct {
     qd_model_config *config;
@@ -17,6 +17,7 @@ typedef struct {
     struct {
         bool is_mapping, awaits_value;
         const char *key;
+        size_t n_items;
     } levels[MAX_DEPTH + 1];
     size_t n_characters, n_bytes; /* one place in the text: libyaml counts characters */
 } yaml_walk;
@@ -71,6 +72,12 @@ static qd_status take_node(yaml_walk *walk, const yaml_event_t *event) {
         if (is_key && is_scalar)
             QD_NEED(*key = qd_arena_string(&walk->config->arena, (const char *)event->data.scalar.value));
         if (!is_key && is_scalar) QD_TRY(add_value(walk, event));
+    }
+    if (walk->depth == KEPT_DEPTH && !walk->levels[KEPT_DEPTH].is_mapping && is_scalar &&
+        walk->levels[KEPT_DEPTH].n_items < KEPT_ITEMS) {
+        QD_NEED(walk->levels[KEPT_DEPTH].key =
+                    qd_arena_format(&walk->config->arena, "%zu", walk->levels[KEPT_DEPTH].n_items++));
+        QD_TRY(add_value(walk, event));
     }
     if (is_scalar || event->type == YAML_ALIAS_EVENT) return QD_OK;
     if (walk->depth == MAX_DEPTH) return qd_fail("it passes the limit of %d levels; flatten it", MAX_DEPTH);
@@ -143,7 +150,8 @@ qd_status qd_config_splice(const qd_model_config *config, const qd_config_edit *
     size_t n_copied = 0;
     for (size_t i = 0; i < config->settings.count; i++) {
         const qd_setting *setting = &config->settings.items[i];
-        for (const qd_config_edit *edit = edits; !*setting->section && edit < edits + n_edits; edit++) {
+        for (const qd_config_edit *edit = edits; edit < edits + n_edits; edit++) {
+            if (strcmp(edit->section ? edit->section : "", setting->section) != 0) continue;
             if (strcmp(edit->key, setting->key) != 0 || strcmp(edit->value, setting->value) == 0) continue;
             if (setting->start == setting->end || setting->start < n_copied)
                 return qd_fail("%s: cannot change %s; write its value in UTF-8 and without quotes",

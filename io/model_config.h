@@ -1,4 +1,4 @@
-/* The settings of a Megatron model, from NeMo's model_config.yaml or Megatron-LM's saved arguments. */
+/* A model's settings, from a YAML config or from saved arguments. */
 #ifndef QD_MODEL_CONFIG_H
 #define QD_MODEL_CONFIG_H
 
@@ -7,7 +7,7 @@
 
 typedef struct {
     const char *section; /* the top-level key that it lies under, or "" */
-    const char *key, *value;
+    const char *key, *value; /* the key of a list's item is its index */
     size_t start, end; /* of the value in the YAML text, in bytes; equal if it cannot be replaced there */
 } qd_setting;
 
@@ -38,10 +38,10 @@ bool qd_config_is(const qd_model_config *config, const char *section, const char
 
 typedef struct {
     const char *key, *value;
+    const char *section; /* NULL at the top level */
 } qd_config_edit;
 
-/* Appends the YAML text with these top-level values replaced where they are present, and all else as it is.
- */
+/* Appends the YAML text with these values replaced where they are present, and all else as it is. */
 qd_status qd_config_splice(const qd_model_config *config, const qd_config_edit *edits, size_t n_edits,
                            qd_text *spliced);
 

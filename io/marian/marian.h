@@ -1,0 +1,57 @@
+/* Marian's .bin, in the form of the Bergamot fork or of upstream. All numbers are little-endian.
+ *
+ *     0   u64 version, 1; u64 number of items
+ *     16  for each item, u64: its name's length with the NUL, type code, number of axes, data length
+ *         the names; the shapes as i32; u64 P; P zeros, up to a multiple of 256
+ *         each item's data, padded to a multiple of 256. The last item is the config, as YAML and a NUL. */
+#ifndef QD_MARIAN_H
+#define QD_MARIAN_H
+
+#include "format.h"
+#include "names.h"
+#include "scheme.h"
+
+#define QD_MARIAN_CONFIG "special:model.yml"
+#define QD_MARIAN_CONFIG_FILE QD_FORM_PREFIX "marian/model.yml"
+#define QD_ALPHA_SUFFIX "_QuantMultA"
+
+enum { QD_MARIAN_VERSION = 1, QD_MARIAN_ALIGNMENT = 256 };
+
+typedef enum { QD_MARIAN_FORK, QD_MARIAN_UPSTREAM } qd_marian_form;
+
+extern const qd_format qd_format_marian, qd_format_marian_upstream;
+
+typedef struct {
+    uint64_t name_bytes, type_code, n_dims, data_bytes;
+} qd_marian_item;
+
+typedef enum { QD_MARIAN_PLAIN, QD_MARIAN_INTGEMM, QD_MARIAN_PACKED8, QD_MARIAN_PACKED16 } qd_marian_family;
+
+typedef struct {
+    const char *scheme, *matrix_scheme; /* for embeddings, and for the matrices of products */
+    qd_marian_family family;
+    qd_dtype dtype;
+    uint64_t codes[2]; /* by form */
+} qd_marian_type;
+
+/* NULL if there is none. */
+const qd_marian_type *qd_marian_type_of(const char *scheme, qd_dtype dtype);
+const qd_marian_type *qd_marian_type_coded(uint64_t code);
+
+/* What a name tells Marian. */
+bool qd_marian_is_embedding(const char *name);
+bool qd_marian_is_matrix(const char *name, qd_marian_family family);
+
+/* The tensor that the last product uses, or NULL. */
+const qd_tensor *qd_marian_output_layer(const qd_names *names);
+
+/* Places a tensor's parts in the item that starts at `offset_bytes`. Returns its length without padding. */
+uint64_t qd_marian_place(qd_tensor *tensor, const qd_marian_type *type, const qd_store *store,
+                         uint64_t offset_bytes);
+
+int qd_marian_bid(const qd_probe *probe);
+qd_status qd_marian_open(const char *path, qd_model *model);
+qd_status qd_marian_amend(const qd_proposal *proposal, qd_marian_form form);
+qd_status qd_marian_lay_out(qd_sink *sink, qd_marian_form form);
+
+#endif

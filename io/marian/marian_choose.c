@@ -1,0 +1,87 @@
+/* Marian tells by a tensor's name alone how it is stored. */
+#include "marian.h"
+
+#include "decoder_limits.h"
+#include "file.h"
+#include "padding.h"
+#include "small_tensor.h"
+
+#include <string.h>
+
+typedef struct {
+    const qd_proposal *proposal;
+    qd_marian_form form;
+    qd_names names;
+    qd_text stored_config, config_text;
+    qd_model_config config;
+} chooser;
+
+static qd_status read_config(chooser *c) {
+    const qd_tensor *tensor = qd_names_find(&c->names, QD_MARIAN_CONFIG);
+    if (!tensor || (tensor->dtype != QD_I8 && tensor->dtype != QD_U8))
+        return qd_fail("it has no config, which Marian needs: an int8 array '" QD_MARIAN_CONFIG
+                       "' with the YAML text; use a model that Marian saved, or add that array");
+    QD_TRY(qd_load_small_tensor(tensor, &c->stored_config));
+    const char *text = c->stored_config.data;
+    QD_TRY(qd_config_read_yaml(&c->config, &(qd_side_file){QD_MARIAN_CONFIG, strlen(text), text}));
+    if (c->config.settings.count > 0) return QD_OK;
+    return qd_fail(QD_MARIAN_CONFIG ": it has no settings; use a model that Marian saved");
+}
+
+/* With no scheme given, what is in one of Marian's types stays in it. */
+static qd_status find_wanted_type(const chooser *c, const qd_tensor *tensor, const qd_choice *choice,
+                                  const qd_marian_type **type) {
+    const char *scheme =
+        choice->has_rule || choice->decision || !c->proposal->scheme ? choice->scheme : c->proposal->scheme;
+    if (strcmp(scheme, "none") == 0) scheme = qd_marian_type_of(tensor->scheme, QD_F32) ? tensor->scheme : "f32";
+    if ((*type = qd_marian_type_of(scheme, QD_F32))) return QD_OK;
+    return qd_fail_usage("Marian cannot load the scheme '%s'; choose one of f32, intgemm8, intgemm16, packed16, "
+                         "packed8avx2 and packed8avx512",
+                         scheme);
+}
+
+static const char *reason_for_float(const chooser *c, const qd_tensor *tensor, const qd_marian_type *type) {
+    const char *name = tensor->name;
+    if (qd_tensor_elements(tensor) == 0) return "empty";
+    /* Rounding an alpha to 8 bits keeps it exactly, but 16 bits would saturate. */
+    if (qd_ends_with(name, QD_ALPHA_SUFFIX) && !(qd_marian_is_embedding(name) && strcmp(type->scheme, "intgemm8") == 0))
+        return "alpha";
+    if (qd_marian_is_embedding(name))
+        return c->form == QD_MARIAN_FORK && type->family == QD_MARIAN_INTGEMM ? NULL : "embedding";
+    if (qd_ends_with(name, "ff_logit_out_Wt")) return "untied output layer, which the decoder packs itself";
+    return tensor->n_dims == 2 && qd_marian_is_matrix(name, type->family) ? NULL : "not a product's matrix";
+}
+
+static qd_status choose(chooser *c, const qd_tensor *tensor, qd_choice *choice) {
+    const qd_marian_type *type;
+    choice->is_kept &= !qd_starts_with(tensor->name, "special:");
+    if (!choice->is_kept || choice->is_scales) return QD_OK;
+    QD_TRY(find_wanted_type(c, tensor, choice, &type));
+    if (!qd_dtype_is_wide_float(tensor->dtype) && !choice->scales) return qd_choose(choice, "none", NULL), QD_OK;
+    if (type->family == QD_MARIAN_PLAIN) return qd_choose(choice, "f32", choice->decision ? choice->reason : NULL), QD_OK;
+    const char *reason = reason_for_float(c, tensor, type);
+    qd_choose(choice, reason ? "f32" : qd_marian_is_embedding(tensor->name) ? type->scheme : type->matrix_scheme,
+              reason);
+    return QD_OK;
+}
+
+static qd_status amend(chooser *c) {
+    const qd_proposal *proposal = c->proposal;
+    QD_TRY(qd_names_index(proposal->source, &c->names));
+    QD_TRY(read_config(c));
+    for (size_t i = 0; i < proposal->source->tensors.count; i++)
+        QD_TRY(choose(c, &proposal->source->tensors.items[i], &proposal->choices[i]));
+    QD_TRY(qd_marian_pad(proposal, &c->names, &c->config, &c->config_text));
+    QD_TRY(qd_check_decoder_limits(proposal, &c->names, c->form));
+    return qd_add_side_text(proposal->target, QD_MARIAN_CONFIG_FILE, &c->config_text);
+}
+
+qd_status qd_marian_amend(const qd_proposal *proposal, qd_marian_form form) {
+    chooser c = {proposal, form};
+    qd_status status = amend(&c);
+    qd_names_free(&c.names);
+    qd_text_free(&c.stored_config);
+    qd_text_free(&c.config_text);
+    qd_config_free(&c.config);
+    return status;
+}

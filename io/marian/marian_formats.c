@@ -1,0 +1,55 @@
+#include "marian.h"
+
+#include <string.h>
+
+static const char *const schemes[] = {"intgemm*", "packed*", NULL};
+
+/* Padding changes the config, so it is not compared. */
+static qd_status align(qd_model *model, const qd_model *original) {
+    (void)original;
+    size_t n_kept = 0;
+    for (size_t i = 0; i < model->tensors.count; i++)
+        if (strcmp(model->tensors.items[i].name, QD_MARIAN_CONFIG) != 0)
+            model->tensors.items[n_kept++] = model->tensors.items[i];
+    model->tensors.count = n_kept;
+    return QD_OK;
+}
+
+static qd_status amend_fork(const qd_proposal *proposal) {
+    return qd_marian_amend(proposal, QD_MARIAN_FORK);
+}
+
+static qd_status amend_upstream(const qd_proposal *proposal) {
+    return qd_marian_amend(proposal, QD_MARIAN_UPSTREAM);
+}
+
+static qd_status lay_out_fork(qd_sink *sink) {
+    return qd_marian_lay_out(sink, QD_MARIAN_FORK);
+}
+
+static qd_status lay_out_upstream(qd_sink *sink) {
+    return qd_marian_lay_out(sink, QD_MARIAN_UPSTREAM);
+}
+
+const qd_format qd_format_marian = {
+    .name = "marian",
+    .summary = "Marian's .bin, for the Bergamot fork",
+    .bid = qd_marian_bid,
+    .open = qd_marian_open,
+    .align = align,
+    .amend = amend_fork,
+    .lay_out = lay_out_fork,
+    .holds_schemes = schemes,
+    .refuses_nan = true,
+};
+
+/* The fork's reader tells the two forms apart. */
+const qd_format qd_format_marian_upstream = {
+    .name = "marian-upstream",
+    .summary = "Marian's .bin, for marian-nmt",
+    .align = align,
+    .amend = amend_upstream,
+    .lay_out = lay_out_upstream,
+    .holds_schemes = schemes,
+    .refuses_nan = true,
+};

@@ -1,0 +1,141 @@
+#include "padding.h"
+
+#include "arithmetic.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { WIDTH_MULTIPLE = 64, WORD_MULTIPLE = 8, MAX_VOCABULARIES = 8, MAX_EDITS = 2 + MAX_VOCABULARIES };
+
+/* No beam reaches a word with this bias, and it fits F16. */
+#define UNUSED_WORD_BIAS (-1e4F)
+
+typedef struct {
+    const qd_proposal *proposal;
+    const qd_names *names;
+    const qd_model_config *config;
+    qd_config_edit edits[MAX_EDITS];
+    qd_figure values[MAX_EDITS];
+    size_t n_edits;
+} padder;
+
+static void edit(padder *p, const char *section, const char *key, uint64_t value) {
+    qd_figure *figure = &p->values[p->n_edits];
+    snprintf(figure->text, sizeof figure->text, "%" PRIu64, value);
+    p->edits[p->n_edits++] = (qd_config_edit){key, figure->text, section};
+}
+
+static void grow(const padder *p, const qd_tensor *tensor, qd_extent extent, float padding) {
+    if (qd_area(qd_whole(extent)) == qd_tensor_elements(tensor)) return;
+    qd_choice *choice = &p->proposal->choices[tensor - p->proposal->source->tensors.items];
+    choice->padded = extent;
+    choice->padding = padding;
+}
+
+static bool can_grow(const qd_tensor *tensor) {
+    return (tensor->n_dims == 1 || tensor->n_dims == 2) && qd_dtype_is_wide_float(tensor->dtype) &&
+           qd_tensor_elements(tensor) > 0;
+}
+
+/* An FFN's layers are PREFIX_ffn_W1, _ffn_b1, _ffn_W2 and so on. The axes between two layers are hidden. */
+static void find_hidden_axes(const padder *p, const char *name, bool *has_rows, bool *has_cols) {
+    size_t length = strlen(name);
+    *has_rows = *has_cols = false;
+    if (!qd_matches_any(name, (const char *const[]){"*_ffn_[Wb][1-8]", NULL})) return;
+    char next[QD_MAX_NAME_BYTES + 1];
+    snprintf(next, sizeof next, "%.*sW%c", (int)length - 2, name, name[length - 1] + 1);
+    *has_rows = name[length - 2] == 'W' && name[length - 1] != '1';
+    *has_cols = qd_names_find(p->names, next) != NULL;
+}
+
+static const char *const width_keys[] = {"transformer-dim-ffn", "transformer-decoder-dim-ffn"};
+
+/* Without `applies`, it only tells whether the config's widths are the tensors'. */
+static bool pad_layers(const padder *p, const uint64_t widths[2], bool applies) {
+    for (size_t i = 0; i < p->names->count; i++) {
+        const qd_tensor *tensor = p->names->sorted[i];
+        bool has_rows, has_cols;
+        find_hidden_axes(p, tensor->name, &has_rows, &has_cols);
+        if (!has_rows && !has_cols) continue;
+        uint64_t width = widths[widths[1] && qd_starts_with(tensor->name, "decoder")];
+        qd_extent view = tensor->view;
+        if (!can_grow(tensor) || (has_rows && (view.n_rows != width || tensor->n_dims != 2)) ||
+            (has_cols && view.n_cols != width))
+            return false;
+        width = qd_round_up(width, WIDTH_MULTIPLE);
+        if (applies)
+            grow(p, tensor, (qd_extent){has_rows ? width : view.n_rows, has_cols ? width : view.n_cols}, 0);
+    }
+    return true;
+}
+
+static qd_status pad_widths(padder *p) {
+    uint64_t widths[] = {qd_config_count(p->config, "", width_keys[0]),
+                         qd_config_count(p->config, "", width_keys[1])};
+    if (!pad_layers(p, widths, false)) return QD_OK;
+    pad_layers(p, widths, true);
+    for (size_t i = 0; i < QD_COUNT(widths); i++) {
+        uint64_t padded = qd_round_up(widths[i], WIDTH_MULTIPLE);
+        if (padded == widths[i]) continue;
+        edit(p, NULL, width_keys[i], padded);
+        QD_TRY(qd_model_note(p->proposal->target,
+                             "padded the FFN width (%s) from %" PRIu64 " to %" PRIu64
+                             " with zeros, which changes no translation; --no-pad keeps it",
+                             width_keys[i], widths[i], padded));
+    }
+    return QD_OK;
+}
+
+static const struct {
+    const char *name;
+    bool has_words_in_rows;
+    float padding;
+} word_tensors[] = {{"decoder_ff_logit_out_b", false, UNUSED_WORD_BIAS},
+                    {"decoder_ff_logit_out_W", false, 0},
+                    {"decoder_ff_logit_out_Wt", true, 0},
+                    {"decoder_Wemb", true, 0},
+                    {"Wemb", true, 0}};
+
+/* Likewise. A factored vocabulary fails here, since its tensors count factors and its config words. */
+static bool pad_word_tensors(const padder *p, uint64_t n_words, uint64_t n_padded, bool applies) {
+    for (size_t i = 0; i < QD_COUNT(word_tensors); i++) {
+        const qd_tensor *tensor = qd_names_find(p->names, word_tensors[i].name);
+        if (!tensor && word_tensors[i].padding != 0) return false;
+        if (!tensor) continue;
+        qd_extent extent = tensor->view;
+        uint64_t *axis = word_tensors[i].has_words_in_rows ? &extent.n_rows : &extent.n_cols;
+        if (!can_grow(tensor) || *axis != n_words || (axis == &extent.n_rows && tensor->n_dims != 2))
+            return false;
+        *axis = n_padded;
+        if (applies) grow(p, tensor, extent, word_tensors[i].padding);
+    }
+    return true;
+}
+
+static qd_status pad_vocabulary(padder *p) {
+    static const char *const indices[MAX_VOCABULARIES] = {"0", "1", "2", "3", "4", "5", "6", "7"};
+    size_t count = 0;
+    while (count < MAX_VOCABULARIES && qd_config_text(p->config, "dim-vocabs", indices[count])) count++;
+    uint64_t n_words = count ? qd_config_count(p->config, "dim-vocabs", indices[count - 1]) : 0;
+    uint64_t n_padded = qd_round_up(n_words, WORD_MULTIPLE);
+    if (n_padded == n_words || !pad_word_tensors(p, n_words, n_padded, false)) return QD_OK;
+    pad_word_tensors(p, n_words, n_padded, true);
+    for (size_t i = qd_names_find(p->names, "Wemb") ? 0 : count - 1; i < count; i++)
+        edit(p, "dim-vocabs", indices[i], n_padded);
+    return qd_model_note(p->proposal->target,
+                         "padded the vocabulary from %" PRIu64 " to %" PRIu64
+                         " with words that are never chosen; the vocabulary files, shortlists and alphas "
+                         "stay as they are, and --no-pad keeps the size",
+                         n_words, n_padded);
+}
+
+qd_status qd_marian_pad(const qd_proposal *proposal, const qd_names *names, const qd_model_config *config,
+                        qd_text *padded_config) {
+    padder p = {proposal, names, config};
+    if (!proposal->restores && !proposal->options->keeps_shapes) {
+        QD_TRY(pad_widths(&p));
+        QD_TRY(pad_vocabulary(&p));
+    }
+    return qd_config_splice(config, p.edits, p.n_edits, padded_config);
+}

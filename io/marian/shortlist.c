@@ -1,0 +1,141 @@
+#include "shortlist.h"
+
+#include "likeliest.h"
+#include "lines.h"
+#include "output.h"
+#include "text.h"
+#include "vocabulary.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MAGIC 0xF11A48D5013417F5U
+
+enum { TARGET, SOURCE, PROBABILITY, N_FIELDS };
+enum { CHECKED_OFFSET = 16, FLUSH_BYTES = 1 << 20 };
+
+typedef struct {
+    const qd_shortlist_request *request;
+    qd_shortlist_outcome *outcome;
+    qd_vocabulary vocabularies[2]; /* TARGET and SOURCE */
+    uint64_t n_unknown[2];
+    qd_likeliest likeliest;
+    qd_output *output;
+    qd_output_file *file;
+    qd_text pending;
+    uint64_t checksum;
+} builder;
+
+static bool is_log_message(char *const *fields, size_t n_fields) {
+    static const char *const starts[] = {"[[][12][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]", "tcmalloc:", NULL};
+    return n_fields > 1 && qd_matches_any(fields[0], starts);
+}
+
+static qd_status take_line(void *context, char *line) {
+    builder *b = context;
+    char *fields[N_FIELDS], *end = NULL;
+    size_t n_fields = qd_split_fields(line, fields, N_FIELDS);
+    float probability = n_fields == N_FIELDS ? strtof(fields[PROBABILITY], &end) : NAN;
+    if (!end || *end || !isfinite(probability)) {
+        if (n_fields == 0 || is_log_message(fields, n_fields)) return QD_OK;
+        if (end) return qd_fail("'%.80s' is not a probability; mend or remove the line", fields[PROBABILITY]);
+        return qd_fail("it has %zu fields, not `TARGET SOURCE PROBABILITY`; mend or remove the line", n_fields);
+    }
+    if (strcmp(fields[TARGET], "NULL") == 0 || strcmp(fields[SOURCE], "NULL") == 0) return QD_OK;
+    uint64_t ids[2];
+    for (size_t side = TARGET; side <= SOURCE; side++) {
+        ids[side] = b->vocabularies[side].unknown_id;
+        b->n_unknown[side] += !qd_dictionary_find(&b->vocabularies[side].ids, fields[side], &ids[side]);
+    }
+    b->outcome->n_pairs_read++;
+    if ((double)ids[TARGET] < b->request->threshold) return QD_OK;
+    return qd_likeliest_add(&b->likeliest, ids[SOURCE], ids[TARGET], probability);
+}
+
+/* Until the end, half a word waits for its other half. */
+static qd_status flush(builder *b, bool is_end) {
+    QD_TRY(qd_text_status(&b->pending));
+    size_t n_left = is_end ? 0 : b->pending.length % sizeof(uint64_t), n_bytes = b->pending.length - n_left;
+    for (size_t at = 0; at + sizeof(uint64_t) <= n_bytes; at += sizeof(uint64_t)) {
+        uint64_t word;
+        memcpy(&word, b->pending.data + at, sizeof word);
+        b->checksum ^= word + 0x9E3779B9 + (b->checksum << 6) + (b->checksum >> 2);
+    }
+    QD_TRY(qd_output_write(b->file, b->pending.data, n_bytes, b->outcome->n_bytes));
+    b->outcome->n_bytes += n_bytes;
+    memmove(b->pending.data, b->pending.data + n_bytes, b->pending.length = n_left);
+    return QD_OK;
+}
+
+static qd_status write_file(builder *b) {
+    const qd_candidates *lists = b->likeliest.sources, *end = lists + b->likeliest.n_sources;
+    uint64_t offset = 0;
+    uint64_t sizes[] = {b->request->first, b->request->best, b->likeliest.n_sources + 1, b->outcome->n_pairs_kept,
+                        offset};
+    b->outcome->n_bytes = CHECKED_OFFSET;
+    qd_text_append(&b->pending, sizes, sizeof sizes);
+    for (const qd_candidates *list = lists; list < end; list++) {
+        offset += list->count;
+        qd_text_append(&b->pending, &offset, sizeof offset);
+    }
+    for (const qd_candidates *list = lists; list < end; list++) {
+        for (uint32_t i = 0; i < list->count; i++) qd_text_append(&b->pending, &list->keys[i], sizeof(uint32_t));
+        if (b->pending.length >= FLUSH_BYTES) QD_TRY(flush(b, false));
+    }
+    QD_TRY(flush(b, true));
+    QD_TRY(qd_output_write(b->file, (uint64_t[]){MAGIC, b->checksum}, CHECKED_OFFSET, 0));
+    return qd_output_seal(b->file, b->outcome->n_bytes);
+}
+
+static qd_status add_notes(const builder *b) {
+    qd_model *inputs = &b->outcome->inputs;
+    for (size_t side = TARGET; side <= SOURCE; side++)
+        if (b->n_unknown[side] > b->outcome->n_pairs_read / 2)
+            QD_TRY(qd_model_note(inputs,
+                                 "most %s words of the table are not in %s; its lines must be `TARGET SOURCE "
+                                 "PROBABILITY`, and --vocabs must give the source's first",
+                                 side == TARGET ? "target" : "source",
+                                 side == TARGET ? b->request->target_vocabulary : b->request->source_vocabulary));
+    if (b->request->threshold > 0)
+        QD_TRY(qd_model_note(inputs, "as in Marian, the threshold drops target ids below it, not probabilities"));
+    if (b->likeliest.sources[b->likeliest.n_sources - 1].count > 0) return QD_OK;
+    return qd_model_note(inputs,
+                         "the decoder's check will refuse this shortlist (\"shortlist indices are out of "
+                         "bounds\"), since the last source word, id %" PRIu64
+                         ", has no targets; add a line for that word, or decode with --shortlist FILE 0",
+                         b->likeliest.n_sources - 1);
+}
+
+static qd_status build(builder *b) {
+    const qd_shortlist_request *request = b->request;
+    qd_model *inputs = &b->outcome->inputs;
+    inputs->path = request->table;
+    QD_TRY(qd_vocabulary_read(&b->vocabularies[SOURCE], request->source_vocabulary, inputs));
+    QD_TRY(qd_vocabulary_read(&b->vocabularies[TARGET], request->target_vocabulary, inputs));
+    QD_TRY(qd_output_open(&b->output, (qd_output_request){request->output, .force = true,
+                                                          .is_dry_run = request->is_dry_run, .input = inputs}));
+    QD_TRY(qd_likeliest_open(&b->likeliest, b->vocabularies[SOURCE].size, b->vocabularies[TARGET].size,
+                             request->best));
+    QD_TRY(qd_each_line(request->table, take_line, b));
+    if (b->outcome->n_pairs_read == 0)
+        return qd_fail("%s: it has no line `TARGET SOURCE PROBABILITY`; make the table again", request->table);
+    b->outcome->n_pairs_kept = qd_likeliest_finish(&b->likeliest);
+    QD_TRY(add_notes(b));
+    QD_TRY(qd_output_begin(b->output, request->is_dry_run ? QD_REHEARSE : QD_CREATE));
+    QD_TRY(qd_output_create(b->output, NULL, QD_STORE_FILE, &b->file));
+    QD_TRY(write_file(b));
+    return request->is_dry_run ? QD_OK : qd_output_commit(b->output);
+}
+
+qd_status qd_write_shortlist(const qd_shortlist_request *request, qd_shortlist_outcome *outcome) {
+    builder b = {request, outcome};
+    qd_status status = build(&b);
+    qd_output_close(b.output);
+    qd_likeliest_close(&b.likeliest);
+    qd_dictionary_free(&b.vocabularies[SOURCE].ids);
+    qd_dictionary_free(&b.vocabularies[TARGET].ids);
+    qd_text_free(&b.pending);
+    return status;
+}

@@ -1,0 +1,124 @@
+#include "vocabulary.h"
+
+#include "arithmetic.h"
+#include "file.h"
+#include "json_text.h"
+#include "lines.h"
+#include "sentencepiece.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <yaml.h>
+
+enum { MAX_FILE_MIB = 512, MAX_WORDS = 1 << 24 };
+
+#define NO_ID UINT64_MAX
+
+/* Of a word that is listed twice, Marian keeps the first id. */
+static qd_status add_word(qd_vocabulary *vocabulary, const char *word, uint64_t id) {
+    if (id >= MAX_WORDS) return qd_fail("the id of '%s' is not a number from 0 to 2^24 - 1; mend it", word);
+    if (qd_dictionary_find(&vocabulary->ids, word, &id)) return QD_OK;
+    vocabulary->size = qd_max(vocabulary->size, id + 1);
+    vocabulary->has_id_one |= id == 1;
+    return qd_dictionary_add(&vocabulary->ids, word, id);
+}
+
+static qd_status add_line(void *context, char *line) {
+    qd_vocabulary *vocabulary = context;
+    uint64_t id;
+    if (!*line) return QD_OK;
+    if (qd_dictionary_find(&vocabulary->ids, line, &id))
+        return qd_fail("'%s' is listed twice; give the vocabulary that the model was trained with", line);
+    return add_word(vocabulary, line, vocabulary->size);
+}
+
+static qd_status add_piece(void *context, const qd_piece *piece) {
+    qd_vocabulary *vocabulary = context;
+    uint64_t id = vocabulary->size;
+    const char *word = qd_arena_copy(&vocabulary->ids.keys, piece->text, piece->length);
+    QD_NEED(word);
+    if (piece->type == QD_PIECE_UNKNOWN) vocabulary->unknown_id = id;
+    QD_TRY(add_word(vocabulary, word, id));
+    vocabulary->size = id + 1;
+    return QD_OK;
+}
+
+static qd_status add_member(void *vocabulary, const qd_json_member *member) {
+    bool is_integer = json_object_is_type(member->value, json_type_int);
+    return add_word(vocabulary, member->key, is_integer ? (uint64_t)json_object_get_int64(member->value) : NO_ID);
+}
+
+static qd_status next_event(yaml_parser_t *parser, yaml_event_t *event) {
+    yaml_event_delete(event);
+    if (yaml_parser_parse(parser, event)) return QD_OK;
+    return qd_fail("it is not valid YAML (%s at line %zu); mend it",
+                   parser->problem ? parser->problem : "out of memory", parser->mark.line + 1);
+}
+
+static qd_status add_pairs(qd_vocabulary *vocabulary, yaml_parser_t *parser, yaml_event_t *key,
+                           yaml_event_t *value) {
+    do QD_TRY(next_event(parser, key));
+    while (key->type == YAML_STREAM_START_EVENT || key->type == YAML_DOCUMENT_START_EVENT);
+    for (bool is_map = key->type == YAML_MAPPING_START_EVENT; is_map;) {
+        QD_TRY(next_event(parser, key));
+        if (key->type == YAML_MAPPING_END_EVENT) return QD_OK;
+        QD_TRY(next_event(parser, value));
+        if (key->type != YAML_SCALAR_EVENT || value->type != YAML_SCALAR_EVENT) break;
+        const char *id = (const char *)value->data.scalar.value;
+        bool is_number = *id && !id[strspn(id, "0123456789")];
+        QD_TRY_IN(add_word(vocabulary, (const char *)key->data.scalar.value,
+                           is_number ? strtoull(id, NULL, 10) : NO_ID),
+                  "line %zu", key->start_mark.line + 1);
+    }
+    return qd_fail("line %zu: not of the form `WORD: ID`; put the word in quotes", key->start_mark.line + 1);
+}
+
+static qd_status read_yaml(qd_vocabulary *vocabulary, const qd_text *text) {
+    yaml_parser_t parser;
+    yaml_event_t key = {0}, value = {0};
+    if (!yaml_parser_initialize(&parser)) return qd_fail_memory();
+    yaml_parser_set_input_string(&parser, (const unsigned char *)text->data, text->length);
+    qd_status status = add_pairs(vocabulary, &parser, &key, &value);
+    yaml_event_delete(&key);
+    yaml_event_delete(&value);
+    yaml_parser_delete(&parser);
+    return status;
+}
+
+static qd_status parse(qd_vocabulary *vocabulary, const char *path, const qd_text *text) {
+    if (qd_ends_with(path, ".spm") || qd_ends_with(path, ".model"))
+        return qd_each_piece(text, add_piece, vocabulary);
+    QD_TRY(qd_ends_with(path, ".json") ? qd_json_each_member(text->data, text->length, add_member, vocabulary)
+                                       : read_yaml(vocabulary, text));
+    /* Nematus's vocabularies have the unknown word at 1, as "UNK" or not at all. */
+    uint64_t id = NO_ID;
+    qd_dictionary_find(&vocabulary->ids, "UNK", &id);
+    if (vocabulary->size > 1 && (id == 1 || !vocabulary->has_id_one)) vocabulary->unknown_id = 1;
+    return QD_OK;
+}
+
+static qd_status read_whole(qd_vocabulary *vocabulary, const qd_store *store) {
+    if (store->size_bytes > MAX_FILE_MIB * QD_MIB)
+        return qd_fail("%s: it passes the limit of %d MiB; give a vocabulary", store->label, MAX_FILE_MIB);
+    qd_text text = {0};
+    qd_status status = qd_side_file_load(&(qd_side_file){store->label, store->size_bytes, .store = store}, &text);
+    if (status == QD_OK && (status = parse(vocabulary, store->label, &text)) != QD_OK)
+        qd_prefix_message("%s", store->label);
+    qd_text_free(&text);
+    return status;
+}
+
+qd_status qd_vocabulary_read(qd_vocabulary *vocabulary, const char *path, qd_model *inputs) {
+    static const char *const structured[] = {"*.yml", "*.yaml", "*.json", "*.spm", "*.model", NULL};
+    if (qd_ends_with(path, ".fsv"))
+        return qd_fail("%s: qdist does not read factored vocabularies; use Marian's own marian-conv", path);
+    qd_store *store;
+    vocabulary->unknown_id = NO_ID;
+    QD_TRY(qd_add_file_store(inputs, path, QD_STORE_FILE, &store));
+    QD_TRY(qd_matches_any(path, structured) ? read_whole(vocabulary, store) : qd_each_line(path, add_line, vocabulary));
+    if (vocabulary->unknown_id != NO_ID || qd_dictionary_find(&vocabulary->ids, "<unk>", &vocabulary->unknown_id))
+        return QD_OK;
+    return qd_fail("%s: it has no <unk>; give one of Marian's vocabularies, with the suffix .yml, .json or .spm "
+                   "unless it is a word a line",
+                   path);
+}

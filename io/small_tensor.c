@@ -1,0 +1,41 @@
+#include "small_tensor.h"
+
+#include "access.h"
+#include "arithmetic.h"
+#include "boxes.h"
+#include "checksum.h"
+#include "file.h"
+
+#include <string.h>
+
+static qd_status read_array(qd_access *access, const qd_array *array, char *bytes, uint32_t *crc) {
+    bool is_shared = array->store->kind == QD_STORE_HDF5;
+    if (is_shared) QD_TRY(qd_access_prepare_shared(access, array->store, false));
+    if (is_shared) QD_TRY(qd_access_open_shared(access, MPI_COMM_SELF, MPI_INFO_NULL));
+    QD_TRY(qd_access_read(access, array, 0, qd_array_bytes(array), bytes, crc));
+    return is_shared ? qd_access_close_shared(access) : QD_OK;
+}
+
+qd_status qd_load_small_tensor(const qd_tensor *tensor, qd_text *bytes) {
+    const qd_array *array = tensor->parts;
+    uint64_t n_bytes = qd_array_bytes(array);
+    if (strcmp(tensor->scheme, "none") != 0 || n_bytes > QD_MIB)
+        return qd_fail("tensor '%s': it is quantized, or passes the limit of 1 MiB; use the original", tensor->name);
+    qd_text_repeat(bytes, '\0', n_bytes);
+    qd_text_add(bytes, "");
+    QD_TRY(qd_text_status(bytes));
+    if (n_bytes == 0) return QD_OK;
+    char *read = bytes->data + bytes->length - n_bytes;
+    bool has_crcs = array->boxes && qd_array_covers_its_crcs(array);
+    uint32_t difference = 0;
+    qd_access *access = NULL;
+    qd_status status = qd_access_open(&access, 4 * QD_MIB, false, true);
+    if (status == QD_OK) status = read_array(access, array, read, has_crcs ? &difference : NULL);
+    qd_access_close(access);
+    QD_TRY(status);
+    for (size_t i = 0; has_crcs && i < array->n_boxes; i++)
+        difference ^= array->boxes[i].crc ? array->boxes[i].crc->value : 0;
+    if (difference == 0 && (!tensor->checksums || tensor->checksums->stored == qd_checksum_of(read, n_bytes)))
+        return QD_OK;
+    return qd_fail("tensor '%s': wrong checksum; " QD_DAMAGED, tensor->name);
+}

@@ -1,0 +1,44 @@
+/* What is to become of each tensor. The recipe makes these choices, and the output's format may amend them. */
+#ifndef QD_CHOICE_H
+#define QD_CHOICE_H
+
+#include "model.h"
+
+typedef struct {
+    const char *decision; /* of trials, which replaces the recipe's scheme; or NULL */
+    bool is_kept, has_rule;
+    const char *scheme;
+    const char *reason;      /* why `--scheme` does not apply, or NULL */
+    const qd_tensor *scales; /* of an FP8 weight, or NULL */
+    bool is_scales, applies_scales;
+
+    /* Only a format sets these. */
+    const char *name; /* in the output, or NULL for its own */
+    qd_extent padded; /* the larger shape of a vector or matrix, or zeros */
+    float padding;    /* the value of what that adds */
+} qd_choice;
+
+/* The options that only some formats heed. */
+typedef struct {
+    bool keeps_shapes;
+} qd_format_options;
+
+typedef struct {
+    const qd_model *source; /* with the names that --rename gives */
+    qd_choice *choices;     /* one for each of its tensors */
+    qd_model *target;       /* has no tensors yet, and takes notes and side files */
+    const char *scheme;     /* of --scheme, or NULL */
+    bool restores;
+    const qd_format_options *options;
+} qd_proposal;
+
+typedef qd_status (*qd_amender)(const qd_proposal *proposal);
+
+/* Stores the tensor's values, and not an FP8 weight's bare codes, in this scheme. */
+static inline void qd_choose(qd_choice *choice, const char *scheme, const char *reason) {
+    choice->scheme = scheme;
+    choice->reason = reason;
+    choice->applies_scales = choice->scales != NULL;
+}
+
+#endif
