@@ -133,4 +133,39 @@ INLINE void add_four_totals(float totals[4], const words sums[4]) {
     add_four_totals_256(totals, (__m256i)sums[0], (__m256i)sums[1], (__m256i)sums[2], (__m256i)sums[3]);
 }
 
+INLINE words add_pairs(words pairs, int16_t addend) {
+    return (words)_mm256_add_epi16((__m256i)pairs, _mm256_set1_epi16(addend));
+}
+
+INLINE words nearest_pair_levels(words pairs, int16_t multiplier, int16_t lowest, int16_t highest) {
+    return (words)nearest_levels((__m256i)pairs, multiplier, lowest, highest);
+}
+
+INLINE words multiply_pairs(words a, words b) {
+    return (words)_mm256_mullo_epi16((__m256i)a, (__m256i)b);
+}
+
+INLINE words add_pair_products(words a, words b) {
+    return multiply_shorts((__m256i)a, (__m256i)b);
+}
+
+/* Within each 128 bits. */
+INLINE void transpose_fours(const words rows[], __m256i columns[]) {
+    __m256i a = _mm256_unpacklo_epi32((__m256i)rows[0], (__m256i)rows[1]), b = _mm256_unpacklo_epi32((__m256i)rows[2], (__m256i)rows[3]);
+    __m256i c = _mm256_unpackhi_epi32((__m256i)rows[0], (__m256i)rows[1]), d = _mm256_unpackhi_epi32((__m256i)rows[2], (__m256i)rows[3]);
+    columns[0] = _mm256_unpacklo_epi64(a, b);
+    columns[1] = _mm256_unpackhi_epi64(a, b);
+    columns[2] = _mm256_unpacklo_epi64(c, d);
+    columns[3] = _mm256_unpackhi_epi64(c, d);
+}
+
+INLINE void transpose(words rows[]) {
+    __m256i fours[LANES];
+    for (size_t i = 0; i < LANES; i += 4) transpose_fours(rows + i, fours + i);
+    for (size_t i = 0; i < 4; i++) {
+        rows[i] = (words)_mm256_permute2x128_si256(fours[i], fours[i + 4], 0x20);
+        rows[i + 4] = (words)_mm256_permute2x128_si256(fours[i], fours[i + 4], 0x31);
+    }
+}
+
 #include "template_table.h"

@@ -139,4 +139,43 @@ INLINE void add_four_totals(float totals[4], const words sums[4]) {
                         add_halves(sums[3]));
 }
 
+INLINE words add_pairs(words pairs, int16_t addend) {
+    return (words)_mm512_add_epi16((__m512i)pairs, _mm512_set1_epi16(addend));
+}
+
+INLINE words nearest_pair_levels(words pairs, int16_t multiplier, int16_t lowest, int16_t highest) {
+    return (words)nearest_levels((__m512i)pairs, multiplier, lowest, highest);
+}
+
+INLINE words multiply_pairs(words a, words b) {
+    return (words)_mm512_mullo_epi16((__m512i)a, (__m512i)b);
+}
+
+INLINE words add_pair_products(words a, words b) {
+    return multiply_shorts((__m512i)a, (__m512i)b);
+}
+
+/* Within each 128 bits. */
+INLINE void transpose_fours(const words rows[], __m512i columns[]) {
+    __m512i a = _mm512_unpacklo_epi32((__m512i)rows[0], (__m512i)rows[1]), b = _mm512_unpacklo_epi32((__m512i)rows[2], (__m512i)rows[3]);
+    __m512i c = _mm512_unpackhi_epi32((__m512i)rows[0], (__m512i)rows[1]), d = _mm512_unpackhi_epi32((__m512i)rows[2], (__m512i)rows[3]);
+    columns[0] = _mm512_unpacklo_epi64(a, b);
+    columns[1] = _mm512_unpackhi_epi64(a, b);
+    columns[2] = _mm512_unpacklo_epi64(c, d);
+    columns[3] = _mm512_unpackhi_epi64(c, d);
+}
+
+INLINE void transpose(words rows[]) {
+    __m512i fours[LANES];
+    for (size_t i = 0; i < LANES; i += 4) transpose_fours(rows + i, fours + i);
+    for (size_t i = 0; i < 4; i++) {
+        __m512i a = _mm512_shuffle_i32x4(fours[i], fours[i + 4], 0x88), b = _mm512_shuffle_i32x4(fours[i + 8], fours[i + 12], 0x88);
+        __m512i c = _mm512_shuffle_i32x4(fours[i], fours[i + 4], 0xdd), d = _mm512_shuffle_i32x4(fours[i + 8], fours[i + 12], 0xdd);
+        rows[i] = (words)_mm512_shuffle_i32x4(a, b, 0x88);
+        rows[i + 4] = (words)_mm512_shuffle_i32x4(c, d, 0x88);
+        rows[i + 8] = (words)_mm512_shuffle_i32x4(a, b, 0xdd);
+        rows[i + 12] = (words)_mm512_shuffle_i32x4(c, d, 0xdd);
+    }
+}
+
 #include "template_table.h"

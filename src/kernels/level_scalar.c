@@ -109,4 +109,31 @@ INLINE void add_four_totals(float totals[4], const words sums[4]) {
     for (size_t i = 0; i < 4; i++) totals[i] += (float)(int32_t)sums[i];
 }
 
+/* A word is a pair of shorts in these four. Sums and products of shorts wrap. */
+INLINE words join_shorts(int low, int high) {
+    return (uint16_t)low | (words)high << 16;
+}
+
+INLINE words add_pairs(words pairs, int16_t addend) {
+    return join_shorts((int16_t)pairs + addend, (int16_t)(pairs >> 16) + addend);
+}
+
+INLINE words nearest_pair_levels(words pairs, int16_t multiplier, int16_t lowest, int16_t highest) {
+    return join_shorts(nearest_levels((int16_t)pairs, multiplier, lowest, highest),
+                       nearest_levels((int16_t)(pairs >> 16), multiplier, lowest, highest));
+}
+
+INLINE words multiply_pairs(words a, words b) {
+    return join_shorts((int16_t)a * (int16_t)b, (int16_t)(a >> 16) * (int16_t)(b >> 16));
+}
+
+INLINE words add_pair_products(words a, words b) {
+    return multiply_shorts((int16_t)a, (int16_t)b) + multiply_shorts((int16_t)(a >> 16), (int16_t)(b >> 16));
+}
+
+/* Of LANES vectors, as a square. */
+INLINE void transpose(const words rows[]) {
+    (void)rows;
+}
+
 #include "template_table.h"

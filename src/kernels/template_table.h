@@ -8,6 +8,7 @@
 #include "template_multiply.h"
 #include "template_pool.h"
 #include "template_search.h"
+#include "template_spans.h"
 
 const qd_kernel_table LEVEL_TABLE = {
     .reach = reach,
@@ -16,6 +17,7 @@ const qd_kernel_table LEVEL_TABLE = {
     .decode = decode,
     .interleave = interleave,
     .bound_columns = bound_columns,
+    .search_spans = search_spans,
     .convert = convert,
     .add_rows = add_rows,
     .measure = measure,

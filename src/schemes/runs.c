@@ -29,7 +29,7 @@ void qd_decode_by_runs(const qd_held *held, qd_run_decoder decode, void *values,
 
 qd_status qd_measure_by_runs(const qd_held *held, qd_run_decoder decode, const void *values, qd_dtype dtype,
                              const qd_error_sums *quick, qd_error_sums *sums) {
-    if (quick && isfinite(quick->difference + quick->source) && quick->source > 0x1p-60) {
+    if (quick && dtype != QD_F64 && isfinite(quick->difference + quick->source) && quick->source > 0x1p-60) {
         sums->difference += quick->difference;
         sums->source += quick->source;
         return QD_OK;

@@ -5,8 +5,6 @@
 #include "quantizer.h"
 #include "values.h"
 
-#include <math.h>
-
 /* One row of groups. */
 typedef struct {
     qd_quantizer quantizer;
@@ -99,19 +97,6 @@ static bool encode_columns(const band *in, qd_error_sums *sums) {
     return true;
 }
 
-/* Names the first value that is not finite, or else the largest. */
-static qd_status refuse_region(const qd_codec *codec, qd_region region, const void *values, qd_dtype dtype) {
-    size_t worst = 0;
-    double largest = 0;
-    for (size_t i = 0; i < qd_area(region) && isfinite(largest); i++) {
-        double magnitude = fabs(qd_value_at(values, dtype, i));
-        if (magnitude <= largest) continue;
-        largest = magnitude;
-        worst = i;
-    }
-    return qd_refuse_value(values, dtype, region, worst, codec->parts[QD_SCALES].dtype);
-}
-
 qd_status qd_scaled_encode(const qd_codec *codec, qd_region region, const void *values, qd_dtype dtype,
                            void *const parts[], qd_error_sums *sums) {
     if (qd_area(region) == 0) return QD_OK;
@@ -140,7 +125,7 @@ qd_status qd_scaled_encode(const qd_codec *codec, qd_region region, const void *
         };
         bool is_encoded =
             group.n_cols == 1 ? encode_columns(&in, sums) : encode_groups(&in, group.n_cols, sums);
-        if (!is_encoded) return refuse_region(codec, region, values, dtype);
+        if (!is_encoded) return qd_refuse_value(values, dtype, region, qd_find_worst(values, dtype, qd_area(region)), quantizer.scale_dtype);
     }
     return QD_OK;
 }

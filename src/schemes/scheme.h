@@ -53,6 +53,13 @@ typedef struct {
 
     float peak; /* the matrix's largest finite magnitude, which the caller sets if the scheme needs it */
 
+    /* How much the error in each column counts, which the caller may set before it encodes a region. `values` has
+     * the region's columns for each set that it meets; a set is for that many rows of the view. */
+    struct {
+        const float *values;
+        uint64_t set_rows;
+    } importance;
+
     /* The text leaves the shape to a search. The one part only stands for the most that may be stored. */
     bool is_open;
     double max_error; /* that the search must meet, or 0 */
@@ -67,6 +74,10 @@ struct qd_scheme {
     bool is_plain;            /* its one part is an ordinary tensor, which any format can hold */
     bool needs_peak;          /* to encode, or to tell whether values reach the next figure */
     float saturates_at;       /* if it clips larger magnitudes, or else 0 */
+    bool heeds_importance;
+    uint64_t block_cols;  /* if not 0, a matrix whose columns are no multiple of this gets */
+    const char *fallback; /* this scheme instead */
+    const void *details;  /* for callbacks that several schemes share */
 
     /* Fills in the text, cell and parts of a codec whose scheme and matrix are set. It reads every option
      * before it complains of the matrix, so that a mistyped one is reported first. */
@@ -113,7 +124,7 @@ extern const qd_scheme qd_scheme_none;
 qd_status qd_scheme_check(const char *text);
 
 /* Fails as qd_scheme_check does, and with QD_FAILED where the scheme cannot take this matrix. A cast to the
- * matrix's own dtype opens as `none`. */
+ * matrix's own dtype opens as `none`, and a scheme whose blocks do not fit as its fallback. */
 qd_status qd_codec_open(qd_codec *codec, const char *text, qd_matrix matrix);
 
 /* The elements of a part that hold `region` of the view. */

@@ -101,6 +101,18 @@ float qd_find_peak(const void *values, qd_dtype dtype, size_t n_values) {
     return (float)fmin(largest, FLT_MAX);
 }
 
+size_t qd_find_worst(const void *values, qd_dtype dtype, size_t n_values) {
+    size_t worst = 0;
+    double largest = 0;
+    for (size_t i = 0; i < n_values && isfinite(largest); i++) {
+        double magnitude = fabs(qd_value_at(values, dtype, i));
+        if (magnitude <= largest) continue;
+        largest = magnitude;
+        worst = i;
+    }
+    return worst;
+}
+
 size_t qd_find_nan(const void *values, qd_dtype dtype, size_t n_values) {
     if (find_peak_quickly(values, dtype, n_values, &(float){0})) return n_values;
     size_t index = 0;

@@ -26,6 +26,9 @@ qd_status qd_refuse_value(const void *values, qd_dtype dtype, qd_region region, 
 /* The largest finite magnitude, as F32. */
 float qd_find_peak(const void *values, qd_dtype dtype, size_t n_values);
 
+/* The index of the first value that is not finite, or else of the largest. */
+size_t qd_find_worst(const void *values, qd_dtype dtype, size_t n_values);
+
 /* The index of the first NaN, or else n_values. */
 size_t qd_find_nan(const void *values, qd_dtype dtype, size_t n_values);
 

@@ -1,5 +1,6 @@
 /* Every slot of the level named by TESTED_LEVEL against the scalar level, byte for byte. */
 #include "arithmetic.h"
+#include "blocks.h"
 #include "floats.h"
 #include "harness.h"
 #include "kernels.h"
@@ -256,7 +257,7 @@ SLOT_CASE(measure, N_KINDS)
 SLOT_CASE(multiply, N_KINDS)
 SLOT_CASE(checksum, N_KINDS)
 
-_Static_assert(sizeof(qd_kernel_table) == 14 * sizeof(void (*)(void)), "a new slot needs a case here");
+_Static_assert(sizeof(qd_kernel_table) == 15 * sizeof(void (*)(void)), "a new slot needs a case here");
 
 static void add_rows_matches_scalar(void) {
     uint64_t seed = 1;
@@ -269,6 +270,31 @@ static void add_rows_matches_scalar(void) {
         scalar->add_rows(rows, weights, n_rows, n_cols, want);
         tested()->add_rows(rows, weights, n_rows, n_cols, got);
         CHECK(memcmp((void *)want, (void *)got, n_values * sizeof *got) == 0);
+    }
+}
+
+static void check_search(const qd_span_search *search, qd_dtype dtype, kind of, bool has_importance, uint64_t seed) {
+    enum { N_VALUES = QD_BATCH_SPANS * QD_SPAN };
+    uint8_t *values = unit_allocate_guarded(N_VALUES * qd_float_size(dtype));
+    float *importance = has_importance ? unit_allocate(N_VALUES * sizeof *importance) : NULL;
+    for (size_t i = 0; i < N_VALUES; i++) qd_store_float(values, dtype, i, random_value(of, &seed));
+    for (size_t i = 0; importance && i < N_VALUES; i++) importance[i] = i < QD_SPAN ? 0 : fabsf(random_value(TINY, &seed));
+    qd_span_codes *want = unit_allocate(sizeof *want), *got = unit_allocate(sizeof *got);
+    *want = *got = (qd_span_codes){0};
+    scalar->search_spans(search, values, dtype, importance, QD_BATCH_SPANS, want);
+    tested()->search_spans(search, values, dtype, importance, QD_BATCH_SPANS, got);
+    CHECK(memcmp((void *)want, (void *)got, sizeof *got) == 0);
+}
+
+static void search_spans_matches_scalar(void) {
+    uint64_t seed = 1;
+    for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++) {
+        for (size_t i = 0; (*scheme)->encode == qd_blocks_encode && i < 2 * QD_COUNT(dtypes) * ANY_BITS; i++, seed++) {
+            unit_context("%s, case %zu, seed %" PRIu64, (*scheme)->name, i, seed);
+            check_search(&((const qd_block_type *)(*scheme)->details)->search, dtypes[i % QD_COUNT(dtypes)],
+                         (kind)(i / 2 / QD_COUNT(dtypes)), i % 2, seed);
+            unit_release();
+        }
     }
 }
 
@@ -286,6 +312,7 @@ const unit_case unit_cases[] = {
     UNIT_CASE(decode_matches_scalar),
     UNIT_CASE(interleave_matches_scalar),
     UNIT_CASE(bound_columns_matches_scalar),
+    UNIT_CASE(search_spans_matches_scalar),
     UNIT_CASE(convert_matches_scalar),
     UNIT_CASE(add_rows_matches_scalar),
     UNIT_CASE(measure_matches_scalar),

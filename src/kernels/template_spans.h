@@ -1,0 +1,284 @@
+/* See spans.h. Trials run on 16-bit integers, two values of a group to a lane. Each yields the sums from which
+ * least squares give its best step and offset, and their error. */
+#include "template_encode.h"
+
+enum { MAX_GROUP = 32, FIXED_REACH = 2047, N_UNIT_TRIALS = 8 };
+_Static_assert((int64_t)INT16_MAX * FIXED_REACH * MAX_GROUP <= INT32_MAX, "a group's sums must fit");
+
+/* A group of zeros, or of no importance, must not divide by zero. */
+#define LEAST_REACH 0x1p-60F
+#define LEAST_IMPORTANCE 0x1p-60F
+/* Pulls least squares towards the trial's own step, which decides where the levels are all alike. */
+#define PRIOR_WEIGHT 8.0F
+
+INLINE floats magnitude_of(floats values) {
+    return from_bits(bits_of(values) & ~QD_F32_SIGN);
+}
+
+INLINE words is_less(floats a, floats b) {
+    return spread_sign(bits_of(a - b));
+}
+
+INLINE floats pick(words mask, floats if_set, floats if_clear) {
+    return from_bits((bits_of(if_set) & mask) | (bits_of(if_clear) & ~mask));
+}
+
+INLINE floats nearest_within(floats values, float lowest, float highest) {
+    return clamp(values, lowest, highest) + INTEGER_ROUNDER - INTEGER_ROUNDER;
+}
+
+/* 1 / values, and 0 for 0. */
+INLINE floats inverse_of(floats values) {
+    words is_zero = spread_sign(bits_of(magnitude_of(values)) - 1);
+    return from_bits(bits_of(1.0F / pick(is_zero, splat(1), values)) & ~is_zero);
+}
+
+/* Among F16's subnormals it rounds away from zero, so that a tiny step still covers its values. */
+INLINE floats nearest_f16(floats values) {
+    floats magnitude = magnitude_of(values);
+    floats rounder = from_bits((bits_of(greater(magnitude, splat(0x1p-14F))) & QD_F32_INFINITY) + (13U << 23));
+    magnitude += pick(is_less(magnitude, splat(0x1p-14F)), splat(0x1p-25F), splat(0));
+    return from_bits(bits_of(magnitude + rounder - rounder) | (bits_of(values) & QD_F32_SIGN));
+}
+
+INLINE words pair_of(floats first, floats second) {
+    return (bits_of(first + INTEGER_ROUNDER) & 0xffff) | bits_of(second + INTEGER_ROUNDER) << 16;
+}
+
+/* columns[i] gets value `first + i` of each lane's span. */
+INLINE void load_columns(qd_dtype dtype, const uint8_t *spans, size_t first, size_t n_columns, floats columns[]) {
+    for (size_t i = 0; i < n_columns; i += LANES) {
+        words rows[LANES];
+        for (size_t lane = 0; lane < LANES; lane++)
+            rows[lane] = bits_of(load_values(spans, dtype, lane * QD_SPAN + first + i));
+        transpose(rows);
+        for (size_t lane = 0; lane < LANES; lane++) columns[i + lane] = from_bits(rows[lane]);
+    }
+}
+
+/* Levels count from the middle one here, which keeps the sums small. */
+typedef struct {
+    const qd_span_search *of;
+    int16_t middle, lowest, highest;
+    float heaviest; /* weight whose product with any level fits */
+    int16_t shifts[QD_MAX_SPAN_TRIALS], multipliers[QD_MAX_SPAN_TRIALS];
+    float steps[QD_MAX_SPAN_TRIALS];
+} fixed_search;
+
+static fixed_search fix_search(const qd_span_search *of) {
+    int middle = of->has_offsets ? (of->highest + 1) / 2 : 0, heaviest = INT16_MAX / (middle - of->lowest);
+    fixed_search search = {of, (int16_t)middle, (int16_t)(of->lowest - middle), (int16_t)(of->highest - middle),
+                           (float)heaviest};
+    for (size_t t = 0; t < of->n_trials; t++) {
+        float low = (float)search.lowest - of->trials[t].below;
+        float high = of->has_offsets ? (float)search.highest + of->trials[t].above : -low;
+        search.steps[t] = 2 * FIXED_REACH / (high - low);
+        search.multipliers[t] = (int16_t)(0x1p15F / search.steps[t] + 0.5F);
+        search.shifts[t] = (int16_t)((low + high) / 2 * search.steps[t]);
+    }
+    return search;
+}
+
+/* value = centre + fixed * unit */
+typedef struct {
+    words fixed[MAX_GROUP / 2], weights[MAX_GROUP / 2];
+    floats centre, unit, importance;
+} fixed_group;
+
+INLINE void fix_group(size_t n, bool has_offsets, const fixed_search *search, const floats x[], const floats *importance,
+                      fixed_group *group) {
+    floats low = x[0], high = x[0];
+    for (size_t i = 1; i < n; i++) low = lesser(low, x[i]), high = greater(high, x[i]);
+    floats peak = greater(greater(high, -low), splat(LEAST_REACH));
+    if (has_offsets && search->of->furthest_multiple) low = lesser(low, splat(0));
+    group->centre = splat(0);
+    if (has_offsets) group->centre = (low + high) * 0.5F;
+    floats reach = has_offsets ? greater(greater(high - group->centre, group->centre - low), splat(LEAST_REACH))
+                               : pick(is_less(-low, high), -peak, peak);
+    group->unit = reach * (1.0F / FIXED_REACH);
+    floats to_fixed = (float)FIXED_REACH / reach;
+
+    group->importance = splat(importance ? LEAST_IMPORTANCE : 1);
+    for (size_t i = 0; importance && i < n; i++) group->importance = greater(group->importance, importance[i]);
+    floats slope = search->heaviest / (search->of->evenness + 1) / group->importance;
+    floats least = slope * search->of->evenness;
+    slope /= peak;
+    for (size_t i = 0; i < n; i += 2) {
+        floats weights[2];
+        for (size_t j = 0; j < 2; j++) {
+            weights[j] = least + magnitude_of(x[i + j]) * slope;
+            if (importance)
+                weights[j] = clamp(weights[j] * greater(importance[i + j], splat(LEAST_IMPORTANCE)), 1, search->heaviest);
+        }
+        group->weights[i / 2] = pair_of(weights[0], weights[1]);
+        group->fixed[i / 2] = has_offsets ? pair_of((x[i] - group->centre) * to_fixed, (x[i + 1] - group->centre) * to_fixed)
+                                          : pair_of(x[i] * to_fixed, x[i + 1] * to_fixed);
+    }
+}
+
+/* With the levels kept, another step s and offset o add this to the error:
+ *   spread * (s - step)^2 + weight * (o + s * mean_level - mean)^2 */
+typedef struct {
+    floats step, spread, mean, mean_level, weight;
+} group_fit;
+
+INLINE group_fit fit_group(size_t n, bool has_offsets, const fixed_search *search, const fixed_group *group) {
+    words zeros = bits_of(splat(0)), ones = zeros + 0x10001, w = zeros, wx = zeros;
+    for (size_t i = 0; has_offsets && i < n / 2; i++) {
+        w += add_pair_products(group->weights[i], ones);
+        wx += add_pair_products(group->weights[i], group->fixed[i]);
+    }
+    floats weight = from_integers(w), per_weight = inverse_of(weight), mean = from_integers(wx) * per_weight;
+    group_fit best = {splat(0), splat(0), mean, splat(0), weight};
+    floats best_gain = splat(-0x1p100F);
+    for (size_t t = 0; t < search->of->n_trials; t++) {
+        words wq = zeros, wqq = zeros, wqx = zeros;
+        for (size_t i = 0; i < n / 2; i++) {
+            words x = group->fixed[i];
+            words q = nearest_pair_levels(has_offsets ? add_pairs(x, search->shifts[t]) : x, search->multipliers[t],
+                                          search->lowest, search->highest);
+            words weighted = multiply_pairs(q, group->weights[i]);
+            if (has_offsets) wq += add_pair_products(weighted, ones);
+            wqq += add_pair_products(weighted, q);
+            wqx += add_pair_products(weighted, x);
+        }
+        float pull = PRIOR_WEIGHT * search->steps[t];
+        floats mean_level = from_integers(wq) * per_weight;
+        floats spread = from_integers(wqq) + PRIOR_WEIGHT, covariance = from_integers(wqx) + pull;
+        if (has_offsets) spread -= from_integers(wq) * mean_level, covariance -= from_integers(wq) * mean;
+        floats step = covariance / spread, gain = step * covariance - pull * search->steps[t];
+        words is_better = is_less(best_gain, gain);
+        best_gain = greater(best_gain, gain);
+        best.step = pick(is_better, step, best.step);
+        best.spread = pick(is_better, spread, best.spread);
+        if (has_offsets) best.mean_level = pick(is_better, mean_level, best.mean_level);
+    }
+    return (group_fit){best.step * group->unit, best.spread * group->importance, group->centre + mean * group->unit,
+                       best.mean_level + (float)search->middle, weight * group->importance};
+}
+
+/* Chooses the F16 unit whose multiples come closest to what is wanted, and replaces that with the multiples. */
+static floats fit_unit(floats wanted[], const floats costs[], size_t n_groups, int furthest) {
+    float lowest = furthest < 0 ? (float)furthest : 0, highest = (float)(furthest < 0 ? -furthest - 1 : furthest);
+    floats low = splat(0), high = splat(0), best = splat(0), least_cost = splat(0);
+    for (size_t g = 0; g < n_groups; g++) low = lesser(low, wanted[g]), high = greater(high, wanted[g]);
+    floats peak = furthest < 0 ? pick(is_less(-low, high), high, low) : high;
+    for (int t = 0; t < N_UNIT_TRIALS; t++) {
+        floats unit = nearest_f16(peak * (1 / (float)(furthest < 0 ? furthest + t : furthest - t)));
+        floats inverse = inverse_of(unit), cost = splat(0);
+        for (size_t g = 0; g < n_groups; g++) {
+            floats miss = nearest_within(wanted[g] * inverse, lowest, highest) * unit - wanted[g];
+            cost += miss * miss * costs[g];
+        }
+        best = t == 0 ? unit : pick(is_less(cost, least_cost), unit, best);
+        least_cost = t == 0 ? cost : lesser(cost, least_cost);
+    }
+    floats inverse = inverse_of(best);
+    for (size_t g = 0; g < n_groups; g++) wanted[g] = nearest_within(wanted[g] * inverse, lowest, highest);
+    return best;
+}
+
+INLINE void store_lanes(float to[QD_BATCH_SPANS], size_t first_span, floats values) {
+    memcpy(to + first_span, &values, sizeof values);
+}
+
+/* Rounds the steps first, so that the offsets can make up for it. */
+static void round_fits(const qd_span_search *search, const group_fit fits[], floats steps[], floats offsets[],
+                       qd_span_codes *codes, size_t first_span) {
+    size_t n_groups = QD_SPAN / search->group;
+    int furthest = search->furthest_multiple;
+    floats costs[QD_MAX_SPAN_GROUPS] = {0};
+    for (size_t g = 0; g < n_groups; g++) {
+        steps[g] = furthest ? fits[g].step : nearest_f16(fits[g].step);
+        costs[g] = fits[g].spread;
+        /* Such offsets cannot be positive, and then the step has to reach the values alone. */
+        if (!furthest || !search->has_offsets) continue;
+        floats excess = greater(fits[g].mean - steps[g] * fits[g].mean_level, splat(0));
+        floats leverage = fits[g].weight * fits[g].mean_level;
+        steps[g] += excess * (leverage / (fits[g].spread + leverage * fits[g].mean_level));
+    }
+    floats unit = furthest ? fit_unit(steps, costs, n_groups, furthest) : splat(1);
+    store_lanes(codes->units[0], first_span, unit);
+    for (size_t g = 0; g < n_groups; g++) {
+        store_lanes(codes->steps[g], first_span, steps[g]);
+        steps[g] *= unit;
+        offsets[g] = splat(0);
+        if (search->has_offsets) offsets[g] = fits[g].mean - steps[g] * fits[g].mean_level;
+        if (furthest) offsets[g] = -offsets[g];
+        if (!furthest) offsets[g] = nearest_f16(offsets[g]);
+        costs[g] = fits[g].weight;
+    }
+    unit = furthest && search->has_offsets ? fit_unit(offsets, costs, n_groups, furthest) : splat(1);
+    store_lanes(codes->units[1], first_span, unit);
+    for (size_t g = 0; g < n_groups; g++) {
+        store_lanes(codes->offsets[g], first_span, offsets[g]);
+        if (furthest) offsets[g] *= -unit;
+    }
+}
+
+INLINE void round_values(size_t n, bool has_offsets, const qd_span_search *search, const floats x[], const floats steps[],
+                         const floats offsets[], qd_span_codes *codes, size_t first_span) {
+    float lowest = (float)search->lowest, highest = (float)search->highest, rounder = INTEGER_ROUNDER - lowest;
+    floats difference = splat(0), source = splat(0);
+    words quads[QD_SPAN / 4];
+    for (size_t g = 0; g < QD_SPAN / n; g++) {
+        floats inverse = inverse_of(steps[g]);
+        for (size_t i = g * n; i < (g + 1) * n; i += 4) {
+            words quad = bits_of(splat(0));
+            floats misses[4];
+            for (size_t j = 0; j < 4; j++) {
+                floats above = x[i + j];
+ if (has_offsets) above -= offsets[g];
+ floats rounded = clamp(above * inverse, lowest, highest) + rounder;
+                floats decoded = (rounded - rounder) * steps[g];
+                if (has_offsets) decoded += offsets[g];
+ misses[j] = decoded - x[i + j];
+                quad |= (bits_of(rounded) & 0xff) << (8 * j);
+            }
+            quads[i / 4] = quad;
+            difference += (misses[0] * misses[0] + misses[1] * misses[1]) + (misses[2] * misses[2] + misses[3] * misses[3]);
+            source += (x[i] * x[i] + x[i + 1] * x[i + 1]) + (x[i + 2] * x[i + 2] + x[i + 3] * x[i + 3]);
+        }
+    }
+    store_lanes(codes->difference, first_span, difference);
+    store_lanes(codes->source, first_span, source);
+    for (size_t i = 0; i < QD_SPAN / 4; i += LANES) {
+        transpose(quads + i);
+        for (size_t lane = 0; lane < LANES; lane++)
+            memcpy(codes->levels[first_span + lane] + 4 * i, &quads[i + lane], sizeof(words));
+    }
+}
+
+INLINE void search_lanes(size_t n, bool has_offsets, const fixed_search *search, const floats x[], const float *importance,
+                         qd_span_codes *codes, size_t first_span) {
+    group_fit fits[QD_MAX_SPAN_GROUPS];
+    for (size_t g = 0; g < QD_SPAN / n; g++) {
+        fixed_group group;
+        if (importance) {
+            floats columns[MAX_GROUP];
+            load_columns(QD_F32, (const uint8_t *)(importance + first_span * QD_SPAN), g * n, n, columns);
+            fix_group(n, has_offsets, search, x + g * n, columns, &group);
+        } else {
+            fix_group(n, has_offsets, search, x + g * n, NULL, &group);
+        }
+        fits[g] = fit_group(n, has_offsets, search, &group);
+    }
+    floats steps[QD_MAX_SPAN_GROUPS], offsets[QD_MAX_SPAN_GROUPS];
+    round_fits(search->of, fits, steps, offsets, codes, first_span);
+    round_values(n, has_offsets, search->of, x, steps, offsets, codes, first_span);
+}
+
+static void search_spans(const qd_span_search *of, const void *values, qd_dtype dtype, const float *importance,
+                         size_t n_spans, qd_span_codes *codes) {
+    fixed_search search = fix_search(of);
+    for (size_t first = 0; first < n_spans; first += LANES) {
+        floats x[QD_SPAN];
+        FOR_DTYPE(dtype, load_columns, (const uint8_t *)values + first * QD_SPAN * qd_float_size(dtype), 0, QD_SPAN, x);
+        if (of->has_offsets)
+            search_lanes(MAX_GROUP, true, &search, x, importance, codes, first);
+        else if (of->group == MAX_GROUP)
+            search_lanes(MAX_GROUP, false, &search, x, importance, codes, first);
+        else
+            search_lanes(MAX_GROUP / 2, false, &search, x, importance, codes, first);
+    }
+}

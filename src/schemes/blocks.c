@@ -1,0 +1,132 @@
+#include "blocks.h"
+
+#include "arithmetic.h"
+#include "floats.h"
+#include "runs.h"
+#include "values.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+enum { BATCH_VALUES = QD_BATCH_SPANS * QD_SPAN };
+
+qd_status qd_blocks_configure(qd_codec *codec, qd_options *options) {
+    (void)options;
+    const qd_block_type *type = codec->scheme->details;
+    qd_extent view = codec->matrix.view;
+    codec->cell = (qd_extent){1, codec->scheme->block_cols};
+    codec->parts[codec->n_parts++] = (qd_part_layout){
+        "blocks", QD_U8, {view.n_rows, view.n_cols / codec->cell.n_cols * type->n_bytes}, codec->cell, type->n_bytes};
+    return qd_require_floats(codec);
+}
+
+static void decode_block(const qd_block_type *type, const uint8_t *bytes, size_t n_values, float *restrict values) {
+    const qd_span_search *search = &type->search;
+    uint8_t levels[QD_SPAN];
+    qd_block block = {levels};
+    type->unpack(bytes, &block);
+    float first = qd_f16_to_float(block.halves[0]), second = qd_f16_to_float(block.halves[1]);
+    for (size_t at = 0; at < n_values; at += QD_MAX_SPAN_GROUPS) {
+        size_t g = at / search->group;
+        float step = search->furthest_multiple ? first * (float)block.steps[g] : first;
+        float offset = search->furthest_multiple ? -second * (float)block.offsets[g] : second;
+        if (!search->has_offsets) offset = -0.0F; /* keeps the sign of a zero */
+        for (size_t i = at; i < at + QD_MAX_SPAN_GROUPS; i++)
+            values[i] = step * (float)(levels[i] + search->lowest) + offset;
+    }
+}
+
+static void decode_run(const qd_held *held, uint64_t row, uint64_t col, size_t n_values, float *values) {
+    const qd_block_type *type = held->codec->scheme->details;
+    const uint8_t *bytes = qd_held_at(held, 0, row, col);
+    size_t n_cols = held->codec->scheme->block_cols;
+    for (size_t done = 0, skipped = col % n_cols, n; done < n_values; done += n, skipped = 0, bytes += type->n_bytes) {
+        float whole[QD_SPAN];
+        n = qd_min(n_cols - skipped, n_values - done);
+        decode_block(type, bytes, n_cols, n == n_cols ? values + done : whole);
+        if (n < n_cols) memcpy(values + done, whole + skipped, n * sizeof *values);
+    }
+}
+
+void qd_blocks_decode(const qd_codec *codec, qd_region region, const void *const parts[], void *values,
+                      qd_dtype dtype) {
+    qd_decode_by_runs(&(qd_held){codec, region, parts}, decode_run, values, dtype);
+}
+
+/* For the values of a dense region from `first` on. */
+static void spread_importance(const qd_codec *codec, qd_region region, uint64_t first, size_t n_values, float *spread) {
+    uint64_t set_rows = codec->importance.set_rows;
+    for (size_t done = 0, n; done < n_values; done += n) {
+        uint64_t row = region.row + (first + done) / region.n_cols, col = (first + done) % region.n_cols;
+        n = qd_min(n_values - done, region.n_cols - col);
+        memcpy(spread + done, codec->importance.values + (row / set_rows - region.row / set_rows) * region.n_cols + col,
+               n * sizeof *spread);
+    }
+    memset(spread + n_values, 0, (BATCH_VALUES - n_values) * sizeof *spread);
+}
+
+/* Returns false if one is not a finite F16. */
+static bool narrow(const float *values, size_t n_values, uint16_t *halves) {
+    qd_reach reach = qd_kernels()->reach(values, QD_F32, n_values);
+    qd_kernels()->convert(values, QD_F32, halves, QD_F16, n_values);
+    return reach.below <= qd_largest_finite(QD_F16) && reach.above <= qd_largest_finite(QD_F16);
+}
+
+static bool pack_batch(const qd_scheme *scheme, qd_span_codes *codes, size_t n_values, uint8_t *bytes) {
+    const qd_block_type *type = scheme->details;
+    size_t n_across = QD_SPAN / scheme->block_cols;
+    bool has_units = type->search.furthest_multiple != 0;
+    uint16_t halves[2][QD_MAX_SPAN_GROUPS * QD_BATCH_SPANS];
+    if (!narrow(has_units ? (float *)codes->units[0] : (float *)codes->steps, n_across * QD_BATCH_SPANS, halves[0]) ||
+        !narrow(has_units ? (float *)codes->units[1] : (float *)codes->offsets, n_across * QD_BATCH_SPANS, halves[1]))
+        return false;
+    for (size_t span = 0, done = 0; done < n_values; span++) {
+        for (size_t i = 0; i < n_across && done < n_values; i++, done += scheme->block_cols, bytes += type->n_bytes) {
+            size_t at = i * QD_BATCH_SPANS + span;
+            qd_block block = {codes->levels[span] + i * scheme->block_cols, {halves[0][at], halves[1][at]}};
+            for (size_t g = 0; has_units && g * type->search.group < QD_SPAN; g++) {
+                block.steps[g] = (int8_t)codes->steps[g][span];
+                block.offsets[g] = (int8_t)codes->offsets[g][span];
+            }
+            type->pack(&block, bytes);
+        }
+    }
+    return true;
+}
+
+static qd_status refuse(const qd_codec *codec, qd_region region, const void *values, qd_dtype dtype) {
+    size_t worst = qd_find_worst(values, dtype, qd_area(region));
+    double value = qd_value_at(values, dtype, worst);
+    if (!isfinite(value)) return qd_refuse_value(values, dtype, region, worst, QD_F16);
+    return qd_fail("%.9g is too large for the F16 scales of %s, at row %" PRIu64 ", column %" PRIu64, value,
+                   codec->scheme->name, region.row + worst / region.n_cols, region.col + worst % region.n_cols);
+}
+
+qd_status qd_blocks_encode(const qd_codec *codec, qd_region region, const void *values, qd_dtype dtype,
+                           void *const parts[], qd_error_sums *sums) {
+    const qd_block_type *type = codec->scheme->details;
+    qd_error_sums quick = {0, 0};
+    qd_span_codes codes = {0};
+    for (uint64_t first = 0, n; first < qd_area(region); first += n) {
+        float spare[BATCH_VALUES], importance[BATCH_VALUES];
+        const void *batch = (const uint8_t *)values + first * qd_value_bytes(dtype);
+        n = qd_min(BATCH_VALUES, qd_area(region) - first);
+        bool is_direct = n == BATCH_VALUES && qd_kernels_take(dtype);
+        if (!is_direct) {
+            qd_convert_values(batch, dtype, spare, QD_F32, n);
+            memset(spare + n, 0, (BATCH_VALUES - n) * sizeof *spare);
+        }
+        if (codec->importance.values) spread_importance(codec, region, first, n, importance);
+        size_t n_spans = qd_ceil_div(n, QD_SPAN);
+        qd_kernels()->search_spans(&type->search, is_direct ? batch : spare, is_direct ? dtype : QD_F32,
+                                   codec->importance.values ? importance : NULL, n_spans, &codes);
+        for (size_t span = 0; span < n_spans; span++) {
+            quick.difference += codes.difference[span];
+            quick.source += codes.source[span];
+        }
+        if (!isfinite(quick.source) ||
+            !pack_batch(codec->scheme, &codes, n, (uint8_t *)parts[0] + first / codec->cell.n_cols * type->n_bytes))
+            return refuse(codec, region, values, dtype);
+    }
+    return qd_measure_by_runs(&(qd_held){codec, region, (const void *const *)parts}, decode_run, values, dtype, &quick, sums);
+}
