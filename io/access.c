@@ -1,6 +1,7 @@
 #include "access.h"
 
 #include "arithmetic.h"
+#include "arranged.h"
 #include "boxes.h"
 #include "file.h"
 #include "gather.h"
@@ -154,12 +155,19 @@ static qd_status read_through_ahead(qd_access *access, uint64_t offset_bytes, ui
     return QD_OK;
 }
 
+static qd_status read_unarranged(void *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes, void *bytes) {
+    if (!array->parent) return read_directly(access, array, offset_bytes, n_bytes, bytes, NULL);
+    return qd_access_read(access, array->parent, array->offset_bytes + offset_bytes, n_bytes, bytes, NULL);
+}
+
 qd_status qd_access_read(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
                          void *bytes, uint32_t *crc) {
+    if (qd_is_arranged(array)) return qd_arranged_read(read_unarranged, access, array, offset_bytes, n_bytes, bytes);
+    if (array->parent && !array->repeats) return read_unarranged(access, array, offset_bytes, n_bytes, bytes);
     if (array == access->ahead.array && !crc) return read_through_ahead(access, offset_bytes, n_bytes, bytes);
     if (!array->repeats) return read_directly(access, array, offset_bytes, n_bytes, bytes, crc);
     uint64_t width = qd_dtype_bytes(array->dtype, 1);
-    QD_TRY(read_directly(access, array, 0, width, bytes, NULL));
+    QD_TRY(read_unarranged(access, array, 0, width, bytes));
     for (uint64_t at = width; at < n_bytes; at += width) memcpy((char *)bytes + at, bytes, width);
     return QD_OK;
 }
@@ -186,8 +194,8 @@ static qd_status compare(qd_access *access, const qd_array *array, uint64_t offs
     return QD_OK;
 }
 
-qd_status qd_access_write(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
-                          const void *bytes) {
+static qd_status write_unarranged(void *context, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes, void *bytes) {
+    qd_access *access = context;
     if (access->mirrors) return compare(access, array, offset_bytes, n_bytes, bytes);
     open_file *file;
     QD_TRY(find_file(access, array->store, true, &file));
@@ -197,6 +205,12 @@ qd_status qd_access_write(qd_access *access, const qd_array *array, uint64_t off
     QD_TRY_IN(qd_h5_shared_write(file->shared, array, offset_bytes, n_bytes, bytes), "%s: cannot write it",
               file->label);
     return QD_OK;
+}
+
+qd_status qd_access_write(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
+                          const void *bytes) {
+    if (qd_is_arranged(array)) return qd_arranged_write(write_unarranged, access, array, offset_bytes, n_bytes, bytes);
+    return write_unarranged(access, array, offset_bytes, n_bytes, (void *)bytes);
 }
 
 static void start_syncing(const open_file *files, size_t n_files) {

@@ -3,8 +3,9 @@
 #ifndef QD_FORMAT_H
 #define QD_FORMAT_H
 
-#include "choice.h"
 #include "output.h"
+#include "recipe.h"
+#include "text.h"
 
 enum { QD_PROBE_BYTES = 4096 };
 
@@ -27,7 +28,13 @@ typedef struct {
     bool is_provisional; /* trials have yet to choose some schemes */
 } qd_sink;
 
+/* How the user wants a source read. */
 typedef struct {
+    bool merges_ranks;
+    QD_LIST(const char *) fbtt_values;
+} qd_source_options;
+
+typedef struct qd_format {
     const char *name;
     const char *summary;
     const char *suffixes[4];
@@ -41,9 +48,18 @@ typedef struct {
     /* For a format with checksums: checks the bytes that no slice covers. */
     qd_status (*check_frame)(const qd_model *model);
 
-    /* Optional, for `verify`: undoes in an opened model what its sink did to the original's names and order. */
-    qd_status (*align)(qd_model *model, const qd_model *original);
+    /* These two are called for a model of any format, which may hold this one's tensors as plain ones. The first
+     * follows the user's options. The second makes one tensor of each set of codes and scales. */
+    qd_status (*interpret)(qd_model *model, const qd_source_options *options);
+    qd_status (*join_parts)(qd_model *model);
 
+    /* Optional, for `verify`: undoes in an opened model what its sink did to the original's names and order. */
+    qd_status (*align)(qd_model *model, qd_model *original);
+
+    /* Optional: another descriptor that writes this source with this recipe, or NULL. */
+    const struct qd_format *(*find_variant)(const qd_model *source, const qd_recipe *recipe);
+    /* Optional: cuts up, names and adds to the source's tensors and files, before the recipe's globs see them. */
+    qd_status (*adapt)(qd_model *source, const qd_format_options *options);
     /* Optional: the format's own say in names, shapes and schemes, before the plan is made. */
     qd_amender amend;
     /* Creates the files, writes what is known already, and gives each part its place. */
@@ -56,10 +72,13 @@ typedef struct {
     const char *form_files, *form_summary;
     /* Set if the output is a folder. */
     qd_entry_classifier classify_entry;
+    /* Set if --shard-size cuts its one file into several, which lie side by side. */
+    qd_entry_classifier classify_sibling;
+    const qd_preset *presets; /* ends with zeros; or NULL */
 
     bool holds_any_scheme, holds_tied_names, holds_checksums, holds_side_files, holds_any_form, is_sharded;
     const char *const *holds_schemes; /* globs for those besides the plain ones, ending with NULL; or NULL */
-    bool refuses_nan;
+    bool refuses_nan, takes_activations, takes_pre_tokenizer;
     bool needs_crcs;          /* `finish` finds the CRC-32 of each plain part in it */
 } qd_format;
 
@@ -70,6 +89,9 @@ extern const qd_format *const qd_formats[];
 const qd_format *qd_format_named(const char *name);
 const qd_format *qd_format_for_suffix(const char *path);
 
+/* NULL if there is none. Case does not matter. */
+const qd_preset *qd_preset_named(const char *name);
+
 /* Recognises a file or folder by its content. */
 qd_status qd_format_detect(const char *path, const qd_format **format);
 
@@ -79,14 +101,11 @@ qd_status qd_source_open(const char *path, qd_model *model);
 /* --merge-ranks, on a model that has just been opened. */
 qd_status qd_source_merge_ranks(qd_model *model);
 
-/* How the user wants a source read. */
-typedef struct {
-    bool merges_ranks;
-    QD_LIST(const char *) fbtt_values;
-} qd_source_options;
-
-/* Applies them to a model that has just been opened. */
+/* Applies the options to a model that has just been opened. */
 qd_status qd_source_interpret(qd_model *model, const qd_source_options *options);
+
+/* For whatever needs the values of a quantized checkpoint rather than its bytes. */
+qd_status qd_source_join_parts(qd_model *model);
 
 /* Calls the format's lay_out, and notes what the format cannot hold. */
 qd_status qd_sink_lay_out(const qd_format *format, qd_sink *sink);

@@ -1,7 +1,6 @@
 #include "format.h"
 
 #include "arithmetic.h"
-#include "fbtt.h"
 #include "file.h"
 #include "names.h"
 
@@ -35,6 +34,13 @@ const qd_format *qd_format_for_suffix(const char *path) {
     for (const qd_format *const *format = qd_formats; suffix && *format; format++)
         for (size_t i = 0; i < QD_COUNT((*format)->suffixes) && (*format)->suffixes[i]; i++)
             if (strcasecmp(suffix, (*format)->suffixes[i]) == 0) return *format;
+    return NULL;
+}
+
+const qd_preset *qd_preset_named(const char *name) {
+    for (const qd_format *const *format = qd_formats; *format; format++)
+        for (const qd_preset *preset = (*format)->presets; preset && preset->name; preset++)
+            if (strcasecmp(preset->name, name) == 0) return preset;
     return NULL;
 }
 
@@ -124,7 +130,15 @@ qd_status qd_source_merge_ranks(qd_model *model) {
 
 qd_status qd_source_interpret(qd_model *model, const qd_source_options *options) {
     if (options->merges_ranks) QD_TRY(qd_source_merge_ranks(model));
-    return qd_fbtt_import(model, options->fbtt_values.items, options->fbtt_values.count);
+    for (const qd_format *const *format = qd_formats; *format; format++)
+        if ((*format)->interpret) QD_TRY((*format)->interpret(model, options));
+    return QD_OK;
+}
+
+qd_status qd_source_join_parts(qd_model *model) {
+    for (const qd_format *const *format = qd_formats; *format; format++)
+        if ((*format)->join_parts) QD_TRY_IN((*format)->join_parts(model), "%s", model->path);
+    return QD_OK;
 }
 
 static bool has_form_of(const qd_model *model, const qd_format *format) {

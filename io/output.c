@@ -43,11 +43,13 @@ static qd_status examine_existing(qd_output *output) {
     const qd_output_request *request = &output->request;
     const char *path = request->path;
     struct stat info;
-    output->exists = output->folder_exists = false;
+    output->exists = false;
+    output->folder_exists = request->has_siblings;
+    if (request->has_siblings) return qd_output_examine_folder(output);
     if (lstat(path, &info) != 0)
         return errno == ENOENT ? QD_OK : qd_fail_errno("%s: cannot write there", path);
     QD_TRY(qd_output_check_not_input(output, path));
-    bool is_dangling = stat(path, &info) != 0, is_empty = false;
+    bool is_dangling = stat(path, &info) != 0;
     if (is_dangling && !qd_means_absent(errno)) return qd_fail_errno("%s: cannot examine it", path);
     output->folder_exists = !is_dangling && S_ISDIR(info.st_mode);
     if (output->folder_exists && !request->classify_entry)
@@ -57,9 +59,8 @@ static qd_status examine_existing(qd_output *output) {
                        path);
     if (!is_dangling && !output->folder_exists && !S_ISREG(info.st_mode))
         return qd_fail("%s: not a regular file; ranks write at many offsets, so choose another path", path);
-    if (output->folder_exists) QD_TRY(qd_output_is_empty_folder(output, &is_empty));
-    output->exists = !is_empty;
-    return QD_OK;
+    output->exists = true;
+    return output->folder_exists ? qd_output_examine_folder(output) : QD_OK;
 }
 
 static qd_status check_existing(qd_output *output) {
@@ -69,8 +70,8 @@ static qd_status check_existing(qd_output *output) {
                    output->request.path);
 }
 
-static qd_status parent_folder(qd_output *output, const char **parent) {
-    char *copy = qd_arena_string(&output->arena, output->staging);
+static qd_status parent_folder(qd_output *output, const char *path, const char **parent) {
+    char *copy = qd_arena_string(&output->arena, path);
     QD_NEED(copy);
     *parent = dirname(copy);
     return QD_OK;
@@ -83,10 +84,12 @@ qd_status qd_output_open(qd_output **opened, qd_output_request request) {
     size_t length = strlen(request.path);
     if (length == 0) return qd_fail_usage("the output's path is empty");
     while (length > 1 && request.path[length - 1] == '/') length--;
-    if (request.path[length] && !request.classify_entry)
+    if (request.path[length] && (!request.classify_entry || request.has_siblings))
         return qd_fail_usage("%s: this output is one file, not a folder; give the file's path", request.path);
     QD_NEED(request.path = qd_arena_copy(&output->arena, request.path, length));
     output->request = request;
+    output->folder = request.path;
+    if (request.has_siblings) QD_TRY(parent_folder(output, request.path, &output->folder));
     QD_TRY(examine_existing(output));
     QD_TRY(qd_staging_name(output));
     /* In the middle of an exchange, the folder is not as the user left it. */
@@ -94,7 +97,7 @@ qd_status qd_output_open(qd_output **opened, qd_output_request request) {
     QD_TRY(qd_examine(output->old_path, &old));
     if (!request.resumes && !old) QD_TRY(check_existing(output));
     const char *parent;
-    QD_TRY(parent_folder(output, &parent));
+    QD_TRY(parent_folder(output, output->staging, &parent));
     if (access(parent, W_OK | X_OK) != 0)
         return qd_fail_errno("%s: cannot write in %s", request.path, parent);
     if (request.is_dry_run) return QD_OK;
@@ -149,7 +152,7 @@ qd_status qd_output_create(qd_output *output, const char *name, qd_store_kind ki
                            output->request.path, name);
         QD_NEED(file->name = qd_arena_string(arena, name));
         QD_NEED(file->store.path = qd_arena_format(arena, "%s/%s", output->new_path, name));
-        QD_NEED(file->store.label = qd_arena_format(arena, "%s/%s", output->request.path, name));
+        QD_NEED(file->store.label = qd_arena_format(arena, "%s/%s", output->folder, name));
     }
     QD_APPEND(output->files, file);
     *created = file;
@@ -199,6 +202,11 @@ qd_status qd_output_copy(qd_output *output, const char *name, const qd_side_file
 
 const char *qd_output_path(const qd_output *output) {
     return output->request.path;
+}
+
+const char *qd_output_base_name(const qd_output *output) {
+    const char *slash = strrchr(output->request.path, '/');
+    return slash ? slash + 1 : output->request.path;
 }
 
 const char *qd_output_staging(const qd_output *output) {
@@ -313,7 +321,7 @@ qd_status qd_output_find_files(const qd_output *output) {
 
 qd_status qd_output_commit(qd_output *output) {
     const char *path = output->request.path, *parent;
-    QD_TRY(parent_folder(output, &parent));
+    QD_TRY(parent_folder(output, output->staging, &parent));
     QD_TRY(sync_files(output));
     /* Hours may have passed since the output was opened. */
     QD_TRY(check_existing(output));

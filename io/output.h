@@ -34,6 +34,7 @@ typedef struct {
     bool is_dry_run; /* nothing on disk changes */
     const qd_model *input;
     qd_striping striping;
+    bool has_siblings; /* its files are named after the path, and lie beside it */
 } qd_output_request;
 
 typedef struct {
@@ -83,6 +84,7 @@ qd_status qd_output_copy(qd_output *output, const char *name, const qd_side_file
 qd_status qd_output_reserve(qd_output *output);
 
 const char *qd_output_path(const qd_output *output);
+const char *qd_output_base_name(const qd_output *output);
 const char *qd_output_staging(const qd_output *output);
 const char *qd_output_journal(const qd_output *output);
 const char *qd_output_writers(const qd_output *output);

@@ -37,33 +37,35 @@ static qd_status each_entry(const char *path, entry_visitor visit, void *context
     return qd_unless_system_failed(n_failures, status);
 }
 
-static qd_status note_entry(void *is_empty, const char *name) {
-    (void)name;
-    *(bool *)is_empty = false;
+static qd_entry_role role_of(const qd_output *output, const char *name) {
+    const char *main_name = output->request.has_siblings ? qd_output_base_name(output)
+                                                         : output->files.items[output->files.count - 1]->name;
+    return output->request.classify_entry(name, main_name);
+}
+
+static qd_status note_entry(void *context, const char *name) {
+    qd_output *output = context;
+    output->exists |= !output->request.has_siblings || role_of(output, name) == QD_ENTRY_WEIGHTS;
     return QD_OK;
 }
 
-qd_status qd_output_is_empty_folder(const qd_output *output, bool *is_empty) {
-    *is_empty = true;
-    return each_entry(output->request.path, note_entry, is_empty);
+qd_status qd_output_examine_folder(qd_output *output) {
+    output->exists = false;
+    return each_entry(output->folder, note_entry, output);
 }
 
 static qd_status add_leaving(qd_output *output, const char *name) {
     for (size_t i = 0; i < output->leaving.count; i++)
         if (strcmp(output->leaving.items[i], name) == 0) return QD_OK;
-    const char *path = qd_arena_format(&output->arena, "%s/%s", output->request.path, name);
+    const char *path = qd_arena_format(&output->arena, "%s/%s", output->folder, name);
     QD_NEED(path);
     QD_TRY(qd_output_check_not_input(output, path));
     mode_t mode;
     QD_TRY(qd_examine(path, &mode));
     if (S_ISDIR(mode))
         return qd_fail("%s: a folder is in the way of this file; move it, or choose another output", path);
-    QD_APPEND(output->leaving, path + strlen(output->request.path) + 1);
+    QD_APPEND(output->leaving, path + strlen(output->folder) + 1);
     return QD_OK;
-}
-
-static qd_entry_role role_of(const qd_output *output, const char *name) {
-    return output->request.classify_entry(name, output->files.items[output->files.count - 1]->name);
 }
 
 typedef struct {
@@ -79,7 +81,7 @@ static qd_status add_if_role(void *context, const char *base) {
     QD_NEED(name);
     qd_entry_role role = role_of(output, name);
     if (role != QD_ENTRY_WEIGHTS_FOLDER) return role == search->role ? add_leaving(output, name) : QD_OK;
-    const char *path = qd_arena_format(&output->arena, "%s/%s", output->request.path, name);
+    const char *path = qd_arena_format(&output->arena, "%s/%s", output->folder, name);
     const char *folder = qd_arena_format(&output->arena, "%s/", name);
     QD_NEED(path && folder);
     mode_t mode;
@@ -94,7 +96,7 @@ static qd_status find_collision(qd_output *output, const char *name, bool *colli
     for (const char *end = name;; end++) {
         end += strcspn(end, "/");
         const char *path =
-            qd_arena_format(&output->arena, "%s/%.*s", output->request.path, (int)(end - name), name);
+            qd_arena_format(&output->arena, "%s/%.*s", output->folder, (int)(end - name), name);
         QD_NEED(path);
         mode_t mode;
         QD_TRY(qd_examine(path, &mode));
@@ -119,7 +121,7 @@ static int compare_depths(const void *a, const void *b) {
 }
 
 qd_status qd_output_find_leaving(qd_output *output) {
-    const char *path = output->request.path;
+    const char *path = output->folder;
     output->leaving.count = 0;
     QD_TRY(each_entry(path, add_if_role, &(role_search){output, QD_ENTRY_WEIGHTS, ""}));
     bool holds_checkpoint = output->leaving.count > 0, brings_companions = false;
@@ -150,7 +152,7 @@ static qd_status move(qd_output *output, const char *from, const char *to, const
     QD_NEED(from_path && to_path);
     QD_TRY(qd_output_make_parents(output, to, name));
     if (rename(from_path, to_path) == 0) return QD_OK;
-    return qd_fail_errno("%s/%s: cannot replace it", output->request.path, name);
+    return qd_fail_errno("%s/%s: cannot replace it", output->folder, name);
 }
 
 typedef struct {
@@ -171,7 +173,7 @@ static qd_status put_back(void *context, const char *base) {
     mode_t mode;
     QD_TRY(qd_examine(path, &mode));
     if (S_ISDIR(mode)) return put_back_folder(output, path, folder);
-    return old->takes_files ? move(output, output->old_path, output->request.path, name) : QD_OK;
+    return old->takes_files ? move(output, output->old_path, output->folder, name) : QD_OK;
 }
 
 /* The deepest files return first. */
@@ -182,8 +184,8 @@ static qd_status put_back_folder(qd_output *output, const char *path, const char
 }
 
 static void remove_empty_parents(qd_output *output, const char *name) {
-    char *path = qd_arena_format(&output->arena, "%s/%s", output->request.path, name);
-    for (char *slash; path && (slash = strrchr(path + strlen(output->request.path) + 1, '/'));) {
+    char *path = qd_arena_format(&output->arena, "%s/%s", output->folder, name);
+    for (char *slash; path && (slash = strrchr(path + strlen(output->folder) + 1, '/'));) {
         *slash = '\0';
         rmdir(path);
     }
@@ -192,12 +194,12 @@ static void remove_empty_parents(qd_output *output, const char *name) {
 /* A new file that the staging folder lacks has been moved in. */
 static qd_status take_back_file(qd_output *output, const char *name) {
     const char *staged = qd_arena_format(&output->arena, "%s/%s", output->new_path, name);
-    const char *moved = qd_arena_format(&output->arena, "%s/%s", output->request.path, name);
+    const char *moved = qd_arena_format(&output->arena, "%s/%s", output->folder, name);
     QD_NEED(staged && moved);
     mode_t staged_mode, moved_mode;
     QD_TRY(qd_examine(staged, &staged_mode));
     QD_TRY(qd_examine(moved, &moved_mode));
-    if (moved_mode && !staged_mode) QD_TRY(move(output, output->request.path, output->new_path, name));
+    if (moved_mode && !staged_mode) QD_TRY(move(output, output->folder, output->new_path, name));
     return remove_empty_parents(output, name), QD_OK;
 }
 
@@ -240,7 +242,7 @@ static qd_status list_incoming(const qd_output *output) {
 }
 
 qd_status qd_output_exchange(qd_output *output) {
-    const char *path = output->request.path;
+    const char *path = output->folder;
     QD_TRY(list_incoming(output));
     if (mkdir(output->old_path, 0777) != 0) return qd_fail_errno("%s: cannot write there", path);
     output->holds_older_files = true;

@@ -14,6 +14,7 @@
 
 struct qd_output {
     qd_output_request request; /* its path has no trailing slash */
+    const char *folder;        /* that holds its files: that path, or for siblings its parent */
     qd_output_mode mode;
     bool exists, folder_exists, is_kept, was_begun, lacks_locks;
     bool holds_older_files; /* `old` may exist */
@@ -31,7 +32,8 @@ qd_status qd_output_check_not_input(const qd_output *output, const char *path);
 /* Makes the folders between `root` and the file `name` in it. */
 qd_status qd_output_make_parents(qd_output *output, const char *root, const char *name);
 
-qd_status qd_output_is_empty_folder(const qd_output *output, bool *is_empty);
+/* Sets `exists`, for a folder that is there. */
+qd_status qd_output_examine_folder(qd_output *output);
 
 /* Fills in `leaving`. */
 qd_status qd_output_find_leaving(qd_output *output);

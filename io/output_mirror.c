@@ -49,7 +49,7 @@ static qd_status mirror_file(qd_output_file *file, const qd_range *holes, size_t
 }
 
 static qd_range range_of(const qd_array *array) {
-    return (qd_range){array->store, array->offset_bytes, qd_array_bytes(array)};
+    return (qd_range){array->store, array->offset_bytes, qd_arranged_bytes(array)};
 }
 
 qd_status qd_output_mirror_part(const qd_array *part) {

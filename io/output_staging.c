@@ -21,7 +21,7 @@ enum { LOCK_TRIES_A_SECOND = 20, RESUMING_LOCK_SECONDS = 3, WRITERS_LOCK_SECONDS
 
 qd_status qd_staging_name(qd_output *output) {
     qd_arena *arena = &output->arena;
-    const char *path = output->request.path, *slash = strrchr(path, '/'), *base = slash ? slash + 1 : path;
+    const char *path = output->request.path, *base = qd_output_base_name(output);
     if (strlen(base) + strlen(QD_STAGING_SUFFIX) <= NAME_MAX)
         output->staging = qd_arena_format(arena, "%s" QD_STAGING_SUFFIX, path);
     else
@@ -31,7 +31,7 @@ qd_status qd_staging_name(qd_output *output) {
     /* Inside, because the folder may be a mount point or have a parent that is not the user's. */
     mode_t beside;
     QD_TRY(qd_examine(output->staging, &beside));
-    if (output->folder_exists && !beside)
+    if (output->folder_exists && !output->request.has_siblings && !beside)
         QD_NEED(output->staging = qd_arena_format(arena, "%s/" QD_STAGING_SUFFIX, path));
     const struct {
         const char **path, *name;

@@ -1,7 +1,8 @@
 /* Convert, restore and synth: one pipeline with different ends. */
 #include "job.h"
 
-#include "quantization_config.h"
+#include "imatrix.h"
+#include "hf_config.h"
 #include "results.h"
 #include "resume.h"
 #include "stop.h"
@@ -19,6 +20,28 @@ static qd_status choose_format(const qd_job *job, const qd_conversion *conversio
         return qd_fail_usage("--shard-size does not apply to the %s format; drop it, or use --to hf",
                              (*format)->name);
     return QD_OK;
+}
+
+static qd_status check_format_options(const qd_format *format, const qd_format_options *options) {
+    if (options->activations && !format->takes_activations)
+        return qd_fail_usage("--activations is for compressed-tensors; add --to hf and --scheme %s", options->activations);
+    if (options->pre_tokenizer && !format->takes_pre_tokenizer)
+        return qd_fail_usage("--pre-tokenizer does not apply to the %s format; drop it", format->name);
+    return QD_OK;
+}
+
+/* Settles the format, and makes the source what that and the recipe need. */
+static qd_status adapt_source(qd_job *job, const qd_conversion *conversion, const qd_format **format) {
+    qd_model *source = &job->source;
+    const qd_recipe *recipe = conversion->recipe;
+    QD_TRY(choose_format(job, conversion, format));
+    if (qd_recipe_converts(recipe) || (*format)->adapt) QD_TRY(qd_source_join_parts(source));
+    const qd_format *variant = (*format)->find_variant ? (*format)->find_variant(source, recipe) : NULL;
+    if (variant) *format = variant;
+    QD_TRY(check_format_options(*format, &recipe->format_options));
+    if ((*format)->adapt)
+        QD_TRY_IN((*format)->adapt(source, &recipe->format_options), "%s", source->path ? source->path : conversion->output);
+    return recipe->imatrix ? qd_read_imatrix(source, recipe->imatrix) : QD_OK;
 }
 
 /* Rank 0's view of a conversion. */
@@ -47,7 +70,10 @@ static qd_status plan(converter *c, const qd_plan *first) {
         qd_plan_conversion(&job->plan, &job->source, c->conversion->recipe, holds, job->memory_bytes, first),
         "%s", job->source.path ? job->source.path : c->conversion->output);
     bool has_applied_all = job->plan.n_scales_applied && !job->plan.n_scales_kept;
-    return has_applied_all ? qd_drop_quantization_config(&job->plan.target) : QD_OK;
+    bool had_config = false;
+    if (has_applied_all) QD_TRY(qd_set_quantization_config(&job->plan.target, NULL, &had_config));
+    if (!had_config) return QD_OK;
+    return qd_model_note(&job->plan.target, "the FP8 scales are applied, so config.json loses its quantization_config");
 }
 
 /* While tensors are undecided, the output is only rehearsed, so that whatever can be refused is refused
@@ -69,20 +95,19 @@ static qd_status lay_out(converter *c) {
 static qd_status prepare(converter *c) {
     qd_job *job = c->job;
     const qd_conversion *conversion = c->conversion;
-    const qd_recipe *recipe = conversion->recipe;
     qd_status status = conversion->open_source(conversion->context, &job->source);
     /* A format may have put a stop in words of its own. */
     QD_TRY(qd_check_stop());
     QD_TRY(status);
-    QD_TRY(choose_format(job, conversion, &c->format));
-    if (recipe->scheme || recipe->rules.count || recipe->float_scheme)
-        QD_TRY_IN(qd_read_scale_block(&job->source), "%s", job->source.path);
+    QD_TRY(adapt_source(job, conversion, &c->format));
     QD_TRY(plan(c, NULL));
     qd_striping striping = {job->hints->stripe_bytes, job->hints->list.count ? qd_hints_create_file : NULL,
                             job->hints};
-    QD_TRY(qd_output_open(&job->output, (qd_output_request){conversion->output, c->format->classify_entry,
+    bool has_siblings = conversion->shard_bytes && c->format->classify_sibling;
+    qd_entry_classifier classify = has_siblings ? c->format->classify_sibling : c->format->classify_entry;
+    QD_TRY(qd_output_open(&job->output, (qd_output_request){conversion->output, classify,
                                                             conversion->force, conversion->resumes,
-                                                            conversion->is_dry_run, &job->source, striping}));
+                                                            conversion->is_dry_run, &job->source, striping, has_siblings}));
     if (!conversion->is_dry_run) QD_TRY(qd_resume_open(job, conversion));
     return lay_out(c);
 }

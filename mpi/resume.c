@@ -31,7 +31,7 @@ static void add_model(qd_checksum *checksum, const qd_model *model) {
 static qd_status fingerprint_job(const qd_job *job, const qd_conversion *conversion, uint64_t *fingerprint) {
     const qd_model *target = &job->plan.target;
     uint64_t words[] = {sizeof(qd_slice_result), conversion->shard_bytes, conversion->format != NULL,
-                        job->plan.tasks.count};
+                        job->plan.tasks.count, job->source.importance_checksum};
     qd_checksum checksum;
     qd_checksum_start(&checksum);
     add_text(&checksum, QDIST_VERSION);

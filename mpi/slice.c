@@ -29,10 +29,12 @@ typedef struct {
     side from, to;
     qd_checksum values_checksum;
     qd_worker *worker;
-    const qd_route *route;
+    qd_route *route;
     qd_action action;
     bool sums_source, sums_target, is_trial, rechecks, refuses_nan, has_met_nan;
     void *padded; /* room for a tile */
+    float *importance;    /* likewise */
+    qd_region importance_held; /* its sets and columns */
     float padding, peak;
     qd_error_sums error;
     qd_status encoding;
@@ -143,6 +145,18 @@ static void look_for_nan(slice_work *w, qd_region tile) {
                           tile.row + index / tile.n_cols, tile.col + index % tile.n_cols);
 }
 
+static qd_status read_importance(slice_work *w, qd_region tile) {
+    const qd_array *array = w->from.tensor->importance;
+    uint64_t set_rows = w->route->view.n_rows / array->shape[0], first = tile.row / set_rows;
+    qd_region wanted = {first, tile.col, (tile.row + tile.n_rows - 1) / set_rows + 1 - first, tile.n_cols};
+    w->route->to.importance.values = w->importance;
+    w->route->to.importance.set_rows = set_rows;
+    if (memcmp(&wanted, &w->importance_held, sizeof wanted) == 0) return QD_OK;
+    w->importance_held = wanted;
+    return qd_access_read(w->worker->access, array, (first * array->shape[1] + tile.col) * sizeof(float),
+                          qd_area(wanted) * sizeof(float), w->importance, NULL);
+}
+
 static void recode_tile(slice_work *w, qd_region tile) {
     side *to = &w->to;
     bool is_direct = w->route->decodes_to_target;
@@ -213,6 +227,7 @@ static qd_status run_batch(slice_work *w, qd_region batch) {
         if (w->sums_source) checksum_tile(&w->from, tile);
         if (w->encoding != QD_OK) continue;
         if (w->action == QD_SURVEY) survey_tile(w, tile);
+        if (w->route->importance_bytes) QD_TRY(read_importance(w, tile));
         if (w->action == QD_RECODE) recode_tile(w, tile);
         if (w->refuses_nan && (w->to.codec->scheme->is_plain || w->encoding != QD_OK)) look_for_nan(w, tile);
         if (w->action == QD_COMPARE) compare_tile(w, tile);
@@ -293,6 +308,7 @@ static qd_status assign_buffers(slice_work *w) {
     w->from.decoded = take(&next, route->from_values_bytes);
     w->to.decoded = take(&next, route->to_values_bytes);
     w->padded = take(&next, route->padded_bytes);
+    w->importance = (float *)take(&next, route->importance_bytes);
     qd_access_expect(worker->access, NULL, 0);
     return load_side(worker, 1, &w->to, w->action == QD_COMPARE);
 }
@@ -367,7 +383,7 @@ qd_status qd_worker_read_original(qd_worker *worker, const qd_task *comparison, 
     /* Not zeroed as a whole: this is called for single rows, and the checksums are large. */
     slice_work w;
     w.worker = worker;
-    w.route = route;
+    w.route = (qd_route *)route; /* only an encoding changes it */
     w.action = QD_COMPARE;
     memset(w.to.batch, 0, sizeof w.to.batch);
     memset(w.to.tile, 0, sizeof w.to.tile);

@@ -45,6 +45,8 @@ typedef struct {
     uint64_t first, end;
 } element_range;
 
+#define EVERY_ELEMENT ((element_range){0, UINT64_MAX})
+
 static void wire_box(qd_wire *wire, qd_box *box, size_t n_dims) {
     FOLLOW(box->bytes.store, qd_wire_store(wire, box->bytes.store));
     FOLLOW_ITEMS(box->origin, n_dims);
@@ -79,11 +81,13 @@ static void wire_array(qd_wire *wire, qd_array *array, element_range wanted) {
     FOLLOW(array->store, qd_wire_store(wire, array->store));
     FOLLOW_STRING(array->dataset);
     if (array->boxes) wire_boxes(wire, array, wanted);
+    FOLLOW_ITEMS(array->parent, 1);
+    if (array->parent) wire_array(wire, (qd_array *)array->parent, EVERY_ELEMENT);
     FOLLOW_ITEMS(array->pieces, array->n_pieces);
     for (size_t i = 0; array->pieces && i < array->n_pieces; i++) wire_array(wire, &array->pieces[i], wanted);
 }
 
-/* `checksums` and `reason` stay behind. */
+/* `checksums`, `reason` and `alias` stay behind. */
 static const qd_tensor *wire_tensor(qd_wire *wire, const qd_tensor *original, element_range wanted) {
     qd_tensor *tensor = qd_wire_bytes(wire, original, sizeof *tensor);
     FOLLOW_STRING(tensor->name);
@@ -94,14 +98,16 @@ static const qd_tensor *wire_tensor(qd_wire *wire, const qd_tensor *original, el
         qd_array *part = &tensor->parts[i];
         bool follows_view =
             wire->out && qd_shape_elements(part->shape, part->n_dims) == qd_tensor_elements(tensor);
-        wire_array(wire, part, follows_view ? wanted : (element_range){0, UINT64_MAX});
+        wire_array(wire, part, follows_view ? wanted : EVERY_ELEMENT);
     }
+    FOLLOW_ITEMS(tensor->importance, 1);
+    if (tensor->importance) wire_array(wire, (qd_array *)tensor->importance, EVERY_ELEMENT);
     return tensor;
 }
 
 static element_range elements_of(const qd_span *span) {
     const qd_tensor *grid = qd_task_grid(&span->task);
-    if (qd_task_is_padded(&span->task)) return (element_range){0, UINT64_MAX};
+    if (qd_task_is_padded(&span->task)) return EVERY_ELEMENT;
     qd_region first = qd_grid_at(qd_whole(grid->view), grid->slice, span->first_slice);
     qd_region last = qd_grid_at(qd_whole(grid->view), grid->slice, span->first_slice + span->n_slices - 1);
     return (element_range){first.row * grid->view.n_cols, (last.row + last.n_rows) * grid->view.n_cols};

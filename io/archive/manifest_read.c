@@ -77,7 +77,7 @@ static qd_status read_parts(qd_manifest_reader *reader, const json_object *line,
         return qd_fail("this qdist does not know its scheme '%s'; use a newer qdist", scheme);
     qd_codec codec;
     if (qd_codec_open(&codec, scheme, (qd_matrix){.dtype = tensor->dtype, .view = tensor->view}) != QD_OK ||
-        codec.is_open)
+        codec.is_open || codec.is_fallback)
         return bad_field("scheme");
     if (!qd_falls_on_cells(tensor->slice, codec.cell, tensor->view)) return bad_field("slice");
     QD_TRY(qd_tensor_set_codec(tensor, &codec, &reader->model->arena));

@@ -139,6 +139,21 @@ bool qd_json_get_counts(const json_object *object, const char *key, uint64_t *co
     return true;
 }
 
+double qd_json_get_number(const json_object *object, const char *key, double otherwise) {
+    json_object *value = qd_json_get(object, key, json_type_double);
+    if (!value) value = qd_json_get(object, key, json_type_int);
+    return value ? json_object_get_double(value) : otherwise;
+}
+
+bool qd_json_get_flag(const json_object *object, const char *key, bool otherwise) {
+    json_object *value = qd_json_get(object, key, json_type_boolean);
+    return value ? json_object_get_boolean(value) : otherwise;
+}
+
+size_t qd_json_length(const json_object *list) {
+    return json_object_is_type(list, json_type_array) ? json_object_array_length(list) : 0;
+}
+
 void qd_json_add_string(qd_text *text, const char *string) {
     qd_text repaired = {0};
     if (!qd_is_utf8(string)) qd_text_add_printable(&repaired, string);

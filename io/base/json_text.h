@@ -33,6 +33,13 @@ bool qd_json_get_count(const json_object *object, const char *key, uint64_t *cou
 bool qd_json_get_counts(const json_object *object, const char *key, uint64_t *counts, size_t capacity,
                         size_t *n_counts);
 
+/* These give `otherwise` unless the member is a number, or a boolean. */
+double qd_json_get_number(const json_object *object, const char *key, double otherwise);
+bool qd_json_get_flag(const json_object *object, const char *key, bool otherwise);
+
+/* 0 unless it is a list. */
+size_t qd_json_length(const json_object *list);
+
 /* Appends a quoted string. Bytes that are not UTF-8 appear as \xNN. */
 void qd_json_add_string(qd_text *text, const char *string);
 

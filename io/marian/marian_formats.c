@@ -5,7 +5,7 @@
 static const char *const schemes[] = {"intgemm*", "packed*", NULL};
 
 /* Padding changes the config, so it is not compared. */
-static qd_status align(qd_model *model, const qd_model *original) {
+static qd_status align(qd_model *model, qd_model *original) {
     (void)original;
     size_t n_kept = 0;
     for (size_t i = 0; i < model->tensors.count; i++)

@@ -155,25 +155,17 @@ static bool is_in_shard(const folder_reader *reader, const qd_tensor *tensor, co
  */
 static qd_status drop_shadowed(folder_reader *reader, json_object *weight_map) {
     qd_model *model = reader->model;
-    size_t n_kept = 0, *kept_as; /* for each owner, the first of its names that is kept, plus one */
-    QD_NEW(&model->arena, kept_as, model->tensors.count);
-    model->n_elements = 0;
+    bool *is_shadowed;
+    QD_NEW(&model->arena, is_shadowed, model->tensors.count);
     for (size_t i = 0; i < model->tensors.count; i++) {
-        qd_tensor tensor = model->tensors.items[i];
-        const char *shard = qd_json_get_string(weight_map, tensor.name);
-        if (!shard) qd_mention_add(&reader->unlisted, tensor.name);
-        if (shard && !is_in_shard(reader, &tensor, shard)) {
-            qd_mention_add(&reader->shadowed, tensor.name);
-            continue;
-        }
-        size_t *first = &kept_as[tensor.tied_to == QD_UNTIED ? i : tensor.tied_to];
-        tensor.tied_to = *first ? *first - 1 : QD_UNTIED;
-        model->tensors.items[n_kept++] = tensor;
-        if (*first) continue;
-        *first = n_kept;
-        model->n_elements += qd_tensor_elements(&tensor);
+        const qd_tensor *tensor = &model->tensors.items[i];
+        const char *shard = qd_json_get_string(weight_map, tensor->name);
+        if (!shard) qd_mention_add(&reader->unlisted, tensor->name);
+        is_shadowed[i] = shard && !is_in_shard(reader, tensor, shard);
+        if (is_shadowed[i]) qd_mention_add(&reader->shadowed, tensor->name);
     }
-    model->tensors.count = n_kept;
+    QD_TRY(qd_model_replace(model, is_shadowed));
+    model->replaced.count = 0; /* nothing reads them */
     return QD_OK;
 }
 

@@ -33,6 +33,8 @@ const char *qd_hf_shard_form(qd_model *model, size_t shard, size_t n_shards);
 
 int qd_hf_bid(const qd_hf_kind *kind, const qd_probe *probe);
 qd_status qd_hf_open(const char *path, qd_model *model);
+qd_status qd_hf_lay_out(qd_sink *sink);
+qd_entry_role qd_hf_classify_entry(const char *name, const char *main_name);
 
 /* Of all that an index says: each tensor's name, shard and size. */
 uint64_t qd_hf_fingerprint(const qd_model *model);

@@ -1,6 +1,7 @@
 /* Hugging Face folders as formats, and the writing of one. */
 #include "hf_folder.h"
 
+#include "compressed.h"
 #include "file.h"
 #include "json_text.h"
 #include "names.h"
@@ -170,7 +171,7 @@ static qd_status write_folder(folder_writer *w) {
     return w->index_name ? write_index(w) : QD_OK;
 }
 
-static qd_status lay_out(qd_sink *sink) {
+qd_status qd_hf_lay_out(qd_sink *sink) {
     folder_writer w = {.sink = sink, .model = sink->model, .kind = qd_hf_kind_of(sink->model)};
     qd_status status = write_folder(&w);
     qd_safetensors_metadata_free(&w.metadata);
@@ -198,7 +199,7 @@ static bool is_weights(const char *name, const char *stem, size_t stem_length) {
 }
 
 /* Weights under another stem, such as an adapter's, are a checkpoint of their own and stay. */
-static qd_entry_role classify_entry(const char *name, const char *main_name) {
+qd_entry_role qd_hf_classify_entry(const char *name, const char *main_name) {
     const char *suffix = strstr(main_name, qd_hf_safetensors.suffix);
     if (!suffix) suffix = strstr(main_name, qd_hf_bin.suffix);
     bool is_usual = qd_starts_with(main_name, "model.") || qd_starts_with(main_name, "pytorch_model.");
@@ -232,11 +233,13 @@ static int bid_for_bin(const qd_probe *probe) {
 
 const qd_format qd_format_hf = {
     .name = "hf",
-    .summary = "a Hugging Face folder: shards, index, config, tokenizer",
+    .summary = "a Hugging Face folder, of floats or compressed-tensors",
     .bid = bid_for_safetensors,
     .open = qd_hf_open,
-    .lay_out = lay_out,
-    .classify_entry = classify_entry,
+    .join_parts = qd_compressed_join_parts,
+    .find_variant = qd_find_compressed_variant,
+    .lay_out = qd_hf_lay_out,
+    .classify_entry = qd_hf_classify_entry,
     .holds_side_files = true,
     .is_sharded = true,
 };
@@ -246,11 +249,11 @@ const qd_format qd_format_hf_bin = {
     .summary = "the same with torch files: pytorch_model.bin or its shards",
     .bid = bid_for_bin,
     .open = qd_hf_open,
-    .lay_out = lay_out,
+    .lay_out = qd_hf_lay_out,
     .finish = finish_torch_files,
     .form_files = SHARD_TREES,
     .form_summary = "the shards' objects that are not tensors",
-    .classify_entry = classify_entry,
+    .classify_entry = qd_hf_classify_entry,
     .holds_tied_names = true,
     .holds_side_files = true,
     .is_sharded = true,

@@ -35,7 +35,8 @@ qd_status qd_safetensors_metadata_load(const qd_model *model, qd_safetensors_met
 const char *qd_safetensors_metadata_of(const qd_safetensors_metadata *metadata, size_t shard);
 void qd_safetensors_metadata_free(qd_safetensors_metadata *metadata);
 
-/* Creates the file `name` in the output and places the tensors in it. It reorders `tensors`. */
+/* Creates the file `name` in the output and places the tensors in it. It reorders `tensors`, and writes
+ * those that are in memory already. */
 qd_status qd_safetensors_lay_out(qd_sink *sink, const char *name, qd_tensor **tensors, size_t n_tensors,
                                  const char *metadata);
 

@@ -41,9 +41,13 @@ static qd_status parse_size(const char *text, uint64_t *n_bytes) {
 }
 
 static qd_status set_scheme(qd_arguments *a, const char *value) {
-    a->recipe.scheme = value;
-    qd_scheme_list list;
-    return qd_split_schemes(value, &list);
+    const qd_preset *preset = a->recipe.preset = qd_preset_named(value);
+    return qd_recipe_read_schemes(&a->recipe, preset ? preset->scheme : value, &a->recipe.scheme);
+}
+
+static qd_status set_activations(qd_arguments *a, const char *value) {
+    a->recipe.format_options.activations = value;
+    return strcmp(value, "int8") == 0 || strcmp(value, "fp8") == 0 ? QD_OK : qd_fail_usage("the choices are int8 and fp8");
 }
 
 static qd_status set_max_error(qd_arguments *a, const char *value) {
@@ -169,6 +173,10 @@ static const qd_cli_option options[] = {
      .set = add_rule},
     {QD_SCHEME_OPTIONS, "--max-error", NULL, "E",
      "use the first scheme of a list S,S... with at most this error", .set = set_max_error},
+    {QD_SCHEME_OPTIONS, "--imatrix", NULL, "FILE", "llama.cpp's importance matrix, for GGUF's block types",
+     QD_FIELD(recipe.imatrix)},
+    {QD_SCHEME_OPTIONS, "--activations", NULL, "TYPE", "int8 or fp8: declare dynamic W8A8, with --to hf",
+     .set = set_activations},
     {QD_RESTORE_OPTIONS, "--dtype", NULL, "TYPE", "f32, f16 or bf16, in place of the source's float types",
      .set = set_dtype},
     {QD_FILTER_OPTIONS, "--include", NULL, "GLOB", "keep only the tensors that match", .set = add_include},
@@ -186,8 +194,10 @@ static const qd_cli_option options[] = {
      QD_FIELD(against)},
     {QD_OUTPUT_OPTIONS, "--to", NULL, "FORMAT", "the output's format, if its suffix does not tell",
      .set = set_format},
-    {QD_OUTPUT_OPTIONS, "--shard-size", NULL, "SIZE", "the most tensor bytes in one file of a folder",
+    {QD_OUTPUT_OPTIONS, "--shard-size", NULL, "SIZE", "the most tensor bytes in one file of several",
      .set = set_shard_size},
+    {QD_OUTPUT_OPTIONS, "--pre-tokenizer", NULL, "NAME", "GGUF's tokenizer.ggml.pre, where qdist cannot tell it",
+     QD_FIELD(recipe.format_options.pre_tokenizer)},
     {QD_PADDING_OPTIONS, "--no-pad", NULL, NULL, "keep a Marian model's FFN width and vocabulary size",
      QD_FIELD(recipe.format_options.keeps_shapes)},
     {QD_RUN_OPTIONS, "--dry-run", NULL, NULL, "print the plan, output size and memory; write nothing",

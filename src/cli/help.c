@@ -20,6 +20,9 @@ static void describe_schemes(qd_text *out) {
         if (*(*scheme)->options_help)
             qd_text_format(out, "                %s%s\n", (*scheme)->name, (*scheme)->options_help);
     }
+    for (const qd_format *const *format = qd_formats; *format; format++)
+        for (const qd_preset *preset = (*format)->presets; preset && preset->name; preset++)
+            qd_text_format(out, "  %-13s %s\n", preset->name, preset->summary);
 }
 
 static void add_synopsis(qd_text *out, const qd_command *command) {

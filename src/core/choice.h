@@ -16,11 +16,13 @@ typedef struct {
     const char *name; /* in the output, or NULL for its own */
     qd_extent padded; /* the larger shape of a vector or matrix, or zeros */
     float padding;    /* the value of what that adds */
+    uint32_t least_rows; /* see qd_tensor */
 } qd_choice;
 
 /* The options that only some formats heed. */
 typedef struct {
     bool keeps_shapes;
+    const char *activations, *pre_tokenizer; /* or NULL */
 } qd_format_options;
 
 typedef struct {
@@ -30,9 +32,16 @@ typedef struct {
     const char *scheme;     /* of --scheme, or NULL */
     bool restores;
     const qd_format_options *options;
+    bool has_max_error, has_renames;
 } qd_proposal;
 
 typedef qd_status (*qd_amender)(const qd_proposal *proposal);
+
+/* A name for --scheme that stands for a mix: `scheme`, and then what `amend` changes. */
+typedef struct {
+    const char *name, *summary, *scheme;
+    qd_amender amend;
+} qd_preset;
 
 /* Stores the tensor's values, and not an FP8 weight's bare codes, in this scheme. */
 static inline void qd_choose(qd_choice *choice, const char *scheme, const char *reason) {

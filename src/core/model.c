@@ -14,6 +14,7 @@ enum { MAX_KERNEL_EXTENT = 32, MAX_KERNEL_AXES = 3 };
 
 void qd_model_free(qd_model *model) {
     free(model->tensors.items);
+    free(model->replaced.items);
     free(model->files.items);
     free(model->stores.items);
     free(model->notes.items);
@@ -109,6 +110,25 @@ qd_status qd_model_add_tied_name(qd_model *model, const char *name, size_t owner
     return QD_OK;
 }
 
+qd_status qd_model_replace(qd_model *model, const bool *is_replaced) {
+    size_t n_kept = 0, *kept_as; /* for each owner, the first of its names that is kept, plus one */
+    QD_NEW(&model->arena, kept_as, model->tensors.count);
+    model->n_elements = 0;
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        qd_tensor tensor = model->tensors.items[i];
+        if (is_replaced[i] && tensor.tied_to == QD_UNTIED) QD_APPEND(model->replaced, tensor);
+        if (is_replaced[i]) continue;
+        size_t *first = &kept_as[tensor.tied_to == QD_UNTIED ? i : tensor.tied_to];
+        tensor.tied_to = *first ? *first - 1 : QD_UNTIED;
+        model->tensors.items[n_kept++] = tensor;
+        if (*first) continue;
+        *first = n_kept;
+        model->n_elements += qd_tensor_elements(&tensor);
+    }
+    model->tensors.count = n_kept;
+    return QD_OK;
+}
+
 bool qd_is_inner_path(const char *path) {
     for (;;) {
         size_t length = strcspn(path, "/");
@@ -153,6 +173,23 @@ qd_status qd_model_note(qd_model *model, const char *format, ...) {
 
 uint64_t qd_array_bytes(const qd_array *array) {
     return qd_dtype_bytes(array->dtype, qd_shape_elements(array->shape, array->n_dims));
+}
+
+bool qd_is_arranged(const qd_array *array) {
+    qd_arrangement how = array->arrangement;
+    return how.head_rows || how.flipped_bits || how.pads_rows || how.packs_rows;
+}
+
+uint64_t qd_arranged_bytes(const qd_array *array) {
+    uint64_t n_bytes = qd_array_bytes(array);
+    if (n_bytes == 0 || !qd_is_arranged(array)) return n_bytes;
+    uint64_t n_rows = array->shape[0], row_bytes = n_bytes / n_rows;
+    if (array->arrangement.packs_rows) return qd_ceil_div(n_rows, QD_PACKED_ROWS) * row_bytes * sizeof(uint32_t);
+    return array->arrangement.pads_rows ? n_rows * qd_round_up(row_bytes, sizeof(uint32_t)) : n_bytes;
+}
+
+qd_array qd_array_within(qd_array array, const qd_array *parent, uint64_t offset_bytes) {
+    return (qd_array){array.dtype, array.n_dims, array.shape, parent->store, .offset_bytes = offset_bytes, .parent = parent};
 }
 
 uint64_t qd_tensor_bytes(const qd_tensor *tensor) {

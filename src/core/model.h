@@ -76,8 +76,18 @@ typedef struct {
     bool is_compressed;
 } qd_chunking;
 
-/* Its elements are in `boxes`, if it has any (see boxes.h), and otherwise in C order and little-endian in
- * `store`. A sink may instead cut it along its first axis into `pieces`, which it places one by one. They are
+/* How a file departs from C order along an array's first axis. Zeros mean that it does not. */
+typedef struct {
+    uint32_t head_rows;  /* in each run of this many rows, those of the two halves alternate */
+    uint8_t flipped_bits; /* of every byte */
+    bool pads_rows;      /* with zeros, to whole 32-bit words */
+    bool packs_rows;     /* bytes below 16: a 32-bit word holds a column of QD_PACKED_ROWS rows */
+} qd_arrangement;
+
+enum { QD_PACKED_ROWS = 8 };
+
+/* Its elements are in `boxes`, if it has any (see boxes.h), or among the bytes of `parent`, and otherwise
+ * little-endian in `store`. A sink may instead cut it along its first axis into `pieces`, which it places one by one. They are
  * equal but for the last, and long enough that no slice meets more than two. */
 typedef struct qd_array {
     qd_dtype dtype;
@@ -88,6 +98,8 @@ typedef struct qd_array {
     qd_chunking chunk;
     uint64_t offset_bytes;
     const qd_box *boxes;
+    const struct qd_array *parent;
+    qd_arrangement arrangement;
     struct qd_array *pieces;
     uint32_t n_boxes, n_pieces;
     bool repeats; /* its one element stands for any number */
@@ -117,6 +129,12 @@ typedef struct {
     double mean_row_error;         /* what storing only the mean row would give, or NaN */
     const char *reason;            /* why the recipe's scheme left it alone, or NULL */
     size_t tied_to;                /* an earlier tensor of which this is another name, or QD_UNTIED */
+
+    const qd_array *importance; /* F32 [sets, columns], each set for an equal share of the rows; or NULL */
+    const char *alias;          /* what the output's format calls it, or NULL; globs match this too */
+    uint32_t expert;            /* its place, from 1, among the tensors that have that alias; or 0 */
+    uint32_t head_rows;         /* for the output's arrangement */
+    uint32_t least_rows;        /* that the output takes at once, or 0 */
 } qd_tensor;
 
 /* Side files under this prefix are not the user's: they let a sink rebuild the original's form. */
@@ -140,12 +158,15 @@ typedef struct {
     unsigned format_version;   /* of an archive */
     void *format_state;        /* private to the format that opened it */
     QD_LIST(qd_tensor) tensors;
+    QD_LIST(qd_tensor) replaced; /* others now stand for their bytes, but their checksums still apply */
     QD_LIST(qd_side_file) files;
     QD_LIST(qd_store *) stores;
     QD_LIST(const char *) notes; /* what the user should know */
     uint64_t n_elements;
     bool may_be_padded;    /* its format adds rows and columns to an original's tensors */
     qd_extent scale_block; /* of FP8 weights with scale tensors, if a config gives it */
+    const char *activations; /* the type to which its config has a runtime round them, or NULL */
+    uint64_t importance_checksum; /* 0 if no tensor has an importance */
     qd_arena arena;
 } qd_model;
 
@@ -159,6 +180,9 @@ qd_status qd_model_add_tensor(qd_model *model, const char *name, qd_dtype dtype,
                               size_t n_dims, qd_tensor **added);
 
 qd_status qd_model_add_tied_name(qd_model *model, const char *name, size_t owner);
+
+/* Moves the tensors that `is_replaced` marks to `replaced`. */
+qd_status qd_model_replace(qd_model *model, const bool *is_replaced);
 
 /* Copies the name, and refuses one that could leave an output folder. */
 qd_status qd_model_add_file(qd_model *model, qd_side_file file);
@@ -180,6 +204,14 @@ bool qd_is_stacked(const char *name, size_t n_dims);
 
 uint64_t qd_shape_elements(const uint64_t *shape, size_t n_dims);
 uint64_t qd_array_bytes(const qd_array *array);
+
+bool qd_is_arranged(const qd_array *array);
+
+/* What the array takes in its file, with its arrangement. */
+uint64_t qd_arranged_bytes(const qd_array *array);
+
+/* An array of this type and shape among the bytes of `parent`, which must stay where it is. */
+qd_array qd_array_within(qd_array array, const qd_array *parent, uint64_t offset_bytes);
 
 /* As stored: 0 for a tied name. */
 uint64_t qd_tensor_bytes(const qd_tensor *tensor);

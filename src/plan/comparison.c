@@ -32,7 +32,7 @@ static qd_status add_tasks(qd_plan *plan, qd_model *archive, const qd_model *ori
                            const qd_names *names, uint64_t memory_bytes) {
     for (size_t i = 0; i < archive->tensors.count; i++) {
         qd_tensor *stored = &archive->tensors.items[i];
-        if (!archive->format_version) QD_TRY(qd_choose_own_slice(stored));
+        if (!stored->checksums) QD_TRY(qd_choose_own_slice(stored));
         qd_task task = {QD_CHECK, stored};
         if (original) {
             const qd_tensor *found = qd_names_find(names, stored->name);

@@ -1,5 +1,6 @@
 #include "plan.h"
 
+#include "arithmetic.h"
 #include "names.h"
 #include "rename.h"
 #include "roles.h"
@@ -16,7 +17,8 @@ typedef struct {
     qd_holds holds;
     uint64_t memory_bytes;
     bool uses_conv1d;
-    qd_mention rounded_twice;
+    qd_mention rounded_twice, fallen_back, unweighted;
+    bool uses_importance;
     size_t index; /* of the source's tensor at hand */
 } planner;
 
@@ -42,6 +44,7 @@ static qd_status choose_codec(const planner *p, const qd_tensor *source, const q
     bool stays =
         can_hold(p, from->scheme) && (!p->recipe->decodes || (p->holds.schemes && !from->scheme->is_plain));
     if (is_same(from, to) || (asks_none && stays && !choice.padded.n_rows)) *to = *from;
+    to->cell.n_rows = qd_max(to->cell.n_rows, choice.least_rows);
     if (can_hold(p, to->scheme)) return QD_OK;
     return qd_fail_usage("the %s format cannot hold the scheme %s; write a .qd archive, and restore that "
                          "if you want the rounded values as floats",
@@ -49,13 +52,9 @@ static qd_status choose_codec(const planner *p, const qd_tensor *source, const q
 }
 
 static qd_status apply_scales(planner *p, const qd_tensor **source, const qd_tensor *scales) {
-    const qd_tensor *inputs[] = {*source, scales};
-    uint64_t input_bytes = p->plan->input_bytes;
-    for (size_t i = 0; i < 2; i++)
-        if (inputs[i]->checksums)
-            QD_TRY(qd_plan_add_task(p->plan, (qd_task){QD_CHECK, inputs[i]}, p->memory_bytes));
-    p->plan->input_bytes = input_bytes;
-    return qd_join_scales(&p->plan->target, inputs[0], scales, p->source->scale_block, source);
+    if ((*source)->checksums) QD_TRY(qd_plan_add_check(p->plan, *source, p->memory_bytes));
+    if (scales->checksums) QD_TRY(qd_plan_add_check(p->plan, scales, p->memory_bytes));
+    return qd_join_scales(&p->plan->target, *source, scales, p->source->scale_block, source);
 }
 
 /* Describes the target, which lies nowhere yet, and the task that makes it. */
@@ -133,6 +132,24 @@ static qd_status choose_or_try(planner *p, const qd_tensor *source, const qd_cod
     return to->is_open ? plan_trials(p, source, from, choice, to) : QD_OK;
 }
 
+static void mention_recoding(planner *p, const qd_tensor *source, qd_choice choice, const qd_codec *from, const qd_codec *to) {
+    if (!from->scheme->is_plain && !to->scheme->is_plain && !choice.applies_scales)
+        qd_mention_add(&p->rounded_twice, source->name);
+    if (to->is_fallback) qd_mention_add(&p->fallen_back, source->name);
+    if (!to->scheme->heeds_importance || !p->recipe->imatrix) return;
+    p->uses_importance |= source->importance != NULL;
+    if (!source->importance) qd_mention_add(&p->unweighted, source->name);
+}
+
+static qd_status add_notes(const planner *p) {
+    qd_model *model = &p->plan->target;
+    if (p->recipe->imatrix && !p->uses_importance && !p->recipe->has_max_error)
+        return qd_fail_usage("--imatrix would change nothing: it guides GGUF's block types, so add one such as --scheme q4_k_m");
+    QD_TRY(qd_mention_note(&p->fallen_back, model, "given a wider type, as their rows are not whole blocks"));
+    QD_TRY(qd_mention_note(&p->unweighted, model, "not in the imatrix, so quantized without it"));
+    return qd_mention_note(&p->rounded_twice, model, "quantized a second time, so the errors shown are on top of the first");
+}
+
 static qd_status plan_task(planner *p, const qd_tensor *source, qd_choice choice, qd_tensor *target) {
     qd_model *model = &p->plan->target;
     qd_codec from, to;
@@ -142,8 +159,9 @@ static qd_status plan_task(planner *p, const qd_tensor *source, qd_choice choice
     QD_TRY(choose_or_try(p, source, &from, choice, &to));
     QD_TRY(make_task(p, source, &from, &to, target, &task));
     if (choice.reason || task.action != QD_COPY || p->recipe->decodes) target->reason = choice.reason;
-    if (task.action != QD_COPY && !from.scheme->is_plain && !to.scheme->is_plain && !choice.applies_scales)
-        qd_mention_add(&p->rounded_twice, source->name);
+    if (task.action != QD_COPY) mention_recoding(p, source, choice, &from, &to);
+    target->least_rows = choice.least_rows;
+    target->importance = NULL;
     if (p->holds.checksums) QD_NEW(&model->arena, target->checksums, qd_tensor_slices(target));
     model->n_elements += qd_tensor_elements(target);
     if (choice.name) target->name = choice.name;
@@ -168,6 +186,12 @@ static void forget_planned_crcs(const qd_tensor *tensor) {
             if (part->boxes[i].crc) part->boxes[i].crc->is_planned = false;
 }
 
+static qd_proposal propose(const planner *p, const qd_model *source, qd_choice *choices) {
+    const qd_recipe *recipe = p->recipe;
+    return (qd_proposal){source, choices, &p->plan->target, recipe->scheme, recipe->decodes, &recipe->format_options,
+                         recipe->has_max_error, recipe->renames.count > 0};
+}
+
 /* A format that goes by names sees those that --rename gives. */
 static qd_status let_format_amend(planner *p, qd_choice *choices) {
     qd_model *target = &p->plan->target;
@@ -179,8 +203,8 @@ static qd_status let_format_amend(planner *p, qd_choice *choices) {
     renamed.tensors = target->tensors;
     target->tensors.count = 0;
     for (size_t i = 0; i < n_tensors; i++) choices[i].name = renamed.tensors.items[i].name;
-    return p->holds.amend(&(qd_proposal){&renamed, choices, target, p->recipe->scheme, p->recipe->decodes,
-                                         &p->recipe->format_options});
+    qd_proposal proposal = propose(p, &renamed, choices);
+    return p->holds.amend(&proposal);
 }
 
 /* `planned` maps each owner in the source to the target tensor that holds its data, plus one. */
@@ -197,6 +221,8 @@ static qd_status plan_tensors(planner *p, qd_choice *choices, size_t *planned) {
     QD_TRY(qd_reserve(&model->tensors.items, &model->tensors.capacity, source->tensors.count,
                       sizeof(qd_tensor)));
     if (p->holds.amend) QD_TRY(let_format_amend(p, choices));
+    qd_proposal proposal = propose(p, source, choices);
+    if (p->recipe->preset) QD_TRY(p->recipe->preset->amend(&proposal));
     qd_recipe_settle_scales(p->recipe, source, choices);
     for (size_t i = 0; i < source->tensors.count; i++) {
         const qd_tensor *tensor = &source->tensors.items[i];
@@ -212,8 +238,9 @@ static qd_status plan_tensors(planner *p, qd_choice *choices, size_t *planned) {
         planned[owner] = ++model->tensors.count;
     }
     if (!p->holds.amend) QD_TRY(qd_rename_tensors(p->recipe, model));
-    return qd_mention_note(&p->rounded_twice, model,
-                           "quantized a second time, so the errors shown are on top of the first");
+    for (size_t i = 0; i < source->replaced.count; i++) forget_planned_crcs(&source->replaced.items[i]);
+    QD_TRY(qd_plan_check_replaced(p->plan, source, p->memory_bytes));
+    return add_notes(p);
 }
 
 qd_status qd_plan_conversion(qd_plan *plan, const qd_model *source, const qd_recipe *recipe, qd_holds holds,

@@ -46,6 +46,12 @@ qd_status qd_plan_comparison(qd_plan *plan, qd_model *archive, const qd_model *o
 /* Adds a task, unless its tensor is empty. */
 qd_status qd_plan_add_task(qd_plan *plan, qd_task task, uint64_t memory_bytes);
 
+/* Adds a task that checks a tensor whose bytes another task counts as its input. */
+qd_status qd_plan_add_check(qd_plan *plan, const qd_tensor *tensor, uint64_t memory_bytes);
+
+/* Does so for the model's replaced tensors that have checksums or CRCs. */
+qd_status qd_plan_check_replaced(qd_plan *plan, const qd_model *model, uint64_t memory_bytes);
+
 /* Raises the plan's figures of memory to what the task needs. Fails if it is a fit that cannot be done. */
 qd_status qd_plan_count_memory(qd_plan *plan, const qd_task *task, uint64_t memory_bytes);
 

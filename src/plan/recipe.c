@@ -3,6 +3,7 @@
 #include "roles.h"
 #include "text.h"
 
+#include <ctype.h>
 #include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
@@ -27,7 +28,27 @@ qd_status qd_split_schemes(const char *text, qd_scheme_list *list) {
     return QD_OK;
 }
 
+bool qd_recipe_converts(const qd_recipe *recipe) {
+    return recipe->scheme || recipe->rules.count || recipe->float_scheme;
+}
+
+bool qd_recipe_uses(const qd_recipe *recipe, const char *const *globs) {
+    for (size_t i = 0; i <= recipe->rules.count; i++) {
+        const char *text = i < recipe->rules.count ? recipe->rules.items[i].scheme : recipe->scheme;
+        qd_scheme_list list;
+        if (!text || qd_split_schemes(text, &list) != QD_OK) continue;
+        for (size_t j = 0; j < list.count; j++) {
+            list.texts[j][strcspn(list.texts[j], ":")] = '\0';
+            if (qd_matches_any(list.texts[j], globs)) return true;
+        }
+    }
+    return false;
+}
+
 qd_status qd_recipe_check(const qd_recipe *recipe) {
+    if (recipe->has_max_error && recipe->preset)
+        return qd_fail_usage("--max-error chooses among schemes, and %s is a fixed mix; give a list such as --scheme %s,q8_0",
+                             recipe->preset->name, recipe->scheme);
     if (recipe->has_max_error && !recipe->scheme && recipe->rules.count == 0)
         return qd_fail_usage("--max-error chooses among schemes; add a list such as --scheme int4,int8");
     for (size_t i = 0; !recipe->has_max_error && i <= recipe->rules.count; i++) {
@@ -38,19 +59,27 @@ qd_status qd_recipe_check(const qd_recipe *recipe) {
     return QD_OK;
 }
 
+qd_status qd_recipe_read_schemes(qd_recipe *recipe, const char *text, const char **schemes) {
+    char *copy = qd_arena_string(&recipe->arena, text);
+    QD_NEED(*schemes = copy);
+    for (; *copy; copy++) *copy = (char)tolower((unsigned char)*copy);
+    qd_scheme_list list;
+    return qd_split_schemes(*schemes, &list);
+}
+
 qd_status qd_recipe_add_rule(qd_recipe *recipe, const char *text) {
     const char *first = strchr(text, '=');
     if (!first) return qd_fail_usage("a rule has the form GLOB=SCHEME, such as 'lm_head.*=int8'");
-    qd_scheme_list list;
+    const char *schemes;
     /* Both a name and a scheme may contain '=', so the rule splits where the rest is a scheme. */
     for (const char *split = first; split; split = strchr(split + 1, '=')) {
-        if (qd_split_schemes(split + 1, &list) != QD_OK) continue;
+        if (qd_recipe_read_schemes(recipe, split + 1, &schemes) != QD_OK) continue;
         const char *glob = qd_arena_copy(&recipe->arena, text, (size_t)(split - text));
         QD_NEED(glob);
-        QD_APPEND(recipe->rules, (qd_rule){glob, split + 1});
+        QD_APPEND(recipe->rules, (qd_rule){glob, schemes});
         return QD_OK;
     }
-    return qd_split_schemes(first + 1, &list);
+    return qd_recipe_read_schemes(recipe, first + 1, &schemes);
 }
 
 void qd_recipe_free(qd_recipe *recipe) {
@@ -61,19 +90,23 @@ void qd_recipe_free(qd_recipe *recipe) {
     qd_arena_free(&recipe->arena);
 }
 
-static bool matches(const char *glob, const char *name) {
-    return strcmp(glob, name) == 0 || fnmatch(glob, name, 0) == 0;
+static bool matches_name(const char *glob, const char *name) {
+    return name && (strcmp(glob, name) == 0 || fnmatch(glob, name, 0) == 0);
 }
 
-static bool matches_one_of(const qd_globs *globs, const char *name) {
+static bool matches(const char *glob, const qd_tensor *tensor) {
+    return matches_name(glob, tensor->name) || matches_name(glob, tensor->alias);
+}
+
+static bool matches_one_of(const qd_globs *globs, const qd_tensor *tensor) {
     for (size_t i = 0; i < globs->count; i++)
-        if (matches(globs->items[i], name)) return true;
+        if (matches(globs->items[i], tensor)) return true;
     return false;
 }
 
 static qd_status check_glob(const char *option, const char *glob, const qd_model *model) {
     for (size_t i = 0; i < model->tensors.count; i++)
-        if (matches(glob, model->tensors.items[i].name)) return QD_OK;
+        if (matches(glob, &model->tensors.items[i])) return QD_OK;
     return qd_fail_usage("%s '%s' matches no tensor; a glob must match the whole name, and `qdist inspect` "
                          "lists the names",
                          option, glob);
@@ -89,9 +122,9 @@ static qd_status check_globs(const qd_recipe *recipe, const qd_model *model) {
     return QD_OK;
 }
 
-static size_t first_rule(const qd_recipe *recipe, const char *name) {
+static size_t first_rule(const qd_recipe *recipe, const qd_tensor *tensor) {
     size_t rule = 0;
-    while (rule < recipe->rules.count && !matches(recipe->rules.items[rule].glob, name)) rule++;
+    while (rule < recipe->rules.count && !matches(recipe->rules.items[rule].glob, tensor)) rule++;
     return rule;
 }
 
@@ -128,11 +161,10 @@ qd_status qd_recipe_choose(const qd_recipe *recipe, const qd_model *model, qd_ch
     } *groups = calloc(model->tensors.count + 1, sizeof *groups);
     QD_NEED(groups);
     for (size_t i = 0; i < model->tensors.count; i++) {
-        const char *name = tensors[i].name;
-        bool is_included = recipe->includes.count == 0 || matches_one_of(&recipe->includes, name);
-        choices[i].is_kept = is_included && !matches_one_of(&recipe->excludes, name);
+        bool is_included = recipe->includes.count == 0 || matches_one_of(&recipe->includes, &tensors[i]);
+        choices[i].is_kept = is_included && !matches_one_of(&recipe->excludes, &tensors[i]);
         n_kept += choices[i].is_kept;
-        groups[i].rule = choices[i].is_kept ? first_rule(recipe, name) : recipe->rules.count;
+        groups[i].rule = choices[i].is_kept ? first_rule(recipe, &tensors[i]) : recipe->rules.count;
         groups[i].telling = i;
         size_t owner = tensors[i].tied_to;
         if (owner == QD_UNTIED) continue;

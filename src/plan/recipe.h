@@ -14,6 +14,8 @@ typedef QD_LIST(const char *) qd_globs;
 /* Starts as zeros. It points into the command line. */
 typedef struct {
     const char *scheme; /* for weight matrices; NULL means `none`. Here and in rules, it may be a list. */
+    const qd_preset *preset; /* that `scheme` comes from, or NULL */
+    const char *imatrix;     /* a path, or NULL */
     bool has_max_error;
     double max_error;
     QD_LIST(qd_rule) rules;
@@ -36,8 +38,15 @@ typedef struct {
 /* Splits schemes at commas, and checks each. */
 qd_status qd_split_schemes(const char *text, qd_scheme_list *list);
 
+/* Whether it names any scheme or dtype; and whether the name of one of those schemes matches a glob. */
+bool qd_recipe_converts(const qd_recipe *recipe);
+bool qd_recipe_uses(const qd_recipe *recipe, const char *const *globs);
+
 /* Once all options are in. */
 qd_status qd_recipe_check(const qd_recipe *recipe);
+
+/* Copies schemes in lower case, since llama.cpp's users type Q4_K, and checks them. */
+qd_status qd_recipe_read_schemes(qd_recipe *recipe, const char *text, const char **schemes);
 
 /* `text` is GLOB=SCHEME. */
 qd_status qd_recipe_add_rule(qd_recipe *recipe, const char *text);

@@ -82,7 +82,7 @@ static uint64_t batch_room(const qd_route *route, qd_action action, qd_extent ba
     if (action == QD_CHECK || action == QD_COPY) return n_bytes;
     if (action == QD_SURVEY) return n_bytes + route->from_values_bytes;
     return n_bytes + parts_room(&route->to, batch) + route->from_values_bytes + route->to_values_bytes +
-           route->padded_bytes;
+           route->padded_bytes + route->importance_bytes;
 }
 
 static void size_values(qd_route *route, const qd_task *task) {
@@ -97,6 +97,7 @@ static void size_values(qd_route *route, const qd_task *task) {
         !from_is_raw && (action == QD_COMPARE || action == QD_SURVEY || (action == QD_RECODE && !route->decodes_to_target));
     route->from_values_bytes = decodes_source ? n_bytes : 0;
     route->to_values_bytes = action == QD_COMPARE ? 2 * n_bytes : 0; /* it may be F64 */
+    route->importance_bytes = action == QD_RECODE && route->to.scheme->heeds_importance && task->source->importance ? n_bytes : 0;
     route->padded_bytes = pads ? (route->from.matrix.dtype == QD_F64 ? 2 : 1) * n_bytes : 0;
 }
 
@@ -121,6 +122,7 @@ static qd_status open_fit(qd_route *route, const qd_task *task, uint64_t memory_
 qd_status qd_route_open(qd_route *route, const qd_task *task, uint64_t memory_bytes) {
     if (task->action == QD_FIT) return open_fit(route, task, memory_bytes);
     QD_TRY(open_codecs(route, task));
+    if (task->target) route->to.cell.n_rows = qd_max(route->to.cell.n_rows, task->target->least_rows);
     const qd_tensor *source = task->source, *grid = qd_task_grid(task);
     route->view = grid->view;
     route->slice = grid->slice;

@@ -49,6 +49,7 @@ typedef struct {
     bool decodes_to_target; /* decoding one side gives the other's raw bytes */
     uint64_t from_values_bytes, to_values_bytes; /* for a tile decoded to F32, where one is needed */
     uint64_t padded_bytes;                       /* for a tile with its padding, likewise */
+    uint64_t importance_bytes;                   /* for a tile's columns, likewise */
     uint64_t buffer_bytes;                       /* for those and a batch; see also qd_loaded_bytes */
 } qd_route;
 

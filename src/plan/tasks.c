@@ -36,10 +36,7 @@ static qd_status add_crc_check(qd_plan *plan, const char *name, qd_crc *crc, uin
                                 .parts = &check->array,
                                 .slice = {1, qd_min(n_bytes, CHECK_SLICE_BYTES)},
                                 .tied_to = QD_UNTIED};
-    uint64_t input_bytes = plan->input_bytes;
-    QD_TRY(qd_plan_add_task(plan, (qd_task){QD_CHECK, &check->tensor}, memory_bytes));
-    plan->input_bytes = input_bytes;
-    return QD_OK;
+    return qd_plan_add_check(plan, &check->tensor, memory_bytes);
 }
 
 static qd_status plan_crcs(qd_plan *plan, qd_task *task, bool is_read_once, uint64_t memory_bytes) {
@@ -130,6 +127,23 @@ qd_status qd_plan_add_task(qd_plan *plan, qd_task task, uint64_t memory_bytes) {
     task.least_run_elements =
         least_run_elements(&(task.action == QD_COMPARE ? task.target : task.source)->parts[0]);
     QD_APPEND(plan->tasks, task);
+    return QD_OK;
+}
+
+qd_status qd_plan_add_check(qd_plan *plan, const qd_tensor *tensor, uint64_t memory_bytes) {
+    uint64_t input_bytes = plan->input_bytes;
+    QD_TRY(qd_plan_add_task(plan, (qd_task){QD_CHECK, tensor}, memory_bytes));
+    plan->input_bytes = input_bytes;
+    return QD_OK;
+}
+
+qd_status qd_plan_check_replaced(qd_plan *plan, const qd_model *model, uint64_t memory_bytes) {
+    for (size_t i = 0; i < model->replaced.count; i++) {
+        qd_tensor *tensor = &model->replaced.items[i];
+        if (!tensor->checksums && !(tensor->parts->boxes && tensor->parts->boxes->crc)) continue;
+        if (!tensor->checksums) QD_TRY(qd_choose_own_slice(tensor));
+        QD_TRY(qd_plan_add_check(plan, tensor, memory_bytes));
+    }
     return QD_OK;
 }
 

@@ -47,8 +47,11 @@ qd_status qd_scheme_check(const char *text) {
 qd_status qd_codec_open(qd_codec *codec, const char *text, qd_matrix matrix) {
     QD_TRY(configure(codec, text, matrix));
     const qd_scheme *scheme = codec->scheme;
-    if (scheme->block_cols && matrix.view.n_cols % scheme->block_cols != 0)
-        return qd_codec_open(codec, scheme->fallback, matrix);
+    if (scheme->block_cols && matrix.view.n_cols % scheme->block_cols != 0) {
+        QD_TRY(qd_codec_open(codec, scheme->fallback, matrix));
+        codec->is_fallback = true;
+        return QD_OK;
+    }
     bool changes_nothing = codec->scheme->is_plain && codec->parts[0].dtype == matrix.dtype;
     return changes_nothing ? configure(codec, qd_scheme_none.name, matrix) : QD_OK;
 }

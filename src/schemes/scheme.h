@@ -60,6 +60,8 @@ typedef struct {
         uint64_t set_rows;
     } importance;
 
+    bool is_fallback; /* of the scheme that was asked for */
+
     /* The text leaves the shape to a search. The one part only stands for the most that may be stored. */
     bool is_open;
     double max_error; /* that the search must meet, or 0 */

@@ -1,0 +1,94 @@
+#include "experts.h"
+
+#include "arithmetic.h"
+#include "names.h"
+#include "stored.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#define EXPERTS ".experts."
+
+typedef struct {
+    const char *name, *pieces[2];
+    uint64_t n_pieces;
+} fusion;
+
+static const fusion fusions[] = {{"gate_up_proj", {"gate_proj", "up_proj"}, 2}, {"down_proj", {"down_proj"}, 1}};
+
+qd_status qd_cut_matrix(qd_arena *arena, const qd_tensor *stack, uint64_t index, uint64_t n_pieces, qd_tensor *matrix) {
+    if (stack->n_dims != 3 || index >= stack->shape[0] * n_pieces || stack->shape[1] % n_pieces != 0)
+        return qd_fail("its shape is not that of these experts; use the config that was saved with these weights");
+    uint64_t shape[] = {stack->shape[1] / n_pieces, stack->shape[2]};
+    *matrix = *stack;
+    matrix->n_dims = 2;
+    QD_NEED(matrix->shape = qd_arena_copy(arena, shape, sizeof shape));
+    matrix->view = (qd_extent){shape[0], shape[1]};
+    matrix->checksums = NULL;
+    matrix->tied_to = QD_UNTIED;
+    qd_codec whole, codec;
+    QD_TRY(qd_tensor_codec(stack, &whole));
+    bool is_cut_between_cells = stack->view.n_cols == shape[1] && !qd_is_whole(&whole) && !whole.scheme->needs_peak && shape[0] % whole.cell.n_rows == 0;
+    if (!whole.scheme->is_plain && !is_cut_between_cells)
+        return qd_fail("its scheme %s runs across experts; restore it to floats first", stack->scheme);
+    QD_TRY(qd_tensor_codec(matrix, &codec));
+    QD_TRY(qd_tensor_set_codec(matrix, &codec, arena));
+    for (size_t i = 0; i < matrix->n_parts; i++)
+        matrix->parts[i] = qd_array_within(matrix->parts[i], &stack->parts[i], index * qd_array_bytes(&matrix->parts[i]));
+    return QD_OK;
+}
+
+static const qd_tensor *find_fused(const qd_names *names, const char *name, int prefix_length, const fusion *f) {
+    char wanted[QD_MAX_NAME_BYTES + 32];
+    snprintf(wanted, sizeof wanted, "%.*s%s", prefix_length, name, f->name);
+    const qd_tensor *tensor = qd_names_find(names, wanted);
+    return tensor && tensor->n_dims == 3 && qd_tensor_elements(tensor) > 0 ? tensor : NULL;
+}
+
+/* NULL unless the tensor is to be split. */
+static const fusion *find_fusion(const qd_names *names, const qd_tensor *tensor) {
+    const char *rest = strstr(tensor->name, EXPERTS);
+    if (!rest || tensor->n_dims != 3) return NULL;
+    rest += strlen(EXPERTS);
+    const qd_tensor *up = find_fused(names, tensor->name, (int)(rest - tensor->name), &fusions[0]);
+    const qd_tensor *down = find_fused(names, tensor->name, (int)(rest - tensor->name), &fusions[1]);
+    if (!up || !down || up->shape[1] != 2 * down->shape[2] || up->shape[2] != down->shape[1]) return NULL;
+    for (const fusion *f = fusions; f < fusions + QD_COUNT(fusions); f++)
+        if (qd_starts_with(rest, f->name) && qd_matches_any(rest + strlen(f->name), (const char *const[]){"", "_scale", "_scale_inv", NULL}))
+            return f;
+    return NULL;
+}
+
+static qd_status split(qd_model *model, qd_tensor stack, const fusion *f) {
+    const char *rest = strstr(stack.name, EXPERTS) + strlen(EXPERTS);
+    if (stack.shape[0] > (QD_MAX_TENSORS - model->tensors.count) / f->n_pieces)
+        return qd_fail("its experts pass the limit of %d tensors; convert it in parts", QD_MAX_TENSORS);
+    for (uint64_t i = 0; i < stack.shape[0] * f->n_pieces; i++) {
+        qd_tensor matrix;
+        QD_TRY(qd_cut_matrix(&model->arena, &stack, i, f->n_pieces, &matrix));
+        QD_NEED(matrix.name = qd_arena_format(&model->arena, "%.*s%" PRIu64 ".%s.weight%s", (int)(rest - stack.name), stack.name,
+                                              i / f->n_pieces, f->pieces[i % f->n_pieces], rest + strlen(f->name)));
+        QD_APPEND(model->tensors, matrix);
+    }
+    return QD_OK;
+}
+
+qd_status qd_split_fused_experts(qd_model *model) {
+    size_t n_before = model->tensors.count;
+    const fusion **found;
+    QD_NEW(&model->arena, found, n_before);
+    qd_names names = {0};
+    qd_status status = qd_names_index(model, &names);
+    for (size_t i = 0; status == QD_OK && i < n_before; i++) found[i] = find_fusion(&names, &model->tensors.items[i]);
+    qd_names_free(&names);
+    QD_TRY(status);
+    for (size_t i = 0; i < n_before; i++)
+        if (found[i]) QD_TRY_IN(split(model, model->tensors.items[i], found[i]), "tensor '%s'", model->tensors.items[i].name);
+    if (model->tensors.count == n_before) return QD_OK;
+    bool *is_replaced;
+    QD_NEW(&model->arena, is_replaced, model->tensors.count);
+    for (size_t i = 0; i < n_before; i++) is_replaced[i] = found[i] != NULL;
+    QD_TRY(qd_model_replace(model, is_replaced));
+    return qd_names_check_unique(model);
+}

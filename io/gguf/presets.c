@@ -1,0 +1,89 @@
+/* llama.cpp's mixes: a base type, and a wider one for the tensors that matter most. */
+#include "entries.h"
+#include "tensor_names.h"
+
+#include "arithmetic.h"
+#include "file.h"
+
+#include <string.h>
+
+enum { LAYERS_OF_70B = 80, MIXTRAL_EXPERTS = 8 };
+
+typedef struct {
+    uint64_t n_layers, n_experts, n_values, n_values_seen, query_rows, value_rows;
+    bool has_head, is_falcon;
+} outline;
+
+static bool is_values(const char *name) {
+    return qd_matches_any(name, (const char *const[]){"*attn_v.weight", "*attn_qkv.weight", "*attn_kv_b.weight", NULL});
+}
+
+static qd_status read_architecture(const qd_model *model, outline *o) {
+    const qd_side_file *file = qd_model_find_file(model, QD_GGUF_ENTRIES_FILE);
+    qd_text form = {0};
+    qd_status status = file ? qd_side_file_load(file, &form) : QD_OK;
+    if (file && status == QD_OK) {
+        for (qd_gguf_cursor cursor = {form.data, form.data + form.length}; qd_gguf_is_sound(&cursor);) {
+            qd_gguf_entry entry = qd_gguf_take_entry(&cursor);
+            o->is_falcon |= qd_gguf_equals(entry.key, "general.architecture") && qd_gguf_equals(entry.value, "falcon");
+        }
+    }
+    qd_text_free(&form);
+    return status;
+}
+
+static qd_status draw_outline(const qd_model *model, outline *o) {
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        const qd_tensor *tensor = &model->tensors.items[i];
+        qd_gguf_name name = qd_gguf_name_for(tensor->name);
+        o->n_layers = qd_max(o->n_layers, name.layer + 1);
+        o->n_values += is_values(name.text);
+        o->has_head |= strcmp(name.text, "output.weight") == 0 && tensor->tied_to == QD_UNTIED;
+        if (qd_ends_with(name.text, "ffn_gate_inp.weight")) o->n_experts = tensor->view.n_rows;
+        if (qd_ends_with(name.text, "attn_q.weight")) o->query_rows = tensor->view.n_rows;
+        if (qd_ends_with(name.text, "attn_v.weight")) o->value_rows = tensor->view.n_rows;
+    }
+    return read_architecture(model, o);
+}
+
+/* The first and the last eighth, and every third between them. */
+static bool gets_more_bits(uint64_t index, uint64_t count) {
+    return index < count / 8 || index >= 7 * count / 8 || (index - count / 8) % 3 == 2;
+}
+
+static const char *type_for(const outline *o, const qd_gguf_name *name, const char *base) {
+    bool is_4_bits = strcmp(base, "q4_k") == 0, is_mixtral = o->n_experts == MIXTRAL_EXPERTS;
+    if (strcmp(name->text, "output.weight") == 0 || (!o->has_head && strcmp(name->text, "token_embd.weight") == 0))
+        return o->is_falcon ? "q8_0" : "q6_k";
+    if (is_values(name->text)) {
+        /* In a hybrid model, only the layers with attention count. */
+        bool is_wide = o->n_values == o->n_layers ? gets_more_bits(name->layer, o->n_layers) : gets_more_bits(o->n_values_seen, o->n_values);
+        bool is_70b = o->n_layers == LAYERS_OF_70B && o->value_rows < o->query_rows;
+        return is_mixtral ? "q8_0" : is_wide ? "q6_k" : is_70b ? "q5_k" : base;
+    }
+    if (qd_ends_with(name->text, "attn_k.weight")) return is_mixtral ? "q8_0" : base;
+    if (qd_ends_with(name->text, "attn_output.weight")) return is_mixtral ? "q5_k" : base;
+    if (!strstr(name->text, "ffn_down")) return base;
+    bool is_wide = gets_more_bits(name->layer, o->n_layers);
+    if (o->is_falcon && is_4_bits) return name->layer < o->n_layers / 16 ? "q6_k" : is_wide ? "q5_k" : base;
+    return is_wide ? "q6_k" : base;
+}
+
+static qd_status mix(const qd_proposal *proposal) {
+    outline o = {0};
+    QD_TRY(draw_outline(proposal->source, &o));
+    for (size_t i = 0; i < proposal->source->tensors.count; i++) {
+        qd_gguf_name name = qd_gguf_name_for(proposal->source->tensors.items[i].name);
+        qd_choice *choice = &proposal->choices[i];
+        if (!choice->has_rule && strcmp(choice->scheme, proposal->scheme) == 0) choice->scheme = type_for(&o, &name, proposal->scheme);
+        o.n_values_seen += is_values(name.text);
+    }
+    if (o.n_values) return QD_OK;
+    return qd_model_note(proposal->target, "the mix goes by Llama's names for attention and FFN, which this model lacks, so they get %s", proposal->scheme);
+}
+
+const qd_preset qd_gguf_presets[] = {
+    {"q4_k_m", "llama.cpp's mix of q4_k and q6_k; for --scheme only", "q4_k", mix},
+    {"q5_k_m", "llama.cpp's mix of q5_k and q6_k; for --scheme only", "q5_k", mix},
+    {0},
+};

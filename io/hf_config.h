@@ -1,0 +1,28 @@
+/* A Hugging Face config.json, and the quantization_config in it. */
+#ifndef QD_HF_CONFIG_H
+#define QD_HF_CONFIG_H
+
+#include "model.h"
+
+#define QD_HF_CONFIG "config.json"
+
+/* Globs for the calibrated scales of activations, which mean nothing once the weights are recoded. */
+extern const char *const qd_static_scales[];
+
+struct json_object;
+
+/* Parses a side file. *object is NULL if there is none, and is the caller's to free. */
+qd_status qd_load_json_file(const qd_model *model, const char *name, struct json_object **object);
+
+/* Sets the model's scale_block, if it has FP8 tensors and the config gives one. */
+qd_status qd_read_scale_block(qd_model *model);
+
+/* Replaces the object in the config's text, or cuts it out if `object` is NULL, and leaves the rest as it was
+ * written. *was_there may be NULL. */
+qd_status qd_set_quantization_config(qd_model *model, const char *object, bool *was_there);
+
+/* Whether some tensors are the bare codes of another tool's quantized weights. The second fails if so. */
+bool qd_has_packed_tensors(const qd_model *model);
+qd_status qd_refuse_packed_tensors(const qd_model *model);
+
+#endif

@@ -1,0 +1,45 @@
+/* compressed-tensors: a Hugging Face folder whose config.json has a quantization_config, and in which the
+ * weight [N, K] of a linear module is these tensors:
+ *
+ *   weight             I8 or F8_E4M3 [N, K]; or else
+ *   weight_packed      I32 [N, words]: each row's 4- or 8-bit codes, plus 8 or 128, from the lowest bits up
+ *   weight_shape       with that, I64 [2]: N and K
+ *   weight_scale       the model's float type, [N or its blocks, groups]
+ *   weight_zero_point  if asymmetric, I32 [N / 8, groups]: a nibble for each of eight rows */
+#ifndef QD_COMPRESSED_H
+#define QD_COMPRESSED_H
+
+#include "format.h"
+#include "scheme.h"
+
+#define QD_WEIGHT ".weight"
+
+/* What a codec is in the format's terms. */
+typedef struct {
+    unsigned bits;
+    bool is_float, is_asymmetric, is_packed, has_activations;
+    uint64_t group, block; /* both 0 for a scale a row */
+} qd_compression;
+
+/* `activations` is "int8", "fp8" or NULL. */
+qd_compression qd_compression_of(const qd_codec *codec, const char *activations);
+
+/* The suffix that a part's tensor has after the weight's name, and how its bytes lie. */
+const char *qd_compressed_suffix(qd_compression compression, size_t part);
+qd_arrangement qd_compressed_arrangement(qd_compression compression, size_t part);
+
+extern const char *const qd_compressed_schemes[];
+
+/* Whether the name is that of a module's weight matrix; and whether that module is an embedding. */
+bool qd_is_module_weight(const qd_tensor *tensor);
+bool qd_is_embedding_name(const char *name);
+
+qd_status qd_compressed_join_parts(qd_model *model);
+const qd_format *qd_find_compressed_variant(const qd_model *source, const qd_recipe *recipe);
+qd_status qd_compressed_amend(const qd_proposal *proposal);
+qd_status qd_compressed_lay_out(qd_sink *sink);
+
+/* The text of the quantization_config. It stays empty if nothing is quantized. */
+qd_status qd_describe_compression(const qd_model *model, qd_text *config);
+
+#endif

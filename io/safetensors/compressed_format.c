@@ -1,0 +1,72 @@
+#include "compressed.h"
+
+#include "experts.h"
+#include "hf_config.h"
+#include "hf_folder.h"
+#include "scaled.h"
+
+#include <string.h>
+
+const char *const qd_compressed_schemes[] = {"int[48]", "int[48]:*", "fp8", "fp8:*", NULL};
+
+qd_compression qd_compression_of(const qd_codec *codec, const char *activations) {
+    qd_code code = qd_scaled_code(codec);
+    qd_extent per = codec->parts[QD_SCALES].per;
+    qd_compression c = {code == QD_CODE_INT4 ? 4 : 8, code == QD_CODE_FP8, qd_has_zero_points(codec)};
+    if (strstr(codec->text, ":block="))
+        c.block = per.n_cols;
+    else if (per.n_cols < codec->matrix.view.n_cols || code == QD_CODE_INT4)
+        c.group = per.n_cols;
+    c.has_activations = activations && strcmp(activations, codec->scheme->name) == 0;
+    c.is_packed = !c.is_float && !c.has_activations;
+    return c;
+}
+
+const char *qd_compressed_suffix(qd_compression compression, size_t part) {
+    return part == QD_SCALES ? "_scale" : part == QD_ZERO_POINTS ? "_zero_point" : compression.is_packed ? "_packed" : "";
+}
+
+qd_arrangement qd_compressed_arrangement(qd_compression compression, size_t part) {
+    bool is_packed = part == QD_CODES && compression.is_packed;
+    return (qd_arrangement){.flipped_bits = is_packed && compression.bits == 8 ? 0x80 : 0, .pads_rows = is_packed, .packs_rows = part == QD_ZERO_POINTS};
+}
+
+bool qd_is_module_weight(const qd_tensor *tensor) {
+    return tensor->n_dims == 2 && qd_ends_with(tensor->name, QD_WEIGHT);
+}
+
+bool qd_is_embedding_name(const char *name) {
+    static const char *const modules[] = {"*embed*", "*embd*", "*_emb.*", "wte.*", "wpe.*", "shared.*", "relative_attention_bias.*", NULL};
+    const char *module = memrchr(name, '.', strlen(name) - strlen(QD_WEIGHT));
+    return qd_matches_any(module ? module + 1 : name, modules);
+}
+
+static qd_status adapt(qd_model *model, const qd_format_options *options) {
+    (void)options;
+    if (!qd_model_find_file(model, QD_HF_CONFIG))
+        return qd_fail_usage("it has no " QD_HF_CONFIG ", where runtimes learn what is quantized; give the Hugging Face folder, or write a .qd archive");
+    QD_TRY(qd_refuse_packed_tensors(model));
+    QD_TRY(qd_set_quantization_config(model, NULL, NULL));
+    return qd_split_fused_experts(model);
+}
+
+static const qd_format variant = {
+    .name = "hf",
+    .adapt = adapt,
+    .amend = qd_compressed_amend,
+    .lay_out = qd_compressed_lay_out,
+    .classify_entry = qd_hf_classify_entry,
+    .holds_side_files = true,
+    .is_sharded = true,
+    .holds_schemes = qd_compressed_schemes,
+    .takes_activations = true,
+};
+
+const qd_format *qd_find_compressed_variant(const qd_model *source, const qd_recipe *recipe) {
+    if (qd_recipe_uses(recipe, qd_compressed_schemes)) return &variant;
+    bool keeps_codes = !recipe->decodes && (!recipe->scheme || strcmp(recipe->scheme, qd_scheme_none.name) == 0);
+    for (size_t i = 0; keeps_codes && i < source->tensors.count; i++)
+        if (qd_matches_any(source->tensors.items[i].scheme, qd_compressed_schemes))
+            return qd_model_find_file(source, QD_HF_CONFIG) ? &variant : NULL;
+    return NULL;
+}

@@ -1,0 +1,161 @@
+/* Joins each module's codes, scales and zero points into one tensor. Their shapes tell the scheme. */
+#include "compressed.h"
+
+#include "arithmetic.h"
+#include "hf_config.h"
+#include "json_text.h"
+#include "names.h"
+#include "scale_tensors.h"
+#include "scaled.h"
+#include "small_tensor.h"
+#include "stored.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct {
+    qd_model *model;
+    json_object *config;
+    qd_names names;
+    qd_text shape;
+    bool *is_used;
+    QD_LIST(qd_tensor) joined;
+} joiner;
+
+static const qd_tensor *use(joiner *j, const char *weight, const char *suffix) {
+    char name[QD_MAX_NAME_BYTES + 32];
+    snprintf(name, sizeof name, "%s%s", weight, suffix);
+    const qd_tensor *tensor = qd_names_find(&j->names, name);
+    if (tensor) j->is_used[tensor - j->model->tensors.items] = true;
+    return tensor;
+}
+
+static qd_status refuse_layout(void) {
+    return qd_fail("qdist decodes int4, symmetric int8 and FP8, with whole groups in their natural order");
+}
+
+static qd_status read_shape(joiner *j, const qd_tensor *stored, uint64_t shape[2]) {
+    if (!stored || qd_tensor_elements(stored) != 2 || (stored->dtype != QD_I64 && stored->dtype != QD_I32)) return refuse_layout();
+    j->shape.length = 0;
+    QD_TRY(qd_load_small_tensor(stored, &j->shape));
+    for (size_t i = 0, n = j->shape.length / 2; i < 2; i++) memcpy(&shape[i], j->shape.data + i * n, n);
+    return QD_OK;
+}
+
+static qd_status find_codec(const qd_tensor *codes, const qd_tensor *scales, bool has_zero_points, qd_extent view, qd_codec *codec) {
+    uint64_t n_scales = qd_tensor_elements(scales), n_groups = qd_max(1, n_scales / view.n_rows);
+    bool is_int4 = codes->dtype == QD_I32 && codes->shape[1] == qd_ceil_div(view.n_cols, 8);
+    if (view.n_cols % n_groups != 0 || !qd_kernels_take(scales->dtype)) return refuse_layout();
+    char text[QD_SCHEME_TEXT_BYTES] = "int8";
+    if (is_int4 || n_groups > 1)
+        snprintf(text, sizeof text, "int%d:group=%" PRIu64 "%s", is_int4 ? 4 : 8, n_groups > 1 ? view.n_cols / n_groups : qd_round_up(view.n_cols, 2),
+                 is_int4 && has_zero_points ? ":asym" : "");
+    return qd_codec_open(codec, text, (qd_matrix){scales->dtype, view}) == QD_OK && qd_has_zero_points(codec) == has_zero_points ? QD_OK : refuse_layout();
+}
+
+static qd_status join_integers(joiner *j, const qd_tensor *codes, const char *weight, qd_tensor *tensor) {
+    bool is_packed = codes->dtype == QD_I32;
+    uint64_t shape[2] = {is_packed ? 0 : codes->shape[0], is_packed ? 0 : codes->shape[1]};
+    const qd_tensor *stored[] = {codes, use(j, weight, "_scale"), use(j, weight, "_zero_point")};
+    if (is_packed) QD_TRY(read_shape(j, use(j, weight, "_shape"), shape));
+    if (!stored[QD_SCALES] || use(j, weight, "_g_idx") || (!is_packed && codes->dtype != QD_I8) || shape[0] != codes->shape[0] ||
+        shape[0] == 0 || shape[1] == 0 || shape[1] > 8 * codes->shape[1])
+        return refuse_layout();
+    qd_codec codec;
+    QD_TRY(find_codec(codes, stored[QD_SCALES], stored[QD_ZERO_POINTS] != NULL, (qd_extent){shape[0], shape[1]}, &codec));
+    *tensor = (qd_tensor){weight, codec.matrix.dtype, 2, qd_arena_copy(&j->model->arena, shape, sizeof shape), codec.matrix.view, "",
+                          .shard = codes->shard, .mean_row_error = codes->mean_row_error, .tied_to = QD_UNTIED};
+    QD_NEED(tensor->shape);
+    QD_TRY(qd_tensor_set_codec(tensor, &codec, &j->model->arena));
+    qd_compression how = qd_compression_of(&codec, is_packed ? NULL : codec.scheme->name);
+    for (size_t i = 0; i < tensor->n_parts && stored[i]; i++) {
+        qd_array *part = &tensor->parts[i];
+        *part = qd_array_within(*part, stored[i]->parts, 0);
+        part->arrangement = qd_compressed_arrangement(how, i);
+        part->repeats = i == QD_SCALES && qd_tensor_elements(stored[i]) == 1;
+        bool fits = part->repeats || qd_arranged_bytes(part) == qd_array_bytes(stored[i]->parts);
+        if (!fits || strcmp(stored[i]->scheme, qd_scheme_none.name) != 0 || (qd_is_arranged(part) && stored[i]->dtype != QD_I32)) return refuse_layout();
+    }
+    return QD_OK;
+}
+
+static qd_status join_module(joiner *j, const qd_tensor *codes) {
+    bool is_packed = qd_ends_with(codes->name, QD_WEIGHT "_packed");
+    if (codes->n_dims != 2 || !(is_packed || qd_is_module_weight(codes))) return QD_OK;
+    const qd_tensor *fp8_scales = qd_find_scales(&j->names, codes), *fp8;
+    if (!fp8_scales && !qd_dtype_is_integer(codes->dtype)) return QD_OK;
+    const char *weight = qd_arena_copy(&j->model->arena, codes->name, strlen(codes->name) - (is_packed ? strlen("_packed") : 0));
+    QD_NEED(weight);
+    qd_tensor tensor;
+    if (fp8_scales) {
+        QD_TRY(qd_join_scales(j->model, codes, fp8_scales, j->model->scale_block, &fp8));
+        tensor = *fp8;
+        for (size_t i = 0; i < tensor.n_parts; i++) {
+            bool repeats = tensor.parts[i].repeats;
+            tensor.parts[i] = qd_array_within(tensor.parts[i], (i ? fp8_scales : codes)->parts, 0);
+            tensor.parts[i].repeats = repeats;
+        }
+        j->is_used[fp8_scales - j->model->tensors.items] = true;
+    } else {
+        QD_TRY(join_integers(j, codes, weight, &tensor));
+    }
+    use(j, codes->name, "");
+    QD_APPEND(j->joined, tensor);
+    return QD_OK;
+}
+
+static const char *dynamic_activations(json_object *groups) {
+    if (!groups) return NULL;
+    json_object_object_foreach(groups, name, group) {
+        json_object *inputs = qd_json_get(group, "input_activations", json_type_object);
+        const char *type = qd_json_get_string(inputs, "type");
+        (void)name;
+        if (type && qd_json_get_number(inputs, "num_bits", 0) == 8) return strcmp(type, "int") == 0 ? "int8" : "fp8";
+    }
+    return NULL;
+}
+
+static qd_status replace_parts(joiner *j) {
+    qd_model *model = j->model;
+    bool *is_replaced;
+    QD_NEW(&model->arena, is_replaced, model->tensors.count + j->joined.count);
+    for (size_t i = 0; i < model->tensors.count; i++)
+        is_replaced[i] = j->is_used[i] || qd_matches_any(model->tensors.items[i].name, qd_static_scales);
+    for (size_t i = 0; i < j->joined.count; i++) QD_APPEND(model->tensors, j->joined.items[i]);
+    QD_TRY(qd_model_replace(model, is_replaced));
+    QD_TRY(qd_names_check_unique(model));
+    return qd_set_quantization_config(model, NULL, NULL);
+}
+
+static qd_status join(joiner *j) {
+    qd_model *model = j->model;
+    QD_TRY(qd_load_json_file(model, QD_HF_CONFIG, &j->config));
+    json_object *config = qd_json_get(j->config, "quantization_config", json_type_object);
+    const char *method = qd_json_get_string(config, "quant_method");
+    if (!method || strcmp(method, "compressed-tensors") != 0) return QD_OK;
+    /* Rotated weights are right only with the rotations that the config describes. */
+    json_object *rotations = qd_json_get(qd_json_get(config, "transform_config", json_type_object), "config_groups", json_type_object);
+    if (rotations) return qd_model_note(model, "the packed tensors stay as they are, since qdist does not undo a transform_config");
+    QD_TRY(qd_names_index(model, &j->names));
+    QD_NEW(&model->arena, j->is_used, model->tensors.count);
+    for (size_t i = 0; i < model->tensors.count; i++)
+        if (join_module(j, &model->tensors.items[i]) != QD_OK)
+            return qd_model_note(model, "the packed tensors stay as they are: '%s': %s", model->tensors.items[i].name, qd_message());
+    model->activations = dynamic_activations(qd_json_get(config, "config_groups", json_type_object));
+    return replace_parts(j);
+}
+
+qd_status qd_compressed_join_parts(qd_model *model) {
+    QD_TRY(qd_read_scale_block(model));
+    if (!qd_has_packed_tensors(model)) return QD_OK;
+    joiner j = {model};
+    unsigned long n_failures = qd_count_system_failures();
+    qd_status status = qd_unless_system_failed(n_failures, join(&j));
+    json_object_put(j.config);
+    qd_names_free(&j.names);
+    qd_text_free(&j.shape);
+    free(j.joined.items);
+    return status;
+}
