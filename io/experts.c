@@ -1,6 +1,8 @@
 #include "experts.h"
 
 #include "arithmetic.h"
+#include "hf_config.h"
+#include "json_text.h"
 #include "names.h"
 #include "stored.h"
 
@@ -11,11 +13,11 @@
 #define EXPERTS ".experts."
 
 typedef struct {
-    const char *name, *pieces[2];
+    const char *name, *pieces[2], *mixtral_pieces[2];
     uint64_t n_pieces;
 } fusion;
 
-static const fusion fusions[] = {{"gate_up_proj", {"gate_proj", "up_proj"}, 2}, {"down_proj", {"down_proj"}, 1}};
+static const fusion fusions[] = {{"gate_up_proj", {"gate_proj", "up_proj"}, {"w1", "w3"}, 2}, {"down_proj", {"down_proj"}, {"w2"}, 1}};
 
 qd_status qd_cut_matrix(qd_arena *arena, const qd_tensor *stack, uint64_t index, uint64_t n_pieces, qd_tensor *matrix) {
     if (stack->n_dims != 3 || index >= stack->shape[0] * n_pieces || stack->shape[1] % n_pieces != 0)
@@ -60,7 +62,7 @@ static const fusion *find_fusion(const qd_names *names, const qd_tensor *tensor)
     return NULL;
 }
 
-static qd_status split(qd_model *model, qd_tensor stack, const fusion *f) {
+static qd_status split(qd_model *model, qd_tensor stack, const fusion *f, bool is_mixtral) {
     const char *rest = strstr(stack.name, EXPERTS) + strlen(EXPERTS);
     if (stack.shape[0] > (QD_MAX_TENSORS - model->tensors.count) / f->n_pieces)
         return qd_fail("its experts pass the limit of %d tensors; convert it in parts", QD_MAX_TENSORS);
@@ -68,10 +70,34 @@ static qd_status split(qd_model *model, qd_tensor stack, const fusion *f) {
         qd_tensor matrix;
         QD_TRY(qd_cut_matrix(&model->arena, &stack, i, f->n_pieces, &matrix));
         QD_NEED(matrix.name = qd_arena_format(&model->arena, "%.*s%" PRIu64 ".%s.weight%s", (int)(rest - stack.name), stack.name,
-                                              i / f->n_pieces, f->pieces[i % f->n_pieces], rest + strlen(f->name)));
+                                              i / f->n_pieces, (is_mixtral ? f->mixtral_pieces : f->pieces)[i % f->n_pieces], rest + strlen(f->name)));
         QD_APPEND(model->tensors, matrix);
     }
     return QD_OK;
+}
+
+static qd_status rename_mixtral_blocks(qd_model *model) {
+    for (qd_tensor *tensor = model->tensors.items; tensor < model->tensors.items + model->tensors.count; tensor++) {
+        const char *name = tensor->name, *block = strstr(name, ".mlp.");
+        if (block) QD_NEED(tensor->name = qd_arena_format(&model->arena, "%.*s.block_sparse_moe%s", (int)(block - name), name, block + strlen(".mlp")));
+    }
+    return QD_OK;
+}
+
+static qd_status split_all(qd_model *model, const fusion *const *found) {
+    size_t n_before = model->tensors.count;
+    json_object *config;
+    QD_TRY(qd_load_json_file(model, QD_HF_CONFIG, &config));
+    const char *type = qd_json_get_string(config, "model_type");
+    bool is_mixtral = type && strcmp(type, "mixtral") == 0, *is_replaced;
+    json_object_put(config);
+    for (size_t i = 0; i < n_before; i++)
+        if (found[i]) QD_TRY_IN(split(model, model->tensors.items[i], found[i], is_mixtral), "tensor '%s'", model->tensors.items[i].name);
+    QD_NEW(&model->arena, is_replaced, model->tensors.count);
+    for (size_t i = 0; i < n_before; i++) is_replaced[i] = found[i] != NULL;
+    QD_TRY(qd_model_replace(model, is_replaced));
+    if (is_mixtral) QD_TRY(rename_mixtral_blocks(model));
+    return qd_names_check_unique(model);
 }
 
 qd_status qd_split_fused_experts(qd_model *model) {
@@ -84,11 +110,6 @@ qd_status qd_split_fused_experts(qd_model *model) {
     qd_names_free(&names);
     QD_TRY(status);
     for (size_t i = 0; i < n_before; i++)
-        if (found[i]) QD_TRY_IN(split(model, model->tensors.items[i], found[i]), "tensor '%s'", model->tensors.items[i].name);
-    if (model->tensors.count == n_before) return QD_OK;
-    bool *is_replaced;
-    QD_NEW(&model->arena, is_replaced, model->tensors.count);
-    for (size_t i = 0; i < n_before; i++) is_replaced[i] = found[i] != NULL;
-    QD_TRY(qd_model_replace(model, is_replaced));
-    return qd_names_check_unique(model);
+        if (found[i]) return split_all(model, found);
+    return QD_OK;
 }

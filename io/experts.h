@@ -5,7 +5,7 @@
 #include "model.h"
 
 /* Replaces each X.experts.gate_up_proj and X.experts.down_proj, and their FP8 scales, with
- * X.experts.N.gate_proj.weight and so on. Those stored as inputs by outputs stay as they are. */
+ * X.experts.N.gate_proj.weight and so on, or with Mixtral's own names. Those stored as inputs by outputs stay as they are. */
 qd_status qd_split_fused_experts(qd_model *model);
 
 /* Cuts each matrix of a tensor of three axes into `n_pieces` runs of rows, and gives the one with this index

@@ -91,19 +91,19 @@ qd_status qd_set_quantization_config(qd_model *model, const char *object, bool *
     return status;
 }
 
-static const qd_tensor *find_packed_tensor(const qd_model *model) {
+static const qd_tensor *find_codes(const qd_model *model, bool counts_fp8) {
     static const char *const endings[] = {"*.weight_packed", "*.qweight", "*.weight", "*_proj_blocks", NULL};
     for (const qd_tensor *tensor = model->tensors.items; tensor < model->tensors.items + model->tensors.count; tensor++)
-        if (qd_dtype_is_integer(tensor->dtype) && tensor->n_dims >= 2 && qd_matches_any(tensor->name, endings)) return tensor;
+        if ((qd_dtype_is_integer(tensor->dtype) || (counts_fp8 && tensor->dtype == QD_F8_E4M3)) && tensor->n_dims >= 2 && qd_matches_any(tensor->name, endings)) return tensor;
     return NULL;
 }
 
-bool qd_has_packed_tensors(const qd_model *model) {
-    return find_packed_tensor(model) != NULL;
+bool qd_has_bare_codes(const qd_model *model) {
+    return find_codes(model, true) != NULL;
 }
 
 qd_status qd_refuse_packed_tensors(const qd_model *model) {
-    const qd_tensor *tensor = find_packed_tensor(model);
+    const qd_tensor *tensor = find_codes(model, false);
     if (!tensor) return QD_OK;
     return qd_fail("tensor '%s': it is quantized in a way that qdist cannot decode; start from the float model", tensor->name);
 }

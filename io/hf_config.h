@@ -21,8 +21,10 @@ qd_status qd_read_scale_block(qd_model *model);
  * written. *was_there may be NULL. */
 qd_status qd_set_quantization_config(qd_model *model, const char *object, bool *was_there);
 
-/* Whether some tensors are the bare codes of another tool's quantized weights. The second fails if so. */
-bool qd_has_packed_tensors(const qd_model *model);
+/* Whether some tensors are the bare codes of quantized weights. */
+bool qd_has_bare_codes(const qd_model *model);
+
+/* Fails if some are, unless they are FP8, whose scales a plan applies. */
 qd_status qd_refuse_packed_tensors(const qd_model *model);
 
 #endif

@@ -35,6 +35,7 @@ bool qd_is_module_weight(const qd_tensor *tensor);
 bool qd_is_embedding_name(const char *name);
 
 qd_status qd_compressed_join_parts(qd_model *model);
+qd_status qd_compressed_align(qd_model *model, qd_model *original);
 const qd_format *qd_find_compressed_variant(const qd_model *source, const qd_recipe *recipe);
 qd_status qd_compressed_amend(const qd_proposal *proposal);
 qd_status qd_compressed_lay_out(qd_sink *sink);

@@ -24,7 +24,7 @@ typedef struct {
     uint64_t vocabulary_size;
     bool uses_conv1d, has_activations, has_quantized;
     qd_dictionary first_of_sets;
-    qd_mention overruled, decoded, slow, left_fused;
+    qd_mention overruled, decoded, slow, left_fused, only_for_vllm;
 } chooser;
 
 /* Runtimes quantize only nn.Linear, and a name is all that tells the class. */
@@ -111,11 +111,11 @@ static qd_status choose(chooser *c, const qd_tensor *tensor, qd_choice *choice) 
     return choose_floats(tensor, choice, "runtimes cannot load its scheme"), QD_OK;
 }
 
-/* What the modules have in common that a runtime multiplies as one. Returns false if there are none such. */
+/* What the modules have in common that a runtime multiplies, or decodes, as one. Returns false if there are none such. */
 static bool name_set(const char *name, char *set, size_t capacity) {
     static const char *const fused[][3] = {{"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"}, {"w1", "w3"}, {"q_a_proj", "kv_a_proj_with_mqa"}};
     const char *experts = strstr(name, ".experts."), *module = memrchr(name, '.', strlen(name) - strlen(QD_WEIGHT));
-    if (experts) return snprintf(set, capacity, "%.*s.experts", (int)(experts - name), name);
+    if (experts) return snprintf(set, capacity, "experts");
     for (size_t i = 0; module && i < QD_COUNT(fused); i++)
         for (size_t j = 0; j < QD_COUNT(fused[i]) && fused[i][j]; j++)
             if (qd_starts_with(module + 1, fused[i][j]) && strcmp(module + 1 + strlen(fused[i][j]), QD_WEIGHT) == 0)
@@ -144,8 +144,8 @@ static qd_status settle_sets(chooser *c, size_t *firsts, bool *is_mixed) {
         firsts[i] = first;
         if (have_same_codes(p, first, i)) continue;
         if (is_asked_for(c, &p->choices[i]) || is_asked_for(c, &p->choices[first]))
-            return qd_fail_usage("tensor '%s': it would be %s, and '%s' %s, but runtimes multiply them as one; write a --rule that covers "
-                                 "q, k and v together, gate and up together, or all of a layer's experts",
+            return qd_fail_usage("tensor '%s': it would be %s, and '%s' %s, but runtimes treat them as one; write a --rule that covers "
+                                 "q, k and v together, gate and up together, or all experts",
                                  tensors[i].name, p->choices[i].scheme, tensors[first].name, p->choices[first].scheme);
         is_mixed[first] = true;
     }
@@ -165,6 +165,7 @@ static qd_status finish_choice(chooser *c, const qd_tensor *tensor, qd_choice *c
     c->has_quantized = true;
     c->has_activations |= how.has_activations;
     if (how.is_asymmetric) choice->least_rows = QD_PACKED_ROWS;
+    if (strstr(tensor->name, ".experts.") && (how.block || (!how.is_float && !how.is_packed))) qd_mention_add(&c->only_for_vllm, tensor->name);
     bool suits_marlin = tensor->shape[0] % 64 == 0 && tensor->shape[1] % 128 == 0 &&
                         (how.group == 0 || how.group == 32 || how.group == 64 || how.group == 128 || how.group == tensor->shape[1]);
     if ((how.is_packed && !suits_marlin) || (how.block && how.block != 128)) qd_mention_add(&c->slow, tensor->name);
@@ -178,6 +179,8 @@ static qd_status add_notes(const chooser *c) {
     if (!c->has_quantized) QD_TRY(qd_model_note(target, "nothing is quantized, since compressed-tensors holds only linear modules; a .qd archive takes any matrix"));
     QD_TRY(qd_mention_note(&c->overruled, target, "left in floats despite a --rule, as runtimes quantize only the layers' linear modules"));
     QD_TRY(qd_mention_note(&c->left_fused, target, "left in floats, as fused experts in a layout that qdist does not split"));
+    QD_TRY(qd_mention_note(&c->only_for_vllm, target, "transformers cannot load experts in FP8 blocks or with int8 activations, which are "
+                           "for vLLM; for transformers, add --rule '*.experts.*=fp8'"));
     QD_TRY(qd_mention_note(&c->decoded, target, "decoded to floats, as runtimes cannot load their codes"));
     return qd_mention_note(&c->slow, target, "transformers loads these, but vLLM's usual kernels need 64 n x 128 k values in groups of 32, 64 or "
                                              "128, or FP8 blocks of 128");

@@ -27,15 +27,12 @@ static bool is_same(qd_compression a, qd_compression b) {
     return a.bits == b.bits && a.is_float == b.is_float && a.is_asymmetric == b.is_asymmetric && a.group == b.group && a.block == b.block;
 }
 
-/* Runtimes load a layer's experts as one module and under names of their own, so one expression stands for them. */
+/* Runtimes load experts as one module and under names of their own, so one expression stands for them. */
 static qd_status add_module(config_writer *w, qd_text *list, const char *name) {
     const char *experts = strstr(name, ".experts.");
     w->module.length = 0;
     if (experts) {
-        const char *block = memrchr(name, '.', (size_t)(experts - name));
-        qd_text_add(&w->module, "re:");
-        for (const char *c = name; block && c <= block; c++) qd_text_format(&w->module, "%s%c", strchr(".^$*+?()[]{}|\\", *c) ? "\\" : "", *c);
-        qd_text_add(&w->module, "[^.]+\\.experts(\\..*)?$");
+        qd_text_add(&w->module, "re:.*\\.experts(\\..*)?$");
     } else {
         qd_text_append(&w->module, name, strlen(name) - strlen(QD_WEIGHT));
     }

@@ -50,6 +50,12 @@ static qd_status adapt(qd_model *model, const qd_format_options *options) {
     return qd_split_fused_experts(model);
 }
 
+qd_status qd_compressed_align(qd_model *model, qd_model *original) {
+    for (size_t i = 0; i < model->tensors.count; i++)
+        if (strstr(model->tensors.items[i].name, ".experts.0.")) return qd_split_fused_experts(original);
+    return QD_OK;
+}
+
 static const qd_format variant = {
     .name = "hf",
     .adapt = adapt,

@@ -149,7 +149,7 @@ static qd_status join(joiner *j) {
 
 qd_status qd_compressed_join_parts(qd_model *model) {
     QD_TRY(qd_read_scale_block(model));
-    if (!qd_has_packed_tensors(model)) return QD_OK;
+    if (!qd_has_bare_codes(model)) return QD_OK;
     joiner j = {model};
     unsigned long n_failures = qd_count_system_failures();
     qd_status status = qd_unless_system_failed(n_failures, join(&j));

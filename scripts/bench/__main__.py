@@ -28,7 +28,7 @@ def parse_count(text: str) -> int:
 
 
 def parse_arguments() -> argparse.Namespace:
-    listing = "\n".join(f"  {name:12}{group.__doc__}" for name, group in GROUPS.items())
+    listing = "\n".join(f"  {name:14}{group.__doc__}" for name, group in GROUPS.items())
     parser = argparse.ArgumentParser(
         prog="scripts/bench.sh",
         description=__doc__,
@@ -44,6 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--disk-dir", type=Path, help="where the largest files go (the build folder)")
     add("--llama-quantize", default="llama-quantize", metavar="PATH", help="llama.cpp's program (from PATH)")
     add("--marian-conv", default="", metavar="PATH", help="the Bergamot fork's own converter, for marian")
+    add("--llm-compressor", metavar="PATH", help="a Python that has llmcompressor, for compressed")
     add("--word-vectors", type=Path, metavar="PATH", help="a table in a .npy file, for tt_quality")
     add("--plot", type=Path, metavar="PATH", help="where tt_quality draws error against size (.svg or .png)")
     add("--build-dir", type=Path, required=True, help=argparse.SUPPRESS)
@@ -107,6 +108,7 @@ def main() -> int:
             ranks=arguments.ranks,
             llama_quantize=shutil.which(arguments.llama_quantize),
             marian_conv=shutil.which(arguments.marian_conv),
+            llm_compressor=arguments.llm_compressor,
             word_vectors=arguments.word_vectors,
             plot=arguments.plot,
         )

@@ -24,6 +24,7 @@ class Context:
     ranks: int
     llama_quantize: str | None
     marian_conv: str | None
+    llm_compressor: str | None
     word_vectors: Path | None
     plot: Path | None
 
@@ -33,6 +34,12 @@ class Context:
 
     def helper_program(self, name: str) -> Path:
         return self.build_dir / "scripts" / "bench" / name
+
+    def llama(self, name: str) -> Path:
+        """One of llama.cpp's programs, which lie side by side."""
+        if not self.llama_quantize:
+            raise Skipped("llama-quantize was not found; put it on PATH or give --llama-quantize")
+        return Path(self.llama_quantize).with_name(f"llama-{name}")
 
     def scaled(self, quantity: int) -> int:
         """Shrinks or grows a case's size along with --params."""

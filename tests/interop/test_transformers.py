@@ -1,26 +1,17 @@
 """Real models convert on 64 ranks and restore into folders that transformers loads."""
 
 import math
-import os
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from support import hf_folders, qdist
 from support.folders import file_names
+from support.hub import download
 
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
-MODEL_FILES = [
-    "config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "vocab.*",
-    "merges.txt",
-    "model.safetensors",
-]
 TEXT = (
     "The ferry left the harbour a little after six, when the streets were still wet from the night's rain. "
     "Most of the passengers went inside to buy coffee, but an old man stayed on deck and watched the town "
@@ -34,15 +25,6 @@ TEXT = (
 
 # The threads of torch spin, which is very slow when other tests share the cores.
 torch.set_num_threads(1)
-
-
-def download(name):
-    try:
-        return huggingface_hub.snapshot_download(name, allow_patterns=MODEL_FILES)
-    except OSError as error:
-        if os.environ.get("CI") == "true":
-            raise
-        pytest.skip(f"cannot download {name}: {error}")
 
 
 def restore_through(scheme, source):

@@ -4,8 +4,11 @@ from collections.abc import Callable, Iterator
 
 from bench.context import Context
 from bench.groups import (
+    compressed,
     error,
     floor,
+    gguf_quality,
+    gguf_speed,
     lookup,
     marian,
     memory,
@@ -30,7 +33,10 @@ GROUPS: dict[str, Callable[[Context], Iterator[Table]]] = {
     "tt": tt.run,
     "lookup": lookup.run,
     "marian": marian.run,
+    "gguf": gguf_speed.run,
+    "compressed": compressed.run,
     "error": error.run,
     "quality": quality.run,
+    "gguf_quality": gguf_quality.run,
     "tt_quality": tt_quality.run,
 }

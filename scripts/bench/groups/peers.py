@@ -8,7 +8,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 from bench.context import Context
-from bench.peers.gguf_file import write_bf16_gguf
 from bench.process import Command
 from bench.report import Skipped, Table, mebibytes, peak_bytes, progress, seconds, size, time_ratio, verdict
 
@@ -29,11 +28,9 @@ GZIP_FRACTION = 10
 
 
 def llama_quantize(context: Context, folder: Path) -> Command:
-    if not context.llama_quantize:
-        raise Skipped("llama-quantize was not found; put it on PATH or give --llama-quantize")
-    source, output = folder / "bf16.gguf", folder / "q8_0.gguf"
-    write_bf16_gguf(context.checkpoint, source)
-    return Command([context.llama_quantize, "--pure", source, output, "Q8_0", context.ranks], output)
+    program, source, output = context.llama("quantize"), folder / "bf16.gguf", folder / "q8_0.gguf"
+    context.run(context.qdist("convert", context.checkpoint.parent, source))
+    return Command([program, "--pure", source, output, "Q8_0", context.ranks], output)
 
 
 def torch_script(context: Context, folder: Path) -> Command:

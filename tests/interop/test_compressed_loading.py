@@ -1,0 +1,117 @@
+"""transformers loads the compressed-tensors folders that qdist writes, and qdist reads the library's own."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
+from transformers import AutoModelForCausalLM
+
+from support import hf_folders, qdist, small_models
+from support.hub import download
+from support.tensors import relative_error
+
+IDS = list(range(5, 45))
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
+
+# The options, and the error that the logits may have.
+VARIANTS = {
+    "int8": ("--scheme int8", 0.05),
+    "int8 groups": ("--scheme int8:group=64", 0.05),
+    "W8A8": ("--scheme int8 --activations int8", 0.08),
+    "int4": ("--scheme int4", 0.4),
+    "int4 asym": ("--scheme int4:group=32:asym", 0.4),
+    "fp8": ("--scheme fp8", 0.15),
+    "fp8 dynamic": ("--scheme fp8 --activations fp8", 0.2),
+    "fp8 blocks": ("--scheme fp8:block=128 --activations fp8", 0.2),
+    "mixed": ("--scheme int4 --rule *.mlp.*=fp8 --rule *o_proj*=none --rule *.[qkv]_proj*=int8 --shard-size 300KB", 0.4),
+}
+FOR_EXPERTS = {
+    "W8A8 but for experts": ("--scheme int8 --activations int8 --rule *.experts.*=fp8", 0.15),
+    "experts in floats": ("--scheme int8 --rule *.experts.*=none", 0.05),
+}
+
+
+def load(folder):
+    model, loading = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not loading["missing_keys"]
+    assert not loading["unexpected_keys"]
+    return model.eval()
+
+
+def assert_loads_and_is_right(original, options, limit):
+    qdist.convert("model", "out", "--to", "hf", *options.split(), ranks=2)
+    logits = small_models.logits(load("out"), IDS)
+    assert 0 < relative_error(logits, small_models.logits(original, IDS)) < limit
+    if "--activations" not in options:
+        qdist.convert("out", "decoded", "--to", "hf", "--scheme", "bf16")
+        assert relative_error(logits, small_models.logits(load("decoded"), IDS)) < 0.03
+
+
+@pytest.mark.parametrize(("options", "limit"), VARIANTS.values(), ids=VARIANTS)
+def test_each_variant_loads_with_logits_near_the_originals(options, limit):
+    model = small_models.build("qwen2", torch.bfloat16, tie_word_embeddings="asym" in options)
+    model.save_pretrained("model")
+    assert_loads_and_is_right(model, options, limit)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4:group=6:asym"])
+def test_rows_and_columns_that_do_not_fill_words(scheme):
+    model = small_models.build("llama", torch.bfloat16, hidden_size=90, intermediate_size=150, num_attention_heads=3, num_key_value_heads=1)
+    model.save_pretrained("model")
+    assert_loads_and_is_right(model, f"--scheme {scheme}", 0.3)
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize(
+    ("model_type", "settings", "variant"),
+    [
+        ("qwen3_moe", EXPERTS, "int4"),
+        ("qwen3_moe", EXPERTS, "W8A8 but for experts"),
+        ("qwen3_moe", EXPERTS, "experts in floats"),
+        ("qwen3_moe", EXPERTS, "mixed"),
+        ("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 128}, "fp8"),
+        ("mixtral", {"num_local_experts": 2}, "int8"),
+    ],
+)
+def test_mixtures_of_experts_load(model_type, settings, variant, is_fused):
+    model = small_models.build(model_type, torch.bfloat16, **settings)
+    model.save_pretrained("model", save_original_format=not is_fused)
+    assert any("gate_up_proj" in name for name in hf_folders.read("model")) == is_fused
+    assert_loads_and_is_right(model, *(VARIANTS | FOR_EXPERTS)[variant])
+    qdist.verify("out", "--against", "model")
+
+
+def test_a_real_model_keeps_its_predictions():
+    folder = download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    qdist.refuses("convert", folder, "out", "--to", "hf", "--scheme", "int4", saying=["576", "int4:group=64"], status=2)
+    qdist.convert(folder, "out", "--to", "hf", "--scheme", "int8", ranks=2)
+    before, after = (small_models.logits(load(path), IDS) for path in (folder, "out"))
+    assert 0 < relative_error(after, before) < 0.1
+
+
+@pytest.mark.parametrize("preset", ["W4A16", "W4A16_ASYM", "W8A16", "W8A8", "FP8_DYNAMIC"])
+def test_the_librarys_own_folders_are_sources(preset):
+    model = small_models.build("llama", torch.bfloat16)
+    model.save_pretrained("model")
+    scheme = preset_name_to_scheme(preset, ["Linear"])
+    apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"]))
+    for name, parameter in model.named_parameters():
+        if name.endswith("weight_scale"):
+            parameter.data.uniform_(1, 1.5).mul_(0.15 / {"W4": 8, "W8": 128, "FP": 400}[preset[:2]])
+        if name.endswith("weight_zero_point"):
+            parameter.data.zero_() if scheme.weights.symmetric else parameter.data.random_(-2, 2)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained("theirs")
+    compressor.update_config("theirs")
+    compressor.decompress_model(model)
+    qdist.convert("theirs", "decoded", "--to", "hf", "--scheme", "bf16")
+    assert "quantization_config" not in json.loads(Path("decoded/config.json").read_text())
+    decoded = hf_folders.read("decoded")
+    assert decoded.keys() == hf_folders.read("model").keys()
+    for name, tensor in decoded.items():
+        np.testing.assert_array_equal(tensor.cast("F32").array, model.get_parameter(name).detach().float().numpy())

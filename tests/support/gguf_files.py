@@ -1,0 +1,61 @@
+"""GGUF files and importance matrices, through llama.cpp's own Python package."""
+
+import struct
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+BLOCK_SCHEMES = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k"]
+
+
+def type_of(scheme):
+    return gguf.GGMLQuantizationType[scheme.upper()]
+
+
+def write(path, arrays, architecture="llama", prepare=None, **options):
+    """An array may be paired with the scheme that the package is to quantize it to."""
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    if prepare:
+        prepare(writer)
+    for name, array in arrays.items():
+        if isinstance(array, tuple):
+            writer.add_tensor(name, gguf.quantize(array[0], type_of(array[1])), raw_dtype=type_of(array[1]))
+        else:
+            writer.add_tensor(name, array)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def values(path):
+    return {t.name: gguf.dequantize(t.data, t.tensor_type).reshape(t.shape[::-1]) for t in gguf.GGUFReader(path).tensors}
+
+
+def types(path):
+    return {t.name: t.tensor_type.name.lower() for t in gguf.GGUFReader(path).tensors}
+
+
+def entries(path):
+    return {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items() if not key.startswith("GGUF.")}
+
+
+def write_imatrix(path, sums):
+    def describe(writer):
+        writer.add_type("imatrix")
+        writer.add_array("imatrix.datasets", ["text"])
+        writer.add_uint32("imatrix.chunk_count", 1)
+        writer.add_uint32("imatrix.chunk_size", 1)
+
+    arrays = {f"{name}.in_sum2": np.atleast_2d(np.float32(array)) for name, array in sums.items()}
+    arrays |= {f"{name}.counts": np.ones((len(np.atleast_2d(array)), 1), np.float32) for name, array in sums.items()}
+    write(path, arrays, prepare=describe)
+
+
+def write_older_imatrix(path, sums):
+    records = (
+        struct.pack("<i", len(name)) + name.encode() + struct.pack("<ii", 1, array.size) + np.float32(array).tobytes()
+        for name, array in sums.items()
+    )
+    Path(path).write_bytes(struct.pack("<i", len(sums)) + b"".join(records))
