@@ -9,6 +9,7 @@
 #include "h5_shared.h"
 #include "nfs.h"
 #include "synth.h"
+#include "timesheet.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -160,7 +161,7 @@ static qd_status read_unarranged(void *access, const qd_array *array, uint64_t o
     return qd_access_read(access, array->parent, array->offset_bytes + offset_bytes, n_bytes, bytes, NULL);
 }
 
-qd_status qd_access_read(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
+static qd_status read_array(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
                          void *bytes, uint32_t *crc) {
     if (qd_is_arranged(array)) return qd_arranged_read(read_unarranged, access, array, offset_bytes, n_bytes, bytes);
     if (array->parent && !array->repeats) return read_unarranged(access, array, offset_bytes, n_bytes, bytes);
@@ -170,6 +171,14 @@ qd_status qd_access_read(qd_access *access, const qd_array *array, uint64_t offs
     QD_TRY(read_unarranged(access, array, 0, width, bytes));
     for (uint64_t at = width; at < n_bytes; at += width) memcpy((char *)bytes + at, bytes, width);
     return QD_OK;
+}
+
+qd_status qd_access_read(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
+                         void *bytes, uint32_t *crc) {
+    qd_activity earlier = qd_turn_to(QD_READING);
+    qd_status status = read_array(access, array, offset_bytes, n_bytes, bytes, crc);
+    qd_turn_to(earlier);
+    return status;
 }
 
 qd_status qd_access_read_back(qd_access *access, const qd_array *array, uint64_t offset_bytes,
@@ -209,8 +218,11 @@ static qd_status write_unarranged(void *context, const qd_array *array, uint64_t
 
 qd_status qd_access_write(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
                           const void *bytes) {
-    if (qd_is_arranged(array)) return qd_arranged_write(write_unarranged, access, array, offset_bytes, n_bytes, bytes);
-    return write_unarranged(access, array, offset_bytes, n_bytes, (void *)bytes);
+    qd_activity earlier = qd_turn_to(access->mirrors ? QD_READING : QD_WRITING);
+    qd_status status = qd_is_arranged(array) ? qd_arranged_write(write_unarranged, access, array, offset_bytes, n_bytes, bytes)
+    : write_unarranged(access, array, offset_bytes, n_bytes, (void *)bytes);
+    qd_turn_to(earlier);
+    return status;
 }
 
 static void start_syncing(const open_file *files, size_t n_files) {

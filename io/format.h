@@ -62,6 +62,9 @@ typedef struct qd_format {
     qd_status (*adapt)(qd_model *source, const qd_format_options *options);
     /* Optional: the format's own say in names, shapes and schemes, before the plan is made. */
     qd_amender amend;
+    /* Optional: if the tensor must share its scheme with others, gives how many bytes all their names start with,
+     * and returns a glob for the rest. Otherwise NULL. */
+    const char *(*find_set)(const char *name, size_t *n_common);
     /* Creates the files, writes what is known already, and gives each part its place. */
     qd_status (*lay_out)(qd_sink *sink);
     /* Optional: writes what depends on the data, after every rank has synced. */

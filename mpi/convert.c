@@ -1,48 +1,13 @@
 /* Convert, restore and synth: one pipeline with different ends. */
 #include "job.h"
 
-#include "imatrix.h"
-#include "hf_config.h"
+#include "pairing.h"
 #include "results.h"
 #include "resume.h"
 #include "stop.h"
 #include "survey.h"
 #include "trials.h"
 #include "visibility.h"
-
-static qd_status choose_format(const qd_job *job, const qd_conversion *conversion, const qd_format **format) {
-    *format = conversion->format ? conversion->format : qd_format_named(job->source.source_format);
-    if (!*format || !(*format)->lay_out)
-        return qd_fail_usage(
-            "%s: it came from the %s format, which this qdist does not write; choose one with --to",
-            job->source.path, job->source.source_format);
-    if (conversion->shard_bytes && !(*format)->is_sharded)
-        return qd_fail_usage("--shard-size does not apply to the %s format; drop it, or use --to hf",
-                             (*format)->name);
-    return QD_OK;
-}
-
-static qd_status check_format_options(const qd_format *format, const qd_format_options *options) {
-    if (options->activations && !format->takes_activations)
-        return qd_fail_usage("--activations is for compressed-tensors; add --to hf and --scheme %s", options->activations);
-    if (options->pre_tokenizer && !format->takes_pre_tokenizer)
-        return qd_fail_usage("--pre-tokenizer does not apply to the %s format; drop it", format->name);
-    return QD_OK;
-}
-
-/* Settles the format, and makes the source what that and the recipe need. */
-static qd_status adapt_source(qd_job *job, const qd_conversion *conversion, const qd_format **format) {
-    qd_model *source = &job->source;
-    const qd_recipe *recipe = conversion->recipe;
-    QD_TRY(choose_format(job, conversion, format));
-    if (qd_recipe_converts(recipe) || (*format)->adapt) QD_TRY(qd_source_join_parts(source));
-    const qd_format *variant = (*format)->find_variant ? (*format)->find_variant(source, recipe) : NULL;
-    if (variant) *format = variant;
-    QD_TRY(check_format_options(*format, &recipe->format_options));
-    if ((*format)->adapt)
-        QD_TRY_IN((*format)->adapt(source, &recipe->format_options), "%s", source->path ? source->path : conversion->output);
-    return recipe->imatrix ? qd_read_imatrix(source, recipe->imatrix) : QD_OK;
-}
 
 /* Rank 0's view of a conversion. */
 typedef struct {
@@ -57,23 +22,10 @@ enum { UNDECIDED_SLACK_BYTES = 8192 * QD_MAX_PARTS };
 
 static qd_status plan(converter *c, const qd_plan *first) {
     qd_job *job = c->job;
-    const qd_format *format = c->format;
-    qd_holds holds = {.format = format->name,
-                      .any_scheme = format->holds_any_scheme,
-                      .tied_names = format->holds_tied_names,
-                      .checksums = format->holds_checksums,
-                      .crcs = format->needs_crcs,
-                      .refuses_nan = format->refuses_nan,
-                      .schemes = format->holds_schemes,
-                      .amend = format->amend};
     QD_TRY_IN(
-        qd_plan_conversion(&job->plan, &job->source, c->conversion->recipe, holds, job->memory_bytes, first),
+        qd_plan_conversion(&job->plan, &job->source, c->conversion->recipe, qd_holds_of(c->format), job->memory_bytes, first),
         "%s", job->source.path ? job->source.path : c->conversion->output);
-    bool has_applied_all = job->plan.n_scales_applied && !job->plan.n_scales_kept;
-    bool had_config = false;
-    if (has_applied_all) QD_TRY(qd_set_quantization_config(&job->plan.target, NULL, &had_config));
-    if (!had_config) return QD_OK;
-    return qd_model_note(&job->plan.target, "the FP8 scales are applied, so config.json loses its quantization_config");
+    return qd_revise_side_files(&job->plan);
 }
 
 /* While tensors are undecided, the output is only rehearsed, so that whatever can be refused is refused
@@ -99,7 +51,8 @@ static qd_status prepare(converter *c) {
     /* A format may have put a stop in words of its own. */
     QD_TRY(qd_check_stop());
     QD_TRY(status);
-    QD_TRY(adapt_source(job, conversion, &c->format));
+    c->format = conversion->format;
+    QD_TRY(qd_pair_with_sink(&job->source, conversion->recipe, conversion->shard_bytes > 0, &c->format));
     QD_TRY(plan(c, NULL));
     qd_striping striping = {job->hints->stripe_bytes, job->hints->list.count ? qd_hints_create_file : NULL,
                             job->hints};

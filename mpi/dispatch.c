@@ -40,8 +40,12 @@ typedef struct {
 static bool sync_if_due(labourer *l, bool is_last) {
     double now = qd_now_seconds();
     if (l->status != QD_OK && l->status != QD_STOPPED) return false;
-    if (now < l->next_sync_seconds && !is_last) return qd_access_start_syncing(l->worker->access), false;
-    qd_status status = qd_access_sync(l->worker->access);
+    bool is_due = now >= l->next_sync_seconds || is_last;
+    qd_activity earlier = qd_turn_to(QD_WRITING);
+    if (!is_due) qd_access_start_syncing(l->worker->access);
+    qd_status status = is_due ? qd_access_sync(l->worker->access) : QD_OK;
+    qd_turn_to(earlier);
+    if (!is_due) return false;
     if (status != QD_OK) l->status = status;
     now = qd_now_seconds();
     l->next_sync_seconds =
@@ -53,9 +57,11 @@ static bool sync_if_due(labourer *l, bool is_last) {
 static uint64_t work_on(labourer *l, const qd_span *span, report *answer, uint64_t n_results) {
     if (l->status != QD_OK) return 0;
     qd_slice_result *results = answer->results + n_results;
+    qd_activity earlier = qd_turn_to(QD_ENCODING);
     l->status = span->task.action == QD_FIT && !span->rechecks
                     ? qd_fit_alone(l->worker, &span->task, results, &answer->finding)
                     : qd_worker_run(l->worker, span, results);
+    qd_turn_to(earlier);
     return l->status == QD_OK ? span->n_slices : 0;
 }
 

@@ -157,7 +157,9 @@ static qd_status run(fitting *f) {
 }
 
 static qd_status fit(fitting f) {
+    qd_activity earlier = qd_turn_to(QD_ENCODING);
     qd_status status = run(&f);
+    qd_turn_to(earlier);
     qd_loaded_free(&f.worker->loaded[0]);
     /* Where there is a bound, a tensor that cannot be fitted merely misses it. */
     if (status == QD_FAILED && f.task->is_trial && isfinite(f.task->max_error)) {

@@ -1,6 +1,6 @@
 #include "job.h"
 
-#include "hf_config.h"
+#include "pairing.h"
 #include "results.h"
 #include "visibility.h"
 
@@ -21,11 +21,7 @@ static qd_status prepare(qd_job *job, const char *archive, const char *original,
     if (!original) return qd_plan_comparison(&job->plan, &job->source, NULL, job->memory_bytes);
     QD_TRY(qd_source_open(original, &job->original));
     QD_TRY(qd_source_interpret(&job->original, options));
-    /* An archive of packed tensors as they were is compared with those. */
-    if (!job->source.format_version) QD_TRY(qd_source_join_parts(&job->source));
-    if (!qd_has_bare_codes(&job->source)) QD_TRY(qd_source_join_parts(&job->original));
-    const qd_format *format = qd_format_named(job->source.format);
-    if (format->align) QD_TRY_IN(format->align(&job->source, &job->original), "%s", archive);
+    QD_TRY(qd_pair_with_original(&job->source, &job->original));
     return qd_plan_comparison(&job->plan, &job->source, &job->original, job->memory_bytes);
 }
 

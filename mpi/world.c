@@ -36,6 +36,7 @@ qd_status qd_world_start(qd_world *world) {
     qd_access_start_libraries();
     int provided;
     MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
+    qd_turn_to(QD_METADATA);
     world->comm = MPI_COMM_WORLD;
     MPI_Comm_rank(world->comm, &world->rank);
     MPI_Comm_size(world->comm, &world->size);
@@ -59,7 +60,9 @@ void qd_world_stop(qd_world *world) {
 void qd_pause(unsigned *n_turns) {
     if (++*n_turns <= N_BUSY_TURNS) return;
     uint64_t microseconds = qd_min(10 * (uint64_t)(*n_turns - N_BUSY_TURNS), MAX_SLEEP_MICROSECONDS);
+    qd_activity paused = qd_turn_to(QD_WAITING);
     nanosleep(&(struct timespec){.tv_nsec = (long)microseconds * 1000}, NULL);
+    qd_turn_to(paused);
 }
 
 void qd_wait(MPI_Request *request) {
@@ -116,6 +119,15 @@ qd_status qd_broadcast(const qd_world *world, qd_text *bytes) {
     if (world->rank != 0) qd_text_repeat(bytes, '\0', length);
     QD_TRY(qd_agree(world, qd_text_status(bytes)));
     broadcast_bytes(world, bytes->data, length, 0);
+    return QD_OK;
+}
+
+qd_status qd_gather_timesheets(const qd_world *world, double **seconds) {
+    uint64_t n_figures = (uint64_t)world->size * QD_N_ACTIVITIES;
+    *seconds = calloc(n_figures, sizeof **seconds);
+    QD_TRY(qd_agree(world, *seconds ? QD_OK : qd_fail_memory()));
+    qd_read_timesheet(*seconds + (size_t)world->rank * QD_N_ACTIVITIES);
+    qd_combine(world, *seconds, n_figures, MPI_DOUBLE, MPI_SUM);
     return QD_OK;
 }
 

@@ -25,13 +25,14 @@ done
 require_packages build test python lint
 cd "$ROOT"
 
-c_files=() c_sources=() shell_files=() python_files=() typed_python_files=()
+c_files=() c_sources=() arm_sources=() shell_files=() python_files=() typed_python_files=()
 while IFS= read -rd '' file; do
     [[ -f $file ]] || continue
     case $file in
+    */level_neon.c) c_files+=("$file") arm_sources+=("$file") ;;
     *.c) c_files+=("$file") c_sources+=("$file") ;;
     *.h) c_files+=("$file") ;;
-    *.sh | .ci/run) shell_files+=("$file") ;;
+    *.sh | *.bash | .ci/run) shell_files+=("$file") ;;
     tests/*.py) python_files+=("$file") ;;
     *.py) python_files+=("$file") typed_python_files+=("$file") ;;
     esac
@@ -45,11 +46,14 @@ check() {
     "${@:2}" || failed+=("$1")
 }
 
+# clang_tidy [OPTION] FILE...
 clang_tidy() {
+    local options=()
+    if [[ $1 == --* ]]; then options=("$1") && shift; fi
     configure "$BUILD_DIR/lint" -DQDIST_TESTS=ON -DQDIST_PYTHON="$PYTHON"
     # The build's flags are GCC's. Without carets, clang does not count aloud what it hid in system headers.
     # At its default depth the analyzer alone takes ten minutes of a core.
-    printf '%s\0' "$@" | xargs -0 -n 1 -P "$(nproc)" clang-tidy --quiet -p "$BUILD_DIR/lint" \
+    printf '%s\0' "$@" | xargs -0 -n 1 -P "$(nproc)" clang-tidy --quiet -p "$BUILD_DIR/lint" "${options[@]}" \
         --extra-arg=-Wno-unknown-warning-option --extra-arg=-fno-caret-diagnostics \
         --extra-arg={-Xclang,-analyzer-config,-Xclang,max-nodes=40000}
 }
@@ -75,6 +79,10 @@ if ((${#c_files[@]})); then
 fi
 if ((${#c_sources[@]})); then
     check clang-tidy clang_tidy "${c_sources[@]}"
+fi
+if ((${#arm_sources[@]})); then
+    require_packages arm
+    check 'clang-tidy for ARM' clang_tidy --extra-arg=--target=aarch64-linux-gnu "${arm_sources[@]}"
 fi
 
 ((${#failed[@]} == 0)) || die "findings from: ${failed[*]}"

@@ -27,6 +27,11 @@ DEPENDENCIES=(
     'cluster | slurmctld            | has_command slurmctld'
     'cluster | slurmd               | has_command slurmd'
     'cluster | slurm-client         | has_command sbatch'
+    'test   | file dpkg-dev         | has_debian_packer'
+    'test   | man-db                | has_command man'
+    'test   | chromium              | has_command chromium'
+    'arm    | gcc-aarch64-linux-gnu libc6-dev-arm64-cross | has_command aarch64-linux-gnu-gcc'
+    'arm    | qemu-user             | has_command qemu-aarch64'
     'python | python3 python3-venv  | has_python_venv'
     'lint   | git                   | has_command git'
     'lint   | clang-format          | has_command clang-format'
@@ -69,6 +74,11 @@ has_parallel_hdf5() {
     has_command h5pcc || pkg-config --exists hdf5-openmpi || [[ $(h5cc -showconfig) == *'Parallel HDF5: yes'* ]]
 }
 
+# Only Debian's family builds a .deb.
+has_debian_packer() {
+    ! has_command dpkg || { has_command file && has_command dpkg-shlibdeps; }
+}
+
 has_libfuzzer() {
     clang -fsanitize=fuzzer,address,undefined -x c - -o /dev/null <<<'int LLVMFuzzerTestOneInput() { return 0; }'
 }
@@ -98,6 +108,15 @@ apt_install() {
     # Old lists name files that the mirror has dropped. One dead source fails the update, but not the install.
     "${apt_get[@]}" update </dev/null || say 'Some package lists were not updated; trying with those there are'
     "${apt_get[@]}" install -y --no-install-recommends "$@" </dev/null >/dev/null
+}
+
+# Leaves QDIST_LLAMA_CPP at a folder with llama.cpp's programs, if there is one or micromamba can make one.
+find_llama_cpp() {
+    [[ -z ${QDIST_LLAMA_CPP:-} ]] && ! has_command llama-debug >/dev/null || return 0
+    export QDIST_LLAMA_CPP=$BUILD_DIR/llama.cpp/bin
+    if [[ -d $QDIST_LLAMA_CPP ]] || ! has_command micromamba >/dev/null; then return; fi
+    say "Installing conda-forge's llama.cpp"
+    micromamba create --yes --quiet --prefix "$BUILD_DIR/llama.cpp" --channel conda-forge 'llama.cpp=*=cpu*' </dev/null >&2
 }
 
 # require_packages JOB...: installs what these jobs lack, or exits saying what to install.

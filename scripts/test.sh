@@ -15,6 +15,7 @@ fi
 
 require_packages build test python
 require_python tests/requirements.txt
+find_llama_cpp
 configure "$BUILD_DIR" -DQDIST_TESTS=ON -DQDIST_PYTHON="$PYTHON"
 build "$BUILD_DIR"
 

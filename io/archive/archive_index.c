@@ -21,7 +21,7 @@ typedef struct {
 bool qd_is_archive(const unsigned char *head, size_t n_bytes) {
     size_t ustar = QD_USER_BLOCK_BYTES - QD_TAR_BLOCK_BYTES;
     if (n_bytes < 2 * QD_TAR_BLOCK_BYTES) return false;
-    bool is_tar = memmem(head, QD_TAR_BLOCK_BYTES, "ustar", sizeof "ustar") != NULL;
+    bool is_tar = qd_is_tar(head, n_bytes);
     bool has_comment = memmem(head + QD_TAR_BLOCK_BYTES, 64, " comment=qdist archive", 22) != NULL;
     bool has_weights = n_bytes >= QD_USER_BLOCK_BYTES &&
                        memcmp(head + ustar, QD_WEIGHTS_MEMBER, sizeof QD_WEIGHTS_MEMBER) == 0;
@@ -50,7 +50,7 @@ static qd_status check_members(const qd_members *members, const qd_store *store,
             "its manifest is missing. Unless it was truncated or damaged, it was opened for writing with "
             "HDF5, as h5py's \"r+\" does, which cuts that off; make it anew, and open it read-only");
     if (listed != QD_OK)
-        return qd_fail("%s%s", qd_message(), strchr(qd_message(), ';') ? "" : "; " QD_DAMAGED);
+        return qd_fail_as_damaged();
     for (size_t i = 0; i < QD_COUNT(names); i++)
         if (i >= members->count || strcmp(members->items[i].name, names[i]) != 0)
             return qd_fail("its member %s is missing; " QD_DAMAGED, names[i]);

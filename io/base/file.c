@@ -164,3 +164,7 @@ qd_status qd_side_file_load(const qd_side_file *file, qd_text *content) {
     QD_TRY(append_to_text(content, "", 0));
     return qd_side_file_stream(file, append_to_text, content);
 }
+
+qd_status qd_fail_as_damaged(void) {
+    return strchr(qd_message(), ';') ? QD_FAILED : qd_fail("%s; " QD_DAMAGED, qd_message());
+}

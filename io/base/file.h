@@ -57,4 +57,7 @@ qd_status qd_side_file_load(const qd_side_file *file, qd_text *content);
 /* What to say after any sign that a file's bytes changed. */
 #define QD_DAMAGED "the file is damaged, so copy it again or make it anew"
 
+/* Fails with the present message, and adds that unless the message has a way out already. */
+qd_status qd_fail_as_damaged(void);
+
 #endif

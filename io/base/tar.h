@@ -13,6 +13,8 @@ typedef struct {
 
 typedef QD_LIST(qd_member) qd_members;
 
+bool qd_is_tar(const unsigned char *head, size_t n_bytes);
+
 /* Appends the regular files, with their names in `arena` and offsets from the range's start. A hard link is
  * listed with its target's data. After a failure, those before it are listed. */
 qd_status qd_tar_list(qd_reader *reader, qd_range range, qd_arena *arena, qd_members *members);

@@ -76,3 +76,8 @@ qd_status qd_tar_list(qd_reader *reader, qd_range range, qd_arena *arena, qd_mem
     archive_read_free(tar);
     return status;
 }
+
+bool qd_is_tar(const unsigned char *head, size_t n_bytes) {
+    enum { MAGIC_OFFSET = 257 };
+    return n_bytes >= QD_TAR_BLOCK_BYTES && memcmp(head + MAGIC_OFFSET, "ustar", strlen("ustar")) == 0;
+}

@@ -4,8 +4,8 @@
 #include "boxes.h"
 #include "dcp_index.h"
 #include "file.h"
-#include "names.h"
 #include "torch.h"
+#include "names.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -129,7 +129,7 @@ static qd_status list_pieces(dcp_reader *r, qd_range range) {
             QD_TRY(list_tensor(r, name, entry));
         }
     }
-    return qd_names_check_unique(r->model);
+    return QD_OK;
 }
 
 /* Megatron may save a layer's chunk without the stacking axis, so axes of one element are passed over. */

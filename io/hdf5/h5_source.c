@@ -245,8 +245,7 @@ static qd_status walk_file(h5_walk *walk, int skeleton_fd) {
     if (walk->status == QD_OK) H5Lvisit(walk->copier.from, H5_INDEX_NAME, H5_ITER_INC, visit_link, walk);
     tdestroy(walk->known, leave_to_arena);
     qd_text_free(&walk->name);
-    QD_TRY(qd_h5_leave(&scope, walk->status));
-    return qd_names_check_unique(walk->model);
+    return qd_h5_leave(&scope, walk->status);
 }
 
 static qd_status keep_skeleton(h5_walk *walk, int skeleton_fd) {

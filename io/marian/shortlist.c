@@ -17,10 +17,17 @@ enum { TARGET, SOURCE, PROBABILITY, N_FIELDS };
 enum { CHECKED_OFFSET = 16, FLUSH_BYTES = 1 << 20 };
 
 typedef struct {
+    char text[64]; /* empty if it was too long */
+    uint64_t id;
+    bool is_unknown;
+} known_word;
+
+typedef struct {
     const qd_shortlist_request *request;
     qd_shortlist_outcome *outcome;
     qd_vocabulary vocabularies[2]; /* TARGET and SOURCE */
     uint64_t n_unknown[2];
+    known_word last_words[2];
     qd_likeliest likeliest;
     qd_output *output;
     qd_output_file *file;
@@ -31,6 +38,18 @@ typedef struct {
 static bool is_log_message(char *const *fields, size_t n_fields) {
     static const char *const starts[] = {"[[][12][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]", "tcmalloc:", NULL};
     return n_fields > 1 && qd_matches_any(fields[0], starts);
+}
+
+/* Aligners group a table's lines by one of the two words. */
+static uint64_t look_up(builder *b, size_t side, const char *text) {
+    known_word *last = &b->last_words[side];
+    if (strcmp(text, last->text) != 0) {
+        last->id = b->vocabularies[side].unknown_id;
+        last->is_unknown = !qd_dictionary_find(&b->vocabularies[side].ids, text, &last->id);
+        if (!memccpy(last->text, text, '\0', sizeof last->text)) *last->text = '\0';
+    }
+    b->n_unknown[side] += last->is_unknown;
+    return last->id;
 }
 
 static qd_status take_line(void *context, char *line) {
@@ -44,11 +63,7 @@ static qd_status take_line(void *context, char *line) {
         return qd_fail("it has %zu fields, not `TARGET SOURCE PROBABILITY`; mend or remove the line", n_fields);
     }
     if (strcmp(fields[TARGET], "NULL") == 0 || strcmp(fields[SOURCE], "NULL") == 0) return QD_OK;
-    uint64_t ids[2];
-    for (size_t side = TARGET; side <= SOURCE; side++) {
-        ids[side] = b->vocabularies[side].unknown_id;
-        b->n_unknown[side] += !qd_dictionary_find(&b->vocabularies[side].ids, fields[side], &ids[side]);
-    }
+    uint64_t ids[] = {look_up(b, TARGET, fields[TARGET]), look_up(b, SOURCE, fields[SOURCE])};
     b->outcome->n_pairs_read++;
     if ((double)ids[TARGET] < b->request->threshold) return QD_OK;
     return qd_likeliest_add(&b->likeliest, ids[SOURCE], ids[TARGET], probability);

@@ -8,19 +8,13 @@
 
 #include <string.h>
 
-enum { TAR_MAGIC_OFFSET = 257 };
-
-static bool is_tar(const unsigned char *head, size_t n_bytes) {
-    return n_bytes >= TAR_MAGIC_OFFSET + 5 && memcmp(head + TAR_MAGIC_OFFSET, "ustar", 5) == 0;
-}
-
 static bool is_gzip(const unsigned char *head, size_t n_bytes) {
     return n_bytes >= 3 && memcmp(head, "\x1F\x8B\x08", 3) == 0;
 }
 
 /* Any gzip file gets a bid, so that one which is damaged at its start, or holds no tar, is told so. */
 static int bid(const qd_probe *probe) {
-    return is_tar(probe->head, probe->n_head_bytes) ? 32 : is_gzip(probe->head, probe->n_head_bytes) ? 15 : 0;
+    return qd_is_tar(probe->head, probe->n_head_bytes) ? 32 : is_gzip(probe->head, probe->n_head_bytes) ? 15 : 0;
 }
 
 static qd_status open_content(qd_model *model, qd_reader *reader, const char *path, qd_range *range) {
@@ -28,9 +22,9 @@ static qd_status open_content(qd_model *model, qd_reader *reader, const char *pa
     QD_TRY(qd_add_file_range(model, path, range));
     size_t n_bytes = qd_min(sizeof head, range->size_bytes);
     QD_TRY(qd_range_read(reader, *range, 0, n_bytes, head));
-    if (is_tar(head, n_bytes)) return QD_OK;
+    if (qd_is_tar(head, n_bytes)) return QD_OK;
     if (qd_gzip_peek(head, n_bytes, inflated, sizeof inflated) == sizeof inflated &&
-        !is_tar(inflated, sizeof inflated))
+        !qd_is_tar(inflated, sizeof inflated))
         return qd_fail("%s: a gzip file that holds no tar, or is damaged at its start; if it is not a .nemo, "
                        "run gunzip on it first",
                        path);

@@ -37,6 +37,9 @@ bool qd_is_embedding_name(const char *name);
 qd_status qd_compressed_join_parts(qd_model *model);
 qd_status qd_compressed_align(qd_model *model, qd_model *original);
 const qd_format *qd_find_compressed_variant(const qd_model *source, const qd_recipe *recipe);
+/* The modules that a runtime multiplies, or decodes, as one. */
+const char *qd_compressed_find_set(const char *name, size_t *n_common);
+
 qd_status qd_compressed_amend(const qd_proposal *proposal);
 qd_status qd_compressed_lay_out(qd_sink *sink);
 

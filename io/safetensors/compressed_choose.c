@@ -10,6 +10,7 @@
 #include "roles.h"
 #include "scaled.h"
 
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -24,7 +25,7 @@ typedef struct {
     uint64_t vocabulary_size;
     bool uses_conv1d, has_activations, has_quantized;
     qd_dictionary first_of_sets;
-    qd_mention overruled, decoded, slow, left_fused, only_for_vllm;
+    qd_mention overruled, decoded, slow, left_fused, only_for_vllm, float_experts;
 } chooser;
 
 /* Runtimes quantize only nn.Linear, and a name is all that tells the class. */
@@ -111,16 +112,19 @@ static qd_status choose(chooser *c, const qd_tensor *tensor, qd_choice *choice) 
     return choose_floats(tensor, choice, "runtimes cannot load its scheme"), QD_OK;
 }
 
-/* What the modules have in common that a runtime multiplies, or decodes, as one. Returns false if there are none such. */
-static bool name_set(const char *name, char *set, size_t capacity) {
-    static const char *const fused[][3] = {{"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"}, {"w1", "w3"}, {"q_a_proj", "kv_a_proj_with_mqa"}};
-    const char *experts = strstr(name, ".experts."), *module = memrchr(name, '.', strlen(name) - strlen(QD_WEIGHT));
-    if (experts) return snprintf(set, capacity, "experts");
+const char *qd_compressed_find_set(const char *name, size_t *n_common) {
+    static const char *const fused[] = {".[qkv]_proj" QD_WEIGHT, ".[gu][ap]*_proj" QD_WEIGHT, ".w[13]" QD_WEIGHT, ".[qk]*_a_proj*" QD_WEIGHT};
+    if (strstr(name, ".experts.")) return *n_common = 0, "*.experts.*";
+    const char *module = qd_ends_with(name, QD_WEIGHT) ? memrchr(name, '.', strlen(name) - strlen(QD_WEIGHT)) : NULL;
     for (size_t i = 0; module && i < QD_COUNT(fused); i++)
-        for (size_t j = 0; j < QD_COUNT(fused[i]) && fused[i][j]; j++)
-            if (qd_starts_with(module + 1, fused[i][j]) && strcmp(module + 1 + strlen(fused[i][j]), QD_WEIGHT) == 0)
-                return snprintf(set, capacity, "%.*s.%s", (int)(module - name), name, fused[i][0]);
-    return false;
+        if (fnmatch(fused[i], module, 0) == 0) return *n_common = (size_t)(module - name), fused[i];
+    return NULL;
+}
+
+static bool name_set(const char *name, char *set, size_t capacity) {
+    size_t n_common;
+    const char *rest = qd_compressed_find_set(name, &n_common);
+    return rest && snprintf(set, capacity, "%.*s%s", (int)n_common, name, rest) > 0;
 }
 
 static bool have_same_codes(const qd_proposal *proposal, size_t a, size_t b) {
@@ -158,7 +162,10 @@ static qd_status settle_sets(chooser *c, size_t *firsts, bool *is_mixed) {
 }
 
 static qd_status finish_choice(chooser *c, const qd_tensor *tensor, qd_choice *choice) {
-    if (!choice->is_kept || !qd_matches_any(choice->scheme, qd_compressed_schemes)) return QD_OK;
+    bool is_quantized = qd_matches_any(choice->scheme, qd_compressed_schemes);
+    if (choice->is_kept && !is_quantized && qd_is_module_weight(tensor) && strstr(tensor->name, ".experts."))
+        qd_mention_add(&c->float_experts, tensor->name);
+    if (!choice->is_kept || !is_quantized) return QD_OK;
     qd_codec codec;
     QD_TRY(open_choice(tensor, choice, &codec));
     qd_compression how = qd_compression_of(&codec, c->activations);
@@ -181,6 +188,7 @@ static qd_status add_notes(const chooser *c) {
     QD_TRY(qd_mention_note(&c->left_fused, target, "left in floats, as fused experts in a layout that qdist does not split"));
     QD_TRY(qd_mention_note(&c->only_for_vllm, target, "transformers cannot load experts in FP8 blocks or with int8 activations, which are "
                            "for vLLM; for transformers, add --rule '*.experts.*=fp8'"));
+    if (c->has_quantized) QD_TRY(qd_mention_note(&c->float_experts, target, "transformers cannot load experts in floats beside quantized modules; for transformers, quantize them too"));
     QD_TRY(qd_mention_note(&c->decoded, target, "decoded to floats, as runtimes cannot load their codes"));
     return qd_mention_note(&c->slow, target, "transformers loads these, but vLLM's usual kernels need 64 n x 128 k values in groups of 32, 64 or "
                                              "128, or FP8 blocks of 128");

@@ -238,6 +238,7 @@ const qd_format qd_format_hf = {
     .open = qd_hf_open,
     .join_parts = qd_compressed_join_parts,
     .align = qd_compressed_align,
+    .find_set = qd_compressed_find_set,
     .find_variant = qd_find_compressed_variant,
     .lay_out = qd_hf_lay_out,
     .classify_entry = qd_hf_classify_entry,

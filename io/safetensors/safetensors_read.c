@@ -110,8 +110,7 @@ static qd_status read_header(header_reader *reader, int fd, char **header) {
     reader->data_start_bytes = sizeof length + length;
     size_t first = model->tensors.count;
     if (qd_json_each_member(*header, length, read_entry, reader) != QD_OK)
-        return qd_fail("%s: header: %s%s", path, qd_message(),
-                       strchr(qd_message(), ';') ? "" : "; " QD_DAMAGED);
+        return qd_prefix_message("%s: header", path), qd_fail_as_damaged();
     QD_TRY_IN(check_coverage(reader, model->tensors.items + first, model->tensors.count - first), "%s", path);
     qd_text_add(reader->metadata_lines, "\n");
     return QD_OK;

@@ -4,7 +4,7 @@
 # Runs `qdist convert` or `qdist restore` on all tasks of a job. Ahead of the time limit it stops qdist and
 # requeues the job, which then resumes.
 #   --launcher=WORDS  what starts the ranks: mpirun by default, or such as 'srun --mpi=pmix'
-#   --qdist=PATH      the program: by default this repository's build/qdist, or else the one on PATH
+#   --qdist=PATH      the program: by default the one built or installed with this script, or else the one on PATH
 #
 #   sbatch --nodes=4 --ntasks-per-node=32 --time=30 scripts/slurm/job.sh convert Llama llama.qd --scheme int4
 
@@ -39,10 +39,13 @@ job_id() {
 
 # sbatch runs a copy of this script, but Slurm knows the original, which it may print with its arguments.
 find_qdist() {
-    local original built
+    local original folder program
     original=$(squeue --noheader --jobs="$(job_id)" --format=%o)
-    built=$(dirname -- "$(realpath -m -- "${original%"$submitted_words"}")")/../../build/qdist
-    if [[ -x $built ]]; then echo "$built"; else echo qdist; fi
+    folder=$(dirname -- "$(realpath -m -- "${original%"$submitted_words"}")")
+    for program in "$folder/../../build/qdist" "$folder/../../../bin/qdist"; do
+        if [[ -x $program ]]; then echo "$program" && return; fi
+    done
+    echo qdist
 }
 
 # The journal grows with every run of slices that is finished.

@@ -1,11 +1,19 @@
+# As an array, since C limits the length of a string.
+file(READ report.html page HEX)
+string(REGEX REPLACE ".." "0x\\0," page ${page})
+file(CONFIGURE OUTPUT report_page.c CONTENT "const char qd_report_page[] = {${page}0};\n")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS report.html)
+
 file(GLOB sources CONFIGURE_DEPENDS *.c)
-add_executable(qdist ${sources})
+add_executable(qdist ${sources} ${CMAKE_CURRENT_BINARY_DIR}/report_page.c)
 target_link_libraries(qdist PRIVATE qd_mpi qd_reader)
 target_compile_definitions(qdist PRIVATE QDIST_VERSION="${PROJECT_VERSION}")
 set_target_properties(qdist PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 # Under these names the program stands in for Marian's tools.
-foreach(link marian-conv extract_stats.py)
+set(links marian-conv extract_stats.py)
+set(QDIST_LINK_NAMES ${links} PARENT_SCOPE)
+foreach(link ${links})
   add_custom_command(TARGET qdist POST_BUILD
     COMMAND ${CMAKE_COMMAND} -E create_symlink qdist ${PROJECT_BINARY_DIR}/${link} VERBATIM)
 endforeach()

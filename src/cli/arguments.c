@@ -208,6 +208,7 @@ static const qd_cli_option options[] = {
      "go on from an interrupted run; succeed if the output is complete", QD_FIELD(resumes)},
     {QD_RUN_OPTIONS, "--time-limit", NULL, "TIME", "stop before this much time has passed, with status 75",
      .set = set_time_limit},
+    {QD_REPORT_OPTIONS, "--report", NULL, "FILE", "write sizes, errors and times to an .html page or a .json file", QD_FIELD(report)},
     {QD_JOB_OPTIONS, "--memory", NULL, "SIZE", "the limit on a rank's buffers; 64MiB by default",
      .set = set_memory},
     {QD_JOB_OPTIONS, "--io-hint", NULL, "KEY=VALUE", "for MPI-IO, such as striping_unit=4MiB",
@@ -236,7 +237,7 @@ void qd_describe_options(qd_text *out, const qd_command *command) {
         size_t start = out->length;
         qd_text_format(out, "  %s%s%s %s", o->short_name ? o->short_name : "", o->short_name ? ", " : "",
                        o->name, o->value_name ? o->value_name : "");
-        qd_text_format(out, "%*s%s\n", 23 - (int)qd_min(22, out->length - start), "", o->help);
+        qd_text_format(out, "%*s%s\n", 24 - (int)qd_min(22, out->length - start), "", o->help);
     }
 }
 

@@ -17,6 +17,7 @@ enum {
     QD_SOURCE_OPTIONS = 1 << 8,
     QD_RUN_OPTIONS = 1 << 9,
     QD_PADDING_OPTIONS = 1 << 10,
+    QD_REPORT_OPTIONS = 1 << 11,
 };
 
 typedef enum { QD_PROGRESS_AUTO, QD_PROGRESS_BAR, QD_PROGRESS_LINES, QD_PROGRESS_NONE } qd_progress_mode;
@@ -30,7 +31,7 @@ typedef struct {
     qd_source_options source;
     qd_hints hints;
     const qd_format *format;
-    const char *against;
+    const char *against, *report;
     struct {
         const char *from, *to, *type, *dump;
         qd_globs vocabularies, shortlist;

@@ -4,17 +4,20 @@
 #include "print.h"
 #include "progress.h"
 #include "report.h"
+#include "report_file.h"
 
-static void add_json(qd_text *out, const qd_job *job, qd_status status, double seconds) {
-    if (job->plan.tasks.count > 0 || status == QD_OK) {
-        qd_report_json(out, &job->source);
-        qd_text_add(out, ",");
-    } else {
-        qd_text_add(out, "{");
-    }
-    qd_text_format(out, "\"ok\":%s,\"seconds\":%.3f", status == QD_OK ? "true" : "false", seconds);
+static void add_members(qd_text *out, const qd_arguments *arguments, qd_status status, double seconds) {
+    qd_text_format(out, ",\"ok\":%s,\"seconds\":%.3f", status == QD_OK ? "true" : "false", seconds);
+    qd_json_add_member(out, "input", arguments->operands[0]);
+    qd_json_add_member(out, "against", arguments->against);
     if (status != QD_OK) qd_json_add_member(out, "error", qd_message());
-    qd_text_add(out, "}\n");
+}
+
+static void add_json(qd_text *out, const qd_job *job, qd_status status, const qd_text *members) {
+    bool has_model = job->plan.tasks.count > 0 || status == QD_OK;
+    if (has_model) qd_report_json(out, &job->source);
+    out->failed |= members->failed;
+    if (!members->failed) qd_text_format(out, "%c%s}\n", has_model ? ',' : '{', members->data + 1);
 }
 
 static void add_text(qd_text *out, const qd_arguments *arguments, const qd_job *job, qd_status status,
@@ -31,6 +34,7 @@ static void add_text(qd_text *out, const qd_arguments *arguments, const qd_job *
 }
 
 static qd_status run(qd_arguments *arguments, const qd_world *world) {
+    QD_TRY(qd_check_report(world, arguments->report));
     qd_meter meter;
     qd_job job = {.world = world,
                   .memory_bytes = arguments->memory_bytes,
@@ -39,14 +43,17 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
     qd_status status = qd_job_verify(&job, arguments->operands[0], arguments->against, &arguments->source);
     qd_meter_stop(&meter);
     double seconds = qd_now_seconds() - arguments->start_seconds;
-    qd_text out = {0};
+    qd_text out = {0}, members = {0};
+    add_members(&members, arguments, status, seconds);
     if (world->rank == 0 && arguments->wants_json)
-        add_json(&out, &job, status, seconds);
+        add_json(&out, &job, status, &members);
     else if (job.has_measured && !arguments->is_quiet)
         add_text(&out, arguments, &job, status, seconds);
     qd_status printed = qd_print_rest(&out);
+    qd_status reported = qd_write_report(&job, arguments->report, job.has_measured ? &job.source : NULL, &members);
+    qd_text_free(&members);
     qd_job_free(&job);
-    return status != QD_OK ? status : printed;
+    return status != QD_OK ? status : printed != QD_OK ? printed : reported;
 }
 
 const qd_command qd_command_verify = {
@@ -54,7 +61,7 @@ const qd_command qd_command_verify = {
     .operands = {"ARCHIVE"},
     .summary = "check an archive's checksums, and its errors",
     .example = "mpirun -n 64 qdist verify model.qd --against model/",
-    .option_groups = QD_SOURCE_OPTIONS | QD_VERIFY_OPTIONS | QD_JOB_OPTIONS,
+    .option_groups = QD_SOURCE_OPTIONS | QD_VERIFY_OPTIONS | QD_REPORT_OPTIONS | QD_JOB_OPTIONS,
     .uses_mpi = true,
     .run = run,
 };

@@ -7,6 +7,7 @@
 #include "print.h"
 #include "progress.h"
 #include "report.h"
+#include "report_file.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -68,9 +69,8 @@ typedef struct {
     double seconds;
 } outcome;
 
-static void add_json(qd_text *out, outcome o) {
+static void add_members(qd_text *out, outcome o) {
     const qd_plan *plan = &o.job->plan;
-    qd_report_json(out, &plan->target);
     qd_text_add(out, ",\"input\":");
     if (o.job->source.path)
         qd_json_add_string(out, o.job->source.path);
@@ -85,9 +85,23 @@ static void add_json(qd_text *out, outcome o) {
     qd_text_format(out,
                    ",\"input_bytes\":%" PRIu64 ",\"output_bytes\":%" PRIu64 ",\"memory_bytes\":%" PRIu64
                    ",\"peak_memory_bytes\":%" PRIu64
-                   ",\"ranks\":%d,\"isa\":\"%s\",\"seconds\":%.3f,\"dry_run\":%s}\n",
+                   ",\"ranks\":%d,\"isa\":\"%s\",\"seconds\":%.3f,\"dry_run\":%s",
                    plan->input_bytes, o.job->output_bytes, plan->buffer_bytes, o.peak_bytes,
                    o.job->world->size, qd_isa_name(), o.seconds, o.conversion->is_dry_run ? "true" : "false");
+}
+
+static void add_json(qd_text *out, outcome o) {
+    qd_report_json(out, &o.job->plan.target);
+    add_members(out, o);
+    qd_text_add(out, "}\n");
+}
+
+static qd_status write_report(const char *path, outcome o) {
+    qd_text members = {0};
+    if (path) add_members(&members, o);
+    qd_status status = qd_write_report(o.job, path, &o.job->plan.target, &members);
+    qd_text_free(&members);
+    return status;
 }
 
 static void add_text(qd_text *out, outcome o, bool is_verbose) {
@@ -124,6 +138,8 @@ static void add_text(qd_text *out, outcome o, bool is_verbose) {
 static qd_status report(const qd_arguments *arguments, const qd_job *job, const qd_conversion *conversion) {
     outcome o = {job, conversion, qd_largest(job->world, peak_memory_bytes()),
                  qd_now_seconds() - arguments->start_seconds};
+    if (!conversion->is_dry_run && write_report(arguments->report, o) != QD_OK)
+        return qd_fail("%s. The output itself is complete", qd_message());
     if (job->world->rank != 0) return QD_OK;
     if (!arguments->is_quiet) qd_print_notes(&job->plan.target);
     qd_text out = {0};
@@ -136,6 +152,7 @@ static qd_status report(const qd_arguments *arguments, const qd_job *job, const 
 }
 
 qd_status qd_run_conversion(const qd_arguments *arguments, const qd_world *world, qd_conversion conversion) {
+    QD_TRY(qd_check_report(world, arguments->report));
     qd_text recipe_json = {0};
     add_recipe(&recipe_json, &arguments->recipe);
     conversion.recipe = &arguments->recipe;

@@ -8,7 +8,7 @@ void qd_list_sinks(qd_text *out) {
 static void describe_formats(qd_text *out) {
     qd_text_add(out, "\nFormats (input goes by content; output by --to or by suffix):\n");
     for (const qd_format *const *format = qd_formats; *format; format++)
-        qd_text_format(out, "  %-15s %-12s %s%s\n", (*format)->name,
+        qd_text_format(out, "  %-15s  %-12s  %s%s\n", (*format)->name,
                        (*format)->suffixes[0] ? (*format)->suffixes[0] : "", (*format)->summary,
                        (*format)->lay_out ? "" : " (input only)");
 }
@@ -20,6 +20,7 @@ static void describe_schemes(qd_text *out) {
         if (*(*scheme)->options_help)
             qd_text_format(out, "                %s%s\n", (*scheme)->name, (*scheme)->options_help);
     }
+    qd_text_add(out, "\nMixes of schemes:\n");
     for (const qd_format *const *format = qd_formats; *format; format++)
         for (const qd_preset *preset = (*format)->presets; preset && preset->name; preset++)
             qd_text_format(out, "  %-13s %s\n", preset->name, preset->summary);

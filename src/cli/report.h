@@ -20,12 +20,18 @@ void qd_report_count(qd_text *out, uint64_t count, const char *noun);
 /* Opens a JSON object with the model's fields. The caller adds its own, each after a comma, and closes it. */
 void qd_report_json(qd_text *out, const qd_model *model);
 
+/* Those fields alone. `extend` may add more to each tensor's, and may take what the text has so far. */
+void qd_report_members(qd_text *out, const qd_model *model, void (*extend)(void *context, qd_text *out, size_t index), void *context);
+
 /* The member "notes", after a comma. */
 void qd_report_notes_json(qd_text *out, const qd_model *model);
 
 typedef struct {
     uint64_t n_parameters, n_bytes;
 } qd_totals;
+
+/* Those with the largest errors, the worst first. Returns how many it found. */
+size_t qd_find_worst_tensors(const qd_model *model, const qd_tensor **worst, size_t capacity);
 
 /* Tied names count once. */
 qd_totals qd_model_totals(const qd_model *model);

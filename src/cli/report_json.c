@@ -23,12 +23,11 @@ static void add_tensor(qd_text *out, const qd_model *model, const qd_tensor *ten
     qd_json_add_member(out, "reason", tensor->reason);
     if (tensor->tied_to != QD_UNTIED)
         qd_json_add_member(out, "tied_to", model->tensors.items[tensor->tied_to].name);
-    qd_text_add(out, "}");
 }
 
-void qd_report_json(qd_text *out, const qd_model *model) {
+void qd_report_members(qd_text *out, const qd_model *model, void (*extend)(void *context, qd_text *out, size_t index), void *context) {
     qd_totals totals = qd_model_totals(model);
-    qd_text_add(out, "{\"format\":");
+    qd_text_add(out, "\"format\":");
     qd_json_add_string(out, model->format);
     if (model->format_version) {
         qd_json_add_member(out, "source_format", model->source_format);
@@ -39,7 +38,8 @@ void qd_report_json(qd_text *out, const qd_model *model) {
     for (size_t i = 0; i < model->tensors.count; i++) {
         qd_text_add(out, i ? ",\n" : "\n");
         add_tensor(out, model, &model->tensors.items[i]);
-        qd_print_some(out);
+        extend(context, out, i);
+        qd_text_add(out, "}");
     }
     qd_text_add(out, "\n],\"files\":[");
     for (size_t i = 0, n_shown = 0; i < model->files.count; i++) {
@@ -51,6 +51,16 @@ void qd_report_json(qd_text *out, const qd_model *model) {
     }
     qd_text_add(out, "]");
     qd_report_notes_json(out, model);
+}
+
+static void print_so_far(void *context, qd_text *out, size_t index) {
+    (void)context, (void)index;
+    qd_print_some(out);
+}
+
+void qd_report_json(qd_text *out, const qd_model *model) {
+    qd_text_add(out, "{");
+    qd_report_members(out, model, print_so_far, NULL);
 }
 
 void qd_report_notes_json(qd_text *out, const qd_model *model) {

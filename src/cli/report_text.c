@@ -122,18 +122,24 @@ static void add_groups(qd_text *out, const qd_model *model) {
     }
 }
 
-static void add_worst(qd_text *out, const qd_model *model) {
-    const qd_tensor *worst[N_WORST + 1] = {0};
+size_t qd_find_worst_tensors(const qd_model *model, const qd_tensor **worst, size_t capacity) {
+    size_t count = 0;
     for (size_t i = 0; i < model->tensors.count; i++) {
         const qd_tensor *tensor = &model->tensors.items[i];
         if (!(tensor->rel_error > 0) || tensor->tied_to != QD_UNTIED) continue;
-        size_t place = N_WORST;
-        for (; place > 0 && (!worst[place - 1] || worst[place - 1]->rel_error < tensor->rel_error); place--)
-            worst[place] = worst[place - 1];
+        if (count == capacity && worst[count - 1]->rel_error >= tensor->rel_error) continue;
+        size_t place = count < capacity ? count++ : count - 1;
+        for (; place > 0 && worst[place - 1]->rel_error < tensor->rel_error; place--) worst[place] = worst[place - 1];
         worst[place] = tensor;
     }
-    if (worst[0]) qd_text_add(out, "Largest relative errors:\n");
-    for (size_t i = 0; i < N_WORST && worst[i]; i++) {
+    return count;
+}
+
+static void add_worst(qd_text *out, const qd_model *model) {
+    const qd_tensor *worst[N_WORST];
+    size_t n_worst = qd_find_worst_tensors(model, worst, N_WORST);
+    if (n_worst) qd_text_add(out, "Largest relative errors:\n");
+    for (size_t i = 0; i < n_worst; i++) {
         qd_text_format(out, "  %-9.3g ", worst[i]->rel_error);
         qd_text_add_printable(out, worst[i]->name);
         add_mean_row_error(out, worst[i]);

@@ -1,2 +1,3 @@
-qdist_layer(qd_core arena.c boxes.c dtype.c grid.c model.c names.c status.c stop.c text.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+qdist_layer(qd_core ${sources})
 target_link_libraries(qd_core PUBLIC m)

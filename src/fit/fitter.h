@@ -21,6 +21,7 @@ typedef struct {
 
 typedef struct {
     const qd_scheme *scheme;
+    const char *poor_fit_note; /* for tables of which it kept little but the mean row */
 
     /* Local. Fails, with values that would do, where the codec cannot be fitted. */
     qd_status (*check)(const qd_codec *codec, qd_fit_needs *needs);

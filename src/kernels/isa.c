@@ -27,6 +27,9 @@ const qd_kernel_table *qd_kernels_of_level(const char *name) {
     if (has_avx512 && strcmp(name, "avx512") == 0) return &qd_kernels_avx512;
     if (has_avx2 && strcmp(name, "avx2") == 0) return &qd_kernels_avx2;
 #endif
+#ifdef QD_ARM_LEVELS
+    if (strcmp(name, "neon") == 0) return &qd_kernels_neon;
+#endif
     return strcmp(name, "scalar") == 0 ? &qd_kernels_scalar : NULL;
 }
 

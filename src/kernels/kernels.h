@@ -122,7 +122,7 @@ typedef struct {
     uint64_t (*checksum_of)(const void *bytes, size_t n_bytes);
 } qd_kernel_table;
 
-extern const qd_kernel_table qd_kernels_scalar, qd_kernels_avx2, qd_kernels_avx512;
+extern const qd_kernel_table qd_kernels_scalar, qd_kernels_avx2, qd_kernels_avx512, qd_kernels_neon;
 
 /* The table of qd_isa_name(). */
 const qd_kernel_table *qd_kernels(void);

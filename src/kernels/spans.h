@@ -23,7 +23,8 @@ typedef struct {
     /* 0 if steps and offsets are F16 values. Otherwise they are whole multiples of a span's two F16 units,
      * and this is the furthest multiple: -128 for signed bytes, or 63 for those from 0. */
     int furthest_multiple;
-    /* An error counts in proportion to this plus the value's share of its group's largest magnitude. */
+    /* Large weights matter more to a model than their squared error says. So an error counts in proportion to this
+     * plus the value's share of its group's largest magnitude, unless there is a measured importance. */
     float evenness;
     size_t n_trials;
     qd_overhang trials[QD_MAX_SPAN_TRIALS];

@@ -10,6 +10,8 @@ _Static_assert((int64_t)INT16_MAX * FIXED_REACH * MAX_GROUP <= INT32_MAX, "a gro
 #define LEAST_IMPORTANCE 0x1p-60F
 /* Pulls least squares towards the trial's own step, which decides where the levels are all alike. */
 #define PRIOR_WEIGHT 8.0F
+/* A measured importance leaves little to guess from the magnitudes. */
+#define EVENNESS_WITH_IMPORTANCE 3.0F
 
 INLINE floats magnitude_of(floats values) {
     return from_bits(bits_of(values) & ~QD_F32_SIGN);
@@ -100,8 +102,9 @@ INLINE void fix_group(size_t n, bool has_offsets, const fixed_search *search, co
 
     group->importance = splat(importance ? LEAST_IMPORTANCE : 1);
     for (size_t i = 0; importance && i < n; i++) group->importance = greater(group->importance, importance[i]);
-    floats slope = search->heaviest / (search->of->evenness + 1) / group->importance;
-    floats least = slope * search->of->evenness;
+    float evenness = importance ? EVENNESS_WITH_IMPORTANCE : search->of->evenness;
+    floats slope = search->heaviest / (evenness + 1) / group->importance;
+    floats least = slope * evenness;
     slope /= peak;
     for (size_t i = 0; i < n; i += 2) {
         floats weights[2];

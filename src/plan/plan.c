@@ -141,10 +141,17 @@ static void mention_recoding(planner *p, const qd_tensor *source, qd_choice choi
     if (!source->importance) qd_mention_add(&p->unweighted, source->name);
 }
 
+static qd_status refuse_idle_importance(void) {
+    qd_set_message("--imatrix would change nothing; add a --scheme that it guides:");
+    for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++)
+        if ((*scheme)->heeds_importance) qd_set_message("%s %s", qd_message(), (*scheme)->name);
+    return QD_USAGE;
+}
+
 static qd_status add_notes(const planner *p) {
     qd_model *model = &p->plan->target;
     if (p->recipe->imatrix && !p->uses_importance && !p->recipe->has_max_error)
-        return qd_fail_usage("--imatrix would change nothing: it guides GGUF's block types, so add one such as --scheme q4_k_m");
+        return refuse_idle_importance();
     QD_TRY(qd_mention_note(&p->fallen_back, model, "given a wider type, as their rows are not whole blocks"));
     QD_TRY(qd_mention_note(&p->unweighted, model, "not in the imatrix, so quantized without it"));
     return qd_mention_note(&p->rounded_twice, model, "quantized a second time, so the errors shown are on top of the first");

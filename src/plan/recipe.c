@@ -191,26 +191,31 @@ void qd_recipe_settle_scales(const qd_recipe *recipe, const qd_model *model, qd_
     }
 }
 
+/* The user will paste this into a shell. */
+void qd_describe_sparing_rule(qd_text *out, const char *name, size_t n_bytes, const char *rest) {
+    qd_text_add(out, "--rule '");
+    for (const char *c = name; c < name + n_bytes; c++) {
+        if (*c == '\'') {
+            qd_text_add(out, "'\\''");
+        } else if ((unsigned char)*c < 0x20 || *c == 0x7F) {
+            qd_text_add(out, "?");
+        } else {
+            if (strchr("*?[\\", *c)) qd_text_add(out, "\\");
+            qd_text_append(out, c, 1);
+        }
+    }
+    qd_text_format(out, "%s=none'", rest);
+}
+
 void qd_recipe_suggest_sparing(const qd_recipe *recipe, const char *name) {
     if (recipe->way_out || recipe->float_scheme) {
         qd_set_message("%s; %s", qd_message(), recipe->way_out ? recipe->way_out : "choose a wider --dtype, or none");
         return;
     }
-    /* The user will paste this into a shell, inside single quotes. */
-    qd_text glob = {0};
-    qd_text_add(&glob, "");
-    for (const char *c = name; *c; c++) {
-        if (*c == '\'') {
-            qd_text_add(&glob, "'\\''");
-        } else if ((unsigned char)*c < 0x20 || *c == 0x7F) {
-            qd_text_add(&glob, "?");
-        } else {
-            if (strchr("*?[\\", *c)) qd_text_add(&glob, "\\");
-            qd_text_append(&glob, c, 1);
-        }
-    }
-    if (!glob.failed)
-        qd_set_message("%s; to leave it alone, add --rule '%s=none'%s", qd_message(), glob.data,
+    qd_text rule = {0};
+    qd_describe_sparing_rule(&rule, name, strlen(name), "");
+    if (!rule.failed)
+        qd_set_message("%s; to leave it alone, add %s%s", qd_message(), rule.data,
                        recipe->rules.count ? " before the other rules" : "");
-    qd_text_free(&glob);
+    qd_text_free(&rule);
 }

@@ -4,7 +4,6 @@
 #include "names.h"
 #include "stored.h"
 
-#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -46,7 +45,7 @@ qd_status qd_pair_scale_tensors(const qd_model *model, qd_choice *choices) {
 }
 
 /* Edge blocks are partial, so a block's size cannot be told from the shapes. */
-static bool name_scheme(const qd_tensor *weight, const qd_tensor *scales, qd_extent block, char *text) {
+static bool name_scheme(const qd_tensor *weight, qd_dtype codes, const qd_tensor *scales, qd_extent block, char *text) {
     uint64_t n_rows = weight->view.n_rows, n_cols = weight->view.n_cols,
              n_scales = qd_tensor_elements(scales);
     uint64_t matrix_rows = weight->shape[weight->n_dims - 2],
@@ -55,12 +54,13 @@ static bool name_scheme(const qd_tensor *weight, const qd_tensor *scales, qd_ext
     bool is_by_blocks = n_across == qd_ceil_div(n_cols, block.n_cols) &&
                         n_scales == n_across * qd_ceil_div(n_rows, block.n_rows) &&
                         (matrix_rows == n_rows || matrix_rows % block.n_rows == 0);
-    if (is_by_blocks && block.n_rows == block.n_cols)
-        return snprintf(text, QD_SCHEME_TEXT_BYTES, "fp8:block=%" PRIu64, block.n_rows);
-    if (is_by_blocks && block.n_rows == 1)
-        return snprintf(text, QD_SCHEME_TEXT_BYTES, "fp8:group=%" PRIu64, block.n_cols);
     bool is_by_rows = n_scales == n_rows && (n_across == 1 || scales->n_dims == weight->n_dims - 1);
-    return (is_by_rows || n_scales == 1) && snprintf(text, QD_SCHEME_TEXT_BYTES, "fp8");
+    for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++) {
+        if (!(*scheme)->name_codes) continue;
+        if (is_by_blocks && (*scheme)->name_codes(codes, block, text)) return true;
+        if ((is_by_rows || n_scales == 1) && (*scheme)->name_codes(codes, (qd_extent){1, 0}, text)) return true;
+    }
+    return false;
 }
 
 qd_status qd_join_scales(qd_model *owner, const qd_tensor *weight, const qd_tensor *scales, qd_extent block,
@@ -79,7 +79,7 @@ qd_status qd_join_scales(qd_model *owner, const qd_tensor *weight, const qd_tens
     tensor->view.n_rows = qd_shape_elements(weight->shape, weight->n_dims - 1);
     char text[QD_SCHEME_TEXT_BYTES];
     qd_codec codec;
-    if (!name_scheme(tensor, scales, block, text) ||
+    if (!name_scheme(tensor, weight->dtype, scales, block, text) ||
         qd_codec_open(&codec, text, (qd_matrix){.dtype = dtype, .view = tensor->view}) != QD_OK ||
         strcmp(codec.text, text) != 0)
         return qd_fail("the shape of its scales '%s' fits neither its rows nor blocks of config.json's "

@@ -3,6 +3,7 @@
 
 #include "fitter.h"
 #include "names.h"
+#include "stored.h"
 
 enum {
     MIN_SHARED_ELEMENTS = 1 << 18,
@@ -30,20 +31,22 @@ void qd_plan_share_fits(qd_plan *plan, uint64_t n_ranks) {
 
 qd_status qd_plan_note_fits(qd_plan *plan) {
     qd_mention poor = {0}, larger = {0};
-    bool has_fitted = false;
+    const char *advice = NULL;
     for (size_t i = 0; i < plan->tasks.count; i++) {
         const qd_task *task = &plan->tasks.items[i];
         if (task->action != QD_FIT) continue;
         const qd_tensor *tensor = task->target;
-        has_fitted = true;
+        qd_codec codec;
+        QD_TRY(qd_tensor_codec(tensor, &codec));
+        advice = qd_fitter_of(codec.scheme)->poor_fit_note;
         if (tensor->rel_error > 1e-3 && tensor->rel_error > CLOSE_TO_MEAN_ROW * tensor->mean_row_error)
             qd_mention_add(&poor, tensor->name);
         if (qd_tensor_bytes(tensor) >= qd_dtype_bytes(tensor->dtype, qd_tensor_elements(tensor)))
             qd_mention_add(&larger, tensor->name);
     }
-    if (has_fitted && qd_blas_advice()) QD_TRY(qd_model_note(&plan->target, "%s", qd_blas_advice()));
+    if (advice && qd_blas_advice()) QD_TRY(qd_model_note(&plan->target, "%s", qd_blas_advice()));
     QD_TRY(qd_mention_note(&larger, &plan->target, "no smaller than the plain values; lower the rank"));
     return qd_mention_note(
         &poor, &plan->target,
-        "barely better than storing the mean row alone; try reorder, a lower ratio or int4");
+        advice);
 }

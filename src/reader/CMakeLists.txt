@@ -11,7 +11,7 @@ target_link_libraries(qdist_shared PRIVATE qd_io_base)
 target_link_options(qdist_shared PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map
                     LINKER:--as-needed $<$<NOT:$<BOOL:${QDIST_SANITIZE}>>:LINKER:--no-undefined>)
 # SOVERSION stays while qdist.h only grows.
-set_target_properties(qdist_shared PROPERTIES VERSION 1.${PROJECT_VERSION} SOVERSION 1
+set_target_properties(qdist_shared PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 1 EXPORT_NAME qdist
                       LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
 add_library(qdist_static STATIC)
@@ -26,11 +26,3 @@ foreach(library qdist_shared qdist_static)
   set_target_properties(${library} PROPERTIES OUTPUT_NAME qdist LINKER_LANGUAGE C
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 endforeach()
-
-# qdist.pc finds the prefix from its own place, so `cmake --install --prefix` needs no new configuration.
-include(GNUInstallDirs)
-file(RELATIVE_PATH prefix_from_pc ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_PREFIX})
-configure_file(qdist.pc.in qdist.pc @ONLY)
-install(TARGETS qdist_shared qdist_static COMPONENT library)
-install(FILES ../include/qdist.h TYPE INCLUDE COMPONENT library)
-install(FILES ${CMAKE_CURRENT_BINARY_DIR}/qdist.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig COMPONENT library)

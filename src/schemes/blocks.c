@@ -23,7 +23,7 @@ qd_status qd_blocks_configure(qd_codec *codec, qd_options *options) {
 static void decode_block(const qd_block_type *type, const uint8_t *bytes, size_t n_values, float *restrict values) {
     const qd_span_search *search = &type->search;
     uint8_t levels[QD_SPAN];
-    qd_block block = {levels};
+    qd_block block = {levels, search->lowest};
     type->unpack(bytes, &block);
     float first = qd_f16_to_float(block.halves[0]), second = qd_f16_to_float(block.halves[1]);
     for (size_t at = 0; at < n_values; at += QD_MAX_SPAN_GROUPS) {
@@ -32,7 +32,7 @@ static void decode_block(const qd_block_type *type, const uint8_t *bytes, size_t
         float offset = search->furthest_multiple ? -second * (float)block.offsets[g] : second;
         if (!search->has_offsets) offset = -0.0F; /* keeps the sign of a zero */
         for (size_t i = at; i < at + QD_MAX_SPAN_GROUPS; i++)
-            values[i] = step * (float)(levels[i] + search->lowest) + offset;
+            values[i] = step * (float)(levels[i] + block.lowest) + offset;
     }
 }
 
@@ -83,7 +83,7 @@ static bool pack_batch(const qd_scheme *scheme, qd_span_codes *codes, size_t n_v
     for (size_t span = 0, done = 0; done < n_values; span++) {
         for (size_t i = 0; i < n_across && done < n_values; i++, done += scheme->block_cols, bytes += type->n_bytes) {
             size_t at = i * QD_BATCH_SPANS + span;
-            qd_block block = {codes->levels[span] + i * scheme->block_cols, {halves[0][at], halves[1][at]}};
+            qd_block block = {codes->levels[span] + i * scheme->block_cols, type->search.lowest, {halves[0][at], halves[1][at]}};
             for (size_t g = 0; has_units && g * type->search.group < QD_SPAN; g++) {
                 block.steps[g] = (int8_t)codes->steps[g][span];
                 block.offsets[g] = (int8_t)codes->offsets[g][span];

@@ -9,6 +9,7 @@
 /* A block apart from its bits. */
 typedef struct {
     uint8_t *levels;    /* less the lowest */
+    int lowest;
     uint16_t halves[2]; /* F16: the step and offset of a block that is one group, or else their units */
     int8_t steps[QD_MAX_SPAN_GROUPS], offsets[QD_MAX_SPAN_GROUPS]; /* multiples of those */
 } qd_block;
@@ -19,9 +20,6 @@ typedef struct {
     void (*unpack)(const uint8_t *bytes, qd_block *block);
     qd_span_search search;
 } qd_block_type;
-
-/* Large weights matter a little more to a model than their squared error says. */
-#define QD_EVENNESS 1.0F
 
 /* Each list of trials was grown greedily, by what lowered the error of Gaussian groups most. */
 /* clang-format off */

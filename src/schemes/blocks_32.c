@@ -19,12 +19,12 @@ static void pack_8(const qd_block *block, uint8_t *bytes) {
     memcpy(bytes + HALF_BYTES, levels, N_VALUES);
 }
 
-/* Others may write -128, which counting from -127 could not hold. So the step takes the other sign. */
+/* Others may write -128. */
 static void unpack_8(const uint8_t *bytes, qd_block *block) {
     uint8_t levels[N_VALUES];
     memcpy(block->halves, bytes, HALF_BYTES);
-    block->halves[0] ^= 0x8000;
-    for (size_t i = 0; i < N_VALUES; i++) levels[i] = (uint8_t)(HIGHEST_8 - bytes[HALF_BYTES + i]);
+    block->lowest = INT8_MIN;
+    for (size_t i = 0; i < N_VALUES; i++) levels[i] = (uint8_t)(bytes[HALF_BYTES + i] - INT8_MIN);
     memcpy(block->levels, levels, N_VALUES);
 }
 
@@ -61,13 +61,13 @@ NARROW_LAYOUT(5_0, 1, true)
 NARROW_LAYOUT(5_1, 2, true)
 
 static const qd_block_type q8_0 = {
-    34, pack_8, unpack_8, {N_VALUES, -HIGHEST_8, HIGHEST_8, false, 0, QD_EVENNESS, 6, {{0}, {-1}, {-2}, {-3}, {-5}, {-4}}}};
+    34, pack_8, unpack_8, {N_VALUES, -HIGHEST_8, HIGHEST_8, false, 0, 1, 6, {{0}, {-1}, {-2}, {-3}, {-5}, {-4}}}};
 static const qd_block_type q4_0 = {
-    18, pack_4_0, unpack_4_0, {N_VALUES, -8, 7, false, 0, QD_EVENNESS, 5, {{0.1F}, {-0.8F}, {0.5F}, {-0.2F}, {-1.1F}}}};
+    18, pack_4_0, unpack_4_0, {N_VALUES, -8, 7, false, 0, 1, 8, {{0.1F}, {-0.8F}, {0.5F}, {-0.2F}, {-1.1F}, {0.9F}, {-0.5F}, {0.3F}}}};
 static const qd_block_type q5_0 = {
-    22, pack_5_0, unpack_5_0, {N_VALUES, -16, 15, false, 0, QD_EVENNESS, 6, {{0}, {-0.9F}, {0.4F}, {-1.9F}, {-0.3F}, {-1.2F}}}};
-static const qd_block_type q4_1 = {20, pack_4_1, unpack_4_1, {N_VALUES, 0, 15, true, 0, QD_EVENNESS, QD_TRIALS_OF_4_BITS}};
-static const qd_block_type q5_1 = {24, pack_5_1, unpack_5_1, {N_VALUES, 0, 31, true, 0, QD_EVENNESS, QD_TRIALS_OF_5_BITS}};
+    22, pack_5_0, unpack_5_0, {N_VALUES, -16, 15, false, 0, 1, 8, {{0}, {-0.9F}, {0.4F}, {-1.9F}, {-0.3F}, {-1.2F}, {0.8F}, {-0.6F}}}};
+static const qd_block_type q4_1 = {20, pack_4_1, unpack_4_1, {N_VALUES, 0, 15, true, 0, 1, QD_TRIALS_OF_4_BITS}};
+static const qd_block_type q5_1 = {24, pack_5_1, unpack_5_1, {N_VALUES, 0, 31, true, 0, 1, QD_TRIALS_OF_5_BITS}};
 
 QD_BLOCK_SCHEME(q8_0, N_VALUES, "f16", "GGUF's 8.5 bits: a scale for each 32");
 QD_BLOCK_SCHEME(q4_0, N_VALUES, "f16", "GGUF's 4.5 bits: a scale for each 32");

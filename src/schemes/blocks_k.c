@@ -95,10 +95,10 @@ static void unpack_6(const uint8_t *bytes, qd_block *block) {
     memcpy(block->halves, bytes + UNIT_6, sizeof *block->halves);
 }
 
-static const qd_block_type q4_k = {144, pack_4, unpack_4, {RUN, 0, 15, true, 63, QD_EVENNESS, QD_TRIALS_OF_4_BITS}};
-static const qd_block_type q5_k = {176, pack_5, unpack_5, {RUN, 0, 31, true, 63, QD_EVENNESS, QD_TRIALS_OF_5_BITS}};
+static const qd_block_type q4_k = {144, pack_4, unpack_4, {RUN, 0, 15, true, 63, 1, QD_TRIALS_OF_4_BITS}};
+static const qd_block_type q5_k = {176, pack_5, unpack_5, {RUN, 0, 31, true, 63, 1, QD_TRIALS_OF_5_BITS}};
 static const qd_block_type q6_k = {
-    210, pack_6, unpack_6, {RUN / 2, -32, 31, false, -128, QD_EVENNESS, 8, {{0}, {-1}, {-2}, {-3}, {-4}, {-4.9F}, {0.3F}, {-6}}}};
+    210, pack_6, unpack_6, {RUN / 2, -32, 31, false, -128, 1, 8, {{0}, {-1}, {-2}, {-3}, {-4}, {-4.9F}, {0.3F}, {-6}}}};
 
 QD_BLOCK_SCHEME(q4_k, QD_SPAN, "q5_0", "GGUF's K-quant of 4.5 bits");
 QD_BLOCK_SCHEME(q5_k, QD_SPAN, "q5_1", "GGUF's K-quant of 5.5 bits");

@@ -3,6 +3,7 @@
 #include "scaled.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
 enum { MAX_BLOCK = 1024 };
 _Static_assert(MAX_BLOCK <= QD_MAX_GROUP / MAX_BLOCK, "a block must fit in a cell");
@@ -22,6 +23,13 @@ static qd_status configure(qd_codec *codec, qd_options *options) {
     return qd_scaled_layout(codec, QD_CODE_FP8, group, false);
 }
 
+static bool name_codes(qd_dtype codes, qd_extent group, char text[QD_SCHEME_TEXT_BYTES]) {
+    bool is_square = group.n_rows == group.n_cols;
+    if (codes != QD_F8_E4M3 || (!is_square && group.n_rows > 1)) return false;
+    if (group.n_cols == 0) return snprintf(text, QD_SCHEME_TEXT_BYTES, "fp8");
+    return snprintf(text, QD_SCHEME_TEXT_BYTES, "fp8:%s=%" PRIu64, is_square ? "block" : "group", group.n_cols);
+}
+
 const qd_scheme qd_scheme_fp8 = {
     .name = "fp8",
     .options_help = "[:group=N][:axis=0|1][:block=N]",
@@ -29,4 +37,5 @@ const qd_scheme qd_scheme_fp8 = {
     .configure = configure,
     .encode = qd_scaled_encode,
     .decode = qd_scaled_decode,
+    .name_codes = name_codes,
 };

@@ -96,7 +96,11 @@ struct qd_scheme {
     void (*decode)(const qd_codec *codec, qd_region region, const void *const parts[], void *values,
                    qd_dtype dtype);
 
-    /* A whole scheme has these two in their place. `prepare` fills in `state`, which may point into the
+    /* Optional, for checkpoints that keep codes and scales as plain tensors: the text under which those are its
+     * two parts, where `group` shares a scale and has 0 columns for a whole row. Returns false if there is none. */
+    bool (*name_codes)(qd_dtype codes, qd_extent group, char text[QD_SCHEME_TEXT_BYTES]);
+
+    /* A whole scheme has these two in place of `encode` and `decode`. `prepare` fills in `state`, which may point into the
      * parts, and fails on parts that contradict each other. The parts need no alignment. */
     qd_status (*prepare)(const qd_codec *codec, const void *const parts[], void *state);
 

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 import torch.distributed.checkpoint
 
-from support import catalog, fbtt_files, hf_folders, marian_files, nemo_files, qdist, safetensors_files
+from support import catalog, fbtt_files, gguf_files, hf_folders, llama_folders, marian_files, nemo_files, qdist, safetensors_files
 from support.folders import write_files
 from support.tensors import gaussian, random_bits
 
@@ -257,7 +257,22 @@ def marian_sources():
         yield f"{kind}.bin"
 
 
+def gguf_sources():
+    llama_folders.write("llama", llama_folders.config(n_layers=1, width=32, ffn=32, vocabulary=4))
+    yield "llama"
+    qdist.convert("llama", "floats.gguf")
+    yield "floats.gguf"
+    for scheme in gguf_files.BLOCK_SCHEMES:
+        gguf_files.write("in.gguf", {"a": gaussian(2, 256, dtype="F32").array}, prepare=lambda w: w.add_array("b", ["c"]))
+        qdist.convert("in.gguf", f"{scheme}.gguf", "--rule", f"a={scheme}")
+        yield f"{scheme}.gguf"
+    for number, scheme in enumerate(["int8", "int4:group=16:asym", "fp8"]):
+        qdist.convert("llama", f"compressed-{number}", "--to", "hf", "--scheme", scheme)
+        yield f"compressed-{number}"
+
+
 SOURCES = {
+    "gguf": gguf_sources,
     "safetensors": safetensors_sources,
     "numpy": numpy_sources,
     "torch": torch_sources,

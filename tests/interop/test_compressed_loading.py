@@ -8,7 +8,7 @@ import pytest
 import torch
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support import hf_folders, qdist, small_models
 from support.hub import download
@@ -31,7 +31,6 @@ VARIANTS = {
 }
 FOR_EXPERTS = {
     "W8A8 but for experts": ("--scheme int8 --activations int8 --rule *.experts.*=fp8", 0.15),
-    "experts in floats": ("--scheme int8 --rule *.experts.*=none", 0.05),
 }
 
 
@@ -71,7 +70,6 @@ def test_rows_and_columns_that_do_not_fill_words(scheme):
     [
         ("qwen3_moe", EXPERTS, "int4"),
         ("qwen3_moe", EXPERTS, "W8A8 but for experts"),
-        ("qwen3_moe", EXPERTS, "experts in floats"),
         ("qwen3_moe", EXPERTS, "mixed"),
         ("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 128}, "fp8"),
         ("mixtral", {"num_local_experts": 2}, "int8"),
@@ -85,11 +83,19 @@ def test_mixtures_of_experts_load(model_type, settings, variant, is_fused):
     qdist.verify("out", "--against", "model")
 
 
+@pytest.mark.parametrize("options", ["--scheme int8 --rule *.experts.*=none", "--scheme int8 --activations int8"])
+def test_experts_that_transformers_cannot_load_are_reported_at_planning(options):
+    small_models.build("qwen3_moe", torch.bfloat16, **EXPERTS).save_pretrained("model")
+    report = qdist.convert("model", "out", "--to", "hf", *options.split(), "--dry-run")
+    assert any("transformers cannot load experts" in note for note in report["notes"])
+
+
 def test_a_real_model_keeps_its_predictions():
     folder = download("HuggingFaceTB/SmolLM2-135M-Instruct")
     qdist.refuses("convert", folder, "out", "--to", "hf", "--scheme", "int4", saying=["576", "int4:group=64"], status=2)
     qdist.convert(folder, "out", "--to", "hf", "--scheme", "int8", ranks=2)
-    before, after = (small_models.logits(load(path), IDS) for path in (folder, "out"))
+    ids = AutoTokenizer.from_pretrained(folder)(small_models.TEXTS[0]).input_ids
+    before, after = (small_models.logits(load(path), ids) for path in (folder, "out"))
     assert 0 < relative_error(after, before) < 0.1
 
 

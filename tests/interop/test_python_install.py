@@ -1,9 +1,11 @@
-"""`pip install .` builds a package that works away from the checkout."""
+"""A wheel, and a git URL, give a package that works away from the checkout."""
 
 import os
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 from support import qdist, safetensors_files
 from support.tensors import gaussian
@@ -26,13 +28,20 @@ def python(*arguments, **variables):
     return result.stdout
 
 
-def test_pip_install():
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_pip_install(origin):
     site = Path("site").resolve()
     offline = ["--no-index", "--no-deps", "--no-build-isolation"]
     absent = " ".join(f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("MPI", "HDF5", "Python"))
     # Optimizing the kernels would double the time.
     variables = {"CMAKE_ARGS": absent, "SKBUILD_CMAKE_BUILD_TYPE": "Debug"}
-    python("-m", "pip", "install", *offline, "--target", site, qdist.REPOSITORY, **variables)
+    package = f"git+{qdist.REPOSITORY.as_uri()}"
+    if origin == "wheel":
+        python("-m", "pip", "wheel", *offline, qdist.REPOSITORY, **variables)
+        (package,) = Path().glob("*.whl")
+    elif not (qdist.REPOSITORY / ".git").exists():
+        pytest.skip("this is no git checkout")
+    python("-m", "pip", "install", *offline, "--target", site, package, **variables)
 
     (metadata,) = site.glob("qdist-*.dist-info")
     assert set(site.iterdir()) == {metadata, site / "qdist"}

@@ -192,37 +192,3 @@ def test_the_libraries_need_no_mpi_hdf5_or_blas_and_cannot_print_or_exit():
     assert "mmap64" in undefined or "mmap" in undefined
     foreign = r"qd_|P?MPI_|ompi_|H5|cblas_|LAPACK|yaml_|(_?exit|abort|printf|puts|perror|stdout|stderr)$"
     assert not [name for name in undefined if re.match(foreign, name)]
-
-
-def test_the_manuals_example_links_both_ways_against_an_installed_library():
-    if qdist.IS_SANITIZED:
-        pytest.skip("a sanitized library needs other flags")
-    manual, prefix = (qdist.REPOSITORY / "docs/library.md").read_text(), Path("prefix").resolve()
-    Path("example.c").write_text(re.search(r"```c\n(.*?)```", manual, re.DOTALL)[1])
-    install = ["cmake", "--install", SHARED.parent, "--component", "library", "--prefix", prefix]
-    subprocess.run(install, check=True)
-    (description,) = prefix.rglob("qdist.pc")
-    env = os.environ.copy()
-    for name, folder in [
-        ("PKG_CONFIG_PATH", description.parent),
-        ("LD_LIBRARY_PATH", description.parents[1]),
-    ]:
-        env[name] = f"{folder}:{env.get(name, '')}"
-    make({"w": Tensor.of(np.arange(0, 48, 3, dtype=np.float16).reshape(8, 2))})
-    shared, static = re.findall(r"`(\$\(pkg-config .*)`", manual)
-    for flags in shared, static:
-        subprocess.run(
-            f"cc -std=c11 -Wall -Wextra -Werror example.c {flags}", shell=True, env=env, check=True
-        )
-        assert ("libqdist" in subprocess.check_output(["ldd", "a.out"], env=env, text=True)) == (
-            flags == shared
-        )
-        assert subprocess.check_output(["./a.out", "model.qd", "w"], env=env) == b"28\n31\n"
-
-
-def test_the_reader_alone_is_configured_without_the_programs_libraries():
-    subprocess.run(["cmake", "-S", qdist.REPOSITORY, "-B", "alone", "-DQDIST_READER_ONLY=ON"], check=True)
-    found = Path("alone/CMakeCache.txt").read_text()
-    assert "LIBARCHIVE_FOUND" in found
-    assert not re.search(r"^(MPI|HDF5|\w*BLAS|LAPACK|\w*YAML)", found, re.MULTILINE)
-    assert "src/reader/table.c" in Path("alone/compile_commands.json").read_text()

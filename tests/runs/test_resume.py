@@ -62,8 +62,7 @@ def resume(command, *options, **keywords):
 
 
 def test_every_sink_is_tried():
-    formats = qdist.succeeds("--help").stdout.split("\nFormats")[1].split("\n\n")[0]
-    assert set(re.findall(r"^  (\S+) ", formats, re.MULTILINE)) == set(map(str, SINKS))
+    assert set(qdist.listed("Formats")) == set(map(str, SINKS))
 
 
 @pytest.mark.parametrize("sink", SINKS, ids=str)

@@ -129,6 +129,12 @@ def inspect(path):
     return succeeds("inspect", path, "--json").json()
 
 
+def listed(heading):
+    """The names under a heading of `qdist --help`."""
+    (section,) = (part for part in succeeds("--help").stdout.split("\n\n") if part.startswith(heading))
+    return [line.split()[0] for line in section.splitlines()[1:] if line[2] != " "]
+
+
 def column(report, field):
     """One field of a JSON report, by tensor name, for the tensors that have it."""
     return {tensor["name"]: tensor[field] for tensor in report["tensors"] if field in tensor}

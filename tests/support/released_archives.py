@@ -9,7 +9,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from support import catalog, qdist
+from support import catalog, gguf_files, qdist
 from support.archive_reader import Archive
 from support.tensors import fingerprints, gaussian
 
@@ -22,11 +22,16 @@ TENSORS = {
     "block/kernel": gaussian(2, 3, 3, 3, dtype="F32"),
 }
 
+# For the schemes that need whole blocks or tiles: two blocks in a row, and a short last tile.
+BLOCKED = {"wide": gaussian(3, 512)}
+TILED = {"tall": gaussian(515, 16, dtype="F16"), "wide": gaussian(3, 48, dtype="F32")}
+MARIANS = ["intgemm8", "intgemm8:transposed", "intgemm16", "intgemm16:transposed", "packed16", "packed8avx2", "packed8avx512"]
+SHAPED = dict.fromkeys(gguf_files.BLOCK_SCHEMES, BLOCKED) | dict.fromkeys(MARIANS, TILED)
 TRAINS = ["tt", "tt:cores=f16", "tt:cores=int8", "tt:reorder"]
 
 # By file name: the source's format and the scheme.
 WANTED = {
-    re.sub(r"\W", "-", scheme): (catalog.SAFETENSORS, scheme) for scheme in catalog.SCHEMES + TRAINS
+    re.sub(r"\W", "-", scheme): (catalog.SAFETENSORS, scheme) for scheme in [*catalog.SCHEMES, *TRAINS, *SHAPED]
 } | {f"from-{form}": (form, "none") for form in catalog.PLAIN_FORMATS if form is not catalog.SAFETENSORS}
 
 
@@ -37,7 +42,7 @@ def expected_tensors(archive_path):
 def _add(path, form, scheme):
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch, form.path("source"))
-        form.write(source, TENSORS)
+        form.write(source, SHAPED.get(scheme, TENSORS))
         qdist.convert(source, path, "--rule", f"*={scheme}")
     archive = Archive(path)
     decoded = fingerprints({name: archive.tensor(name) for name in archive.tensors})

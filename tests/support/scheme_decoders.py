@@ -1,9 +1,10 @@
 """docs/schemes.md in numpy. A new scheme adds its decoder to DECODERS."""
 
+import gguf
 import ml_dtypes
 import numpy as np
 
-from support import trains
+from support import gguf_files, trains
 from support.tensors import NUMPY_TYPES
 
 
@@ -56,7 +57,33 @@ def _decode_int4(scheme, view, parts):
     return (nibbles[:, : view[1]].astype(np.float32) - zero) * _spread(scheme, view, parts["scales"])
 
 
+def _decode_blocks(scheme, view, parts):
+    return gguf.dequantize(parts["blocks"].reshape(view[0], -1), gguf_files.type_of(scheme))
+
+
+def _decode_intgemm(scheme, view, parts):
+    codes = parts["codes"].reshape(view[::-1]).T if "transposed" in scheme else parts["codes"].reshape(view)
+    return codes * (1 / parts["multiplier"].reshape(1, 1))
+
+
+def _decode_packed8(scheme, view, parts):
+    rows, columns = (512, 8) if scheme == "packed8avx2" else (256, 32)
+    n_down = -(-view[0] // rows)
+    tiles = parts["codes"].reshape(n_down, -1, rows // 4, columns, 4)
+    codes = tiles.transpose(0, 2, 4, 1, 3).reshape(n_down * rows, -1)[: view[0], : view[1]]
+    return (codes - parts["zero_points"].reshape(1, -1)).astype(np.float32) * parts["scales"].reshape(1, -1)
+
+
+def _decode_packed16(scheme, view, parts):
+    bands = [band for part in parts.values() for band in np.atleast_2d(part)]
+    return np.concatenate([np.hstack(band.reshape(view[1] // 16, -1, 16)) for band in bands], dtype=np.float32)
+
+
 DECODERS = {
+    **dict.fromkeys(gguf_files.BLOCK_SCHEMES, _decode_blocks),
+    **dict.fromkeys(["intgemm8", "intgemm16"], _decode_intgemm),
+    **dict.fromkeys(["packed8avx2", "packed8avx512"], _decode_packed8),
+    "packed16": _decode_packed16,
     **dict.fromkeys(["none", "f32", "f16", "bf16"], _decode_plain),
     "int8": _decode_bytes,
     "fp8": _decode_bytes,

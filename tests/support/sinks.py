@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support import fbtt_files, hdf5_files, hf_folders, marian_files, nemo_files, qdist, safetensors_files
+from support import fbtt_files, hdf5_files, hf_folders, llama_folders, marian_files, nemo_files, qdist, safetensors_files
 from support.tensors import Tensor, gaussian
 
 N_SLICES = 6
@@ -48,7 +48,13 @@ def _write_marian(path, tensors):
     marian_files.save(path, {name: np.resize(a, (max(len(a), 64), a.shape[1])) for name, a in arrays.items()})
 
 
+def _write_llama(path, tensors):
+    names = [f"model.layers.0.mlp.{kind}_proj.weight" for kind in ("gate", "up", "down")]
+    llama_folders.write(path, llama_folders.config(n_layers=1), dict(zip(names, tensors.values())))
+
+
 SOURCES = {
+    "llama": _write_llama,
     "folder": _write_folder,
     "matrix": _write_one_matrix,
     "keras": _write_keras,
@@ -78,6 +84,8 @@ SINKS = [
     ARCHIVE,
     HF,
     *map(Sink, ["safetensors", "hf-bin", "h5", "pt", "dcp", "zarr", "npz"]),
+    Sink("hf", "llama", ("--scheme", "int4:asym")),
+    Sink("gguf", "llama", ("--scheme", "q4_k_m")),
     Sink("npy", "matrix"),
     Sink("keras", "keras"),
     Sink("nemo", "nemo"),

@@ -1,6 +1,6 @@
 pkg_check_modules(CUNIT REQUIRED IMPORTED_TARGET cunit)
 
-add_library(unit_harness STATIC harness.c samples.c)
+add_library(unit_harness STATIC harness.c runner.c samples.c)
 target_link_libraries(unit_harness PUBLIC qd_schemes PkgConfig::CUNIT)
 add_custom_target(unit_tests)
 
@@ -34,10 +34,11 @@ qdist_unit_test(options)
 qdist_unit_test(pickle qd_io)
 qdist_unit_test(route qd_plan)
 qdist_unit_test(plain)
+qdist_unit_test(same_bytes)
 qdist_unit_test(scaled)
 qdist_unit_test(schemes)
 qdist_unit_test(tt_rows)
-foreach(topic plain scaled schemes tt_rows)
+foreach(topic plain same_bytes scaled schemes tt_rows)
   qdist_unit_run(${topic}.scalar ${topic} QDIST_ISA=scalar)
 endforeach()
 
@@ -47,7 +48,7 @@ foreach(level scalar neon avx2 avx512 sse9)
 endforeach()
 
 qdist_unit_program(kernels)
-foreach(level avx2 avx512 avx512_emulated)
+foreach(level neon avx2 avx512 avx512_emulated)
   qdist_unit_run(kernels.${level} kernels TESTED_LEVEL=${level})
 endforeach()
 

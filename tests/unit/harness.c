@@ -1,6 +1,5 @@
 #include "harness.h"
 
-#include <CUnit/Basic.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -30,11 +29,13 @@ void unit_skip(const char *reason) {
 }
 
 bool unit_check(bool passed, const char *what, const char *file, unsigned line) {
-    if (!passed && CU_get_number_of_failures() >= MAX_FAILURES_SHOWN) return false;
-    char described[2048] = "";
+    static size_t n_failures;
+    if (!passed && ++n_failures > MAX_FAILURES_SHOWN) return false;
+    char described[2048];
     if (!passed)
         snprintf(described, sizeof described, "%s [%s] [last message: %.512s]", what, context, qd_message());
-    return CU_assertImplementation(passed, line, described, file, "", CU_FALSE);
+    unit_record(passed ? NULL : described, file, line);
+    return passed;
 }
 
 bool unit_message_has(const char *text) {
@@ -74,19 +75,8 @@ void unit_release(void) {
     }
 }
 
-static void end_case(void) {
+void unit_end_case(void) {
     unit_release();
     context[0] = '\0';
 }
 
-int main(int argc, char **argv) {
-    if (argc < 1 || CU_initialize_registry() != CUE_SUCCESS) return EXIT_FAILURE;
-    CU_set_error_action(CUEA_ABORT);
-    CU_pSuite suite = CU_add_suite_with_setup_and_teardown(basename(argv[0]), NULL, NULL, NULL, end_case);
-    for (const unit_case *test = unit_cases; test->name; test++) CU_add_test(suite, test->name, test->run);
-    CU_basic_set_mode(CU_BRM_VERBOSE);
-    CU_basic_run_tests();
-    bool passed = CU_get_number_of_failure_records() == 0 && CU_get_number_of_asserts() > 0;
-    CU_cleanup_registry();
-    return passed ? EXIT_SUCCESS : EXIT_FAILURE;
-}

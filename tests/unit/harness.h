@@ -42,4 +42,8 @@ bool unit_message_has(const char *text);
 #define CHECK_OK(call) CHECK((call) == QD_OK)
 #define CHECK_FAILS(call, status, text) CHECK((call) == (status) && unit_message_has(text))
 
+/* Between the harness and the runner that has `main`. `failure` is NULL for a check that passed. */
+void unit_record(const char *failure, const char *file, unsigned line);
+void unit_end_case(void);
+
 #endif

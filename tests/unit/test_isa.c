@@ -12,7 +12,7 @@ static bool is_requested(const char *level) {
 }
 
 static void level_is_the_best_allowed(void) {
-    const char *expected = "scalar";
+    const char *expected = qd_kernels_of_level("neon") && !is_requested("scalar") ? "neon" : "scalar";
     if (!is_requested("scalar") && !is_requested("neon")) {
         if (qd_kernels_of_level("avx2")) expected = "avx2";
         if (qd_kernels_of_level("avx512") && !is_requested("avx2")) expected = "avx512";

@@ -16,7 +16,7 @@ static const size_t lengths[] = {0, 1, 2, 7, 16, 31, 32, 33, 64, 95, 128, 257, Q
 
 static const qd_kernel_table *tested(void) {
     const char *name = getenv("TESTED_LEVEL");
-    if (!name) unit_skip("set TESTED_LEVEL to avx2, avx512 or avx512_emulated");
+    if (!name) unit_skip("set TESTED_LEVEL to neon, avx2, avx512 or avx512_emulated");
 #ifdef HAS_EMULATED_AVX512
     extern const qd_kernel_table emulated_avx512;
     if (strcmp(name, "avx512_emulated") == 0 && qd_kernels_of_level("avx2")) return &emulated_avx512;

@@ -11,7 +11,7 @@ from bench.context import Context
 from bench.language_model import TEXT, download
 from bench.peers.gguf_file import error_ratios, write_gpt2, write_random_imatrix
 from bench.process import BenchError, Command, Word, capture
-from bench.report import Table, progress, verdict
+from bench.report import Skipped, Table, progress, verdict
 
 TYPES = ["Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
 MIXES = [("Q4_K_M", False), ("Q4_K_M", True), ("Q5_K_M", False), ("Q6_K", False)]
@@ -89,8 +89,14 @@ def run(context: Context) -> Iterator[Table]:
         context.run(Command([context.qdist_program, "synth", gaussian, "--params", "30M"], gaussian))
         write_random_imatrix(*files["Gaussian"])
         write_gpt2(download("openai-community/gpt2"), files["GPT-2"][0])
-        context.run(context.qdist("convert", download("HuggingFaceTB/SmolLM2-135M-Instruct"), files["SmolLM2"][0], "--scheme", "f32"))
-        real = {name: files[name] for name in ("SmolLM2", "GPT-2")}
+        real = {"GPT-2": files["GPT-2"]}
+        try:
+            llama_like = download("HuggingFaceTB/SmolLM2-135M-Instruct")
+        except Skipped as reason:
+            progress(f"without SmolLM2: {reason}")
+        else:
+            real["SmolLM2"] = files["SmolLM2"]
+            context.run(context.qdist("convert", llama_like, real["SmolLM2"][0], "--scheme", "f32"))
         for source, imatrix in real.values():
             run_on_text(context, "imatrix", source, calibration, "-o", imatrix)
         yield compare_weights(context, {name: files[name] for name in ("Gaussian", "GPT-2")})

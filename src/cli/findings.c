@@ -1,0 +1,99 @@
+#include "findings.h"
+
+#include "format.h"
+#include "json_text.h"
+#include "report.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { N_WORST = 20, MAX_INDEX_DIGITS = 9 };
+
+/* The digits of a layer's or an expert's number, as in `h.3.mlp`, `dense_3/kernel`, `encoder_l3_ffn` and
+ * `exps[3]`; or 0. After the layer's, a number like that of `ln_1` tells kinds apart. */
+static size_t index_length(const char *name, const char *at, bool is_first) {
+    size_t length = strspn(at, "0123456789");
+    bool starts_word = at == name || strchr(is_first ? "./[_" : "./[", at[-1]) ||
+                       (is_first && at - name >= 2 && qd_starts_with(at - 2, "_l"));
+    return starts_word && length <= MAX_INDEX_DIGITS && strchr("./]_", at[length]) ? length : 0;
+}
+
+void qd_add_tensor_findings(qd_text *out, const qd_tensor *tensor, const qd_tensor *source) {
+    char kind[QD_MAX_NAME_BYTES + 1];
+    const char *layer = NULL;
+    size_t n_bytes = 0;
+    for (const char *at = tensor->name; *at && n_bytes < QD_MAX_NAME_BYTES; at++) {
+        size_t length = index_length(tensor->name, at, !layer);
+        if (length && !layer) layer = at;
+        kind[n_bytes++] = (char)(length ? '*' : *at);
+        if (length) at += length - 1;
+    }
+    kind[n_bytes] = '\0';
+    qd_json_add_member(out, "kind", kind);
+    if (layer) qd_text_format(out, ",\"layer\":%lu", strtoul(layer, NULL, 10));
+    uint64_t unquantized = tensor->tied_to == QD_UNTIED ? qd_dtype_bytes(tensor->dtype, qd_tensor_elements(tensor)) : 0;
+    qd_text_format(out, ",\"source_bytes\":%" PRIu64, source ? qd_tensor_bytes(source) : unquantized);
+}
+
+static void add_rule(qd_text *out, const qd_format *format, const qd_tensor *source) {
+    const char *name = source->expert ? source->alias : source->name;
+    size_t n_common = strlen(name);
+    const char *rest = format->find_set ? format->find_set(name, &n_common) : NULL;
+    qd_text rule = {0};
+    qd_describe_sparing_rule(&rule, name, n_common, rest ? rest : "");
+    out->failed |= rule.failed;
+    qd_json_add_member(out, "rule", rule.data);
+    qd_text_free(&rule);
+}
+
+void qd_add_worst_tensors(qd_text *out, const qd_model *model, const qd_tensor *const *sources) {
+    const qd_tensor *worst[N_WORST];
+    size_t n_worst = qd_find_worst_tensors(model, worst, N_WORST);
+    qd_text_add(out, ",\"worst\":[");
+    for (size_t i = 0; i < n_worst; i++) {
+        size_t index = (size_t)(worst[i] - model->tensors.items);
+        qd_text_format(out, "%s{\"tensor\":%zu", i ? "," : "", index);
+        qd_json_add_member(out, "name", worst[i]->name);
+        add_rule(out, qd_format_named(model->format), sources[index] ? sources[index] : worst[i]);
+        qd_text_add(out, "}");
+    }
+    qd_text_add(out, "]");
+}
+
+static const struct {
+    const char *name, *advice;
+} activities[QD_N_ACTIVITIES] = {
+    [QD_METADATA] = {"metadata", "Rank 0 opens, plans and commits alone, so more ranks will not help."},
+    [QD_READING] = {"reading", "Put the input on faster storage, or spread the ranks over more hosts."},
+    [QD_ENCODING] = {"encoding", "The job is bound by its cores, so more ranks will help."},
+    [QD_WRITING] = {"writing", "Put the output on faster storage, or stripe it with --io-hint."},
+    [QD_WAITING] = {"waiting", "The ranks' shares are uneven: look for a slow host, or use fewer ranks."},
+};
+
+/* While rank 0 handles metadata the others wait, so that much of their waiting is put down to it. */
+static void add_bottleneck(qd_text *out, const double *seconds, size_t n_ranks) {
+    double totals[QD_N_ACTIVITIES] = {0}, all = 0;
+    for (size_t i = 0; i < n_ranks * QD_N_ACTIVITIES; i++) totals[i % QD_N_ACTIVITIES] += seconds[i], all += seconds[i];
+    double held_up = seconds[QD_METADATA] * (double)n_ranks - totals[QD_METADATA];
+    held_up = fmin(fmax(held_up, 0), totals[QD_WAITING]);
+    totals[QD_WAITING] -= held_up;
+    totals[QD_METADATA] += held_up;
+    size_t most = 0;
+    for (size_t i = 1; i < QD_N_ACTIVITIES; i++) most = totals[i] > totals[most] ? i : most;
+    qd_text_format(out, ",\"bottleneck\":{\"activity\":\"%s\",\"share\":%.3f,\"advice\":\"%s\"}", activities[most].name,
+                   all > 0 ? totals[most] / all : 0, activities[most].advice);
+}
+
+void qd_add_rank_times(qd_text *out, const double *seconds, size_t n_ranks) {
+    qd_text_add(out, ",\"rank_seconds\":[");
+    for (size_t rank = 0; rank < n_ranks; rank++) {
+        qd_text_add(out, rank ? ",\n" : "\n");
+        for (size_t i = 0; i < QD_N_ACTIVITIES; i++)
+            qd_text_format(out, "%c\"%s\":%.6f", i ? ',' : '{', activities[i].name, seconds[rank * QD_N_ACTIVITIES + i]);
+        qd_text_add(out, "}");
+    }
+    qd_text_add(out, "]");
+    add_bottleneck(out, seconds, n_ranks);
+}
