@@ -156,14 +156,16 @@ static qd_status read_through_ahead(qd_access *access, uint64_t offset_bytes, ui
     return QD_OK;
 }
 
-static qd_status read_unarranged(void *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes, void *bytes) {
+static qd_status read_unarranged(void *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
+                                 void *bytes) {
     if (!array->parent) return read_directly(access, array, offset_bytes, n_bytes, bytes, NULL);
     return qd_access_read(access, array->parent, array->offset_bytes + offset_bytes, n_bytes, bytes, NULL);
 }
 
 static qd_status read_array(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
-                         void *bytes, uint32_t *crc) {
-    if (qd_is_arranged(array)) return qd_arranged_read(read_unarranged, access, array, offset_bytes, n_bytes, bytes);
+                            void *bytes, uint32_t *crc) {
+    if (qd_is_arranged(array))
+        return qd_arranged_read(read_unarranged, access, array, offset_bytes, n_bytes, bytes);
     if (array->parent && !array->repeats) return read_unarranged(access, array, offset_bytes, n_bytes, bytes);
     if (array == access->ahead.array && !crc) return read_through_ahead(access, offset_bytes, n_bytes, bytes);
     if (!array->repeats) return read_directly(access, array, offset_bytes, n_bytes, bytes, crc);
@@ -203,7 +205,8 @@ static qd_status compare(qd_access *access, const qd_array *array, uint64_t offs
     return QD_OK;
 }
 
-static qd_status write_unarranged(void *context, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes, void *bytes) {
+static qd_status write_unarranged(void *context, const qd_array *array, uint64_t offset_bytes,
+                                  uint64_t n_bytes, void *bytes) {
     qd_access *access = context;
     if (access->mirrors) return compare(access, array, offset_bytes, n_bytes, bytes);
     open_file *file;
@@ -219,8 +222,9 @@ static qd_status write_unarranged(void *context, const qd_array *array, uint64_t
 qd_status qd_access_write(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
                           const void *bytes) {
     qd_activity earlier = qd_turn_to(access->mirrors ? QD_READING : QD_WRITING);
-    qd_status status = qd_is_arranged(array) ? qd_arranged_write(write_unarranged, access, array, offset_bytes, n_bytes, bytes)
-    : write_unarranged(access, array, offset_bytes, n_bytes, (void *)bytes);
+    qd_status status = qd_is_arranged(array)
+                           ? qd_arranged_write(write_unarranged, access, array, offset_bytes, n_bytes, bytes)
+                           : write_unarranged(access, array, offset_bytes, n_bytes, (void *)bytes);
     qd_turn_to(earlier);
     return status;
 }

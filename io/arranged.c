@@ -24,7 +24,8 @@ typedef struct {
 static shape shape_of(const qd_array *array) {
     qd_arrangement how = array->arrangement;
     shape s = {how, array->shape[0], qd_array_bytes(array) / array->shape[0],
-               how.packs_rows ? QD_PACKED_ROWS : qd_max(1, how.head_rows), .stride = how.packs_rows ? WORD_BYTES : 1};
+               how.packs_rows ? QD_PACKED_ROWS : qd_max(1, how.head_rows),
+               .stride = how.packs_rows ? WORD_BYTES : 1};
     s.band_bytes = qd_arranged_bytes(array) / qd_ceil_div(s.n_rows, s.band_rows);
     return s;
 }
@@ -37,11 +38,15 @@ static uint64_t place_of(const shape *s, uint64_t row, uint64_t col) {
 }
 
 static run next_run(const shape *s, uint64_t offset_bytes, uint64_t n_bytes) {
-    uint64_t row = offset_bytes / s->row_bytes, col = offset_bytes % s->row_bytes, n_rows = n_bytes / s->row_bytes;
+    uint64_t row = offset_bytes / s->row_bytes, col = offset_bytes % s->row_bytes,
+             n_rows = n_bytes / s->row_bytes;
     uint64_t n_bands = row + n_rows == s->n_rows ? qd_ceil_div(n_rows, s->band_rows) : n_rows / s->band_rows;
     n_bands = qd_min(n_bands, QD_ARRANGING_BYTES / s->band_bytes);
     if (col == 0 && row % s->band_rows == 0 && n_bands > 0)
-        return (run){{row, 0, qd_min(n_rows, n_bands * s->band_rows), s->row_bytes}, place_of(s, row, 0), n_bands * s->band_bytes, true};
+        return (run){{row, 0, qd_min(n_rows, n_bands * s->band_rows), s->row_bytes},
+                     place_of(s, row, 0),
+                     n_bands * s->band_bytes,
+                     true};
     uint64_t n_cols = qd_min(qd_min(n_bytes, s->row_bytes - col), QD_ARRANGING_BYTES / s->stride);
     return (run){{row, col, 1, n_cols}, place_of(s, row, col), n_cols * s->stride};
 }

@@ -17,11 +17,14 @@ typedef struct {
     uint64_t n_pieces;
 } fusion;
 
-static const fusion fusions[] = {{"gate_up_proj", {"gate_proj", "up_proj"}, {"w1", "w3"}, 2}, {"down_proj", {"down_proj"}, {"w2"}, 1}};
+static const fusion fusions[] = {{"gate_up_proj", {"gate_proj", "up_proj"}, {"w1", "w3"}, 2},
+                                 {"down_proj", {"down_proj"}, {"w2"}, 1}};
 
-qd_status qd_cut_matrix(qd_arena *arena, const qd_tensor *stack, uint64_t index, uint64_t n_pieces, qd_tensor *matrix) {
+qd_status qd_cut_matrix(qd_arena *arena, const qd_tensor *stack, uint64_t index, uint64_t n_pieces,
+                        qd_tensor *matrix) {
     if (stack->n_dims != 3 || index >= stack->shape[0] * n_pieces || stack->shape[1] % n_pieces != 0)
-        return qd_fail("its shape is not that of these experts; use the config that was saved with these weights");
+        return qd_fail(
+            "its shape is not that of these experts; use the config that was saved with these weights");
     uint64_t shape[] = {stack->shape[1] / n_pieces, stack->shape[2]};
     *matrix = *stack;
     matrix->n_dims = 2;
@@ -31,17 +34,20 @@ qd_status qd_cut_matrix(qd_arena *arena, const qd_tensor *stack, uint64_t index,
     matrix->tied_to = QD_UNTIED;
     qd_codec whole, codec;
     QD_TRY(qd_tensor_codec(stack, &whole));
-    bool is_cut_between_cells = stack->view.n_cols == shape[1] && !qd_is_whole(&whole) && !whole.scheme->needs_peak && shape[0] % whole.cell.n_rows == 0;
+    bool is_cut_between_cells = stack->view.n_cols == shape[1] && !qd_is_whole(&whole) &&
+                                !whole.scheme->needs_peak && shape[0] % whole.cell.n_rows == 0;
     if (!whole.scheme->is_plain && !is_cut_between_cells)
         return qd_fail("its scheme %s runs across experts; restore it to floats first", stack->scheme);
     QD_TRY(qd_tensor_codec(matrix, &codec));
     QD_TRY(qd_tensor_set_codec(matrix, &codec, arena));
     for (size_t i = 0; i < matrix->n_parts; i++)
-        matrix->parts[i] = qd_array_within(matrix->parts[i], &stack->parts[i], index * qd_array_bytes(&matrix->parts[i]));
+        matrix->parts[i] =
+            qd_array_within(matrix->parts[i], &stack->parts[i], index * qd_array_bytes(&matrix->parts[i]));
     return QD_OK;
 }
 
-static const qd_tensor *find_fused(const qd_names *names, const char *name, int prefix_length, const fusion *f) {
+static const qd_tensor *find_fused(const qd_names *names, const char *name, int prefix_length,
+                                   const fusion *f) {
     char wanted[QD_MAX_NAME_BYTES + 32];
     snprintf(wanted, sizeof wanted, "%.*s%s", prefix_length, name, f->name);
     const qd_tensor *tensor = qd_names_find(names, wanted);
@@ -57,7 +63,8 @@ static const fusion *find_fusion(const qd_names *names, const qd_tensor *tensor)
     const qd_tensor *down = find_fused(names, tensor->name, (int)(rest - tensor->name), &fusions[1]);
     if (!up || !down || up->shape[1] != 2 * down->shape[2] || up->shape[2] != down->shape[1]) return NULL;
     for (const fusion *f = fusions; f < fusions + QD_COUNT(fusions); f++)
-        if (qd_starts_with(rest, f->name) && qd_matches_any(rest + strlen(f->name), (const char *const[]){"", "_scale", "_scale_inv", NULL}))
+        if (qd_starts_with(rest, f->name) &&
+            qd_matches_any(rest + strlen(f->name), (const char *const[]){"", "_scale", "_scale_inv", NULL}))
             return f;
     return NULL;
 }
@@ -69,17 +76,22 @@ static qd_status split(qd_model *model, qd_tensor stack, const fusion *f, bool i
     for (uint64_t i = 0; i < stack.shape[0] * f->n_pieces; i++) {
         qd_tensor matrix;
         QD_TRY(qd_cut_matrix(&model->arena, &stack, i, f->n_pieces, &matrix));
-        QD_NEED(matrix.name = qd_arena_format(&model->arena, "%.*s%" PRIu64 ".%s.weight%s", (int)(rest - stack.name), stack.name,
-                                              i / f->n_pieces, (is_mixtral ? f->mixtral_pieces : f->pieces)[i % f->n_pieces], rest + strlen(f->name)));
+        QD_NEED(matrix.name = qd_arena_format(&model->arena, "%.*s%" PRIu64 ".%s.weight%s",
+                                              (int)(rest - stack.name), stack.name, i / f->n_pieces,
+                                              (is_mixtral ? f->mixtral_pieces : f->pieces)[i % f->n_pieces],
+                                              rest + strlen(f->name)));
         QD_APPEND(model->tensors, matrix);
     }
     return QD_OK;
 }
 
 static qd_status rename_mixtral_blocks(qd_model *model) {
-    for (qd_tensor *tensor = model->tensors.items; tensor < model->tensors.items + model->tensors.count; tensor++) {
+    for (qd_tensor *tensor = model->tensors.items; tensor < model->tensors.items + model->tensors.count;
+         tensor++) {
         const char *name = tensor->name, *block = strstr(name, ".mlp.");
-        if (block) QD_NEED(tensor->name = qd_arena_format(&model->arena, "%.*s.block_sparse_moe%s", (int)(block - name), name, block + strlen(".mlp")));
+        if (block)
+            QD_NEED(tensor->name = qd_arena_format(&model->arena, "%.*s.block_sparse_moe%s",
+                                                   (int)(block - name), name, block + strlen(".mlp")));
     }
     return QD_OK;
 }
@@ -92,7 +104,9 @@ static qd_status split_all(qd_model *model, const fusion *const *found) {
     bool is_mixtral = type && strcmp(type, "mixtral") == 0, *is_replaced;
     json_object_put(config);
     for (size_t i = 0; i < n_before; i++)
-        if (found[i]) QD_TRY_IN(split(model, model->tensors.items[i], found[i], is_mixtral), "tensor '%s'", model->tensors.items[i].name);
+        if (found[i])
+            QD_TRY_IN(split(model, model->tensors.items[i], found[i], is_mixtral), "tensor '%s'",
+                      model->tensors.items[i].name);
     QD_NEW(&model->arena, is_replaced, model->tensors.count);
     for (size_t i = 0; i < n_before; i++) is_replaced[i] = found[i] != NULL;
     QD_TRY(qd_model_replace(model, is_replaced));
@@ -106,7 +120,8 @@ qd_status qd_split_fused_experts(qd_model *model) {
     QD_NEW(&model->arena, found, n_before);
     qd_names names = {0};
     qd_status status = qd_names_index(model, &names);
-    for (size_t i = 0; status == QD_OK && i < n_before; i++) found[i] = find_fusion(&names, &model->tensors.items[i]);
+    for (size_t i = 0; status == QD_OK && i < n_before; i++)
+        found[i] = find_fusion(&names, &model->tensors.items[i]);
     qd_names_free(&names);
     QD_TRY(status);
     for (size_t i = 0; i < n_before; i++)

@@ -48,22 +48,24 @@ typedef struct qd_format {
     /* For a format with checksums: checks the bytes that no slice covers. */
     qd_status (*check_frame)(const qd_model *model);
 
-    /* These two are called for a model of any format, which may hold this one's tensors as plain ones. The first
-     * follows the user's options. The second makes one tensor of each set of codes and scales. */
+    /* These two are called for a model of any format, which may hold this one's tensors as plain ones. The
+     * first follows the user's options. The second makes one tensor of each set of codes and scales. */
     qd_status (*interpret)(qd_model *model, const qd_source_options *options);
     qd_status (*join_parts)(qd_model *model);
 
-    /* Optional, for `verify`: undoes in an opened model what its sink did to the original's names and order. */
+    /* Optional, for `verify`: undoes in an opened model what its sink did to the original's names and order.
+     */
     qd_status (*align)(qd_model *model, qd_model *original);
 
     /* Optional: another descriptor that writes this source with this recipe, or NULL. */
     const struct qd_format *(*find_variant)(const qd_model *source, const qd_recipe *recipe);
-    /* Optional: cuts up, names and adds to the source's tensors and files, before the recipe's globs see them. */
+    /* Optional: cuts up, names and adds to the source's tensors and files, before the recipe's globs see
+     * them. */
     qd_status (*adapt)(qd_model *source, const qd_format_options *options);
     /* Optional: the format's own say in names, shapes and schemes, before the plan is made. */
     qd_amender amend;
-    /* Optional: if the tensor must share its scheme with others, gives how many bytes all their names start with,
-     * and returns a glob for the rest. Otherwise NULL. */
+    /* Optional: if the tensor must share its scheme with others, gives how many bytes all their names start
+     * with, and returns a glob for the rest. Otherwise NULL. */
     const char *(*find_set)(const char *name, size_t *n_common);
     /* Creates the files, writes what is known already, and gives each part its place. */
     qd_status (*lay_out)(qd_sink *sink);
@@ -82,7 +84,7 @@ typedef struct qd_format {
     bool holds_any_scheme, holds_tied_names, holds_checksums, holds_side_files, holds_any_form, is_sharded;
     const char *const *holds_schemes; /* globs for those besides the plain ones, ending with NULL; or NULL */
     bool refuses_nan, takes_activations, takes_pre_tokenizer;
-    bool needs_crcs;          /* `finish` finds the CRC-32 of each plain part in it */
+    bool needs_crcs; /* `finish` finds the CRC-32 of each plain part in it */
 } qd_format;
 
 /* Ends with NULL. */

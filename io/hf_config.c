@@ -5,7 +5,8 @@
 
 #include <string.h>
 
-const char *const qd_static_scales[] = {"*.input_scale", "*.input_zero_point", "*.[kv]_scale", "*.kv_scale", NULL};
+const char *const qd_static_scales[] = {"*.input_scale", "*.input_zero_point", "*.[kv]_scale", "*.kv_scale",
+                                        NULL};
 
 typedef struct {
     qd_text text;
@@ -44,8 +45,10 @@ static qd_status visit_member(void *context, const qd_json_member *member) {
         search->end = !search->previous_end && *next == ',' ? next + 1 : end;
         read_block(search, member->value, "weight_block_size");
         json_object *groups = qd_json_get(member->value, "config_groups", json_type_object);
-        for (struct lh_entry *group = groups ? json_object_get_object(groups)->head : NULL; group; group = group->next)
-            read_block(search, qd_json_get(lh_entry_v(group), "weights", json_type_object), "block_structure");
+        for (struct lh_entry *group = groups ? json_object_get_object(groups)->head : NULL; group;
+             group = group->next)
+            read_block(search, qd_json_get(lh_entry_v(group), "weights", json_type_object),
+                       "block_structure");
     }
     search->previous_end = end;
     return QD_OK;
@@ -69,15 +72,18 @@ qd_status qd_read_scale_block(qd_model *model) {
     return status;
 }
 
-static qd_status splice(qd_model *model, const qd_side_file *file, config_search *search, const char *object) {
+static qd_status splice(qd_model *model, const qd_side_file *file, config_search *search,
+                        const char *object) {
     const char *text = search->text.data, *start = search->start, *end = search->end;
     if (!start) start = end = search->previous_end ? search->previous_end : strchr(text, '{') + 1;
     bool is_first = start[-1] == '{', is_last = end[strspn(end, " \t\r\n")] == '}';
-    const char *spliced = qd_arena_format(&model->arena, "%.*s%s%s%s%s%s", (int)(start - text), text, object && !is_first ? "," : "",
-                                          object ? "\n  \"quantization_config\": " : "", object ? object : "",
-                                          object && is_first && !is_last ? "," : "", end);
+    const char *spliced =
+        qd_arena_format(&model->arena, "%.*s%s%s%s%s%s", (int)(start - text), text,
+                        object && !is_first ? "," : "", object ? "\n  \"quantization_config\": " : "",
+                        object ? object : "", object && is_first && !is_last ? "," : "", end);
     QD_NEED(spliced);
-    model->files.items[file - model->files.items] = (qd_side_file){file->name, strlen(spliced), .bytes = spliced};
+    model->files.items[file - model->files.items] =
+        (qd_side_file){file->name, strlen(spliced), .bytes = spliced};
     return QD_OK;
 }
 
@@ -93,8 +99,11 @@ qd_status qd_set_quantization_config(qd_model *model, const char *object, bool *
 
 static const qd_tensor *find_codes(const qd_model *model, bool counts_fp8) {
     static const char *const endings[] = {"*.weight_packed", "*.qweight", "*.weight", "*_proj_blocks", NULL};
-    for (const qd_tensor *tensor = model->tensors.items; tensor < model->tensors.items + model->tensors.count; tensor++)
-        if ((qd_dtype_is_integer(tensor->dtype) || (counts_fp8 && tensor->dtype == QD_F8_E4M3)) && tensor->n_dims >= 2 && qd_matches_any(tensor->name, endings)) return tensor;
+    for (const qd_tensor *tensor = model->tensors.items; tensor < model->tensors.items + model->tensors.count;
+         tensor++)
+        if ((qd_dtype_is_integer(tensor->dtype) || (counts_fp8 && tensor->dtype == QD_F8_E4M3)) &&
+            tensor->n_dims >= 2 && qd_matches_any(tensor->name, endings))
+            return tensor;
     return NULL;
 }
 
@@ -105,5 +114,7 @@ bool qd_has_bare_codes(const qd_model *model) {
 qd_status qd_refuse_packed_tensors(const qd_model *model) {
     const qd_tensor *tensor = find_codes(model, false);
     if (!tensor) return QD_OK;
-    return qd_fail("tensor '%s': it is quantized in a way that qdist cannot decode; start from the float model", tensor->name);
+    return qd_fail(
+        "tensor '%s': it is quantized in a way that qdist cannot decode; start from the float model",
+        tensor->name);
 }

@@ -6,7 +6,7 @@
 #include "text.h"
 
 typedef struct {
-    const char *section; /* the top-level key that it lies under, or "" */
+    const char *section;     /* the top-level key that it lies under, or "" */
     const char *key, *value; /* the key of a list's item is its index */
     size_t start, end; /* of the value in the YAML text, in bytes; equal if it cannot be replaced there */
 } qd_setting;

@@ -6,29 +6,34 @@
 static qd_status choose_format(const qd_model *source, bool wants_shards, const qd_format **format) {
     if (!*format) *format = qd_format_named(source->source_format);
     if (!*format || !(*format)->lay_out)
-        return qd_fail_usage("%s: it came from the %s format, which this qdist does not write; choose one with --to",
+        return qd_fail_usage(
+            "%s: it came from the %s format, which this qdist does not write; choose one with --to",
             source->path, source->source_format);
     if (wants_shards && !(*format)->is_sharded)
-        return qd_fail_usage("--shard-size does not apply to the %s format; drop it, or use --to hf", (*format)->name);
+        return qd_fail_usage("--shard-size does not apply to the %s format; drop it, or use --to hf",
+                             (*format)->name);
     return QD_OK;
 }
 
 static qd_status check_format_options(const qd_format *format, const qd_format_options *options) {
     if (options->activations && !format->takes_activations)
-        return qd_fail_usage("--activations is for compressed-tensors; add --to hf and --scheme %s", options->activations);
+        return qd_fail_usage("--activations is for compressed-tensors; add --to hf and --scheme %s",
+                             options->activations);
     if (options->pre_tokenizer && !format->takes_pre_tokenizer)
         return qd_fail_usage("--pre-tokenizer does not apply to the %s format; drop it", format->name);
     return QD_OK;
 }
 
-qd_status qd_pair_with_sink(qd_model *source, const qd_recipe *recipe, bool wants_shards, const qd_format **format) {
+qd_status qd_pair_with_sink(qd_model *source, const qd_recipe *recipe, bool wants_shards,
+                            const qd_format **format) {
     QD_TRY(choose_format(source, wants_shards, format));
     if (qd_recipe_converts(recipe) || (*format)->adapt) QD_TRY(qd_source_join_parts(source));
     const qd_format *variant = (*format)->find_variant ? (*format)->find_variant(source, recipe) : NULL;
     if (variant) *format = variant;
     QD_TRY(check_format_options(*format, &recipe->format_options));
     if ((*format)->adapt)
-        QD_TRY_IN((*format)->adapt(source, &recipe->format_options), "%s", source->path ? source->path : "the model");
+        QD_TRY_IN((*format)->adapt(source, &recipe->format_options), "%s",
+                  source->path ? source->path : "the model");
     return recipe->imatrix ? qd_read_imatrix(source, recipe->imatrix) : QD_OK;
 }
 
@@ -45,9 +50,11 @@ qd_holds qd_holds_of(const qd_format *format) {
 
 qd_status qd_revise_side_files(qd_plan *plan) {
     bool had_config = false;
-    if (plan->n_scales_applied && !plan->n_scales_kept) QD_TRY(qd_set_quantization_config(&plan->target, NULL, &had_config));
+    if (plan->n_scales_applied && !plan->n_scales_kept)
+        QD_TRY(qd_set_quantization_config(&plan->target, NULL, &had_config));
     if (!had_config) return QD_OK;
-    return qd_model_note(&plan->target, "the FP8 scales are applied, so config.json loses its quantization_config");
+    return qd_model_note(&plan->target,
+                         "the FP8 scales are applied, so config.json loses its quantization_config");
 }
 
 qd_status qd_pair_with_original(qd_model *copy, qd_model *original) {

@@ -34,8 +34,7 @@ static qd_status read_field(bytes *from, field *next) {
     if (type == VARINT || type == DELIMITED) is_valid = is_valid && read_varint(from, &next->number);
     uint64_t length = type == VARINT ? 0 : type == FIXED64 ? 8 : type == FIXED32 ? 4 : UINT64_MAX;
     if (is_valid && type == DELIMITED) length = next->number;
-    if (!is_valid || length > (uint64_t)(from->end - from->at))
-        return fail_to_parse(), QD_FAILED;
+    if (!is_valid || length > (uint64_t)(from->end - from->at)) return fail_to_parse(), QD_FAILED;
     next->content = (bytes){from->at, from->at + length};
     from->at += length;
     return QD_OK;

@@ -6,7 +6,14 @@
 #include "text.h"
 
 /* GGUF numbers its token types alike. */
-enum { QD_PIECE_NORMAL = 1, QD_PIECE_UNKNOWN, QD_PIECE_CONTROL, QD_PIECE_USER, QD_PIECE_UNUSED, QD_PIECE_BYTE };
+enum {
+    QD_PIECE_NORMAL = 1,
+    QD_PIECE_UNKNOWN,
+    QD_PIECE_CONTROL,
+    QD_PIECE_USER,
+    QD_PIECE_UNUSED,
+    QD_PIECE_BYTE
+};
 
 typedef struct {
     const char *text; /* not terminated */

@@ -22,9 +22,9 @@ enum { UNDECIDED_SLACK_BYTES = 8192 * QD_MAX_PARTS };
 
 static qd_status plan(converter *c, const qd_plan *first) {
     qd_job *job = c->job;
-    QD_TRY_IN(
-        qd_plan_conversion(&job->plan, &job->source, c->conversion->recipe, qd_holds_of(c->format), job->memory_bytes, first),
-        "%s", job->source.path ? job->source.path : c->conversion->output);
+    QD_TRY_IN(qd_plan_conversion(&job->plan, &job->source, c->conversion->recipe, qd_holds_of(c->format),
+                                 job->memory_bytes, first),
+              "%s", job->source.path ? job->source.path : c->conversion->output);
     return qd_revise_side_files(&job->plan);
 }
 
@@ -58,9 +58,9 @@ static qd_status prepare(converter *c) {
                             job->hints};
     bool has_siblings = conversion->shard_bytes && c->format->classify_sibling;
     qd_entry_classifier classify = has_siblings ? c->format->classify_sibling : c->format->classify_entry;
-    QD_TRY(qd_output_open(&job->output, (qd_output_request){conversion->output, classify,
-                                                            conversion->force, conversion->resumes,
-                                                            conversion->is_dry_run, &job->source, striping, has_siblings}));
+    QD_TRY(qd_output_open(&job->output, (qd_output_request){conversion->output, classify, conversion->force,
+                                                            conversion->resumes, conversion->is_dry_run,
+                                                            &job->source, striping, has_siblings}));
     if (!conversion->is_dry_run) QD_TRY(qd_resume_open(job, conversion));
     return lay_out(c);
 }

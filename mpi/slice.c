@@ -20,8 +20,8 @@ typedef struct {
     const qd_loaded *loaded; /* in place of batches and tiles, for a whole scheme */
     char *batch[QD_MAX_PARTS];
     void *tile[QD_MAX_PARTS];
-    void *decoded; /* room for a tile */
-    uint32_t *crc; /* of the first part, if one is wanted; see qd_slice_result */
+    void *decoded;   /* room for a tile */
+    uint32_t *crc;   /* of the first part, if one is wanted; see qd_slice_result */
     bool has_summed; /* a tile of this slice */
 } side;
 
@@ -32,8 +32,8 @@ typedef struct {
     qd_route *route;
     qd_action action;
     bool sums_source, sums_target, is_trial, rechecks, refuses_nan, has_met_nan;
-    void *padded; /* room for a tile */
-    float *importance;    /* likewise */
+    void *padded;              /* room for a tile */
+    float *importance;         /* likewise */
     qd_region importance_held; /* its sets and columns */
     float padding, peak;
     qd_error_sums error;
@@ -160,8 +160,8 @@ static qd_status read_importance(slice_work *w, qd_region tile) {
 static void recode_tile(slice_work *w, qd_region tile) {
     side *to = &w->to;
     bool is_direct = w->route->decodes_to_target;
-    tile_values values = is_direct ? decode_tile(&w->from, tile, to->tile[0], to->tensor->dtype)
-                                   : decode_padded_tile(w, tile);
+    tile_values values =
+        is_direct ? decode_tile(&w->from, tile, to->tile[0], to->tensor->dtype) : decode_padded_tile(w, tile);
     if (w->sums_target)
         qd_checksum_add(&w->values_checksum, values.bytes, qd_dtype_bytes(values.dtype, qd_area(tile)));
     if (!is_direct)

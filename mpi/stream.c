@@ -130,9 +130,10 @@ static qd_status run_tasks(streamer *s) {
                 (plan->tasks.items[i].action == QD_FIT ? FIT_COST : 1);
     char trial[32];
     snprintf(trial, sizeof trial, "trial %" PRIu64, pass->number);
-    job->progress.announce(job->progress.context, pass->number >= QD_SURVEY_PASS ? "surveying" : pass->number ? trial
-                                                  : s->worker.mirrors ? "comparing"
-                                                                      : NULL);
+    job->progress.announce(job->progress.context, pass->number >= QD_SURVEY_PASS ? "surveying"
+                                                  : pass->number                 ? trial
+                                                  : s->worker.mirrors            ? "comparing"
+                                                                                 : NULL);
     qd_stage stage = {job->progress, 0, shared_cost > 0 ? 1 - shared_cost / cost : 1,
                       bytes_of(pass, pass->n_slices - pass->n_earlier)};
     QD_TRY(qd_agree(job->world, qd_dispatch(job->world, &s->worker, pass, false, qd_stage_progress(&stage))));

@@ -27,10 +27,10 @@ static qd_status prepare(qd_job *job, const char *archive, const char *original,
 
 /* Without checksums only the error can tell. No rounding does worse than zeros would. */
 static bool is_beyond_rounding(const qd_tensor *stored, const qd_tensor *original) {
-    bool is_lossless = strcmp(stored->scheme, qd_scheme_none.name) == 0 &&
-                       strcmp(original->scheme, qd_scheme_none.name) == 0 &&
-                       (stored->dtype == original->dtype ||
-                        qd_dtype_bits(stored->dtype) > qd_dtype_bits(original->dtype));
+    bool is_lossless =
+        strcmp(stored->scheme, qd_scheme_none.name) == 0 &&
+        strcmp(original->scheme, qd_scheme_none.name) == 0 &&
+        (stored->dtype == original->dtype || qd_dtype_bits(stored->dtype) > qd_dtype_bits(original->dtype));
     return !(stored->rel_error <= (is_lossless ? 0 : 1));
 }
 

@@ -32,7 +32,8 @@ uint64_t qd_largest(const qd_world *world, uint64_t value);
 /* Collective. Gives every rank the reduction of all ranks' values, in place. */
 void qd_combine(const qd_world *world, void *values, uint64_t n_values, MPI_Datatype type, MPI_Op operation);
 
-/* Collective. Gives every rank the QD_N_ACTIVITIES figures of each. The caller frees them, after a failure too. */
+/* Collective. Gives every rank the QD_N_ACTIVITIES figures of each. The caller frees them, after a failure
+ * too. */
 qd_status qd_gather_timesheets(const qd_world *world, double **seconds);
 
 void qd_wait(MPI_Request *request);

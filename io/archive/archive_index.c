@@ -49,8 +49,7 @@ static qd_status check_members(const qd_members *members, const qd_store *store,
         return qd_fail(
             "its manifest is missing. Unless it was truncated or damaged, it was opened for writing with "
             "HDF5, as h5py's \"r+\" does, which cuts that off; make it anew, and open it read-only");
-    if (listed != QD_OK)
-        return qd_fail_as_damaged();
+    if (listed != QD_OK) return qd_fail_as_damaged();
     for (size_t i = 0; i < QD_COUNT(names); i++)
         if (i >= members->count || strcmp(members->items[i].name, names[i]) != 0)
             return qd_fail("its member %s is missing; " QD_DAMAGED, names[i]);

@@ -21,7 +21,8 @@ static qd_status take_line(line_reader *r, char *line, char *end) {
     *end = '\0';
     r->number++;
     if (strlen(line) != (size_t)(end - line))
-        return qd_fail("%s: line %" PRIu64 ": it holds a NUL, so the file is binary or UTF-16; give UTF-8 text",
+        return qd_fail("%s: line %" PRIu64
+                       ": it holds a NUL, so the file is binary or UTF-16; give UTF-8 text",
                        r->path, r->number);
     /* Files that were joined with `cat` have a mark further in too. A vocabulary may have it as a word. */
     if (strncmp(line, "\xEF\xBB\xBF", 3) == 0 && (r->number == 1 || strpbrk(line, " \t"))) line += 3;
@@ -54,7 +55,8 @@ qd_status qd_each_line(const char *path, qd_line_visitor visit, void *context) {
     if (!file) return qd_fail_errno("%s: cannot open it", path);
     gzbuffer(file, BUFFER_BYTES / 8);
     char *buffer = malloc(BUFFER_BYTES + 1);
-    qd_status status = buffer ? read_lines(&(line_reader){path, visit, context}, file, buffer) : qd_fail_memory();
+    qd_status status =
+        buffer ? read_lines(&(line_reader){path, visit, context}, file, buffer) : qd_fail_memory();
     free(buffer);
     gzclose(file);
     return status;

@@ -4,8 +4,8 @@
 #include "boxes.h"
 #include "dcp_index.h"
 #include "file.h"
-#include "torch.h"
 #include "names.h"
+#include "torch.h"
 
 #include <stdlib.h>
 #include <string.h>

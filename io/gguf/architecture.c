@@ -21,7 +21,8 @@ static const qd_architecture architectures[] = {
     {"mistral", "llama", DENSE, .pairs_neighbours = true, .rope_theta = 1e4, 1e-6},
     {"mixtral", "llama", SPARSE, .pairs_neighbours = true, .normalizes_experts = true, 1e6, 1e-5},
     {"qwen2", "qwen2", DENSE | QD_HAS_QKV_BIASES, .rope_theta = 1e4, 1e-6},
-    {"qwen2_moe", "qwen2moe", SPARSE | QD_HAS_SHARED_EXPERT | QD_HAS_HEAD, QD_HAS_QKV_BIASES, .rope_theta = 1e4, 1e-6},
+    {"qwen2_moe", "qwen2moe", SPARSE | QD_HAS_SHARED_EXPERT | QD_HAS_HEAD, QD_HAS_QKV_BIASES,
+     .rope_theta = 1e4, 1e-6},
     {"qwen3", "qwen3", DENSE | QD_HAS_QK_NORMS, .rope_theta = 1e4, 1e-6},
     {"qwen3_moe", "qwen3moe", SPARSE | QD_HAS_QK_NORMS, .normalizes_experts = true, 1e4, 1e-6},
 };
@@ -31,11 +32,14 @@ enum { MAX_SIZE = 1 << 24, MAX_HEAD = 1 << 14 };
 static qd_status find_architecture(qd_llm *llm) {
     const char *type = qd_json_get_string(llm->config, "model_type");
     for (size_t i = 0; type && i < QD_COUNT(architectures); i++)
-        if (strcmp(architectures[i].model_type, type) == 0) return llm->architecture = &architectures[i], QD_OK;
+        if (strcmp(architectures[i].model_type, type) == 0)
+            return llm->architecture = &architectures[i], QD_OK;
     qd_set_message("its model_type is '%s', and qdist writes GGUF for", type ? type : "");
     for (size_t i = 0; i < QD_COUNT(architectures); i++)
-        qd_set_message("%s %s%s", qd_message(), architectures[i].model_type, i + 1 < QD_COUNT(architectures) ? "," : "");
-    return qd_fail("%s; make a float GGUF with llama.cpp's convert_hf_to_gguf.py, and give qdist that", qd_message());
+        qd_set_message("%s %s%s", qd_message(), architectures[i].model_type,
+                       i + 1 < QD_COUNT(architectures) ? "," : "");
+    return qd_fail("%s; make a float GGUF with llama.cpp's convert_hf_to_gguf.py, and give qdist that",
+                   qd_message());
 }
 
 /* `otherwise` is 0 for a setting that must be there. */
@@ -53,8 +57,10 @@ static qd_status read_experts(qd_llm *llm) {
     if (llm->architecture->needed_sets & QD_HAS_SHARED_EXPERT)
         QD_TRY(read_size(llm, "shared_expert_intermediate_size", 0, &sizes[QD_SHARED_FFN]));
     json_object *normalizes = qd_json_get(llm->config, "norm_topk_prob", json_type_boolean);
-    if (!normalizes || json_object_get_boolean(normalizes) == llm->architecture->normalizes_experts) return QD_OK;
-    return qd_fail("llama.cpp runs %s only with norm_topk_prob %s, so it would compute another model; serve this one with --to hf",
+    if (!normalizes || json_object_get_boolean(normalizes) == llm->architecture->normalizes_experts)
+        return QD_OK;
+    return qd_fail("llama.cpp runs %s only with norm_topk_prob %s, so it would compute another model; serve "
+                   "this one with --to hf",
                    llm->architecture->name, llm->architecture->normalizes_experts ? "true" : "false");
 }
 
@@ -63,7 +69,8 @@ static qd_status read_sizes(qd_llm *llm) {
     QD_TRY(find_architecture(llm));
     const char *activation = qd_json_get_string(llm->config, "hidden_act");
     if (activation && strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
-        return qd_fail("hidden_act is '%s', and llama.cpp would compute silu; serve this model with --to hf", activation);
+        return qd_fail("hidden_act is '%s', and llama.cpp would compute silu; serve this model with --to hf",
+                       activation);
     QD_TRY(read_size(llm, "num_hidden_layers", 0, &llm->n_layers));
     QD_TRY(read_size(llm, "num_attention_heads", 0, &llm->n_heads));
     QD_TRY(read_size(llm, "num_key_value_heads", llm->n_heads, &llm->n_key_heads));
@@ -71,7 +78,8 @@ static qd_status read_sizes(qd_llm *llm) {
     QD_TRY(read_size(llm, "vocab_size", 0, &sizes[QD_VOCABULARY]));
     QD_TRY(read_size(llm, "intermediate_size", 0, &sizes[QD_FFN]));
     QD_TRY(read_size(llm, "head_dim", sizes[QD_HIDDEN] / llm->n_heads, &sizes[QD_HEAD]));
-    if (sizes[QD_HEAD] % 2 != 0 || sizes[QD_HEAD] > MAX_HEAD) return qd_fail("head_dim must be even, and at most %d; mend it", MAX_HEAD);
+    if (sizes[QD_HEAD] % 2 != 0 || sizes[QD_HEAD] > MAX_HEAD)
+        return qd_fail("head_dim must be even, and at most %d; mend it", MAX_HEAD);
     sizes[QD_ONE] = 1;
     sizes[QD_QUERIES] = llm->n_heads * sizes[QD_HEAD];
     sizes[QD_KEYS] = llm->n_key_heads * sizes[QD_HEAD];
@@ -81,7 +89,8 @@ static qd_status read_sizes(qd_llm *llm) {
 qd_status qd_llm_read(qd_llm *llm, const qd_model *model) {
     QD_TRY(qd_load_json_file(model, QD_HF_CONFIG, &llm->config));
     if (!llm->config)
-        return qd_fail("it has no " QD_HF_CONFIG ", and GGUF needs the model's settings; give the Hugging Face folder, or a GGUF file");
+        return qd_fail("it has no " QD_HF_CONFIG
+                       ", and GGUF needs the model's settings; give the Hugging Face folder, or a GGUF file");
     QD_TRY_IN(read_sizes(llm), QD_HF_CONFIG);
     return QD_OK;
 }
@@ -100,14 +109,16 @@ static const char *rope_type(const qd_llm *llm) {
 
 static double rope_theta(const qd_llm *llm) {
     double theta = qd_json_get_number(llm->config, "rope_theta", llm->architecture->rope_theta);
-    theta = qd_json_get_number(qd_json_get(llm->config, "rope_parameters", json_type_object), "rope_theta", theta);
+    theta = qd_json_get_number(qd_json_get(llm->config, "rope_parameters", json_type_object), "rope_theta",
+                               theta);
     return qd_json_get_number(rope_of(llm), "rope_theta", theta);
 }
 
 qd_status qd_llm_add_rope_tensor(const qd_llm *llm, qd_model *model) {
     if (strcmp(rope_type(llm), "llama3") != 0) return QD_OK;
     json_object *rope = rope_of(llm);
-    double factor = qd_json_get_number(rope, "factor", 8), low = qd_json_get_number(rope, "low_freq_factor", 1),
+    double factor = qd_json_get_number(rope, "factor", 8),
+           low = qd_json_get_number(rope, "low_freq_factor", 1),
            high = qd_json_get_number(rope, "high_freq_factor", 4),
            context = qd_json_get_number(rope, "original_max_position_embeddings", 8192);
     uint64_t n_pairs = llm->sizes[QD_HEAD] / 2;
@@ -145,9 +156,13 @@ static qd_status describe_yarn(const qd_llm *llm, uint64_t context, qd_text *ent
     json_object *rope = rope_of(llm);
     for (size_t i = 0; i < QD_COUNT(fixed); i++)
         if (qd_json_get_number(rope, fixed[i].key, fixed[i].usual) != fixed[i].usual)
-            return qd_fail("llama.cpp would ignore YaRN's %s; remove it, and give llama.cpp its --yarn options", fixed[i].key);
-    double usual = 1 + log(qd_json_get_number(rope, "factor", 1)) / 10, wanted = qd_json_get_number(rope, "attention_factor", usual);
-    if (wanted != usual) qd_gguf_put_float(entries, key_for(llm, "rope.scaling.attn_factor").text, (float)(wanted / usual));
+            return qd_fail(
+                "llama.cpp would ignore YaRN's %s; remove it, and give llama.cpp its --yarn options",
+                fixed[i].key);
+    double usual = 1 + log(qd_json_get_number(rope, "factor", 1)) / 10,
+           wanted = qd_json_get_number(rope, "attention_factor", usual);
+    if (wanted != usual)
+        qd_gguf_put_float(entries, key_for(llm, "rope.scaling.attn_factor").text, (float)(wanted / usual));
     qd_json_get_count(rope, "original_max_position_embeddings", &context);
     qd_gguf_put_count(entries, key_for(llm, "rope.scaling.original_context_length").text, (uint32_t)context);
     return QD_OK;
@@ -157,14 +172,20 @@ static qd_status describe_rope(const qd_llm *llm, qd_model *model, uint64_t cont
     const char *type = rope_type(llm);
     double share = qd_json_get_number(llm->config, "partial_rotary_factor", 1);
     if (qd_json_get_number(rope_of(llm), "partial_rotary_factor", share) != 1)
-        return qd_fail("partial_rotary_factor is not 1, which llama.cpp cannot run for %s; serve this model with --to hf", llm->architecture->name);
+        return qd_fail("partial_rotary_factor is not 1, which llama.cpp cannot run for %s; serve this model "
+                       "with --to hf",
+                       llm->architecture->name);
     qd_gguf_put_float(entries, key_for(llm, "rope.freq_base").text, (float)rope_theta(llm));
     if (strcmp(type, "default") == 0 || strcmp(type, "llama3") == 0) return QD_OK;
     if (strcmp(type, "dynamic") == 0)
-        return qd_model_note(model, "GGUF has no dynamic rope scaling, so the model is right up to %" PRIu64 " tokens", context);
+        return qd_model_note(
+            model, "GGUF has no dynamic rope scaling, so the model is right up to %" PRIu64 " tokens",
+            context);
     if (strcmp(type, "linear") != 0 && strcmp(type, "yarn") != 0)
-        return qd_fail("the rope type is '%s', and qdist knows linear, yarn, llama3 and dynamic; remove the scaling, or make a float "
-                       "GGUF with llama.cpp's convert_hf_to_gguf.py", type);
+        return qd_fail("the rope type is '%s', and qdist knows linear, yarn, llama3 and dynamic; remove the "
+                       "scaling, or make a float "
+                       "GGUF with llama.cpp's convert_hf_to_gguf.py",
+                       type);
     double factor = qd_json_get_number(rope_of(llm), "factor", 0);
     if (!(factor > 0)) return qd_fail("the rope's scaling has no factor; mend it");
     qd_gguf_put_text(entries, key_for(llm, "rope.scaling.type").text, type);
@@ -199,12 +220,16 @@ static qd_status describe(const qd_llm *llm, qd_model *model, qd_text *entries) 
     qd_gguf_put_text(entries, "general.architecture", llm->architecture->name);
     qd_gguf_put_text(entries, "general.type", "model");
     for (size_t i = 0; i < QD_COUNT(counts); i++)
-        if (counts[i].value) qd_gguf_put_count(entries, key_for(llm, counts[i].setting).text, (uint32_t)counts[i].value);
-    qd_gguf_put_float(entries, key_for(llm, "attention.layer_norm_rms_epsilon").text,
-                      (float)qd_json_get_number(llm->config, "rms_norm_eps", llm->architecture->norm_epsilon));
-    if (qd_json_get_flag(llm->config, "use_sliding_window", true) && qd_json_get_count(llm->config, "sliding_window", &window) && window < context)
-        QD_TRY(qd_model_note(model, "llama.cpp has no sliding window for %s, so the model is right up to %" PRIu64 " tokens",
-                             llm->architecture->name, window));
+        if (counts[i].value)
+            qd_gguf_put_count(entries, key_for(llm, counts[i].setting).text, (uint32_t)counts[i].value);
+    qd_gguf_put_float(
+        entries, key_for(llm, "attention.layer_norm_rms_epsilon").text,
+        (float)qd_json_get_number(llm->config, "rms_norm_eps", llm->architecture->norm_epsilon));
+    if (qd_json_get_flag(llm->config, "use_sliding_window", true) &&
+        qd_json_get_count(llm->config, "sliding_window", &window) && window < context)
+        QD_TRY(qd_model_note(
+            model, "llama.cpp has no sliding window for %s, so the model is right up to %" PRIu64 " tokens",
+            llm->architecture->name, window));
     return describe_rope(llm, model, context, entries);
 }
 

@@ -34,7 +34,8 @@ static qd_status add_template(template_writer *w, const char *name, size_t name_
 /* As Python reads text: without a byte-order mark, and with CRLF as LF. */
 static qd_status add_file(template_writer *w, const qd_side_file *file) {
     bool is_default = strcmp(file->name, "chat_template" JINJA) == 0;
-    if (!is_default && !(qd_starts_with(file->name, MORE_TEMPLATES) && qd_ends_with(file->name, JINJA))) return QD_OK;
+    if (!is_default && !(qd_starts_with(file->name, MORE_TEMPLATES) && qd_ends_with(file->name, JINJA)))
+        return QD_OK;
     w->file.length = 0;
     QD_TRY(qd_side_file_load(file, &w->file));
     char *to = w->file.data;
@@ -59,7 +60,8 @@ static qd_status add_templates(template_writer *w, const qd_model *model, const 
     for (size_t i = 0; i < w->keys.count; i++)
         if (strcmp(w->keys.items[i], KEY) != 0) w->keys.items[n_named++] = w->keys.items[i] + strlen(KEY ".");
     if (n_named) qd_gguf_put_array(w->entries, KEY "s", QD_GGUF_STRING, n_named);
-    for (size_t i = 0; i < n_named; i++) qd_gguf_add_string(w->entries, w->keys.items[i], strlen(w->keys.items[i]));
+    for (size_t i = 0; i < n_named; i++)
+        qd_gguf_add_string(w->entries, w->keys.items[i], strlen(w->keys.items[i]));
     return QD_OK;
 }
 

@@ -33,7 +33,8 @@ static qd_gguf_bytes take_values(qd_gguf_cursor *cursor, uint64_t type, uint64_t
     uint64_t n_bytes;
     if (type == QD_GGUF_STRING)
         for (uint64_t i = 0; i < count && qd_gguf_is_sound(cursor); i++) last = qd_gguf_take_string(cursor);
-    else if (type < QD_COUNT(value_bytes) && type != QD_GGUF_ARRAY && qd_multiply(count, value_bytes[type], &n_bytes))
+    else if (type < QD_COUNT(value_bytes) && type != QD_GGUF_ARRAY &&
+             qd_multiply(count, value_bytes[type], &n_bytes))
         last = take(cursor, n_bytes);
     else
         cursor->is_invalid = true;

@@ -29,36 +29,44 @@ static qd_status check_shape(const qd_llm *llm, const qd_tensor_kind *kind, cons
     qd_text_add_shape(&shapes, tensor->shape, tensor->n_dims);
     qd_text_add(&shapes, ", and " QD_HF_CONFIG " makes it ");
     qd_text_add_shape(&shapes, shape, n_dims);
-    qd_set_message("tensor '%s': its shape is %s; use the config that was saved with these weights", tensor->name, shapes.data);
+    qd_set_message("tensor '%s': its shape is %s; use the config that was saved with these weights",
+                   tensor->name, shapes.data);
     qd_text_free(&shapes);
     return QD_FAILED;
 }
 
-/* Leaves a tensor that the architecture lacks without an alias. `counts` has a number for each layer and kind. */
+/* Leaves a tensor that the architecture lacks without an alias. `counts` has a number for each layer and
+ * kind. */
 static qd_status name_tensor(const qd_llm *llm, qd_model *model, qd_tensor *tensor, uint32_t *counts) {
     qd_gguf_name name = qd_gguf_name_for(tensor->name);
     const qd_architecture *architecture = llm->architecture;
-    if (!name.kind || !(name.kind->set & (architecture->needed_sets | architecture->optional_sets | QD_HAS_HEAD)) ||
+    if (!name.kind ||
+        !(name.kind->set & (architecture->needed_sets | architecture->optional_sets | QD_HAS_HEAD)) ||
         name.layer >= llm->n_layers || name.expert > llm->sizes[QD_EXPERTS])
         return QD_OK;
     QD_TRY(check_shape(llm, name.kind, tensor));
     QD_NEED(tensor->alias = qd_arena_string(&model->arena, name.text));
     tensor->expert = name.expert;
-    if (name.kind->is_rotated && architecture->pairs_neighbours) tensor->head_rows = (uint32_t)llm->sizes[QD_HEAD];
+    if (name.kind->is_rotated && architecture->pairs_neighbours)
+        tensor->head_rows = (uint32_t)llm->sizes[QD_HEAD];
     counts[name.layer * n_kinds() + (size_t)(name.kind - qd_tensor_kinds)]++;
     return QD_OK;
 }
 
 static qd_status check_complete(const qd_llm *llm, const uint32_t *counts) {
-    unsigned needed = llm->architecture->needed_sets | (qd_json_get_flag(llm->config, "tie_word_embeddings", false) ? 0 : QD_HAS_HEAD);
+    unsigned needed = llm->architecture->needed_sets |
+                      (qd_json_get_flag(llm->config, "tie_word_embeddings", false) ? 0 : QD_HAS_HEAD);
     for (uint32_t layer = 0; layer < llm->n_layers; layer++) {
         for (size_t k = layer ? QD_N_OUTER_KINDS : 0; k < n_kinds(); k++) {
             const qd_tensor_kind *kind = &qd_tensor_kinds[k];
-            uint64_t count = counts[layer * n_kinds() + k], wanted = is_for_each_expert(kind) ? llm->sizes[QD_EXPERTS] : 1;
+            uint64_t count = counts[layer * n_kinds() + k],
+                     wanted = is_for_each_expert(kind) ? llm->sizes[QD_EXPERTS] : 1;
             if (count == wanted || (count == 0 && !(kind->set & needed))) continue;
-            return qd_fail("it has %" PRIu64 " tensors %s for GGUF's %s, where a %s model of this " QD_HF_CONFIG " has %" PRIu64
+            return qd_fail("it has %" PRIu64
+                           " tensors %s for GGUF's %s, where a %s model of this " QD_HF_CONFIG " has %" PRIu64
                            "; give the whole model, with any adapter merged in",
-                           count, kind->hf[0], qd_gguf_name_of_kind(kind, layer).text, llm->architecture->model_type, wanted);
+                           count, kind->hf[0], qd_gguf_name_of_kind(kind, layer).text,
+                           llm->architecture->model_type, wanted);
         }
     }
     return QD_OK;
@@ -74,8 +82,10 @@ static qd_status tie_head(const qd_llm *llm, qd_model *model) {
         if (kind && kind->set == QD_HAS_HEAD) head = i;
     }
     if (embedding == SIZE_MAX || !qd_json_get_flag(llm->config, "tie_word_embeddings", false)) return QD_OK;
-    if (llm->architecture->needed_sets & QD_HAS_HEAD) return head == SIZE_MAX ? qd_model_add_tied_name(model, "lm_head.weight", embedding) : QD_OK;
-    if (head == SIZE_MAX || (tensors[head].tied_to != embedding && tensors[embedding].tied_to != head)) return QD_OK;
+    if (llm->architecture->needed_sets & QD_HAS_HEAD)
+        return head == SIZE_MAX ? qd_model_add_tied_name(model, "lm_head.weight", embedding) : QD_OK;
+    if (head == SIZE_MAX || (tensors[head].tied_to != embedding && tensors[embedding].tied_to != head))
+        return QD_OK;
     bool *is_replaced;
     QD_NEW(&model->arena, is_replaced, model->tensors.count);
     is_replaced[head] = true;
@@ -91,7 +101,8 @@ static qd_status map_tensors(qd_llm *llm, qd_model *model) {
         return qd_fail(QD_HF_CONFIG " gives more layers than there are tensors; give the whole model");
     uint32_t *counts;
     QD_NEW(&model->arena, counts, llm->n_layers * n_kinds());
-    for (size_t i = 0; i < model->tensors.count; i++) QD_TRY(name_tensor(llm, model, &model->tensors.items[i], counts));
+    for (size_t i = 0; i < model->tensors.count; i++)
+        QD_TRY(name_tensor(llm, model, &model->tensors.items[i], counts));
     QD_TRY(check_complete(llm, counts));
     return qd_llm_add_rope_tensor(llm, model);
 }
@@ -99,16 +110,20 @@ static qd_status map_tensors(qd_llm *llm, qd_model *model) {
 static qd_status adapt(qd_llm *llm, qd_model *model, const qd_format_options *options, qd_text *entries) {
     QD_TRY(map_tensors(llm, model));
     QD_TRY(qd_llm_describe(llm, model, entries));
-    QD_TRY(qd_describe_tokenizer(model, llm->config, llm->sizes[QD_VOCABULARY], options->pre_tokenizer, entries));
+    QD_TRY(qd_describe_tokenizer(model, llm->config, llm->sizes[QD_VOCABULARY], options->pre_tokenizer,
+                                 entries));
     model->files.count = 0;
     return qd_add_side_text(model, QD_GGUF_ENTRIES_FILE, entries);
 }
 
 qd_status qd_gguf_adapt(qd_model *model, const qd_format_options *options) {
     if (qd_is_from_gguf(model) && options->pre_tokenizer)
-        return qd_fail_usage("--pre-tokenizer is for a Hugging Face folder, and a GGUF file has its own; drop it");
+        return qd_fail_usage(
+            "--pre-tokenizer is for a Hugging Face folder, and a GGUF file has its own; drop it");
     if (qd_is_from_gguf(model))
-        return qd_model_find_file(model, QD_GGUF_ENTRIES_FILE) ? QD_OK : qd_fail("it has lost its GGUF settings; " QD_DAMAGED);
+        return qd_model_find_file(model, QD_GGUF_ENTRIES_FILE)
+                   ? QD_OK
+                   : qd_fail("it has lost its GGUF settings; " QD_DAMAGED);
     qd_llm llm = {0};
     qd_text entries = {0};
     qd_status status = adapt(&llm, model, options, &entries);
@@ -118,14 +133,19 @@ qd_status qd_gguf_adapt(qd_model *model, const qd_format_options *options) {
 }
 
 /* What stands for each of the original's tensors. */
-static qd_status find_counterparts(qd_model *model, const qd_names *names, const qd_model *original, qd_model *found) {
+static qd_status find_counterparts(qd_model *model, const qd_names *names, const qd_model *original,
+                                   qd_model *found) {
     for (size_t i = 0; i < original->tensors.count; i++) {
-        const qd_tensor *wanted = &original->tensors.items[i], *stored = wanted->alias ? qd_names_find(names, wanted->alias) : NULL;
+        const qd_tensor *wanted = &original->tensors.items[i],
+                        *stored = wanted->alias ? qd_names_find(names, wanted->alias) : NULL;
         if (!stored) continue;
         qd_tensor tensor = *stored;
-        if (wanted->expert) QD_TRY_IN(qd_cut_matrix(&model->arena, stored, wanted->expert - 1, 1, &tensor), "tensor '%s'", stored->name);
+        if (wanted->expert)
+            QD_TRY_IN(qd_cut_matrix(&model->arena, stored, wanted->expert - 1, 1, &tensor), "tensor '%s'",
+                      stored->name);
         tensor.name = wanted->name;
-        if (wanted->head_rows && tensor.n_dims && tensor.shape[0] == wanted->shape[0]) tensor.parts->arrangement.head_rows = wanted->head_rows;
+        if (wanted->head_rows && tensor.n_dims && tensor.shape[0] == wanted->shape[0])
+            tensor.parts->arrangement.head_rows = wanted->head_rows;
         QD_APPEND(found->tensors, tensor);
     }
     return QD_OK;
@@ -141,9 +161,11 @@ qd_status qd_gguf_align(qd_model *model, qd_model *original) {
     if (status == QD_OK) status = qd_names_index(model, &names);
     if (status == QD_OK) status = find_counterparts(model, &names, original, &found);
     uint64_t n_elements = 0;
-    for (size_t i = 0; i < found.tensors.count; i++) n_elements += qd_tensor_elements(&found.tensors.items[i]);
+    for (size_t i = 0; i < found.tensors.count; i++)
+        n_elements += qd_tensor_elements(&found.tensors.items[i]);
     if (status == QD_OK && n_elements != model->n_elements)
-        status = qd_fail("it has tensors that %s lacks; give --against the checkpoint that it was made from", original->path);
+        status = qd_fail("it has tensors that %s lacks; give --against the checkpoint that it was made from",
+                         original->path);
     json_object_put(llm.config);
     qd_names_free(&names);
     free(model->tensors.items);

@@ -13,9 +13,11 @@ static qd_status check_scheme(const char *text) {
     for (size_t i = 0; i < list.count; i++) {
         qd_codec codec;
         if (qd_matches_any(list.texts[i], qd_gguf_block_schemes) ||
-            (qd_codec_open(&codec, list.texts[i], (qd_matrix){QD_F32, {1, 1}}) == QD_OK && codec.scheme->is_plain))
+            (qd_codec_open(&codec, list.texts[i], (qd_matrix){QD_F32, {1, 1}}) == QD_OK &&
+             codec.scheme->is_plain))
             continue;
-        return qd_fail_usage("GGUF cannot hold the scheme %s; choose q4_k_m, q5_k_m, q6_k, q8_0 or another of its types, which `qdist --help` lists",
+        return qd_fail_usage("GGUF cannot hold the scheme %s; choose q4_k_m, q5_k_m, q6_k, q8_0 or another "
+                             "of its types, which `qdist --help` lists",
                              list.texts[i]);
     }
     return QD_OK;
@@ -25,7 +27,9 @@ static qd_status choose_type(const qd_proposal *proposal, const qd_tensor *tenso
     const char *reason = qd_gguf_reason_for_floats(tensor->alias ? tensor->alias : tensor->name, tensor);
     bool is_float = qd_dtype_is_wide_float(tensor->dtype) || choice->scales;
     if (reason || !is_float) {
-        bool was_asked = proposal->scheme || choice->has_rule, is_kept_as_it_is = !is_float || (!tensor->alias && strcmp(tensor->scheme, "none") == 0 && tensor->dtype != QD_F64);
+        bool was_asked = proposal->scheme || choice->has_rule,
+             is_kept_as_it_is = !is_float || (!tensor->alias && strcmp(tensor->scheme, "none") == 0 &&
+                                              tensor->dtype != QD_F64);
         qd_choose(choice, is_kept_as_it_is ? "none" : "f32", was_asked ? reason : NULL);
         return QD_OK;
     }
@@ -39,23 +43,31 @@ static qd_status choose_type(const qd_proposal *proposal, const qd_tensor *tenso
 /* Sets is_kept and the name of a Hugging Face tensor. */
 static qd_status choose_name(const qd_proposal *proposal, const qd_tensor *tensor, qd_choice *choice) {
     if (tensor->expert && !choice->is_kept)
-        return qd_fail_usage("tensor '%s': GGUF stores a layer's experts as one tensor, so keep them all", tensor->name);
+        return qd_fail_usage("tensor '%s': GGUF stores a layer's experts as one tensor, so keep them all",
+                             tensor->name);
     if (tensor->expert && proposal->has_max_error)
-        return qd_fail_usage("--max-error would choose for each expert, and GGUF stores them as one tensor; use --rule");
+        return qd_fail_usage(
+            "--max-error would choose for each expert, and GGUF stores them as one tensor; use --rule");
     /* llama.cpp computes these itself. */
-    choice->is_kept &= !strstr(tensor->name, "rotary_emb.") && !qd_matches_any(tensor->name, qd_static_scales);
+    choice->is_kept &=
+        !strstr(tensor->name, "rotary_emb.") && !qd_matches_any(tensor->name, qd_static_scales);
     if (!choice->is_kept) return QD_OK;
     if (!tensor->alias)
-        return qd_fail("tensor '%s': llama.cpp has no place for it in this architecture, and would not load the file; if the model "
-                       "works without it, --exclude it", tensor->name);
+        return qd_fail("tensor '%s': llama.cpp has no place for it in this architecture, and would not load "
+                       "the file; if the model "
+                       "works without it, --exclude it",
+                       tensor->name);
     choice->name = tensor->alias;
-    if (tensor->expert) QD_NEED(choice->name = qd_arena_format(&proposal->target->arena, "%s[%" PRIu32 "]", tensor->alias, tensor->expert - 1));
+    if (tensor->expert)
+        QD_NEED(choice->name = qd_arena_format(&proposal->target->arena, "%s[%" PRIu32 "]", tensor->alias,
+                                               tensor->expert - 1));
     return QD_OK;
 }
 
 qd_status qd_gguf_amend(const qd_proposal *proposal) {
     bool is_adapted = !qd_is_from_gguf(proposal->source);
-    if (is_adapted && proposal->has_renames) return qd_fail_usage("--rename does not apply, since llama.cpp fixes the names; drop it");
+    if (is_adapted && proposal->has_renames)
+        return qd_fail_usage("--rename does not apply, since llama.cpp fixes the names; drop it");
     for (size_t i = 0; i < proposal->source->tensors.count; i++) {
         const qd_tensor *tensor = &proposal->source->tensors.items[i];
         qd_choice *choice = &proposal->choices[i];

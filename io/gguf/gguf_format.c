@@ -17,7 +17,8 @@ static int bid(const qd_probe *probe) {
 
 static qd_entry_role classify_sibling(const char *name, const char *main_name) {
     size_t stem_length = qd_gguf_stem_length(main_name);
-    bool is_split = strncmp(name, main_name, stem_length) == 0 && fnmatch(QD_GGUF_SPLIT_GLOB, name + stem_length, 0) == 0;
+    bool is_split =
+        strncmp(name, main_name, stem_length) == 0 && fnmatch(QD_GGUF_SPLIT_GLOB, name + stem_length, 0) == 0;
     return is_split || strcmp(name, main_name) == 0 ? QD_ENTRY_WEIGHTS : QD_ENTRY_FOREIGN;
 }
 

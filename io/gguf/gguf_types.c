@@ -11,11 +11,11 @@ enum { SMALLEST_BLOCK = 32 };
 const char *const qd_gguf_block_schemes[] = {"q[4-8]_[01k]", NULL};
 
 static const qd_gguf_type types[] = {
-    {0, "none", QD_F32, 0, 0},     {1, "none", QD_F16, 1, 1},     {30, "none", QD_BF16, 32, 32},
-    {2, "q4_0", QD_F32, 2, 2},     {3, "q4_1", QD_F32, 3, 3},     {6, "q5_0", QD_F32, 8, 8},
-    {7, "q5_1", QD_F32, 9, 9},     {8, "q8_0", QD_F32, 7, 7},     {14, "q6_k", QD_F32, 18, 18},
-    {13, "q5_k", QD_F32, 16, 17},  {12, "q4_k", QD_F32, 14, 15},  {24, "none", QD_I8},
-    {25, "none", QD_I16},          {26, "none", QD_I32},          {27, "none", QD_I64},
+    {0, "none", QD_F32, 0, 0},    {1, "none", QD_F16, 1, 1},    {30, "none", QD_BF16, 32, 32},
+    {2, "q4_0", QD_F32, 2, 2},    {3, "q4_1", QD_F32, 3, 3},    {6, "q5_0", QD_F32, 8, 8},
+    {7, "q5_1", QD_F32, 9, 9},    {8, "q8_0", QD_F32, 7, 7},    {14, "q6_k", QD_F32, 18, 18},
+    {13, "q5_k", QD_F32, 16, 17}, {12, "q4_k", QD_F32, 14, 15}, {24, "none", QD_I8},
+    {25, "none", QD_I16},         {26, "none", QD_I32},         {27, "none", QD_I64},
     {28, "none", QD_F64},
 };
 
@@ -30,15 +30,16 @@ const qd_gguf_type *qd_gguf_type_of(const qd_tensor *tensor) {
     if (qd_tensor_codec(tensor, &codec) != QD_OK) return NULL;
     const char *scheme = codec.scheme->is_plain ? qd_scheme_none.name : codec.scheme->name;
     for (size_t i = 0; i < QD_COUNT(types); i++)
-        if (strcmp(types[i].scheme, scheme) == 0 && (!codec.scheme->is_plain || types[i].dtype == tensor->parts->dtype))
+        if (strcmp(types[i].scheme, scheme) == 0 &&
+            (!codec.scheme->is_plain || types[i].dtype == tensor->parts->dtype))
             return &types[i];
     return NULL;
 }
 
 static bool falls_back_on(const qd_gguf_type *type, const qd_gguf_type *other) {
     qd_codec codec;
-    return qd_codec_open(&codec, type->scheme, (qd_matrix){QD_F32, {1, SMALLEST_BLOCK}}) == QD_OK && codec.is_fallback &&
-           strcmp(codec.text, other->scheme) == 0;
+    return qd_codec_open(&codec, type->scheme, (qd_matrix){QD_F32, {1, SMALLEST_BLOCK}}) == QD_OK &&
+           codec.is_fallback && strcmp(codec.text, other->scheme) == 0;
 }
 
 uint32_t qd_gguf_file_type(const qd_model *model, uint32_t earlier) {
@@ -60,7 +61,8 @@ uint32_t qd_gguf_file_type(const qd_model *model, uint32_t earlier) {
     for (size_t i = 0; i < QD_COUNT(types); i++) {
         bool is_base = i == main || falls_back_on(&types[i], &types[main]);
         if (is_base && (earlier == types[i].file_type || earlier == types[i].mixed_file_type)) return earlier;
-        is_mixed |= weights[i] && (strcmp(types[i].scheme, "q6_k") == 0 || strcmp(types[i].scheme, "q8_0") == 0);
+        is_mixed |=
+            weights[i] && (strcmp(types[i].scheme, "q6_k") == 0 || strcmp(types[i].scheme, "q8_0") == 0);
     }
     return is_mixed ? types[main].mixed_file_type : types[main].file_type;
 }

@@ -40,10 +40,12 @@ static int compare_aliases(const void *left, const void *right) {
 }
 
 static qd_status check_tensor(const qd_tensor *tensor) {
-    if (!qd_gguf_type_of(tensor)) return qd_fail("GGUF has no type for %s; --exclude it", qd_dtype_name(tensor->dtype));
+    if (!qd_gguf_type_of(tensor))
+        return qd_fail("GGUF has no type for %s; --exclude it", qd_dtype_name(tensor->dtype));
     if (strlen(name_of(tensor)) > QD_GGUF_MAX_NAME_BYTES)
         return qd_fail("GGUF's names have at most %d bytes; --rename it", QD_GGUF_MAX_NAME_BYTES);
-    if (tensor->n_dims > QD_GGUF_MAX_DIMS) return qd_fail("GGUF's tensors have at most %d axes; --exclude it", QD_GGUF_MAX_DIMS);
+    if (tensor->n_dims > QD_GGUF_MAX_DIMS)
+        return qd_fail("GGUF's tensors have at most %d axes; --exclude it", QD_GGUF_MAX_DIMS);
     return QD_OK;
 }
 
@@ -58,21 +60,26 @@ static qd_status gather_stacks(gguf_writer *w) {
         QD_TRY_IN(check_tensor(tensor), "tensor '%s'", tensor->name);
         for (n = 1; first + n < n_tensors && tensors[first + n]->expert > 1; n++)
             if (qd_gguf_type_of(tensors[first + n]) != qd_gguf_type_of(tensor))
-                return qd_fail_usage("tensor '%s': its experts have different types, and GGUF stores them as one; give them one with "
-                                     "--rule '%s=SCHEME' before the other rules", tensor->alias, tensor->alias);
-        QD_APPEND(w->stacks, (stack){tensors + first, n, qd_round_up(n * qd_tensor_bytes(tensor), QD_GGUF_ALIGNMENT)});
+                return qd_fail_usage("tensor '%s': its experts have different types, and GGUF stores them as "
+                                     "one; give them one with "
+                                     "--rule '%s=SCHEME' before the other rules",
+                                     tensor->alias, tensor->alias);
+        QD_APPEND(w->stacks,
+                  (stack){tensors + first, n, qd_round_up(n * qd_tensor_bytes(tensor), QD_GGUF_ALIGNMENT)});
     }
     return QD_OK;
 }
 
 static qd_status cut_into_files(gguf_writer *w) {
     QD_APPEND(w->first_stacks, 0);
-    for (uint64_t i = 0, filled = 0; w->sink->shard_bytes && i < w->stacks.count; filled += w->stacks.items[i++].n_bytes) {
+    for (uint64_t i = 0, filled = 0; w->sink->shard_bytes && i < w->stacks.count;
+         filled += w->stacks.items[i++].n_bytes) {
         if (filled == 0 || filled + w->stacks.items[i].n_bytes <= w->sink->shard_bytes) continue;
         QD_APPEND(w->first_stacks, i);
         filled = 0;
     }
-    if (w->first_stacks.count > UINT16_MAX) return qd_fail_usage("GGUF allows %d splits; raise --shard-size", UINT16_MAX);
+    if (w->first_stacks.count > UINT16_MAX)
+        return qd_fail_usage("GGUF allows %d splits; raise --shard-size", UINT16_MAX);
     QD_APPEND(w->first_stacks, w->stacks.count);
     return QD_OK;
 }
@@ -82,20 +89,24 @@ static qd_status update_entries(gguf_writer *w) {
     bool has_file_type = false, needs_version = false;
     for (size_t i = 0; i < w->model->tensors.count; i++)
         needs_version |= qd_matches_any(w->model->tensors.items[i].scheme, qd_gguf_block_schemes);
-    for (qd_gguf_cursor cursor = {w->form.data, w->form.data + w->form.length}; cursor.at < cursor.end; w->n_entries++) {
+    for (qd_gguf_cursor cursor = {w->form.data, w->form.data + w->form.length}; cursor.at < cursor.end;
+         w->n_entries++) {
         qd_gguf_entry entry = qd_gguf_take_entry(&cursor);
-        if (!qd_gguf_is_sound(&cursor)) return qd_fail(QD_GGUF_ENTRIES_FILE ": an entry is invalid; " QD_DAMAGED);
+        if (!qd_gguf_is_sound(&cursor))
+            return qd_fail(QD_GGUF_ENTRIES_FILE ": an entry is invalid; " QD_DAMAGED);
         needs_version &= !qd_gguf_equals(entry.key, "general.quantization_version");
         bool is_file_type = qd_gguf_equals(entry.key, "general.file_type");
         has_file_type |= is_file_type;
         if (is_file_type)
-            qd_gguf_put_count(&w->entries, "general.file_type", qd_gguf_file_type(w->model, (uint32_t)qd_gguf_number_of(entry)));
+            qd_gguf_put_count(&w->entries, "general.file_type",
+                              qd_gguf_file_type(w->model, (uint32_t)qd_gguf_number_of(entry)));
         else
             qd_text_append(&w->entries, entry.whole.data, entry.whole.length);
     }
     bool needs_file_type = !has_file_type && (needs_version || !qd_is_from_gguf(w->model));
     if (needs_version) qd_gguf_put_count(&w->entries, "general.quantization_version", QUANTIZATION_VERSION);
-    if (needs_file_type) qd_gguf_put_count(&w->entries, "general.file_type", qd_gguf_file_type(w->model, FILE_TYPE_UNKNOWN));
+    if (needs_file_type)
+        qd_gguf_put_count(&w->entries, "general.file_type", qd_gguf_file_type(w->model, FILE_TYPE_UNKNOWN));
     w->n_entries += (uint64_t)needs_version + needs_file_type;
     return qd_text_status(&w->entries);
 }
@@ -127,12 +138,14 @@ static void start_header(gguf_writer *w, uint16_t number, uint16_t n_files, uint
 static qd_status write_file(gguf_writer *w, unsigned number, unsigned n_files) {
     const char *name = w->sink->shard_bytes ? qd_output_base_name(w->sink->output) : NULL;
     if (n_files > 1)
-        QD_NEED(name = qd_arena_format(&w->model->arena, "%.*s" QD_GGUF_SPLIT_ENDING, (int)qd_gguf_stem_length(name), name, number + 1, n_files));
+        QD_NEED(name = qd_arena_format(&w->model->arena, "%.*s" QD_GGUF_SPLIT_ENDING,
+                                       (int)qd_gguf_stem_length(name), name, number + 1, n_files));
     qd_output_file *file;
     QD_TRY(qd_output_create(w->sink->output, name, QD_STORE_FILE, &file));
     size_t first = w->first_stacks.items[number], end = w->first_stacks.items[number + 1];
     start_header(w, (uint16_t)number, (uint16_t)n_files, end - first);
-    for (uint64_t i = first, at = 0; i < end; at += w->stacks.items[i++].n_bytes) add_record(&w->header, &w->stacks.items[i], at);
+    for (uint64_t i = first, at = 0; i < end; at += w->stacks.items[i++].n_bytes)
+        add_record(&w->header, &w->stacks.items[i], at);
     QD_TRY(qd_text_status(&w->header));
     QD_TRY(qd_output_write(file, w->header.data, w->header.length, 0));
     uint64_t at = qd_round_up(w->header.length, QD_GGUF_ALIGNMENT);
@@ -144,7 +157,9 @@ static qd_status write_file(gguf_writer *w, unsigned number, unsigned n_files) {
             tensor->parts->arrangement.head_rows = tensor->head_rows;
         }
     }
-    if (n_files > 1 && number == 0) QD_TRY(qd_model_note(w->model, "it is cut into %u files; load the first, %s", n_files, file->store.label));
+    if (n_files > 1 && number == 0)
+        QD_TRY(qd_model_note(w->model, "it is cut into %u files; load the first, %s", n_files,
+                             file->store.label));
     return qd_output_seal(file, at);
 }
 

@@ -36,13 +36,16 @@ static qd_status check_sums(void *checksum, const void *bytes, size_t n_bytes) {
     const float *sums = bytes;
     for (size_t i = 0; i < n_bytes / sizeof *sums; i++)
         if (!(sums[i] >= 0 && sums[i] < LARGEST_SUM))
-            return qd_fail("%g is no sum of squares; run llama-imatrix again, on a model that does not overflow", sums[i]);
+            return qd_fail(
+                "%g is no sum of squares; run llama-imatrix again, on a model that does not overflow",
+                sums[i]);
     qd_checksum_add(checksum, bytes, n_bytes);
     return QD_OK;
 }
 
 static qd_status add_entry(imatrix_reader *r, const char *name, uint64_t offset_bytes, uint64_t n_bytes) {
-    if (qd_dictionary_find(&r->indices, name, &(uint64_t){0})) return qd_fail("it has '%s' twice; " QD_DAMAGED, name);
+    if (qd_dictionary_find(&r->indices, name, &(uint64_t){0}))
+        return qd_fail("it has '%s' twice; " QD_DAMAGED, name);
     qd_checksum_add(&r->checksum, name, strlen(name));
     qd_side_file sums = {name, n_bytes, .store = r->file.store, .offset_bytes = offset_bytes};
     QD_TRY_IN(qd_side_file_stream(&sums, check_sums, &r->checksum), "tensor '%s'", name);
@@ -56,7 +59,8 @@ static qd_status read_gguf_form(imatrix_reader *r) {
         const qd_tensor *tensor = &r->gguf.tensors.items[i];
         if (!qd_ends_with(tensor->name, SUMS_ENDING)) continue;
         if (tensor->parts->dtype != QD_F32 || r->gguf.stores.count > 1) return qd_fail(NOT_AN_IMATRIX);
-        const char *name = qd_arena_copy(&r->gguf.arena, tensor->name, strlen(tensor->name) - strlen(SUMS_ENDING));
+        const char *name =
+            qd_arena_copy(&r->gguf.arena, tensor->name, strlen(tensor->name) - strlen(SUMS_ENDING));
         QD_NEED(name);
         QD_TRY(add_entry(r, name, tensor->parts->offset_bytes, qd_tensor_bytes(tensor)));
     }
@@ -87,10 +91,13 @@ static qd_status read_older_form(imatrix_reader *r) {
 }
 
 static qd_status attach(imatrix_reader *r, qd_tensor *tensor, uint32_t expert, qd_range sums) {
-    uint64_t n_cols = tensor->view.n_cols, row_bytes = n_cols * sizeof(float), n_sets = sums.size_bytes / row_bytes;
+    uint64_t n_cols = tensor->view.n_cols, row_bytes = n_cols * sizeof(float),
+             n_sets = sums.size_bytes / row_bytes;
     uint64_t shape[] = {tensor->n_dims == 3 ? tensor->shape[0] : 1, n_cols};
-    if (sums.size_bytes % row_bytes != 0 || (expert ? expert > n_sets : n_sets != shape[0]) || tensor->view.n_rows % shape[0] != 0)
-        return qd_fail("tensor '%s': it has %" PRIu64 " columns, and its entry %" PRIu64 " values; use an imatrix of this model",
+    if (sums.size_bytes % row_bytes != 0 || (expert ? expert > n_sets : n_sets != shape[0]) ||
+        tensor->view.n_rows % shape[0] != 0)
+        return qd_fail("tensor '%s': it has %" PRIu64 " columns, and its entry %" PRIu64
+                       " values; use an imatrix of this model",
                        tensor->name, n_cols, sums.size_bytes / sizeof(float));
     qd_array array = {QD_F32, 2, qd_arena_copy(&r->model->arena, shape, sizeof shape), sums.store,
                       .offset_bytes = sums.offset_bytes + (expert ? expert - 1 : 0) * row_bytes};
@@ -110,7 +117,9 @@ static qd_status read_and_attach(imatrix_reader *r, bool is_gguf) {
         if (qd_tensor_elements(tensor) > 0 && qd_dictionary_find(&r->indices, name.text, &index))
             QD_TRY(attach(r, tensor, name.expert, r->sums.items[index]));
     }
-    return r->model->importance_checksum ? QD_OK : qd_fail("it names none of the model's tensors; use an imatrix of this model");
+    return r->model->importance_checksum
+               ? QD_OK
+               : qd_fail("it names none of the model's tensors; use an imatrix of this model");
 }
 
 static qd_status read_file(imatrix_reader *r, const char *path) {

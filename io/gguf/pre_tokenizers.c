@@ -18,14 +18,16 @@ static const struct {
 } rules[] = {
     {"llama-bpe", "Split " WORDS "\\p{N}{1,3}" SIGNS SPACES ";ByteLevel;"},
     {"qwen2", "Split " WORDS "\\p{N}" SIGNS SPACES ";ByteLevel;"},
-    {"tekken", "Split " NO_WORD UPPER "*" LOWER "+|" NO_WORD UPPER "+" LOWER "*|\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*" SPACES ";ByteLevel;"},
+    {"tekken", "Split " NO_WORD UPPER "*" LOWER "+|" NO_WORD UPPER "+" LOWER
+               "*|\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*" SPACES ";ByteLevel;"},
     {"smollm", "Digits individual;ByteLevel regex;"},
     {"gpt-2", "ByteLevel regex;"},
 };
 
 static void describe_step(const json_object *step, qd_text *steps) {
     json_object *sequence = qd_json_get(step, "pretokenizers", json_type_array);
-    for (size_t i = 0; i < qd_json_length(sequence); i++) describe_step(json_object_array_get_idx(sequence, i), steps);
+    for (size_t i = 0; i < qd_json_length(sequence); i++)
+        describe_step(json_object_array_get_idx(sequence, i), steps);
     const char *type = qd_json_get_string(step, "type");
     if (sequence || !type) return;
     const char *regex = qd_json_get_string(qd_json_get(step, "pattern", json_type_object), "Regex");
@@ -47,6 +49,9 @@ qd_status qd_name_pre_tokenizer(const json_object *tokenizer, const char **name)
     qd_text_free(&steps);
     if (status != QD_OK || *name) return status;
     qd_set_message("its pre_tokenizer is none of those that qdist knows:");
-    for (size_t i = 0; i < QD_COUNT(rules); i++) qd_set_message("%s%s %s", qd_message(), i ? "," : "", rules[i].name);
-    return qd_fail("%s; add --pre-tokenizer with llama.cpp's name for it, which is tokenizer.ggml.pre in any GGUF of this model", qd_message());
+    for (size_t i = 0; i < QD_COUNT(rules); i++)
+        qd_set_message("%s%s %s", qd_message(), i ? "," : "", rules[i].name);
+    return qd_fail("%s; add --pre-tokenizer with llama.cpp's name for it, which is tokenizer.ggml.pre in any "
+                   "GGUF of this model",
+                   qd_message());
 }

@@ -15,7 +15,8 @@ typedef struct {
 } outline;
 
 static bool is_values(const char *name) {
-    return qd_matches_any(name, (const char *const[]){"*attn_v.weight", "*attn_qkv.weight", "*attn_kv_b.weight", NULL});
+    return qd_matches_any(
+        name, (const char *const[]){"*attn_v.weight", "*attn_qkv.weight", "*attn_kv_b.weight", NULL});
 }
 
 static qd_status read_architecture(const qd_model *model, outline *o) {
@@ -25,7 +26,8 @@ static qd_status read_architecture(const qd_model *model, outline *o) {
     if (file && status == QD_OK) {
         for (qd_gguf_cursor cursor = {form.data, form.data + form.length}; qd_gguf_is_sound(&cursor);) {
             qd_gguf_entry entry = qd_gguf_take_entry(&cursor);
-            o->is_falcon |= qd_gguf_equals(entry.key, "general.architecture") && qd_gguf_equals(entry.value, "falcon");
+            o->is_falcon |=
+                qd_gguf_equals(entry.key, "general.architecture") && qd_gguf_equals(entry.value, "falcon");
         }
     }
     qd_text_free(&form);
@@ -53,11 +55,13 @@ static bool gets_more_bits(uint64_t index, uint64_t count) {
 
 static const char *type_for(const outline *o, const qd_gguf_name *name, const char *base) {
     bool is_4_bits = strcmp(base, "q4_k") == 0, is_mixtral = o->n_experts == MIXTRAL_EXPERTS;
-    if (strcmp(name->text, "output.weight") == 0 || (!o->has_head && strcmp(name->text, "token_embd.weight") == 0))
+    if (strcmp(name->text, "output.weight") == 0 ||
+        (!o->has_head && strcmp(name->text, "token_embd.weight") == 0))
         return o->is_falcon ? "q8_0" : "q6_k";
     if (is_values(name->text)) {
         /* In a hybrid model, only the layers with attention count. */
-        bool is_wide = o->n_values == o->n_layers ? gets_more_bits(name->layer, o->n_layers) : gets_more_bits(o->n_values_seen, o->n_values);
+        bool is_wide = o->n_values == o->n_layers ? gets_more_bits(name->layer, o->n_layers)
+                                                  : gets_more_bits(o->n_values_seen, o->n_values);
         bool is_70b = o->n_layers == LAYERS_OF_70B && o->value_rows < o->query_rows;
         return is_mixtral ? "q8_0" : is_wide ? "q6_k" : is_70b ? "q5_k" : base;
     }
@@ -75,11 +79,15 @@ static qd_status mix(const qd_proposal *proposal) {
     for (size_t i = 0; i < proposal->source->tensors.count; i++) {
         qd_gguf_name name = qd_gguf_name_for(proposal->source->tensors.items[i].name);
         qd_choice *choice = &proposal->choices[i];
-        if (!choice->has_rule && strcmp(choice->scheme, proposal->scheme) == 0) choice->scheme = type_for(&o, &name, proposal->scheme);
+        if (!choice->has_rule && strcmp(choice->scheme, proposal->scheme) == 0)
+            choice->scheme = type_for(&o, &name, proposal->scheme);
         o.n_values_seen += is_values(name.text);
     }
     if (o.n_values) return QD_OK;
-    return qd_model_note(proposal->target, "the mix goes by Llama's names for attention and FFN, which this model lacks, so they get %s", proposal->scheme);
+    return qd_model_note(
+        proposal->target,
+        "the mix goes by Llama's names for attention and FFN, which this model lacks, so they get %s",
+        proposal->scheme);
 }
 
 const qd_preset qd_gguf_presets[] = {

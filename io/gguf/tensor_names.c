@@ -32,14 +32,38 @@ const qd_tensor_kind qd_tensor_kinds[] = {
     {"ffn_gate.bias", {"mlp.gate_proj.bias"}, QD_HAS_OTHER_BIASES, {QD_FFN}},
     {"ffn_up.bias", {"mlp.up_proj.bias"}, QD_HAS_OTHER_BIASES, {QD_FFN}},
     {"ffn_down.bias", {"mlp.down_proj.bias"}, QD_HAS_OTHER_BIASES, {QD_HIDDEN}},
-    {"ffn_gate_inp.weight", {"mlp.gate.weight", "block_sparse_moe.gate.weight"}, QD_HAS_EXPERTS, {QD_EXPERTS, QD_HIDDEN}},
-    {"ffn_gate_exps.weight", {"mlp.experts.#.gate_proj.weight", "block_sparse_moe.experts.#.w1.weight"}, QD_HAS_EXPERTS, {QD_EXPERT_FFN, QD_HIDDEN}},
-    {"ffn_up_exps.weight", {"mlp.experts.#.up_proj.weight", "block_sparse_moe.experts.#.w3.weight"}, QD_HAS_EXPERTS, {QD_EXPERT_FFN, QD_HIDDEN}},
-    {"ffn_down_exps.weight", {"mlp.experts.#.down_proj.weight", "block_sparse_moe.experts.#.w2.weight", "mlp.experts.down_proj"}, QD_HAS_EXPERTS, {QD_HIDDEN, QD_EXPERT_FFN}},
-    {"ffn_gate_inp_shexp.weight", {"mlp.shared_expert_gate.weight"}, QD_HAS_SHARED_EXPERT, {QD_ONE, QD_HIDDEN}},
-    {"ffn_gate_shexp.weight", {"mlp.shared_expert.gate_proj.weight"}, QD_HAS_SHARED_EXPERT, {QD_SHARED_FFN, QD_HIDDEN}},
-    {"ffn_up_shexp.weight", {"mlp.shared_expert.up_proj.weight"}, QD_HAS_SHARED_EXPERT, {QD_SHARED_FFN, QD_HIDDEN}},
-    {"ffn_down_shexp.weight", {"mlp.shared_expert.down_proj.weight"}, QD_HAS_SHARED_EXPERT, {QD_HIDDEN, QD_SHARED_FFN}},
+    {"ffn_gate_inp.weight",
+     {"mlp.gate.weight", "block_sparse_moe.gate.weight"},
+     QD_HAS_EXPERTS,
+     {QD_EXPERTS, QD_HIDDEN}},
+    {"ffn_gate_exps.weight",
+     {"mlp.experts.#.gate_proj.weight", "block_sparse_moe.experts.#.w1.weight"},
+     QD_HAS_EXPERTS,
+     {QD_EXPERT_FFN, QD_HIDDEN}},
+    {"ffn_up_exps.weight",
+     {"mlp.experts.#.up_proj.weight", "block_sparse_moe.experts.#.w3.weight"},
+     QD_HAS_EXPERTS,
+     {QD_EXPERT_FFN, QD_HIDDEN}},
+    {"ffn_down_exps.weight",
+     {"mlp.experts.#.down_proj.weight", "block_sparse_moe.experts.#.w2.weight", "mlp.experts.down_proj"},
+     QD_HAS_EXPERTS,
+     {QD_HIDDEN, QD_EXPERT_FFN}},
+    {"ffn_gate_inp_shexp.weight",
+     {"mlp.shared_expert_gate.weight"},
+     QD_HAS_SHARED_EXPERT,
+     {QD_ONE, QD_HIDDEN}},
+    {"ffn_gate_shexp.weight",
+     {"mlp.shared_expert.gate_proj.weight"},
+     QD_HAS_SHARED_EXPERT,
+     {QD_SHARED_FFN, QD_HIDDEN}},
+    {"ffn_up_shexp.weight",
+     {"mlp.shared_expert.up_proj.weight"},
+     QD_HAS_SHARED_EXPERT,
+     {QD_SHARED_FFN, QD_HIDDEN}},
+    {"ffn_down_shexp.weight",
+     {"mlp.shared_expert.down_proj.weight"},
+     QD_HAS_SHARED_EXPERT,
+     {QD_HIDDEN, QD_SHARED_FFN}},
     {0},
 };
 
@@ -84,13 +108,24 @@ qd_gguf_name qd_gguf_name_for(const char *name) {
 }
 
 const char *qd_gguf_reason_for_floats(const char *name, const qd_tensor *tensor) {
-    static const char *const unmultiplied[] = {"position_embd.*", "token_types.*", "*.position_embd.*", "*conv*", "*attn_rel_b.*",
-                                               "*altup*", "*laurel*", "per_layer_model_proj.*", "*time_mix_[wvag][012].*",
-                                               "*time_mix_first.*", "*time_mix_decay_w[12].*", "*time_mix_lerp_fused.*", NULL};
+    static const char *const unmultiplied[] = {"position_embd.*",
+                                               "token_types.*",
+                                               "*.position_embd.*",
+                                               "*conv*",
+                                               "*attn_rel_b.*",
+                                               "*altup*",
+                                               "*laurel*",
+                                               "per_layer_model_proj.*",
+                                               "*time_mix_[wvag][012].*",
+                                               "*time_mix_first.*",
+                                               "*time_mix_decay_w[12].*",
+                                               "*time_mix_lerp_fused.*",
+                                               NULL};
     if (qd_ends_with(name, "bias")) return "bias";
     if (qd_ends_with(name, "_norm.weight")) return "norm";
     if (strstr(name, "ffn_gate_inp")) return "router";
     bool is_matrix = tensor->n_dims >= 2 && qd_tensor_elements(tensor) > tensor->shape[tensor->n_dims - 1];
     if (!is_matrix) return "not a matrix";
-    return qd_ends_with(name, "weight") && !qd_matches_any(name, unmultiplied) ? NULL : "not a product's matrix";
+    return qd_ends_with(name, "weight") && !qd_matches_any(name, unmultiplied) ? NULL
+                                                                               : "not a product's matrix";
 }

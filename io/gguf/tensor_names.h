@@ -32,7 +32,7 @@ typedef enum {
 } qd_model_size;
 
 typedef struct {
-    const char *gguf; /* after "blk.N.", if it is in a layer */
+    const char *gguf;  /* after "blk.N.", if it is in a layer */
     const char *hf[3]; /* after "model.layers.N."; a # is the expert's number */
     unsigned set;
     qd_model_size shape[2];

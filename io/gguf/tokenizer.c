@@ -30,7 +30,9 @@ typedef struct {
 } tokenizer;
 
 static qd_status refuse_id(const tokenizer *t) {
-    return qd_fail("it has more tokens than the model's vocab_size of %" PRIu64 "; use the tokenizer that was saved with these weights", t->n_tokens);
+    return qd_fail("it has more tokens than the model's vocab_size of %" PRIu64
+                   "; use the tokenizer that was saved with these weights",
+                   t->n_tokens);
 }
 
 static qd_status add_piece(void *context, const qd_piece *piece) {
@@ -48,7 +50,8 @@ static qd_status read_vocabulary(tokenizer *t, bool has_byte_tokens) {
         uint64_t id = (uint64_t)json_object_get_int64(value);
         if (id >= t->n_tokens) return refuse_id(t);
         t->tokens[id] = (qd_piece){text, strlen(text), NEVER_MERGED, QD_PIECE_NORMAL};
-        if (has_byte_tokens && fnmatch("<0x[0-9A-F][0-9A-F]>", text, 0) == 0) t->tokens[id].type = QD_PIECE_BYTE;
+        if (has_byte_tokens && fnmatch("<0x[0-9A-F][0-9A-F]>", text, 0) == 0)
+            t->tokens[id].type = QD_PIECE_BYTE;
         if (has_byte_tokens && unknown && strcmp(text, unknown) == 0) t->tokens[id].type = QD_PIECE_UNKNOWN;
     }
     return QD_OK;
@@ -59,7 +62,8 @@ static qd_status read_merge(tokenizer *t, json_object *merge) {
     bool is_pair = qd_json_length(merge) == 2;
     const char *left = qd_json_as_string(is_pair ? json_object_array_get_idx(merge, 0) : merge);
     const char *right = is_pair ? qd_json_as_string(json_object_array_get_idx(merge, 1)) : "";
-    if (!left || !right || (!is_pair && !strchr(left, ' '))) return qd_fail("a merge is not two tokens; " QD_DAMAGED);
+    if (!left || !right || (!is_pair && !strchr(left, ' ')))
+        return qd_fail("a merge is not two tokens; " QD_DAMAGED);
     t->merge.length = 0;
     qd_text_add(&t->merge, left);
     qd_text_add(&t->merge, is_pair ? " " : "");
@@ -79,7 +83,8 @@ static qd_status describe_merges(tokenizer *t) {
 
 /* llama.cpp first joins the pair whose result scores highest. */
 static qd_status score_by_merges(tokenizer *t) {
-    json_object *merges = qd_json_get(t->bpe, "merges", json_type_array), *vocabulary = qd_json_get(t->bpe, "vocab", json_type_object);
+    json_object *merges = qd_json_get(t->bpe, "merges", json_type_array),
+                *vocabulary = qd_json_get(t->bpe, "vocab", json_type_object);
     for (size_t i = qd_json_length(merges); i-- > 0;) {
         QD_TRY(read_merge(t, json_object_array_get_idx(merges, i)));
         char *space = strchr(t->merge.data, ' ');
@@ -96,7 +101,8 @@ static void add_token(tokenizer *t, const char *text, uint64_t id, bool is_speci
     if (id >= t->n_tokens) return;
     qd_piece *token = &t->tokens[id];
     if (token->text && (token->type == QD_PIECE_UNKNOWN || token->type == QD_PIECE_BYTE)) return;
-    bool is_control = is_special || fnmatch("<|*|>", text, 0) == 0 || (token->text && token->type == QD_PIECE_CONTROL);
+    bool is_control =
+        is_special || fnmatch("<|*|>", text, 0) == 0 || (token->text && token->type == QD_PIECE_CONTROL);
     *token = (qd_piece){text, strlen(text), token->score, is_control ? QD_PIECE_CONTROL : QD_PIECE_USER};
 }
 
@@ -107,7 +113,8 @@ static void add_described_token(tokenizer *t, const json_object *token, uint64_t
 /* Three files may list them, of which the later know more. */
 static void read_added_tokens(tokenizer *t) {
     if (t->added) {
-        json_object_object_foreach(t->added, text, id) add_token(t, text, (uint64_t)json_object_get_int64(id), false);
+        json_object_object_foreach(t->added, text, id)
+            add_token(t, text, (uint64_t)json_object_get_int64(id), false);
     }
     json_object *listed = qd_json_get(t->fast, "added_tokens", json_type_array);
     for (size_t i = 0; i < qd_json_length(listed); i++) {
@@ -126,12 +133,14 @@ static void describe_tokens(tokenizer *t, bool has_scores) {
     for (uint64_t id = 0; id < t->n_tokens; id++) {
         const qd_piece *token = &t->tokens[id];
         char filler[32];
-        size_t length = token->text ? token->length : (size_t)snprintf(filler, sizeof filler, "[PAD%" PRIu64 "]", id);
+        size_t length =
+            token->text ? token->length : (size_t)snprintf(filler, sizeof filler, "[PAD%" PRIu64 "]", id);
         qd_gguf_add_string(t->entries, token->text ? token->text : filler, length);
     }
     qd_gguf_put_array(t->entries, "tokenizer.ggml.token_type", QD_GGUF_I32, t->n_tokens);
     for (const qd_piece *token = t->tokens; token < t->tokens + t->n_tokens; token++)
-        qd_text_append(t->entries, &(int32_t){token->text ? (int32_t)token->type : QD_PIECE_UNUSED}, sizeof(int32_t));
+        qd_text_append(t->entries, &(int32_t){token->text ? (int32_t)token->type : QD_PIECE_UNUSED},
+                       sizeof(int32_t));
     if (has_scores) qd_gguf_put_array(t->entries, "tokenizer.ggml.scores", QD_GGUF_F32, t->n_tokens);
     for (const qd_piece *token = t->tokens; has_scores && token < t->tokens + t->n_tokens; token++)
         qd_text_append(t->entries, &(float){token->text ? token->score : NEVER_MERGED}, sizeof(float));
@@ -147,19 +156,24 @@ static uint64_t find_special_id(const tokenizer *t, const char *text_key, const 
     const char *text = special_text(t->settings, text_key);
     if (!text) text = special_text(t->special, text_key);
     for (uint64_t id = t->n_tokens; text && id-- > 0;)
-        if (t->tokens[id].text && qd_gguf_equals((qd_gguf_bytes){t->tokens[id].text, t->tokens[id].length}, text)) return id;
+        if (t->tokens[id].text &&
+            qd_gguf_equals((qd_gguf_bytes){t->tokens[id].text, t->tokens[id].length}, text))
+            return id;
     uint64_t ids[QD_MAX_DIMS] = {UINT64_MAX};
-    if (!qd_json_get_count(t->config, id_key, ids)) qd_json_get_counts(t->config, id_key, ids, QD_COUNT(ids), &(size_t){0});
+    if (!qd_json_get_count(t->config, id_key, ids))
+        qd_json_get_counts(t->config, id_key, ids, QD_COUNT(ids), &(size_t){0});
     return ids[0];
 }
 
 /* Whether tokenizer.json puts a special token at that end of a text. */
 static bool wraps_text(const json_object *processor, bool at_start) {
-    json_object *sequence = qd_json_get(processor, "processors", json_type_array), *single = qd_json_get(processor, "single", json_type_array);
+    json_object *sequence = qd_json_get(processor, "processors", json_type_array),
+                *single = qd_json_get(processor, "single", json_type_array);
     for (size_t i = 0; i < qd_json_length(sequence); i++)
         if (wraps_text(json_object_array_get_idx(sequence, i), at_start)) return true;
     size_t n = qd_json_length(single);
-    return n > 1 && qd_json_get(json_object_array_get_idx(single, at_start ? 0 : n - 1), "SpecialToken", json_type_object);
+    return n > 1 && qd_json_get(json_object_array_get_idx(single, at_start ? 0 : n - 1), "SpecialToken",
+                                json_type_object);
 }
 
 static void describe_special_tokens(tokenizer *t, bool has_scores) {
@@ -176,8 +190,10 @@ static void describe_special_tokens(tokenizer *t, bool has_scores) {
     bool adds_eos = qd_json_get_flag(t->settings, "add_eos_token", wraps_text(processor, false));
     qd_gguf_put(t->entries, "tokenizer.ggml.add_bos_token", QD_GGUF_BOOL, &adds_bos);
     qd_gguf_put(t->entries, "tokenizer.ggml.add_eos_token", QD_GGUF_BOOL, &adds_eos);
-    const char *prepends = qd_json_get_string(qd_json_get(t->fast, "pre_tokenizer", json_type_object), "prepend_scheme");
-    bool adds_space = qd_json_get_flag(t->settings, "add_prefix_space", !prepends || strcmp(prepends, "never") != 0);
+    const char *prepends =
+        qd_json_get_string(qd_json_get(t->fast, "pre_tokenizer", json_type_object), "prepend_scheme");
+    bool adds_space =
+        qd_json_get_flag(t->settings, "add_prefix_space", !prepends || strcmp(prepends, "never") != 0);
     if (has_scores) qd_gguf_put(t->entries, "tokenizer.ggml.add_space_prefix", QD_GGUF_BOOL, &adds_space);
 }
 
@@ -202,9 +218,11 @@ static qd_status read_pieces(tokenizer *t, const qd_side_file *file) {
 
 static qd_status describe_absence(tokenizer *t) {
     if (qd_model_find_file(t->model, "vocab.json") || qd_model_find_file(t->model, "tekken.json"))
-        return qd_fail("it has neither " FAST_FILE " nor " PIECES_FILE "; write the first with transformers' AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)");
+        return qd_fail("it has neither " FAST_FILE " nor " PIECES_FILE "; write the first with "
+                       "transformers' AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)");
     qd_gguf_put_text(t->entries, "tokenizer.ggml.model", "no_vocab");
-    return qd_model_note(t->model, "it has no " FAST_FILE " or " PIECES_FILE ", so the GGUF takes token ids but no text");
+    return qd_model_note(t->model, "it has no " FAST_FILE " or " PIECES_FILE
+                                   ", so the GGUF takes token ids but no text");
 }
 
 static qd_status describe(tokenizer *t, const char *pre_tokenizer) {
@@ -231,8 +249,8 @@ static qd_status describe(tokenizer *t, const char *pre_tokenizer) {
     return qd_describe_chat_templates(t->model, t->settings, t->entries);
 }
 
-qd_status qd_describe_tokenizer(qd_model *model, const json_object *config, uint64_t n_tokens, const char *pre_tokenizer,
-                                qd_text *entries) {
+qd_status qd_describe_tokenizer(qd_model *model, const json_object *config, uint64_t n_tokens,
+                                const char *pre_tokenizer, qd_text *entries) {
     tokenizer t = {model, config, entries, .n_tokens = n_tokens};
     qd_status status = describe(&t, pre_tokenizer);
     json_object *files[] = {t.fast, t.settings, t.special, t.added};

@@ -6,8 +6,8 @@
 #include "model.h"
 
 /* `pre_tokenizer` is the user's choice, or NULL. */
-qd_status qd_describe_tokenizer(qd_model *model, const json_object *config, uint64_t n_tokens, const char *pre_tokenizer,
-                                qd_text *entries);
+qd_status qd_describe_tokenizer(qd_model *model, const json_object *config, uint64_t n_tokens,
+                                const char *pre_tokenizer, qd_text *entries);
 
 /* llama.cpp's name for the way in which a tokenizer.json splits text. */
 qd_status qd_name_pre_tokenizer(const json_object *tokenizer, const char **name);

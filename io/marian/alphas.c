@@ -48,12 +48,13 @@ static qd_status take_line(void *context, char *line) {
     bool is_whole = n_fields == N_FIELDS && strcmp(fields[PEAK_LABEL_FIELD], "MaxAbs:") == 0;
     double peak = is_whole ? strtod(fields[PEAK_FIELD], &end) : 0;
     if (!end || *end)
-        return qd_fail("the line for '%s' is cut short or mixed with another; remove it, or decode again with "
-                       "--cpu-threads 1",
-                       name);
+        return qd_fail(
+            "the line for '%s' is cut short or mixed with another; remove it, or decode again with "
+            "--cpu-threads 1",
+            name);
     if (!(peak >= 0 && isfinite(peak)))
-        return qd_fail("the largest activation of '%s' is %s; the model is unusable, so take an earlier one", name,
-                       fields[PEAK_FIELD]);
+        return qd_fail("the largest activation of '%s' is %s; the model is unusable, so take an earlier one",
+                       name, fields[PEAK_FIELD]);
     uint64_t place = c->alphas.count;
     if (!qd_dictionary_find(&c->places, name, &place)) QD_TRY(add_alpha(c, (statistics){name}));
     statistics *alpha = &c->alphas.items[place];
@@ -65,7 +66,8 @@ static qd_status take_line(void *context, char *line) {
 
 static qd_status copy_if_absent(collector *c, const char *from, const char *to) {
     uint64_t place;
-    if (qd_dictionary_find(&c->places, to, &place) || !qd_dictionary_find(&c->places, from, &place)) return QD_OK;
+    if (qd_dictionary_find(&c->places, to, &place) || !qd_dictionary_find(&c->places, from, &place))
+        return QD_OK;
     statistics copy = c->alphas.items[place];
     copy.name = to;
     return add_alpha(c, copy);
@@ -82,8 +84,9 @@ static qd_status share_output_alpha(collector *c) {
 
 static qd_status check_complete(const collector *c) {
     if (c->alphas.count == 0)
-        return qd_fail("it has no line with QuantMultA; give what `marian-decoder --dump-quantmult` writes to "
-                       "stderr for a float32 model");
+        return qd_fail(
+            "it has no line with QuantMultA; give what `marian-decoder --dump-quantmult` writes to "
+            "stderr for a float32 model");
     for (size_t i = 0; i < c->names.count; i++) {
         const qd_tensor *tensor = c->names.sorted[i];
         char alpha[QD_MAX_NAME_BYTES + sizeof QD_ALPHA_SUFFIX];
@@ -99,7 +102,8 @@ static qd_status check_complete(const collector *c) {
 
 static qd_status add_tensor(qd_model *model, const statistics *alpha) {
     float value = (float)(INT8_MAX / (alpha->mean + DEVIATIONS * sqrt(alpha->squares / alpha->count)));
-    if (!isfinite(value)) return qd_fail("the activations of '%s' are all 0; decode real sentences", alpha->name);
+    if (!isfinite(value))
+        return qd_fail("the activations of '%s' are all 0; decode real sentences", alpha->name);
     const void *bytes = qd_arena_copy(&model->arena, &value, sizeof value);
     QD_NEED(bytes);
     qd_range range;

@@ -1,4 +1,5 @@
-/* Alphas: fixed multipliers for the activations that enter each matrix, from the decoder's --dump-quantmult. */
+/* Alphas: fixed multipliers for the activations that enter each matrix, from the decoder's --dump-quantmult.
+ */
 #ifndef QD_ALPHAS_H
 #define QD_ALPHAS_H
 

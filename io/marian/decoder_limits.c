@@ -67,8 +67,8 @@ static qd_status check_matrices(checker *c) {
         snprintf(lead, sizeof lead,
                  "the decoder will refuse this model on CPUs with %s; it runs on all where rows come in "
                  "multiples of %" PRIu64 ", such as %" PRIu64 " for %" PRIu64 ". Not padded",
-                 refusing_cpus[level], c->portable_rows, qd_round_up(c->n_rows[level], qd_max(c->portable_rows, 1)),
-                 c->n_rows[level]);
+                 refusing_cpus[level], c->portable_rows,
+                 qd_round_up(c->n_rows[level], qd_max(c->portable_rows, 1)), c->n_rows[level]);
         QD_TRY(qd_mention_note(&c->narrow[level], c->proposal->target, lead));
     }
     return QD_OK;

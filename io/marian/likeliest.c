@@ -8,7 +8,8 @@
 
 enum { FIRST_CAPACITY = 8 };
 
-qd_status qd_likeliest_open(qd_likeliest *likeliest, uint64_t n_sources, uint64_t n_targets, uint64_t n_best) {
+qd_status qd_likeliest_open(qd_likeliest *likeliest, uint64_t n_sources, uint64_t n_targets,
+                            uint64_t n_best) {
     QD_NEED(likeliest->sources = calloc(n_sources, sizeof *likeliest->sources));
     likeliest->n_sources = n_sources;
     likeliest->n_best = qd_min(n_best, n_targets);

@@ -26,7 +26,8 @@ void qd_likeliest_close(qd_likeliest *likeliest);
 /* A pair that comes again keeps its highest probability. */
 qd_status qd_likeliest_add(qd_likeliest *likeliest, uint64_t source, uint64_t target, float probability);
 
-/* Leaves only the ids of each source's best targets as its keys, rising. Returns how many there are in all. */
+/* Leaves only the ids of each source's best targets as its keys, rising. Returns how many there are in all.
+ */
 uint64_t qd_likeliest_finish(qd_likeliest *likeliest);
 
 #endif

@@ -33,18 +33,21 @@ static qd_status find_wanted_type(const chooser *c, const qd_tensor *tensor, con
                                   const qd_marian_type **type) {
     const char *scheme =
         choice->has_rule || choice->decision || !c->proposal->scheme ? choice->scheme : c->proposal->scheme;
-    if (strcmp(scheme, "none") == 0) scheme = qd_marian_type_of(tensor->scheme, QD_F32) ? tensor->scheme : "f32";
+    if (strcmp(scheme, "none") == 0)
+        scheme = qd_marian_type_of(tensor->scheme, QD_F32) ? tensor->scheme : "f32";
     if ((*type = qd_marian_type_of(scheme, QD_F32))) return QD_OK;
-    return qd_fail_usage("Marian cannot load the scheme '%s'; choose one of f32, intgemm8, intgemm16, packed16, "
-                         "packed8avx2 and packed8avx512",
-                         scheme);
+    return qd_fail_usage(
+        "Marian cannot load the scheme '%s'; choose one of f32, intgemm8, intgemm16, packed16, "
+        "packed8avx2 and packed8avx512",
+        scheme);
 }
 
 static const char *reason_for_float(const chooser *c, const qd_tensor *tensor, const qd_marian_type *type) {
     const char *name = tensor->name;
     if (qd_tensor_elements(tensor) == 0) return "empty";
     /* Rounding an alpha to 8 bits keeps it exactly, but 16 bits would saturate. */
-    if (qd_ends_with(name, QD_ALPHA_SUFFIX) && !(qd_marian_is_embedding(name) && strcmp(type->scheme, "intgemm8") == 0))
+    if (qd_ends_with(name, QD_ALPHA_SUFFIX) &&
+        !(qd_marian_is_embedding(name) && strcmp(type->scheme, "intgemm8") == 0))
         return "alpha";
     if (qd_marian_is_embedding(name))
         return c->form == QD_MARIAN_FORK && type->family == QD_MARIAN_INTGEMM ? NULL : "embedding";
@@ -57,10 +60,15 @@ static qd_status choose(chooser *c, const qd_tensor *tensor, qd_choice *choice) 
     choice->is_kept &= !qd_starts_with(tensor->name, "special:");
     if (!choice->is_kept || choice->is_scales) return QD_OK;
     QD_TRY(find_wanted_type(c, tensor, choice, &type));
-    if (!qd_dtype_is_wide_float(tensor->dtype) && !choice->scales) return qd_choose(choice, "none", NULL), QD_OK;
-    if (type->family == QD_MARIAN_PLAIN) return qd_choose(choice, "f32", choice->decision ? choice->reason : NULL), QD_OK;
+    if (!qd_dtype_is_wide_float(tensor->dtype) && !choice->scales)
+        return qd_choose(choice, "none", NULL), QD_OK;
+    if (type->family == QD_MARIAN_PLAIN)
+        return qd_choose(choice, "f32", choice->decision ? choice->reason : NULL), QD_OK;
     const char *reason = reason_for_float(c, tensor, type);
-    qd_choose(choice, reason ? "f32" : qd_marian_is_embedding(tensor->name) ? type->scheme : type->matrix_scheme,
+    qd_choose(choice,
+              reason                                 ? "f32"
+              : qd_marian_is_embedding(tensor->name) ? type->scheme
+                                                     : type->matrix_scheme,
               reason);
     return QD_OK;
 }

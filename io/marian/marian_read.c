@@ -89,7 +89,8 @@ static qd_status read_items(bin_reader *r) {
     }
     r->data_at = r->shape_at + n_shape_bytes;
     QD_TRY(qd_range_read(&r->reader, r->file, r->data_at, sizeof n_padding_bytes, &n_padding_bytes));
-    if (n_padding_bytes > QD_MARIAN_ALIGNMENT) return qd_fail("%s: its header is too long; " QD_DAMAGED, path);
+    if (n_padding_bytes > QD_MARIAN_ALIGNMENT)
+        return qd_fail("%s: its header is too long; " QD_DAMAGED, path);
     r->data_at += sizeof n_padding_bytes + n_padding_bytes;
     for (size_t i = 0; i < n_items; i++) QD_TRY(read_item(r, &r->items[i]));
     return QD_OK;
@@ -100,7 +101,8 @@ qd_status qd_marian_open(const char *path, qd_model *model) {
     QD_TRY(qd_add_file_range(model, path, &r.file));
     qd_status status = read_items(&r);
     qd_reader_close(&r.reader);
-    model->format = model->source_format = (r.is_upstream ? qd_format_marian_upstream : qd_format_marian).name;
+    model->format = model->source_format =
+        (r.is_upstream ? qd_format_marian_upstream : qd_format_marian).name;
     model->may_be_padded = true;
     return status;
 }

@@ -56,7 +56,8 @@ bool qd_marian_is_matrix(const char *name, qd_marian_family family) {
 }
 
 const qd_tensor *qd_marian_output_layer(const qd_names *names) {
-    static const char *const layers[] = {"decoder_ff_logit_out_W", "decoder_ff_logit_out_Wt", "decoder_Wemb", "Wemb"};
+    static const char *const layers[] = {"decoder_ff_logit_out_W", "decoder_ff_logit_out_Wt", "decoder_Wemb",
+                                         "Wemb"};
     const qd_tensor *layer = NULL;
     for (size_t i = 0; !layer && i < QD_COUNT(layers); i++) layer = qd_names_find(names, layers[i]);
     return layer;

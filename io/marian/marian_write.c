@@ -65,7 +65,8 @@ static qd_status add_tensor(bin_writer *w, qd_tensor *tensor, uint64_t *at) {
 
 static qd_status add_config(bin_writer *w, uint64_t *at) {
     const qd_side_file *config = qd_model_find_file(w->model, QD_MARIAN_CONFIG_FILE);
-    uint64_t n_bytes = qd_round_up(config->size_bytes + 1, w->form == QD_MARIAN_FORK ? 1 : QD_MARIAN_ALIGNMENT);
+    uint64_t n_bytes =
+        qd_round_up(config->size_bytes + 1, w->form == QD_MARIAN_FORK ? 1 : QD_MARIAN_ALIGNMENT);
     QD_TRY(qd_output_write(w->file, config->bytes, config->size_bytes, *at));
     *at += n_bytes;
     return add_item(w, QD_MARIAN_CONFIG, qd_marian_type_of("none", QD_I8), &n_bytes, 1, n_bytes);
@@ -73,7 +74,8 @@ static qd_status add_config(bin_writer *w, uint64_t *at) {
 
 /* Up to the end of the field that gives the padding's length. */
 static uint64_t header_bytes(const bin_writer *w) {
-    uint64_t n_bytes = 3 * sizeof(uint64_t) + sizeof(qd_marian_item) + sizeof QD_MARIAN_CONFIG + sizeof(int32_t);
+    uint64_t n_bytes =
+        3 * sizeof(uint64_t) + sizeof(qd_marian_item) + sizeof QD_MARIAN_CONFIG + sizeof(int32_t);
     for (size_t i = 0; i < w->names.count; i++) {
         const qd_tensor *tensor = w->names.sorted[i];
         n_bytes += sizeof(qd_marian_item) + strlen(tensor->name) + 1 +

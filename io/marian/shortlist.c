@@ -60,7 +60,8 @@ static qd_status take_line(void *context, char *line) {
     if (!end || *end || !isfinite(probability)) {
         if (n_fields == 0 || is_log_message(fields, n_fields)) return QD_OK;
         if (end) return qd_fail("'%.80s' is not a probability; mend or remove the line", fields[PROBABILITY]);
-        return qd_fail("it has %zu fields, not `TARGET SOURCE PROBABILITY`; mend or remove the line", n_fields);
+        return qd_fail("it has %zu fields, not `TARGET SOURCE PROBABILITY`; mend or remove the line",
+                       n_fields);
     }
     if (strcmp(fields[TARGET], "NULL") == 0 || strcmp(fields[SOURCE], "NULL") == 0) return QD_OK;
     uint64_t ids[] = {look_up(b, TARGET, fields[TARGET]), look_up(b, SOURCE, fields[SOURCE])};
@@ -87,8 +88,8 @@ static qd_status flush(builder *b, bool is_end) {
 static qd_status write_file(builder *b) {
     const qd_candidates *lists = b->likeliest.sources, *end = lists + b->likeliest.n_sources;
     uint64_t offset = 0;
-    uint64_t sizes[] = {b->request->first, b->request->best, b->likeliest.n_sources + 1, b->outcome->n_pairs_kept,
-                        offset};
+    uint64_t sizes[] = {b->request->first, b->request->best, b->likeliest.n_sources + 1,
+                        b->outcome->n_pairs_kept, offset};
     b->outcome->n_bytes = CHECKED_OFFSET;
     qd_text_append(&b->pending, sizes, sizeof sizes);
     for (const qd_candidates *list = lists; list < end; list++) {
@@ -96,7 +97,8 @@ static qd_status write_file(builder *b) {
         qd_text_append(&b->pending, &offset, sizeof offset);
     }
     for (const qd_candidates *list = lists; list < end; list++) {
-        for (uint32_t i = 0; i < list->count; i++) qd_text_append(&b->pending, &list->keys[i], sizeof(uint32_t));
+        for (uint32_t i = 0; i < list->count; i++)
+            qd_text_append(&b->pending, &list->keys[i], sizeof(uint32_t));
         if (b->pending.length >= FLUSH_BYTES) QD_TRY(flush(b, false));
     }
     QD_TRY(flush(b, true));
@@ -112,9 +114,11 @@ static qd_status add_notes(const builder *b) {
                                  "most %s words of the table are not in %s; its lines must be `TARGET SOURCE "
                                  "PROBABILITY`, and --vocabs must give the source's first",
                                  side == TARGET ? "target" : "source",
-                                 side == TARGET ? b->request->target_vocabulary : b->request->source_vocabulary));
+                                 side == TARGET ? b->request->target_vocabulary
+                                                : b->request->source_vocabulary));
     if (b->request->threshold > 0)
-        QD_TRY(qd_model_note(inputs, "as in Marian, the threshold drops target ids below it, not probabilities"));
+        QD_TRY(qd_model_note(inputs,
+                             "as in Marian, the threshold drops target ids below it, not probabilities"));
     if (b->likeliest.sources[b->likeliest.n_sources - 1].count > 0) return QD_OK;
     return qd_model_note(inputs,
                          "the decoder's check will refuse this shortlist (\"shortlist indices are out of "
@@ -129,13 +133,15 @@ static qd_status build(builder *b) {
     inputs->path = request->table;
     QD_TRY(qd_vocabulary_read(&b->vocabularies[SOURCE], request->source_vocabulary, inputs));
     QD_TRY(qd_vocabulary_read(&b->vocabularies[TARGET], request->target_vocabulary, inputs));
-    QD_TRY(qd_output_open(&b->output, (qd_output_request){request->output, .force = true,
-                                                          .is_dry_run = request->is_dry_run, .input = inputs}));
+    QD_TRY(
+        qd_output_open(&b->output, (qd_output_request){request->output, .force = true,
+                                                       .is_dry_run = request->is_dry_run, .input = inputs}));
     QD_TRY(qd_likeliest_open(&b->likeliest, b->vocabularies[SOURCE].size, b->vocabularies[TARGET].size,
                              request->best));
     QD_TRY(qd_each_line(request->table, take_line, b));
     if (b->outcome->n_pairs_read == 0)
-        return qd_fail("%s: it has no line `TARGET SOURCE PROBABILITY`; make the table again", request->table);
+        return qd_fail("%s: it has no line `TARGET SOURCE PROBABILITY`; make the table again",
+                       request->table);
     b->outcome->n_pairs_kept = qd_likeliest_finish(&b->likeliest);
     QD_TRY(add_notes(b));
     QD_TRY(qd_output_begin(b->output, request->is_dry_run ? QD_REHEARSE : QD_CREATE));

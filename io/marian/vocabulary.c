@@ -45,7 +45,8 @@ static qd_status add_piece(void *context, const qd_piece *piece) {
 
 static qd_status add_member(void *vocabulary, const qd_json_member *member) {
     bool is_integer = json_object_is_type(member->value, json_type_int);
-    return add_word(vocabulary, member->key, is_integer ? (uint64_t)json_object_get_int64(member->value) : NO_ID);
+    return add_word(vocabulary, member->key,
+                    is_integer ? (uint64_t)json_object_get_int64(member->value) : NO_ID);
 }
 
 static qd_status next_event(yaml_parser_t *parser, yaml_event_t *event) {
@@ -101,7 +102,8 @@ static qd_status read_whole(qd_vocabulary *vocabulary, const qd_store *store) {
     if (store->size_bytes > MAX_FILE_MIB * QD_MIB)
         return qd_fail("%s: it passes the limit of %d MiB; give a vocabulary", store->label, MAX_FILE_MIB);
     qd_text text = {0};
-    qd_status status = qd_side_file_load(&(qd_side_file){store->label, store->size_bytes, .store = store}, &text);
+    qd_status status =
+        qd_side_file_load(&(qd_side_file){store->label, store->size_bytes, .store = store}, &text);
     if (status == QD_OK && (status = parse(vocabulary, store->label, &text)) != QD_OK)
         qd_prefix_message("%s", store->label);
     qd_text_free(&text);
@@ -115,10 +117,13 @@ qd_status qd_vocabulary_read(qd_vocabulary *vocabulary, const char *path, qd_mod
     qd_store *store;
     vocabulary->unknown_id = NO_ID;
     QD_TRY(qd_add_file_store(inputs, path, QD_STORE_FILE, &store));
-    QD_TRY(qd_matches_any(path, structured) ? read_whole(vocabulary, store) : qd_each_line(path, add_line, vocabulary));
-    if (vocabulary->unknown_id != NO_ID || qd_dictionary_find(&vocabulary->ids, "<unk>", &vocabulary->unknown_id))
+    QD_TRY(qd_matches_any(path, structured) ? read_whole(vocabulary, store)
+                                            : qd_each_line(path, add_line, vocabulary));
+    if (vocabulary->unknown_id != NO_ID ||
+        qd_dictionary_find(&vocabulary->ids, "<unk>", &vocabulary->unknown_id))
         return QD_OK;
-    return qd_fail("%s: it has no <unk>; give one of Marian's vocabularies, with the suffix .yml, .json or .spm "
-                   "unless it is a word a line",
-                   path);
+    return qd_fail(
+        "%s: it has no <unk>; give one of Marian's vocabularies, with the suffix .yml, .json or .spm "
+        "unless it is a word a line",
+        path);
 }

@@ -14,7 +14,9 @@ static bool is_gzip(const unsigned char *head, size_t n_bytes) {
 
 /* Any gzip file gets a bid, so that one which is damaged at its start, or holds no tar, is told so. */
 static int bid(const qd_probe *probe) {
-    return qd_is_tar(probe->head, probe->n_head_bytes) ? 32 : is_gzip(probe->head, probe->n_head_bytes) ? 15 : 0;
+    return qd_is_tar(probe->head, probe->n_head_bytes) ? 32
+           : is_gzip(probe->head, probe->n_head_bytes) ? 15
+                                                       : 0;
 }
 
 static qd_status open_content(qd_model *model, qd_reader *reader, const char *path, qd_range *range) {

@@ -24,7 +24,8 @@ static const char *format_of(qd_compression how) {
 }
 
 static bool is_same(qd_compression a, qd_compression b) {
-    return a.bits == b.bits && a.is_float == b.is_float && a.is_asymmetric == b.is_asymmetric && a.group == b.group && a.block == b.block;
+    return a.bits == b.bits && a.is_float == b.is_float && a.is_asymmetric == b.is_asymmetric &&
+           a.group == b.group && a.block == b.block;
 }
 
 /* Runtimes load experts as one module and under names of their own, so one expression stands for them. */
@@ -41,7 +42,8 @@ static qd_status add_module(config_writer *w, qd_text *list, const char *name) {
     qd_text_add(list, ", ");
     qd_json_add_string(list, w->module.data);
     QD_TRY(qd_text_status(list));
-    if (experts && memmem(list->data, start, list->data + start, list->length - start)) list->data[list->length = start] = '\0';
+    if (experts && memmem(list->data, start, list->data + start, list->length - start))
+        list->data[list->length = start] = '\0';
     return QD_OK;
 }
 
@@ -61,10 +63,13 @@ static qd_status add_tensor(config_writer *w, const qd_tensor *tensor, const cha
 }
 
 static void add_rounding(qd_text *out, qd_compression how, bool is_dynamic) {
-    qd_text_format(out, "{\"num_bits\": %u, \"type\": \"%s\", \"symmetric\": %s, \"dynamic\": %s, \"strategy\": ", how.bits,
-                   how.is_float ? "float" : "int", how.is_asymmetric ? "false" : "true", is_dynamic ? "true" : "false");
+    qd_text_format(
+        out,
+        "{\"num_bits\": %u, \"type\": \"%s\", \"symmetric\": %s, \"dynamic\": %s, \"strategy\": ", how.bits,
+        how.is_float ? "float" : "int", how.is_asymmetric ? "false" : "true", is_dynamic ? "true" : "false");
     if (how.block && !is_dynamic)
-        qd_text_format(out, "\"block\", \"block_structure\": [%" PRIu64 ", %" PRIu64 "]}", how.block, how.block);
+        qd_text_format(out, "\"block\", \"block_structure\": [%" PRIu64 ", %" PRIu64 "]}", how.block,
+                       how.block);
     else if (how.block || how.group)
         qd_text_format(out, "\"group\", \"group_size\": %" PRIu64 "}", how.block ? how.block : how.group);
     else
@@ -72,8 +77,11 @@ static void add_rounding(qd_text *out, qd_compression how, bool is_dynamic) {
 }
 
 static void add_group(qd_text *out, const config_group *group, size_t number, bool is_main) {
-    qd_text_format(out, "%s\n      \"group_%zu\": {\n        \"targets\": [%s],\n        \"format\": \"%s\",\n        \"weights\": ",
-                   number ? "," : "", number, is_main ? "\"Linear\"" : group->targets.data + strlen(", "), format_of(group->how));
+    qd_text_format(out,
+                   "%s\n      \"group_%zu\": {\n        \"targets\": [%s],\n        \"format\": \"%s\",\n    "
+                   "    \"weights\": ",
+                   number ? "," : "", number, is_main ? "\"Linear\"" : group->targets.data + strlen(", "),
+                   format_of(group->how));
     add_rounding(out, group->how, false);
     qd_text_add(out, ",\n        \"input_activations\": ");
     if (group->how.has_activations)
@@ -86,7 +94,8 @@ static void add_group(qd_text *out, const config_group *group, size_t number, bo
 static qd_status describe(config_writer *w, const qd_model *model, qd_text *out) {
     /* A tied head has no tensor, and is a linear module all the same. */
     qd_text_add(&w->ignored, "\"lm_head\"");
-    for (size_t i = 0; i < model->tensors.count; i++) QD_TRY(add_tensor(w, &model->tensors.items[i], model->activations));
+    for (size_t i = 0; i < model->tensors.count; i++)
+        QD_TRY(add_tensor(w, &model->tensors.items[i], model->activations));
     if (w->groups.count == 0) return QD_OK;
     QD_TRY(qd_text_status(&w->ignored));
     const config_group *groups = w->groups.items, *main = groups;
@@ -95,8 +104,11 @@ static qd_status describe(config_writer *w, const qd_model *model, qd_text *out)
         if (group->n_modules > main->n_modules) main = group;
         is_mixed |= strcmp(format_of(group->how), format_of(groups->how)) != 0;
     }
-    qd_text_format(out, "{\n    \"quant_method\": \"compressed-tensors\",\n    \"quantization_status\": \"compressed\",\n    \"format\": \"%s\",\n"
-                   "    \"ignore\": [%s],\n    \"config_groups\": {", is_mixed ? "mixed-precision" : format_of(main->how), w->ignored.data);
+    qd_text_format(out,
+                   "{\n    \"quant_method\": \"compressed-tensors\",\n    \"quantization_status\": "
+                   "\"compressed\",\n    \"format\": \"%s\",\n"
+                   "    \"ignore\": [%s],\n    \"config_groups\": {",
+                   is_mixed ? "mixed-precision" : format_of(main->how), w->ignored.data);
     add_group(out, main, 0, true);
     for (size_t i = 0, number = 1; i < w->groups.count; i++)
         if (&groups[i] != main) add_group(out, &groups[i], number++, false);

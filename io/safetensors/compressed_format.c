@@ -23,12 +23,17 @@ qd_compression qd_compression_of(const qd_codec *codec, const char *activations)
 }
 
 const char *qd_compressed_suffix(qd_compression compression, size_t part) {
-    return part == QD_SCALES ? "_scale" : part == QD_ZERO_POINTS ? "_zero_point" : compression.is_packed ? "_packed" : "";
+    return part == QD_SCALES        ? "_scale"
+           : part == QD_ZERO_POINTS ? "_zero_point"
+           : compression.is_packed  ? "_packed"
+                                    : "";
 }
 
 qd_arrangement qd_compressed_arrangement(qd_compression compression, size_t part) {
     bool is_packed = part == QD_CODES && compression.is_packed;
-    return (qd_arrangement){.flipped_bits = is_packed && compression.bits == 8 ? 0x80 : 0, .pads_rows = is_packed, .packs_rows = part == QD_ZERO_POINTS};
+    return (qd_arrangement){.flipped_bits = is_packed && compression.bits == 8 ? 0x80 : 0,
+                            .pads_rows = is_packed,
+                            .packs_rows = part == QD_ZERO_POINTS};
 }
 
 bool qd_is_module_weight(const qd_tensor *tensor) {
@@ -36,7 +41,8 @@ bool qd_is_module_weight(const qd_tensor *tensor) {
 }
 
 bool qd_is_embedding_name(const char *name) {
-    static const char *const modules[] = {"*embed*", "*embd*", "*_emb.*", "wte.*", "wpe.*", "shared.*", "relative_attention_bias.*", NULL};
+    static const char *const modules[] = {
+        "*embed*", "*embd*", "*_emb.*", "wte.*", "wpe.*", "shared.*", "relative_attention_bias.*", NULL};
     const char *module = memrchr(name, '.', strlen(name) - strlen(QD_WEIGHT));
     return qd_matches_any(module ? module + 1 : name, modules);
 }
@@ -44,7 +50,9 @@ bool qd_is_embedding_name(const char *name) {
 static qd_status adapt(qd_model *model, const qd_format_options *options) {
     (void)options;
     if (!qd_model_find_file(model, QD_HF_CONFIG))
-        return qd_fail_usage("it has no " QD_HF_CONFIG ", where runtimes learn what is quantized; give the Hugging Face folder, or write a .qd archive");
+        return qd_fail_usage(
+            "it has no " QD_HF_CONFIG
+            ", where runtimes learn what is quantized; give the Hugging Face folder, or write a .qd archive");
     QD_TRY(qd_refuse_packed_tensors(model));
     QD_TRY(qd_set_quantization_config(model, NULL, NULL));
     return qd_split_fused_experts(model);
@@ -70,7 +78,8 @@ static const qd_format variant = {
 
 const qd_format *qd_find_compressed_variant(const qd_model *source, const qd_recipe *recipe) {
     if (qd_recipe_uses(recipe, qd_compressed_schemes)) return &variant;
-    bool keeps_codes = !recipe->decodes && (!recipe->scheme || strcmp(recipe->scheme, qd_scheme_none.name) == 0);
+    bool keeps_codes =
+        !recipe->decodes && (!recipe->scheme || strcmp(recipe->scheme, qd_scheme_none.name) == 0);
     for (size_t i = 0; keeps_codes && i < source->tensors.count; i++)
         if (qd_matches_any(source->tensors.items[i].scheme, qd_compressed_schemes))
             return qd_model_find_file(source, QD_HF_CONFIG) ? &variant : NULL;

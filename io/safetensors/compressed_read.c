@@ -37,22 +37,28 @@ static qd_status refuse_layout(void) {
 }
 
 static qd_status read_shape(joiner *j, const qd_tensor *stored, uint64_t shape[2]) {
-    if (!stored || qd_tensor_elements(stored) != 2 || (stored->dtype != QD_I64 && stored->dtype != QD_I32)) return refuse_layout();
+    if (!stored || qd_tensor_elements(stored) != 2 || (stored->dtype != QD_I64 && stored->dtype != QD_I32))
+        return refuse_layout();
     j->shape.length = 0;
     QD_TRY(qd_load_small_tensor(stored, &j->shape));
     for (size_t i = 0, n = j->shape.length / 2; i < 2; i++) memcpy(&shape[i], j->shape.data + i * n, n);
     return QD_OK;
 }
 
-static qd_status find_codec(const qd_tensor *codes, const qd_tensor *scales, bool has_zero_points, qd_extent view, qd_codec *codec) {
+static qd_status find_codec(const qd_tensor *codes, const qd_tensor *scales, bool has_zero_points,
+                            qd_extent view, qd_codec *codec) {
     uint64_t n_scales = qd_tensor_elements(scales), n_groups = qd_max(1, n_scales / view.n_rows);
     bool is_int4 = codes->dtype == QD_I32 && codes->shape[1] == qd_ceil_div(view.n_cols, 8);
     if (view.n_cols % n_groups != 0 || !qd_kernels_take(scales->dtype)) return refuse_layout();
     char text[QD_SCHEME_TEXT_BYTES] = "int8";
     if (is_int4 || n_groups > 1)
-        snprintf(text, sizeof text, "int%d:group=%" PRIu64 "%s", is_int4 ? 4 : 8, n_groups > 1 ? view.n_cols / n_groups : qd_round_up(view.n_cols, 2),
+        snprintf(text, sizeof text, "int%d:group=%" PRIu64 "%s", is_int4 ? 4 : 8,
+                 n_groups > 1 ? view.n_cols / n_groups : qd_round_up(view.n_cols, 2),
                  is_int4 && has_zero_points ? ":asym" : "");
-    return qd_codec_open(codec, text, (qd_matrix){scales->dtype, view}) == QD_OK && qd_has_zero_points(codec) == has_zero_points ? QD_OK : refuse_layout();
+    return qd_codec_open(codec, text, (qd_matrix){scales->dtype, view}) == QD_OK &&
+                   qd_has_zero_points(codec) == has_zero_points
+               ? QD_OK
+               : refuse_layout();
 }
 
 static qd_status join_integers(joiner *j, const qd_tensor *codes, const char *weight, qd_tensor *tensor) {
@@ -60,13 +66,21 @@ static qd_status join_integers(joiner *j, const qd_tensor *codes, const char *we
     uint64_t shape[2] = {is_packed ? 0 : codes->shape[0], is_packed ? 0 : codes->shape[1]};
     const qd_tensor *stored[] = {codes, use(j, weight, "_scale"), use(j, weight, "_zero_point")};
     if (is_packed) QD_TRY(read_shape(j, use(j, weight, "_shape"), shape));
-    if (!stored[QD_SCALES] || use(j, weight, "_g_idx") || (!is_packed && codes->dtype != QD_I8) || shape[0] != codes->shape[0] ||
-        shape[0] == 0 || shape[1] == 0 || shape[1] > 8 * codes->shape[1])
+    if (!stored[QD_SCALES] || use(j, weight, "_g_idx") || (!is_packed && codes->dtype != QD_I8) ||
+        shape[0] != codes->shape[0] || shape[0] == 0 || shape[1] == 0 || shape[1] > 8 * codes->shape[1])
         return refuse_layout();
     qd_codec codec;
-    QD_TRY(find_codec(codes, stored[QD_SCALES], stored[QD_ZERO_POINTS] != NULL, (qd_extent){shape[0], shape[1]}, &codec));
-    *tensor = (qd_tensor){weight, codec.matrix.dtype, 2, qd_arena_copy(&j->model->arena, shape, sizeof shape), codec.matrix.view, "",
-                          .shard = codes->shard, .mean_row_error = codes->mean_row_error, .tied_to = QD_UNTIED};
+    QD_TRY(find_codec(codes, stored[QD_SCALES], stored[QD_ZERO_POINTS] != NULL,
+                      (qd_extent){shape[0], shape[1]}, &codec));
+    *tensor = (qd_tensor){weight,
+                          codec.matrix.dtype,
+                          2,
+                          qd_arena_copy(&j->model->arena, shape, sizeof shape),
+                          codec.matrix.view,
+                          "",
+                          .shard = codes->shard,
+                          .mean_row_error = codes->mean_row_error,
+                          .tied_to = QD_UNTIED};
     QD_NEED(tensor->shape);
     QD_TRY(qd_tensor_set_codec(tensor, &codec, &j->model->arena));
     qd_compression how = qd_compression_of(&codec, is_packed ? NULL : codec.scheme->name);
@@ -76,7 +90,9 @@ static qd_status join_integers(joiner *j, const qd_tensor *codes, const char *we
         part->arrangement = qd_compressed_arrangement(how, i);
         part->repeats = i == QD_SCALES && qd_tensor_elements(stored[i]) == 1;
         bool fits = part->repeats || qd_arranged_bytes(part) == qd_array_bytes(stored[i]->parts);
-        if (!fits || strcmp(stored[i]->scheme, qd_scheme_none.name) != 0 || (qd_is_arranged(part) && stored[i]->dtype != QD_I32)) return refuse_layout();
+        if (!fits || strcmp(stored[i]->scheme, qd_scheme_none.name) != 0 ||
+            (qd_is_arranged(part) && stored[i]->dtype != QD_I32))
+            return refuse_layout();
     }
     return QD_OK;
 }
@@ -86,7 +102,8 @@ static qd_status join_module(joiner *j, const qd_tensor *codes) {
     if (codes->n_dims != 2 || !(is_packed || qd_is_module_weight(codes))) return QD_OK;
     const qd_tensor *fp8_scales = qd_find_scales(&j->names, codes), *fp8;
     if (!fp8_scales && !qd_dtype_is_integer(codes->dtype)) return QD_OK;
-    const char *weight = qd_arena_copy(&j->model->arena, codes->name, strlen(codes->name) - (is_packed ? strlen("_packed") : 0));
+    const char *weight = qd_arena_copy(&j->model->arena, codes->name,
+                                       strlen(codes->name) - (is_packed ? strlen("_packed") : 0));
     QD_NEED(weight);
     qd_tensor tensor;
     if (fp8_scales) {
@@ -112,7 +129,8 @@ static const char *dynamic_activations(json_object *groups) {
         json_object *inputs = qd_json_get(group, "input_activations", json_type_object);
         const char *type = qd_json_get_string(inputs, "type");
         (void)name;
-        if (type && qd_json_get_number(inputs, "num_bits", 0) == 8) return strcmp(type, "int") == 0 ? "int8" : "fp8";
+        if (type && qd_json_get_number(inputs, "num_bits", 0) == 8)
+            return strcmp(type, "int") == 0 ? "int8" : "fp8";
     }
     return NULL;
 }
@@ -136,13 +154,17 @@ static qd_status join(joiner *j) {
     const char *method = qd_json_get_string(config, "quant_method");
     if (!method || strcmp(method, "compressed-tensors") != 0) return QD_OK;
     /* Rotated weights are right only with the rotations that the config describes. */
-    json_object *rotations = qd_json_get(qd_json_get(config, "transform_config", json_type_object), "config_groups", json_type_object);
-    if (rotations) return qd_model_note(model, "the packed tensors stay as they are, since qdist does not undo a transform_config");
+    json_object *rotations = qd_json_get(qd_json_get(config, "transform_config", json_type_object),
+                                         "config_groups", json_type_object);
+    if (rotations)
+        return qd_model_note(
+            model, "the packed tensors stay as they are, since qdist does not undo a transform_config");
     QD_TRY(qd_names_index(model, &j->names));
     QD_NEW(&model->arena, j->is_used, model->tensors.count);
     for (size_t i = 0; i < model->tensors.count; i++)
         if (join_module(j, &model->tensors.items[i]) != QD_OK)
-            return qd_model_note(model, "the packed tensors stay as they are: '%s': %s", model->tensors.items[i].name, qd_message());
+            return qd_model_note(model, "the packed tensors stay as they are: '%s': %s",
+                                 model->tensors.items[i].name, qd_message());
     model->activations = dynamic_activations(qd_json_get(config, "config_groups", json_type_object));
     return replace_parts(j);
 }

@@ -8,7 +8,8 @@
 #include "reader.h"
 #include "stored.h"
 
-static qd_status add_plain(qd_model *folder, const qd_tensor *tensor, const char *suffix, const qd_array *like, qd_tensor **added) {
+static qd_status add_plain(qd_model *folder, const qd_tensor *tensor, const char *suffix,
+                           const qd_array *like, qd_tensor **added) {
     const char *name = qd_arena_format(&folder->arena, "%s%s", tensor->name, suffix);
     QD_NEED(name);
     QD_TRY(qd_model_add_tensor(folder, name, like->dtype, like->shape, like->n_dims, added));
@@ -27,8 +28,10 @@ static qd_status add_parts(qd_model *folder, qd_tensor *tensor, const char *acti
         qd_array *part = &tensor->parts[i];
         part->arrangement = qd_compressed_arrangement(how, i);
         uint64_t n_rows = qd_ceil_div(part->shape[0], part->arrangement.packs_rows ? QD_PACKED_ROWS : 1);
-        qd_array words = {QD_I32, 2, (uint64_t[]){n_rows, qd_arranged_bytes(part) / n_rows / sizeof(int32_t)}};
-        QD_TRY(add_plain(folder, tensor, qd_compressed_suffix(how, i), qd_is_arranged(part) ? &words : part, &added));
+        qd_array words = {QD_I32, 2,
+                          (uint64_t[]){n_rows, qd_arranged_bytes(part) / n_rows / sizeof(int32_t)}};
+        QD_TRY(add_plain(folder, tensor, qd_compressed_suffix(how, i), qd_is_arranged(part) ? &words : part,
+                         &added));
     }
     if (!how.is_packed) return QD_OK;
     qd_range shape;
@@ -45,7 +48,8 @@ static qd_status lay_out(const qd_sink *sink, qd_model *folder, qd_text *config)
     QD_TRY(qd_describe_compression(model, config));
     QD_TRY(qd_set_quantization_config(model, config->data, NULL));
     for (size_t i = 0; i < model->files.count; i++) QD_APPEND(folder->files, model->files.items[i]);
-    for (size_t i = 0; i < model->tensors.count; i++) QD_TRY(add_parts(folder, &model->tensors.items[i], model->activations, &firsts[i]));
+    for (size_t i = 0; i < model->tensors.count; i++)
+        QD_TRY(add_parts(folder, &model->tensors.items[i], model->activations, &firsts[i]));
     QD_TRY(qd_names_check_unique(folder));
     qd_sink plain = *sink;
     plain.model = folder;
@@ -61,7 +65,9 @@ static qd_status lay_out(const qd_sink *sink, qd_model *folder, qd_text *config)
 }
 
 qd_status qd_compressed_lay_out(qd_sink *sink) {
-    qd_model folder = {.path = sink->model->path, .format = sink->model->format, .source_format = sink->model->source_format};
+    qd_model folder = {.path = sink->model->path,
+                       .format = sink->model->format,
+                       .source_format = sink->model->source_format};
     qd_text config = {0};
     qd_status status = lay_out(sink, &folder, &config);
     qd_model_free(&folder);

@@ -95,7 +95,8 @@ qd_status qd_safetensors_lay_out(qd_sink *sink, const char *name, qd_tensor **te
     for (size_t i = 0; i < n_tensors; i++) {
         qd_array *data = tensors[i]->parts;
         data->offset_bytes += data_start_bytes;
-        if (data->store) QD_TRY(qd_output_write(file, data->store->bytes, qd_array_bytes(data), data->offset_bytes));
+        if (data->store)
+            QD_TRY(qd_output_write(file, data->store->bytes, qd_array_bytes(data), data->offset_bytes));
         data->store = &file->store;
     }
     return qd_output_seal(file, data_start_bytes + data_bytes);

@@ -47,7 +47,9 @@ static qd_status set_scheme(qd_arguments *a, const char *value) {
 
 static qd_status set_activations(qd_arguments *a, const char *value) {
     a->recipe.format_options.activations = value;
-    return strcmp(value, "int8") == 0 || strcmp(value, "fp8") == 0 ? QD_OK : qd_fail_usage("the choices are int8 and fp8");
+    return strcmp(value, "int8") == 0 || strcmp(value, "fp8") == 0
+               ? QD_OK
+               : qd_fail_usage("the choices are int8 and fp8");
 }
 
 static qd_status set_max_error(qd_arguments *a, const char *value) {
@@ -196,8 +198,8 @@ static const qd_cli_option options[] = {
      .set = set_format},
     {QD_OUTPUT_OPTIONS, "--shard-size", NULL, "SIZE", "the most tensor bytes in one file of several",
      .set = set_shard_size},
-    {QD_OUTPUT_OPTIONS, "--pre-tokenizer", NULL, "NAME", "GGUF's tokenizer.ggml.pre, where qdist cannot tell it",
-     QD_FIELD(recipe.format_options.pre_tokenizer)},
+    {QD_OUTPUT_OPTIONS, "--pre-tokenizer", NULL, "NAME",
+     "GGUF's tokenizer.ggml.pre, where qdist cannot tell it", QD_FIELD(recipe.format_options.pre_tokenizer)},
     {QD_PADDING_OPTIONS, "--no-pad", NULL, NULL, "keep a Marian model's FFN width and vocabulary size",
      QD_FIELD(recipe.format_options.keeps_shapes)},
     {QD_RUN_OPTIONS, "--dry-run", NULL, NULL, "print the plan, output size and memory; write nothing",
@@ -208,7 +210,8 @@ static const qd_cli_option options[] = {
      "go on from an interrupted run; succeed if the output is complete", QD_FIELD(resumes)},
     {QD_RUN_OPTIONS, "--time-limit", NULL, "TIME", "stop before this much time has passed, with status 75",
      .set = set_time_limit},
-    {QD_REPORT_OPTIONS, "--report", NULL, "FILE", "write sizes, errors and times to an .html page or a .json file", QD_FIELD(report)},
+    {QD_REPORT_OPTIONS, "--report", NULL, "FILE",
+     "write sizes, errors and times to an .html page or a .json file", QD_FIELD(report)},
     {QD_JOB_OPTIONS, "--memory", NULL, "SIZE", "the limit on a rank's buffers; 64MiB by default",
      .set = set_memory},
     {QD_JOB_OPTIONS, "--io-hint", NULL, "KEY=VALUE", "for MPI-IO, such as striping_unit=4MiB",

@@ -15,7 +15,8 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
     QD_TRY(qd_agree(world, output ? QD_OK : qd_fail_memory()));
     arguments->force = true;
     return qd_run_conversion(
-        arguments, world, (qd_conversion){open_source, arguments, .output = output, .format = qd_format_named("npz")});
+        arguments, world,
+        (qd_conversion){open_source, arguments, .output = output, .format = qd_format_named("npz")});
 }
 
 const qd_command qd_command_alphas = {

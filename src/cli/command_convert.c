@@ -24,8 +24,8 @@ const qd_command qd_command_convert = {
     .operands = {"INPUT", "OUTPUT"},
     .summary = "quantize, or move to another format",
     .example = "mpirun -n 64 qdist convert model/ model.qd --scheme int8",
-    .option_groups =
-        QD_SOURCE_OPTIONS | QD_SCHEME_OPTIONS | QD_FILTER_OPTIONS | QD_OUTPUT_OPTIONS | QD_PADDING_OPTIONS | QD_RUN_OPTIONS | QD_REPORT_OPTIONS | QD_JOB_OPTIONS,
+    .option_groups = QD_SOURCE_OPTIONS | QD_SCHEME_OPTIONS | QD_FILTER_OPTIONS | QD_OUTPUT_OPTIONS |
+                     QD_PADDING_OPTIONS | QD_RUN_OPTIONS | QD_REPORT_OPTIONS | QD_JOB_OPTIONS,
     .uses_mpi = true,
     .run = run,
 };

@@ -14,12 +14,14 @@
 enum { DEFAULT_WORDS = 100 };
 
 static qd_status set_type(qd_arguments *a, const char *value) {
-    static const char *const types[] = {"intgemm8", "intgemm16", "packed16", "packed8avx2", "packed8avx512", NULL};
+    static const char *const types[] = {"intgemm8",    "intgemm16",     "packed16",
+                                        "packed8avx2", "packed8avx512", NULL};
     bool is_float = strcmp(value, "float32") == 0;
     a->marian.type = is_float ? NULL : value;
     if (is_float || qd_matches_any(value, types)) return QD_OK;
-    return qd_fail_usage("the choices are float32, intgemm8, intgemm16, packed16, packed8avx2 and packed8avx512; "
-                         "an intgemm file runs on any CPU");
+    return qd_fail_usage(
+        "the choices are float32, intgemm8, intgemm16, packed16, packed8avx2 and packed8avx512; "
+        "an intgemm file runs on any CPU");
 }
 
 static qd_status check_export(qd_arguments *a, const char *value) {
@@ -50,11 +52,13 @@ static const qd_cli_option options[] = {
     {0, "--to", "-t", "FILE", "the output; model.bin by default", QD_FIELD(marian.to)},
     {0, "--gemm-type", "-g", "T", "float32 (default), intgemm8, intgemm16, packed16, packed8avx2|avx512",
      .set = set_type},
-    {0, "--upstream", NULL, NULL, "write for marian-nmt, not for the Bergamot fork", QD_FIELD(marian.is_upstream)},
+    {0, "--upstream", NULL, NULL, "write for marian-nmt, not for the Bergamot fork",
+     QD_FIELD(marian.is_upstream)},
     {0, "--export-as", NULL, "KIND", NULL, .set = check_export},
     {0, "--shortlist", "-s", "...", "make a shortlist instead: TABLE [FIRST=100 [BEST=100 [THRESHOLD=0]]]",
      .set = add_shortlist_value, .takes_many = true},
-    {0, "--vocabs", "-V", "...", "its vocabularies: SOURCE TARGET", .set = add_vocabulary, .takes_many = true},
+    {0, "--vocabs", "-V", "...", "its vocabularies: SOURCE TARGET", .set = add_vocabulary,
+     .takes_many = true},
     {0, "--dump", "-d", "FILE", "its output; lex.bin by default", QD_FIELD(marian.dump)},
     {0, "--dump-shortlist", NULL, "FILE", NULL, QD_FIELD(marian.dump)},
     {0},
@@ -67,7 +71,8 @@ static qd_status report_shortlist(const qd_arguments *arguments, const char *out
     if (arguments->wants_json) {
         qd_text_add(&out, "{\"format\":\"marian-shortlist\"");
         qd_json_add_member(&out, "output", output);
-        qd_text_format(&out, ",\"output_bytes\":%" PRIu64 ",\"pairs_read\":%" PRIu64 ",\"pairs_kept\":%" PRIu64,
+        qd_text_format(&out,
+                       ",\"output_bytes\":%" PRIu64 ",\"pairs_read\":%" PRIu64 ",\"pairs_kept\":%" PRIu64,
                        outcome->n_bytes, outcome->n_pairs_read, outcome->n_pairs_kept);
         qd_report_notes_json(&out, &outcome->inputs);
         qd_text_add(&out, "}\n");
@@ -112,7 +117,8 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
     const char *format = arguments->marian.is_upstream ? "marian-upstream" : "marian";
     if (qd_ends_with(output, ".npz")) {
         if (arguments->marian.type)
-            return qd_fail_usage("%s: an .npz cannot hold %s; end the name in .bin", output, arguments->marian.type);
+            return qd_fail_usage("%s: an .npz cannot hold %s; end the name in .bin", output,
+                                 arguments->marian.type);
         format = "npz";
     }
     arguments->recipe.scheme = arguments->marian.type;
@@ -120,7 +126,8 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
     arguments->recipe.way_out = "choose another --gemm-type, or convert an earlier checkpoint";
     arguments->force = true;
     return qd_run_conversion(
-        arguments, world, (qd_conversion){open_source, input, .output = output, .format = qd_format_named(format)});
+        arguments, world,
+        (qd_conversion){open_source, input, .output = output, .format = qd_format_named(format)});
 }
 
 const qd_command qd_command_marian_conv = {

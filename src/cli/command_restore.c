@@ -18,7 +18,8 @@ const qd_command qd_command_restore = {
     .operands = {"ARCHIVE", "OUTPUT"},
     .summary = "decode an archive, by default into its source's form",
     .example = "mpirun -n 64 qdist restore model.qd restored",
-    .option_groups = QD_RESTORE_OPTIONS | QD_FILTER_OPTIONS | QD_OUTPUT_OPTIONS | QD_RUN_OPTIONS | QD_REPORT_OPTIONS | QD_JOB_OPTIONS,
+    .option_groups = QD_RESTORE_OPTIONS | QD_FILTER_OPTIONS | QD_OUTPUT_OPTIONS | QD_RUN_OPTIONS |
+                     QD_REPORT_OPTIONS | QD_JOB_OPTIONS,
     .uses_mpi = true,
     .run = run,
 };

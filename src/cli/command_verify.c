@@ -50,7 +50,8 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
     else if (job.has_measured && !arguments->is_quiet)
         add_text(&out, arguments, &job, status, seconds);
     qd_status printed = qd_print_rest(&out);
-    qd_status reported = qd_write_report(&job, arguments->report, job.has_measured ? &job.source : NULL, &members);
+    qd_status reported =
+        qd_write_report(&job, arguments->report, job.has_measured ? &job.source : NULL, &members);
     qd_text_free(&members);
     qd_job_free(&job);
     return status != QD_OK ? status : printed != QD_OK ? printed : reported;

@@ -33,7 +33,9 @@ static void add_globs(qd_text *out, const char *key, const qd_globs *globs) {
 
 static void add_recipe(qd_text *out, const qd_recipe *recipe) {
     qd_text_add(out, "{\"scheme\":");
-    qd_json_add_string(out, recipe->preset ? recipe->preset->name : recipe->scheme ? recipe->scheme : qd_scheme_none.name);
+    qd_json_add_string(out, recipe->preset   ? recipe->preset->name
+                            : recipe->scheme ? recipe->scheme
+                                             : qd_scheme_none.name);
     if (recipe->imatrix) qd_text_add(out, ",\"imatrix\":true");
     qd_json_add_member(out, "activations", recipe->format_options.activations);
     qd_json_add_member(out, "dtype", recipe->float_scheme);

@@ -33,7 +33,8 @@ void qd_add_tensor_findings(qd_text *out, const qd_tensor *tensor, const qd_tens
     kind[n_bytes] = '\0';
     qd_json_add_member(out, "kind", kind);
     if (layer) qd_text_format(out, ",\"layer\":%lu", strtoul(layer, NULL, 10));
-    uint64_t unquantized = tensor->tied_to == QD_UNTIED ? qd_dtype_bytes(tensor->dtype, qd_tensor_elements(tensor)) : 0;
+    uint64_t unquantized =
+        tensor->tied_to == QD_UNTIED ? qd_dtype_bytes(tensor->dtype, qd_tensor_elements(tensor)) : 0;
     qd_text_format(out, ",\"source_bytes\":%" PRIu64, source ? qd_tensor_bytes(source) : unquantized);
 }
 
@@ -75,15 +76,16 @@ static const struct {
 /* While rank 0 handles metadata the others wait, so that much of their waiting is put down to it. */
 static void add_bottleneck(qd_text *out, const double *seconds, size_t n_ranks) {
     double totals[QD_N_ACTIVITIES] = {0}, all = 0;
-    for (size_t i = 0; i < n_ranks * QD_N_ACTIVITIES; i++) totals[i % QD_N_ACTIVITIES] += seconds[i], all += seconds[i];
+    for (size_t i = 0; i < n_ranks * QD_N_ACTIVITIES; i++)
+        totals[i % QD_N_ACTIVITIES] += seconds[i], all += seconds[i];
     double held_up = seconds[QD_METADATA] * (double)n_ranks - totals[QD_METADATA];
     held_up = fmin(fmax(held_up, 0), totals[QD_WAITING]);
     totals[QD_WAITING] -= held_up;
     totals[QD_METADATA] += held_up;
     size_t most = 0;
     for (size_t i = 1; i < QD_N_ACTIVITIES; i++) most = totals[i] > totals[most] ? i : most;
-    qd_text_format(out, ",\"bottleneck\":{\"activity\":\"%s\",\"share\":%.3f,\"advice\":\"%s\"}", activities[most].name,
-                   all > 0 ? totals[most] / all : 0, activities[most].advice);
+    qd_text_format(out, ",\"bottleneck\":{\"activity\":\"%s\",\"share\":%.3f,\"advice\":\"%s\"}",
+                   activities[most].name, all > 0 ? totals[most] / all : 0, activities[most].advice);
 }
 
 void qd_add_rank_times(qd_text *out, const double *seconds, size_t n_ranks) {
@@ -91,7 +93,8 @@ void qd_add_rank_times(qd_text *out, const double *seconds, size_t n_ranks) {
     for (size_t rank = 0; rank < n_ranks; rank++) {
         qd_text_add(out, rank ? ",\n" : "\n");
         for (size_t i = 0; i < QD_N_ACTIVITIES; i++)
-            qd_text_format(out, "%c\"%s\":%.6f", i ? ',' : '{', activities[i].name, seconds[rank * QD_N_ACTIVITIES + i]);
+            qd_text_format(out, "%c\"%s\":%.6f", i ? ',' : '{', activities[i].name,
+                           seconds[rank * QD_N_ACTIVITIES + i]);
         qd_text_add(out, "}");
     }
     qd_text_add(out, "]");

@@ -21,7 +21,8 @@ void qd_report_count(qd_text *out, uint64_t count, const char *noun);
 void qd_report_json(qd_text *out, const qd_model *model);
 
 /* Those fields alone. `extend` may add more to each tensor's, and may take what the text has so far. */
-void qd_report_members(qd_text *out, const qd_model *model, void (*extend)(void *context, qd_text *out, size_t index), void *context);
+void qd_report_members(qd_text *out, const qd_model *model,
+                       void (*extend)(void *context, qd_text *out, size_t index), void *context);
 
 /* The member "notes", after a comma. */
 void qd_report_notes_json(qd_text *out, const qd_model *model);

@@ -44,7 +44,9 @@ static qd_status check_replaceable(const char *path) {
     QD_TRY(qd_open_input(path, &fd, &size_bytes));
     qd_status status = qd_read_at(fd, head, qd_min(size_bytes, PAGE_START_BYTES), 0, path);
     close(fd);
-    if (status != QD_OK || size_bytes == 0 || qd_starts_with(head, JSON_START) || strncmp(head, qd_report_page, PAGE_START_BYTES) == 0) return status;
+    if (status != QD_OK || size_bytes == 0 || qd_starts_with(head, JSON_START) ||
+        strncmp(head, qd_report_page, PAGE_START_BYTES) == 0)
+        return status;
     return qd_fail("%s: it exists and is not a report of qdist's; give --report another name", path);
 }
 
@@ -93,11 +95,14 @@ static void extend_tensor(void *context, qd_text *out, size_t index) {
 static void find_sources(const qd_plan *plan, const qd_model *model, const qd_tensor **sources) {
     for (const qd_task *task = plan->tasks.items; task < plan->tasks.items + plan->tasks.count; task++) {
         bool compares = task->action == QD_COMPARE;
-        if (task->target) sources[(compares ? task->source : task->target) - model->tensors.items] = compares ? task->target : task->source;
+        if (task->target)
+            sources[(compares ? task->source : task->target) - model->tensors.items] =
+                compares ? task->target : task->source;
     }
 }
 
-static qd_status write_report(report_writer *w, const qd_job *job, const char *path, const qd_text *members, const double *seconds) {
+static qd_status write_report(report_writer *w, const qd_job *job, const char *path, const qd_text *members,
+                              const double *seconds) {
     QD_TRY(qd_text_status(members));
     QD_NEED(w->sources = calloc(w->model->tensors.count + 1, sizeof(const qd_tensor *)));
     find_sources(&job->plan, w->model, w->sources);
@@ -121,7 +126,8 @@ static qd_status write_report(report_writer *w, const qd_job *job, const char *p
     return qd_output_commit(w->output);
 }
 
-qd_status qd_write_report(const qd_job *job, const char *path, const qd_model *model, const qd_text *members) {
+qd_status qd_write_report(const qd_job *job, const char *path, const qd_model *model,
+                          const qd_text *members) {
     if (!path) return QD_OK;
     double *seconds = NULL;
     qd_status status = qd_gather_timesheets(job->world, &seconds);

@@ -1,5 +1,5 @@
-/* --report: a job's findings as JSON, alone or inside the page that draws them. Both functions are collective,
- * and do nothing if `path` is NULL. */
+/* --report: a job's findings as JSON, alone or inside the page that draws them. Both functions are
+ * collective, and do nothing if `path` is NULL. */
 #ifndef QD_REPORT_FILE_H
 #define QD_REPORT_FILE_H
 

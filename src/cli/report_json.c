@@ -25,7 +25,8 @@ static void add_tensor(qd_text *out, const qd_model *model, const qd_tensor *ten
         qd_json_add_member(out, "tied_to", model->tensors.items[tensor->tied_to].name);
 }
 
-void qd_report_members(qd_text *out, const qd_model *model, void (*extend)(void *context, qd_text *out, size_t index), void *context) {
+void qd_report_members(qd_text *out, const qd_model *model,
+                       void (*extend)(void *context, qd_text *out, size_t index), void *context) {
     qd_totals totals = qd_model_totals(model);
     qd_text_add(out, "\"format\":");
     qd_json_add_string(out, model->format);

@@ -129,7 +129,8 @@ size_t qd_find_worst_tensors(const qd_model *model, const qd_tensor **worst, siz
         if (!(tensor->rel_error > 0) || tensor->tied_to != QD_UNTIED) continue;
         if (count == capacity && worst[count - 1]->rel_error >= tensor->rel_error) continue;
         size_t place = count < capacity ? count++ : count - 1;
-        for (; place > 0 && worst[place - 1]->rel_error < tensor->rel_error; place--) worst[place] = worst[place - 1];
+        for (; place > 0 && worst[place - 1]->rel_error < tensor->rel_error; place--)
+            worst[place] = worst[place - 1];
         worst[place] = tensor;
     }
     return count;

@@ -1,4 +1,5 @@
-/* What is to become of each tensor. The recipe makes these choices, and the output's format may amend them. */
+/* What is to become of each tensor. The recipe makes these choices, and the output's format may amend them.
+ */
 #ifndef QD_CHOICE_H
 #define QD_CHOICE_H
 
@@ -13,9 +14,9 @@ typedef struct {
     bool is_scales, applies_scales;
 
     /* Only a format sets these. */
-    const char *name; /* in the output, or NULL for its own */
-    qd_extent padded; /* the larger shape of a vector or matrix, or zeros */
-    float padding;    /* the value of what that adds */
+    const char *name;    /* in the output, or NULL for its own */
+    qd_extent padded;    /* the larger shape of a vector or matrix, or zeros */
+    float padding;       /* the value of what that adds */
     uint32_t least_rows; /* see qd_tensor */
 } qd_choice;
 

@@ -184,12 +184,14 @@ uint64_t qd_arranged_bytes(const qd_array *array) {
     uint64_t n_bytes = qd_array_bytes(array);
     if (n_bytes == 0 || !qd_is_arranged(array)) return n_bytes;
     uint64_t n_rows = array->shape[0], row_bytes = n_bytes / n_rows;
-    if (array->arrangement.packs_rows) return qd_ceil_div(n_rows, QD_PACKED_ROWS) * row_bytes * sizeof(uint32_t);
+    if (array->arrangement.packs_rows)
+        return qd_ceil_div(n_rows, QD_PACKED_ROWS) * row_bytes * sizeof(uint32_t);
     return array->arrangement.pads_rows ? n_rows * qd_round_up(row_bytes, sizeof(uint32_t)) : n_bytes;
 }
 
 qd_array qd_array_within(qd_array array, const qd_array *parent, uint64_t offset_bytes) {
-    return (qd_array){array.dtype, array.n_dims, array.shape, parent->store, .offset_bytes = offset_bytes, .parent = parent};
+    return (qd_array){array.dtype,     array.n_dims, array.shape, parent->store, .offset_bytes = offset_bytes,
+                      .parent = parent};
 }
 
 uint64_t qd_tensor_bytes(const qd_tensor *tensor) {

@@ -78,17 +78,17 @@ typedef struct {
 
 /* How a file departs from C order along an array's first axis. Zeros mean that it does not. */
 typedef struct {
-    uint32_t head_rows;  /* in each run of this many rows, those of the two halves alternate */
+    uint32_t head_rows;   /* in each run of this many rows, those of the two halves alternate */
     uint8_t flipped_bits; /* of every byte */
-    bool pads_rows;      /* with zeros, to whole 32-bit words */
-    bool packs_rows;     /* bytes below 16: a 32-bit word holds a column of QD_PACKED_ROWS rows */
+    bool pads_rows;       /* with zeros, to whole 32-bit words */
+    bool packs_rows;      /* bytes below 16: a 32-bit word holds a column of QD_PACKED_ROWS rows */
 } qd_arrangement;
 
 enum { QD_PACKED_ROWS = 8 };
 
 /* Its elements are in `boxes`, if it has any (see boxes.h), or among the bytes of `parent`, and otherwise
- * little-endian in `store`. A sink may instead cut it along its first axis into `pieces`, which it places one by one. They are
- * equal but for the last, and long enough that no slice meets more than two. */
+ * little-endian in `store`. A sink may instead cut it along its first axis into `pieces`, which it places one
+ * by one. They are equal but for the last, and long enough that no slice meets more than two. */
 typedef struct qd_array {
     qd_dtype dtype;
     uint32_t n_dims;
@@ -163,9 +163,9 @@ typedef struct {
     QD_LIST(qd_store *) stores;
     QD_LIST(const char *) notes; /* what the user should know */
     uint64_t n_elements;
-    bool may_be_padded;    /* its format adds rows and columns to an original's tensors */
-    qd_extent scale_block; /* of FP8 weights with scale tensors, if a config gives it */
-    const char *activations; /* the type to which its config has a runtime round them, or NULL */
+    bool may_be_padded;           /* its format adds rows and columns to an original's tensors */
+    qd_extent scale_block;        /* of FP8 weights with scale tensors, if a config gives it */
+    const char *activations;      /* the type to which its config has a runtime round them, or NULL */
     uint64_t importance_checksum; /* 0 if no tensor has an importance */
     qd_arena arena;
 } qd_model;

@@ -77,4 +77,10 @@ static qd_status fit(qd_fitting fitting, const qd_codec *codec, void *const part
     return qd_tt_fit(fitting, &request, parts);
 }
 
-const qd_fitter qd_fitter_tt = {.scheme = &qd_scheme_tt, .poor_fit_note = "barely better than storing the mean row alone; try reorder, a lower ratio or int4", .check = check, .search = search, .fit = fit,};
+const qd_fitter qd_fitter_tt = {
+    .scheme = &qd_scheme_tt,
+    .poor_fit_note = "barely better than storing the mean row alone; try reorder, a lower ratio or int4",
+    .check = check,
+    .search = search,
+    .fit = fit,
+};

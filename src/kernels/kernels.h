@@ -99,9 +99,10 @@ typedef struct {
     qd_squares (*interleave)(const qd_bundle *bundle, uint32_t *columns);
     void (*bound_columns)(const void *row, size_t n_cols, float *lows, float *highs);
 
-    /* `values`, and `importance` unless it is NULL, hold a whole batch, of which only the first spans count. */
-    void (*search_spans)(const qd_span_search *search, const void *values, qd_dtype dtype, const float *importance,
-                         size_t n_spans, qd_span_codes *codes);
+    /* `values`, and `importance` unless it is NULL, hold a whole batch, of which only the first spans count.
+     */
+    void (*search_spans)(const qd_span_search *search, const void *values, qd_dtype dtype,
+                         const float *importance, size_t n_spans, qd_span_codes *codes);
 
     /* Rounds to nearest even. Finite values saturate; NaN and infinity pass through. */
     void (*convert)(const void *from, qd_dtype from_dtype, void *to, qd_dtype to_dtype, size_t n_values);

@@ -151,8 +151,10 @@ INLINE words add_pair_products(words a, words b) {
 
 /* Within each 128 bits. */
 INLINE void transpose_fours(const words rows[], __m256i columns[]) {
-    __m256i a = _mm256_unpacklo_epi32((__m256i)rows[0], (__m256i)rows[1]), b = _mm256_unpacklo_epi32((__m256i)rows[2], (__m256i)rows[3]);
-    __m256i c = _mm256_unpackhi_epi32((__m256i)rows[0], (__m256i)rows[1]), d = _mm256_unpackhi_epi32((__m256i)rows[2], (__m256i)rows[3]);
+    __m256i a = _mm256_unpacklo_epi32((__m256i)rows[0], (__m256i)rows[1]),
+            b = _mm256_unpacklo_epi32((__m256i)rows[2], (__m256i)rows[3]);
+    __m256i c = _mm256_unpackhi_epi32((__m256i)rows[0], (__m256i)rows[1]),
+            d = _mm256_unpackhi_epi32((__m256i)rows[2], (__m256i)rows[3]);
     columns[0] = _mm256_unpacklo_epi64(a, b);
     columns[1] = _mm256_unpackhi_epi64(a, b);
     columns[2] = _mm256_unpacklo_epi64(c, d);

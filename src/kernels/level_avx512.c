@@ -157,8 +157,10 @@ INLINE words add_pair_products(words a, words b) {
 
 /* Within each 128 bits. */
 INLINE void transpose_fours(const words rows[], __m512i columns[]) {
-    __m512i a = _mm512_unpacklo_epi32((__m512i)rows[0], (__m512i)rows[1]), b = _mm512_unpacklo_epi32((__m512i)rows[2], (__m512i)rows[3]);
-    __m512i c = _mm512_unpackhi_epi32((__m512i)rows[0], (__m512i)rows[1]), d = _mm512_unpackhi_epi32((__m512i)rows[2], (__m512i)rows[3]);
+    __m512i a = _mm512_unpacklo_epi32((__m512i)rows[0], (__m512i)rows[1]),
+            b = _mm512_unpacklo_epi32((__m512i)rows[2], (__m512i)rows[3]);
+    __m512i c = _mm512_unpackhi_epi32((__m512i)rows[0], (__m512i)rows[1]),
+            d = _mm512_unpackhi_epi32((__m512i)rows[2], (__m512i)rows[3]);
     columns[0] = _mm512_unpacklo_epi64(a, b);
     columns[1] = _mm512_unpackhi_epi64(a, b);
     columns[2] = _mm512_unpacklo_epi64(c, d);
@@ -169,8 +171,10 @@ INLINE void transpose(words rows[]) {
     __m512i fours[LANES];
     for (size_t i = 0; i < LANES; i += 4) transpose_fours(rows + i, fours + i);
     for (size_t i = 0; i < 4; i++) {
-        __m512i a = _mm512_shuffle_i32x4(fours[i], fours[i + 4], 0x88), b = _mm512_shuffle_i32x4(fours[i + 8], fours[i + 12], 0x88);
-        __m512i c = _mm512_shuffle_i32x4(fours[i], fours[i + 4], 0xdd), d = _mm512_shuffle_i32x4(fours[i + 8], fours[i + 12], 0xdd);
+        __m512i a = _mm512_shuffle_i32x4(fours[i], fours[i + 4], 0x88),
+                b = _mm512_shuffle_i32x4(fours[i + 8], fours[i + 12], 0x88);
+        __m512i c = _mm512_shuffle_i32x4(fours[i], fours[i + 4], 0xdd),
+                d = _mm512_shuffle_i32x4(fours[i + 8], fours[i + 12], 0xdd);
         rows[i] = (words)_mm512_shuffle_i32x4(a, b, 0x88);
         rows[i + 4] = (words)_mm512_shuffle_i32x4(c, d, 0x88);
         rows[i + 8] = (words)_mm512_shuffle_i32x4(a, b, 0xdd);

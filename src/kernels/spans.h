@@ -23,8 +23,8 @@ typedef struct {
     /* 0 if steps and offsets are F16 values. Otherwise they are whole multiples of a span's two F16 units,
      * and this is the furthest multiple: -128 for signed bytes, or 63 for those from 0. */
     int furthest_multiple;
-    /* Large weights matter more to a model than their squared error says. So an error counts in proportion to this
-     * plus the value's share of its group's largest magnitude, unless there is a measured importance. */
+    /* Large weights matter more to a model than their squared error says. So an error counts in proportion to
+     * this plus the value's share of its group's largest magnitude, unless there is a measured importance. */
     float evenness;
     size_t n_trials;
     qd_overhang trials[QD_MAX_SPAN_TRIALS];
@@ -33,8 +33,9 @@ typedef struct {
 /* The last index is the span. Whatever stands for an F16 is one exactly, unless it is too large to be. */
 typedef struct {
     uint8_t levels[QD_BATCH_SPANS][QD_SPAN]; /* less the lowest */
-    float steps[QD_MAX_SPAN_GROUPS][QD_BATCH_SPANS], offsets[QD_MAX_SPAN_GROUPS][QD_BATCH_SPANS]; /* or multiples */
-    float units[2][QD_BATCH_SPANS]; /* of the steps, and of the negated offsets */
+    float steps[QD_MAX_SPAN_GROUPS][QD_BATCH_SPANS],
+        offsets[QD_MAX_SPAN_GROUPS][QD_BATCH_SPANS];          /* or multiples */
+    float units[2][QD_BATCH_SPANS];                           /* of the steps, and of the negated offsets */
     float difference[QD_BATCH_SPANS], source[QD_BATCH_SPANS]; /* sums of squares */
 } qd_span_codes;
 

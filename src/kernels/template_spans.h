@@ -1,9 +1,9 @@
-/* See spans.h. Trials run on 16-bit integers, two values of a group to a lane. Each yields the sums from which
- * least squares give its best step and offset, and their error. */
+/* See spans.h. Trials run on 16-bit integers, two values of a group to a lane. Each yields the sums from
+ * which least squares give its best step and offset, and their error. */
 #include "template_encode.h"
 
 enum { MAX_GROUP = 32, FIXED_REACH = 2047, N_UNIT_TRIALS = 8 };
-_Static_assert((int64_t)INT16_MAX * FIXED_REACH * MAX_GROUP <= INT32_MAX, "a group's sums must fit");
+_Static_assert((int64_t)INT16_MAX *FIXED_REACH *MAX_GROUP <= INT32_MAX, "a group's sums must fit");
 
 /* A group of zeros, or of no importance, must not divide by zero. */
 #define LEAST_REACH 0x1p-60F
@@ -38,7 +38,8 @@ INLINE floats inverse_of(floats values) {
 /* Among F16's subnormals it rounds away from zero, so that a tiny step still covers its values. */
 INLINE floats nearest_f16(floats values) {
     floats magnitude = magnitude_of(values);
-    floats rounder = from_bits((bits_of(greater(magnitude, splat(0x1p-14F))) & QD_F32_INFINITY) + (13U << 23));
+    floats rounder =
+        from_bits((bits_of(greater(magnitude, splat(0x1p-14F))) & QD_F32_INFINITY) + (13U << 23));
     magnitude += pick(is_less(magnitude, splat(0x1p-14F)), splat(0x1p-25F), splat(0));
     return from_bits(bits_of(magnitude + rounder - rounder) | (bits_of(values) & QD_F32_SIGN));
 }
@@ -48,7 +49,8 @@ INLINE words pair_of(floats first, floats second) {
 }
 
 /* columns[i] gets value `first + i` of each lane's span. */
-INLINE void load_columns(qd_dtype dtype, const uint8_t *spans, size_t first, size_t n_columns, floats columns[]) {
+INLINE void load_columns(qd_dtype dtype, const uint8_t *spans, size_t first, size_t n_columns,
+                         floats columns[]) {
     for (size_t i = 0; i < n_columns; i += LANES) {
         words rows[LANES];
         for (size_t lane = 0; lane < LANES; lane++)
@@ -69,8 +71,8 @@ typedef struct {
 
 static fixed_search fix_search(const qd_span_search *of) {
     int middle = of->has_offsets ? (of->highest + 1) / 2 : 0, heaviest = INT16_MAX / (middle - of->lowest);
-    fixed_search search = {of, (int16_t)middle, (int16_t)(of->lowest - middle), (int16_t)(of->highest - middle),
-                           (float)heaviest};
+    fixed_search search = {of, (int16_t)middle, (int16_t)(of->lowest - middle),
+                           (int16_t)(of->highest - middle), (float)heaviest};
     for (size_t t = 0; t < of->n_trials; t++) {
         float low = (float)search.lowest - of->trials[t].below;
         float high = of->has_offsets ? (float)search.highest + of->trials[t].above : -low;
@@ -87,21 +89,23 @@ typedef struct {
     floats centre, unit, importance;
 } fixed_group;
 
-INLINE void fix_group(size_t n, bool has_offsets, const fixed_search *search, const floats x[], const floats *importance,
-                      fixed_group *group) {
+INLINE void fix_group(size_t n, bool has_offsets, const fixed_search *search, const floats x[],
+                      const floats *importance, fixed_group *group) {
     floats low = x[0], high = x[0];
     for (size_t i = 1; i < n; i++) low = lesser(low, x[i]), high = greater(high, x[i]);
     floats peak = greater(greater(high, -low), splat(LEAST_REACH));
     if (has_offsets && search->of->furthest_multiple) low = lesser(low, splat(0));
     group->centre = splat(0);
     if (has_offsets) group->centre = (low + high) * 0.5F;
-    floats reach = has_offsets ? greater(greater(high - group->centre, group->centre - low), splat(LEAST_REACH))
-                               : pick(is_less(-low, high), -peak, peak);
+    floats reach = has_offsets
+                       ? greater(greater(high - group->centre, group->centre - low), splat(LEAST_REACH))
+                       : pick(is_less(-low, high), -peak, peak);
     group->unit = reach * (1.0F / FIXED_REACH);
     floats to_fixed = (float)FIXED_REACH / reach;
 
     group->importance = splat(importance ? LEAST_IMPORTANCE : 1);
-    for (size_t i = 0; importance && i < n; i++) group->importance = greater(group->importance, importance[i]);
+    for (size_t i = 0; importance && i < n; i++)
+        group->importance = greater(group->importance, importance[i]);
     float evenness = importance ? EVENNESS_WITH_IMPORTANCE : search->of->evenness;
     floats slope = search->heaviest / (evenness + 1) / group->importance;
     floats least = slope * evenness;
@@ -111,11 +115,13 @@ INLINE void fix_group(size_t n, bool has_offsets, const fixed_search *search, co
         for (size_t j = 0; j < 2; j++) {
             weights[j] = least + magnitude_of(x[i + j]) * slope;
             if (importance)
-                weights[j] = clamp(weights[j] * greater(importance[i + j], splat(LEAST_IMPORTANCE)), 1, search->heaviest);
+                weights[j] = clamp(weights[j] * greater(importance[i + j], splat(LEAST_IMPORTANCE)), 1,
+                                   search->heaviest);
         }
         group->weights[i / 2] = pair_of(weights[0], weights[1]);
-        group->fixed[i / 2] = has_offsets ? pair_of((x[i] - group->centre) * to_fixed, (x[i + 1] - group->centre) * to_fixed)
-                                          : pair_of(x[i] * to_fixed, x[i + 1] * to_fixed);
+        group->fixed[i / 2] =
+            has_offsets ? pair_of((x[i] - group->centre) * to_fixed, (x[i + 1] - group->centre) * to_fixed)
+                        : pair_of(x[i] * to_fixed, x[i + 1] * to_fixed);
     }
 }
 
@@ -138,8 +144,8 @@ INLINE group_fit fit_group(size_t n, bool has_offsets, const fixed_search *searc
         words wq = zeros, wqq = zeros, wqx = zeros;
         for (size_t i = 0; i < n / 2; i++) {
             words x = group->fixed[i];
-            words q = nearest_pair_levels(has_offsets ? add_pairs(x, search->shifts[t]) : x, search->multipliers[t],
-                                          search->lowest, search->highest);
+            words q = nearest_pair_levels(has_offsets ? add_pairs(x, search->shifts[t]) : x,
+                                          search->multipliers[t], search->lowest, search->highest);
             words weighted = multiply_pairs(q, group->weights[i]);
             if (has_offsets) wq += add_pair_products(weighted, ones);
             wqq += add_pair_products(weighted, q);
@@ -156,13 +162,16 @@ INLINE group_fit fit_group(size_t n, bool has_offsets, const fixed_search *searc
         best.spread = pick(is_better, spread, best.spread);
         if (has_offsets) best.mean_level = pick(is_better, mean_level, best.mean_level);
     }
-    return (group_fit){best.step * group->unit, best.spread * group->importance, group->centre + mean * group->unit,
-                       best.mean_level + (float)search->middle, weight * group->importance};
+    return (group_fit){best.step * group->unit, best.spread * group->importance,
+                       group->centre + mean * group->unit, best.mean_level + (float)search->middle,
+                       weight * group->importance};
 }
 
-/* Chooses the F16 unit whose multiples come closest to what is wanted, and replaces that with the multiples. */
+/* Chooses the F16 unit whose multiples come closest to what is wanted, and replaces that with the multiples.
+ */
 static floats fit_unit(floats wanted[], const floats costs[], size_t n_groups, int furthest) {
-    float lowest = furthest < 0 ? (float)furthest : 0, highest = (float)(furthest < 0 ? -furthest - 1 : furthest);
+    float lowest = furthest < 0 ? (float)furthest : 0,
+          highest = (float)(furthest < 0 ? -furthest - 1 : furthest);
     floats low = splat(0), high = splat(0), best = splat(0), least_cost = splat(0);
     for (size_t g = 0; g < n_groups; g++) low = lesser(low, wanted[g]), high = greater(high, wanted[g]);
     floats peak = furthest < 0 ? pick(is_less(-low, high), high, low) : high;
@@ -219,9 +228,11 @@ static void round_fits(const qd_span_search *search, const group_fit fits[], flo
     }
 }
 
-INLINE void round_values(size_t n, bool has_offsets, const qd_span_search *search, const floats x[], const floats steps[],
-                         const floats offsets[], qd_span_codes *codes, size_t first_span) {
-    float lowest = (float)search->lowest, highest = (float)search->highest, rounder = INTEGER_ROUNDER - lowest;
+INLINE void round_values(size_t n, bool has_offsets, const qd_span_search *search, const floats x[],
+                         const floats steps[], const floats offsets[], qd_span_codes *codes,
+                         size_t first_span) {
+    float lowest = (float)search->lowest, highest = (float)search->highest,
+          rounder = INTEGER_ROUNDER - lowest;
     floats difference = splat(0), source = splat(0);
     words quads[QD_SPAN / 4];
     for (size_t g = 0; g < QD_SPAN / n; g++) {
@@ -231,15 +242,16 @@ INLINE void round_values(size_t n, bool has_offsets, const qd_span_search *searc
             floats misses[4];
             for (size_t j = 0; j < 4; j++) {
                 floats above = x[i + j];
- if (has_offsets) above -= offsets[g];
- floats rounded = clamp(above * inverse, lowest, highest) + rounder;
+                if (has_offsets) above -= offsets[g];
+                floats rounded = clamp(above * inverse, lowest, highest) + rounder;
                 floats decoded = (rounded - rounder) * steps[g];
                 if (has_offsets) decoded += offsets[g];
- misses[j] = decoded - x[i + j];
+                misses[j] = decoded - x[i + j];
                 quad |= (bits_of(rounded) & 0xff) << (8 * j);
             }
             quads[i / 4] = quad;
-            difference += (misses[0] * misses[0] + misses[1] * misses[1]) + (misses[2] * misses[2] + misses[3] * misses[3]);
+            difference += (misses[0] * misses[0] + misses[1] * misses[1]) +
+                          (misses[2] * misses[2] + misses[3] * misses[3]);
             source += (x[i] * x[i] + x[i + 1] * x[i + 1]) + (x[i + 2] * x[i + 2] + x[i + 3] * x[i + 3]);
         }
     }
@@ -252,8 +264,8 @@ INLINE void round_values(size_t n, bool has_offsets, const qd_span_search *searc
     }
 }
 
-INLINE void search_lanes(size_t n, bool has_offsets, const fixed_search *search, const floats x[], const float *importance,
-                         qd_span_codes *codes, size_t first_span) {
+INLINE void search_lanes(size_t n, bool has_offsets, const fixed_search *search, const floats x[],
+                         const float *importance, qd_span_codes *codes, size_t first_span) {
     group_fit fits[QD_MAX_SPAN_GROUPS];
     for (size_t g = 0; g < QD_SPAN / n; g++) {
         fixed_group group;
@@ -271,12 +283,13 @@ INLINE void search_lanes(size_t n, bool has_offsets, const fixed_search *search,
     round_values(n, has_offsets, search->of, x, steps, offsets, codes, first_span);
 }
 
-static void search_spans(const qd_span_search *of, const void *values, qd_dtype dtype, const float *importance,
-                         size_t n_spans, qd_span_codes *codes) {
+static void search_spans(const qd_span_search *of, const void *values, qd_dtype dtype,
+                         const float *importance, size_t n_spans, qd_span_codes *codes) {
     fixed_search search = fix_search(of);
     for (size_t first = 0; first < n_spans; first += LANES) {
         floats x[QD_SPAN];
-        FOR_DTYPE(dtype, load_columns, (const uint8_t *)values + first * QD_SPAN * qd_float_size(dtype), 0, QD_SPAN, x);
+        FOR_DTYPE(dtype, load_columns, (const uint8_t *)values + first * QD_SPAN * qd_float_size(dtype), 0,
+                  QD_SPAN, x);
         if (of->has_offsets)
             search_lanes(MAX_GROUP, true, &search, x, importance, codes, first);
         else if (of->group == MAX_GROUP)

@@ -18,8 +18,7 @@ static qd_status check_comparable(const qd_model *model, const qd_tensor *stored
     if (!has_shape_of(model, stored, original)) return qd_fail("its shape differs");
     if (stored->dtype != original->dtype &&
         !(qd_dtype_is_wide_float(stored->dtype) && qd_dtype_is_wide_float(original->dtype)))
-        return qd_fail("it is %s, not %s", qd_dtype_name(original->dtype),
-                       qd_dtype_name(stored->dtype));
+        return qd_fail("it is %s, not %s", qd_dtype_name(original->dtype), qd_dtype_name(stored->dtype));
     qd_codec codec;
     QD_TRY(qd_tensor_codec(original, &codec));
     if (!codec.scheme->is_plain && stored->view.n_cols != original->view.n_cols &&
@@ -28,8 +27,8 @@ static qd_status check_comparable(const qd_model *model, const qd_tensor *stored
     return QD_OK;
 }
 
-static qd_status add_tasks(qd_plan *plan, qd_model *archive, const qd_model *original,
-                           const qd_names *names, uint64_t memory_bytes) {
+static qd_status add_tasks(qd_plan *plan, qd_model *archive, const qd_model *original, const qd_names *names,
+                           uint64_t memory_bytes) {
     for (size_t i = 0; i < archive->tensors.count; i++) {
         qd_tensor *stored = &archive->tensors.items[i];
         if (!stored->checksums) QD_TRY(qd_choose_own_slice(stored));
@@ -40,9 +39,8 @@ static qd_status add_tasks(qd_plan *plan, qd_model *archive, const qd_model *ori
                 found && qd_dtype_is_wide_float(stored->dtype) ? qd_find_scales(names, found) : NULL;
             if (scales) QD_TRY(qd_join_scales(&plan->target, found, scales, original->scale_block, &found));
             if (check_comparable(archive, stored, found) != QD_OK)
-                return qd_fail(
-                    "%s: tensor '%s': %s; give --against the checkpoint that %s was made from",
-                    original->path, stored->name, qd_message(), archive->path);
+                return qd_fail("%s: tensor '%s': %s; give --against the checkpoint that %s was made from",
+                               original->path, stored->name, qd_message(), archive->path);
             task = (qd_task){QD_COMPARE, stored, (qd_tensor *)found};
         }
         if (original || stored->tied_to == QD_UNTIED) QD_TRY(qd_plan_add_task(plan, task, memory_bytes));

@@ -69,7 +69,8 @@ static qd_status make_task(planner *p, const qd_tensor *source, const qd_codec *
     target->view = to->matrix.view;
     if (qd_task_is_padded(task)) {
         uint64_t shape[] = {target->view.n_rows, target->view.n_cols};
-        QD_NEED(target->shape = qd_arena_copy(arena, shape + 2 - target->n_dims, target->n_dims * sizeof *shape));
+        QD_NEED(target->shape =
+                    qd_arena_copy(arena, shape + 2 - target->n_dims, target->n_dims * sizeof *shape));
     }
     target->checksums = NULL;
     if (!is_copy) {
@@ -132,7 +133,8 @@ static qd_status choose_or_try(planner *p, const qd_tensor *source, const qd_cod
     return to->is_open ? plan_trials(p, source, from, choice, to) : QD_OK;
 }
 
-static void mention_recoding(planner *p, const qd_tensor *source, qd_choice choice, const qd_codec *from, const qd_codec *to) {
+static void mention_recoding(planner *p, const qd_tensor *source, qd_choice choice, const qd_codec *from,
+                             const qd_codec *to) {
     if (!from->scheme->is_plain && !to->scheme->is_plain && !choice.applies_scales)
         qd_mention_add(&p->rounded_twice, source->name);
     if (to->is_fallback) qd_mention_add(&p->fallen_back, source->name);
@@ -154,7 +156,8 @@ static qd_status add_notes(const planner *p) {
         return refuse_idle_importance();
     QD_TRY(qd_mention_note(&p->fallen_back, model, "given a wider type, as their rows are not whole blocks"));
     QD_TRY(qd_mention_note(&p->unweighted, model, "not in the imatrix, so quantized without it"));
-    return qd_mention_note(&p->rounded_twice, model, "quantized a second time, so the errors shown are on top of the first");
+    return qd_mention_note(&p->rounded_twice, model,
+                           "quantized a second time, so the errors shown are on top of the first");
 }
 
 static qd_status plan_task(planner *p, const qd_tensor *source, qd_choice choice, qd_tensor *target) {
@@ -195,8 +198,14 @@ static void forget_planned_crcs(const qd_tensor *tensor) {
 
 static qd_proposal propose(const planner *p, const qd_model *source, qd_choice *choices) {
     const qd_recipe *recipe = p->recipe;
-    return (qd_proposal){source, choices, &p->plan->target, recipe->scheme, recipe->decodes, &recipe->format_options,
-                         recipe->has_max_error, recipe->renames.count > 0};
+    return (qd_proposal){source,
+                         choices,
+                         &p->plan->target,
+                         recipe->scheme,
+                         recipe->decodes,
+                         &recipe->format_options,
+                         recipe->has_max_error,
+                         recipe->renames.count > 0};
 }
 
 /* A format that goes by names sees those that --rename gives. */

@@ -47,8 +47,9 @@ bool qd_recipe_uses(const qd_recipe *recipe, const char *const *globs) {
 
 qd_status qd_recipe_check(const qd_recipe *recipe) {
     if (recipe->has_max_error && recipe->preset)
-        return qd_fail_usage("--max-error chooses among schemes, and %s is a fixed mix; give a list such as --scheme %s,q8_0",
-                             recipe->preset->name, recipe->scheme);
+        return qd_fail_usage(
+            "--max-error chooses among schemes, and %s is a fixed mix; give a list such as --scheme %s,q8_0",
+            recipe->preset->name, recipe->scheme);
     if (recipe->has_max_error && !recipe->scheme && recipe->rules.count == 0)
         return qd_fail_usage("--max-error chooses among schemes; add a list such as --scheme int4,int8");
     for (size_t i = 0; !recipe->has_max_error && i <= recipe->rules.count; i++) {
@@ -209,7 +210,8 @@ void qd_describe_sparing_rule(qd_text *out, const char *name, size_t n_bytes, co
 
 void qd_recipe_suggest_sparing(const qd_recipe *recipe, const char *name) {
     if (recipe->way_out || recipe->float_scheme) {
-        qd_set_message("%s; %s", qd_message(), recipe->way_out ? recipe->way_out : "choose a wider --dtype, or none");
+        qd_set_message("%s; %s", qd_message(),
+                       recipe->way_out ? recipe->way_out : "choose a wider --dtype, or none");
         return;
     }
     qd_text rule = {0};

@@ -64,7 +64,8 @@ qd_status qd_recipe_choose(const qd_recipe *recipe, const qd_model *model, qd_ch
 /* Once the choices are final. Scales go wherever their weights go: into them, out with them, or away. */
 void qd_recipe_settle_scales(const qd_recipe *recipe, const qd_model *model, qd_choice *choices);
 
-/* The option that leaves alone the tensors whose names are the first bytes of this one, and then the glob `rest`. */
+/* The option that leaves alone the tensors whose names are the first bytes of this one, and then the glob
+ * `rest`. */
 void qd_describe_sparing_rule(qd_text *out, const char *name, size_t n_bytes, const char *rest);
 
 /* Appends to the message the option that would leave the tensor as it is. */

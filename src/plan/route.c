@@ -23,19 +23,22 @@ static bool is_stored_by_columns(const qd_codec *codec) {
 }
 
 static qd_extent common_cell(const qd_codec *from, const qd_codec *to) {
-    bool follows_source = is_stored_by_columns(from) && qd_falls_on_cells(from->cell, to->cell, to->matrix.view);
+    bool follows_source =
+        is_stored_by_columns(from) && qd_falls_on_cells(from->cell, to->cell, to->matrix.view);
     return follows_source ? from->cell : to->cell;
 }
 
 bool qd_task_keeps_slices(const qd_task *task) {
     qd_extent own = task->source->slice, grid = qd_task_grid(task)->slice;
-    return task->source->checksums && !qd_task_is_padded(task) && own.n_rows == grid.n_rows && own.n_cols == grid.n_cols;
+    return task->source->checksums && !qd_task_is_padded(task) && own.n_rows == grid.n_rows &&
+           own.n_cols == grid.n_cols;
 }
 
 qd_extent qd_choose_slice(const qd_tensor *source, const qd_codec *from, const qd_codec *to) {
     qd_extent view = to->matrix.view, cell = common_cell(from, to);
     bool is_padded = qd_area(qd_whole(view)) != qd_tensor_elements(source);
-    if (source->checksums && !is_padded && qd_falls_on_cells(from->cell, to->cell, view)) return source->slice;
+    if (source->checksums && !is_padded && qd_falls_on_cells(from->cell, to->cell, view))
+        return source->slice;
     qd_extent slice = qd_grid_step(view, cell, SLICE_ELEMENTS);
     if (slice.n_rows > PREFERRED_SLICE_ROWS && slice.n_rows < view.n_rows &&
         PREFERRED_SLICE_ROWS % cell.n_rows == 0)
@@ -93,11 +96,12 @@ static void size_values(qd_route *route, const qd_task *task) {
     bool from_is_raw = route->from.scheme == &qd_scheme_none, to_is_raw = route->to.scheme == &qd_scheme_none;
     route->decodes_to_target = (action == QD_COMPARE ? from_is_raw : to_is_raw) && !pads &&
                                route->from.matrix.dtype == route->to.matrix.dtype;
-    bool decodes_source =
-        !from_is_raw && (action == QD_COMPARE || action == QD_SURVEY || (action == QD_RECODE && !route->decodes_to_target));
+    bool decodes_source = !from_is_raw && (action == QD_COMPARE || action == QD_SURVEY ||
+                                           (action == QD_RECODE && !route->decodes_to_target));
     route->from_values_bytes = decodes_source ? n_bytes : 0;
     route->to_values_bytes = action == QD_COMPARE ? 2 * n_bytes : 0; /* it may be F64 */
-    route->importance_bytes = action == QD_RECODE && route->to.scheme->heeds_importance && task->source->importance ? n_bytes : 0;
+    route->importance_bytes =
+        action == QD_RECODE && route->to.scheme->heeds_importance && task->source->importance ? n_bytes : 0;
     route->padded_bytes = pads ? (route->from.matrix.dtype == QD_F64 ? 2 : 1) * n_bytes : 0;
 }
 

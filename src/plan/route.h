@@ -38,8 +38,8 @@ typedef struct {
     bool needs_peak;             /* from a survey */
     bool refuses_nan;            /* even where the scheme could hold it */
     float peak;
-    float padding; /* the value of what the target has beyond the source's rows and columns */
-    qd_finding *finding;         /* of a fit or a trial, on rank 0 */
+    float padding;       /* the value of what the target has beyond the source's rows and columns */
+    qd_finding *finding; /* of a fit or a trial, on rank 0 */
 } qd_task;
 
 typedef struct {

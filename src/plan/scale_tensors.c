@@ -45,7 +45,8 @@ qd_status qd_pair_scale_tensors(const qd_model *model, qd_choice *choices) {
 }
 
 /* Edge blocks are partial, so a block's size cannot be told from the shapes. */
-static bool name_scheme(const qd_tensor *weight, qd_dtype codes, const qd_tensor *scales, qd_extent block, char *text) {
+static bool name_scheme(const qd_tensor *weight, qd_dtype codes, const qd_tensor *scales, qd_extent block,
+                        char *text) {
     uint64_t n_rows = weight->view.n_rows, n_cols = weight->view.n_cols,
              n_scales = qd_tensor_elements(scales);
     uint64_t matrix_rows = weight->shape[weight->n_dims - 2],
@@ -58,7 +59,8 @@ static bool name_scheme(const qd_tensor *weight, qd_dtype codes, const qd_tensor
     for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++) {
         if (!(*scheme)->name_codes) continue;
         if (is_by_blocks && (*scheme)->name_codes(codes, block, text)) return true;
-        if ((is_by_rows || n_scales == 1) && (*scheme)->name_codes(codes, (qd_extent){1, 0}, text)) return true;
+        if ((is_by_rows || n_scales == 1) && (*scheme)->name_codes(codes, (qd_extent){1, 0}, text))
+            return true;
     }
     return false;
 }

@@ -36,7 +36,8 @@ static qd_status note_saturation(qd_plan *plan, const qd_scheme *scheme) {
 
 qd_status qd_adopt_peaks(qd_plan *plan, const qd_plan *survey) {
     for (size_t i = 0, n_adopted = 0; i < plan->tasks.count; i++)
-        if (plan->tasks.items[i].needs_peak) plan->tasks.items[i].peak = survey->tasks.items[n_adopted++].peak;
+        if (plan->tasks.items[i].needs_peak)
+            plan->tasks.items[i].peak = survey->tasks.items[n_adopted++].peak;
     for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++)
         if ((*scheme)->saturates_at > 0) QD_TRY(note_saturation(plan, *scheme));
     return QD_OK;

@@ -46,7 +46,5 @@ qd_status qd_plan_note_fits(qd_plan *plan) {
     }
     if (advice && qd_blas_advice()) QD_TRY(qd_model_note(&plan->target, "%s", qd_blas_advice()));
     QD_TRY(qd_mention_note(&larger, &plan->target, "no smaller than the plain values; lower the rank"));
-    return qd_mention_note(
-        &poor, &plan->target,
-        advice);
+    return qd_mention_note(&poor, &plan->target, advice);
 }

@@ -15,12 +15,17 @@ qd_status qd_blocks_configure(qd_codec *codec, qd_options *options) {
     const qd_block_type *type = codec->scheme->details;
     qd_extent view = codec->matrix.view;
     codec->cell = (qd_extent){1, codec->scheme->block_cols};
-    codec->parts[codec->n_parts++] = (qd_part_layout){
-        "blocks", QD_U8, {view.n_rows, view.n_cols / codec->cell.n_cols * type->n_bytes}, codec->cell, type->n_bytes};
+    codec->parts[codec->n_parts++] =
+        (qd_part_layout){"blocks",
+                         QD_U8,
+                         {view.n_rows, view.n_cols / codec->cell.n_cols * type->n_bytes},
+                         codec->cell,
+                         type->n_bytes};
     return qd_require_floats(codec);
 }
 
-static void decode_block(const qd_block_type *type, const uint8_t *bytes, size_t n_values, float *restrict values) {
+static void decode_block(const qd_block_type *type, const uint8_t *bytes, size_t n_values,
+                         float *restrict values) {
     const qd_span_search *search = &type->search;
     uint8_t levels[QD_SPAN];
     qd_block block = {levels, search->lowest};
@@ -40,7 +45,8 @@ static void decode_run(const qd_held *held, uint64_t row, uint64_t col, size_t n
     const qd_block_type *type = held->codec->scheme->details;
     const uint8_t *bytes = qd_held_at(held, 0, row, col);
     size_t n_cols = held->codec->scheme->block_cols;
-    for (size_t done = 0, skipped = col % n_cols, n; done < n_values; done += n, skipped = 0, bytes += type->n_bytes) {
+    for (size_t done = 0, skipped = col % n_cols, n; done < n_values;
+         done += n, skipped = 0, bytes += type->n_bytes) {
         float whole[QD_SPAN];
         n = qd_min(n_cols - skipped, n_values - done);
         decode_block(type, bytes, n_cols, n == n_cols ? values + done : whole);
@@ -54,12 +60,14 @@ void qd_blocks_decode(const qd_codec *codec, qd_region region, const void *const
 }
 
 /* For the values of a dense region from `first` on. */
-static void spread_importance(const qd_codec *codec, qd_region region, uint64_t first, size_t n_values, float *spread) {
+static void spread_importance(const qd_codec *codec, qd_region region, uint64_t first, size_t n_values,
+                              float *spread) {
     uint64_t set_rows = codec->importance.set_rows;
     for (size_t done = 0, n; done < n_values; done += n) {
         uint64_t row = region.row + (first + done) / region.n_cols, col = (first + done) % region.n_cols;
         n = qd_min(n_values - done, region.n_cols - col);
-        memcpy(spread + done, codec->importance.values + (row / set_rows - region.row / set_rows) * region.n_cols + col,
+        memcpy(spread + done,
+               codec->importance.values + (row / set_rows - region.row / set_rows) * region.n_cols + col,
                n * sizeof *spread);
     }
     memset(spread + n_values, 0, (BATCH_VALUES - n_values) * sizeof *spread);
@@ -77,13 +85,18 @@ static bool pack_batch(const qd_scheme *scheme, qd_span_codes *codes, size_t n_v
     size_t n_across = QD_SPAN / scheme->block_cols;
     bool has_units = type->search.furthest_multiple != 0;
     uint16_t halves[2][QD_MAX_SPAN_GROUPS * QD_BATCH_SPANS];
-    if (!narrow(has_units ? (float *)codes->units[0] : (float *)codes->steps, n_across * QD_BATCH_SPANS, halves[0]) ||
-        !narrow(has_units ? (float *)codes->units[1] : (float *)codes->offsets, n_across * QD_BATCH_SPANS, halves[1]))
+    if (!narrow(has_units ? (float *)codes->units[0] : (float *)codes->steps, n_across * QD_BATCH_SPANS,
+                halves[0]) ||
+        !narrow(has_units ? (float *)codes->units[1] : (float *)codes->offsets, n_across * QD_BATCH_SPANS,
+                halves[1]))
         return false;
     for (size_t span = 0, done = 0; done < n_values; span++) {
-        for (size_t i = 0; i < n_across && done < n_values; i++, done += scheme->block_cols, bytes += type->n_bytes) {
+        for (size_t i = 0; i < n_across && done < n_values;
+             i++, done += scheme->block_cols, bytes += type->n_bytes) {
             size_t at = i * QD_BATCH_SPANS + span;
-            qd_block block = {codes->levels[span] + i * scheme->block_cols, type->search.lowest, {halves[0][at], halves[1][at]}};
+            qd_block block = {codes->levels[span] + i * scheme->block_cols,
+                              type->search.lowest,
+                              {halves[0][at], halves[1][at]}};
             for (size_t g = 0; has_units && g * type->search.group < QD_SPAN; g++) {
                 block.steps[g] = (int8_t)codes->steps[g][span];
                 block.offsets[g] = (int8_t)codes->offsets[g][span];
@@ -99,7 +112,8 @@ static qd_status refuse(const qd_codec *codec, qd_region region, const void *val
     double value = qd_value_at(values, dtype, worst);
     if (!isfinite(value)) return qd_refuse_value(values, dtype, region, worst, QD_F16);
     return qd_fail("%.9g is too large for the F16 scales of %s, at row %" PRIu64 ", column %" PRIu64, value,
-                   codec->scheme->name, region.row + worst / region.n_cols, region.col + worst % region.n_cols);
+                   codec->scheme->name, region.row + worst / region.n_cols,
+                   region.col + worst % region.n_cols);
 }
 
 qd_status qd_blocks_encode(const qd_codec *codec, qd_region region, const void *values, qd_dtype dtype,
@@ -125,8 +139,10 @@ qd_status qd_blocks_encode(const qd_codec *codec, qd_region region, const void *
             quick.source += codes.source[span];
         }
         if (!isfinite(quick.source) ||
-            !pack_batch(codec->scheme, &codes, n, (uint8_t *)parts[0] + first / codec->cell.n_cols * type->n_bytes))
+            !pack_batch(codec->scheme, &codes, n,
+                        (uint8_t *)parts[0] + first / codec->cell.n_cols * type->n_bytes))
             return refuse(codec, region, values, dtype);
     }
-    return qd_measure_by_runs(&(qd_held){codec, region, (const void *const *)parts}, decode_run, values, dtype, &quick, sums);
+    return qd_measure_by_runs(&(qd_held){codec, region, (const void *const *)parts}, decode_run, values,
+                              dtype, &quick, sums);
 }

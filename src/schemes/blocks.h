@@ -1,5 +1,5 @@
-/* What GGUF's block types share. Each row is a run of blocks that hold their own steps and offsets, in the one
- * part `blocks`. A type says how its levels are searched and where their bits go. */
+/* What GGUF's block types share. Each row is a run of blocks that hold their own steps and offsets, in the
+ * one part `blocks`. A type says how its levels are searched and where their bits go. */
 #ifndef QD_BLOCKS_H
 #define QD_BLOCKS_H
 
@@ -8,7 +8,7 @@
 
 /* A block apart from its bits. */
 typedef struct {
-    uint8_t *levels;    /* less the lowest */
+    uint8_t *levels; /* less the lowest */
     int lowest;
     uint16_t halves[2]; /* F16: the step and offset of a block that is one group, or else their units */
     int8_t steps[QD_MAX_SPAN_GROUPS], offsets[QD_MAX_SPAN_GROUPS]; /* multiples of those */
@@ -36,18 +36,18 @@ void qd_blocks_decode(const qd_codec *codec, qd_region region, const void *const
                       qd_dtype dtype);
 
 /* Defines the scheme of the qd_block_type NAME. */
-#define QD_BLOCK_SCHEME(NAME, N_VALUES, FALLBACK, SUMMARY) \
-    const qd_scheme qd_scheme_##NAME = { \
-        .name = #NAME, \
-        .options_help = "", \
-        .summary = (SUMMARY), \
-        .block_cols = (N_VALUES), \
-        .fallback = (FALLBACK), \
-        .heeds_importance = true, \
-        .details = &(NAME), \
-        .configure = qd_blocks_configure, \
-        .encode = qd_blocks_encode, \
-        .decode = qd_blocks_decode, \
+#define QD_BLOCK_SCHEME(NAME, N_VALUES, FALLBACK, SUMMARY)                                                   \
+    const qd_scheme qd_scheme_##NAME = {                                                                     \
+        .name = #NAME,                                                                                       \
+        .options_help = "",                                                                                  \
+        .summary = (SUMMARY),                                                                                \
+        .block_cols = (N_VALUES),                                                                            \
+        .fallback = (FALLBACK),                                                                              \
+        .heeds_importance = true,                                                                            \
+        .details = &(NAME),                                                                                  \
+        .configure = qd_blocks_configure,                                                                    \
+        .encode = qd_blocks_encode,                                                                          \
+        .decode = qd_blocks_decode,                                                                          \
     }
 
 /* The low four bits of `n` levels, and of the `n` that follow them. */

@@ -40,19 +40,21 @@ static inline void pack_narrow(const qd_block *block, uint8_t *bytes, size_t n_h
     qd_pack_nibbles(block->levels, N_VALUES / 2, bytes);
 }
 
-static inline void unpack_narrow(const uint8_t *bytes, qd_block *block, size_t n_halves, bool has_fifth_bits) {
+static inline void unpack_narrow(const uint8_t *bytes, qd_block *block, size_t n_halves,
+                                 bool has_fifth_bits) {
     memcpy(block->halves, bytes, n_halves * HALF_BYTES);
     bytes += n_halves * HALF_BYTES;
     qd_unpack_nibbles(bytes + (has_fifth_bits ? sizeof(uint32_t) : 0), N_VALUES / 2, block->levels);
-    for (size_t i = 0; has_fifth_bits && i < N_VALUES; i++) block->levels[i] |= (bytes[i / 8] >> i % 8 & 1) << 4;
+    for (size_t i = 0; has_fifth_bits && i < N_VALUES; i++)
+        block->levels[i] |= (bytes[i / 8] >> i % 8 & 1) << 4;
 }
 
-#define NARROW_LAYOUT(NAME, N_HALVES, HAS_FIFTH_BITS) \
-    static void pack_##NAME(const qd_block *block, uint8_t *bytes) { \
-        pack_narrow(block, bytes, N_HALVES, HAS_FIFTH_BITS); \
-    } \
-    static void unpack_##NAME(const uint8_t *bytes, qd_block *block) { \
-        unpack_narrow(bytes, block, N_HALVES, HAS_FIFTH_BITS); \
+#define NARROW_LAYOUT(NAME, N_HALVES, HAS_FIFTH_BITS)                                                        \
+    static void pack_##NAME(const qd_block *block, uint8_t *bytes) {                                         \
+        pack_narrow(block, bytes, N_HALVES, HAS_FIFTH_BITS);                                                 \
+    }                                                                                                        \
+    static void unpack_##NAME(const uint8_t *bytes, qd_block *block) {                                       \
+        unpack_narrow(bytes, block, N_HALVES, HAS_FIFTH_BITS);                                               \
     }
 
 NARROW_LAYOUT(4_0, 1, false)
@@ -61,13 +63,36 @@ NARROW_LAYOUT(5_0, 1, true)
 NARROW_LAYOUT(5_1, 2, true)
 
 static const qd_block_type q8_0 = {
-    34, pack_8, unpack_8, {N_VALUES, -HIGHEST_8, HIGHEST_8, false, 0, 1, 6, {{0}, {-1}, {-2}, {-3}, {-5}, {-4}}}};
-static const qd_block_type q4_0 = {
-    18, pack_4_0, unpack_4_0, {N_VALUES, -8, 7, false, 0, 1, 8, {{0.1F}, {-0.8F}, {0.5F}, {-0.2F}, {-1.1F}, {0.9F}, {-0.5F}, {0.3F}}}};
-static const qd_block_type q5_0 = {
-    22, pack_5_0, unpack_5_0, {N_VALUES, -16, 15, false, 0, 1, 8, {{0}, {-0.9F}, {0.4F}, {-1.9F}, {-0.3F}, {-1.2F}, {0.8F}, {-0.6F}}}};
-static const qd_block_type q4_1 = {20, pack_4_1, unpack_4_1, {N_VALUES, 0, 15, true, 0, 1, QD_TRIALS_OF_4_BITS}};
-static const qd_block_type q5_1 = {24, pack_5_1, unpack_5_1, {N_VALUES, 0, 31, true, 0, 1, QD_TRIALS_OF_5_BITS}};
+    34,
+    pack_8,
+    unpack_8,
+    {N_VALUES, -HIGHEST_8, HIGHEST_8, false, 0, 1, 6, {{0}, {-1}, {-2}, {-3}, {-5}, {-4}}}};
+static const qd_block_type q4_0 = {18,
+                                   pack_4_0,
+                                   unpack_4_0,
+                                   {N_VALUES,
+                                    -8,
+                                    7,
+                                    false,
+                                    0,
+                                    0.3F,
+                                    8,
+                                    {{0.1F}, {-0.8F}, {0.5F}, {-0.2F}, {-1.1F}, {0.9F}, {-0.5F}, {0.3F}}}};
+static const qd_block_type q5_0 = {22,
+                                   pack_5_0,
+                                   unpack_5_0,
+                                   {N_VALUES,
+                                    -16,
+                                    15,
+                                    false,
+                                    0,
+                                    0.3F,
+                                    8,
+                                    {{0}, {-0.9F}, {0.4F}, {-1.9F}, {-0.3F}, {-1.2F}, {0.8F}, {-0.6F}}}};
+static const qd_block_type q4_1 = {
+    20, pack_4_1, unpack_4_1, {N_VALUES, 0, 15, true, 0, 0.5F, QD_TRIALS_OF_4_BITS}};
+static const qd_block_type q5_1 = {
+    24, pack_5_1, unpack_5_1, {N_VALUES, 0, 31, true, 0, 0.3F, QD_TRIALS_OF_5_BITS}};
 
 QD_BLOCK_SCHEME(q8_0, N_VALUES, "f16", "GGUF's 8.5 bits: a scale for each 32");
 QD_BLOCK_SCHEME(q4_0, N_VALUES, "f16", "GGUF's 4.5 bits: a scale for each 32");

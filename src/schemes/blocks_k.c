@@ -56,7 +56,8 @@ static inline void pack_top_bits(const uint8_t *restrict levels, unsigned bits, 
 
 static inline void unpack_top_bits(const uint8_t *restrict bytes, unsigned bits, uint8_t *restrict levels) {
     for (size_t run = 0; run < 8 / bits; run++)
-        for (size_t i = 0; i < RUN; i++) levels[run * RUN + i] |= (bytes[i] >> run * bits & ((1 << bits) - 1)) << 4;
+        for (size_t i = 0; i < RUN; i++)
+            levels[run * RUN + i] |= (bytes[i] >> run * bits & ((1 << bits) - 1)) << 4;
 }
 
 static void pack_4(const qd_block *block, uint8_t *bytes) {
@@ -95,10 +96,13 @@ static void unpack_6(const uint8_t *bytes, qd_block *block) {
     memcpy(block->halves, bytes + UNIT_6, sizeof *block->halves);
 }
 
-static const qd_block_type q4_k = {144, pack_4, unpack_4, {RUN, 0, 15, true, 63, 1, QD_TRIALS_OF_4_BITS}};
-static const qd_block_type q5_k = {176, pack_5, unpack_5, {RUN, 0, 31, true, 63, 1, QD_TRIALS_OF_5_BITS}};
+static const qd_block_type q4_k = {144, pack_4, unpack_4, {RUN, 0, 15, true, 63, 0.5F, QD_TRIALS_OF_4_BITS}};
+static const qd_block_type q5_k = {176, pack_5, unpack_5, {RUN, 0, 31, true, 63, 0.3F, QD_TRIALS_OF_5_BITS}};
 static const qd_block_type q6_k = {
-    210, pack_6, unpack_6, {RUN / 2, -32, 31, false, -128, 1, 8, {{0}, {-1}, {-2}, {-3}, {-4}, {-4.9F}, {0.3F}, {-6}}}};
+    210,
+    pack_6,
+    unpack_6,
+    {RUN / 2, -32, 31, false, -128, 0.1F, 8, {{0}, {-1}, {-2}, {-3}, {-4}, {-4.9F}, {0.3F}, {-6}}}};
 
 QD_BLOCK_SCHEME(q4_k, QD_SPAN, "q5_0", "GGUF's K-quant of 4.5 bits");
 QD_BLOCK_SCHEME(q5_k, QD_SPAN, "q5_1", "GGUF's K-quant of 5.5 bits");

@@ -27,7 +27,8 @@ static bool name_codes(qd_dtype codes, qd_extent group, char text[QD_SCHEME_TEXT
     bool is_square = group.n_rows == group.n_cols;
     if (codes != QD_F8_E4M3 || (!is_square && group.n_rows > 1)) return false;
     if (group.n_cols == 0) return snprintf(text, QD_SCHEME_TEXT_BYTES, "fp8");
-    return snprintf(text, QD_SCHEME_TEXT_BYTES, "fp8:%s=%" PRIu64, is_square ? "block" : "group", group.n_cols);
+    return snprintf(text, QD_SCHEME_TEXT_BYTES, "fp8:%s=%" PRIu64, is_square ? "block" : "group",
+                    group.n_cols);
 }
 
 const qd_scheme qd_scheme_fp8 = {

@@ -101,9 +101,11 @@ static qd_status encode(const qd_codec *codec, qd_region region, const void *val
                         void *const parts[], qd_error_sums *sums) {
     if (qd_area(region) == 0) return QD_OK;
     /* As in Marian, a tensor of zeros has an infinite multiplier and the lowest code throughout. */
-    qd_bundle bundle = {.bits = 8, .lowest = -INT8_MAX, .highest = INT8_MAX, .multiplier = INT8_MAX / codec->peak};
+    qd_bundle bundle = {
+        .bits = 8, .lowest = -INT8_MAX, .highest = INT8_MAX, .multiplier = INT8_MAX / codec->peak};
     if (codec->parts[CODES].dtype == QD_I16)
-        bundle = (qd_bundle){.bits = 16, .lowest = INT16_MIN, .highest = INT16_MAX, .multiplier = MULTIPLIER_16};
+        bundle =
+            (qd_bundle){.bits = 16, .lowest = INT16_MIN, .highest = INT16_MAX, .multiplier = MULTIPLIER_16};
     bundle.step = step_of(bundle.multiplier);
     memcpy(parts[MULTIPLIER], &bundle.multiplier, sizeof bundle.multiplier);
     qd_interleaver from = {values, dtype, region, bundle};

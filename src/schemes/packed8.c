@@ -68,7 +68,8 @@ static void choose_steps(const qd_interleaver *from, qd_region strip, column_ste
         float scale = fminf(highs[c] - lows[c], FLT_MAX) / (HIGHEST_CODE - LOWEST_CODE);
         /* FBGEMM divides by zero where a column is constant, as padding is. */
         bool is_ordinary = scale >= FLT_MIN && isfinite(highs[c]);
-        steps->scales[c] = is_ordinary ? scale : fmaxf(fminf(fabsf(highs[c]), FLT_MAX) / HIGHEST_CODE, FLT_MIN);
+        steps->scales[c] =
+            is_ordinary ? scale : fmaxf(fminf(fabsf(highs[c]), FLT_MAX) / HIGHEST_CODE, FLT_MIN);
         steps->zeros[c] = is_ordinary ? truncf(HIGHEST_CODE - highs[c] / scale) : 0;
     }
 }
@@ -82,14 +83,15 @@ static void encode_strip(const qd_held *held, qd_interleaver from, qd_region str
     from.bundle.zeros = steps.zeros;
     uint32_t words[QD_STRIP_COLS], offsets[QD_STRIP_COLS] = {0};
     for (uint64_t r = 0; r < strip.n_rows; r += QD_BUNDLE_ROWS) {
-        qd_interleave(&from, (qd_region){r, strip.col, qd_min(QD_BUNDLE_ROWS, strip.n_rows - r), strip.n_cols},
-                      words);
+        qd_interleave(
+            &from, (qd_region){r, strip.col, qd_min(QD_BUNDLE_ROWS, strip.n_rows - r), strip.n_cols}, words);
         uint8_t *to = tile_row(held, r, col);
         for (size_t c = 0, tile = 0; c < strip.n_cols; c += part->per.n_cols, tile++)
             memcpy(to + tile * part->width, words + c,
                    qd_min(part->per.n_cols, strip.n_cols - c) * sizeof *words);
         for (size_t c = 0; c < strip.n_cols; c++)
-            for (unsigned shift = 0; shift < 32; shift += 8) offsets[c] += (uint32_t)(int8_t)(words[c] >> shift);
+            for (unsigned shift = 0; shift < 32; shift += 8)
+                offsets[c] += (uint32_t)(int8_t)(words[c] >> shift);
     }
     for (size_t c = 0; c < strip.n_cols; c++) {
         words[c] = (uint32_t)(int64_t)steps.zeros[c];
@@ -106,7 +108,8 @@ static qd_status encode(const qd_codec *codec, qd_region region, const void *val
                         void *const parts[], qd_error_sums *sums) {
     if (qd_area(region) == 0) return QD_OK;
     qd_held held = {codec, region, (const void *const *)parts};
-    qd_interleaver from = {values, dtype, region, {.bits = 8, .lowest = LOWEST_CODE, .highest = HIGHEST_CODE}};
+    qd_interleaver from = {
+        values, dtype, region, {.bits = 8, .lowest = LOWEST_CODE, .highest = HIGHEST_CODE}};
     qd_error_sums quick = {0, 0};
     memset(parts[CODES], 0, qd_part_bytes(&codec->parts[CODES], region));
     for (uint64_t c = 0; c < region.n_cols; c += QD_STRIP_COLS)

@@ -22,7 +22,8 @@ uint8_t *qd_held_at(const qd_held *held, size_t part, uint64_t row, uint64_t col
 void qd_decode_by_runs(const qd_held *held, qd_run_decoder decode, void *values, qd_dtype dtype);
 
 /* Adds the error of a region that has just been encoded, and refuses values that are not finite. `quick` is
- * what the kernels summed, or NULL. It is used unless floats overflowed, underflowed, met a NaN or stood in for F64. */
+ * what the kernels summed, or NULL. It is used unless floats overflowed, underflowed, met a NaN or stood in
+ * for F64. */
 qd_status qd_measure_by_runs(const qd_held *held, qd_run_decoder decode, const void *values, qd_dtype dtype,
                              const qd_error_sums *quick, qd_error_sums *sums);
 

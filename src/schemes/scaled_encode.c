@@ -125,7 +125,9 @@ qd_status qd_scaled_encode(const qd_codec *codec, qd_region region, const void *
         };
         bool is_encoded =
             group.n_cols == 1 ? encode_columns(&in, sums) : encode_groups(&in, group.n_cols, sums);
-        if (!is_encoded) return qd_refuse_value(values, dtype, region, qd_find_worst(values, dtype, qd_area(region)), quantizer.scale_dtype);
+        if (!is_encoded)
+            return qd_refuse_value(values, dtype, region, qd_find_worst(values, dtype, qd_area(region)),
+                                   quantizer.scale_dtype);
     }
     return QD_OK;
 }

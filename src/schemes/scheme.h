@@ -53,8 +53,8 @@ typedef struct {
 
     float peak; /* the matrix's largest finite magnitude, which the caller sets if the scheme needs it */
 
-    /* How much the error in each column counts, which the caller may set before it encodes a region. `values` has
-     * the region's columns for each set that it meets; a set is for that many rows of the view. */
+    /* How much the error in each column counts, which the caller may set before it encodes a region. `values`
+     * has the region's columns for each set that it meets; a set is for that many rows of the view. */
     struct {
         const float *values;
         uint64_t set_rows;
@@ -96,12 +96,13 @@ struct qd_scheme {
     void (*decode)(const qd_codec *codec, qd_region region, const void *const parts[], void *values,
                    qd_dtype dtype);
 
-    /* Optional, for checkpoints that keep codes and scales as plain tensors: the text under which those are its
-     * two parts, where `group` shares a scale and has 0 columns for a whole row. Returns false if there is none. */
+    /* Optional, for checkpoints that keep codes and scales as plain tensors: the text under which those are
+     * its two parts, where `group` shares a scale and has 0 columns for a whole row. Returns false if there
+     * is none. */
     bool (*name_codes)(qd_dtype codes, qd_extent group, char text[QD_SCHEME_TEXT_BYTES]);
 
-    /* A whole scheme has these two in place of `encode` and `decode`. `prepare` fills in `state`, which may point into the
-     * parts, and fails on parts that contradict each other. The parts need no alignment. */
+    /* A whole scheme has these two in place of `encode` and `decode`. `prepare` fills in `state`, which may
+     * point into the parts, and fails on parts that contradict each other. The parts need no alignment. */
     qd_status (*prepare)(const qd_codec *codec, const void *const parts[], void *state);
 
     /* The rows exist. `scratch` belongs to one thread and one state, starts as zeros and is kept between

@@ -1,5 +1,5 @@
 /* Stands in for unit/runner.c, since a cross compiler comes without CUnit. */
-#include "harness.h"
+#include "../unit/harness.h"
 
 #include <stdio.h>
 #include <stdlib.h>

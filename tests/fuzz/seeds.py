@@ -21,7 +21,17 @@ import numpy as np
 import torch
 import torch.distributed.checkpoint
 
-from support import catalog, fbtt_files, gguf_files, hf_folders, llama_folders, marian_files, nemo_files, qdist, safetensors_files
+from support import (
+    catalog,
+    fbtt_files,
+    gguf_files,
+    hf_folders,
+    llama_folders,
+    marian_files,
+    nemo_files,
+    qdist,
+    safetensors_files,
+)
 from support.folders import write_files
 from support.tensors import gaussian, random_bits
 
@@ -263,7 +273,9 @@ def gguf_sources():
     qdist.convert("llama", "floats.gguf")
     yield "floats.gguf"
     for scheme in gguf_files.BLOCK_SCHEMES:
-        gguf_files.write("in.gguf", {"a": gaussian(2, 256, dtype="F32").array}, prepare=lambda w: w.add_array("b", ["c"]))
+        gguf_files.write(
+            "in.gguf", {"a": gaussian(2, 256, dtype="F32").array}, prepare=lambda w: w.add_array("b", ["c"])
+        )
         qdist.convert("in.gguf", f"{scheme}.gguf", "--rule", f"a={scheme}")
         yield f"{scheme}.gguf"
     for number, scheme in enumerate(["int8", "int4:group=16:asym", "fp8"]):

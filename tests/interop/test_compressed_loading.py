@@ -7,7 +7,11 @@ import numpy as np
 import pytest
 import torch
 from compressed_tensors.compressors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
+from compressed_tensors.quantization import (
+    QuantizationConfig,
+    apply_quantization_config,
+    preset_name_to_scheme,
+)
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support import hf_folders, qdist, small_models
@@ -27,7 +31,10 @@ VARIANTS = {
     "fp8": ("--scheme fp8", 0.15),
     "fp8 dynamic": ("--scheme fp8 --activations fp8", 0.2),
     "fp8 blocks": ("--scheme fp8:block=128 --activations fp8", 0.2),
-    "mixed": ("--scheme int4 --rule *.mlp.*=fp8 --rule *o_proj*=none --rule *.[qkv]_proj*=int8 --shard-size 300KB", 0.4),
+    "mixed": (
+        "--scheme int4 --rule *.mlp.*=fp8 --rule *o_proj*=none --rule *.[qkv]_proj*=int8 --shard-size 300KB",
+        0.4,
+    ),
 }
 FOR_EXPERTS = {
     "W8A8 but for experts": ("--scheme int8 --activations int8 --rule *.experts.*=fp8", 0.15),
@@ -59,7 +66,14 @@ def test_each_variant_loads_with_logits_near_the_originals(options, limit):
 
 @pytest.mark.parametrize("scheme", ["int8", "int4:group=6:asym"])
 def test_rows_and_columns_that_do_not_fill_words(scheme):
-    model = small_models.build("llama", torch.bfloat16, hidden_size=90, intermediate_size=150, num_attention_heads=3, num_key_value_heads=1)
+    model = small_models.build(
+        "llama",
+        torch.bfloat16,
+        hidden_size=90,
+        intermediate_size=150,
+        num_attention_heads=3,
+        num_key_value_heads=1,
+    )
     model.save_pretrained("model")
     assert_loads_and_is_right(model, f"--scheme {scheme}", 0.3)
 
@@ -83,7 +97,9 @@ def test_mixtures_of_experts_load(model_type, settings, variant, is_fused):
     qdist.verify("out", "--against", "model")
 
 
-@pytest.mark.parametrize("options", ["--scheme int8 --rule *.experts.*=none", "--scheme int8 --activations int8"])
+@pytest.mark.parametrize(
+    "options", ["--scheme int8 --rule *.experts.*=none", "--scheme int8 --activations int8"]
+)
 def test_experts_that_transformers_cannot_load_are_reported_at_planning(options):
     small_models.build("qwen3_moe", torch.bfloat16, **EXPERTS).save_pretrained("model")
     report = qdist.convert("model", "out", "--to", "hf", *options.split(), "--dry-run")
@@ -92,7 +108,9 @@ def test_experts_that_transformers_cannot_load_are_reported_at_planning(options)
 
 def test_a_real_model_keeps_its_predictions():
     folder = download("HuggingFaceTB/SmolLM2-135M-Instruct")
-    qdist.refuses("convert", folder, "out", "--to", "hf", "--scheme", "int4", saying=["576", "int4:group=64"], status=2)
+    qdist.refuses(
+        "convert", folder, "out", "--to", "hf", "--scheme", "int4", saying=["576", "int4:group=64"], status=2
+    )
     qdist.convert(folder, "out", "--to", "hf", "--scheme", "int8", ranks=2)
     ids = AutoTokenizer.from_pretrained(folder)(small_models.TEXTS[0]).input_ids
     before, after = (small_models.logits(load(path), ids) for path in (folder, "out"))
@@ -104,7 +122,9 @@ def test_the_librarys_own_folders_are_sources(preset):
     model = small_models.build("llama", torch.bfloat16)
     model.save_pretrained("model")
     scheme = preset_name_to_scheme(preset, ["Linear"])
-    apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"]))
+    apply_quantization_config(
+        model, QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
+    )
     for name, parameter in model.named_parameters():
         if name.endswith("weight_scale"):
             parameter.data.uniform_(1, 1.5).mul_(0.15 / {"W4": 8, "W8": 128, "FP": 400}[preset[:2]])
@@ -120,4 +140,6 @@ def test_the_librarys_own_folders_are_sources(preset):
     decoded = hf_folders.read("decoded")
     assert decoded.keys() == hf_folders.read("model").keys()
     for name, tensor in decoded.items():
-        np.testing.assert_array_equal(tensor.cast("F32").array, model.get_parameter(name).detach().float().numpy())
+        np.testing.assert_array_equal(
+            tensor.cast("F32").array, model.get_parameter(name).detach().float().numpy()
+        )

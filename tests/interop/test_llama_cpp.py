@@ -1,4 +1,4 @@
-"""llama.cpp runs what qdist writes as transformers runs the original, and qdist reads what llama.cpp writes."""
+"""llama.cpp runs what qdist writes as transformers runs the original, and qdist reads llama.cpp's files."""
 
 import json
 import os
@@ -17,33 +17,67 @@ from support.small_models import TEXTS
 from support.tensors import gaussian, relative_error
 
 PATH = os.pathsep.join([os.environ.get("QDIST_LLAMA_CPP", ""), os.environ["PATH"]])
-pytestmark = pytest.mark.skipif(not shutil.which("llama-debug", path=PATH), reason="set QDIST_LLAMA_CPP to llama.cpp's bin")
+pytestmark = pytest.mark.skipif(
+    not shutil.which("llama-debug", path=PATH), reason="set QDIST_LLAMA_CPP to llama.cpp's bin"
+)
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 MODELS = {
     "llama2": ("llama", "pieces", {"attention_bias": True, "mlp_bias": True}),
-    "llama3": ("llama", "llama-bpe", {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64}, "tie_word_embeddings": True}),
-    "linear": ("llama", "byte tokens", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "rope_theta": 500.0}),
+    "llama3": (
+        "llama",
+        "llama-bpe",
+        {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64}, "tie_word_embeddings": True},
+    ),
+    "linear": (
+        "llama",
+        "byte tokens",
+        {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "rope_theta": 500.0},
+    ),
     "mistral": ("mistral", "tekken", {"head_dim": 32}),
     "mixtral": ("mixtral", "pieces", {"num_local_experts": 4}),
     "qwen2": ("qwen2", "qwen2", {"rope_scaling": YARN, "tie_word_embeddings": True}),
-    "qwen2_moe": ("qwen2_moe", "qwen2", EXPERTS | {"shared_expert_intermediate_size": 160, "tie_word_embeddings": True}),
+    "qwen2_moe": (
+        "qwen2_moe",
+        "qwen2",
+        EXPERTS | {"shared_expert_intermediate_size": 160, "tie_word_embeddings": True},
+    ),
     "qwen3": ("qwen3", "qwen2", {"head_dim": 128, "rope_scaling": YARN | {"attention_factor": 1.4}}),
     "qwen3_moe": ("qwen3_moe", "qwen2", EXPERTS | {"norm_topk_prob": True}),
 }
 
 
 def llama(program, *arguments):
-    done = subprocess.run([shutil.which(f"llama-{program}", path=PATH), *map(str, arguments)], capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+    done = subprocess.run(
+        [shutil.which(f"llama-{program}", path=PATH), *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        errors="replace",
+        stdin=subprocess.DEVNULL,
+    )
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
 
 
 def evaluate(path, text):
     """The token ids, and the logits after the last."""
-    llama("debug", "-m", path, "-p", text, "-t", 1, "-c", 512, "--no-escape", "--save-logits", "--logits-output-dir", "logits")
+    llama(
+        "debug",
+        "-m",
+        path,
+        "-p",
+        text,
+        "-t",
+        1,
+        "-c",
+        512,
+        "--no-escape",
+        "--save-logits",
+        "--logits-output-dir",
+        "logits",
+    )
     stem = f"logits/llamacpp-{Path(path).stem}"
     return np.fromfile(f"{stem}-tokens.bin", np.int32).tolist(), np.fromfile(f"{stem}.bin", np.float32)
 
@@ -74,7 +108,12 @@ def test_a_real_model_tokenizes_and_predicts_as_in_transformers():
     qdist.convert(folder, "out.gguf", "--scheme", "q8_0", ranks=2)
     assert json.loads(llama("tokenize", "-m", "out.gguf", "-p", text, "--ids", "--no-escape")) == ids
     ids, logits = evaluate("out.gguf", TEXTS[0])
-    assert relative_error(logits, small_models.logits(AutoModelForCausalLM.from_pretrained(folder).float(), ids)[-1]) < 0.1
+    assert (
+        relative_error(
+            logits, small_models.logits(AutoModelForCausalLM.from_pretrained(folder).float(), ids)[-1]
+        )
+        < 0.1
+    )
 
 
 @pytest.mark.parametrize("preset", ["q4_k_m", "q5_k_m"])
@@ -84,7 +123,13 @@ def test_a_real_model_tokenizes_and_predicts_as_in_transformers():
         {"n_layers": 11, "ffn": 288},
         {"n_layers": 9, "width": 96, "ffn": 40, "tie_word_embeddings": True},
         {"n_layers": 80, "ffn": 32, "head_dim": 8},
-        {"n_layers": 3, "ffn": 256, "model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2},
+        {
+            "n_layers": 3,
+            "ffn": 256,
+            "model_type": "mixtral",
+            "num_local_experts": 8,
+            "num_experts_per_tok": 2,
+        },
     ],
     ids=["odd ffn", "tied and narrow", "70B", "8 experts"],
 )
@@ -102,18 +147,27 @@ def test_each_type_has_no_more_error_than_llama_cpps_and_theirs_decodes(has_imat
     llama_folders.write("model", llama_folders.config(n_layers=1))
     qdist.convert("model", "floats.gguf")
     source = {name: array for name, array in gguf_files.values("floats.gguf").items() if array.ndim == 2}
-    sums = {name: np.exp(gaussian(array.shape[1], dtype="F32").array * 50 * has_imatrix) for name, array in source.items()}
+    sums = {
+        name: np.exp(gaussian(array.shape[1], dtype="F32").array * 50 * has_imatrix)
+        for name, array in source.items()
+    }
     gguf_files.write_imatrix("imatrix.gguf", sums)
     options = ["--imatrix", "imatrix.gguf"] * has_imatrix
     for scheme in BLOCK_SCHEMES:
         llama("quantize", "--pure", *options, "floats.gguf", "theirs.gguf", scheme, 1)
         qdist.convert("floats.gguf", "ours.gguf", "--scheme", scheme, "--force", *options)
         qdist.convert("theirs.gguf", "theirs.safetensors", "--force")
-        ours, theirs, decoded = gguf_files.values("ours.gguf"), gguf_files.values("theirs.gguf"), safetensors_files.read("theirs.safetensors")
+        ours, theirs, decoded = (
+            gguf_files.values("ours.gguf"),
+            gguf_files.values("theirs.gguf"),
+            safetensors_files.read("theirs.safetensors"),
+        )
         for name, array in source.items():
             np.testing.assert_array_equal(decoded[name].array, theirs[name])
             weights = np.sqrt(sums[name])
-            ratio = relative_error(ours[name] * weights, array * weights) / relative_error(theirs[name] * weights, array * weights)
+            ratio = relative_error(ours[name] * weights, array * weights) / relative_error(
+                theirs[name] * weights, array * weights
+            )
             assert ratio <= 1, (scheme, name)
 
 
@@ -127,7 +181,23 @@ def test_llama_cpps_imatrices_and_splits_are_read():
     results = []
     for form in "gguf", "dat":
         text = qdist.REPOSITORY / "scripts/bench/prose.txt"
-        llama("imatrix", "-m", "floats.gguf", "-f", text, "-c", 128, "--chunks", 2, "-t", 1, "--output-format", form, "-o", f"i.{form}")
+        llama(
+            "imatrix",
+            "-m",
+            "floats.gguf",
+            "-f",
+            text,
+            "-c",
+            128,
+            "--chunks",
+            2,
+            "-t",
+            1,
+            "--output-format",
+            form,
+            "-o",
+            f"i.{form}",
+        )
         report = qdist.convert("model", f"{form}.gguf", "--scheme", "q4_k_m", "--imatrix", f"i.{form}")
         assert [note for note in report["notes"] if "layers" in note] == []
         results.append(qdist.column(report, "rel_error"))

@@ -38,15 +38,33 @@ def column(page, table, number):
 
 def test_it_shows_sizes_errors_rules_and_ranks(open_report):
     weights = llama_folders.write("model")
-    qdist.convert("model", "out.qd", "--scheme", "int8", "--rule", "*.1.mlp.up*=int4", "--report", "report.html", ranks=3)
+    qdist.convert(
+        "model",
+        "out.qd",
+        "--scheme",
+        "int8",
+        "--rule",
+        "*.1.mlp.up*=int4",
+        "--report",
+        "report.html",
+        ranks=3,
+    )
     page, worst = open_report(), "model.layers.1.mlp.up_proj.weight"
     assert f"{sum(len(tensor.data) for tensor in weights.values()) / 1e6:.2f} MB" in page.inner_text("#cards")
     assert column(page, "sizes", 1) == ["int8", "int4", "none (left alone: norm)"]
     assert column(page, "kinds", 1)[0] == "model.layers.*.mlp.up_proj.weight"
-    assert page.locator("#kinds tbody .strip").first.locator("span").nth(1).get_attribute("title").startswith(worst)
+    assert (
+        page.locator("#kinds tbody .strip")
+        .first.locator("span")
+        .nth(1)
+        .get_attribute("title")
+        .startswith(worst)
+    )
     assert column(page, "worst", 4)[0] == f"--rule '{worst}=none'"
     assert column(page, "ranks", 1) == ["0", "1", "2"]
-    assert page.inner_text("#bottleneck b") == json.loads(page.text_content("#data"))["bottleneck"]["activity"]
+    assert (
+        page.inner_text("#bottleneck b") == json.loads(page.text_content("#data"))["bottleneck"]["activity"]
+    )
     page.click("#tensors button:text-is('Error')")
     assert column(page, "tensors", 1)[0] == worst
     page.click("#tensors button:text-is('Error')")
@@ -54,7 +72,13 @@ def test_it_shows_sizes_errors_rules_and_ranks(open_report):
 
 
 def test_names_stay_text(open_report):
-    names = ["</script><script>console.log(1)</script>", "<img src=x onerror=console.log(2)>", "<!--<script>", "&amp; @DATA@ \"é\" \\u003c", "__proto__"]
+    names = [
+        "</script><script>console.log(1)</script>",
+        "<img src=x onerror=console.log(2)>",
+        "<!--<script>",
+        '&amp; @DATA@ "é" \\u003c',
+        "__proto__",
+    ]
     safetensors_files.write("<b>.safetensors", {name: gaussian(64, 64) for name in names})
     qdist.convert("<b>.safetensors", "out.qd", "--scheme", "int8", "--report", "report.html")
     page = open_report()
@@ -64,7 +88,9 @@ def test_names_stay_text(open_report):
     assert page.locator("img").count() == 0
 
 
-@pytest.mark.parametrize("tensors", [{}, {"w": gaussian(0, 4)}, {"w": gaussian(3)}], ids=["none", "empty", "lossless"])
+@pytest.mark.parametrize(
+    "tensors", [{}, {"w": gaussian(0, 4)}, {"w": gaussian(3)}], ids=["none", "empty", "lossless"]
+)
 def test_a_check_without_errors_has_no_such_section(open_report, tensors):
     safetensors_files.write("in.safetensors", tensors)
     qdist.convert("in.safetensors", "out.qd")
@@ -77,7 +103,9 @@ def test_a_check_without_errors_has_no_such_section(open_report, tensors):
 def test_100000_tensors_are_sorted_and_filtered_a_page_at_a_time(open_report):
     tensor = gaussian(2, 4, dtype="F32")
     safetensors_files.write("in.safetensors", {f"h.{i // 100}.w{i % 100}": tensor for i in range(100_000)})
-    qdist.succeeds("convert", "in.safetensors", "out.safetensors", "--rule", "*=bf16", "--report", "report.html", "-q")
+    qdist.succeeds(
+        "convert", "in.safetensors", "out.safetensors", "--rule", "*=bf16", "--report", "report.html", "-q"
+    )
     page = open_report()
     assert page.locator("*").count() < 10_000
     for _ in range(2):

@@ -27,11 +27,17 @@ def config_of(folder):
 def test_an_archives_codes_are_exported_as_they_are_and_read_back(scheme):
     llama_folders.write("model")
     direct = export("model", "direct", "--scheme", scheme, "--memory", "300KiB", ranks=3)
-    qdist.convert("model", "model.qd", "--scheme", scheme, "--rule", "lm_head*=none", "--rule", "*embed*=none")
+    qdist.convert(
+        "model", "model.qd", "--scheme", scheme, "--rule", "lm_head*=none", "--rule", "*embed*=none"
+    )
     assert export("model.qd", "exported")["notes"] == []
-    assert snapshot("exported") == {path.replace("direct", "exported"): value for path, value in snapshot("direct").items()}
+    assert snapshot("exported") == {
+        path.replace("direct", "exported"): value for path, value in snapshot("direct").items()
+    }
     measured = qdist.column(qdist.verify("direct", "--against", "model"), "rel_error")
-    assert {name: measured[name] for name in qdist.column(direct, "name")} == pytest.approx(qdist.column(direct, "rel_error"), rel=1e-3)
+    assert {name: measured[name] for name in qdist.column(direct, "name")} == pytest.approx(
+        qdist.column(direct, "rel_error"), rel=1e-3
+    )
     qdist.restore("model.qd", "restored")
     export("direct", "decoded", "--scheme", "bf16")
     assert hf_folders.read("decoded") == hf_folders.read("restored")
@@ -59,7 +65,10 @@ def test_a_folder_is_copied_as_it_is_unless_values_are_needed():
     assert set(qdist.column(qdist.inspect("packed"), "scheme").values()) == {"none", "int8"}
     export("kept.qd", "mixed", "--rule", "*down_proj*=int4")
     groups = config_of("mixed")["config_groups"].values()
-    assert [(group["format"], bool(group["input_activations"])) for group in groups] == [("int-quantized", True), ("pack-quantized", False)]
+    assert [(group["format"], bool(group["input_activations"])) for group in groups] == [
+        ("int-quantized", True),
+        ("pack-quantized", False),
+    ]
     assert "second time" in str(qdist.convert("packed", "out.gguf", "--scheme", "q4_k")["notes"])
 
 
@@ -67,11 +76,23 @@ def test_only_the_layers_linear_modules_are_quantized_and_the_rest_are_ignored()
     extras = {"visual.blocks.0.qkv.weight": gaussian(128, 128), "words.weight": gaussian(96, 256)}
     tensors = llama_folders.tensors(SPARSE) | extras
     llama_folders.write("model", SPARSE, llama_folders.fuse_experts(tensors))
-    report = export("model", "out", "--scheme", "int4", "--rule", "*.1.self_attn.o_proj*=none", "--rule", "lm_head*=int8")
+    report = export(
+        "model", "out", "--scheme", "int4", "--rule", "*.1.self_attn.o_proj*=none", "--rule", "lm_head*=int8"
+    )
     stored = hf_folders.read("out")
-    floats = {name.removesuffix(".weight") for name, tensor in stored.items() if name.endswith(".weight") and len(tensor.shape) == 2}
+    floats = {
+        name.removesuffix(".weight")
+        for name, tensor in stored.items()
+        if name.endswith(".weight") and len(tensor.shape) == 2
+    }
     routers = {"model.layers.0.mlp.gate", "model.layers.1.mlp.gate"}
-    assert floats == routers | {"lm_head", "model.embed_tokens", "words", "visual.blocks.0.qkv", "model.layers.1.self_attn.o_proj"}
+    assert floats == routers | {
+        "lm_head",
+        "model.embed_tokens",
+        "words",
+        "visual.blocks.0.qkv",
+        "model.layers.1.self_attn.o_proj",
+    }
     assert floats == set(config_of("out")["ignore"])
     assert "despite a --rule" in str(report["notes"])
     llama_folders.write("split", SPARSE, tensors)
@@ -81,18 +102,31 @@ def test_only_the_layers_linear_modules_are_quantized_and_the_rest_are_ignored()
 
 def test_experts_that_only_vllm_loads_are_reported():
     llama_folders.write("model", SPARSE)
-    assert "--rule '*.experts.*=fp8'" in str(export("model", "out", "--scheme", "fp8:block=128", "--dry-run")["notes"][0])
+    assert "--rule '*.experts.*=fp8'" in str(
+        export("model", "out", "--scheme", "fp8:block=128", "--dry-run")["notes"][0]
+    )
 
 
 def test_conv1d_stays_in_floats():
-    llama_folders.write("model", weights={"h.0.attn.c_attn.weight": gaussian(128, 384), "wte.weight": gaussian(96, 128)})
+    llama_folders.write(
+        "model", weights={"h.0.attn.c_attn.weight": gaussian(128, 384), "wte.weight": gaussian(96, 128)}
+    )
     assert "nothing is quantized" in str(export("model", "out", "--scheme", "int8")["notes"])
     assert hf_folders.read("out") == hf_folders.read("model")
 
 
 def test_codes_that_runtimes_cannot_load_are_exported_as_floats():
     llama_folders.write("model")
-    qdist.convert("model", "model.qd", "--scheme", "int4", "--rule", "*0.self_attn.k*=int8", "--rule", "*1.mlp.down*=int4:group=100")
+    qdist.convert(
+        "model",
+        "model.qd",
+        "--scheme",
+        "int4",
+        "--rule",
+        "*0.self_attn.k*=int8",
+        "--rule",
+        "*1.mlp.down*=int4:group=100",
+    )
     assert "decoded to floats" in str(export("model.qd", "out")["notes"])
     qdist.restore("model.qd", "restored")
     stored, restored = hf_folders.read("out"), hf_folders.read("restored")
@@ -102,7 +136,10 @@ def test_codes_that_runtimes_cannot_load_are_exported_as_floats():
 
 
 def test_deepseeks_fp8_becomes_blocks_without_a_second_rounding():
-    name, codes = "layers.0.o_proj.weight", Tensor.of(gaussian(256, 128, dtype="F32").array * 1000).cast("F8_E4M3")
+    name, codes = (
+        "layers.0.o_proj.weight",
+        Tensor.of(gaussian(256, 128, dtype="F32").array * 1000).cast("F8_E4M3"),
+    )
     scales = Tensor.of(np.float32([[0.3], [0.7]]))
     settings = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
     llama_folders.write("model", settings, {name: codes, f"{name}_scale_inv": scales})
@@ -129,10 +166,17 @@ def test_deepseeks_fp8_becomes_blocks_without_a_second_rounding():
 )
 def test_what_a_runtime_would_reject_or_misread_is_refused(options, saying):
     llama_folders.write("model", SPARSE | {"intermediate_size": 192})
-    qdist.refuses("convert", "model", "out", "--to", "hf", *options.split(), saying=saying, status=WRONG_USAGE)
+    qdist.refuses(
+        "convert", "model", "out", "--to", "hf", *options.split(), saying=saying, status=WRONG_USAGE
+    )
 
 
 def test_other_tools_packed_weights_are_refused():
-    packed = {"layers.0.a.qweight": Tensor.of(np.zeros((16, 128), np.int32)), "layers.0.b.weight": gaussian(128, 128)}
+    packed = {
+        "layers.0.a.qweight": Tensor.of(np.zeros((16, 128), np.int32)),
+        "layers.0.b.weight": gaussian(128, 128),
+    }
     llama_folders.write("model", weights=packed)
-    qdist.refuses("convert", "model", "out", "--to", "hf", "--scheme", "int8", saying=["a.qweight", "float model"])
+    qdist.refuses(
+        "convert", "model", "out", "--to", "hf", "--scheme", "int8", saying=["a.qweight", "float model"]
+    )

@@ -30,7 +30,9 @@ def test_the_package_decodes_each_type_as_qdist_does(scheme):
     assert gguf_files.types("out.gguf") == dict.fromkeys(arrays, scheme)
     errors = {name: relative_error(decoded[name], array) for name, array in arrays.items()}
     assert qdist.column(report, "rel_error") == pytest.approx(errors, rel=1e-3)
-    assert qdist.column(qdist.verify("out.gguf", "--against", "in.gguf"), "rel_error") == pytest.approx(errors, rel=1e-3)
+    assert qdist.column(qdist.verify("out.gguf", "--against", "in.gguf"), "rel_error") == pytest.approx(
+        errors, rel=1e-3
+    )
     qdist.convert("out.gguf", "back.safetensors")
     for name, tensor in safetensors_files.read("back.safetensors").items():
         np.testing.assert_array_equal(tensor.array, decoded[name])
@@ -40,7 +42,9 @@ def test_the_package_decodes_each_type_as_qdist_does(scheme):
 def test_it_reads_what_the_package_quantized_and_warns_before_rounding_again(scheme):
     gguf_files.write("in.gguf", {"w.weight": (floats(40, 256), scheme)})
     qdist.convert("in.gguf", "out.safetensors")
-    np.testing.assert_array_equal(safetensors_files.read("out.safetensors")["w.weight"].array, gguf_files.values("in.gguf")["w.weight"])
+    np.testing.assert_array_equal(
+        safetensors_files.read("out.safetensors")["w.weight"].array, gguf_files.values("in.gguf")["w.weight"]
+    )
     assert "second time" in qdist.convert("in.gguf", "out.gguf", "--scheme", "q4_k")["notes"][0]
 
 
@@ -74,8 +78,12 @@ def test_queries_and_keys_are_permuted_within_each_head(memory):
     for kind, is_permuted in ("q", True), ("k", True), ("v", False):
         source = tensors[f"model.layers.0.self_attn.{kind}_proj.weight"].cast("F32").array
         permuted = source.reshape(-1, 2, 100, 1056).swapaxes(1, 2).reshape(source.shape)
-        np.testing.assert_array_equal(stored[f"blk.0.attn_{kind}.weight"], permuted if is_permuted else source)
-    assert not any(qdist.column(qdist.verify("out.gguf", "--against", "model", "--memory", memory), "rel_error").values())
+        np.testing.assert_array_equal(
+            stored[f"blk.0.attn_{kind}.weight"], permuted if is_permuted else source
+        )
+    assert not any(
+        qdist.column(qdist.verify("out.gguf", "--against", "model", "--memory", memory), "rel_error").values()
+    )
 
 
 def test_every_way_to_a_file_gives_the_same_bytes():
@@ -99,7 +107,9 @@ def test_every_way_to_a_file_gives_the_same_bytes():
 def test_fp8_weights_are_scaled():
     tensors = llama_folders.tensors(llama_folders.config())
     codes, scales = Tensor.of(floats(256, 256) * 1000).cast("F8_E4M3"), np.float32([[1, 2], [4, 8]])
-    settings = llama_folders.config(quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    settings = llama_folders.config(
+        quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]}
+    )
     name = "model.layers.0.self_attn.o_proj.weight"
     llama_folders.write("model", settings, tensors | {name: codes, f"{name}_scale_inv": Tensor.of(scales)})
     expected = codes.cast("F32").array * np.kron(scales, np.ones((128, 128)))
@@ -112,7 +122,13 @@ def test_rules_take_either_name_and_override_the_mix():
     llama_folders.write("model")
     rules = ["--rule", "output.weight=Q8_0", "--rule", "*layers.1.mlp.down*=q4_0", "--rule", "blk.0.*=f16"]
     qdist.convert("model", "out.gguf", "--scheme", "q5_k_m", *rules)
-    expected = {"output": "q8_0", "blk.1.ffn_down": "q4_0", "blk.0.attn_v": "f16", "blk.0.attn_norm": "f32", "blk.1.attn_v": "q6_k"}
+    expected = {
+        "output": "q8_0",
+        "blk.1.ffn_down": "q4_0",
+        "blk.0.attn_v": "f16",
+        "blk.0.attn_norm": "f32",
+        "blk.1.attn_v": "q6_k",
+    }
     assert {name: gguf_files.types("out.gguf")[f"{name}.weight"] for name in expected} == expected
 
 
@@ -129,7 +145,15 @@ def test_splits_replace_their_older_set_and_any_of_them_is_a_source():
     assert qdist.succeeds(*command, "700KB", "--resume", "--json").json()["was_complete"]
     qdist.convert("out/m-00002-of-00002.gguf", "joined.gguf")
     assert Path("joined.gguf").read_bytes() == Path("whole.gguf").read_bytes()
-    qdist.refuses("convert", "out/m-00001-of-00002.gguf", "out/m.gguf", "--shard-size", "1GB", "--force", saying="is the input")
+    qdist.refuses(
+        "convert",
+        "out/m-00001-of-00002.gguf",
+        "out/m.gguf",
+        "--shard-size",
+        "1GB",
+        "--force",
+        saying="is the input",
+    )
     Path("out/m-00001-of-00002.gguf").unlink()
     qdist.refuses("inspect", "out/m-00002-of-00002.gguf", saying=["m-00001-of-00002.gguf", "missing"])
     qdist.succeeds(*command, "1GB", "--force")
@@ -145,7 +169,9 @@ def test_both_forms_of_imatrix_lower_each_experts_weighted_error(scheme):
     gguf_files.write_older_imatrix("old.dat", sums)
     qdist.convert("model", "floats.gguf")
     qdist.convert("model", "plain.gguf", "--scheme", scheme)
-    assert "not in the imatrix" in str(qdist.convert("model", "a.gguf", "--scheme", scheme, "--imatrix", "new.gguf", ranks=2)["notes"])
+    assert "not in the imatrix" in str(
+        qdist.convert("model", "a.gguf", "--scheme", scheme, "--imatrix", "new.gguf", ranks=2)["notes"]
+    )
     qdist.convert("floats.gguf", "b.gguf", "--scheme", scheme, "--imatrix", "old.dat")
     plain, first, second = (gguf_files.values(path)[name] for path in ("plain.gguf", "a.gguf", "b.gguf"))
     np.testing.assert_array_equal(first, second)
@@ -165,7 +191,9 @@ def test_both_forms_of_imatrix_lower_each_experts_weighted_error(scheme):
 def test_a_wrong_imatrix_is_refused(sums, saying):
     llama_folders.write("model")
     gguf_files.write_older_imatrix("i.dat", sums)
-    qdist.refuses("convert", "model", "out.gguf", "--scheme", "q4_k", "--imatrix", "i.dat", saying=["i.dat", *saying])
+    qdist.refuses(
+        "convert", "model", "out.gguf", "--scheme", "q4_k", "--imatrix", "i.dat", saying=["i.dat", *saying]
+    )
 
 
 @pytest.mark.parametrize(
@@ -181,7 +209,9 @@ def test_a_wrong_imatrix_is_refused(sums, saying):
     ],
 )
 def test_a_model_that_llama_cpp_would_get_wrong_is_refused(settings, saying):
-    llama_folders.write("model", llama_folders.config() | settings, llama_folders.tensors(llama_folders.config()))
+    llama_folders.write(
+        "model", llama_folders.config() | settings, llama_folders.tensors(llama_folders.config())
+    )
     qdist.refuses("convert", "model", "out.gguf", saying=saying)
 
 
@@ -202,18 +232,35 @@ def test_options_that_gguf_cannot_follow_are_refused(options, saying):
 
 
 def test_an_unknown_pre_tokenizer_needs_its_name_and_templates_come_along():
-    tokenizer = {"model": {"vocab": {"a": 0, "b": 1, "ab": 2}, "merges": [["a", "b"]]}, "pre_tokenizer": {"type": "Other"}}
-    tokenizer["added_tokens"] = [{"id": 3, "content": "<end>", "special": True}, {"id": 4, "content": "<think>"}]
+    tokenizer = {
+        "model": {"vocab": {"a": 0, "b": 1, "ab": 2}, "merges": [["a", "b"]]},
+        "pre_tokenizer": {"type": "Other"},
+    }
+    tokenizer["added_tokens"] = [
+        {"id": 3, "content": "<end>", "special": True},
+        {"id": 4, "content": "<think>"},
+    ]
     settings = {"eos_token": {"content": "<end>"}, "chat_template": [{"name": "rag", "template": "R"}]}
-    files = {"tokenizer.json": json.dumps(tokenizer).encode(), "tokenizer_config.json": json.dumps(settings).encode()}
+    files = {
+        "tokenizer.json": json.dumps(tokenizer).encode(),
+        "tokenizer_config.json": json.dumps(settings).encode(),
+    }
     llama_folders.write("model", side_files=files | {"chat_template.jinja": b"\xef\xbb\xbf{{ a }}\r\nb"})
     qdist.refuses("convert", "model", "out.gguf", saying=["tokenizer.json", "--pre-tokenizer"])
     qdist.convert("model", "out.gguf", "--pre-tokenizer", "deepseek-v3")
     entries = {key.removeprefix("tokenizer."): value for key, value in gguf_files.entries("out.gguf").items()}
-    assert (entries["ggml.pre"], entries["ggml.merges"], entries["ggml.eos_token_id"]) == ("deepseek-v3", ["a b"], 3)
+    assert (entries["ggml.pre"], entries["ggml.merges"], entries["ggml.eos_token_id"]) == (
+        "deepseek-v3",
+        ["a b"],
+        3,
+    )
     assert entries["ggml.tokens"][2:6] == ["ab", "<end>", "<think>", "[PAD5]"]
     assert entries["ggml.token_type"][2:6] == [1, 3, 4, 5]
-    assert (entries["chat_template"], entries["chat_template.rag"], entries["chat_templates"]) == ("{{ a }}\nb", "R", ["rag"])
+    assert (entries["chat_template"], entries["chat_template.rag"], entries["chat_templates"]) == (
+        "{{ a }}\nb",
+        "R",
+        ["rag"],
+    )
 
 
 def test_a_cut_or_foreign_file_is_refused():
@@ -232,7 +279,9 @@ def test_a_cut_or_foreign_file_is_refused():
 def test_a_value_that_blocks_cannot_hold_is_named(value):
     tensors = llama_folders.tensors(llama_folders.config())
     llama_folders.write("model", weights=tensors | {DOWN: tensors[DOWN].with_value((7, 300), value)})
-    qdist.refuses("convert", "model", "out.gguf", "--scheme", "q4_k_m", saying=[DOWN, "row 7, column 300"], ranks=2)
+    qdist.refuses(
+        "convert", "model", "out.gguf", "--scheme", "q4_k_m", saying=[DOWN, "row 7, column 300"], ranks=2
+    )
 
 
 def test_verify_tells_another_model():
@@ -240,4 +289,8 @@ def test_verify_tells_another_model():
     llama_folders.write("other", weights=llama_folders.tensors(llama_folders.config(), seed=1))
     qdist.convert("model", "out.gguf", "--scheme", "q4_k_m")
     qdist.assert_failed(qdist.run("verify", "out.gguf", "--against", "other"), "differs")
-    assert Q in hf_folders.read("model").keys() & qdist.column(qdist.verify("out.gguf", "--against", "model"), "rel_error").keys()
+    assert (
+        Q
+        in hf_folders.read("model").keys()
+        & qdist.column(qdist.verify("out.gguf", "--against", "model"), "rel_error").keys()
+    )

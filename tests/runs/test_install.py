@@ -40,7 +40,9 @@ def prefix(tmp_path_factory):
 
 def write_example():
     Path("example.c").write_text(re.search(r"```c\n(.*?)```", MANUAL, re.DOTALL)[1])
-    safetensors_files.write("model.safetensors", {"w": Tensor.of(np.arange(0, 48, 3, dtype=np.float16).reshape(8, 2))})
+    safetensors_files.write(
+        "model.safetensors", {"w": Tensor.of(np.arange(0, 48, 3, dtype=np.float16).reshape(8, 2))}
+    )
     qdist.convert("model.safetensors", "model.qd")
 
 
@@ -49,7 +51,11 @@ def test_the_program_does_the_main_job(prefix, monkeypatch):
     assert str(qdist.REPOSITORY) not in output_of("ldd", qdist.BINARY)
     qdist.synth("model", "--params", "2M")
     qdist.convert("model", "model.qd", "--scheme", "int8", "--report", "report.html", ranks=3)
-    assert 0 < max(qdist.column(qdist.verify("model.qd", "--against", "model", ranks=2), "rel_error").values()) < 0.01
+    assert (
+        0
+        < max(qdist.column(qdist.verify("model.qd", "--against", "model", ranks=2), "rel_error").values())
+        < 0.01
+    )
     assert "--gemm-type" in output_of(prefix / "share/qdist/marian/marian-conv", "--help")
     assert "is missing" in output_of(prefix / "share/qdist/marian/extract_stats.py", status=qdist.WRONG_USAGE)
     assert all(os.access(prefix / "share/qdist/slurm" / name, os.X_OK) for name in ("job.sh", "array.sh"))
@@ -58,7 +64,11 @@ def test_the_program_does_the_main_job(prefix, monkeypatch):
 def test_the_library_is_versioned_and_exports_its_header_alone(prefix):
     (library,) = prefix.rglob("libqdist.so")
     assert re.search(r"SONAME +libqdist\.so\.1\n", output_of("objdump", "-p", library))
-    symbols = {line.split()[-1].partition("@")[0] for line in output_of("nm", "-D", "--defined-only", library).splitlines() if " A " not in line}
+    symbols = {
+        line.split()[-1].partition("@")[0]
+        for line in output_of("nm", "-D", "--defined-only", library).splitlines()
+        if " A " not in line
+    }
     assert symbols == set(re.findall(r"\b(qdist_\w+)\(", (prefix / "include/qdist.h").read_text()))
 
 
@@ -85,8 +95,14 @@ def test_the_manuals_example_links_by_cmake(prefix):
 def test_the_man_page_has_all_that_help_lists(prefix):
     page = output_of("man", "--warnings", "-l", prefix / "share/man/man1/qdist.1", MANWIDTH="200", LC_ALL="C")
     assert "warning" not in page
-    options = {option for command in qdist.listed("Commands") for option in re.findall(r"--[\w-]+", qdist.succeeds(command, "--help").stdout)}
-    names = {name for heading in ("Commands", "Formats", "Schemes", "Mixes") for name in qdist.listed(heading)}
+    options = {
+        option
+        for command in qdist.listed("Commands")
+        for option in re.findall(r"--[\w-]+", qdist.succeeds(command, "--help").stdout)
+    }
+    names = {
+        name for heading in ("Commands", "Formats", "Schemes", "Mixes") for name in qdist.listed(heading)
+    }
     assert options | names <= set(re.findall(r"[\w-]+", page))
 
 
@@ -105,7 +121,10 @@ def test_bash_completes(prefix, line, expected):
     script = """source "$1"; COMP_WORDS=("${@:2}"); COMP_CWORD=$(($# - 2))
         _qdist "$2" "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"; echo "${COMPREPLY[@]}" """
     completion = prefix / "share/bash-completion/completions/qdist"
-    assert output_of("bash", "-c", script, "-", completion, prefix / "bin/qdist", *line.split()).split() == expected
+    assert (
+        output_of("bash", "-c", script, "-", completion, prefix / "bin/qdist", *line.split()).split()
+        == expected
+    )
 
 
 @pytest.mark.skipif(not shutil.which("dpkg-shlibdeps"), reason="this is not Debian's family")
@@ -114,7 +133,15 @@ def test_the_deb_depends_on_what_the_program_loads():
     (package,) = Path().glob("qdist_*.deb")
     assert "./usr/bin/qdist\n" in output_of("dpkg-deb", "--contents", package)
     depends = output_of("dpkg-deb", "--field", package, "Depends")
-    for name in "libhdf5-", "libjson-c", "libarchive", "libyaml", "libopenblas", "liblapacke", r"openmpi-bin|mpich(,|$)":
+    for name in (
+        "libhdf5-",
+        "libjson-c",
+        "libarchive",
+        "libyaml",
+        "libopenblas",
+        "liblapacke",
+        r"openmpi-bin|mpich(,|$)",
+    ):
         assert re.search(name, depends), depends
 
 
@@ -131,7 +158,11 @@ def test_an_unfit_hdf5_is_refused_with_the_remedy(is_parallel, cause):
     has_open_mpi = "QDIST_HAS_OPEN_MPI:INTERNAL=1" in (BUILD / "CMakeCache.txt").read_text()
     library = Path("libhdf5.so").resolve()
     library.write_bytes(b"\0MPI_Init\0" if has_open_mpi else b"\0ompi_mpi_byte\0")
-    Path("FindHDF5.cmake").write_text(f'set(HDF5_IS_PARALLEL {is_parallel})\nset(HDF5_C_LIBRARIES "{library}")\n')
-    said = output_of("cmake", "-S", qdist.REPOSITORY, "-B", "unfit", f"-DCMAKE_MODULE_PATH={Path.cwd()}", status=1)
+    Path("FindHDF5.cmake").write_text(
+        f'set(HDF5_IS_PARALLEL {is_parallel})\nset(HDF5_C_LIBRARIES "{library}")\n'
+    )
+    said = output_of(
+        "cmake", "-S", qdist.REPOSITORY, "-B", "unfit", f"-DCMAKE_MODULE_PATH={Path.cwd()}", status=1
+    )
     assert cause in " ".join(said.split())
     assert "libhdf5-" in said

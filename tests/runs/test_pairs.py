@@ -6,23 +6,34 @@ QDIST_SWEEP=full tries them all.
 
 import os
 import re
-import shutil
-from pathlib import Path
 
 import pytest
 
-from support import llama_folders, qdist, sinks
+from support import qdist, sinks
 
-FAMILIES = {"plain": "f32", "scaled": "int8", "`tt`": "tt:rank=2", "GGUF's": "q8_0", "intgemm": "intgemm8", "FBGEMM's": "packed8avx2"}
+FAMILIES = {
+    "plain": "f32",
+    "scaled": "int8",
+    "`tt`": "tt:rank=2",
+    "GGUF's": "q8_0",
+    "intgemm": "intgemm8",
+    "FBGEMM's": "packed8avx2",
+}
 OWN_SOURCES = {sink.name: sink.source for sink in sinks.SINKS} | {"qd": "llama", "fbtt": "matrix"}
 TRIES_ALL = os.environ.get("QDIST_SWEEP") == "full"
 
 
 def read_table():
     """For each sink, its cells by their headings."""
-    text = re.search(r"^\| Output \|.*?\n\n", (qdist.REPOSITORY / "docs/usage.md").read_text(), re.MULTILINE | re.DOTALL)[0]
-    headings, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in text.strip().splitlines())
-    return {name: dict(zip(headings, row, strict=True)) for row in rows for name in re.findall(r"`(.+?)`", row[0])}
+    text = re.search(
+        r"^\| Output \|.*?\n\n", (qdist.REPOSITORY / "docs/usage.md").read_text(), re.MULTILINE | re.DOTALL
+    )[0]
+    headings, _, *rows = (
+        [cell.strip() for cell in line.split("|")[1:-1]] for line in text.strip().splitlines()
+    )
+    return {
+        name: dict(zip(headings, row, strict=True)) for row in rows for name in re.findall(r"`(.+?)`", row[0])
+    }
 
 
 TABLE = read_table()
@@ -33,10 +44,14 @@ def inputs(tmp_path_factory):
     """What the sinks need, and a source in each format that is made from that."""
     folder = tmp_path_factory.mktemp("inputs")
     sinks.write_sources(folder, row_counts=(64, 64, 64), n_columns=256)
-    shutil.rmtree(folder / "input-llama")
-    llama_folders.write(folder / "input-llama", llama_folders.config(n_layers=1, width=128, ffn=128))
     for name in TABLE:
-        qdist.convert(folder / f"input-{OWN_SOURCES[name]}", folder / name, "--to", name, *(["--scheme", "tt:rank=2"] if name == "fbtt" else []))
+        qdist.convert(
+            folder / f"input-{OWN_SOURCES[name]}",
+            folder / name,
+            "--to",
+            name,
+            *(["--scheme", "tt:rank=2"] if name == "fbtt" else []),
+        )
     for name, options in {"qd": "int4", "hf": "int8", "gguf": "q4_0"}.items():
         qdist.convert(folder / "input-llama", folder / f"quantized-{name}", "--to", name, "--scheme", options)
     return folder
@@ -59,7 +74,9 @@ def works(source, sink, scheme):
 def test_the_table_has_every_format_and_scheme():
     assert set(TABLE) == set(qdist.listed("Formats"))
     manual = (qdist.REPOSITORY / "docs/schemes.md").read_text()
-    assert [name for name in qdist.listed("Schemes") + qdist.listed("Mixes") if f"`{name}`" not in manual] == []
+    assert [
+        name for name in qdist.listed("Schemes") + qdist.listed("Mixes") if f"`{name}`" not in manual
+    ] == []
 
 
 @pytest.mark.parametrize("sink", TABLE)

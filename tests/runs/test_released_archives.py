@@ -11,7 +11,9 @@ ARCHIVES = sorted(released_archives.FOLDER.glob("*.qd"))
 
 def test_every_scheme_and_source_format_has_an_archive():
     assert {path.stem for path in ARCHIVES} >= released_archives.WANTED.keys()
-    stored = {line["scheme"].partition(":")[0] for path in ARCHIVES for line in Archive(path).tensors.values()}
+    stored = {
+        line["scheme"].partition(":")[0] for path in ARCHIVES for line in Archive(path).tensors.values()
+    }
     assert stored == set(qdist.listed("Schemes"))
 
 

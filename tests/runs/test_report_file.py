@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import faults, llama_folders, qdist, safetensors_files
+from support import llama_folders, qdist, safetensors_files
 from support.tensors import gaussian
 
 
@@ -21,10 +21,14 @@ def report_of(*arguments, **options):
 
 def test_it_adds_to_the_json_of_convert_and_verify():
     weights = llama_folders.write("model")
-    converted = report_of("convert", "model", "out.qd", "--scheme", "int8", "--rule", "*.1.mlp.up*=int4", ranks=3)
+    converted = report_of(
+        "convert", "model", "out.qd", "--scheme", "int8", "--rule", "*.1.mlp.up*=int4", ranks=3
+    )
     verified = report_of("verify", "out.qd", "--against", "model", ranks=2)
     for report, n_ranks in (converted, 3), (verified, 2):
-        assert qdist.column(report, "source_bytes") == {name: len(tensor.data) for name, tensor in weights.items()}
+        assert qdist.column(report, "source_bytes") == {
+            name: len(tensor.data) for name, tensor in weights.items()
+        }
         assert report["worst"][0]["name"] == "model.layers.1.mlp.up_proj.weight"
         errors = [report["tensors"][entry["tensor"]]["rel_error"] for entry in report["worst"]]
         assert errors == sorted(filter(None, qdist.column(report, "rel_error").values()), reverse=True)[:20]
@@ -52,7 +56,9 @@ def test_names_give_layers_and_kinds():
     "options",
     ["out.qd --scheme int8 --rename ^model=net", "out.gguf --scheme q4_k_m", "out --to hf --scheme int4"],
 )
-@pytest.mark.parametrize("experts", [{}, {"model_type": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 1}])
+@pytest.mark.parametrize(
+    "experts", [{}, {"model_type": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 1}]
+)
 def test_each_rule_spares_its_tensor(options, experts):
     llama_folders.write("model", llama_folders.config(n_layers=1, ffn=256, **experts))
     command = ["model", *options.split(), "--force"]
@@ -62,17 +68,25 @@ def test_each_rule_spares_its_tensor(options, experts):
 
 
 def test_a_rule_survives_the_shell_and_globbing():
-    safetensors_files.write("in.safetensors", {"it's [a]*=$HOME": gaussian(64, 64), "it's ab=$HOME": gaussian(64, 64)})
+    safetensors_files.write(
+        "in.safetensors", {"it's [a]*=$HOME": gaussian(64, 64), "it's ab=$HOME": gaussian(64, 64)}
+    )
     for entry in report_of("convert", "in.safetensors", "out.qd", "--scheme", "int8")["worst"]:
-        report = qdist.convert("in.safetensors", "b.qd", "--scheme", "int8", *shlex.split(entry["rule"]), "--dry-run")
-        assert [name for name, scheme in qdist.column(report, "scheme").items() if scheme == "none"] == [entry["name"]]
+        report = qdist.convert(
+            "in.safetensors", "b.qd", "--scheme", "int8", *shlex.split(entry["rule"]), "--dry-run"
+        )
+        assert [name for name, scheme in qdist.column(report, "scheme").items() if scheme == "none"] == [
+            entry["name"]
+        ]
 
 
 def test_a_failed_check_is_reported_too():
     for seed in 0, 1:
         safetensors_files.write(f"{seed}.safetensors", {"w": gaussian(64, 64, seed=seed)})
     qdist.convert("0.safetensors", "out.qd")
-    qdist.assert_failed(qdist.run("verify", "out.qd", "--against", "1.safetensors", "--report", "r.json", ranks=2), "differs")
+    qdist.assert_failed(
+        qdist.run("verify", "out.qd", "--against", "1.safetensors", "--report", "r.json", ranks=2), "differs"
+    )
     report = json.loads(Path("r.json").read_text())
     assert not report["ok"]
     assert "differs" in report["error"]

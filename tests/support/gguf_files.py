@@ -30,7 +30,10 @@ def write(path, arrays, architecture="llama", prepare=None, **options):
 
 
 def values(path):
-    return {t.name: gguf.dequantize(t.data, t.tensor_type).reshape(t.shape[::-1]) for t in gguf.GGUFReader(path).tensors}
+    return {
+        t.name: gguf.dequantize(t.data, t.tensor_type).reshape(t.shape[::-1])
+        for t in gguf.GGUFReader(path).tensors
+    }
 
 
 def types(path):
@@ -38,7 +41,11 @@ def types(path):
 
 
 def entries(path):
-    return {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items() if not key.startswith("GGUF.")}
+    return {
+        key: field.contents()
+        for key, field in gguf.GGUFReader(path).fields.items()
+        if not key.startswith("GGUF.")
+    }
 
 
 def write_imatrix(path, sums):
@@ -49,13 +56,18 @@ def write_imatrix(path, sums):
         writer.add_uint32("imatrix.chunk_size", 1)
 
     arrays = {f"{name}.in_sum2": np.atleast_2d(np.float32(array)) for name, array in sums.items()}
-    arrays |= {f"{name}.counts": np.ones((len(np.atleast_2d(array)), 1), np.float32) for name, array in sums.items()}
+    arrays |= {
+        f"{name}.counts": np.ones((len(np.atleast_2d(array)), 1), np.float32) for name, array in sums.items()
+    }
     write(path, arrays, prepare=describe)
 
 
 def write_older_imatrix(path, sums):
     records = (
-        struct.pack("<i", len(name)) + name.encode() + struct.pack("<ii", 1, array.size) + np.float32(array).tobytes()
+        struct.pack("<i", len(name))
+        + name.encode()
+        + struct.pack("<ii", 1, array.size)
+        + np.float32(array).tobytes()
         for name, array in sums.items()
     )
     Path(path).write_bytes(struct.pack("<i", len(sums)) + b"".join(records))

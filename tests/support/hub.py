@@ -5,7 +5,14 @@ import os
 import huggingface_hub
 import pytest
 
-MODEL_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "vocab.*", "merges.txt", "model.safetensors"]
+MODEL_FILES = [
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.*",
+    "merges.txt",
+    "model.safetensors",
+]
 
 
 def download(name):

@@ -21,27 +21,43 @@ def config(n_layers=2, width=256, ffn=512, vocabulary=96, **settings):
 
 
 def tensors(settings, dtype="BF16", seed=0):
-    width, ffn, n_experts = settings["hidden_size"], settings["intermediate_size"], settings.get("num_local_experts")
+    width, ffn, n_experts = (
+        settings["hidden_size"],
+        settings["intermediate_size"],
+        settings.get("num_local_experts"),
+    )
     head = settings.get("head_dim", width // settings["num_attention_heads"])
     queries, keys = head * settings["num_attention_heads"], head * settings["num_key_value_heads"]
     layer = {"input_layernorm": [width], "post_attention_layernorm": [width]}
     layer |= {"self_attn.q_proj": [queries, width], "self_attn.o_proj": [width, queries]}
     layer |= {"self_attn.k_proj": [keys, width], "self_attn.v_proj": [keys, width]}
     for block in [f"mlp.experts.{i}" for i in range(n_experts)] if n_experts else ["mlp"]:
-        layer |= {f"{block}.gate_proj": [ffn, width], f"{block}.up_proj": [ffn, width], f"{block}.down_proj": [width, ffn]}
+        layer |= {
+            f"{block}.gate_proj": [ffn, width],
+            f"{block}.up_proj": [ffn, width],
+            f"{block}.down_proj": [width, ffn],
+        }
     if n_experts:
         layer["mlp.gate"] = [n_experts, width]
     shapes = {"model.embed_tokens": [settings["vocab_size"], width], "model.norm": [width]}
-    shapes |= {f"model.layers.{i}.{name}": shape for i in range(settings["num_hidden_layers"]) for name, shape in layer.items()}
+    shapes |= {
+        f"model.layers.{i}.{name}": shape
+        for i in range(settings["num_hidden_layers"])
+        for name, shape in layer.items()
+    }
     if not settings.get("tie_word_embeddings"):
         shapes["lm_head"] = shapes["model.embed_tokens"]
-    return {f"{name}.weight": gaussian(*shape, dtype=dtype, seed=(seed, name)) for name, shape in shapes.items()}
+    return {
+        f"{name}.weight": gaussian(*shape, dtype=dtype, seed=(seed, name)) for name, shape in shapes.items()
+    }
 
 
 def write(folder, settings=None, weights=None, side_files=None):
     settings = settings or config()
     weights = weights or tensors(settings)
-    hf_folders.write(folder, weights, side_files={"config.json": json.dumps(settings).encode()} | (side_files or {}))
+    hf_folders.write(
+        folder, weights, side_files={"config.json": json.dumps(settings).encode()} | (side_files or {})
+    )
     return weights
 
 

@@ -25,13 +25,22 @@ TENSORS = {
 # For the schemes that need whole blocks or tiles: two blocks in a row, and a short last tile.
 BLOCKED = {"wide": gaussian(3, 512)}
 TILED = {"tall": gaussian(515, 16, dtype="F16"), "wide": gaussian(3, 48, dtype="F32")}
-MARIANS = ["intgemm8", "intgemm8:transposed", "intgemm16", "intgemm16:transposed", "packed16", "packed8avx2", "packed8avx512"]
+MARIANS = [
+    "intgemm8",
+    "intgemm8:transposed",
+    "intgemm16",
+    "intgemm16:transposed",
+    "packed16",
+    "packed8avx2",
+    "packed8avx512",
+]
 SHAPED = dict.fromkeys(gguf_files.BLOCK_SCHEMES, BLOCKED) | dict.fromkeys(MARIANS, TILED)
 TRAINS = ["tt", "tt:cores=f16", "tt:cores=int8", "tt:reorder"]
 
 # By file name: the source's format and the scheme.
 WANTED = {
-    re.sub(r"\W", "-", scheme): (catalog.SAFETENSORS, scheme) for scheme in [*catalog.SCHEMES, *TRAINS, *SHAPED]
+    re.sub(r"\W", "-", scheme): (catalog.SAFETENSORS, scheme)
+    for scheme in [*catalog.SCHEMES, *TRAINS, *SHAPED]
 } | {f"from-{form}": (form, "none") for form in catalog.PLAIN_FORMATS if form is not catalog.SAFETENSORS}
 
 

@@ -76,7 +76,9 @@ def _decode_packed8(scheme, view, parts):
 
 def _decode_packed16(scheme, view, parts):
     bands = [band for part in parts.values() for band in np.atleast_2d(part)]
-    return np.concatenate([np.hstack(band.reshape(view[1] // 16, -1, 16)) for band in bands], dtype=np.float32)
+    return np.concatenate(
+        [np.hstack(band.reshape(view[1] // 16, -1, 16)) for band in bands], dtype=np.float32
+    )
 
 
 DECODERS = {

@@ -7,7 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from support import fbtt_files, hdf5_files, hf_folders, llama_folders, marian_files, nemo_files, qdist, safetensors_files
+from support import (
+    fbtt_files,
+    hdf5_files,
+    hf_folders,
+    llama_folders,
+    marian_files,
+    nemo_files,
+    qdist,
+    safetensors_files,
+)
 from support.tensors import Tensor, gaussian
 
 N_SLICES = 6
@@ -49,8 +58,10 @@ def _write_marian(path, tensors):
 
 
 def _write_llama(path, tensors):
-    names = [f"model.layers.0.mlp.{kind}_proj.weight" for kind in ("gate", "up", "down")]
-    llama_folders.write(path, llama_folders.config(n_layers=1), dict(zip(names, tensors.values())))
+    rows = np.concatenate([tensor.array for tensor in tensors.values()]).reshape(-1, 256)
+    settings = llama_folders.config(n_layers=1, ffn=256, vocabulary=len(rows), tie_word_embeddings=True)
+    weights = llama_folders.tensors(settings | {"vocab_size": 1}, "F16", seed=rows[0].tobytes().hex())
+    llama_folders.write(path, settings, weights | {"model.embed_tokens.weight": Tensor.of(rows)})
 
 
 SOURCES = {

@@ -79,4 +79,3 @@ void unit_end_case(void) {
     unit_release();
     context[0] = '\0';
 }
-

@@ -145,7 +145,8 @@ static void check_decode(sample in) {
 static void check_interleave(sample in) {
     if (in.dtype != QD_F32 || in.n < QD_BUNDLE_ROWS) return;
     size_t n_cols = in.n - QD_BUNDLE_ROWS + 1, n_padded = qd_round_up(n_cols, QD_COLUMN_PADDING);
-    float *scales = unit_allocate(n_padded * sizeof *scales), *zeros = unit_allocate(n_padded * sizeof *zeros);
+    float *scales = unit_allocate(n_padded * sizeof *scales),
+          *zeros = unit_allocate(n_padded * sizeof *zeros);
     for (size_t c = 0; c < n_padded; c++) scales[c] = (float)(c % 7 + 1) / 16, zeros[c] = (float)(c % 5) - 2;
     const qd_bundle bundles[] = {
         {.n_rows = 4, .bits = 8, .lowest = -127, .highest = 127, .multiplier = 18, .step = 1.0F / 18},
@@ -155,7 +156,8 @@ static void check_interleave(sample in) {
         qd_bundle bundle = bundles[i];
         bundle.n_cols = n_cols;
         for (size_t r = 0; r < bundle.n_rows; r++) bundle.rows[r] = in.values + r * sizeof(float);
-        uint32_t *expected = unit_allocate(n_padded * sizeof *expected), *actual = unit_allocate(n_padded * sizeof *actual);
+        uint32_t *expected = unit_allocate(n_padded * sizeof *expected),
+                 *actual = unit_allocate(n_padded * sizeof *actual);
         CHECK(same_squares(tested()->interleave(&bundle, actual), scalar->interleave(&bundle, expected)));
         CHECK(memcmp(actual, expected, n_cols * sizeof *actual) == 0);
     }
@@ -164,7 +166,8 @@ static void check_interleave(sample in) {
 static void check_bound_columns(sample in) {
     if (in.dtype != QD_F32) return;
     size_t n_padded = qd_round_up(in.n, QD_COLUMN_PADDING);
-    float *want = gaussian_values(in.seed, 2 * n_padded, QD_F32, 1), *got = gaussian_values(in.seed, 2 * n_padded, QD_F32, 1);
+    float *want = gaussian_values(in.seed, 2 * n_padded, QD_F32, 1),
+          *got = gaussian_values(in.seed, 2 * n_padded, QD_F32, 1);
     scalar->bound_columns(in.values, in.n, want, want + n_padded);
     tested()->bound_columns(in.values, in.n, got, got + n_padded);
     CHECK(memcmp((void *)want, (void *)got, 2 * n_padded * sizeof *got) == 0);
@@ -273,12 +276,14 @@ static void add_rows_matches_scalar(void) {
     }
 }
 
-static void check_search(const qd_span_search *search, qd_dtype dtype, kind of, bool has_importance, uint64_t seed) {
+static void check_search(const qd_span_search *search, qd_dtype dtype, kind of, bool has_importance,
+                         uint64_t seed) {
     enum { N_VALUES = QD_BATCH_SPANS * QD_SPAN };
     uint8_t *values = unit_allocate_guarded(N_VALUES * qd_float_size(dtype));
     float *importance = has_importance ? unit_allocate(N_VALUES * sizeof *importance) : NULL;
     for (size_t i = 0; i < N_VALUES; i++) qd_store_float(values, dtype, i, random_value(of, &seed));
-    for (size_t i = 0; importance && i < N_VALUES; i++) importance[i] = i < QD_SPAN ? 0 : fabsf(random_value(TINY, &seed));
+    for (size_t i = 0; importance && i < N_VALUES; i++)
+        importance[i] = i < QD_SPAN ? 0 : fabsf(random_value(TINY, &seed));
     qd_span_codes *want = unit_allocate(sizeof *want), *got = unit_allocate(sizeof *got);
     *want = *got = (qd_span_codes){0};
     scalar->search_spans(search, values, dtype, importance, QD_BATCH_SPANS, want);
@@ -289,7 +294,8 @@ static void check_search(const qd_span_search *search, qd_dtype dtype, kind of, 
 static void search_spans_matches_scalar(void) {
     uint64_t seed = 1;
     for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++) {
-        for (size_t i = 0; (*scheme)->encode == qd_blocks_encode && i < 2 * QD_COUNT(dtypes) * ANY_BITS; i++, seed++) {
+        for (size_t i = 0; (*scheme)->encode == qd_blocks_encode && i < 2 * QD_COUNT(dtypes) * ANY_BITS;
+             i++, seed++) {
             unit_context("%s, case %zu, seed %" PRIu64, (*scheme)->name, i, seed);
             check_search(&((const qd_block_type *)(*scheme)->details)->search, dtypes[i % QD_COUNT(dtypes)],
                          (kind)(i / 2 / QD_COUNT(dtypes)), i % 2, seed);

@@ -24,13 +24,13 @@ static const struct {
     {"fp8", 0x2ba812c97338b000U},
     {"fp8:block=128", 0xba7ff228b97b5ca3U},
     {"q8_0", 0x492879263e51ee4cU},
-    {"q4_0", 0x53c476ecaa960374U},
-    {"q4_1", 0x623095ff8dbdc20cU},
-    {"q5_0", 0x13d7cf093bb21834U},
-    {"q5_1", 0x6b0ad37a22714756U},
-    {"q4_k", 0xad5eb48cd7d3837fU},
-    {"q5_k", 0xad72b403ea9a80b2U},
-    {"q6_k", 0x24e26258287d44e3U},
+    {"q4_0", 0x88edcec29ef1c137U},
+    {"q4_1", 0x8d9677b9c7330a2cU},
+    {"q5_0", 0x18b8886d3edd76a4U},
+    {"q5_1", 0x75f2465d8a5395b8U},
+    {"q4_k", 0x2bbb8ff3b8dc220dU},
+    {"q5_k", 0x91d5f205b5fc99e5U},
+    {"q6_k", 0xd914017ef9dec452U},
     {"intgemm8:transposed", 0xb70ad3b7905ba81cU},
     {"intgemm16", 0xd1b1d19913dc5599U},
     {"packed16", 0x1f102bc7e2c983a9U},
@@ -60,7 +60,8 @@ static void add_run(qd_checksum *digest, const char *scheme, qd_dtype dtype, boo
     qd_error_sums sums = {0, 0};
     CHECK_OK(codec.scheme->encode(&codec, all, values, dtype, parts, &sums));
     codec.scheme->decode(&codec, all, (const void *const *)parts, values, dtype);
-    for (size_t i = 0; i < codec.n_parts; i++) qd_checksum_add(digest, parts[i], qd_part_bytes(&codec.parts[i], all));
+    for (size_t i = 0; i < codec.n_parts; i++)
+        qd_checksum_add(digest, parts[i], qd_part_bytes(&codec.parts[i], all));
     qd_checksum_add(digest, &sums, sizeof sums);
     qd_checksum_add(digest, values, N_VALUES * qd_float_size(dtype));
 }
@@ -70,7 +71,8 @@ static void codes_errors_and_values_are_those_of_x86(void) {
     for (size_t i = 0; i < QD_COUNT(expected); i++) {
         qd_checksum checksum;
         qd_checksum_start(&checksum);
-        for (size_t run = 0; run < 2 * QD_COUNT(dtypes); run++) add_run(&checksum, expected[i].scheme, dtypes[run / 2], run % 2);
+        for (size_t run = 0; run < 2 * QD_COUNT(dtypes); run++)
+            add_run(&checksum, expected[i].scheme, dtypes[run / 2], run % 2);
         uint64_t digest = qd_checksum_value(&checksum);
         unit_context("{\"%s\", 0x%016" PRIx64 "U}", expected[i].scheme, digest);
         CHECK(digest == expected[i].digest);

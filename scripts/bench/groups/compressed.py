@@ -20,7 +20,9 @@ LEAST_SPEEDUP = 5
 
 def errors_of(context: Context, command: Command, model: Path) -> dict[str, float]:
     context.run(command)
-    report = json.loads(capture(context.qdist_program, "verify", command.output, "--against", model, "--json"))
+    report = json.loads(
+        capture(context.qdist_program, "verify", command.output, "--against", model, "--json")
+    )
     remove(command.output)
     return {tensor["name"]: tensor["rel_error"] for tensor in report["tensors"] if tensor["rel_error"]}
 
@@ -32,15 +34,20 @@ def run(context: Context) -> Iterator[Table]:
     table = Table(
         "Against llm-compressor",
         ["Work", "Time", "Error, worst tensor", "Result", "qdist", "Peer", "Memory, qdist a rank / peer"],
-        note=f"The targets are {LEAST_SPEEDUP}x faster, and 100% of the peer's error. Both read the same shards of 500 MB.",
+        note=f"The targets are {LEAST_SPEEDUP}x faster, and 100% of the peer's error. "
+        "Both read the same shards of 500 MB.",
     )
     script = Path(__file__).parents[1] / "peers" / "model_free_ptq.py"
     with context.scratch(4 * context.params) as folder:
         model = folder / "model"
-        context.run(context.qdist("convert", context.checkpoint.parent, model, "--to", "hf", "--shard-size", "500MB"))
+        context.run(
+            context.qdist("convert", context.checkpoint.parent, model, "--to", "hf", "--shard-size", "500MB")
+        )
         for preset, options in PRESETS.items():
             progress(preset)
-            theirs = Command([context.llm_compressor, script, model, folder / "a", preset, context.ranks], folder / "a")
+            theirs = Command(
+                [context.llm_compressor, script, model, folder / "a", preset, context.ranks], folder / "a"
+            )
             ours = context.qdist("convert", model, folder / "b", "--to", "hf", "--scheme", *options.split())
             their_errors, our_errors = (errors_of(context, command, model) for command in (theirs, ours))
             worst = max(our_errors[name] / error for name, error in their_errors.items())

@@ -28,15 +28,23 @@ def quantize_both(context: Context, source: Path, kind: str, imatrix: Path | Non
 
 
 def compare_weights(context: Context, sources: dict[str, tuple[Path, Path]]) -> Table:
-    cases = [(name + " with an imatrix" * bool(given), source, given) for name, (source, imatrix) in sources.items() for given in (None, imatrix)]
+    cases = [
+        (name + " with an imatrix" * bool(given), source, given)
+        for name, (source, imatrix) in sources.items()
+        for given in (None, imatrix)
+    ]
     table = Table(
         "Error of each tensor, as a share of llama-quantize's",
         ["Type", *(name for name, _, _ in cases), "Result"],
-        note="The mean, and in brackets the worst tensor, whose target is 100%. An imatrix weights each column's error.",
+        note="The mean, and in brackets the worst tensor, whose target is 100%. "
+        "An imatrix weights each column's error.",
     )
     for kind in TYPES:
         progress(kind)
-        results = [error_ratios(source, *quantize_both(context, source, kind, given), given) for _, source, given in cases]
+        results = [
+            error_ratios(source, *quantize_both(context, source, kind, given), given)
+            for _, source, given in cases
+        ]
         cells = (f"{statistics.mean(ratios):.1%} ({max(ratios):.1%})" for ratios in results)
         table.add(kind, *cells, verdict(max(map(max, results)) <= 1))
     return table
@@ -59,7 +67,8 @@ def compare_predictions(context: Context, sources: dict[str, tuple[Path, Path]],
     table = Table(
         "Predictions, by llama-perplexity",
         ["Model", "Type", "KL divergence, qdist", "llama.cpp", "Perplexity, qdist", "llama.cpp", "Result"],
-        note=f"{N_WINDOWS} windows of {WINDOW_TOKENS} tokens: prose.txt, then Python's help texts. Other help texts give the imatrix. "
+        note=f"{N_WINDOWS} windows of {WINDOW_TOKENS} tokens: prose.txt, then Python's help texts. "
+        "Other help texts give the imatrix. "
         "The target is met unless qdist is worse by more than the two standard errors combined.",
     )
     for name, (source, imatrix) in sources.items():
@@ -68,8 +77,12 @@ def compare_predictions(context: Context, sources: dict[str, tuple[Path, Path]],
         for kind, has_imatrix in MIXES:
             progress(f"{name} {kind}")
             files = quantize_both(context, source, kind, imatrix if has_imatrix else None)
-            reports = [run_on_text(context, "perplexity", file, text, *base, "--kl-divergence") for file in files]
-            divergences, perplexities = ([figure(report, label) for report in reports] for label in ("KLD", "PPL(Q)"))
+            reports = [
+                run_on_text(context, "perplexity", file, text, *base, "--kl-divergence") for file in files
+            ]
+            divergences, perplexities = (
+                [figure(report, label) for report in reports] for label in ("KLD", "PPL(Q)")
+            )
             is_met = all(a[0] - b[0] <= math.hypot(a[1], b[1]) for a, b in (divergences, perplexities))
             cells = [f"{value:.4f} ± {error:.4f}" for value, error in divergences]
             cells += [f"{value:.2f} ± {error:.2f}" for value, error in perplexities]
@@ -81,10 +94,17 @@ def run(context: Context) -> Iterator[Table]:
     """llama-quantize's types: each tensor's error, perplexity and KL divergence"""
     context.llama("quantize")
     with context.scratch(4 * 10**9) as folder:
-        helps, text, calibration = [topics[key] for key in sorted(topics)], folder / "text", folder / "calibration"
+        helps, text, calibration = (
+            [topics[key] for key in sorted(topics)],
+            folder / "text",
+            folder / "calibration",
+        )
         text.write_text("\n".join([TEXT.read_text(encoding="utf-8"), *helps[::2]]), encoding="utf-8")
         calibration.write_text("\n".join(helps[1::2]), encoding="utf-8")
-        files = {name: (folder / f"{name}.gguf", folder / f"{name}.imatrix.gguf") for name in ("Gaussian", "GPT-2", "SmolLM2")}
+        files = {
+            name: (folder / f"{name}.gguf", folder / f"{name}.imatrix.gguf")
+            for name in ("Gaussian", "GPT-2", "SmolLM2")
+        }
         gaussian = files["Gaussian"][0]
         context.run(Command([context.qdist_program, "synth", gaussian, "--params", "30M"], gaussian))
         write_random_imatrix(*files["Gaussian"])

@@ -18,7 +18,8 @@ def run(context: Context) -> Iterator[Table]:
     table = Table(
         "Time against llama-quantize",
         ["Work", "Target", "Measured", "Result", "qdist", "Peer", "Memory, qdist a rank / peer"],
-        note="qdist reads the Hugging Face folder. llama-quantize reads a BF16 GGUF file, which is made off the clock.",
+        note="qdist reads the Hugging Face folder. "
+        "llama-quantize reads a BF16 GGUF file, which is made off the clock.",
     )
     with context.scratch(4 * context.params) as folder:
         model, floats, imatrix = context.checkpoint.parent, folder / "bf16.gguf", folder / "imatrix.gguf"
@@ -28,7 +29,9 @@ def run(context: Context) -> Iterator[Table]:
             work = kind + " with an imatrix" * has_imatrix
             progress(work)
             options: list[Word] = ["--imatrix", imatrix] if has_imatrix else []
-            theirs = Command([program, *options, floats, folder / "a.gguf", kind, context.ranks], folder / "a.gguf")
+            theirs = Command(
+                [program, *options, floats, folder / "a.gguf", kind, context.ranks], folder / "a.gguf"
+            )
             ours = context.qdist("convert", model, folder / "b.gguf", "--scheme", kind, *options)
             their_runs, our_runs = context.interleave(theirs, ours)
             speedup, memory = time_ratio(their_runs, our_runs), peak_bytes(our_runs)

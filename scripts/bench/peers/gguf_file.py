@@ -48,7 +48,10 @@ def write_random_imatrix(model: Path, output: Path) -> None:
     writer.add_uint32("imatrix.chunk_size", 1)
     for tensor in gguf.GGUFReader(model).tensors:
         if tensor.name.startswith("blk.") and len(tensor.shape) > 1:
-            writer.add_tensor(f"{tensor.name}.in_sum2", np.exp(generator.standard_normal((1, int(tensor.shape[0])), np.float32)))
+            writer.add_tensor(
+                f"{tensor.name}.in_sum2",
+                np.exp(generator.standard_normal((1, int(tensor.shape[0])), np.float32)),
+            )
             writer.add_tensor(f"{tensor.name}.counts", np.ones((1, 1), np.float32))
     _finish(writer)
 
@@ -56,12 +59,19 @@ def write_random_imatrix(model: Path, output: Path) -> None:
 def error_ratios(source: Path, ours: Path, theirs: Path, imatrix: Path | None) -> list[float]:
     """For each quantized tensor, our error over theirs, with each column weighted by the imatrix."""
     sums = {tensor.name: tensor.data for tensor in gguf.GGUFReader(imatrix).tensors} if imatrix else {}
-    originals, *files = ({t.name: t for t in gguf.GGUFReader(path).tensors} for path in (source, ours, theirs))
+    originals, *files = (
+        {t.name: t for t in gguf.GGUFReader(path).tensors} for path in (source, ours, theirs)
+    )
     ratios = []
     for name, original in originals.items():
         if files[1][name].tensor_type != original.tensor_type:
-            values, weights = gguf.dequantize(original.data, original.tensor_type), np.sqrt(sums.get(f"{name}.in_sum2", 1))
+            values, weights = (
+                gguf.dequantize(original.data, original.tensor_type),
+                np.sqrt(sums.get(f"{name}.in_sum2", 1)),
+            )
             decoded = (gguf.dequantize(file[name].data, file[name].tensor_type) for file in files)
-            our_error, their_error = (np.square((d - values) * weights).sum(dtype=np.float64) for d in decoded)
+            our_error, their_error = (
+                np.square((d - values) * weights).sum(dtype=np.float64) for d in decoded
+            )
             ratios.append(float(np.sqrt(our_error / their_error)))
     return ratios
