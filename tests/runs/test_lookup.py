@@ -12,12 +12,14 @@ import pytest
 
 from support import catalog, qdist, safetensors_files
 from support.archive_reader import Archive
+from support.released_archives import SHAPED
 from support.tensors import NUMPY_TYPES, Tensor, gaussian, random_bits
 
 SHARED, STATIC = (Path(qdist.BINARY).with_name(f"libqdist.{suffix}") for suffix in ("so", "a"))
 SCHEMES = [*catalog.SCHEMES, "tt:rank=2", "tt:rank=2:cores=f16", "tt:rank=2:cores=int8"]
 # A row of the first axis is one row of the view, several, or a piece of one that starts inside a byte.
 SHAPES = {"BF16": (131, 259), "F16": (3, 5, 67), "F64": (6, 5, 3, 3), "F32": (333,)}
+WHOLE_BLOCKS = {"BF16": (517, 256), "F32": (3, 5, 512), "F16": (4, 32, 4, 4)}
 
 
 def make(tensors, *options):
@@ -64,16 +66,17 @@ def read_with_library(name, n_bytes, rows=None, flags=0):
 
 def test_these_tests_have_every_scheme_of_the_program():
     listed = qdist.run("convert", "in", "out.qd", "--scheme", "absent").error.split("the schemes are ")[1]
-    assert set(listed.split(", ")) == {scheme.split(":")[0] for scheme in SCHEMES}
+    assert set(listed.split(", ")) == {scheme.split(":")[0] for scheme in [*SCHEMES, *SHAPED]}
 
 
-def test_every_scheme_gives_what_restore_does():
+@pytest.mark.parametrize(("schemes", "shapes"), [(SCHEMES, SHAPES), (list(SHAPED), WHOLE_BLOCKS)], ids=["any", "blocks"])
+def test_every_scheme_gives_what_restore_does(schemes, shapes):
     tensors = {
         f"{i}.{dtype}": gaussian(*shape, dtype=dtype)
-        for i in range(len(SCHEMES))
-        for dtype, shape in SHAPES.items()
+        for i in range(len(schemes))
+        for dtype, shape in shapes.items()
     }
-    make(tensors, *(f"--rule={i}.*={scheme}" for i, scheme in enumerate(SCHEMES)))
+    make(tensors, *(f"--rule={i}.*={scheme}" for i, scheme in enumerate(schemes)))
     own, as_f32 = restored(), restored("--dtype", "f32")
     for name, tensor in own.items():
         rows = [tensor.shape[0] - 1, 0, 1, 1]

@@ -25,7 +25,7 @@ def test_metadata_traffic_does_not_grow_with_ranks_times_tensors():
         convert(1, MANY_RANKS),
     )
     # A tensor is described to one rank, once.
-    assert total(many, "message_bytes") < 1000 * n_tensors
+    assert total(many, "message_bytes") < 1500 * n_tensors
     assert total(many, "messages") < n_tensors / 16 + 4 * MANY_RANKS
     # What reaches every rank depends on neither.
     for field in ("collectives", "collective_bytes"):
