@@ -52,11 +52,12 @@ foreach(level neon avx2 avx512 avx512_emulated)
   qdist_unit_run(kernels.${level} kernels TESTED_LEVEL=${level})
 endforeach()
 
-find_path(SIMDE_INCLUDE_DIR simde/x86/avx512.h)
+include(CheckIncludeFile)
+check_include_file(simde/simde-common.h HAS_SIMDE)
 get_target_property(kernel_definitions qd_kernels COMPILE_DEFINITIONS)
-if(SIMDE_INCLUDE_DIR AND "QD_X86_LEVELS" IN_LIST kernel_definitions)
+if(HAS_SIMDE AND "QD_X86_LEVELS" IN_LIST kernel_definitions)
   target_sources(test_kernels PRIVATE emulated_avx512.c)
-  target_include_directories(test_kernels SYSTEM PRIVATE ${SIMDE_INCLUDE_DIR} ${XXHASH_INCLUDE_DIRS})
+  target_include_directories(test_kernels SYSTEM PRIVATE ${XXHASH_INCLUDE_DIRS})
   target_compile_definitions(test_kernels PRIVATE HAS_EMULATED_AVX512)
   # Instrumenting every emulated lane takes minutes to compile; guard bytes check this level's bounds.
   set_source_files_properties(emulated_avx512.c PROPERTIES
