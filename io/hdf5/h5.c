@@ -33,6 +33,8 @@ void qd_h5_start(void) {
      * that clean-up into MPI_Finalize. */
     H5dont_atexit();
     H5open();
+    /* After a failed open, HDF5 1.14 would search for other connectors, and lose errno on the way. */
+    H5PLset_loading_state(H5PL_FILTER_PLUGIN);
     H5Eset_auto2(H5E_DEFAULT, record_failure, NULL);
 }
 

@@ -1,6 +1,7 @@
 """A wheel, and a git URL, give a package that works away from the checkout."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -39,8 +40,8 @@ def test_pip_install(origin):
     if origin == "wheel":
         python("-m", "pip", "wheel", *offline, qdist.REPOSITORY, **variables)
         (package,) = Path().glob("*.whl")
-    elif not (qdist.REPOSITORY / ".git").exists():
-        pytest.skip("this is no git checkout")
+    elif not (shutil.which("git") and (qdist.REPOSITORY / ".git").exists()):
+        pytest.skip("this needs git and a checkout")
     python("-m", "pip", "install", *offline, "--target", site, package, **variables)
 
     (metadata,) = site.glob("qdist-*.dist-info")

@@ -129,6 +129,8 @@ def test_bash_completes(prefix, line, expected):
 
 @pytest.mark.skipif(not shutil.which("dpkg-shlibdeps"), reason="this is not Debian's family")
 def test_the_deb_depends_on_what_the_program_loads():
+    if re.search(r"=> /(?!lib|usr/lib)", output_of("ldd", qdist.BINARY)):
+        pytest.skip("some libraries are not the system's")
     output_of("cpack", "--config", BUILD / "CPackConfig.cmake")
     (package,) = Path().glob("qdist_*.deb")
     assert "./usr/bin/qdist\n" in output_of("dpkg-deb", "--contents", package)
