@@ -56,10 +56,10 @@ static void *keep_watch(void *unused) {
 
 qd_status qd_run_watched(const qd_world *world, const char *label, qd_status (*call)(void *context),
                          void (*before_abandoning)(void *context), void *context) {
+    /* Never freed: in MPICH a file inherits the handler without a reference, yet drops one when it closes. */
     MPI_Errhandler handler;
     MPI_File_create_errhandler(on_file_error, &handler);
     MPI_File_set_errhandler(MPI_FILE_NULL, handler);
-    MPI_Errhandler_free(&handler);
     watch.world = world;
     watch.before_abandoning = before_abandoning;
     watch.context = context;
@@ -70,6 +70,7 @@ qd_status qd_run_watched(const qd_world *world, const char *label, qd_status (*c
     bool is_watched = pthread_create(&thread, NULL, keep_watch, NULL) == 0;
 
     qd_status status = call(context);
+    MPI_File_set_errhandler(MPI_FILE_NULL, MPI_ERRORS_RETURN);
     if (status != QD_OK) note_failure();
     status = qd_agree(world, status);
 
