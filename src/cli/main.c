@@ -73,6 +73,8 @@ int main(int argc, char **argv) {
     if (uses_mpi) {
         qd_catch_signals();
         qd_status started = qd_world_start(&world);
+        /* Again, because MPICH takes SIGUSR1 for news of a lost rank, and alone it hangs asking which. */
+        qd_catch_signals();
         uses_mpi = started == QD_OK;
         status = uses_mpi ? qd_agree(&world, status) : started;
     }

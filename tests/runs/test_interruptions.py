@@ -105,10 +105,10 @@ def test_files_that_cannot_be_put_back_are_not_called_removable():
     assert "remove" not in result.error
 
 
-@pytest.mark.parametrize(("call", "path"), [("stat", "tokenizer.model"), ("list", "/in"), ("pread", "/in/")])
+@pytest.mark.parametrize(("call", "path"), [("stat", "tokenizer.model"), ("list", "/source"), ("pread", "/source/")])
 def test_a_failed_look_at_the_input_is_not_taken_for_an_answer(call, path):
-    hf_folders.write("in", small_model())
-    command = ["convert", Path("in").resolve(), "out.qd"]
+    hf_folders.write("source", small_model())
+    command = ["convert", Path("source").resolve(), "out.qd"]
     fault = Fault(call, path, errno=errno.ESTALE, first=2 if call == "pread" else 1)
     qdist.assert_failed(faults.run(fault, *command).result, os.strerror(errno.ESTALE))
 
