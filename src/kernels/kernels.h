@@ -117,6 +117,9 @@ typedef struct {
     /* Each value is the sum of its terms in their order, whatever the sizes. An infinite sum saturates. */
     void (*multiply)(const qd_product *product);
 
+    /* Of a dense F32 matrix. Returns false, and does nothing, unless wide vectors tile it. */
+    bool (*transpose_matrix)(const void *from, size_t n_rows, size_t n_cols, float *to);
+
     void (*checksum_start)(qd_checksum *checksum);
     void (*checksum_add)(qd_checksum *checksum, const void *bytes, size_t n_bytes);
     uint64_t (*checksum_value)(const qd_checksum *checksum);

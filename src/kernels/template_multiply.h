@@ -117,3 +117,18 @@ static void multiply(const qd_product *product) {
     else
         multiply_as(QD_F32, *product);
 }
+
+static bool transpose_matrix(const void *from, size_t n_rows, size_t n_cols, float *to) {
+    if (LANES == 1 || n_rows % LANES != 0 || n_cols % LANES != 0) return false;
+    for (size_t row = 0; row < n_rows; row += LANES) {
+        for (size_t col = 0; col < n_cols; col += LANES) {
+            words square[LANES];
+            for (size_t i = 0; i < LANES; i++)
+                square[i] = bits_of(load_values(from, QD_F32, (row + i) * n_cols + col));
+            transpose(square);
+            for (size_t i = 0; i < LANES; i++)
+                memcpy(to + (col + i) * n_rows + row, &square[i], sizeof(words));
+        }
+    }
+    return true;
+}

@@ -22,6 +22,7 @@ const qd_kernel_table LEVEL_TABLE = {
     .add_rows = add_rows,
     .measure = measure,
     .multiply = multiply,
+    .transpose_matrix = transpose_matrix,
     .checksum_start = checksum_start,
     .checksum_add = checksum_add,
     .checksum_value = checksum_value,

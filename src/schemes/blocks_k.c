@@ -49,9 +49,13 @@ static inline void unpack_low_bits(const uint8_t *bytes, size_t n, qd_block *blo
 
 /* Fills 32 bytes with the top bits of as many runs of 32 levels as fit. */
 static inline void pack_top_bits(const uint8_t *restrict levels, unsigned bits, uint8_t *restrict bytes) {
-    memset(bytes, 0, RUN);
-    for (size_t run = 0; run < 8 / bits; run++)
-        for (size_t i = 0; i < RUN; i++) bytes[i] |= (uint8_t)(levels[run * RUN + i] >> 4 << run * bits);
+    uint64_t packed[RUN / 8] = {0}, mask = 0x0101010101010101U * ((1U << bits) - 1);
+    for (size_t run = 0; run < 8 / bits; run++) {
+        uint64_t eights[RUN / 8];
+        memcpy(eights, levels + run * RUN, RUN);
+        for (size_t i = 0; i < RUN / 8; i++) packed[i] |= (eights[i] >> 4 & mask) << run * bits;
+    }
+    memcpy(bytes, packed, RUN);
 }
 
 static inline void unpack_top_bits(const uint8_t *restrict bytes, unsigned bits, uint8_t *restrict levels) {

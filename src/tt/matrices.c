@@ -20,7 +20,7 @@ void qd_multiply_dense(qd_product product, const void *a, float *c) {
     qd_stack_flush(&stack);
 }
 
-/* Every CPU that qdist runs on has vectors of this width, so these need no kernel level. */
+/* Every CPU that qdist runs on has vectors of this width, so these serve where no kernel does. */
 typedef float quad __attribute__((vector_size(16)));
 
 static quad load_quad(const void *from) {
@@ -45,6 +45,7 @@ static void transpose_square(const char *from, size_t from_stride_bytes, float *
 }
 
 void qd_transpose(const void *from, size_t n_rows, size_t n_cols, float *to) {
+    if (qd_kernels()->transpose_matrix(from, n_rows, n_cols, to)) return;
     if (n_rows < 4 || n_cols < 4) {
         for (size_t row = 0; row < n_rows; row++)
             for (size_t col = 0; col < n_cols; col++)

@@ -260,7 +260,7 @@ SLOT_CASE(measure, N_KINDS)
 SLOT_CASE(multiply, N_KINDS)
 SLOT_CASE(checksum, N_KINDS)
 
-_Static_assert(sizeof(qd_kernel_table) == 15 * sizeof(void (*)(void)), "a new slot needs a case here");
+_Static_assert(sizeof(qd_kernel_table) == 16 * sizeof(void (*)(void)), "a new slot needs a case here");
 
 static void add_rows_matches_scalar(void) {
     uint64_t seed = 1;
@@ -304,6 +304,15 @@ static void search_spans_matches_scalar(void) {
     }
 }
 
+static void transposition_moves_every_value(void) {
+    enum { N_ROWS = 32, N_COLS = 48 };
+    float from[N_ROWS][N_COLS], to[N_COLS][N_ROWS];
+    for (size_t i = 0; i < N_ROWS * N_COLS; i++) from[i / N_COLS][i % N_COLS] = (float)i;
+    CHECK(!tested()->transpose_matrix(from, N_ROWS - 1, N_COLS, (float *)to));
+    if (!CHECK(tested()->transpose_matrix(from, N_ROWS, N_COLS, (float *)to))) return;
+    for (size_t i = 0; i < N_ROWS * N_COLS; i++) CHECK(to[i % N_COLS][i / N_COLS] == (float)i);
+}
+
 static void every_16_bit_value_converts_alike(void) {
     uint16_t *all = unit_allocate(65536 * sizeof *all);
     for (size_t i = 0; i < 65536; i++) all[i] = (uint16_t)i;
@@ -323,6 +332,7 @@ const unit_case unit_cases[] = {
     UNIT_CASE(add_rows_matches_scalar),
     UNIT_CASE(measure_matches_scalar),
     UNIT_CASE(multiply_matches_scalar),
+    UNIT_CASE(transposition_moves_every_value),
     UNIT_CASE(checksum_matches_scalar),
     UNIT_CASE(every_16_bit_value_converts_alike),
     {0},
