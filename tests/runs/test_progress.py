@@ -39,6 +39,8 @@ def test_a_log_gets_lines(convert, ranks):
 
 @pytest.mark.parametrize("ranks", [None, 3])
 def test_a_terminal_gets_a_bar(convert, ranks):
+    if ranks and qdist.IS_HYDRA:
+        pytest.skip("its proxy hides the terminal from the ranks")
     assert_bar(terminal.run(*convert, ranks=ranks))
 
 

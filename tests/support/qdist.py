@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import tempfile
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ BINARY = os.environ.get("QDIST_BINARY", str(REPOSITORY / "build/qdist"))
 MPIEXEC = os.environ.get("QDIST_MPIEXEC", "mpiexec")
 IS_SANITIZED = os.environ.get("QDIST_SANITIZED") == "1"
 TIMEOUT_SECONDS = 300
+IS_HYDRA = "hydra" in os.path.realpath(shutil.which(MPIEXEC) or MPIEXEC)  # MPICH's launcher
 
 FAILED, WRONG_USAGE, STOPPED = 1, 2, 75
 ERROR_PREFIX = "qdist: error:"

@@ -62,7 +62,8 @@ def crashes(log):
 
 
 def random_signal(log, generator):
-    victim = generator.choice(["rank", "launcher"] if any(call.rank for call in log) else ["rank"])
+    has_launcher = any(call.rank for call in log) and not qdist.IS_HYDRA
+    victim = generator.choice(["rank", "launcher"] if has_launcher else ["rank"])
     number = generator.choice([signal.SIGKILL] * 3 + [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
     rank = generator.choice(log).rank
     n_calls = sum(call.rank == rank for call in log)
