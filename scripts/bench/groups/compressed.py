@@ -9,7 +9,8 @@ from bench.process import Command, capture, remove
 from bench.report import Skipped, Table, mebibytes, peak_bytes, progress, seconds, time_ratio, verdict
 
 PRESETS = {
-    "W8A16": "int8",
+    "W8A16": "int8:group=128",
+    "W8A8": "int8 --activations int8",
     "W4A16": "int4",
     "W4A16_ASYM": "int4:asym",
     "FP8_DYNAMIC": "fp8 --activations fp8",
