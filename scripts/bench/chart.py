@@ -33,9 +33,9 @@ def main() -> None:
     rows = sorted((read_speedup(text, start), label) for label, start in BARS.items())
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "qdist"})
     figure, axes = plt.subplots(figsize=(8, 3.2), layout="constrained")
-    for (median, least, most), label in rows:
+    for place, ((median, least, most), label) in enumerate(rows):
         axes.barh(label, median - 1, left=1, xerr=[[median - least], [most - median]], color="#2f7ed8")
-        axes.text(most * 1.08, label, f"{median:.3g}x", va="center")
+        axes.text(most * 1.08, place, f"{median:.3g}x", va="center")
     axes.set(xscale="log", xlim=(1, 2 * rows[-1][0][2]), xlabel="times faster, on the same 2 cores")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.spines[["top", "right"]].set_visible(False)

@@ -159,14 +159,15 @@ def test_the_reader_alone_is_configured_without_the_programs_libraries():
 def test_an_unfit_hdf5_is_refused_with_the_remedy(is_parallel, cause):
     cache = (BUILD / "CMakeCache.txt").read_text()
     has_open_mpi = "QDIST_HAS_OPEN_MPI:INTERNAL=1" in cache
-    options = ["-D" + re.search(r"^MPI_C_COMPILER:.*", cache, re.MULTILINE)[0], f"-DCMAKE_MODULE_PATH={Path.cwd()}"]
+    options = [
+        "-D" + re.search(r"^MPI_C_COMPILER:.*", cache, re.MULTILINE)[0],
+        f"-DCMAKE_MODULE_PATH={Path.cwd()}",
+    ]
     library = Path("libhdf5.so").resolve()
     library.write_bytes(b"\0MPI_Init\0" if has_open_mpi else b"\0ompi_mpi_byte\0")
     Path("FindHDF5.cmake").write_text(
         f'set(HDF5_IS_PARALLEL {is_parallel})\nset(HDF5_C_LIBRARIES "{library}")\n'
     )
-    said = output_of(
-        "cmake", "-S", qdist.REPOSITORY, "-B", "unfit", *options, status=1
-    )
+    said = output_of("cmake", "-S", qdist.REPOSITORY, "-B", "unfit", *options, status=1)
     assert cause in " ".join(said.split())
     assert "libhdf5-" in said

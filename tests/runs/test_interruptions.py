@@ -106,7 +106,9 @@ def test_files_that_cannot_be_put_back_are_not_called_removable():
     assert "remove" not in result.error
 
 
-@pytest.mark.parametrize(("call", "path"), [("stat", "tokenizer.model"), ("list", "/source"), ("pread", "/source/")])
+@pytest.mark.parametrize(
+    ("call", "path"), [("stat", "tokenizer.model"), ("list", "/source"), ("pread", "/source/")]
+)
 def test_a_failed_look_at_the_input_is_not_taken_for_an_answer(call, path):
     hf_folders.write("source", small_model())
     command = ["convert", Path("source").resolve(), "out.qd"]

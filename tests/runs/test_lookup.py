@@ -69,7 +69,9 @@ def test_these_tests_have_every_scheme_of_the_program():
     assert set(listed.split(", ")) == {scheme.split(":")[0] for scheme in [*SCHEMES, *SHAPED]}
 
 
-@pytest.mark.parametrize(("schemes", "shapes"), [(SCHEMES, SHAPES), (list(SHAPED), WHOLE_BLOCKS)], ids=["any", "blocks"])
+@pytest.mark.parametrize(
+    ("schemes", "shapes"), [(SCHEMES, SHAPES), (list(SHAPED), WHOLE_BLOCKS)], ids=["any", "blocks"]
+)
 def test_every_scheme_gives_what_restore_does(schemes, shapes):
     tensors = {
         f"{i}.{dtype}": gaussian(*shape, dtype=dtype)
