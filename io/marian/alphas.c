@@ -14,7 +14,6 @@
 enum { NAME_FIELD = 1, PEAK_LABEL_FIELD = 10, PEAK_FIELD, N_FIELDS, MAX_ALPHAS = 100 * 1000 };
 
 #define DEVIATIONS 1.1
-#define SHORTLISTED_ALPHA "none" QD_ALPHA_SUFFIX /* the columns that a shortlist selects have no name */
 
 /* Of the largest activation in each product, by Welford's method. */
 typedef struct {
@@ -78,8 +77,8 @@ static qd_status share_output_alpha(collector *c) {
     const qd_tensor *layer = qd_marian_output_layer(&c->names);
     char name[64];
     snprintf(name, sizeof name, "%s" QD_ALPHA_SUFFIX, layer ? layer->name : "Wemb");
-    QD_TRY(copy_if_absent(c, name, SHORTLISTED_ALPHA));
-    return copy_if_absent(c, SHORTLISTED_ALPHA, name);
+    QD_TRY(copy_if_absent(c, name, QD_SHORTLISTED_ALPHA));
+    return copy_if_absent(c, QD_SHORTLISTED_ALPHA, name);
 }
 
 static qd_status check_complete(const collector *c) {
@@ -87,13 +86,14 @@ static qd_status check_complete(const collector *c) {
         return qd_fail(
             "it has no line with QuantMultA; give what `marian-decoder --dump-quantmult` writes to "
             "stderr for a float32 model");
+    const qd_tensor *output_layer = qd_marian_output_layer(&c->names);
     for (size_t i = 0; i < c->names.count; i++) {
         const qd_tensor *tensor = c->names.sorted[i];
         char alpha[QD_MAX_NAME_BYTES + sizeof QD_ALPHA_SUFFIX];
         uint64_t place;
         snprintf(alpha, sizeof alpha, "%s" QD_ALPHA_SUFFIX, tensor->name);
-        if (tensor->n_dims == 2 && qd_marian_is_matrix(tensor->name, QD_MARIAN_INTGEMM) &&
-            !qd_dictionary_find(&c->places, alpha, &place))
+        bool is_matrix = tensor->n_dims == 2 && qd_marian_is_matrix(tensor->name, QD_MARIAN_INTGEMM);
+        if ((is_matrix || tensor == output_layer) && !qd_dictionary_find(&c->places, alpha, &place))
             return qd_fail("it has no alpha for the tensor '%s' of %s; give the whole log of this model",
                            tensor->name, c->model->path);
     }
@@ -138,6 +138,10 @@ qd_status qd_add_alphas(qd_model *model, const char *log_path) {
     collector c = {model};
     qd_status status = qd_each_line(log_path, take_line, &c);
     if (status == QD_OK && (status = add_tensors(&c)) != QD_OK) qd_prefix_message("%s", log_path);
+    /* As a store, it cannot be replaced by the output. It may also be a pipe, which has no size. */
+    qd_store *log;
+    if (status == QD_OK)
+        status = qd_model_add_store(model, (qd_store){.kind = QD_STORE_FILE, .path = log_path}, &log);
     qd_names_free(&c.names);
     qd_dictionary_free(&c.places);
     free(c.alphas.items);

@@ -24,6 +24,14 @@ static qd_extent extent_of(const checker *c, const qd_tensor *tensor) {
     return choice->padded.n_rows ? choice->padded : tensor->view;
 }
 
+static const char *way_to_fit(const checker *c, const char *name) {
+    if (c->proposal->options->keeps_shapes) return "try without --no-pad";
+    return strstr(name, "_ffn_")
+               ? "only the FFN's width is padded, and only if it equals the config's transformer-dim-ffn, so "
+                 "mend that or train with such a size"
+               : "padding it would change the model, so train with such a size";
+}
+
 static qd_status check_shape(checker *c, const qd_tensor *tensor, uint64_t code_bytes) {
     qd_extent extent = extent_of(c, tensor);
     uint64_t portable_rows = c->portable_rows = WIDEST_REGISTER_BYTES / code_bytes;
@@ -34,10 +42,7 @@ static qd_status check_shape(checker *c, const qd_tensor *tensor, uint64_t code_
                        "and AVX-512). All take multiples of %" PRIu64 " x 8, such as %" PRIu64 " x %" PRIu64
                        "; %s, or keep the model in float32",
                        extent.n_rows, extent.n_cols, portable_rows, qd_round_up(extent.n_rows, portable_rows),
-                       qd_round_up(extent.n_cols, COLUMN_MULTIPLE),
-                       c->proposal->options->keeps_shapes ? "try without --no-pad"
-                                                          : "padding it would change the model, so train "
-                                                            "with such a size");
+                       qd_round_up(extent.n_cols, COLUMN_MULTIPLE), way_to_fit(c, tensor->name));
     qd_mention_add(&c->narrow[level], tensor->name);
     c->n_rows[level] = extent.n_rows;
     return QD_OK;
@@ -78,6 +83,8 @@ static qd_status check_matrices(checker *c) {
 static qd_status check_output_layer(const checker *c) {
     const qd_tensor *layer = qd_marian_output_layer(c->names);
     if (!layer || qd_ends_with(layer->name, "_W")) return QD_OK;
+    if (!c->has_int16 && !qd_names_find(c->names, QD_SHORTLISTED_ALPHA))
+        QD_TRY_IN(check_alpha(c, layer->name), "tensor '%s'", layer->name);
     uint64_t n_words = extent_of(c, layer).n_rows;
     if (n_words % COLUMN_MULTIPLE == 0) return QD_OK;
     return qd_model_note(c->proposal->target,

@@ -14,6 +14,7 @@
 #define QD_MARIAN_CONFIG "special:model.yml"
 #define QD_MARIAN_CONFIG_FILE QD_FORM_PREFIX "marian/model.yml"
 #define QD_ALPHA_SUFFIX "_QuantMultA"
+#define QD_SHORTLISTED_ALPHA "none" QD_ALPHA_SUFFIX /* the columns that a shortlist selects have no name */
 
 enum { QD_MARIAN_VERSION = 1, QD_MARIAN_ALIGNMENT = 256 };
 

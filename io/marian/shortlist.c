@@ -63,6 +63,9 @@ static qd_status take_line(void *context, char *line) {
         return qd_fail("it has %zu fields, not `TARGET SOURCE PROBABILITY`; mend or remove the line",
                        n_fields);
     }
+    if (probability < 0)
+        return qd_fail("'%.80s' is negative; if the table holds logarithms, give their exponentials",
+                       fields[PROBABILITY]);
     if (strcmp(fields[TARGET], "NULL") == 0 || strcmp(fields[SOURCE], "NULL") == 0) return QD_OK;
     uint64_t ids[] = {look_up(b, TARGET, fields[TARGET]), look_up(b, SOURCE, fields[SOURCE])};
     b->outcome->n_pairs_read++;

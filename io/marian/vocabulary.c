@@ -26,7 +26,10 @@ static qd_status add_word(qd_vocabulary *vocabulary, const char *word, uint64_t 
 static qd_status add_line(void *context, char *line) {
     qd_vocabulary *vocabulary = context;
     uint64_t id;
-    if (!*line) return QD_OK;
+    if (*line && vocabulary->has_blank_line)
+        return qd_fail("a blank line comes before it, so its id is in doubt; remove that line, or put its "
+                       "word back");
+    if (!*line) return vocabulary->has_blank_line = true, QD_OK;
     if (qd_dictionary_find(&vocabulary->ids, line, &id))
         return qd_fail("'%s' is listed twice; give the vocabulary that the model was trained with", line);
     return add_word(vocabulary, line, vocabulary->size);
@@ -49,9 +52,55 @@ static qd_status add_member(void *vocabulary, const qd_json_member *member) {
                     is_integer ? (uint64_t)json_object_get_int64(member->value) : NO_ID);
 }
 
+/* Marian's parser takes raw characters that YAML forbids or reads as line breaks, and vocabularies from web
+ * text have them. Each of their bytes passes through libyaml as this private character and two hex digits. */
+#define HIDING_MARK "\xF4\x8F\xBF\xBD"
+
+static size_t n_bytes_to_hide(const char *text) {
+    static const char *const others[] = {"\xE2\x80\xA8", "\xE2\x80\xA9", "\xEF\xBF\xBE", "\xEF\xBF\xBF",
+                                         HIDING_MARK};
+    unsigned char first = (unsigned char)text[0], second = (unsigned char)text[1];
+    if (first == 0x7F || (first < ' ' && !strchr("\t\n\r", first))) return 1;
+    if (first == 0xC2 && second >= 0x80 && second <= 0x9F) return 2;
+    for (size_t i = 0; i < QD_COUNT(others); i++)
+        if (qd_starts_with(text, others[i])) return strlen(others[i]);
+    return 0;
+}
+
+static qd_status hide_forbidden(const qd_text *text, qd_text *hidden) {
+    const char *start = text->data, *end = start + text->length;
+    /* UTF-16 is left to libyaml. */
+    for (const char *at = memchr(start, '\0', text->length) ? end : start; at < end;) {
+        size_t n_bytes = n_bytes_to_hide(at);
+        if (n_bytes == 0) {
+            at++;
+            continue;
+        }
+        qd_text_append(hidden, start, (size_t)(at - start));
+        for (start = at + n_bytes; at < start; at++) qd_text_format(hidden, HIDING_MARK "%02x", (uint8_t)*at);
+    }
+    qd_text_append(hidden, start, (size_t)(end - start));
+    return qd_text_status(hidden);
+}
+
+static const char *reveal(char *word) {
+    enum { MARK_BYTES = sizeof HIDING_MARK - 1 };
+    char *to = word;
+    for (const char *from = word; *from; to++) {
+        bool is_hidden = qd_starts_with(from, HIDING_MARK) && strnlen(from + MARK_BYTES, 2) == 2;
+        *to = *from;
+        if (is_hidden) *to = (char)strtoul((char[]){from[MARK_BYTES], from[MARK_BYTES + 1], '\0'}, NULL, 16);
+        from += is_hidden ? MARK_BYTES + 2 : 1;
+    }
+    *to = '\0';
+    return word;
+}
+
 static qd_status next_event(yaml_parser_t *parser, yaml_event_t *event) {
     yaml_event_delete(event);
     if (yaml_parser_parse(parser, event)) return QD_OK;
+    if (parser->error == YAML_READER_ERROR)
+        return qd_fail("it is not valid YAML (%s); save it as UTF-8", parser->problem);
     return qd_fail("it is not valid YAML (%s at line %zu); mend it",
                    parser->problem ? parser->problem : "out of memory", parser->mark.line + 1);
 }
@@ -67,7 +116,7 @@ static qd_status add_pairs(qd_vocabulary *vocabulary, yaml_parser_t *parser, yam
         if (key->type != YAML_SCALAR_EVENT || value->type != YAML_SCALAR_EVENT) break;
         const char *id = (const char *)value->data.scalar.value;
         bool is_number = *id && !id[strspn(id, "0123456789")];
-        QD_TRY_IN(add_word(vocabulary, (const char *)key->data.scalar.value,
+        QD_TRY_IN(add_word(vocabulary, reveal((char *)key->data.scalar.value),
                            is_number ? strtoull(id, NULL, 10) : NO_ID),
                   "line %zu", key->start_mark.line + 1);
     }
@@ -77,9 +126,14 @@ static qd_status add_pairs(qd_vocabulary *vocabulary, yaml_parser_t *parser, yam
 static qd_status read_yaml(qd_vocabulary *vocabulary, const qd_text *text) {
     yaml_parser_t parser;
     yaml_event_t key = {0}, value = {0};
+    qd_text hidden = {0};
     if (!yaml_parser_initialize(&parser)) return qd_fail_memory();
-    yaml_parser_set_input_string(&parser, (const unsigned char *)text->data, text->length);
-    qd_status status = add_pairs(vocabulary, &parser, &key, &value);
+    qd_status status = hide_forbidden(text, &hidden);
+    if (status == QD_OK) {
+        yaml_parser_set_input_string(&parser, (const unsigned char *)hidden.data, hidden.length);
+        status = add_pairs(vocabulary, &parser, &key, &value);
+    }
+    qd_text_free(&hidden);
     yaml_event_delete(&key);
     yaml_event_delete(&value);
     yaml_parser_delete(&parser);

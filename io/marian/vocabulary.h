@@ -9,7 +9,7 @@
 typedef struct {
     qd_dictionary ids;
     uint64_t size, unknown_id;
-    bool has_id_one;
+    bool has_blank_line, has_id_one;
 } qd_vocabulary;
 
 /* The file becomes one of the stores of `inputs`. Free `ids` after a failure too. */

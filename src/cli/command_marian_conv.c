@@ -88,6 +88,8 @@ static qd_status report_shortlist(const qd_arguments *arguments, const char *out
 static qd_status make_shortlist(const qd_arguments *arguments) {
     const char *const *values = arguments->marian.shortlist.items;
     size_t n_values = arguments->marian.shortlist.count;
+    if (arguments->marian.to && !arguments->marian.dump)
+        return qd_fail_usage("--to names a model's output; name a shortlist's with --dump");
     if (arguments->marian.vocabularies.count != 2)
         return qd_fail_usage("a shortlist needs two vocabularies: --vocabs SOURCE TARGET");
     qd_shortlist_request request = {values[0],
@@ -112,6 +114,8 @@ static qd_status open_source(const void *path, qd_model *source) {
 static qd_status run(qd_arguments *arguments, const qd_world *world) {
     if (arguments->marian.shortlist.count > 0)
         return qd_agree(world, world->rank == 0 ? make_shortlist(arguments) : QD_OK);
+    if (arguments->marian.dump)
+        return qd_fail_usage("--dump names a shortlist's output; add --shortlist TABLE");
     const char *input = arguments->marian.from ? arguments->marian.from : "model.npz";
     const char *output = arguments->marian.to ? arguments->marian.to : "model.bin";
     const char *format = arguments->marian.is_upstream ? "marian-upstream" : "marian";
