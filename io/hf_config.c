@@ -5,8 +5,8 @@
 
 #include <string.h>
 
-const char *const qd_static_scales[] = {"*.input_scale", "*.input_zero_point", "*.[kv]_scale", "*.kv_scale",
-                                        NULL};
+const char *const qd_static_scales[] = {"*.input_scale", "*.input_zero_point", "*.[kv]_scale",
+                                        "*.kv_scale",    "*.activation_scale", NULL};
 
 typedef struct {
     qd_text text;
@@ -68,6 +68,7 @@ qd_status qd_read_scale_block(qd_model *model) {
     config_search search = {0};
     qd_status status = has_fp8 ? search_config(qd_model_find_file(model, QD_HF_CONFIG), &search) : QD_OK;
     model->scale_block = search.block;
+    model->declares_scales = search.start != NULL;
     qd_text_free(&search.text);
     return status;
 }

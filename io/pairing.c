@@ -2,6 +2,7 @@
 
 #include "hf_config.h"
 #include "imatrix.h"
+#include "scale_tensors.h"
 
 static qd_status choose_format(const qd_model *source, bool wants_shards, const qd_format **format) {
     if (!*format) *format = qd_format_named(source->source_format);
@@ -21,13 +22,18 @@ static qd_status check_format_options(const qd_format *format, const qd_format_o
                              options->activations);
     if (options->pre_tokenizer && !format->takes_pre_tokenizer)
         return qd_fail_usage("--pre-tokenizer does not apply to the %s format; drop it", format->name);
+    if (options->keeps_shapes && !format->pads)
+        return qd_fail_usage("--no-pad does not apply to the %s format; drop it", format->name);
     return QD_OK;
 }
 
 qd_status qd_pair_with_sink(qd_model *source, const qd_recipe *recipe, bool wants_shards,
                             const qd_format **format) {
     QD_TRY(choose_format(source, wants_shards, format));
-    if (qd_recipe_converts(recipe) || (*format)->adapt) QD_TRY(qd_source_join_parts(source));
+    if (qd_recipe_converts(recipe) || (*format)->adapt) {
+        QD_TRY(qd_source_join_parts(source));
+        QD_TRY(qd_require_scales(source));
+    }
     const qd_format *variant = (*format)->find_variant ? (*format)->find_variant(source, recipe) : NULL;
     if (variant) *format = variant;
     QD_TRY(check_format_options(*format, &recipe->format_options));

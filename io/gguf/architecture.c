@@ -42,10 +42,32 @@ static qd_status find_architecture(qd_llm *llm) {
                    qd_message());
 }
 
+/* NaN if the setting is there and is no number, such as one in quotes. */
+static double number_of(const json_object *object, const char *key, double otherwise) {
+    return qd_json_get_number(object, key, json_object_object_get(object, key) ? NAN : otherwise);
+}
+
+static qd_status check_numbers(const json_object *object) {
+    static const char *const keys[] = {"rope_theta",
+                                       "rms_norm_eps",
+                                       "partial_rotary_factor",
+                                       "factor",
+                                       "low_freq_factor",
+                                       "high_freq_factor",
+                                       "attention_factor",
+                                       "beta_fast",
+                                       "beta_slow",
+                                       "original_max_position_embeddings"};
+    for (size_t i = 0; i < QD_COUNT(keys); i++)
+        if (!(number_of(object, keys[i], 1) > 0))
+            return qd_fail("%s is not a number above 0, without quotes; mend it", keys[i]);
+    return QD_OK;
+}
+
 /* `otherwise` is 0 for a setting that must be there. */
 static qd_status read_size(const qd_llm *llm, const char *key, uint64_t otherwise, uint64_t *size) {
-    if (!qd_json_get_count(llm->config, key, size)) *size = otherwise;
-    if (*size > 0 && *size <= MAX_SIZE) return QD_OK;
+    double number = number_of(llm->config, key, (double)otherwise);
+    if (number >= 1 && number <= MAX_SIZE && number == floor(number)) return *size = (uint64_t)number, QD_OK;
     return qd_fail("%s is missing, or not a count from 1 to %d; mend it", key, MAX_SIZE);
 }
 
@@ -56,9 +78,14 @@ static qd_status read_experts(qd_llm *llm) {
     QD_TRY(read_size(llm, "moe_intermediate_size", sizes[QD_FFN], &sizes[QD_EXPERT_FFN]));
     if (llm->architecture->needed_sets & QD_HAS_SHARED_EXPERT)
         QD_TRY(read_size(llm, "shared_expert_intermediate_size", 0, &sizes[QD_SHARED_FFN]));
-    json_object *normalizes = qd_json_get(llm->config, "norm_topk_prob", json_type_boolean);
-    if (!normalizes || json_object_get_boolean(normalizes) == llm->architecture->normalizes_experts)
-        return QD_OK;
+    if (qd_json_length(qd_json_get(llm->config, "mlp_only_layers", json_type_array)) > 0 ||
+        number_of(llm->config, "decoder_sparse_step", 1) != 1)
+        return qd_fail("llama.cpp needs experts in every layer, which mlp_only_layers or decoder_sparse_step "
+                       "rules out; serve this model with --to hf");
+    /* Mixtral has no such setting. */
+    bool normalizes = qd_json_get_flag(llm->config, "norm_topk_prob",
+                                       strcmp(llm->architecture->model_type, "mixtral") == 0);
+    if (normalizes == llm->architecture->normalizes_experts) return QD_OK;
     return qd_fail("llama.cpp runs %s only with norm_topk_prob %s, so it would compute another model; serve "
                    "this one with --to hf",
                    llm->architecture->name, llm->architecture->normalizes_experts ? "true" : "false");
@@ -67,6 +94,9 @@ static qd_status read_experts(qd_llm *llm) {
 static qd_status read_sizes(qd_llm *llm) {
     uint64_t *sizes = llm->sizes;
     QD_TRY(find_architecture(llm));
+    QD_TRY(check_numbers(llm->config));
+    QD_TRY(check_numbers(qd_json_get(llm->config, "rope_scaling", json_type_object)));
+    QD_TRY(check_numbers(qd_json_get(llm->config, "rope_parameters", json_type_object)));
     const char *activation = qd_json_get_string(llm->config, "hidden_act");
     if (activation && strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
         return qd_fail("hidden_act is '%s', and llama.cpp would compute silu; serve this model with --to hf",
@@ -159,11 +189,14 @@ static qd_status describe_yarn(const qd_llm *llm, uint64_t context, qd_text *ent
             return qd_fail(
                 "llama.cpp would ignore YaRN's %s; remove it, and give llama.cpp its --yarn options",
                 fixed[i].key);
+    if (!qd_json_get_flag(rope, "truncate", true))
+        return qd_fail("llama.cpp would ignore YaRN's truncate; serve this model with --to hf");
     double usual = 1 + log(qd_json_get_number(rope, "factor", 1)) / 10,
            wanted = qd_json_get_number(rope, "attention_factor", usual);
     if (wanted != usual)
         qd_gguf_put_float(entries, key_for(llm, "rope.scaling.attn_factor").text, (float)(wanted / usual));
-    qd_json_get_count(rope, "original_max_position_embeddings", &context);
+    context = (uint64_t)fmin(qd_json_get_number(rope, "original_max_position_embeddings", (double)context),
+                             MAX_SIZE);
     qd_gguf_put_count(entries, key_for(llm, "rope.scaling.original_context_length").text, (uint32_t)context);
     return QD_OK;
 }
@@ -198,6 +231,8 @@ static qd_status describe(const qd_llm *llm, qd_model *model, qd_text *entries) 
     uint64_t context, n_used = 0, window;
     QD_TRY(read_size(llm, "max_position_embeddings", 2048, &context));
     if (sizes[QD_EXPERTS]) QD_TRY(read_size(llm, "num_experts_per_tok", 0, &n_used));
+    if (n_used > sizes[QD_EXPERTS])
+        return qd_fail("num_experts_per_tok is more than there are experts; mend it");
     const struct {
         const char *setting;
         uint64_t value;

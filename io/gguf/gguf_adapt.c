@@ -81,7 +81,12 @@ static qd_status tie_head(const qd_llm *llm, qd_model *model) {
         if (kind == qd_tensor_kinds) embedding = i;
         if (kind && kind->set == QD_HAS_HEAD) head = i;
     }
-    if (embedding == SIZE_MAX || !qd_json_get_flag(llm->config, "tie_word_embeddings", false)) return QD_OK;
+    if (embedding == head || !qd_json_get_flag(llm->config, "tie_word_embeddings", false)) return QD_OK;
+    /* safetensors' own save_model keeps the head's name. */
+    if (embedding == SIZE_MAX) {
+        QD_TRY(qd_model_add_tied_name(model, "model.embed_tokens.weight", head));
+        return tie_head(llm, model);
+    }
     if (llm->architecture->needed_sets & QD_HAS_HEAD)
         return head == SIZE_MAX ? qd_model_add_tied_name(model, "lm_head.weight", embedding) : QD_OK;
     if (head == SIZE_MAX || (tensors[head].tied_to != embedding && tensors[embedding].tied_to != head))

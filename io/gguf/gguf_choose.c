@@ -40,11 +40,19 @@ static qd_status choose_type(const qd_proposal *proposal, const qd_tensor *tenso
     return check_scheme(scheme);
 }
 
+static qd_status check_dropping(const qd_proposal *proposal, const qd_tensor *tensor) {
+    if (strcmp(tensor->alias, "output.weight") == 0)
+        return qd_model_note(proposal->target,
+                             "without '%s', llama.cpp takes the embedding for the head, which is "
+                             "right only if the two are equal",
+                             tensor->name);
+    return qd_fail_usage("tensor '%s': llama.cpp needs it%s; change --include or --exclude", tensor->name,
+                         tensor->expert ? ", and GGUF stores a layer's experts as one tensor" : "");
+}
+
 /* Sets is_kept and the name of a Hugging Face tensor. */
 static qd_status choose_name(const qd_proposal *proposal, const qd_tensor *tensor, qd_choice *choice) {
-    if (tensor->expert && !choice->is_kept)
-        return qd_fail_usage("tensor '%s': GGUF stores a layer's experts as one tensor, so keep them all",
-                             tensor->name);
+    if (tensor->alias && !choice->is_kept) return check_dropping(proposal, tensor);
     if (tensor->expert && proposal->has_max_error)
         return qd_fail_usage(
             "--max-error would choose for each expert, and GGUF stores them as one tensor; use --rule");

@@ -38,6 +38,12 @@ static void describe_step(const json_object *step, qd_text *steps) {
                    qd_json_get_flag(step, "add_prefix_space", false) ? " prefix" : "");
 }
 
+bool qd_is_known_pre_tokenizer(const char *name) {
+    for (size_t i = 0; i < QD_COUNT(rules); i++)
+        if (strcmp(name, rules[i].name) == 0) return true;
+    return false;
+}
+
 qd_status qd_name_pre_tokenizer(const json_object *tokenizer, const char **name) {
     qd_text steps = {0};
     qd_text_add(&steps, "");

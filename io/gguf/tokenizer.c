@@ -1,6 +1,7 @@
 #include "tokenizer.h"
 
 #include "arithmetic.h"
+#include "dictionary.h"
 #include "entries.h"
 #include "file.h"
 #include "hf_config.h"
@@ -27,6 +28,7 @@ typedef struct {
     qd_piece *tokens; /* an id that nothing has gets no text */
     uint64_t n_tokens, n_pieces;
     qd_mention beyond;
+    qd_dictionary ids;
 } tokenizer;
 
 static qd_status refuse_id(const tokenizer *t) {
@@ -128,6 +130,22 @@ static void read_added_tokens(tokenizer *t) {
     }
 }
 
+/* llama.cpp aborts on a repeat. */
+static qd_status check_distinct(tokenizer *t) {
+    for (uint64_t id = 0, first; id < t->n_tokens; id++) {
+        const qd_piece *token = &t->tokens[id];
+        if (!token->text || memchr(token->text, '\0', token->length)) continue;
+        const char *text = qd_arena_copy(&t->ids.keys, token->text, token->length);
+        QD_NEED(text);
+        if (qd_dictionary_find(&t->ids, text, &first))
+            return qd_fail("its tokenizer has '%s' at the ids %" PRIu64 " and %" PRIu64
+                           ", which llama.cpp cannot load; rename one of them",
+                           text, first, id);
+        QD_TRY(qd_dictionary_add(&t->ids, text, id));
+    }
+    return QD_OK;
+}
+
 static void describe_tokens(tokenizer *t, bool has_scores) {
     qd_gguf_put_array(t->entries, "tokenizer.ggml.tokens", QD_GGUF_STRING, t->n_tokens);
     for (uint64_t id = 0; id < t->n_tokens; id++) {
@@ -176,7 +194,7 @@ static bool wraps_text(const json_object *processor, bool at_start) {
                                 json_type_object);
 }
 
-static void describe_special_tokens(tokenizer *t, bool has_scores) {
+static qd_status describe_special_tokens(tokenizer *t, bool has_scores) {
     static const char *const keys[][3] = {{"bos_token", "bos_token_id", "tokenizer.ggml.bos_token_id"},
                                           {"eos_token", "eos_token_id", "tokenizer.ggml.eos_token_id"},
                                           {"unk_token", "unk_token_id", "tokenizer.ggml.unknown_token_id"},
@@ -195,9 +213,18 @@ static void describe_special_tokens(tokenizer *t, bool has_scores) {
     bool adds_space =
         qd_json_get_flag(t->settings, "add_prefix_space", !prepends || strcmp(prepends, "never") != 0);
     if (has_scores) qd_gguf_put(t->entries, "tokenizer.ggml.add_space_prefix", QD_GGUF_BOOL, &adds_space);
+    if (!t->fast || (adds_bos == wraps_text(processor, true) && adds_eos == wraps_text(processor, false)))
+        return QD_OK;
+    return qd_model_note(t->model,
+                         "tokenizer_config.json's add_bos_token or add_eos_token contradicts " FAST_FILE
+                         "; the GGUF follows the former, and transformers may follow the latter");
 }
 
 static qd_status read_byte_level(tokenizer *t, const char **pre_tokenizer) {
+    if (*pre_tokenizer && !qd_is_known_pre_tokenizer(*pre_tokenizer))
+        QD_TRY(qd_model_note(
+            t->model, "qdist does not know the pre-tokenizer '%s'; llama.cpp loads the file only if it does",
+            *pre_tokenizer));
     if (!*pre_tokenizer) QD_TRY(qd_name_pre_tokenizer(t->fast, pre_tokenizer));
     QD_TRY(read_vocabulary(t, false));
     return describe_merges(t);
@@ -241,10 +268,11 @@ static qd_status describe(tokenizer *t, const char *pre_tokenizer) {
     else
         QD_TRY_IN(is_byte_level ? read_byte_level(t, &pre_tokenizer) : read_with_byte_tokens(t), FAST_FILE);
     read_added_tokens(t);
+    QD_TRY(check_distinct(t));
     qd_gguf_put_text(t->entries, "tokenizer.ggml.model", is_byte_level ? "gpt2" : "llama");
     qd_gguf_put_text(t->entries, "tokenizer.ggml.pre", pre_tokenizer ? pre_tokenizer : "default");
     describe_tokens(t, !is_byte_level);
-    describe_special_tokens(t, !is_byte_level);
+    QD_TRY(describe_special_tokens(t, !is_byte_level));
     QD_TRY(qd_mention_note(&t->beyond, t->model, "left out, as added tokens beyond the model's vocab_size"));
     return qd_describe_chat_templates(t->model, t->settings, t->entries);
 }
@@ -257,6 +285,7 @@ qd_status qd_describe_tokenizer(qd_model *model, const json_object *config, uint
     for (size_t i = 0; i < QD_COUNT(files); i++) json_object_put(files[i]);
     qd_text_free(&t.pieces_file);
     qd_text_free(&t.merge);
+    qd_dictionary_free(&t.ids);
     free(t.tokens);
     return status;
 }

@@ -41,6 +41,7 @@ const qd_format qd_format_marian = {
     .lay_out = lay_out_fork,
     .holds_schemes = schemes,
     .refuses_nan = true,
+    .pads = true,
 };
 
 /* The fork's reader tells the two forms apart. */
@@ -52,4 +53,5 @@ const qd_format qd_format_marian_upstream = {
     .lay_out = lay_out_upstream,
     .holds_schemes = schemes,
     .refuses_nan = true,
+    .pads = true,
 };

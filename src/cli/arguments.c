@@ -40,16 +40,27 @@ static qd_status parse_size(const char *text, uint64_t *n_bytes) {
     return parse_quantity(text, units, n_bytes) ? QD_OK : qd_fail_usage("not a size such as 64MiB or 5GB");
 }
 
+/* The presets belong to formats, so the list of schemes lacks them. */
+static qd_status mention_presets(qd_status status) {
+    if (status == QD_OK || !strstr(qd_message(), QD_UNKNOWN_SCHEME)) return status;
+    qd_set_message("%s; a lone --scheme may also be one of the mixes", qd_message());
+    for (const qd_format *const *format = qd_formats; *format; format++)
+        for (const qd_preset *preset = (*format)->presets; preset && preset->name; preset++)
+            qd_set_message("%s %s", qd_message(), preset->name);
+    return status;
+}
+
 static qd_status set_scheme(qd_arguments *a, const char *value) {
     const qd_preset *preset = a->recipe.preset = qd_preset_named(value);
-    return qd_recipe_read_schemes(&a->recipe, preset ? preset->scheme : value, &a->recipe.scheme);
+    return mention_presets(
+        qd_recipe_read_schemes(&a->recipe, preset ? preset->scheme : value, &a->recipe.scheme));
 }
 
 static qd_status set_activations(qd_arguments *a, const char *value) {
-    a->recipe.format_options.activations = value;
-    return strcmp(value, "int8") == 0 || strcmp(value, "fp8") == 0
-               ? QD_OK
-               : qd_fail_usage("the choices are int8 and fp8");
+    static const char *const types[] = {"int8", "fp8"};
+    for (size_t i = 0; i < QD_COUNT(types); i++)
+        if (strcasecmp(value, types[i]) == 0) return a->recipe.format_options.activations = types[i], QD_OK;
+    return qd_fail_usage("the choices are int8 and fp8");
 }
 
 static qd_status set_max_error(qd_arguments *a, const char *value) {
@@ -61,7 +72,7 @@ static qd_status set_max_error(qd_arguments *a, const char *value) {
 }
 
 static qd_status add_rule(qd_arguments *a, const char *value) {
-    return qd_recipe_add_rule(&a->recipe, value);
+    return mention_presets(qd_recipe_add_rule(&a->recipe, value));
 }
 
 static qd_status add_include(qd_arguments *a, const char *value) {
@@ -136,7 +147,8 @@ static qd_status add_io_hint(qd_arguments *a, const char *value) {
 
 /* Slurm's [DAYS-]HOURS:MINUTES:SECONDS or MINUTES:SECONDS, or a number and a unit. */
 static bool parse_duration(const char *text, double *seconds) {
-    static const unit units[] = {{"", 1e3},    {"s", 1e3},    {"m", 6e4}, {"min", 6e4},
+    /* A bare number is refused: it is minutes to Slurm, and seconds to timeout. */
+    static const unit units[] = {{"s", 1e3},   {"m", 6e4},    {"min", 6e4},
                                  {"h", 3.6e6}, {"d", 8.64e7}, {NULL, 0}};
     static const char *const forms[] = {":", "::", "-::"};
     static const double factors[] = {1, 60, 3600, 86400};

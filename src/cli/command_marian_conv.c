@@ -74,12 +74,13 @@ static qd_status report_shortlist(const qd_arguments *arguments, const char *out
         qd_text_format(&out,
                        ",\"output_bytes\":%" PRIu64 ",\"pairs_read\":%" PRIu64 ",\"pairs_kept\":%" PRIu64,
                        outcome->n_bytes, outcome->n_pairs_read, outcome->n_pairs_kept);
+        qd_text_format(&out, ",\"dry_run\":%s", arguments->is_dry_run ? "true" : "false");
         qd_report_notes_json(&out, &outcome->inputs);
         qd_text_add(&out, "}\n");
     } else if (!arguments->is_quiet) {
         qd_text_add(&out, arguments->is_dry_run ? "Would write " : "Wrote ");
         qd_text_add_printable(&out, output);
-        qd_text_format(&out, " (shortlist): %s, with %" PRIu64 " of %" PRIu64 " pairs\n",
+        qd_text_format(&out, " (marian-shortlist): %s, with %" PRIu64 " of %" PRIu64 " pairs\n",
                        qd_size_figure(outcome->n_bytes).text, outcome->n_pairs_kept, outcome->n_pairs_read);
     }
     return qd_print_rest(&out);
@@ -124,6 +125,7 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
             return qd_fail_usage("%s: an .npz cannot hold %s; end the name in .bin", output,
                                  arguments->marian.type);
         format = "npz";
+        arguments->recipe.format_options.keeps_shapes = false;
     }
     arguments->recipe.scheme = arguments->marian.type;
     if (!arguments->marian.type) arguments->recipe.float_scheme = "f32";

@@ -164,6 +164,7 @@ typedef struct {
     QD_LIST(const char *) notes; /* what the user should know */
     uint64_t n_elements;
     bool may_be_padded;           /* its format adds rows and columns to an original's tensors */
+    bool declares_scales;         /* a config says that FP8 weights have scale tensors */
     qd_extent scale_block;        /* of FP8 weights with scale tensors, if a config gives it */
     const char *activations;      /* the type to which its config has a runtime round them, or NULL */
     uint64_t importance_checksum; /* 0 if no tensor has an importance */

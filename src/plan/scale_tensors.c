@@ -44,6 +44,22 @@ qd_status qd_pair_scale_tensors(const qd_model *model, qd_choice *choices) {
     return status;
 }
 
+qd_status qd_require_scales(const qd_model *model) {
+    if (!model->declares_scales) return QD_OK;
+    qd_names names = {0};
+    qd_status status = qd_names_index(model, &names);
+    for (size_t i = 0; status == QD_OK && i < model->tensors.count; i++) {
+        const qd_tensor *tensor = &model->tensors.items[i];
+        if (is_fp8_weight(tensor) && !strstr(tensor->name, "scale") && !qd_find_scales(&names, tensor))
+            status =
+                qd_fail("%s: tensor '%s': it is FP8 and has no scales, such as '%s_scale_inv', though the "
+                        "config says that it does; give the whole model",
+                        model->path, tensor->name, tensor->name);
+    }
+    qd_names_free(&names);
+    return status;
+}
+
 /* Edge blocks are partial, so a block's size cannot be told from the shapes. */
 static bool name_scheme(const qd_tensor *weight, qd_dtype codes, const qd_tensor *scales, qd_extent block,
                         char *text) {

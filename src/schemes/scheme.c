@@ -20,7 +20,8 @@ static qd_status find_scheme(const char *name, size_t length, const qd_scheme **
         *found = *scheme;
         if (strlen((*scheme)->name) == length && memcmp((*scheme)->name, name, length) == 0) return QD_OK;
     }
-    qd_set_message("unknown scheme '%.*s'; the schemes are", (int)qd_min(length, QD_SCHEME_TEXT_BYTES), name);
+    qd_set_message(QD_UNKNOWN_SCHEME " '%.*s'; the schemes are", (int)qd_min(length, QD_SCHEME_TEXT_BYTES),
+                   name);
     for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++)
         qd_set_message("%s %s%s", qd_message(), (*scheme)->name, scheme[1] ? "," : "");
     return QD_USAGE;

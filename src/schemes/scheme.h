@@ -123,6 +123,7 @@ static inline size_t qd_streamed_parts(const qd_codec *codec) {
 
 /* Ends with NULL. */
 extern const qd_scheme *const qd_schemes[];
+#define QD_UNKNOWN_SCHEME "unknown scheme" /* starts the message that lists them */
 
 /* Keeps the bytes of any dtype. */
 extern const qd_scheme qd_scheme_none;

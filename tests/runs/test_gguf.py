@@ -118,6 +118,14 @@ def test_fp8_weights_are_scaled():
         assert relative_error(gguf_files.values("out.gguf")["blk.0.attn_output.weight"], expected) < 0.006
 
 
+@pytest.mark.parametrize("options", ["--to gguf", "--to hf --scheme int4", "--to qd --scheme bf16"])
+def test_an_fp8_weight_without_its_scales_is_refused(options):
+    settings = llama_folders.config(quantization_config={"quant_method": "fp8"})
+    tensors = llama_folders.tensors(settings)
+    llama_folders.write("model", settings, tensors | {Q: tensors[Q].cast("F8_E4M3")})
+    qdist.refuses("convert", "model", "out", *options.split(), saying=[Q, "no scales"])
+
+
 def test_rules_take_either_name_and_override_the_mix():
     llama_folders.write("model")
     rules = ["--rule", "output.weight=Q8_0", "--rule", "*layers.1.mlp.down*=q4_0", "--rule", "blk.0.*=f16"]
@@ -206,6 +214,12 @@ def test_a_wrong_imatrix_is_refused(sums, saying):
         ({"num_hidden_layers": 1}, ["layers.1.", "--exclude"]),
         ({"num_key_value_heads": 4}, ["k_proj", "[128,256]", "[256,256]"]),
         ({"hidden_size": None}, ["config.json", "hidden_size"]),
+        ({"rope_theta": "500000"}, ["rope_theta", "quotes"]),
+        ({"max_position_embeddings": "512"}, ["max_position_embeddings"]),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 0}}, ["factor", "above 0"]),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4, "truncate": False}}, ["truncate"]),
+        ({"model_type": "qwen3_moe", "num_experts": 2}, ["norm_topk_prob"]),
+        ({"model_type": "qwen3_moe", "num_experts": 2, "mlp_only_layers": [0]}, ["mlp_only_layers"]),
     ],
 )
 def test_a_model_that_llama_cpp_would_get_wrong_is_refused(settings, saying):
@@ -221,7 +235,10 @@ def test_a_model_that_llama_cpp_would_get_wrong_is_refused(settings, saying):
         (["--scheme", "int4"], ["int4", "q4_k_m"]),
         (["--scheme", "q4_k_m", "--max-error", "0.1"], ["fixed mix"]),
         (["--scheme", "q4_k", "--rule", "*experts.1.up*=q8_0"], ["ffn_up_exps", "--rule"]),
-        (["--exclude", "*experts.2.*"], ["experts.2", "keep them all"]),
+        (["--exclude", "*experts.2.*"], ["experts.2", "one tensor"]),
+        (["--exclude", "*layers.1.self_attn*"], ["layers.1.self_attn", "needs it"]),
+        (["--no-pad"], ["--no-pad"]),
+        (["--scheme", "q4_k_s"], ["unknown", "q4_k_m"]),
         (["--rename", "model=m"], ["--rename"]),
         (["--scheme", "q8_0", "--activations", "int8"], ["--activations"]),
     ],
@@ -229,6 +246,40 @@ def test_a_model_that_llama_cpp_would_get_wrong_is_refused(settings, saying):
 def test_options_that_gguf_cannot_follow_are_refused(options, saying):
     llama_folders.write("model", MIXTRAL)
     qdist.refuses("convert", "model", "out.gguf", *options, saying=saying, status=WRONG_USAGE)
+
+
+def test_a_tied_model_may_store_either_name():
+    settings = llama_folders.config(tie_word_embeddings=True, max_position_embeddings=512.0)
+    tensors = llama_folders.tensors(llama_folders.config())
+    table = tensors.pop("model.embed_tokens.weight")
+    del tensors["lm_head.weight"]
+    for name in "model.embed_tokens.weight", "lm_head.weight":
+        llama_folders.write(name, settings, tensors | {name: table})
+        qdist.convert(name, "out.gguf", "--force")
+        qdist.verify("out.gguf", "--against", name)
+        values = gguf_files.values("out.gguf")
+        assert "output.weight" not in values
+        np.testing.assert_array_equal(values["token_embd.weight"], table.cast("F32").array)
+    assert gguf_files.entries("out.gguf")["llama.context_length"] == 512
+
+
+def test_a_doubtful_tokenizer_is_reported():
+    def write(folder, added):
+        tokenizer = {
+            "model": {"vocab": {"a": 0}, "merges": []},
+            "added_tokens": [{"id": 1, "content": added}],
+        }
+        files = {"tokenizer.json": tokenizer, "tokenizer_config.json": {"add_bos_token": True}}
+        llama_folders.write(
+            folder, side_files={name: json.dumps(data).encode() for name, data in files.items()}
+        )
+
+    write("model", "b")
+    notes = str(qdist.convert("model", "out.gguf", "--pre-tokenizer", "llama3-bpe")["notes"])
+    assert "add_bos_token" in notes
+    assert "llama3-bpe" in notes
+    write("twice", "a")
+    qdist.refuses("convert", "twice", "x.gguf", "--pre-tokenizer", "gpt-2", saying=["'a'", "ids 0 and 1"])
 
 
 def test_an_unknown_pre_tokenizer_needs_its_name_and_templates_come_along():

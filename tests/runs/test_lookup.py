@@ -66,7 +66,7 @@ def read_with_library(name, n_bytes, rows=None, flags=0):
 
 def test_these_tests_have_every_scheme_of_the_program():
     listed = qdist.run("convert", "in", "out.qd", "--scheme", "absent").error.split("the schemes are ")[1]
-    assert set(listed.split(", ")) == {scheme.split(":")[0] for scheme in [*SCHEMES, *SHAPED]}
+    assert set(listed.split(";")[0].split(", ")) == {scheme.split(":")[0] for scheme in [*SCHEMES, *SHAPED]}
 
 
 @pytest.mark.parametrize(

@@ -217,7 +217,7 @@ def test_a_time_limit_stops_the_job(sources):
     assert snapshot("out") == uninterrupted(command)
 
 
-@pytest.mark.parametrize("limit", ["", "0", "-5", "5x", "1:2:3:4", "nan", "1e400"])
+@pytest.mark.parametrize("limit", ["", "0s", "30", "-5", "5x", "1:2:3:4", "nan", "1e400"])
 def test_a_time_limit_that_is_none(sources, limit):
     qdist.refuses(
         *HF.command(sources), f"--time-limit={limit}", saying="--time-limit", status=qdist.WRONG_USAGE
