@@ -23,6 +23,7 @@ typedef struct {
 
 /* `activations` is "int8", "fp8" or NULL. */
 qd_compression qd_compression_of(const qd_codec *codec, const char *activations);
+bool qd_is_same_compression(qd_compression a, qd_compression b);
 
 /* The suffix that a part's tensor has after the weight's name, and how its bytes lie. */
 const char *qd_compressed_suffix(qd_compression compression, size_t part);

@@ -153,11 +153,15 @@ static bool name_set(const char *name, char *set, size_t capacity) {
 
 static bool have_same_codes(const qd_proposal *proposal, size_t a, size_t b) {
     const size_t pair[] = {a, b};
-    qd_codec codecs[2] = {0};
-    for (size_t i = 0; i < 2; i++)
-        if (qd_matches_any(proposal->choices[pair[i]].scheme, qd_compressed_schemes))
-            open_choice(&proposal->source->tensors.items[pair[i]], &proposal->choices[pair[i]], &codecs[i]);
-    return strcmp(codecs[0].text, codecs[1].text) == 0;
+    qd_compression hows[2] = {0};
+    for (size_t i = 0; i < 2; i++) {
+        const qd_choice *choice = &proposal->choices[pair[i]];
+        qd_codec codec;
+        if (qd_matches_any(choice->scheme, qd_compressed_schemes) &&
+            open_choice(&proposal->source->tensors.items[pair[i]], choice, &codec) == QD_OK)
+            hows[i] = qd_compression_of(&codec, NULL);
+    }
+    return qd_is_same_compression(hows[0], hows[1]);
 }
 
 /* `firsts` gets each tensor's set, as its first member. A set that an archive has in several schemes is
@@ -175,7 +179,13 @@ static qd_status settle_sets(chooser *c, size_t *firsts, bool *is_mixed) {
             QD_TRY(qd_dictionary_add(&c->first_of_sets, set, i));
         firsts[i] = first;
         if (have_same_codes(p, first, i)) continue;
-        if (is_asked_for(c, &p->choices[i]) || is_asked_for(c, &p->choices[first]))
+        bool was_asked = is_asked_for(c, &p->choices[i]) || is_asked_for(c, &p->choices[first]);
+        if (was_asked && strcmp(p->choices[i].scheme, p->choices[first].scheme) == 0)
+            return qd_fail_usage(
+                "tensor '%s': runtimes treat it and '%s' as one, and the groups of %s are wider "
+                "than one of them; use smaller groups, or none",
+                tensors[i].name, tensors[first].name, p->choices[i].scheme);
+        if (was_asked)
             return qd_fail_usage("tensor '%s': it would be %s, and '%s' %s, but runtimes treat them as one; "
                                  "write a --rule that covers "
                                  "q, k and v together, gate and up together, or all experts",
@@ -262,10 +272,9 @@ static qd_status amend(chooser *c, size_t *firsts, bool *is_mixed) {
 }
 
 qd_status qd_compressed_amend(const qd_proposal *proposal) {
-    chooser c = {proposal,
-                 proposal->options->activations ? proposal->options->activations
-                                                : proposal->source->activations,
-                 .uses_conv1d = qd_uses_conv1d(proposal->source)};
+    chooser c = {proposal, proposal->options->activations, .uses_conv1d = qd_uses_conv1d(proposal->source)};
+    /* The source's activations go with its own codes. */
+    if (!c.activations && !is_asked_for(&c, &(qd_choice){0})) c.activations = proposal->source->activations;
     size_t *firsts = calloc(proposal->source->tensors.count + 1, sizeof *firsts);
     bool *is_mixed = calloc(proposal->source->tensors.count + 1, sizeof *is_mixed);
     qd_status status = firsts && is_mixed ? amend(&c, firsts, is_mixed) : qd_fail_memory();

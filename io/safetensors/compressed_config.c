@@ -23,11 +23,6 @@ static const char *format_of(qd_compression how) {
     return how.is_packed ? "pack-quantized" : how.is_float ? "float-quantized" : "int-quantized";
 }
 
-static bool is_same(qd_compression a, qd_compression b) {
-    return a.bits == b.bits && a.is_float == b.is_float && a.is_asymmetric == b.is_asymmetric &&
-           a.group == b.group && a.block == b.block;
-}
-
 /* Runtimes load experts as one module and under names of their own, so one expression stands for them. */
 static qd_status add_module(config_writer *w, qd_text *list, const char *name) {
     const char *experts = strstr(name, ".experts.");
@@ -56,7 +51,7 @@ static qd_status add_tensor(config_writer *w, const qd_tensor *tensor, const cha
     }
     qd_compression how = qd_compression_of(&codec, activations);
     size_t i = 0;
-    while (i < w->groups.count && !is_same(w->groups.items[i].how, how)) i++;
+    while (i < w->groups.count && !qd_is_same_compression(w->groups.items[i].how, how)) i++;
     if (i == w->groups.count) QD_APPEND(w->groups, (config_group){how});
     w->groups.items[i].n_modules++;
     return add_module(w, &w->groups.items[i].targets, tensor->name);

@@ -13,13 +13,21 @@ qd_compression qd_compression_of(const qd_codec *codec, const char *activations)
     qd_code code = qd_scaled_code(codec);
     qd_extent per = codec->parts[QD_SCALES].per;
     qd_compression c = {code == QD_CODE_INT4 ? 4 : 8, code == QD_CODE_FP8, qd_has_zero_points(codec)};
+    uint64_t n_cols = codec->matrix.view.n_cols;
+    /* A group that is a whole row stays a group, as it is in the wider modules that may be fused with it. */
     if (strstr(codec->text, ":block="))
         c.block = per.n_cols;
-    else if (per.n_cols < codec->matrix.view.n_cols || code == QD_CODE_INT4)
+    else if (per.n_cols < n_cols || code == QD_CODE_INT4 ||
+             (per.n_cols == n_cols && strstr(codec->text, ":group=")))
         c.group = per.n_cols;
     c.has_activations = activations && strcmp(activations, codec->scheme->name) == 0;
     c.is_packed = !c.is_float && !c.has_activations;
     return c;
+}
+
+bool qd_is_same_compression(qd_compression a, qd_compression b) {
+    return a.bits == b.bits && a.is_float == b.is_float && a.is_asymmetric == b.is_asymmetric &&
+           a.group == b.group && a.block == b.block;
 }
 
 const char *qd_compressed_suffix(qd_compression compression, size_t part) {
@@ -50,7 +58,7 @@ bool qd_is_embedding_name(const char *name) {
 static qd_status adapt(qd_model *model, const qd_format_options *options) {
     (void)options;
     if (!qd_model_find_file(model, QD_HF_CONFIG))
-        return qd_fail_usage(
+        return qd_fail(
             "it has no " QD_HF_CONFIG
             ", where runtimes learn what is quantized; give the Hugging Face folder, or write a .qd archive");
     QD_TRY(qd_refuse_packed_tensors(model));

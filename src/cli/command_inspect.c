@@ -3,6 +3,9 @@
 #include "print.h"
 #include "report.h"
 
+#include <math.h>
+#include <string.h>
+
 static void add_text(qd_text *out, const qd_model *model) {
     qd_totals totals = qd_model_totals(model);
     qd_report_tensors(out, model);
@@ -16,11 +19,25 @@ static void add_text(qd_text *out, const qd_model *model) {
     qd_report_side_files(out, model);
 }
 
+/* Side files are listed as they are stored, though joining edits the config. */
+static qd_status join_parts(qd_model *model) {
+    size_t n_bytes = model->files.count * sizeof *model->files.items;
+    const void *stored = n_bytes ? qd_arena_copy(&model->arena, model->files.items, n_bytes) : "";
+    QD_NEED(stored);
+    QD_TRY(qd_source_join_parts(model));
+    if (n_bytes) memcpy(model->files.items, stored, n_bytes);
+    /* Only an archive records what its rounding cost. */
+    for (size_t i = 0; i < model->tensors.count; i++)
+        if (strcmp(model->tensors.items[i].scheme, qd_scheme_none.name) != 0)
+            model->tensors.items[i].rel_error = NAN;
+    return QD_OK;
+}
+
 static qd_status run(qd_arguments *arguments, const qd_world *world) {
     qd_model model = {0};
     qd_access_start_libraries();
     qd_status status = qd_open_source(arguments, arguments->operands[0], &model);
-    if (status == QD_OK && !model.format_version) status = qd_source_join_parts(&model);
+    if (status == QD_OK && !model.format_version) status = join_parts(&model);
     if (status == QD_OK && world->rank == 0) {
         qd_text out = {0};
         qd_print_notes(&model);

@@ -37,6 +37,7 @@ VARIANTS = {
     ),
 }
 FOR_EXPERTS = {
+    "a group a row": ("--scheme int8:group=128", 0.05),
     "W8A8 but for experts": ("--scheme int8 --activations int8 --rule *.experts.*=fp8", 0.15),
 }
 
@@ -85,6 +86,7 @@ def test_rows_and_columns_that_do_not_fill_words(scheme):
         ("qwen3_moe", EXPERTS, "int4"),
         ("qwen3_moe", EXPERTS, "W8A8 but for experts"),
         ("qwen3_moe", EXPERTS, "mixed"),
+        ("qwen3_moe", EXPERTS | {"hidden_size": 256}, "a group a row"),
         ("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 128}, "fp8"),
         ("mixtral", {"num_local_experts": 2}, "int8"),
     ],

@@ -171,6 +171,16 @@ def test_what_a_runtime_would_reject_or_misread_is_refused(options, saying):
     )
 
 
+def test_activations_go_with_the_sources_codes_and_inspect_shows_what_is_stored():
+    llama_folders.write("model")
+    export("model", "w8a8", "--scheme", "int8", "--activations", "INT8")
+    export("w8a8", "w8a16", "--scheme", "int8:group=64")
+    assert config_of("w8a16")["config_groups"]["group_0"]["input_activations"] is None
+    report = qdist.inspect("w8a8")
+    assert {"name": "config.json", "bytes": Path("w8a8/config.json").stat().st_size} in report["files"]
+    assert {(t["scheme"], t["rel_error"]) for t in report["tensors"]} == {("none", 0), ("int8", None)}
+
+
 def test_other_tools_packed_weights_are_refused():
     packed = {
         "layers.0.a.qweight": Tensor.of(np.zeros((16, 128), np.int32)),

@@ -68,7 +68,8 @@ def test_a_plain_format_refuses_a_quantized_scheme(form):
     safetensors_files.write("in.safetensors", {"w": gaussian(64, 64)})
     arguments = ["in.safetensors", *form.output("out"), "--scheme", "int8"]
     cause = ["config.json"] if form is catalog.HF else [form.name, "int8"]
-    qdist.refuses("convert", *arguments, saying=[*cause, ".qd"], status=qdist.WRONG_USAGE)
+    status = qdist.FAILED if form is catalog.HF else qdist.WRONG_USAGE
+    qdist.refuses("convert", *arguments, saying=[*cause, ".qd"], status=status)
 
 
 def test_gpt2_matrices_get_a_scale_for_each_output():
