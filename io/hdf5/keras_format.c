@@ -101,8 +101,8 @@ static qd_status embed_weights(keras_writer *w, qd_model *model, int scratch_fd)
 static qd_status lay_out(qd_sink *sink) {
     qd_model *model = sink->model;
     if (!qd_model_find_file(model, CONFIG) || !qd_model_find_file(model, METADATA))
-        return qd_fail_usage("a .keras file needs the " CONFIG " and " METADATA
-                             " of a .keras source; write a .weights.h5 file instead");
+        return qd_fail("a .keras file needs the " CONFIG " and " METADATA
+                       " of a .keras source; write a .weights.h5 file instead");
     keras_writer *w;
     QD_NEW(&model->arena, w, 1);
     sink->state = w;

@@ -34,6 +34,9 @@ static void add_text(qd_text *out, const qd_arguments *arguments, const qd_job *
 }
 
 static qd_status run(qd_arguments *arguments, const qd_world *world) {
+    if (!arguments->against && (arguments->source.merges_ranks || arguments->source.fbtt_values.count))
+        return qd_fail_usage(
+            "--merge-ranks and --fbtt describe the source; add --against SOURCE, or drop them");
     QD_TRY(qd_check_report(world, arguments->report));
     qd_meter meter;
     qd_job job = {.world = world,

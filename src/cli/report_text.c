@@ -1,6 +1,7 @@
 #include "report.h"
 
 #include "arithmetic.h"
+#include "names.h"
 #include "print.h"
 
 #include <inttypes.h>
@@ -41,7 +42,7 @@ static column_widths measure_columns(const qd_model *model) {
         const qd_tensor *tensor = &model->tensors.items[i];
         shape.length = 0;
         qd_text_add_shape(&shape, tensor->shape, tensor->n_dims);
-        widths.name = qd_max(widths.name, qd_min(strlen(tensor->name), MAX_NAME_COLUMNS));
+        widths.name = qd_max(widths.name, qd_min(strlen(qd_shown_name(tensor->name)), MAX_NAME_COLUMNS));
         widths.shape = qd_max(widths.shape, shape.length);
         widths.dtype = qd_max(widths.dtype, strlen(qd_dtype_name(tensor->dtype)));
         widths.scheme = qd_max(widths.scheme, strlen(tensor->scheme));
@@ -57,7 +58,7 @@ static void add_mean_row_error(qd_text *out, const qd_tensor *tensor) {
 
 static void add_row(qd_text *out, const qd_model *model, const qd_tensor *tensor, column_widths widths) {
     size_t start = out->length;
-    qd_text_add_printable(out, tensor->name);
+    qd_text_add_printable(out, qd_shown_name(tensor->name));
     end_cell(out, start, widths.name);
     start = out->length;
     qd_text_add_shape(out, tensor->shape, tensor->n_dims);
@@ -142,7 +143,7 @@ static void add_worst(qd_text *out, const qd_model *model) {
     if (n_worst) qd_text_add(out, "Largest relative errors:\n");
     for (size_t i = 0; i < n_worst; i++) {
         qd_text_format(out, "  %-9.3g ", worst[i]->rel_error);
-        qd_text_add_printable(out, worst[i]->name);
+        qd_text_add_printable(out, qd_shown_name(worst[i]->name));
         add_mean_row_error(out, worst[i]);
         qd_text_add(out, "\n");
     }

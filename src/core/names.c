@@ -41,12 +41,16 @@ qd_status qd_names_check_unique(const qd_model *model) {
     return status;
 }
 
+const char *qd_shown_name(const char *name) {
+    return *name ? name : "''";
+}
+
 void qd_mention_add(qd_mention *mention, const char *name) {
     mention->count++;
     if (mention->n_shown == MAX_MENTIONED) return;
     size_t length = strlen(mention->text);
     snprintf(mention->text + length, sizeof mention->text - length, "%s%.160s", mention->n_shown ? ", " : "",
-             name);
+             qd_shown_name(name));
     mention->n_shown++;
 }
 

@@ -28,6 +28,9 @@ typedef struct {
     size_t count, n_shown;
 } qd_mention;
 
+/* The array of a .npy file has the empty name, which this quotes. */
+const char *qd_shown_name(const char *name);
+
 void qd_mention_add(qd_mention *mention, const char *name);
 
 /* Adds "LEAD: a, b and 3 more" to the model's notes, unless nothing was mentioned. */

@@ -166,8 +166,10 @@ static qd_status plan_task(planner *p, const qd_tensor *source, qd_choice choice
     qd_task task;
     if (choice.scales && choice.applies_scales) QD_TRY(apply_scales(p, &source, choice.scales));
     QD_TRY(qd_tensor_codec(source, &from));
+    size_t n_undecided = p->plan->undecided.count;
     QD_TRY(choose_or_try(p, source, &from, choice, &to));
     QD_TRY(make_task(p, source, &from, &to, target, &task));
+    if (p->plan->undecided.count > n_undecided) target->rel_error = NAN;
     if (choice.reason || task.action != QD_COPY || p->recipe->decodes) target->reason = choice.reason;
     if (task.action != QD_COPY) mention_recoding(p, source, choice, &from, &to);
     target->least_rows = choice.least_rows;

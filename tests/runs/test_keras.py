@@ -89,4 +89,4 @@ def test_a_chunked_dataset_is_refused():
 
 def test_weights_without_a_config_make_no_keras_file():
     safetensors_files.write("in.safetensors", TENSORS)
-    qdist.refuses("convert", "in.safetensors", "out.keras", saying=".weights.h5", status=qdist.WRONG_USAGE)
+    qdist.refuses("convert", "in.safetensors", "out.keras", saying=".weights.h5")

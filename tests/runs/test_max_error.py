@@ -60,6 +60,7 @@ def test_each_tensor_gets_the_first_that_will_do(tensors, ranks):
 
 def test_a_dry_run_gives_an_upper_bound():
     bound = convert("out.qd", "--dry-run")
+    assert all(tensor["rel_error"] is None for tensor in bound["tensors"] if "reason" not in tensor)
     assert bound["is_upper_bound"]
     assert not Path("out.qd").exists()
     assert "is_upper_bound" not in convert("out.qd")
