@@ -18,12 +18,13 @@ MIXES = [("Q4_K_M", False), ("Q4_K_M", True), ("Q5_K_M", False), ("Q6_K", False)
 WINDOW_TOKENS, N_WINDOWS = 512, 16
 
 
-def quantize_both(context: Context, source: Path, kind: str, imatrix: Path | None) -> tuple[Path, Path]:
+def quantize_both(
+    context: Context, source: Path, kind: str, imatrix: Path | None, *peer_options: str
+) -> tuple[Path, Path]:
     ours, theirs = source.with_name("ours.gguf"), source.with_name("theirs.gguf")
     options: list[Word] = ["--imatrix", imatrix] if imatrix else []
     context.run(context.qdist("convert", source, ours, "--scheme", kind, "--force", *options))
-    pure = ["--pure"] if kind in TYPES else []
-    capture(context.llama("quantize"), *pure, *options, source, theirs, kind, context.ranks)
+    capture(context.llama("quantize"), *peer_options, *options, source, theirs, kind, context.ranks)
     return ours, theirs
 
 
@@ -42,7 +43,7 @@ def compare_weights(context: Context, sources: dict[str, tuple[Path, Path]]) -> 
     for kind in TYPES:
         progress(kind)
         results = [
-            error_ratios(source, *quantize_both(context, source, kind, given), given)
+            error_ratios(source, *quantize_both(context, source, kind, given, "--pure"), given)
             for _, source, given in cases
         ]
         cells = (f"{statistics.mean(ratios):.1%} ({max(ratios):.1%})" for ratios in results)
