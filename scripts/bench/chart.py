@@ -10,7 +10,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 # A bar's label, and how its row starts.
 BARS = {
     "lossless save, against tar and gzip -9": "`none` against `tar`",
-    "tensor train, against tensorly's SVD": "1M rows, against tensorly's `truncated_svd`",
+    "tensor train, against tensorly's full SVD": "1M rows, against tensorly's `truncated_svd`",
     "GGUF Q4_K_M, against llama-quantize": "Q4_K_M |",
     "W4A16, against llm-compressor": "`int4` against W4A16 |",
     "int8, against a torch script": "`int8` against a torch",
