@@ -46,7 +46,7 @@ static const char *find_glob_end(const char *value) {
 }
 
 qd_status qd_fbtt_parse_option(qd_model *model, const char *value, qd_fbtt_size_list *list) {
-    if (qd_ends_with(value, ".json")) return qd_fbtt_read_arguments(model, value, list);
+    if (qd_has_suffix(value, ".json")) return qd_fbtt_read_arguments(model, value, list);
     const char *end = find_glob_end(value);
     qd_fbtt_sizes sizes = {end ? qd_arena_copy(&model->arena, value, (size_t)(end - value)) : "*", true};
     const char *text = qd_arena_format(&model->arena, ":%s", end ? end + 1 : value);

@@ -83,7 +83,7 @@ static qd_status check_matrices(checker *c) {
 static qd_status check_output_layer(const checker *c) {
     const qd_tensor *layer = qd_marian_output_layer(c->names);
     if (!layer || qd_ends_with(layer->name, "_W")) return QD_OK;
-    if (!c->has_int16 && !qd_names_find(c->names, QD_SHORTLISTED_ALPHA))
+    if (!qd_names_find(c->names, QD_SHORTLISTED_ALPHA))
         QD_TRY_IN(check_alpha(c, layer->name), "tensor '%s'", layer->name);
     uint64_t n_words = extent_of(c, layer).n_rows;
     if (n_words % COLUMN_MULTIPLE == 0) return QD_OK;
@@ -102,9 +102,9 @@ qd_status qd_check_decoder_limits(const qd_proposal *proposal, const qd_names *n
         c.has_alphas |= qd_ends_with(names->sorted[i]->name, QD_ALPHA_SUFFIX);
     QD_TRY(check_matrices(&c));
     if (form != QD_MARIAN_FORK || c.portable_rows == 0) return QD_OK;
-    QD_TRY(check_output_layer(&c));
-    if (!c.has_int16) return QD_OK;
-    return qd_model_note(proposal->target,
-                         "the fork's decoder has a defect in its intgemm16 loader, and translates any such "
-                         "file to garbage; give it a float32 model with --int16, or use intgemm8");
+    if (!c.has_int16) return check_output_layer(&c);
+    if (proposal->restores) return QD_OK; /* it gives back the file that the user had */
+    return qd_fail_usage(
+        "the fork's decoder has a defect in its intgemm16 loader, and translates any such file to "
+        "garbage; give it a float32 model with --int16, use intgemm8, or write for marian-nmt");
 }

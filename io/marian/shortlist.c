@@ -109,25 +109,29 @@ static qd_status write_file(builder *b) {
     return qd_output_seal(b->file, b->outcome->n_bytes);
 }
 
-static qd_status add_notes(const builder *b) {
-    qd_model *inputs = &b->outcome->inputs;
+static qd_status check_table(const builder *b) {
+    const qd_shortlist_request *request = b->request;
+    if (b->outcome->n_pairs_read == 0)
+        return qd_fail("%s: it has no line `TARGET SOURCE PROBABILITY`; make the table again",
+                       request->table);
     for (size_t side = TARGET; side <= SOURCE; side++)
         if (b->n_unknown[side] > b->outcome->n_pairs_read / 2)
-            QD_TRY(qd_model_note(inputs,
-                                 "most %s words of the table are not in %s; its lines must be `TARGET SOURCE "
-                                 "PROBABILITY`, and --vocabs must give the source's first",
-                                 side == TARGET ? "target" : "source",
-                                 side == TARGET ? b->request->target_vocabulary
-                                                : b->request->source_vocabulary));
-    if (b->request->threshold > 0)
-        QD_TRY(qd_model_note(inputs,
-                             "as in Marian, the threshold drops target ids below it, not probabilities"));
-    if (b->likeliest.sources[b->likeliest.n_sources - 1].count > 0) return QD_OK;
-    return qd_model_note(inputs,
-                         "the decoder's check will refuse this shortlist (\"shortlist indices are out of "
-                         "bounds\"), since the last source word, id %" PRIu64
-                         ", has no targets; add a line for that word, or decode with --shortlist FILE 0",
-                         b->likeliest.n_sources - 1);
+            return qd_fail(
+                "%s: most of its %s words are not in %s; its lines must be `TARGET SOURCE PROBABILITY` in "
+                "the vocabularies' pieces, and --vocabs must give the source's first",
+                request->table, side == TARGET ? "target" : "source",
+                side == TARGET ? request->target_vocabulary : request->source_vocabulary);
+    return QD_OK;
+}
+
+/* The decoder refuses a file whose last source word has no targets. Id 0 ends a sentence, so it is always a
+ * candidate. */
+static qd_status fill_last_word(builder *b) {
+    uint64_t last = b->likeliest.n_sources - 1;
+    if (b->likeliest.sources[last].count > 0) return QD_OK;
+    b->likeliest.sources[last].least_key = 0;
+    b->outcome->n_pairs_kept++;
+    return qd_likeliest_add(&b->likeliest, last, 0, 0);
 }
 
 static qd_status build(builder *b) {
@@ -142,11 +146,12 @@ static qd_status build(builder *b) {
     QD_TRY(qd_likeliest_open(&b->likeliest, b->vocabularies[SOURCE].size, b->vocabularies[TARGET].size,
                              request->best));
     QD_TRY(qd_each_line(request->table, take_line, b));
-    if (b->outcome->n_pairs_read == 0)
-        return qd_fail("%s: it has no line `TARGET SOURCE PROBABILITY`; make the table again",
-                       request->table);
+    QD_TRY(check_table(b));
     b->outcome->n_pairs_kept = qd_likeliest_finish(&b->likeliest);
-    QD_TRY(add_notes(b));
+    QD_TRY(fill_last_word(b));
+    if (request->threshold > 0)
+        QD_TRY(qd_model_note(inputs,
+                             "as in Marian, the threshold drops target ids below it, not probabilities"));
     QD_TRY(qd_output_begin(b->output, request->is_dry_run ? QD_REHEARSE : QD_CREATE));
     QD_TRY(qd_output_create(b->output, NULL, QD_STORE_FILE, &b->file));
     QD_TRY(write_file(b));

@@ -141,10 +141,11 @@ static qd_status read_yaml(qd_vocabulary *vocabulary, const qd_text *text) {
 }
 
 static qd_status parse(qd_vocabulary *vocabulary, const char *path, const qd_text *text) {
-    if (qd_ends_with(path, ".spm") || qd_ends_with(path, ".model"))
+    if (qd_has_suffix(path, ".spm") || qd_has_suffix(path, ".model"))
         return qd_each_piece(text, add_piece, vocabulary);
-    QD_TRY(qd_ends_with(path, ".json") ? qd_json_each_member(text->data, text->length, add_member, vocabulary)
-                                       : read_yaml(vocabulary, text));
+    QD_TRY(qd_has_suffix(path, ".json")
+               ? qd_json_each_member(text->data, text->length, add_member, vocabulary)
+               : read_yaml(vocabulary, text));
     /* Nematus's vocabularies have the unknown word at 1, as "UNK" or not at all. */
     uint64_t id = NO_ID;
     qd_dictionary_find(&vocabulary->ids, "UNK", &id);
@@ -165,14 +166,15 @@ static qd_status read_whole(qd_vocabulary *vocabulary, const qd_store *store) {
 }
 
 qd_status qd_vocabulary_read(qd_vocabulary *vocabulary, const char *path, qd_model *inputs) {
-    static const char *const structured[] = {"*.yml", "*.yaml", "*.json", "*.spm", "*.model", NULL};
-    if (qd_ends_with(path, ".fsv"))
+    static const char *const suffixes[] = {".yml", ".yaml", ".json", ".spm", ".model"};
+    bool is_structured = false;
+    for (size_t i = 0; i < QD_COUNT(suffixes); i++) is_structured |= qd_has_suffix(path, suffixes[i]);
+    if (qd_has_suffix(path, ".fsv"))
         return qd_fail("%s: qdist does not read factored vocabularies; use Marian's own marian-conv", path);
     qd_store *store;
     vocabulary->unknown_id = NO_ID;
     QD_TRY(qd_add_file_store(inputs, path, QD_STORE_FILE, &store));
-    QD_TRY(qd_matches_any(path, structured) ? read_whole(vocabulary, store)
-                                            : qd_each_line(path, add_line, vocabulary));
+    QD_TRY(is_structured ? read_whole(vocabulary, store) : qd_each_line(path, add_line, vocabulary));
     if (vocabulary->unknown_id != NO_ID ||
         qd_dictionary_find(&vocabulary->ids, "<unk>", &vocabulary->unknown_id))
         return QD_OK;

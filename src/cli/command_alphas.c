@@ -11,7 +11,7 @@ static qd_status open_source(const void *context, qd_model *source) {
 static qd_status run(qd_arguments *arguments, const qd_world *world) {
     const char *output = arguments->operands[2];
     /* As numpy.savez does. */
-    if (!qd_ends_with(output, ".npz")) output = qd_arena_format(&arguments->recipe.arena, "%s.npz", output);
+    if (!qd_has_suffix(output, ".npz")) output = qd_arena_format(&arguments->recipe.arena, "%s.npz", output);
     QD_TRY(qd_agree(world, output ? QD_OK : qd_fail_memory()));
     arguments->force = true;
     return qd_run_conversion(

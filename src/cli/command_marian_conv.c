@@ -120,7 +120,7 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
     const char *input = arguments->marian.from ? arguments->marian.from : "model.npz";
     const char *output = arguments->marian.to ? arguments->marian.to : "model.bin";
     const char *format = arguments->marian.is_upstream ? "marian-upstream" : "marian";
-    if (qd_ends_with(output, ".npz")) {
+    if (qd_has_suffix(output, ".npz")) {
         if (arguments->marian.type)
             return qd_fail_usage("%s: an .npz cannot hold %s; end the name in .bin", output,
                                  arguments->marian.type);

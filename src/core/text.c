@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 static char *extend(qd_text *text, size_t n_bytes) {
     if (text->failed || qd_reserve(&text->data, &text->capacity, text->length + n_bytes + 1, 1) != QD_OK) {
@@ -108,6 +109,11 @@ bool qd_starts_with(const char *string, const char *prefix) {
 bool qd_ends_with(const char *string, const char *suffix) {
     size_t length = strlen(string), n = strlen(suffix);
     return length >= n && strcmp(string + length - n, suffix) == 0;
+}
+
+bool qd_has_suffix(const char *path, const char *suffix) {
+    size_t length = strlen(path), n = strlen(suffix);
+    return length >= n && strcasecmp(path + length - n, suffix) == 0;
 }
 
 bool qd_matches_any(const char *name, const char *const *globs) {

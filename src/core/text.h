@@ -38,6 +38,9 @@ bool qd_is_utf8(const char *string);
 bool qd_starts_with(const char *string, const char *prefix);
 bool qd_ends_with(const char *string, const char *suffix);
 
+/* For a path that the user gave, whose suffix may be in either case. */
+bool qd_has_suffix(const char *path, const char *suffix);
+
 /* Whether `name` matches one of the globs, which end with NULL. */
 bool qd_matches_any(const char *name, const char *const *globs);
 

@@ -1,9 +1,5 @@
 #include "survey.h"
 
-#include "names.h"
-
-#include <stdio.h>
-
 qd_status qd_plan_survey(qd_plan *survey, qd_plan *plan, uint64_t memory_bytes) {
     for (size_t i = 0; i < plan->tasks.count; i++) {
         qd_task *task = &plan->tasks.items[i];
@@ -19,26 +15,24 @@ qd_status qd_plan_survey(qd_plan *survey, qd_plan *plan, uint64_t memory_bytes) 
     return QD_OK;
 }
 
-static qd_status note_saturation(qd_plan *plan, const qd_scheme *scheme) {
-    qd_mention saturated = {0};
-    for (size_t i = 0; i < plan->tasks.count; i++) {
-        const qd_task *task = &plan->tasks.items[i];
-        qd_codec codec;
-        if (!task->needs_peak || !(task->peak > scheme->saturates_at)) continue;
-        QD_TRY(qd_tensor_codec(task->target, &codec));
-        if (codec.scheme == scheme) qd_mention_add(&saturated, task->target->name);
-    }
-    char lead[QD_SCHEME_TEXT_BYTES];
-    snprintf(lead, sizeof lead, "%s saturates at %g, so it clips the largest weights of", scheme->name,
-             scheme->saturates_at);
-    return qd_mention_note(&saturated, &plan->target, lead);
+/* A trial measures the clipping as part of its error. */
+static qd_status check_range(const qd_task *task) {
+    qd_codec codec;
+    QD_TRY(qd_tensor_codec(task->target, &codec));
+    float limit = codec.scheme->saturates_at;
+    if (task->is_trial || limit == 0 || !(task->peak > limit)) return QD_OK;
+    return qd_fail("%s: tensor '%s': its weights reach %g, and %s would clip them at %g; choose a type with "
+                   "scales, or keep it in floats",
+                   task->source->parts->store->label, task->source->name, task->peak, codec.scheme->name,
+                   limit);
 }
 
 qd_status qd_adopt_peaks(qd_plan *plan, const qd_plan *survey) {
-    for (size_t i = 0, n_adopted = 0; i < plan->tasks.count; i++)
-        if (plan->tasks.items[i].needs_peak)
-            plan->tasks.items[i].peak = survey->tasks.items[n_adopted++].peak;
-    for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++)
-        if ((*scheme)->saturates_at > 0) QD_TRY(note_saturation(plan, *scheme));
+    for (size_t i = 0, n_adopted = 0; i < plan->tasks.count; i++) {
+        qd_task *task = &plan->tasks.items[i];
+        if (!task->needs_peak) continue;
+        task->peak = survey->tasks.items[n_adopted++].peak;
+        QD_TRY(check_range(task));
+    }
     return QD_OK;
 }

@@ -9,7 +9,7 @@
  * which is cheaper for rows than for columns. */
 qd_status qd_plan_survey(qd_plan *survey, qd_plan *plan, uint64_t memory_bytes);
 
-/* Once the survey's tasks have their peaks: passes them on, and notes the tensors that will saturate. */
+/* Once the survey's tasks have their peaks: passes them on, and refuses a tensor that would be clipped. */
 qd_status qd_adopt_peaks(qd_plan *plan, const qd_plan *survey);
 
 #endif

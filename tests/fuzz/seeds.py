@@ -263,7 +263,8 @@ def marian_sources():
     config = {"transformer-dim-ffn": 16, "dim-vocabs": [3, 3]}
     marian_files.save("in.npz", {name: t.cast("F32").array for name, t in arrays.items()}, config)
     for kind in "float32", "intgemm8", "intgemm16", "packed16", "packed8avx2":
-        qdist.succeeds("marian-conv", "-g", kind, "-f", "in.npz", "-t", f"{kind}.bin", "--no-pad")
+        form = ["--upstream"] * (kind == "intgemm16")
+        qdist.succeeds("marian-conv", "-g", kind, "-f", "in.npz", "-t", f"{kind}.bin", "--no-pad", *form)
         yield f"{kind}.bin"
 
 
