@@ -32,7 +32,7 @@ typedef struct {
     qd_model dict; /* lists the state dict's tensors, and owns only that list */
     qd_text json;
     size_t n_modules;
-    qd_mention widened, unaligned;
+    qd_mention widened;
 } folder_writer;
 
 /* `array` has its dtype and shape. */
@@ -134,7 +134,9 @@ static qd_status add_tensor(folder_writer *w, qd_tensor *tensor) {
     if (w->n_modules++) qd_text_add(&w->json, ",");
     qd_fbtt_add_arguments(&w->json, module, tensor->name, &layout);
     if (layout.core_dtype != QD_F32) qd_mention_add(&w->widened, tensor->name);
-    if (layout.view.n_cols % 4) qd_mention_add(&w->unaligned, tensor->name);
+    if (layout.view.n_cols % 4)
+        return qd_fail(
+            "FBTT's lookups need a multiple of 4 columns; pad the table, or serve it from a .qd archive");
     return add_keys(w, module, tensor, &layout);
 }
 
@@ -171,9 +173,7 @@ static qd_status write_folder(folder_writer *w) {
                              path);
     QD_TRY_IN(qd_names_check_unique(&w->dict), "%s: with the tables under FBTT's keys", path);
     QD_TRY(create_files(w));
-    QD_TRY(qd_mention_note(&w->widened, model, "the cores are widened to F32, the only type that FBTT has"));
-    return qd_mention_note(&w->unaligned, model,
-                           "FBTT's CUDA kernels refuse rows whose length is not a multiple of 4");
+    return qd_mention_note(&w->widened, model, "the cores are widened to F32, the only type that FBTT has");
 }
 
 qd_status qd_fbtt_lay_out(qd_sink *sink) {

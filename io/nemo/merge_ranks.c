@@ -28,7 +28,7 @@ typedef struct {
     qd_py **pickles, *state_dict;
     bool has_objects;
     qd_text name, key;
-    qd_mention training_state, repeated, drifted;
+    qd_mention training_state, repeated;
     qd_arena arena;
 } merger;
 
@@ -109,10 +109,12 @@ static qd_status add_unsplit(merger *m, const qd_tensor *part, const char *name)
         QD_TRY(collect_parts(m, name));
         QD_TRY(qd_choose_split(&m->config, part, m->grid.n_tensor_ranks, &split));
     }
-    bool has_drifted = false;
     for (size_t i = 1; !is_extra_state && split == QD_SPLIT_COPIES && i < m->grid.n_tensor_ranks; i++)
-        has_drifted |= qd_compare_copies(part, m->parts[i]) == QD_COPIES_DIFFERENT;
-    if (has_drifted) qd_mention_add(&m->drifted, m->name.data);
+        if (qd_compare_copies(part, m->parts[i]) == QD_COPIES_DIFFERENT)
+            return qd_fail(
+                "tensor ranks 0 and %zu hold different copies of it, so no unsplit model computes what "
+                "they do; check that the folders are of one save, or convert without --merge-ranks",
+                i);
     return qd_join_parts(m->model, m->name.data, m->parts, m->grid.n_tensor_ranks, split);
 }
 
@@ -204,9 +206,7 @@ static qd_status note_losses(merger *m) {
         QD_TRY(
             qd_model_note(m->model, "--merge-ranks keeps the model alone, without args or training state"));
     QD_TRY(qd_mention_note(&m->training_state, m->model, "left out, as the training state of single ranks"));
-    QD_TRY(qd_mention_note(&m->repeated, m->model, "left out, as repeats of an earlier stage's tensors"));
-    return qd_mention_note(&m->drifted, m->model,
-                           "taken from tensor rank 0, although the other ranks' copies differ");
+    return qd_mention_note(&m->repeated, m->model, "left out, as repeats of an earlier stage's tensors");
 }
 
 static qd_status merge(merger *m, const qd_rank_files *ranks) {

@@ -301,9 +301,9 @@ def test_a_missing_file_stops_a_merge(lost):
     qdist.refuses("convert", "in.nemo", "out.nemo", "--merge-ranks", saying=f"no {CONFIG}|tensor rank 1")
 
 
-def test_copies_that_differ_are_named():
+def test_copies_that_differ_are_refused():
     stages = build(CORE, 2, 1)[1]
     stages[0][1]["decoder.final_layernorm.weight"] = torch.ones(HIDDEN).bfloat16()
     pack("in.nemo", nemo_files(stages, config_of(CORE, 2, 1)))
-    (note,) = qdist.convert("in.nemo", "out.nemo", "--merge-ranks")["notes"]
-    assert "differ: model.decoder.final_layernorm.weight" in note
+    saying = ["different copies", "decoder.final_layernorm.weight"]
+    qdist.refuses("convert", "in.nemo", "out.nemo", "--merge-ranks", saying=saying)

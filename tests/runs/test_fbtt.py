@@ -196,6 +196,12 @@ def test_what_fbtt_cannot_hold_is_refused(options, saying):
     )
 
 
+def test_a_width_that_fbtts_lookups_refuse_is_refused():
+    safetensors_files.write("in.safetensors", {"emb.weight": trains.noisy_table(200, 30)})
+    saying = ["emb.weight", "multiple of 4"]
+    qdist.refuses("convert", "in.safetensors", "out", "--to", "fbtt", "--scheme", "tt", saying=saying)
+
+
 def test_names_that_would_collide_are_refused():
     save({"weight": CACHED_TABLE.array, "L": np.zeros(1)})
     qdist.refuses(
