@@ -4,9 +4,11 @@
 #include "arranged.h"
 #include "boxes.h"
 #include "file.h"
+#include "floats.h"
 #include "gather.h"
 #include "h5.h"
 #include "h5_shared.h"
+#include "narrow_floats.h"
 #include "nfs.h"
 #include "synth.h"
 #include "timesheet.h"
@@ -156,9 +158,23 @@ static qd_status read_through_ahead(qd_access *access, uint64_t offset_bytes, ui
     return QD_OK;
 }
 
+/* Widens E8M0 to BF16 in place, from the end. */
+static qd_status read_exponents(qd_access *access, const qd_array *array, uint64_t offset_bytes,
+                                uint64_t n_bytes, void *bytes) {
+    QD_TRY(qd_access_read(access, array->parent, offset_bytes / 2, n_bytes / 2, bytes, NULL));
+    const float *powers = qd_f8_values(QD_F8_E8M0);
+    for (uint64_t i = n_bytes / 2; i-- > 0;) {
+        uint16_t bits = (uint16_t)(qd_float_bits(powers[((const uint8_t *)bytes)[i]]) >> 16);
+        memcpy((char *)bytes + 2 * i, &bits, sizeof bits);
+    }
+    return QD_OK;
+}
+
 static qd_status read_unarranged(void *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
                                  void *bytes) {
     if (!array->parent) return read_directly(access, array, offset_bytes, n_bytes, bytes, NULL);
+    if (array->parent->dtype == QD_F8_E8M0 && array->dtype == QD_BF16)
+        return read_exponents(access, array, offset_bytes, n_bytes, bytes);
     return qd_access_read(access, array->parent, array->offset_bytes + offset_bytes, n_bytes, bytes, NULL);
 }
 

@@ -1,19 +1,38 @@
 #include "hf_config.h"
 
+#include "arithmetic.h"
 #include "file.h"
 #include "json_text.h"
 
 #include <string.h>
 
-const char *const qd_static_scales[] = {"*.input_scale", "*.input_zero_point", "*.[kv]_scale",
-                                        "*.kv_scale",    "*.activation_scale", NULL};
+const char *const qd_static_scales[] = {"*.input_scale",
+                                        "*.input_zero_point",
+                                        "*.[kv]_scale",
+                                        "*.kv_scale",
+                                        "*.activation_scale",
+                                        "*.input_global_scale",
+                                        NULL};
 
+#define QUANTIZATION "quantization_config"
+
+enum { MAX_SECTION_DEPTH = 4 };
+
+/* The keys that lead from the top of the config to one of its objects. */
 typedef struct {
-    qd_text text;
-    const char *start, *end; /* of the member and one comma beside it */
-    const char *previous_end;
-    qd_extent block;
-} config_search;
+    const char *keys[MAX_SECTION_DEPTH];
+    size_t depth;
+} section;
+
+/* Where a member stands in the config's text. */
+typedef struct {
+    const section *within;
+    size_t depth;
+    const char *key;
+    const char *object;       /* the text after its object's brace */
+    const char *previous_end; /* of the member before it, or of the last one if it is absent */
+    const char *value, *end;  /* NULL if it is absent */
+} member_search;
 
 qd_status qd_load_json_file(const qd_model *model, const char *name, json_object **object) {
     const qd_side_file *file = qd_model_find_file(model, name);
@@ -28,94 +47,164 @@ qd_status qd_load_json_file(const qd_model *model, const char *name, json_object
     return status;
 }
 
-static void read_block(config_search *search, const json_object *object, const char *key) {
+/* Loaders look in the language model's section too, and under the key of compressed-tensors' first releases.
+ */
+static const struct {
+    section within;
+    const char *key;
+} quantization_places[] = {
+    {{.depth = 0}, QUANTIZATION}, {{{"text_config"}, 1}, QUANTIZATION}, {{.depth = 0}, "compression_config"}};
+
+static json_object *find_section(json_object *config, const section *within) {
+    for (size_t i = 0; i < within->depth; i++)
+        config = qd_json_get(config, within->keys[i], json_type_object);
+    return config;
+}
+
+json_object *qd_quantization_config(json_object *config) {
+    json_object *found = NULL;
+    for (size_t i = 0; !found && i < QD_COUNT(quantization_places); i++)
+        found = qd_json_get(find_section(config, &quantization_places[i].within), quantization_places[i].key,
+                            json_type_object);
+    return found;
+}
+
+static void read_block(qd_model *model, const json_object *object, const char *key) {
     uint64_t block[2];
     size_t n;
     if (qd_json_get_counts(object, key, block, 2, &n) && n == 2 && block[0] && block[1])
-        search->block = (qd_extent){block[0], block[1]};
-}
-
-static qd_status visit_member(void *context, const qd_json_member *member) {
-    config_search *search = context;
-    const char *end = member->text + member->length;
-    while (strchr(" \t\r\n", end[-1])) end--;
-    if (strcmp(member->key, "quantization_config") == 0) {
-        const char *next = end + strspn(end, " \t\r\n");
-        search->start = search->previous_end ? search->previous_end : strchr(search->text.data, '{') + 1;
-        search->end = !search->previous_end && *next == ',' ? next + 1 : end;
-        read_block(search, member->value, "weight_block_size");
-        json_object *groups = qd_json_get(member->value, "config_groups", json_type_object);
-        for (struct lh_entry *group = groups ? json_object_get_object(groups)->head : NULL; group;
-             group = group->next)
-            read_block(search, qd_json_get(lh_entry_v(group), "weights", json_type_object),
-                       "block_structure");
-    }
-    search->previous_end = end;
-    return QD_OK;
-}
-
-static qd_status search_config(const qd_side_file *file, config_search *search) {
-    if (!file) return QD_OK;
-    QD_TRY(qd_side_file_load(file, &search->text));
-    if (qd_json_each_member(search->text.data, search->text.length, visit_member, search) == QD_OK)
-        return QD_OK;
-    return qd_fail("config.json: %s; mend it, since it says how the FP8 weights are scaled", qd_message());
+        model->scale_block = (qd_extent){block[0], block[1]};
 }
 
 qd_status qd_read_scale_block(qd_model *model) {
     bool has_fp8 = false;
     for (size_t i = 0; i < model->tensors.count; i++) has_fp8 |= model->tensors.items[i].dtype == QD_F8_E4M3;
-    config_search search = {0};
-    qd_status status = has_fp8 ? search_config(qd_model_find_file(model, QD_HF_CONFIG), &search) : QD_OK;
-    model->scale_block = search.block;
-    model->declares_scales = search.start != NULL;
-    qd_text_free(&search.text);
-    return status;
+    json_object *config = NULL;
+    if (has_fp8) QD_TRY(qd_load_json_file(model, QD_HF_CONFIG, &config));
+    json_object *quantization = qd_quantization_config(config);
+    model->declares_scales = quantization != NULL;
+    model->scale_block = (qd_extent){0};
+    read_block(model, quantization, "weight_block_size");
+    json_object *groups = qd_json_get(quantization, "config_groups", json_type_object);
+    for (struct lh_entry *group = groups ? json_object_get_object(groups)->head : NULL; group;
+         group = group->next)
+        read_block(model, qd_json_get(lh_entry_v(group), "weights", json_type_object), "block_structure");
+    json_object_put(config);
+    return QD_OK;
 }
 
-static qd_status splice(qd_model *model, const qd_side_file *file, config_search *search,
-                        const char *object) {
-    const char *text = search->text.data, *start = search->start, *end = search->end;
-    if (!start) start = end = search->previous_end ? search->previous_end : strchr(text, '{') + 1;
-    bool is_first = start[-1] == '{', is_last = end[strspn(end, " \t\r\n")] == '}';
-    const char *spliced =
-        qd_arena_format(&model->arena, "%.*s%s%s%s%s%s", (int)(start - text), text,
-                        object && !is_first ? "," : "", object ? "\n  \"quantization_config\": " : "",
-                        object ? object : "", object && is_first && !is_last ? "," : "", end);
+static qd_status search_object(member_search *search, const char *text, size_t length);
+
+static qd_status visit_member(void *context, const qd_json_member *member) {
+    member_search *search = context;
+    if (search->depth < search->within->depth) {
+        if (strcmp(member->key, search->within->keys[search->depth]) != 0) return QD_OK;
+        search->depth++;
+        qd_status status = search_object(search, member->text, member->length);
+        search->depth--;
+        return status;
+    }
+    const char *end = member->text + member->length;
+    while (strchr(" \t\r\n", end[-1])) end--;
+    if (strcmp(member->key, search->key) == 0) {
+        if (search->end) return qd_fail("it has '%s' twice; remove one", search->key);
+        search->value = member->text;
+        search->end = end;
+    } else if (!search->end) {
+        search->previous_end = end;
+    }
+    return QD_OK;
+}
+
+static qd_status search_object(member_search *search, const char *text, size_t length) {
+    search->object = strchr(text, '{') + 1;
+    return qd_json_each_member(text, length, visit_member, search);
+}
+
+static const char *splice(qd_arena *arena, const char *text, const member_search *at, const char *value) {
+    const char *before = at->previous_end ? at->previous_end : at->object;
+    if (at->value && value)
+        return qd_arena_format(arena, "%.*s%s%s", (int)(at->value - text), text, value, at->end);
+    if (value)
+        return qd_arena_format(arena, "%.*s%s\n  \"%s\": %s%s", (int)(before - text), text,
+                               at->previous_end ? "," : "", at->key, value, before);
+    const char *next = at->end + strspn(at->end, " \t\r\n");
+    return qd_arena_format(arena, "%.*s%s", (int)(before - text), text,
+                           !at->previous_end && *next == ',' ? next + 1 : at->end);
+}
+
+/* Sets a member of a section that exists, or cuts out one that exists if `value` is NULL. The rest of the
+ * text stays as it was written. */
+static qd_status set_member(qd_model *model, const section *within, const char *key, const char *value) {
+    const qd_side_file *file = qd_model_find_file(model, QD_HF_CONFIG);
+    qd_text text = {0};
+    member_search search = {.within = within, .key = key};
+    qd_status status = qd_side_file_load(file, &text);
+    if (status == QD_OK) status = search_object(&search, text.data, text.length);
+    const char *spliced = status == QD_OK ? splice(&model->arena, text.data, &search, value) : NULL;
+    qd_text_free(&text);
+    QD_TRY_IN(status, QD_HF_CONFIG);
     QD_NEED(spliced);
     model->files.items[file - model->files.items] =
-        (qd_side_file){file->name, strlen(spliced), .bytes = spliced};
+        (qd_side_file){.name = file->name, .size_bytes = strlen(spliced), .bytes = spliced};
+    return QD_OK;
+}
+
+static qd_status set_quantization(qd_model *model, json_object *config, const char *object) {
+    for (size_t i = 0; i < QD_COUNT(quantization_places); i++) {
+        const section *within = &quantization_places[i].within;
+        const char *key = quantization_places[i].key, *value = i == 0 ? object : NULL;
+        if (value || json_object_object_get_ex(find_section(config, within), key, NULL))
+            QD_TRY(set_member(model, within, key, value));
+    }
     return QD_OK;
 }
 
 qd_status qd_set_quantization_config(qd_model *model, const char *object, bool *was_there) {
-    const qd_side_file *file = qd_model_find_file(model, QD_HF_CONFIG);
-    config_search search = {0};
-    qd_status status = search_config(file, &search);
-    if (was_there) *was_there = search.start != NULL;
-    if (status == QD_OK && file && (search.start || object)) status = splice(model, file, &search, object);
-    qd_text_free(&search.text);
+    /* ModelOpt's description, which vLLM would go by. */
+    const qd_side_file *other = qd_model_find_file(model, "hf_quant_config.json");
+    if (other) {
+        qd_side_file *files = model->files.items;
+        size_t index = (size_t)(other - files);
+        memmove(&files[index], &files[index + 1], (--model->files.count - index) * sizeof *files);
+    }
+    json_object *config;
+    QD_TRY(qd_load_json_file(model, QD_HF_CONFIG, &config));
+    if (was_there) *was_there = other || qd_quantization_config(config);
+    qd_status status = config ? set_quantization(model, config, object) : QD_OK;
+    json_object_put(config);
     return status;
 }
 
-static const qd_tensor *find_codes(const qd_model *model, bool counts_fp8) {
-    static const char *const endings[] = {"*.weight_packed", "*.qweight", "*.weight", "*_proj_blocks", NULL};
-    for (const qd_tensor *tensor = model->tensors.items; tensor < model->tensors.items + model->tensors.count;
-         tensor++)
-        if ((qd_dtype_is_integer(tensor->dtype) || (counts_fp8 && tensor->dtype == QD_F8_E4M3)) &&
-            tensor->n_dims >= 2 && qd_matches_any(tensor->name, endings))
-            return tensor;
-    return NULL;
+/* A composite model has a section for each of its networks, and each may name a type. */
+static qd_status set_dtypes(qd_model *model, json_object *object, section within, const char *value) {
+    bool is_named = false;
+    json_object_object_foreach(object, key, member) {
+        if (strcmp(key, "dtype") == 0 || strcmp(key, "torch_dtype") == 0) {
+            is_named = true;
+            QD_TRY(set_member(model, &within, key, value));
+        }
+        bool is_network = qd_json_get_string(member, "model_type") || qd_ends_with(key, "_config");
+        if (!is_network || strcmp(key, QUANTIZATION) == 0 || within.depth == MAX_SECTION_DEPTH ||
+            !json_object_is_type(member, json_type_object))
+            continue;
+        section inner = within;
+        inner.keys[inner.depth++] = key;
+        QD_TRY(set_dtypes(model, member, inner, value));
+    }
+    /* Otherwise transformers goes by the first tensor, which may be a norm that was not cast. */
+    bool needs_one = !is_named && within.depth == 0 && qd_json_get_string(object, "model_type");
+    return needs_one ? set_member(model, &within, "torch_dtype", value) : QD_OK;
 }
 
-bool qd_has_bare_codes(const qd_model *model) {
-    return find_codes(model, true) != NULL;
-}
-
-qd_status qd_refuse_packed_tensors(const qd_model *model) {
-    const qd_tensor *tensor = find_codes(model, false);
-    if (!tensor) return QD_OK;
-    return qd_fail(
-        "tensor '%s': it is quantized in a way that qdist cannot decode; start from the float model",
-        tensor->name);
+qd_status qd_set_config_dtype(qd_model *model, qd_dtype dtype) {
+    static const char *const values[] = {[QD_F16] = "\"float16\"",
+                                         [QD_BF16] = "\"bfloat16\"",
+                                         [QD_F32] = "\"float32\"",
+                                         [QD_F64] = "\"float64\""};
+    json_object *config;
+    QD_TRY(qd_load_json_file(model, QD_HF_CONFIG, &config));
+    qd_status status = config ? set_dtypes(model, config, (section){.depth = 0}, values[dtype]) : QD_OK;
+    json_object_put(config);
+    return status;
 }

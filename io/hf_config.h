@@ -1,4 +1,4 @@
-/* A Hugging Face config.json, and the quantization_config in it. */
+/* A Hugging Face config.json, and what it says of the weights' types. */
 #ifndef QD_HF_CONFIG_H
 #define QD_HF_CONFIG_H
 
@@ -14,6 +14,9 @@ struct json_object;
 /* Parses a side file. *object is NULL if there is none, and is the caller's to free. */
 qd_status qd_load_json_file(const qd_model *model, const char *name, struct json_object **object);
 
+/* NULL if the parsed config has none. */
+struct json_object *qd_quantization_config(struct json_object *config);
+
 /* Sets the model's scale_block, if it has FP8 tensors and the config gives one. */
 qd_status qd_read_scale_block(qd_model *model);
 
@@ -21,10 +24,7 @@ qd_status qd_read_scale_block(qd_model *model);
  * written. *was_there may be NULL. */
 qd_status qd_set_quantization_config(qd_model *model, const char *object, bool *was_there);
 
-/* Whether some tensors are the bare codes of quantized weights. */
-bool qd_has_bare_codes(const qd_model *model);
-
-/* Fails if some are, unless they are FP8, whose scales a plan applies. */
-qd_status qd_refuse_packed_tensors(const qd_model *model);
+/* Makes every `dtype` in the config name this wide float type, to which loaders convert the weights. */
+qd_status qd_set_config_dtype(qd_model *model, qd_dtype dtype);
 
 #endif

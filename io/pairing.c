@@ -2,7 +2,10 @@
 
 #include "hf_config.h"
 #include "imatrix.h"
+#include "prequantized.h"
 #include "scale_tensors.h"
+
+#include <string.h>
 
 static qd_status choose_format(const qd_model *source, bool wants_shards, const qd_format **format) {
     if (!*format) *format = qd_format_named(source->source_format);
@@ -27,6 +30,11 @@ static qd_status check_format_options(const qd_format *format, const qd_format_o
     return QD_OK;
 }
 
+static bool may_round(const qd_recipe *recipe) {
+    return recipe->float_scheme || recipe->rules.count ||
+           (recipe->scheme && strcmp(recipe->scheme, qd_scheme_none.name) != 0);
+}
+
 qd_status qd_pair_with_sink(qd_model *source, const qd_recipe *recipe, bool wants_shards,
                             const qd_format **format) {
     QD_TRY(choose_format(source, wants_shards, format));
@@ -34,6 +42,9 @@ qd_status qd_pair_with_sink(qd_model *source, const qd_recipe *recipe, bool want
         QD_TRY(qd_source_join_parts(source));
         QD_TRY(qd_require_scales(source));
     }
+    if (may_round(recipe))
+        QD_TRY_IN(qd_refuse_codes_in_floats(source, recipe->float_scheme || recipe->rules.count), "%s",
+                  source->path);
     const qd_format *variant = (*format)->find_variant ? (*format)->find_variant(source, recipe) : NULL;
     if (variant) *format = variant;
     QD_TRY(check_format_options(*format, &recipe->format_options));
@@ -54,13 +65,48 @@ qd_holds qd_holds_of(const qd_format *format) {
                       .amend = format->amend};
 }
 
-qd_status qd_revise_side_files(qd_plan *plan) {
+/* The config would have loaders look for scales that are gone. */
+static qd_status revise_quantization(qd_plan *plan) {
+    if (!plan->n_scales_applied) return QD_OK;
+    QD_TRY(qd_refuse_packed_tensors(&plan->target));
     bool had_config = false;
-    if (plan->n_scales_applied && !plan->n_scales_kept)
-        QD_TRY(qd_set_quantization_config(&plan->target, NULL, &had_config));
+    QD_TRY(qd_set_quantization_config(&plan->target, NULL, &had_config));
     if (!had_config) return QD_OK;
+    if (plan->n_scales_kept)
+        return qd_fail_usage("only %zu of its %zu FP8 weights would be decoded, and " QD_HF_CONFIG
+                             " cannot describe such a mix; give the others a scheme too, such as bf16",
+                             plan->n_scales_applied, plan->n_scales_applied + plan->n_scales_kept);
     return qd_model_note(&plan->target,
                          "the FP8 scales are applied, so config.json loses its quantization_config");
+}
+
+/* The float type of most values. For codes it is the type that they decode to. */
+static qd_dtype find_main_dtype(const qd_model *model) {
+    uint64_t n_elements[QD_N_DTYPES] = {0};
+    for (const qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++) {
+        bool is_cast = t->n_parts == 1 && qd_dtype_is_wide_float(t->parts->dtype);
+        if (t->tied_to == QD_UNTIED)
+            n_elements[is_cast ? t->parts->dtype : t->dtype] += qd_tensor_elements(t);
+    }
+    qd_dtype most = QD_F16;
+    for (qd_dtype dtype = QD_F16; qd_dtype_is_wide_float(dtype); dtype++)
+        if (n_elements[dtype] > n_elements[most]) most = dtype;
+    return most;
+}
+
+static bool has_cast(const qd_plan *plan, qd_dtype dtype) {
+    for (const qd_task *task = plan->tasks.items; task < plan->tasks.items + plan->tasks.count; task++)
+        if (task->target && task->target->parts->dtype == dtype && task->source->dtype != dtype) return true;
+    return false;
+}
+
+qd_status qd_revise_side_files(qd_plan *plan, const qd_format *format) {
+    if (!format->holds_side_files) return QD_OK;
+    QD_TRY(revise_quantization(plan));
+    /* An archive is restored to its source's types. */
+    if (format->holds_any_scheme) return QD_OK;
+    qd_dtype dtype = find_main_dtype(&plan->target);
+    return has_cast(plan, dtype) ? qd_set_config_dtype(&plan->target, dtype) : QD_OK;
 }
 
 qd_status qd_pair_with_original(qd_model *copy, qd_model *original) {

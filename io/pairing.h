@@ -15,7 +15,7 @@ qd_status qd_pair_with_sink(qd_model *source, const qd_recipe *recipe, bool want
 qd_holds qd_holds_of(const qd_format *format);
 
 /* Corrects what the target's side files say of tensors that the plan changes. */
-qd_status qd_revise_side_files(qd_plan *plan);
+qd_status qd_revise_side_files(qd_plan *plan, const qd_format *format);
 
 /* Gives both the same names, order and kind of tensors. */
 qd_status qd_pair_with_original(qd_model *copy, qd_model *original);

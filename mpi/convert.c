@@ -22,10 +22,12 @@ enum { UNDECIDED_SLACK_BYTES = 8192 * QD_MAX_PARTS };
 
 static qd_status plan(converter *c, const qd_plan *first) {
     qd_job *job = c->job;
+    const char *input = job->source.path ? job->source.path : c->conversion->output;
     QD_TRY_IN(qd_plan_conversion(&job->plan, &job->source, c->conversion->recipe, qd_holds_of(c->format),
                                  job->memory_bytes, first),
-              "%s", job->source.path ? job->source.path : c->conversion->output);
-    return qd_revise_side_files(&job->plan);
+              "%s", input);
+    QD_TRY_IN(qd_revise_side_files(&job->plan, c->format), "%s", input);
+    return QD_OK;
 }
 
 /* While tensors are undecided, the output is only rehearsed, so that whatever can be refused is refused

@@ -5,6 +5,7 @@
 #include "file.h"
 #include "hf_config.h"
 #include "names.h"
+#include "prequantized.h"
 #include "tokenizer.h"
 
 #include <inttypes.h>

@@ -3,6 +3,7 @@
 #include "experts.h"
 #include "hf_config.h"
 #include "hf_folder.h"
+#include "prequantized.h"
 #include "scaled.h"
 
 #include <string.h>

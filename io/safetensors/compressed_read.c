@@ -5,6 +5,7 @@
 #include "hf_config.h"
 #include "json_text.h"
 #include "names.h"
+#include "prequantized.h"
 #include "scale_tensors.h"
 #include "scaled.h"
 #include "small_tensor.h"
@@ -97,11 +98,20 @@ static qd_status join_integers(joiner *j, const qd_tensor *codes, const char *we
     return QD_OK;
 }
 
+/* A model that was saved before it was compressed has its values, beside the scales that would round them. */
+static void drop_calibration(joiner *j, const char *weight) {
+    static const char *const suffixes[] = {"_scale", "_zero_point", "_global_scale", "_g_idx"};
+    for (size_t i = 0; i < QD_COUNT(suffixes); i++) use(j, weight, suffixes[i]);
+}
+
 static qd_status join_module(joiner *j, const qd_tensor *codes) {
     bool is_packed = qd_ends_with(codes->name, QD_WEIGHT "_packed");
     if (codes->n_dims != 2 || !(is_packed || qd_is_module_weight(codes))) return QD_OK;
     const qd_tensor *fp8_scales = qd_find_scales(&j->names, codes), *fp8;
-    if (!fp8_scales && !qd_dtype_is_integer(codes->dtype)) return QD_OK;
+    if (!fp8_scales && !qd_dtype_is_integer(codes->dtype)) {
+        if (qd_dtype_is_wide_float(codes->dtype)) drop_calibration(j, codes->name);
+        return QD_OK;
+    }
     const char *weight = qd_arena_copy(&j->model->arena, codes->name,
                                        strlen(codes->name) - (is_packed ? strlen("_packed") : 0));
     QD_NEED(weight);
@@ -150,15 +160,11 @@ static qd_status replace_parts(joiner *j) {
 static qd_status join(joiner *j) {
     qd_model *model = j->model;
     QD_TRY(qd_load_json_file(model, QD_HF_CONFIG, &j->config));
-    json_object *config = qd_json_get(j->config, "quantization_config", json_type_object);
+    json_object *config = qd_quantization_config(j->config);
     const char *method = qd_json_get_string(config, "quant_method");
     if (!method || strcmp(method, "compressed-tensors") != 0) return QD_OK;
-    /* Rotated weights are right only with the rotations that the config describes. */
-    json_object *rotations = qd_json_get(qd_json_get(config, "transform_config", json_type_object),
-                                         "config_groups", json_type_object);
-    if (rotations)
-        return qd_model_note(
-            model, "the packed tensors stay as they are, since qdist does not undo a transform_config");
+    if (qd_check_quantization_method(config) != QD_OK)
+        return qd_model_note(model, "the packed tensors stay as they are: %s", qd_message());
     QD_TRY(qd_names_index(model, &j->names));
     QD_NEW(&model->arena, j->is_used, model->tensors.count);
     for (size_t i = 0; i < model->tensors.count; i++)

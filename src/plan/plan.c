@@ -36,6 +36,7 @@ static bool is_same(const qd_codec *a, const qd_codec *b) {
 static qd_status choose_codec(const planner *p, const qd_tensor *source, const qd_codec *from,
                               qd_choice choice, qd_codec *to) {
     qd_matrix matrix = qd_matrix_of(source, p->uses_conv1d);
+    matrix.is_singled_out = choice.has_rule;
     if (choice.padded.n_rows) matrix.view = choice.padded;
     /* FP8 models compute in 16 bits, whatever type their scales have. */
     if (choice.applies_scales && matrix.dtype == QD_F32) matrix.dtype = QD_BF16;
@@ -53,7 +54,13 @@ static qd_status choose_codec(const planner *p, const qd_tensor *source, const q
 
 static qd_status apply_scales(planner *p, const qd_tensor **source, const qd_tensor *scales) {
     if ((*source)->checksums) QD_TRY(qd_plan_add_check(p->plan, *source, p->memory_bytes));
-    if (scales->checksums) QD_TRY(qd_plan_add_check(p->plan, scales, p->memory_bytes));
+    /* Scales that are widened as they are read lose sight of their CRC. */
+    if (scales->checksums || scales->dtype == QD_F8_E8M0) {
+        qd_tensor *checked = qd_arena_copy(&p->plan->target.arena, scales, sizeof *scales);
+        QD_NEED(checked);
+        if (!scales->checksums) QD_TRY(qd_choose_own_slice(checked));
+        QD_TRY(qd_plan_add_check(p->plan, checked, p->memory_bytes));
+    }
     return qd_join_scales(&p->plan->target, *source, scales, p->source->scale_block, source);
 }
 

@@ -83,10 +83,11 @@ static bool name_scheme(const qd_tensor *weight, qd_dtype codes, const qd_tensor
 
 qd_status qd_join_scales(qd_model *owner, const qd_tensor *weight, const qd_tensor *scales, qd_extent block,
                          const qd_tensor **joined) {
-    qd_dtype dtype = scales->dtype;
+    /* BF16 holds every power of two that E8M0 does. */
+    qd_dtype dtype = scales->dtype == QD_F8_E8M0 ? QD_BF16 : scales->dtype;
     if (weight->dtype != QD_F8_E4M3 || !qd_dtype_is_wide_float(dtype) || dtype == QD_F64 ||
         strcmp(weight->scheme, qd_scheme_none.name) != 0 || strcmp(scales->scheme, qd_scheme_none.name) != 0)
-        return qd_fail("qdist cannot apply the %s scales '%s' to %s weights", qd_dtype_name(dtype),
+        return qd_fail("qdist cannot apply the %s scales '%s' to %s weights", qd_dtype_name(scales->dtype),
                        scales->name, qd_dtype_name(weight->dtype));
     qd_tensor *tensor = qd_arena_copy(&owner->arena, weight, sizeof *weight);
     QD_NEED(tensor);
@@ -106,7 +107,8 @@ qd_status qd_join_scales(qd_model *owner, const qd_tensor *weight, const qd_tens
                        scales->name);
     QD_TRY(qd_tensor_set_codec(tensor, &codec, &owner->arena));
     tensor->parts[0] = weight->parts[0];
-    tensor->parts[1] = scales->parts[0];
+    tensor->parts[1] =
+        dtype == scales->dtype ? scales->parts[0] : qd_array_within(tensor->parts[1], scales->parts, 0);
     tensor->parts[1].repeats = qd_tensor_elements(scales) == 1;
     return QD_OK;
 }

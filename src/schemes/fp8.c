@@ -12,12 +12,13 @@ static qd_status configure(qd_codec *codec, qd_options *options) {
     uint64_t block = 0, length = 0;
     QD_TRY(qd_option_number(options, "block", 1, MAX_BLOCK, &block));
     qd_extent group = {block, block};
-    if (block == 0) {
+    if (block && (qd_option_is_given(options, "group") || qd_option_is_given(options, "axis")))
+        return qd_fail_usage("fp8 takes either block, or group and axis, not both");
+    /* A block would give the touchy columns the scale of their neighbours. */
+    if (block == 0 || (codec->matrix.has_touchy_columns && !codec->matrix.is_singled_out)) {
         QD_TRY(qd_read_group_length(options, &length));
         QD_TRY(qd_choose_group(codec, options, length, 0, &group));
     } else {
-        if (qd_option_is_given(options, "group") || qd_option_is_given(options, "axis"))
-            return qd_fail_usage("fp8 takes either block, or group and axis, not both");
         qd_describe_option(codec, ":block=%" PRIu64, block);
     }
     return qd_scaled_layout(codec, QD_CODE_FP8, group, false);

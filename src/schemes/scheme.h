@@ -19,6 +19,7 @@ typedef struct {
     qd_extent view;
     bool inputs_first;       /* each column, not each row, feeds one output: GPT-2's Conv1D */
     bool has_touchy_columns; /* errors in a few columns outweigh the rest: GPT-2's tied embedding */
+    bool is_singled_out;     /* a rule names it, so its options hold whatever they cost */
 } qd_matrix;
 
 /* One stored array. `width` of its elements in a row stand for `per` values of the view. Both are 0 in a
@@ -43,7 +44,7 @@ typedef struct qd_scheme qd_scheme;
 typedef struct {
     const qd_scheme *scheme;
     /* The name and the options that differ from the defaults. Opening this text for the same dtype and view
-     * with neither hint set gives the same codec, in every later version too. */
+     * with no hint set gives the same codec, in every later version too. */
     char text[QD_SCHEME_TEXT_BYTES];
     qd_matrix matrix;
     qd_extent cell; /* what is encoded together: at least 1 x 1, at most 2^20 values */

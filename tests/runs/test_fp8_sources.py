@@ -88,3 +88,42 @@ def test_scales_are_never_quantized_as_weights():
 def test_scales_that_fit_no_block_are_refused():
     write_folder(scales_of(9, 5), [128, 128])
     qdist.refuses("convert", "in", "out.qd", "--scheme", "int8", saying=["proj.weight", "weight_block_size"])
+
+
+@pytest.mark.parametrize(
+    ("configured", "block"), [([128, 128], (128, 128)), ([1, 30], (1, 30)), (None, (ROWS, COLS))]
+)
+def test_scales_may_be_bare_exponents(configured, block):
+    shape = -(-ROWS // block[0]), -(-COLS // block[1])
+    exponents = np.random.default_rng(0).integers(100, 140, shape, np.uint8)
+    exponents.flat[1:2] = 0
+    scales = Tensor.of(exponents.view(NUMPY_TYPES["F8_E8M0"]))
+    write_folder(scales, configured, "scale")
+    expected = Tensor.of(dequantized(Tensor.of(np.ldexp(1.0, exponents.astype(int) - 127)), block))
+    qdist.convert("in", "in.qd")
+    for source in "in", "in.qd":
+        qdist.convert(source, "out.safetensors", "--scheme", "f32", "--force", "--memory", "1MiB", ranks=2)
+        decoded = safetensors_files.read("out.safetensors")
+        assert (decoded["proj.weight"], "proj.scale" in decoded) == (expected, False)
+
+
+def test_a_config_in_the_text_section_counts_and_goes():
+    scales = scales_of(9, 5)
+    write_folder(scales)
+    text = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}, "a": 1}
+    Path("in/config.json").write_text(json.dumps({"text_config": text}))
+    Path("in/hf_quant_config.json").write_text("{}")
+    qdist.convert("in", "out", "--to", "hf", "--scheme", "bf16")
+    assert hf_folders.read("out")["proj.weight"] == Tensor.of(dequantized(scales, (64, 64))).cast("BF16")
+    assert json.loads(Path("out/config.json").read_text()) == {"text_config": {"a": 1}}
+    assert not Path("out/hf_quant_config.json").exists()
+
+
+@pytest.mark.parametrize("output", [["out.qd"], ["out", "--to", "hf"]])
+def test_a_config_cannot_describe_weights_that_are_partly_decoded(output):
+    tensors = {f"{m}.{name}": t for m in "ab" for name, t in [("weight", CODES), ("scale", scales_of(5, 3))]}
+    config = b'{"quantization_config": {"quant_method": "fp8"}}'
+    hf_folders.write("in", tensors, side_files={"config.json": config})
+    qdist.refuses("convert", "in", *output, "--rule", "a.weight=bf16", saying="1 of its 2", status=2)
+    qdist.convert("in", "out.safetensors", "--rule", "a.weight=bf16")
+    assert set(safetensors_files.read("out.safetensors")) == {"a.weight", "b.weight", "b.scale"}

@@ -80,6 +80,15 @@ def test_gpt2_matrices_get_a_scale_for_each_output():
     assert relative_error(decoded[name].array[:, 1:], source[:, 1:]) < catalog.QUANTIZERS["int8"]
 
 
+def test_blocks_spare_the_columns_of_gpt2s_tied_embedding_unless_a_rule_asks():
+    tensors = {"h.0.attn.c_attn.weight": gaussian(128, 384), "wte.weight": gaussian(256, 128)}
+    report, _ = round_trip(tensors, "--scheme", "fp8:block=128")
+    schemes = qdist.column(report, "scheme")
+    assert schemes == {"h.0.attn.c_attn.weight": "fp8:block=128", "wte.weight": "fp8:group=32:axis=0"}
+    report = qdist.convert("in.safetensors", "ruled.qd", "--rule", "wte.*=fp8:block=128")
+    assert qdist.column(report, "scheme")["wte.weight"] == "fp8:block=128"
+
+
 def test_kernel_axes_share_a_scale_and_stacked_experts_do_not():
     tensors = {
         "convolution": gaussian(64, 16, 3, 3),

@@ -3,7 +3,6 @@
 import pytest
 
 from support import catalog, hf_folders, qdist, safetensors_files
-from support.folders import snapshot
 from support.tensors import (
     SMALL_MODEL_MATRICES,
     WIDE_FLOATS,
@@ -52,14 +51,6 @@ def test_dtype_applies_to_floats_of_16_bits_or_more(option, dtype):
     qdist.restore("in.qd", "back.safetensors", "--dtype", option)
     expected = {name: tensor.cast("F32").cast(dtype) for name, tensor in floats.items()}
     assert safetensors_files.read("back.safetensors") == expected | others
-
-
-def test_dtype_leaves_the_config_as_it_is():
-    config = b'{"torch_dtype": "bfloat16"}'
-    hf_folders.write("in", small_model(), side_files={"config.json": config})
-    qdist.convert("in", "in.qd")
-    qdist.restore("in.qd", "back", "--dtype", "f32")
-    assert snapshot("back/config.json") == snapshot("in/config.json")
 
 
 def test_restore_takes_filters_and_another_format():
