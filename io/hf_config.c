@@ -150,6 +150,14 @@ static qd_status set_member(qd_model *model, const section *within, const char *
     return QD_OK;
 }
 
+qd_status qd_cut_config_member(qd_model *model, const char *key, bool *was_there) {
+    json_object *config;
+    *was_there = qd_load_json_file(model, QD_HF_CONFIG, &config) == QD_OK &&
+                 json_object_object_get_ex(config, key, NULL);
+    json_object_put(config);
+    return *was_there ? set_member(model, &(section){.depth = 0}, key, NULL) : QD_OK;
+}
+
 static qd_status set_quantization(qd_model *model, json_object *config, const char *object) {
     for (size_t i = 0; i < QD_COUNT(quantization_places); i++) {
         const section *within = &quantization_places[i].within;

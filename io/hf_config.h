@@ -24,6 +24,9 @@ qd_status qd_read_scale_block(qd_model *model);
  * written. *was_there may be NULL. */
 qd_status qd_set_quantization_config(qd_model *model, const char *object, bool *was_there);
 
+/* Cuts a member out of the top level. A config that is absent, or is no JSON, has none. */
+qd_status qd_cut_config_member(qd_model *model, const char *key, bool *was_there);
+
 /* Makes every `dtype` in the config name this wide float type, to which loaders convert the weights. */
 qd_status qd_set_config_dtype(qd_model *model, qd_dtype dtype);
 

@@ -101,7 +101,9 @@ qd_status qd_output_open(qd_output **opened, qd_output_request request) {
     if (access(parent, W_OK | X_OK) != 0)
         return qd_fail_errno("%s: cannot write in %s", request.path, parent);
     if (request.is_dry_run) return QD_OK;
+    QD_TRY(qd_privacy_add_model(&output->request.privacy, request.input));
     QD_TRY(qd_staging_claim(output));
+    QD_TRY(qd_privacy_apply(output->request.privacy, output->staging, output->staging));
     QD_TRY(request.resumes ? examine_existing(output) : check_existing(output));
     return request.resumes ? QD_OK : qd_staging_forget(output);
 }
@@ -145,7 +147,9 @@ qd_status qd_output_create(qd_output *output, const char *name, qd_store_kind ki
     qd_output_file *file;
     QD_TRY(qd_check_stop());
     QD_NEW(arena, file, 1);
-    *file = (qd_output_file){.store = {kind, output->new_path, output->request.path}, .fd = -1};
+    *file = (qd_output_file){.store = {kind, output->new_path, output->request.path},
+                             .fd = -1,
+                             .privacy = output->request.privacy};
     if (name) {
         if (!qd_is_inner_path(name) || qd_starts_with(name, QD_STAGING_SUFFIX))
             return qd_fail("%s: the path '%s' would leave the output folder; do not trust the input",
@@ -196,8 +200,17 @@ static qd_status append_to_file(void *context, const void *bytes, size_t n_bytes
 qd_status qd_output_copy(qd_output *output, const char *name, const qd_side_file *original) {
     qd_output_file *file;
     QD_TRY(qd_output_create(output, name, QD_STORE_FILE, &file));
-    if (!is_in_memory(output)) QD_TRY(qd_side_file_stream(original, append_to_file, file));
+    if (original->store && original->store->is_incidental)
+        QD_TRY(qd_privacy_add_file(&file->privacy, output->request.input->folder, original->store->path));
+    if (!is_in_memory(output)) {
+        QD_TRY(qd_privacy_apply(file->privacy, file->store.path, file->store.label));
+        QD_TRY(qd_side_file_stream(original, append_to_file, file));
+    }
     return qd_output_seal(file, original->size_bytes);
+}
+
+const qd_model *qd_output_input(const qd_output *output) {
+    return output->request.input;
 }
 
 const char *qd_output_path(const qd_output *output) {
@@ -256,7 +269,17 @@ static void sync_folder(const char *path) {
     close(fd);
 }
 
+/* The staging folder has hidden the files so far. Those of a resumed job may be from before a chmod. */
+static qd_status restrict_files(const qd_output *output) {
+    for (size_t i = 0; i < output->files.count; i++) {
+        const qd_output_file *file = output->files.items[i];
+        QD_TRY(qd_privacy_apply(file->privacy, file->store.path, file->store.label));
+    }
+    return qd_privacy_apply(output->request.privacy, output->new_path, output->request.path);
+}
+
 static qd_status sync_files(qd_output *output) {
+    QD_TRY(restrict_files(output));
     for (size_t i = 0; i < output->files.count; i++) {
         qd_output_file *file = output->files.items[i];
         QD_TRY(qd_output_reopen(file));

@@ -3,7 +3,7 @@
 #ifndef QD_OUTPUT_H
 #define QD_OUTPUT_H
 
-#include "model.h"
+#include "privacy.h"
 
 /* What an entry of an existing output folder is to the format that replaces it. `main_name` is the file that
  * the sink created last: its index, or its only weights. A folder of weights is never replaced whole: what it
@@ -11,7 +11,8 @@
 typedef enum {
     QD_ENTRY_FOREIGN,
     QD_ENTRY_WEIGHTS,
-    QD_ENTRY_COMPANION,
+    QD_ENTRY_COMPANION, /* if a new one comes, all the old ones leave */
+    QD_ENTRY_DEPENDENT, /* leaves with the companions */
     QD_ENTRY_WEIGHTS_FOLDER
 } qd_entry_role;
 typedef qd_entry_role (*qd_entry_classifier)(const char *name, const char *main_name);
@@ -34,7 +35,8 @@ typedef struct {
     bool is_dry_run; /* nothing on disk changes */
     const qd_model *input;
     qd_striping striping;
-    bool has_siblings; /* its files are named after the path, and lie beside it */
+    bool has_siblings;  /* its files are named after the path, and lie beside it */
+    qd_privacy privacy; /* to which the input's is added */
 } qd_output_request;
 
 typedef struct {
@@ -42,9 +44,13 @@ typedef struct {
     const char *name; /* within the folder, or NULL */
     const char *staged_path;
     int fd; /* -1 once sealed */
+    qd_privacy privacy;
 } qd_output_file;
 
 typedef struct qd_output qd_output;
+
+/* A failure is left for qd_unless_system_failed. */
+bool qd_is_same_file(const char *path, const struct stat *other);
 
 /* Refuses to replace the input, or anything else without --force. Close it after a failure too. */
 qd_status qd_output_open(qd_output **opened, qd_output_request request);
@@ -83,6 +89,7 @@ qd_status qd_output_copy(qd_output *output, const char *name, const qd_side_file
 /* After the last file is sealed: checks what would be replaced, claims the space and syncs. */
 qd_status qd_output_reserve(qd_output *output);
 
+const qd_model *qd_output_input(const qd_output *output);
 const char *qd_output_path(const qd_output *output);
 const char *qd_output_base_name(const qd_output *output);
 const char *qd_output_staging(const qd_output *output);

@@ -141,9 +141,9 @@ qd_status qd_output_find_leaving(qd_output *output) {
                            file->store.label);
     }
     /* The old model's tokenizer or generation settings would otherwise be taken for the new one's. */
-    if (holds_checkpoint && brings_companions)
-        QD_TRY(each_entry(path, add_if_role, &(role_search){output, QD_ENTRY_COMPANION, ""}));
-    return QD_OK;
+    if (!holds_checkpoint || !brings_companions) return QD_OK;
+    QD_TRY(each_entry(path, add_if_role, &(role_search){output, QD_ENTRY_COMPANION, ""}));
+    return each_entry(path, add_if_role, &(role_search){output, QD_ENTRY_DEPENDENT, ""});
 }
 
 static qd_status move(qd_output *output, const char *from, const char *to, const char *name) {

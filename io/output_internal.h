@@ -55,9 +55,6 @@ qd_status qd_staging_forget(qd_output *output);
 qd_status qd_staging_remove_files(const qd_output *output);
 void qd_staging_release(qd_output *output);
 
-/* A failure is left for qd_unless_system_failed. */
-bool qd_is_same_file(const char *path, const struct stat *other);
-
 #define QD_STAGING_SUFFIX ".qdist-partial"
 
 #endif

@@ -4,6 +4,7 @@
 
 #include "arithmetic.h"
 #include "file.h"
+#include "stop.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -22,6 +23,7 @@ void qd_output_aim(qd_output *output, bool at_existing) {
 static qd_status mirror_range(qd_output_file *file, int existing, uint64_t at, uint64_t end, bool copies) {
     char ours[BUFFER_BYTES], theirs[BUFFER_BYTES];
     for (uint64_t n; at < end; at += n) {
+        QD_TRY(qd_check_stop());
         n = qd_min(end - at, BUFFER_BYTES);
         QD_TRY(qd_read_at(existing, theirs, n, at, file->store.label));
         QD_TRY(copies ? qd_output_write(file, theirs, n, at)

@@ -90,7 +90,7 @@ static qd_status take_locks(qd_output *output, int lock, int writers, bool *is_g
 
 static qd_status lock_staging(qd_output *output, bool *is_new, bool *is_gone) {
     const char *path = output->request.path;
-    *is_new = mkdir(output->staging, 0777) == 0;
+    *is_new = mkdir(output->staging, 0777 & ~output->request.privacy.withheld) == 0;
     if (!*is_new && errno != EEXIST) return qd_fail_errno("%s: cannot write there", path);
     int flags = O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW;
     int lock = open(output->lock_path, flags, 0666);

@@ -5,8 +5,6 @@
 #include "prequantized.h"
 #include "scale_tensors.h"
 
-#include <string.h>
-
 static qd_status choose_format(const qd_model *source, bool wants_shards, const qd_format **format) {
     if (!*format) *format = qd_format_named(source->source_format);
     if (!*format || !(*format)->lay_out)
@@ -30,11 +28,6 @@ static qd_status check_format_options(const qd_format *format, const qd_format_o
     return QD_OK;
 }
 
-static bool may_round(const qd_recipe *recipe) {
-    return recipe->float_scheme || recipe->rules.count ||
-           (recipe->scheme && strcmp(recipe->scheme, qd_scheme_none.name) != 0);
-}
-
 qd_status qd_pair_with_sink(qd_model *source, const qd_recipe *recipe, bool wants_shards,
                             const qd_format **format) {
     QD_TRY(choose_format(source, wants_shards, format));
@@ -42,7 +35,7 @@ qd_status qd_pair_with_sink(qd_model *source, const qd_recipe *recipe, bool want
         QD_TRY(qd_source_join_parts(source));
         QD_TRY(qd_require_scales(source));
     }
-    if (may_round(recipe))
+    if (qd_recipe_may_round(recipe))
         QD_TRY_IN(qd_refuse_codes_in_floats(source, recipe->float_scheme || recipe->rules.count), "%s",
                   source->path);
     const qd_format *variant = (*format)->find_variant ? (*format)->find_variant(source, recipe) : NULL;

@@ -1,49 +1,48 @@
+/* The walk through a checkpoint's folder. */
 #include "side_files.h"
 
-#include "arithmetic.h"
 #include "file.h"
+#include "file_roles.h"
 #include "names.h"
 
 #include <dirent.h>
+#include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 enum { MAX_DEPTH = 16, MAX_POINTER_BYTES = 256 };
-#define MAX_SIDE_FILE_BYTES (256 * QD_MIB)
-
-static const char *const weight_copies[] = {"model*.safetensors*",
-                                            "pytorch_model*.bin*",
-                                            "diffusion_pytorch_model*",
-                                            "consolidated*",
-                                            "tf_model*.h5*",
-                                            "flax_model*.msgpack*",
-                                            "rust_model.ot",
-                                            "openvino_model*",
-                                            "*.onnx",
-                                            "*.onnx_data",
-                                            "*.tflite",
-                                            "*.gguf",
-                                            "*.mlmodel",
-                                            "*.mlpackage",
-                                            "*.qd",
-                                            NULL};
 
 typedef struct {
     qd_model *model;
     const char *root;
+    bool takes_spares;
+    bool is_in_link; /* a link to a folder is not followed from within another, so that walks end soon */
+    char real_root[PATH_MAX];
+    qd_iteration iteration;
     const char **used; /* sorted paths of the files that are read already */
     size_t n_used;
-    qd_mention copies, too_large, unreadable, placeholders;
+    qd_mention secrets, tools, outside, unreadable, placeholders;
 } folder_walk;
 
 static int compare_strings(const void *a, const void *b) {
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-static qd_status check_content(folder_walk *walk, const char *name) {
-    const qd_side_file *file = &walk->model->files.items[walk->model->files.count - 1];
+/* Only the smallest are opened yet: the output may not take a log, which may then go on growing. */
+static qd_status add_file(folder_walk *walk, const char *name, const char *path, uint64_t size_bytes) {
+    qd_model *model = walk->model;
+    qd_store found = {.kind = QD_STORE_FILE,
+                      .path = path,
+                      .size_bytes = size_bytes,
+                      .is_incidental = strchr(name, '/') || !qd_is_loaded_file(name)},
+             *store;
+    QD_TRY(qd_model_add_store(model, found, &store));
+    QD_TRY_IN(
+        qd_model_add_file(model, (qd_side_file){.name = name, .size_bytes = size_bytes, .store = store}),
+        "%s", model->path);
+    const qd_side_file *file = &model->files.items[model->files.count - 1];
     if (file->size_bytes > MAX_POINTER_BYTES) return QD_OK;
     qd_text content = {0};
     qd_status status = qd_side_file_load(file, &content);
@@ -53,31 +52,78 @@ static qd_status check_content(folder_walk *walk, const char *name) {
     return status;
 }
 
+/* What follows the folder and its slash in `path`, or NULL if it lies elsewhere. */
+static const char *name_within(const char *folder, const char *path) {
+    size_t length = strlen(folder);
+    return qd_starts_with(path, folder) && path[length] == '/' ? path + length + 1 : NULL;
+}
+
+/* In the Hugging Face cache, each file under REPOSITORY/snapshots is a link into REPOSITORY/blobs. */
+static bool is_cached_blob(const char *real_root, const char *target) {
+    for (const char *at = real_root; (at = strstr(at, "/snapshots/")); at++) {
+        char blobs[PATH_MAX], real_blobs[PATH_MAX];
+        snprintf(blobs, sizeof blobs, "%.*s/blobs", (int)(at - real_root), real_root);
+        if (qd_is_found(realpath(blobs, real_blobs) ? 0 : -1, blobs) && qd_ends_with(real_blobs, "/blobs") &&
+            name_within(real_blobs, target))
+            return true;
+    }
+    return false;
+}
+
+/* Gives the mention for a link that is not followed, or else NULL and the role of what it leads to. */
+static qd_mention *judge_link(folder_walk *walk, const char *path, const char *name, qd_file_role *role) {
+    char target[PATH_MAX + 1];
+    bool is_folder = qd_ends_with(name, "/");
+    if (!qd_is_found(realpath(path, target) ? 0 : -1, path)) return &walk->unreadable;
+    if (is_folder) memcpy(target + strlen(target), "/", sizeof "/");
+    const char *inner = name_within(walk->real_root, target);
+    if (!inner && is_folder) return &walk->outside;
+    if (!inner && qd_is_link_to_secret(path)) return &walk->secrets;
+    if (!inner)
+        return qd_is_loaded_file(name) || is_cached_blob(walk->real_root, target) ? NULL : &walk->outside;
+    if (is_folder && (walk->is_in_link || qd_starts_with(name, inner))) return &walk->unreadable;
+    /* git-annex and DVC keep a model's files in their own folders, and link to them. */
+    qd_file_role target_role = qd_file_role_of(inner, &walk->iteration);
+    if (target_role == QD_FILE_TOOL && !is_folder && qd_is_loaded_file(name)) return NULL;
+    if (target_role >= QD_FILE_TOOL && target_role > *role) *role = target_role;
+    if (is_folder && *role < QD_FILE_HIDDEN) *role = QD_FILE_HIDDEN;
+    return NULL;
+}
+
 static qd_status walk_folder(folder_walk *walk, const char *path, size_t depth);
 
 static qd_status add_entry(folder_walk *walk, const char *folder, const char *base, size_t depth) {
-    const char *path = qd_arena_format(&walk->model->arena, "%s/%s", folder, base);
+    qd_model *model = walk->model;
+    const char *path = qd_arena_format(&model->arena, "%s/%s", folder, base);
     QD_NEED(path);
-    const char *name = path + strlen(walk->root) + 1;
     if (bsearch(&path, walk->used, walk->n_used, sizeof path, compare_strings)) return QD_OK;
     struct stat link, info;
     bool exists = qd_is_found(lstat(path, &link), path) && qd_is_found(stat(path, &info), path),
          is_folder = exists && S_ISDIR(info.st_mode);
-    if (is_folder && (base[0] == '.' || qd_ends_with(base, ".qdist-partial"))) return QD_OK;
-    /* sentence-transformers keeps further modules, with weights of their own, in numbered folders. */
-    bool is_in_module = depth > 0 && name[strspn(name, "0123456789")] == '_' && name[0] != '_';
-    if (!is_in_module && qd_matches_any(base, weight_copies)) {
-        qd_mention_add(&walk->copies, name);
-    } else if (is_folder && !S_ISLNK(link.st_mode)) {
-        return walk_folder(walk, path, depth + 1);
-    } else if (!exists || !S_ISREG(info.st_mode)) {
-        qd_mention_add(&walk->unreadable, name);
-    } else if ((uint64_t)info.st_size > MAX_SIDE_FILE_BYTES) {
-        qd_mention_add(&walk->too_large, name);
-    } else {
-        QD_TRY(qd_add_side_file(walk->model, name, path));
-        return check_content(walk, name);
+    if (is_folder && qd_ends_with(base, ".qdist-partial")) return QD_OK;
+    const char *name = path + strlen(walk->root) + 1;
+    if (is_folder) QD_NEED(name = qd_arena_format(&model->arena, "%s/", name));
+
+    qd_file_role role = qd_file_role_of(name, &walk->iteration);
+    qd_mention *left_out = NULL;
+    if (!exists || !(is_folder || S_ISREG(info.st_mode)))
+        left_out = &walk->unreadable;
+    else if (S_ISLNK(link.st_mode))
+        left_out = judge_link(walk, path, name, &role);
+    if (role >= QD_FILE_TOOL) left_out = role == QD_FILE_SECRET ? &walk->secrets : &walk->tools;
+    if (left_out) {
+        qd_mention_add(left_out, name);
+        return QD_OK;
     }
+    if (role >= QD_FILE_OTHER_WEIGHTS && !walk->takes_spares) {
+        QD_APPEND(model->spare_files, name);
+        return QD_OK;
+    }
+    if (!is_folder) return add_file(walk, name, path, (uint64_t)info.st_size);
+    bool was_in_link = walk->is_in_link;
+    walk->is_in_link |= S_ISLNK(link.st_mode);
+    QD_TRY(walk_folder(walk, path, depth + 1));
+    walk->is_in_link = was_in_link;
     return QD_OK;
 }
 
@@ -97,16 +143,44 @@ static qd_status walk_folder(folder_walk *walk, const char *path, size_t depth) 
     return status;
 }
 
-qd_status qd_add_folder_side_files(qd_model *model, const char *folder) {
-    folder_walk walk = {.model = model, .root = folder, .n_used = model->stores.count};
-    QD_NEW(&model->arena, walk.used, walk.n_used);
-    for (size_t i = 0; i < walk.n_used; i++) walk.used[i] = model->stores.items[i]->path;
-    qsort(walk.used, walk.n_used, sizeof *walk.used, compare_strings);
-    QD_TRY(walk_folder(&walk, folder, 0));
-    QD_TRY(qd_mention_note(&walk.copies, model, "left out, as other copies of the weights"));
-    QD_TRY(qd_mention_note(&walk.too_large, model, "left out, as side files over 256 MiB"));
-    QD_TRY(qd_mention_note(&walk.unreadable, model,
-                           "left out, as broken links, linked folders or special files"));
-    return qd_mention_note(&walk.placeholders, model,
+static qd_status start_walk(folder_walk *walk) {
+    qd_model *model = walk->model;
+    if (!realpath(walk->root, walk->real_root)) return qd_fail_errno("%s: cannot examine it", walk->root);
+    walk->n_used = model->stores.count;
+    QD_NEW(&model->arena, walk->used, walk->n_used);
+    for (size_t i = 0; i < walk->n_used; i++) walk->used[i] = model->stores.items[i]->path;
+    qsort(walk->used, walk->n_used, sizeof *walk->used, compare_strings);
+    return qd_find_iteration(model, &walk->iteration);
+}
+
+static qd_status add_notes(const folder_walk *walk) {
+    qd_model *model = walk->model;
+    QD_TRY(qd_mention_note(&walk->secrets, model, qd_why_left_out(QD_FILE_SECRET)));
+    QD_TRY(qd_mention_note(&walk->tools, model, qd_why_left_out(QD_FILE_TOOL)));
+    QD_TRY(qd_mention_note(&walk->outside, model, "left out, as links that lead out of the folder"));
+    QD_TRY(
+        qd_mention_note(&walk->unreadable, model, "left out, as broken or looping links, or special files"));
+    return qd_mention_note(&walk->placeholders, model,
                            "only Git LFS placeholders; `git lfs pull` fetches them");
+}
+
+qd_status qd_add_folder_side_files(qd_model *model, const char *folder) {
+    QD_NEED(model->folder = qd_arena_string(&model->arena, folder));
+    folder_walk walk = {.model = model, .root = model->folder};
+    QD_TRY(start_walk(&walk));
+    QD_TRY(walk_folder(&walk, folder, 0));
+    return add_notes(&walk);
+}
+
+qd_status qd_add_spare_files(qd_model *model) {
+    if (model->spare_files.count == 0) return QD_OK;
+    folder_walk walk = {.model = model, .root = model->folder, .takes_spares = true};
+    QD_TRY(start_walk(&walk));
+    for (size_t i = 0; i < model->spare_files.count; i++) {
+        const char *name = model->spare_files.items[i];
+        QD_NEED(name = qd_arena_copy(&model->arena, name, strlen(name) - qd_ends_with(name, "/")));
+        QD_TRY(add_entry(&walk, walk.root, name, 0));
+    }
+    model->spare_files.count = 0;
+    return add_notes(&walk);
 }

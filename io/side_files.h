@@ -1,11 +1,22 @@
-/* The files that travel with a folder's weights. */
+/* The files that travel with a checkpoint's weights. */
 #ifndef QD_SIDE_FILES_H
 #define QD_SIDE_FILES_H
 
-#include "model.h"
+#include "format.h"
 
-/* Adds each file under `folder` that is neither one of the model's stores nor another copy of its weights,
- * and notes those that it leaves out. */
+/* Adds the files under the model's folder that are not its stores already, and notes those that no output
+ * takes. What only a lossless archive takes is not opened, but named in `spare_files`. */
 qd_status qd_add_folder_side_files(qd_model *model, const char *folder);
+
+/* Adds those too, with all that their folders hold. */
+qd_status qd_add_spare_files(qd_model *model);
+
+/* Takes out of `spare_files` those whose tensors all equal the model's, bit for bit. It reads them to see. */
+qd_status qd_drop_copies(qd_model *model);
+
+/* Leaves the source with the side files that this output takes, and notes the others. Fails if the output
+ * would be another model without them. */
+qd_status qd_choose_side_files(qd_model *source, const qd_recipe *recipe, const qd_format *format,
+                               bool wants_shards, const char *output);
 
 #endif

@@ -2,6 +2,7 @@
 
 #include "arithmetic.h"
 #include "file.h"
+#include "file_roles.h"
 #include "side_files.h"
 #include "tar.h"
 
@@ -47,6 +48,11 @@ static qd_status add_entry(qd_tree *tree, DIR *folder, const struct dirent *entr
     const char *name = qd_arena_format(&tree->model->arena, "%s%s%s", prefix, base, is_folder ? "/" : "");
     QD_NEED(name);
     if (is_folder) return list_folder(tree, name, depth + 1);
+    if (entry->d_type != DT_REG) {
+        const char *path = qd_arena_format(&tree->model->arena, "%s/%s", tree->label, name);
+        QD_NEED(path);
+        if (qd_is_link_to_secret(path)) return QD_OK;
+    }
     if (tree->members.count == MAX_FILES)
         return qd_fail("%s: it passes the limit of %d files; move the others away", tree->label, MAX_FILES);
     QD_APPEND(tree->members, (qd_tree_member){.name = name});

@@ -63,7 +63,7 @@ static qd_status append_entry(qd_tree_writer *writer, const char *name, const qd
 
 /* A folder that is entered a second time gets a second entry, which readers accept. */
 static qd_status add_to_tar(qd_tree_writer *writer, const char *name, const qd_side_file *content) {
-    if (!qd_is_inner_path(name))
+    if (!qd_is_inner_path(name) || qd_may_escape(name))
         return qd_fail("%s: the path '%s' would leave the archive; do not trust the input",
                        writer->tar->store.label, name);
     const char *full = qd_arena_format(writer->arena, "./%s", name);

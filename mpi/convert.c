@@ -4,6 +4,7 @@
 #include "pairing.h"
 #include "results.h"
 #include "resume.h"
+#include "side_files.h"
 #include "stop.h"
 #include "survey.h"
 #include "trials.h"
@@ -55,6 +56,8 @@ static qd_status prepare(converter *c) {
     QD_TRY(status);
     c->format = conversion->format;
     QD_TRY(qd_pair_with_sink(&job->source, conversion->recipe, conversion->shard_bytes > 0, &c->format));
+    QD_TRY(qd_choose_side_files(&job->source, conversion->recipe, c->format, conversion->shard_bytes > 0,
+                                conversion->output));
     QD_TRY(plan(c, NULL));
     qd_striping striping = {job->hints->stripe_bytes, job->hints->list.count ? qd_hints_create_file : NULL,
                             job->hints};

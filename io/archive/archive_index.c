@@ -4,6 +4,7 @@
 #include "checksum.h"
 #include "manifest.h"
 #include "names.h"
+#include "stop.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -167,6 +168,7 @@ static qd_status checksum_gaps(const qd_model *model, int fd, const qd_store *st
     for (size_t i = 0; i < holes->count; i++) {
         qd_member hole = holes->items[i];
         for (uint64_t n; at < hole.offset_bytes; at += n) {
+            QD_TRY(qd_check_stop());
             n = qd_min(sizeof buffer, hole.offset_bytes - at);
             QD_TRY(qd_read_at(fd, buffer, n, at, store->label));
             qd_checksum_add(&checksum, buffer, n);

@@ -51,7 +51,9 @@ typedef qd_status (*qd_bytes_consumer)(void *context, const void *bytes, size_t 
  * one heeds a request to stop. */
 qd_status qd_side_file_stream(const qd_side_file *file, qd_bytes_consumer consume, void *context);
 
-/* Appends a side file's bytes to `content`. */
+#define QD_MAX_LOADED_BYTES ((uint64_t)256 << 20)
+
+/* Appends a side file's bytes to `content`. Only a form file may have more than QD_MAX_LOADED_BYTES. */
 qd_status qd_side_file_load(const qd_side_file *file, qd_text *content);
 
 /* What to say after any sign that a file's bytes changed. */

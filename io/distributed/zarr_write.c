@@ -42,7 +42,7 @@ const char *qd_zarr_dtype(qd_dtype dtype) {
 }
 
 static qd_status check_name(zarr_writer *w, const char *name) {
-    if (!qd_is_inner_path(name) || name[0] == '.' || strstr(name, "/."))
+    if (!qd_is_inner_path(name) || qd_may_escape(name) || name[0] == '.' || strstr(name, "/."))
         return qd_fail("its name is not that of a visible folder, as zarr needs; use --rename");
     for (const char *slash = strchr(name, '/'); slash; slash = strchr(slash + 1, '/')) {
         w->path.length = 0;

@@ -4,13 +4,12 @@
 #include "arithmetic.h"
 #include "distributed.h"
 #include "file.h"
-#include "names.h"
+#include "file_roles.h"
 #include "torch.h"
 
-#include <stdlib.h>
 #include <string.h>
 
-enum { MAX_TRACKER_BYTES = 64, MAX_RANK_FILES = 4096 };
+enum { MAX_RANK_FILES = 4096 };
 
 static qd_status read_torch_file(qd_tree *tree, qd_tree_member *member, const char *prefix, const char *form,
                                  qd_text *layout) {
@@ -49,36 +48,17 @@ static qd_status read_rank_files(qd_tree *tree, const char *base, qd_text *layou
     return QD_OK;
 }
 
-static qd_status leave_out_other_iterations(qd_tree *tree, const char *base) {
-    qd_mention others = {0};
-    qd_tree_span span = qd_tree_under(tree, "iter_");
-    const char *last = base;
-    for (qd_tree_member *member = span.first; member != span.end; member++) {
-        const char *slash = strchr(member->name, '/');
-        if (!slash || qd_starts_with(member->name, base)) continue;
-        QD_TRY(qd_tree_use(tree, member));
-        if (qd_starts_with(member->name, last)) continue;
-        QD_NEED(last = qd_arena_copy(&tree->model->arena, member->name, (size_t)(slash + 1 - member->name)));
-        qd_mention_add(&others, last);
-    }
-    return qd_mention_note(&others, tree->model, "left out, as iterations other than the latest");
-}
-
-/* The tracker holds an iteration's number, or "release". */
 static qd_status follow_tracker(qd_tree *tree, qd_tree_member *tracker, const char **base) {
-    char text[MAX_TRACKER_BYTES + 1] = {0};
+    qd_iteration iteration;
     QD_TRY(qd_tree_keep(tree, tracker, tracker->name));
-    QD_TRY(qd_range_read(tree->reader, tracker->range, 0,
-                         qd_min(MAX_TRACKER_BYTES, tracker->range.size_bytes), text));
-    *base = qd_starts_with(text, "release")
-                ? "release/"
-                : qd_arena_format(&tree->model->arena, "iter_%07llu/", strtoull(text, NULL, 10));
+    QD_TRY(qd_find_iteration(tree->model, &iteration));
+    *base = qd_arena_string(&tree->model->arena, iteration.name);
     QD_NEED(*base);
     qd_tree_span span = qd_tree_under(tree, *base);
     if (span.first == span.end)
         return qd_fail("%s: %s points to %s, which is missing; give the folder of an iteration instead",
                        tree->label, tracker->name, *base);
-    return leave_out_other_iterations(tree, *base);
+    return QD_OK;
 }
 
 static qd_status read_distributed(qd_tree *tree, const char *folder, qd_text *layout) {

@@ -2,6 +2,7 @@
 #include "format.h"
 
 #include "file.h"
+#include "file_roles.h"
 #include "npy.h"
 #include "zip.h"
 
@@ -21,6 +22,10 @@ static int bid(const qd_probe *probe) {
     return qd_zip_holds(probe->path, probe->head, probe->n_head_bytes, (const char *[]){"*" SUFFIX, NULL})
                ? 40
                : 0;
+}
+
+static bool is_secret(const char *name) {
+    return !qd_ends_with(name, SUFFIX) && qd_file_role_of(name, &(qd_iteration){0}) == QD_FILE_SECRET;
 }
 
 static qd_status keep_other(const qd_npy_source *source, const qd_zip *zip, const qd_zip_member *member) {
@@ -51,7 +56,7 @@ static qd_status read_array(qd_npy_source *source, const qd_zip *zip, const qd_z
 
 static qd_status read_members(qd_reader *reader, qd_model *model, const qd_zip *zip) {
     qd_npy_source source = {reader, model};
-    qd_mention others = {0};
+    qd_mention others = {0}, secrets = {0};
     bool has_array = zip->members.count == 0;
     for (size_t i = 0; i < zip->members.count; i++) {
         const qd_zip_member *member = &zip->members.items[i];
@@ -59,11 +64,12 @@ static qd_status read_members(qd_reader *reader, qd_model *model, const qd_zip *
         has_array |= qd_ends_with(member->name, SUFFIX);
         if (qd_ends_with(member->name, SUFFIX)) QD_TRY(read_array(&source, zip, member, &is_tensor));
         if (is_tensor) continue;
-        QD_TRY(keep_other(&source, zip, member));
-        qd_mention_add(&others, member->name);
+        if (!is_secret(member->name)) QD_TRY(keep_other(&source, zip, member));
+        qd_mention_add(is_secret(member->name) ? &secrets : &others, member->name);
     }
     if (!has_array) return qd_fail("its directory lacks the array that it starts with; " QD_DAMAGED);
     QD_TRY(qd_mention_note(&others, model, "not tensors, so kept only for npz output"));
+    QD_TRY(qd_mention_note(&secrets, model, qd_why_left_out(QD_FILE_SECRET)));
     return qd_npy_add_notes(&source);
 }
 
@@ -77,7 +83,7 @@ typedef struct {
     qd_zip_writer *zip;
     qd_names names;
     size_t n_members, n_files_seen;
-    qd_mention opaque;
+    qd_mention opaque, secrets;
     qd_text name, header;
 } npz_writer;
 
@@ -90,6 +96,10 @@ static qd_status add_other(npz_writer *w, const qd_side_file *file, const char *
         c += is_escape;
     }
     QD_TRY(qd_text_status(&w->name));
+    if (is_secret(w->name.data)) {
+        qd_mention_add(&w->secrets, w->name.data);
+        return QD_OK;
+    }
     QD_TRY(qd_zip_add_file(w->zip, w->name.data, file));
     w->n_members++;
     if (!qd_ends_with(w->name.data, SUFFIX)) return QD_OK;
@@ -119,10 +129,15 @@ static qd_status add_members(npz_writer *w) {
         w->name.length = w->header.length = 0;
         qd_text_format(&w->name, "%s" SUFFIX, tensor->name);
         QD_TRY(qd_text_status(&w->name));
+        if (qd_may_escape(w->name.data))
+            return qd_fail("tensor '%s': unzipping a member of this name could write outside the folder; "
+                           "choose another with --rename",
+                           tensor->name);
         QD_TRY(qd_npy_add_header(&w->header, tensor, &w->opaque));
         QD_TRY(qd_zip_add(w->zip, w->name.data, w->header.data, w->header.length, tensor));
     }
     QD_TRY(add_others(w, true));
+    QD_TRY(qd_mention_note(&w->secrets, w->model, qd_why_left_out(QD_FILE_SECRET)));
     return qd_npy_note_opaque(&w->opaque, w->model);
 }
 

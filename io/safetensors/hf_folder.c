@@ -3,6 +3,7 @@
 #include "arithmetic.h"
 #include "checksum.h"
 #include "file.h"
+#include "hf_config.h"
 #include "json_text.h"
 #include "names.h"
 #include "safetensors.h"
@@ -22,24 +23,26 @@
 #define MAX_INDEX_BYTES (1024 * QD_MIB)
 #define SHARD_GLOB "*-[0-9]*-of-[0-9]*"
 
-enum { N_USUAL_NAMES = 2, UNUSUAL_NAME_PENALTY = 2 };
+enum { USUAL_INDEX = 1, N_USUAL_NAMES = 2, UNUSUAL_NAME_PENALTY = 2 };
 
 /* Loaders prefer safetensors where a folder has both. */
 const qd_hf_kind qd_hf_safetensors = {
-    "hf",
-    "safetensors",
-    "model",
-    ".safetensors",
-    {"model.safetensors.index.json", "model.safetensors", "*.safetensors.index*.json", "*.safetensors"},
-    40};
+    .format = "hf",
+    .shard_format = "safetensors",
+    .entry_globs = {"model.safetensors", "model.safetensors.index.json",
+                    "diffusion_pytorch_model.safetensors.index.json", "diffusion_pytorch_model.safetensors",
+                    "*.safetensors.index*.json", "*.safetensors"},
+    .bid = 40,
+};
 
-const qd_hf_kind qd_hf_bin = {"hf-bin",
-                              "pt",
-                              "pytorch_model",
-                              ".bin",
-                              {"pytorch_model.bin.index.json", "pytorch_model.bin", "*.bin.index*.json",
-                               "*pytorch_model*.bin", "adapter_model.bin"},
-                              39};
+const qd_hf_kind qd_hf_bin = {
+    .format = "hf-bin",
+    .shard_format = "pt",
+    .entry_globs = {"pytorch_model.bin", "pytorch_model.bin.index.json",
+                    "diffusion_pytorch_model.bin.index.json", "diffusion_pytorch_model.bin",
+                    "*.bin.index*.json", "*pytorch_model*.bin", "adapter_model.bin"},
+    .bid = 39,
+};
 
 const qd_hf_kind *qd_hf_kind_of(const qd_model *model) {
     return strcmp(model->format, qd_hf_bin.format) == 0 ? &qd_hf_bin : &qd_hf_safetensors;
@@ -60,8 +63,29 @@ static size_t preference_for(const qd_hf_kind *kind, const char *name) {
     return SIZE_MAX;
 }
 
+/* A config that cannot be read names nothing here. Whatever needs its settings says what is wrong with it. */
+static bool find_named_entry(const char *folder, folder_entry *entry) {
+    char path[PATH_MAX];
+    struct stat info;
+    snprintf(path, sizeof path, "%s/" QD_HF_CONFIG, folder);
+    if (!qd_is_found(stat(path, &info), path) || !S_ISREG(info.st_mode)) return false;
+    qd_model beside = {.path = folder};
+    json_object *config = NULL;
+    if (qd_add_side_file(&beside, QD_HF_CONFIG, path) == QD_OK)
+        qd_load_json_file(&beside, QD_HF_CONFIG, &config);
+    const char *name = qd_json_get_string(config, QD_HF_WEIGHTS_KEY);
+    if (name) snprintf(entry->name, sizeof entry->name, "%s", name + (qd_starts_with(name, "./") ? 2 : 0));
+    json_object_put(config);
+    qd_model_free(&beside);
+    return name != NULL;
+}
+
 static bool find_entry(const qd_hf_kind *kind, const char *path, folder_entry *best) {
     *best = (folder_entry){.preference = SIZE_MAX};
+    if (find_named_entry(path, best)) {
+        best->preference = 0;
+        return qd_ends_with(best->name, ".bin") == (kind == &qd_hf_bin);
+    }
     struct dirent **entries;
     int n_entries = scandir(path, &entries, NULL, alphasort);
     if (n_entries < 0) qd_set_errno_message("%s: cannot list it", path);
@@ -232,13 +256,28 @@ static qd_status add_form(folder_reader *reader) {
     return qd_add_side_text(reader->model, QD_SAFETENSORS_METADATA_FILE, &reader->metadata_lines);
 }
 
+qd_status qd_hf_original_name(const qd_model *model, qd_hf_name *name) {
+    json_object *form;
+    QD_TRY(qd_load_json_file(model, QD_HF_FORM_FILE, &form));
+    json_object *shards = qd_json_get(form, "shards", json_type_array);
+    const char *text = qd_json_get_string(form, "index");
+    if (!text && qd_json_length(shards)) text = qd_json_as_string(json_object_array_get_idx(shards, 0));
+    if (!text || !qd_hf_parse_name(text, name)) *name = (qd_hf_name){0};
+    json_object_put(form);
+    return QD_OK;
+}
+
 static qd_status read_folder(folder_reader *reader, const folder_entry *entry) {
+    if (!qd_is_inner_path(entry->name))
+        return qd_fail("%s/" QD_HF_CONFIG ": its " QD_HF_WEIGHTS_KEY
+                       ", '%s', is not a path inside the folder; do not trust this config",
+                       reader->folder, entry->name);
     if (qd_ends_with(entry->name, ".json")) {
         reader->index_name = entry->name;
     } else if (fnmatch(SHARD_GLOB, entry->name, 0) == 0) {
         return qd_fail("%s: it has shards such as %s, but their index is missing; copy or download "
                        "%s",
-                       reader->folder, entry->name, reader->kind->entry_globs[0]);
+                       reader->folder, entry->name, reader->kind->entry_globs[USUAL_INDEX]);
     }
     if (entry->rival[0])
         return qd_fail("%s: either %s or %s could be the model; give the file itself, or move the other away",

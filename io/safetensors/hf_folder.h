@@ -3,6 +3,7 @@
 #define QD_HF_FOLDER_H
 
 #include "format.h"
+#include "hf_names.h"
 
 /* A form file: {"shards": [names], "index": name, "fingerprint": qd_hf_fingerprint}. */
 #define QD_HF_FORM_FILE QD_FORM_PREFIX "hf.json"
@@ -16,10 +17,9 @@
 /* The two formats differ in the files that hold their weights. */
 typedef struct {
     const char *format, *shard_format;
-    const char *stem, *suffix; /* of the usual names */
-    /* For the index or the only file, in order of preference. The two usual names come first, since a folder
-     * may hold an adapter or a variant too. */
-    const char *entry_globs[5];
+    /* For the index or the only file, in the loaders' order of preference: transformers' two names, then
+     * diffusers', then any. */
+    const char *entry_globs[7];
     int bid;
 } qd_hf_kind;
 
@@ -30,6 +30,13 @@ const qd_hf_kind *qd_hf_kind_of(const qd_model *model);
 
 /* The form of a shard that is a torch file. NULL if memory runs out. */
 const char *qd_hf_shard_form(qd_model *model, size_t shard, size_t n_shards);
+
+/* The key by which a config names the weights' file or index, whatever else the folder holds. */
+#define QD_HF_WEIGHTS_KEY "transformers_weights"
+
+/* Of the index or the only file in the folder that the model came from. The stem is empty if there was none.
+ */
+qd_status qd_hf_original_name(const qd_model *model, qd_hf_name *name);
 
 int qd_hf_bid(const qd_hf_kind *kind, const qd_probe *probe);
 qd_status qd_hf_open(const char *path, qd_model *model);

@@ -3,8 +3,11 @@
 
 #include "compressed.h"
 #include "file.h"
+#include "hf_adapter.h"
+#include "hf_config.h"
 #include "json_text.h"
 #include "names.h"
+#include "partial.h"
 #include "safetensors.h"
 #include "torch.h"
 
@@ -56,9 +59,30 @@ static qd_status adopt_original_shards(folder_writer *w) {
     return QD_OK;
 }
 
+/* Each library looks for its own stem, such as adapter_model or diffusion_pytorch_model. */
+static qd_status choose_name(const folder_writer *w, qd_hf_name *name) {
+    bool is_bin = w->kind == &qd_hf_bin, was_named;
+    QD_TRY(qd_hf_original_name(w->model, name));
+    /* The file that the config names is no more. */
+    QD_TRY(qd_cut_config_member(w->model, QD_HF_WEIGHTS_KEY, &was_named));
+    if (was_named) *name = (qd_hf_name){.stem = "model"};
+    if (name->stem[0] && name->is_bin == is_bin) return QD_OK;
+    const char *path = qd_output_input(w->sink->output)->path, *slash = path ? strrchr(path, '/') : NULL;
+    if (!name->stem[0] && path && qd_hf_parse_name(slash ? slash + 1 : path, name)) name->variant[0] = '\0';
+    if (qd_has_adapter_tensors(w->model)) *name = (qd_hf_name){.stem = QD_HF_ADAPTER_STEM};
+    qd_hf_translate_name(name, is_bin);
+    return QD_OK;
+}
+
 static qd_status cut_shards(folder_writer *w) {
     qd_model *model = w->model;
-    uint64_t limit = w->sink->shard_bytes ? w->sink->shard_bytes : DEFAULT_SHARD_BYTES, filled = 0;
+    qd_hf_name name;
+    QD_TRY(choose_name(w, &name));
+    bool is_adapter = strcmp(name.stem, QD_HF_ADAPTER_STEM) == 0;
+    uint64_t limit = w->sink->shard_bytes ? w->sink->shard_bytes
+                     : is_adapter         ? UINT64_MAX
+                                          : DEFAULT_SHARD_BYTES,
+             filled = 0;
     uint32_t last = 0;
     for (size_t i = 0; i < model->tensors.count; i++) {
         uint64_t n_bytes = qd_tensor_bytes(&model->tensors.items[i]);
@@ -70,22 +94,14 @@ static qd_status cut_shards(folder_writer *w) {
         size_t owner = model->tensors.items[i].tied_to;
         model->tensors.items[i].shard = owner == QD_UNTIED ? last : model->tensors.items[owner].shard;
     }
-    /* Each library looks for its own stem, such as diffusion_pytorch_model. */
-    json_object *shards = qd_json_get(w->form, "shards", json_type_array);
-    const char *original = qd_json_get_string(w->form, "index");
-    if (!original && shards) original = qd_json_as_string(json_object_array_get_idx(shards, 0));
-    const char *suffix = w->kind->suffix, *stem_end = original ? strstr(original, suffix) : NULL;
-    const char *stem =
-        stem_end ? qd_arena_copy(&model->arena, original, (size_t)(stem_end - original)) : w->kind->stem;
-    QD_NEED(stem);
+    if (is_adapter && last)
+        return qd_fail_usage("PEFT loads an adapter from one file only; drop --shard-size");
     for (uint32_t i = 0; i <= last; i++) {
-        const char *name = last ? qd_arena_format(&model->arena, "%s-%05" PRIu32 "-of-%05" PRIu32 "%s", stem,
-                                                  i + 1, last + 1, suffix)
-                                : qd_arena_format(&model->arena, "%s%s", stem, suffix);
-        QD_NEED(name);
-        QD_APPEND(w->shards, name);
+        const char *shard = qd_hf_shard_name(&model->arena, &name, i, last + 1);
+        QD_NEED(shard);
+        QD_APPEND(w->shards, shard);
     }
-    if (last) QD_NEED(w->index_name = qd_arena_format(&model->arena, "%s%s.index.json", stem, suffix));
+    if (last) QD_NEED(w->index_name = qd_hf_index_name(&model->arena, &name));
     return QD_OK;
 }
 
@@ -158,14 +174,30 @@ static qd_status write_index(folder_writer *w) {
                           &(qd_side_file){.size_bytes = index->length, .bytes = index->data});
 }
 
+/* With new names, a side file could have one of them, or one that loaders prefer. */
+static qd_status copy_side_files(folder_writer *w) {
+    qd_model *model = w->model;
+    const char *main_name = w->index_name ? w->index_name : w->shards.items[0];
+    qd_mention rivals = {0};
+    for (size_t i = 0; i < model->files.count; i++) {
+        const qd_side_file *file = &model->files.items[i];
+        if (!w->keeps_shards && qd_hf_classify_entry(file->name, main_name) == QD_ENTRY_WEIGHTS)
+            qd_mention_add(&rivals, file->name);
+        else if (!qd_is_form_file(file))
+            QD_TRY(qd_output_copy(w->sink->output, file->name, file));
+    }
+    return qd_mention_note(&rivals, model, "left out, as loaders would take them for the new weights");
+}
+
 static qd_status write_folder(folder_writer *w) {
-    const qd_model *model = w->model;
-    for (const qd_side_file *file = model->files.items; file < model->files.items + model->files.count;
-         file++)
-        if (!qd_is_form_file(file)) QD_TRY(qd_output_copy(w->sink->output, file->name, file));
+    qd_model *model = w->model;
+    const qd_model *source = qd_output_input(w->sink->output);
+    if (!w->sink->restores_form) QD_TRY_IN(qd_refuse_partial(model, source), "%s", source->path);
+    QD_TRY(qd_check_older_adapter(model, qd_output_path(w->sink->output)));
     QD_TRY(qd_safetensors_metadata_load(model, &w->metadata));
     QD_TRY(adopt_original_shards(w));
     if (!w->keeps_shards) QD_TRY(cut_shards(w));
+    QD_TRY(copy_side_files(w));
     QD_TRY(lay_out_shards(w));
     if (w->kind == &qd_hf_bin) QD_TRY(note_unused_trees(w->model));
     return w->index_name ? write_index(w) : QD_OK;
@@ -187,40 +219,30 @@ static qd_status finish_torch_files(qd_sink *sink) {
     return QD_OK;
 }
 
-static bool is_weights(const char *name, const char *stem, size_t stem_length) {
-    static const char *const endings[] = {".safetensors",
-                                          "-[0-9]*-of-[0-9]*.safetensors",
-                                          ".safetensors.index*.json",
-                                          ".bin",
-                                          "-[0-9]*-of-[0-9]*.bin",
-                                          ".bin.index.json",
-                                          NULL};
-    return strncmp(name, stem, stem_length) == 0 && qd_matches_any(name + stem_length, endings);
-}
-
-/* Weights under another stem, such as an adapter's, are a checkpoint of their own and stay. */
+/* Weights under another stem, such as an adapter's, are a checkpoint of their own and stay. The files that
+ * speak of a vocabulary's tokens go with it. */
 qd_entry_role qd_hf_classify_entry(const char *name, const char *main_name) {
-    const char *suffix = strstr(main_name, qd_hf_safetensors.suffix);
-    if (!suffix) suffix = strstr(main_name, qd_hf_bin.suffix);
-    bool is_usual = qd_starts_with(main_name, "model.") || qd_starts_with(main_name, "pytorch_model.");
-    if (is_weights(name, main_name, suffix ? (size_t)(suffix - main_name) : strlen(main_name)) ||
-        (is_usual && (is_weights(name, qd_hf_bin.stem, strlen(qd_hf_bin.stem)) ||
-                      is_weights(name, qd_hf_safetensors.stem, strlen(qd_hf_safetensors.stem)))))
-        return QD_ENTRY_WEIGHTS;
-    static const char *const companions[] = {"config.json",
-                                             "generation_config.json",
-                                             "preprocessor_config.json",
-                                             "tokenizer.json",
-                                             "tokenizer_config.json",
-                                             "tokenizer.model",
+    static const char *const vocabularies[] = {"tokenizer.json",
+                                               "tokenizer.model",
+                                               "spiece.model",
+                                               "sentencepiece.bpe.model",
+                                               "vocab.json",
+                                               "vocab.txt",
+                                               NULL};
+    static const char *const dependents[] = {"tokenizer_config.json",
                                              "special_tokens_map.json",
                                              "added_tokens.json",
-                                             "vocab.json",
-                                             "vocab.txt",
                                              "merges.txt",
                                              "chat_template.jinja",
+                                             "generation_config.json",
                                              NULL};
-    return is_usual && qd_matches_any(name, companions) ? QD_ENTRY_COMPANION : QD_ENTRY_FOREIGN;
+    qd_hf_name entry, main;
+    if (!qd_hf_parse_name(main_name, &main))
+        return strcmp(name, main_name) == 0 ? QD_ENTRY_WEIGHTS : QD_ENTRY_FOREIGN;
+    if (qd_hf_parse_name(name, &entry) && qd_hf_are_rivals(entry, main)) return QD_ENTRY_WEIGHTS;
+    if (!qd_hf_are_rivals(main, (qd_hf_name){.stem = "model"})) return QD_ENTRY_FOREIGN;
+    if (qd_matches_any(name, vocabularies)) return QD_ENTRY_COMPANION;
+    return qd_matches_any(name, dependents) ? QD_ENTRY_DEPENDENT : QD_ENTRY_FOREIGN;
 }
 
 static int bid_for_safetensors(const qd_probe *probe) {

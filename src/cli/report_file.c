@@ -50,19 +50,20 @@ static qd_status check_replaceable(const char *path) {
     return qd_fail("%s: it exists and is not a report of qdist's; give --report another name", path);
 }
 
-static qd_status open_report(const char *path, qd_output **output) {
+static qd_status open_report(const char *path, qd_privacy privacy, qd_output **output) {
     static const qd_model no_input = {0};
     if (!has_suffix(path, ".html") && !has_suffix(path, ".json"))
         return qd_fail_usage("--report '%s': end the name in .html or .json", path);
     QD_TRY(check_replaceable(path));
-    QD_TRY(qd_output_open(output, (qd_output_request){path, .force = true, .input = &no_input}));
+    QD_TRY(qd_output_open(output,
+                          (qd_output_request){path, .force = true, .input = &no_input, .privacy = privacy}));
     return qd_output_begin(*output, QD_CREATE);
 }
 
 qd_status qd_check_report(const qd_world *world, const char *path) {
     if (!path) return QD_OK;
     qd_output *output = NULL;
-    qd_status status = world->rank == 0 ? open_report(path, &output) : QD_OK;
+    qd_status status = world->rank == 0 ? open_report(path, (qd_privacy){0}, &output) : QD_OK;
     qd_output_close(output);
     return qd_agree(world, status);
 }
@@ -106,7 +107,10 @@ static qd_status write_report(report_writer *w, const qd_job *job, const char *p
     QD_TRY(qd_text_status(members));
     QD_NEED(w->sources = calloc(w->model->tensors.count + 1, sizeof(const qd_tensor *)));
     find_sources(&job->plan, w->model, w->sources);
-    QD_TRY(open_report(path, &w->output));
+    qd_privacy privacy = {0};
+    QD_TRY(qd_privacy_add_model(&privacy, &job->source));
+    QD_TRY(qd_privacy_add_model(&privacy, &job->original));
+    QD_TRY(open_report(path, privacy, &w->output));
     QD_TRY(qd_output_create(w->output, NULL, QD_STORE_FILE, &w->file));
     const char *page = w->is_page ? qd_report_page : DATA_MARK "\n", *mark = strstr(page, DATA_MARK);
     write_bytes(w, page, (size_t)(mark - page));

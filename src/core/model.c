@@ -16,6 +16,7 @@ void qd_model_free(qd_model *model) {
     free(model->tensors.items);
     free(model->replaced.items);
     free(model->files.items);
+    free(model->spare_files.items);
     free(model->stores.items);
     free(model->notes.items);
     qd_arena_free(&model->arena);
@@ -136,6 +137,12 @@ bool qd_is_inner_path(const char *path) {
         if (!path[length]) return true;
         path += length + 1;
     }
+}
+
+bool qd_may_escape(const char *name) {
+    static const char *const globs[] = {"[/\\\\]*", "[A-Za-z]:[/\\\\.]*", "..[/\\\\]*", "*[/\\\\]..[/\\\\]*",
+                                        NULL};
+    return qd_matches_any(name, globs);
 }
 
 qd_status qd_model_add_file(qd_model *model, qd_side_file file) {

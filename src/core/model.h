@@ -50,6 +50,7 @@ struct qd_store {
     qd_range compressed; /* raw deflate data; or, if there are points, a gzip file */
     const qd_access_point *points;
     uint64_t n_points;
+    bool is_incidental; /* a side file such as a model card, whose permissions bind only its own copy */
 };
 
 /* A CRC-32 that the source recorded for some of its bytes. */
@@ -160,6 +161,8 @@ typedef struct {
     QD_LIST(qd_tensor) tensors;
     QD_LIST(qd_tensor) replaced; /* others now stand for their bytes, but their checksums still apply */
     QD_LIST(qd_side_file) files;
+    const char *folder;                /* that the side files were found in, or NULL */
+    QD_LIST(const char *) spare_files; /* in it, and unopened: see side_files.h */
     QD_LIST(qd_store *) stores;
     QD_LIST(const char *) notes; /* what the user should know */
     uint64_t n_elements;
@@ -197,6 +200,9 @@ qd_status qd_check_name(const char *name);
 
 /* Not empty, not absolute, and without empty, "." or ".." components. */
 bool qd_is_inner_path(const char *path);
+
+/* Whether a member of this name could be unpacked outside the folder, here or on Windows. */
+bool qd_may_escape(const char *name);
 
 bool qd_is_form_file(const qd_side_file *file);
 

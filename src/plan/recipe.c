@@ -32,6 +32,14 @@ bool qd_recipe_converts(const qd_recipe *recipe) {
     return recipe->scheme || recipe->rules.count || recipe->float_scheme;
 }
 
+bool qd_recipe_may_round(const qd_recipe *recipe) {
+    bool rounds =
+        recipe->float_scheme || (recipe->scheme && strcmp(recipe->scheme, qd_scheme_none.name) != 0);
+    for (size_t i = 0; i < recipe->rules.count; i++)
+        rounds |= strcmp(recipe->rules.items[i].scheme, qd_scheme_none.name) != 0;
+    return rounds;
+}
+
 bool qd_recipe_uses(const qd_recipe *recipe, const char *const *globs) {
     for (size_t i = 0; i <= recipe->rules.count; i++) {
         const char *text = i < recipe->rules.count ? recipe->rules.items[i].scheme : recipe->scheme;

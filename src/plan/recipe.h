@@ -43,6 +43,9 @@ qd_status qd_split_schemes(const char *text, qd_scheme_list *list);
 bool qd_recipe_converts(const qd_recipe *recipe);
 bool qd_recipe_uses(const qd_recipe *recipe, const char *const *globs);
 
+/* Whether it names any but `none`. */
+bool qd_recipe_may_round(const qd_recipe *recipe);
+
 /* Once all options are in. */
 qd_status qd_recipe_check(const qd_recipe *recipe);
 

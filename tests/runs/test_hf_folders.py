@@ -30,16 +30,14 @@ def test_a_folder_comes_back_with_its_shards_and_side_files(n_shards):
     assert side_files("back") == SIDE_FILES
 
 
-def test_the_index_is_followed_and_other_copies_are_named_and_left_out():
+def test_the_index_is_followed_and_a_new_folder_leaves_out_other_weights():
     hf_folders.write("in", small_model())
-    copies = ["pytorch_model.bin", "tf_model.h5", "onnx/model.onnx"]
-    write_files("in", dict.fromkeys([*copies, ".git/HEAD", ".cache/lock"], b"other"))
+    write_files("in", dict.fromkeys(["pytorch_model.bin", "tf_model.h5", "onnx/model.onnx"], b"other"))
     safetensors_files.write("in/consolidated.safetensors", {"embed.weight": gaussian(3)})
-    notes = " ".join(through_an_archive("in")["notes"])
-    assert hf_folders.read("back") == small_model()
-    assert file_names("back") == {*SIDE_FILES, INDEX, shard_name(1, 2), shard_name(2, 2)}
+    notes = " ".join(qdist.convert("in", "out", "--to", "hf")["notes"])
+    assert hf_folders.read("out") == small_model()
+    assert file_names("out") == {*SIDE_FILES, INDEX, shard_name(1, 2), shard_name(2, 2)}
     assert "consolidated.safetensors" in notes
-    assert ".git" not in notes
 
 
 def test_a_tensor_that_the_index_puts_elsewhere_is_named_and_left_out():
@@ -48,14 +46,6 @@ def test_a_tensor_that_the_index_puts_elsewhere_is_named_and_left_out():
     safetensors_files.write(last, safetensors_files.read(last) | {"embed.weight": gaussian(3)})
     assert "embed.weight" in " ".join(through_an_archive("in")["notes"])
     assert hf_folders.read("back") == small_model()
-
-
-def test_a_huge_side_file_is_named_and_left_out():
-    hf_folders.write("in", small_model())
-    Path("in/corpus.txt").touch()
-    os.truncate("in/corpus.txt", (256 << 20) + 1)
-    assert "corpus.txt" in " ".join(through_an_archive("in")["notes"])
-    assert side_files("back") == SIDE_FILES
 
 
 def test_a_side_file_larger_than_the_memory_limit_is_kept():

@@ -1,0 +1,18 @@
+/* PEFT adapters. Where a folder holds one beside its weights, transformers loads the two as one model. */
+#ifndef QD_HF_ADAPTER_H
+#define QD_HF_ADAPTER_H
+
+#include "format.h"
+
+#define QD_HF_ADAPTER_CONFIG "adapter_config.json"
+
+/* Whether the tensors are named as in a saved LoRA adapter, whatever file holds them now. */
+bool qd_has_adapter_tensors(const qd_model *model);
+
+/* Fails if an adapter lies beside the source's weights, and would not be applied to this output. */
+qd_status qd_check_adapter(const qd_model *source, const qd_recipe *recipe, const qd_format *format);
+
+/* Fails if an adapter in the existing output folder would be applied instead of the model's own. */
+qd_status qd_check_older_adapter(const qd_model *model, const char *folder);
+
+#endif

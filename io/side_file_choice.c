@@ -1,0 +1,118 @@
+/* Which side files an output takes.
+ *
+ *   a lossless archive, and its restore    all but credentials, tools' folders and proven copies of the
+ * weights any other lossless output              nor other weights, nor hidden folders a quantized or cast
+ * output             nor the trainer's files
+ *
+ * The members of a .nemo or a .keras are all the model's own, so any output takes what an archive does. */
+#include "side_files.h"
+
+#include "file.h"
+#include "file_roles.h"
+#include "hf_adapter.h"
+#include "names.h"
+#include "nemo.h"
+
+#include <string.h>
+
+typedef struct {
+    qd_model *model;
+    const qd_format *format;
+    qd_file_role last_taken;
+    qd_iteration iteration;
+    qd_mention left_out[QD_N_FILE_ROLES];
+} chooser;
+
+static qd_file_role last_taken(const qd_model *source, const qd_recipe *recipe, const qd_format *format,
+                               bool wants_shards) {
+    const qd_format *original = qd_format_named(source->source_format);
+    bool is_folder = original && original->classify_entry;
+    if (!is_folder && !qd_model_find_file(source, QD_MEGATRON_TRACKER)) return QD_FILE_HIDDEN;
+    bool is_quantizing_variant = format != qd_format_named(format->name);
+    if (qd_recipe_may_round(recipe) || is_quantizing_variant) return QD_FILE_PLAIN;
+    /* Other weights would still hold the tensors that a filter drops. */
+    if (recipe->includes.count || recipe->excludes.count) return QD_FILE_TRAINING;
+    bool restores = source->format_version && format == original && !wants_shards;
+    return format->holds_any_form || restores ? QD_FILE_HIDDEN : QD_FILE_TRAINING;
+}
+
+/* An archive may be written into its source's folder, and then be written again. */
+static qd_status forget_output(qd_model *model, const char *output) {
+    struct stat info;
+    if (!qd_is_found(stat(output, &info), output)) return QD_OK;
+    size_t n_kept = 0;
+    for (size_t i = 0; i < model->spare_files.count; i++) {
+        const char *name = model->spare_files.items[i];
+        const char *path = qd_arena_format(&model->arena, "%s/%s", model->folder, name);
+        QD_NEED(path);
+        if (!qd_is_same_file(path, &info)) model->spare_files.items[n_kept++] = name;
+    }
+    model->spare_files.count = n_kept;
+    return QD_OK;
+}
+
+static qd_status settle_spares(chooser *c) {
+    qd_model *model = c->model;
+    if (c->last_taken >= QD_FILE_HIDDEN) {
+        QD_TRY(qd_drop_copies(model));
+        return qd_add_spare_files(model);
+    }
+    for (size_t i = 0; i < model->spare_files.count; i++) {
+        const char *name = model->spare_files.items[i];
+        bool is_weights = qd_file_role_of(name, &c->iteration) == QD_FILE_OTHER_WEIGHTS;
+        qd_mention_add(&c->left_out[is_weights ? QD_FILE_OTHER_WEIGHTS : QD_FILE_HIDDEN], name);
+    }
+    return QD_OK;
+}
+
+static bool takes(chooser *c, const qd_side_file *file) {
+    if (qd_is_form_file(file)) return true;
+    qd_file_role role = qd_file_role_of(file->name, &c->iteration);
+    /* A sink without side files reads only small ones, and a resumable job reads all that it is left with. */
+    bool is_in_vain = !c->format->holds_side_files && file->size_bytes > QD_MAX_LOADED_BYTES;
+    if (role <= c->last_taken && !is_in_vain) return true;
+    qd_mention_add(&c->left_out[role <= c->last_taken ? QD_FILE_PLAIN : role], file->name);
+    return false;
+}
+
+/* A file that is left out is no input any more: a log may go on growing. */
+static qd_status filter_files(chooser *c) {
+    qd_model *model = c->model;
+    size_t n_stores = 0, n_files = 0;
+    for (size_t i = 0; i < model->stores.count; i++)
+        if (!model->stores.items[i]->is_incidental) model->stores.items[n_stores++] = model->stores.items[i];
+    model->stores.count = n_stores;
+    for (size_t i = 0; i < model->files.count; i++) {
+        qd_side_file file = model->files.items[i];
+        if (!takes(c, &file)) continue;
+        model->files.items[n_files++] = file;
+        if (!file.store || !file.store->is_incidental) continue;
+        qd_store *store = (qd_store *)file.store;
+        /* One file that holds them all is as private as each. */
+        store->is_incidental = !c->format->holds_side_files || c->format->classify_entry;
+        QD_APPEND(model->stores, store);
+    }
+    model->files.count = n_files;
+    return QD_OK;
+}
+
+static qd_status choose(chooser *c, const char *output) {
+    qd_model *model = c->model;
+    QD_TRY(qd_find_iteration(model, &c->iteration));
+    QD_TRY(forget_output(model, output));
+    QD_TRY(settle_spares(c));
+    QD_TRY(filter_files(c));
+    for (qd_file_role role = 0; role < QD_N_FILE_ROLES; role++)
+        QD_TRY(qd_mention_note(&c->left_out[role], model, qd_why_left_out(role)));
+    if (!model->format_version || c->left_out[QD_FILE_SECRET].count == 0) return QD_OK;
+    return qd_model_note(model, "the archive still holds those, under files/; `tar -xf` takes them out");
+}
+
+qd_status qd_choose_side_files(qd_model *source, const qd_recipe *recipe, const qd_format *format,
+                               bool wants_shards, const char *output) {
+    QD_TRY_IN(qd_check_adapter(source, recipe, format), "%s", source->path);
+    chooser c = {
+        .model = source, .format = format, .last_taken = last_taken(source, recipe, format, wants_shards)};
+    unsigned long n_failures = qd_count_system_failures();
+    return qd_unless_system_failed(n_failures, choose(&c, output));
+}
