@@ -84,7 +84,8 @@ typedef struct qd_format {
     bool holds_any_scheme, holds_tied_names, holds_checksums, holds_side_files, holds_any_form, is_sharded;
     const char *const *holds_schemes; /* globs for those besides the plain ones, ending with NULL; or NULL */
     bool refuses_nan, takes_activations, takes_pre_tokenizer, pads;
-    bool needs_crcs; /* `finish` finds the CRC-32 of each plain part in it */
+    bool adapts_new_names; /* `adapt` sees another format's tensors as --rename names them */
+    bool needs_crcs;       /* `finish` finds the CRC-32 of each plain part in it */
 } qd_format;
 
 /* Ends with NULL. */

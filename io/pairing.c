@@ -3,7 +3,10 @@
 #include "hf_config.h"
 #include "imatrix.h"
 #include "prequantized.h"
+#include "rename.h"
 #include "scale_tensors.h"
+
+#include <string.h>
 
 static qd_status choose_format(const qd_model *source, bool wants_shards, const qd_format **format) {
     if (!*format) *format = qd_format_named(source->source_format);
@@ -41,6 +44,8 @@ qd_status qd_pair_with_sink(qd_model *source, const qd_recipe *recipe, bool want
     const qd_format *variant = (*format)->find_variant ? (*format)->find_variant(source, recipe) : NULL;
     if (variant) *format = variant;
     QD_TRY(check_format_options(*format, &recipe->format_options));
+    if ((*format)->adapts_new_names && strcmp(source->source_format, (*format)->name) != 0)
+        QD_TRY(qd_rename_source(recipe, source));
     if ((*format)->adapt)
         QD_TRY_IN((*format)->adapt(source, &recipe->format_options), "%s",
                   source->path ? source->path : "the model");

@@ -52,19 +52,27 @@ static qd_status next_value(scanner *s, json_object **value) {
     return invalid(s, error == json_tokener_continue ? "it ends too soon" : json_tokener_error_desc(error));
 }
 
-qd_status qd_json_parse(const char *text, size_t length, json_object **object) {
+static qd_status parse(const char *text, size_t length, json_type type, json_object **object) {
     scanner s;
     *object = NULL;
     QD_TRY(open_scanner(&s, text, length));
     qd_status status = next_value(&s, object);
-    if (status == QD_OK && !json_object_is_type(*object, json_type_object))
-        status = invalid(&s, "not an object");
+    if (status == QD_OK && !json_object_is_type(*object, type))
+        status = invalid(&s, type == json_type_array ? "not a list" : "not an object");
     status = close_scanner(&s, status);
     if (status != QD_OK) {
         json_object_put(*object);
         *object = NULL;
     }
     return status;
+}
+
+qd_status qd_json_parse(const char *text, size_t length, json_object **object) {
+    return parse(text, length, json_type_object, object);
+}
+
+qd_status qd_json_parse_list(const char *text, size_t length, json_object **list) {
+    return parse(text, length, json_type_array, list);
 }
 
 static qd_status next_member(scanner *s, json_object **key, qd_json_member *member) {

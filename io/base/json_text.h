@@ -9,6 +9,9 @@
 /* Parses a whole text that must be an object. The caller frees it with json_object_put. */
 qd_status qd_json_parse(const char *text, size_t length, json_object **object);
 
+/* The same for a list. */
+qd_status qd_json_parse_list(const char *text, size_t length, json_object **list);
+
 typedef struct {
     const char *key;
     json_object *value; /* NULL for JSON's null */

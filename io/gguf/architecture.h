@@ -2,32 +2,31 @@
 #ifndef QD_GGUF_ARCHITECTURE_H
 #define QD_GGUF_ARCHITECTURE_H
 
-#include "json_text.h"
-#include "tensor_names.h"
-
-typedef struct {
-    const char *model_type, *name; /* Hugging Face's, and GGUF's */
-    unsigned needed_sets, optional_sets;
-    bool pairs_neighbours;   /* llama.cpp rotates adjacent rows of a head, and Hugging Face its two halves */
-    bool normalizes_experts; /* llama.cpp scales the chosen experts' weights to a sum of 1 */
-    double rope_theta, norm_epsilon; /* unless the config says */
-} qd_architecture;
+#include "families.h"
+#include "rope.h"
 
 /* Starts as zeros. */
 typedef struct {
-    json_object *config;
+    json_object *config; /* with its family's defaults */
+    const qd_family *family;
     const qd_architecture *architecture;
-    uint64_t n_layers, n_heads, n_key_heads;
+    unsigned sets; /* of the tensors that it may have */
+    uint64_t n_layers, n_heads, n_key_heads, context;
     uint64_t sizes[QD_N_SIZES];
+    qd_rope rope;
+    bool is_tied;
 } qd_llm;
 
-/* Refuses what llama.cpp would compute otherwise. The caller frees `config`, after a failure too. */
+/* Reads what decides the tensors. The caller frees `config`, after a failure too. */
 qd_status qd_llm_read(qd_llm *llm, const qd_model *model);
 
-/* Appends the entries but the tokenizer's. */
-qd_status qd_llm_describe(const qd_llm *llm, qd_model *model, qd_text *entries);
+/* Whether it was saved from the class that has no head. */
+bool qd_llm_is_base_model(const qd_llm *llm);
 
-/* Adds the tensor that a rope of the type llama3 needs. */
-qd_status qd_llm_add_rope_tensor(const qd_llm *llm, qd_model *model);
+/* Refuses what llama.cpp would compute otherwise. */
+qd_status qd_llm_check(const qd_llm *llm);
+
+/* Appends the entries that come from the config, once the model's tensors have their aliases. */
+qd_status qd_llm_describe(const qd_llm *llm, qd_model *model, qd_text *entries);
 
 #endif

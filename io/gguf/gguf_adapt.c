@@ -5,8 +5,12 @@
 #include "file.h"
 #include "hf_config.h"
 #include "names.h"
+#include "pooling.h"
 #include "prequantized.h"
+#include "sampling.h"
+#include "settings.h"
 #include "tokenizer.h"
+#include "wrappers.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -40,34 +44,30 @@ static qd_status check_shape(const qd_llm *llm, const qd_tensor_kind *kind, cons
  * kind. */
 static qd_status name_tensor(const qd_llm *llm, qd_model *model, qd_tensor *tensor, uint32_t *counts) {
     qd_gguf_name name = qd_gguf_name_for(tensor->name);
-    const qd_architecture *architecture = llm->architecture;
-    if (!name.kind ||
-        !(name.kind->set & (architecture->needed_sets | architecture->optional_sets | QD_HAS_HEAD)) ||
-        name.layer >= llm->n_layers || name.expert > llm->sizes[QD_EXPERTS])
+    if (!name.kind || !(name.kind->set & llm->sets) || name.layer >= llm->n_layers ||
+        name.expert > llm->sizes[QD_EXPERTS])
         return QD_OK;
     QD_TRY(check_shape(llm, name.kind, tensor));
     QD_NEED(tensor->alias = qd_arena_string(&model->arena, name.text));
     tensor->expert = name.expert;
-    if (name.kind->is_rotated && architecture->pairs_neighbours)
+    if (name.kind->is_rotated && llm->architecture->pairs_neighbours)
         tensor->head_rows = (uint32_t)llm->sizes[QD_HEAD];
     counts[name.layer * n_kinds() + (size_t)(name.kind - qd_tensor_kinds)]++;
     return QD_OK;
 }
 
 static qd_status check_complete(const qd_llm *llm, const uint32_t *counts) {
-    unsigned needed = llm->architecture->needed_sets |
-                      (qd_json_get_flag(llm->config, "tie_word_embeddings", false) ? 0 : QD_HAS_HEAD);
+    unsigned needed = llm->family->needed_sets;
     for (uint32_t layer = 0; layer < llm->n_layers; layer++) {
         for (size_t k = layer ? QD_N_OUTER_KINDS : 0; k < n_kinds(); k++) {
             const qd_tensor_kind *kind = &qd_tensor_kinds[k];
             uint64_t count = counts[layer * n_kinds() + k],
                      wanted = is_for_each_expert(kind) ? llm->sizes[QD_EXPERTS] : 1;
             if (count == wanted || (count == 0 && !(kind->set & needed))) continue;
-            return qd_fail("it has %" PRIu64
-                           " tensors %s for GGUF's %s, where a %s model of this " QD_HF_CONFIG " has %" PRIu64
-                           "; give the whole model, with any adapter merged in",
-                           count, kind->hf[0], qd_gguf_name_of_kind(kind, layer).text,
-                           llm->architecture->model_type, wanted);
+            return qd_fail(
+                "it has %" PRIu64 " tensors %s for GGUF's %s, where a %s model of this " QD_HF_CONFIG
+                " has %" PRIu64 "; give the whole model, with any adapter merged in",
+                count, kind->hf[0], qd_gguf_name_of_kind(kind, layer).text, llm->family->model_type, wanted);
         }
     }
     return QD_OK;
@@ -82,15 +82,18 @@ static qd_status tie_head(const qd_llm *llm, qd_model *model) {
         if (kind == qd_tensor_kinds) embedding = i;
         if (kind && kind->set == QD_HAS_HEAD) head = i;
     }
-    if (embedding == head || !qd_json_get_flag(llm->config, "tie_word_embeddings", false)) return QD_OK;
+    if (embedding == head) return QD_OK;
+    if (head == SIZE_MAX)
+        return llm->architecture->needs_head ? qd_model_add_tied_name(model, "lm_head.weight", embedding)
+                                             : QD_OK;
+    if (!llm->is_tied) return QD_OK;
     /* safetensors' own save_model keeps the head's name. */
     if (embedding == SIZE_MAX) {
         QD_TRY(qd_model_add_tied_name(model, "model.embed_tokens.weight", head));
         return tie_head(llm, model);
     }
-    if (llm->architecture->needed_sets & QD_HAS_HEAD)
-        return head == SIZE_MAX ? qd_model_add_tied_name(model, "lm_head.weight", embedding) : QD_OK;
-    if (head == SIZE_MAX || (tensors[head].tied_to != embedding && tensors[embedding].tied_to != head))
+    if (llm->architecture->needs_head ||
+        (tensors[head].tied_to != embedding && tensors[embedding].tied_to != head))
         return QD_OK;
     bool *is_replaced;
     QD_NEW(&model->arena, is_replaced, model->tensors.count);
@@ -99,7 +102,6 @@ static qd_status tie_head(const qd_llm *llm, qd_model *model) {
 }
 
 static qd_status map_tensors(qd_llm *llm, qd_model *model) {
-    QD_TRY(qd_llm_read(llm, model));
     QD_TRY(qd_refuse_packed_tensors(model));
     QD_TRY(qd_split_fused_experts(model));
     QD_TRY(tie_head(llm, model));
@@ -110,12 +112,41 @@ static qd_status map_tensors(qd_llm *llm, qd_model *model) {
     for (size_t i = 0; i < model->tensors.count; i++)
         QD_TRY(name_tensor(llm, model, &model->tensors.items[i], counts));
     QD_TRY(check_complete(llm, counts));
-    return qd_llm_add_rope_tensor(llm, model);
+    if (!llm->architecture->takes_rope_factors || !qd_rope_reason_for_factors(&llm->rope)) return QD_OK;
+    return qd_rope_add_factors(&llm->rope, llm->sizes[QD_HEAD], model);
+}
+
+/* The embedding may stand in for the head of a model that ties the two, or that gives only embeddings. */
+static qd_status check_head(const qd_llm *llm, qd_model *model, qd_pooling pooling) {
+    bool can_do_without = llm->is_tied || pooling || qd_llm_is_base_model(llm);
+    for (qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++) {
+        const qd_tensor_kind *kind = qd_gguf_name_for(t->name).kind;
+        if (!kind || kind->set != QD_HAS_HEAD) continue;
+        t->is_spare = can_do_without && !llm->architecture->needs_head;
+        return QD_OK;
+    }
+    if (!can_do_without)
+        return qd_fail("it has no lm_head.weight, and " QD_HF_CONFIG
+                       " does not set tie_word_embeddings; give "
+                       "the whole model, or for embeddings alone name %s in its architectures",
+                       llm->family->base_class);
+    if (llm->is_tied || pooling) return QD_OK;
+    return qd_model_note(model,
+                         "it has no head, so it gives embeddings and no text; choose llama.cpp's --pooling");
 }
 
 static qd_status adapt(qd_llm *llm, qd_model *model, const qd_format_options *options, qd_text *entries) {
+    qd_pooling pooling;
+    QD_TRY(qd_llm_read(llm, model));
+    QD_TRY(qd_llm_check(llm));
+    QD_TRY(qd_refuse_wrappers(model));
+    QD_TRY(qd_read_pooling(model, &pooling));
+    QD_TRY(check_head(llm, model, pooling));
     QD_TRY(map_tensors(llm, model));
     QD_TRY(qd_llm_describe(llm, model, entries));
+    if (pooling)
+        qd_gguf_put_count(entries, qd_key_for(llm->architecture->name, "pooling_type").text, pooling);
+    QD_TRY(qd_describe_sampling(model, llm->config, llm->context, entries));
     QD_TRY(qd_describe_tokenizer(model, llm->config, llm->sizes[QD_VOCABULARY], options->pre_tokenizer,
                                  entries));
     model->files.count = 0;
@@ -162,7 +193,9 @@ qd_status qd_gguf_align(qd_model *model, qd_model *original) {
     qd_llm llm = {0};
     qd_names names = {0};
     qd_model found = {0};
-    qd_status status = map_tensors(&llm, original);
+    qd_status status = qd_llm_read(&llm, original);
+    if (status == QD_OK) status = qd_remove_wrappers(original);
+    if (status == QD_OK) status = map_tensors(&llm, original);
     if (status != QD_OK) qd_prefix_message("--against %s", original->path);
     if (status == QD_OK) status = qd_names_index(model, &names);
     if (status == QD_OK) status = find_counterparts(model, &names, original, &found);

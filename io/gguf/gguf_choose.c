@@ -40,19 +40,15 @@ static qd_status choose_type(const qd_proposal *proposal, const qd_tensor *tenso
     return check_scheme(scheme);
 }
 
-static qd_status check_dropping(const qd_proposal *proposal, const qd_tensor *tensor) {
-    if (strcmp(tensor->alias, "output.weight") == 0)
-        return qd_model_note(proposal->target,
-                             "without '%s', llama.cpp takes the embedding for the head, which is "
-                             "right only if the two are equal",
-                             tensor->name);
+static qd_status check_dropping(const qd_tensor *tensor) {
+    if (tensor->is_spare) return QD_OK;
     return qd_fail_usage("tensor '%s': llama.cpp needs it%s; change --include or --exclude", tensor->name,
                          tensor->expert ? ", and GGUF stores a layer's experts as one tensor" : "");
 }
 
 /* Sets is_kept and the name of a Hugging Face tensor. */
 static qd_status choose_name(const qd_proposal *proposal, const qd_tensor *tensor, qd_choice *choice) {
-    if (tensor->alias && !choice->is_kept) return check_dropping(proposal, tensor);
+    if (tensor->alias && !choice->is_kept) return check_dropping(tensor);
     if (tensor->expert && proposal->has_max_error)
         return qd_fail_usage(
             "--max-error would choose for each expert, and GGUF stores them as one tensor; use --rule");
@@ -61,9 +57,9 @@ static qd_status choose_name(const qd_proposal *proposal, const qd_tensor *tenso
         !strstr(tensor->name, "rotary_emb.") && !qd_matches_any(tensor->name, qd_static_scales);
     if (!choice->is_kept) return QD_OK;
     if (!tensor->alias)
-        return qd_fail("tensor '%s': llama.cpp has no place for it in this architecture, and would not load "
-                       "the file; if the model "
-                       "works without it, --exclude it",
+        return qd_fail("tensor '%s': llama.cpp has no place for it in a model of this " QD_HF_CONFIG
+                       "; if the "
+                       "model works without it, --exclude it",
                        tensor->name);
     choice->name = tensor->alias;
     if (tensor->expert)
@@ -74,8 +70,6 @@ static qd_status choose_name(const qd_proposal *proposal, const qd_tensor *tenso
 
 qd_status qd_gguf_amend(const qd_proposal *proposal) {
     bool is_adapted = !qd_is_from_gguf(proposal->source);
-    if (is_adapted && proposal->has_renames)
-        return qd_fail_usage("--rename does not apply, since llama.cpp fixes the names; drop it");
     for (size_t i = 0; i < proposal->source->tensors.count; i++) {
         const qd_tensor *tensor = &proposal->source->tensors.items[i];
         qd_choice *choice = &proposal->choices[i];

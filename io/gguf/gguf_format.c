@@ -38,5 +38,6 @@ const qd_format qd_format_gguf = {
     .presets = qd_gguf_presets,
     .is_sharded = true,
     .holds_schemes = qd_gguf_block_schemes,
+    .adapts_new_names = true,
     .takes_pre_tokenizer = true,
 };

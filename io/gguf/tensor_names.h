@@ -13,7 +13,8 @@ enum {
     QD_HAS_SHARED_EXPERT = 1 << 4,
     QD_HAS_QK_NORMS = 1 << 5,
     QD_HAS_QKV_BIASES = 1 << 6,
-    QD_HAS_OTHER_BIASES = 1 << 7,
+    QD_HAS_OUTPUT_BIAS = 1 << 7,
+    QD_HAS_FFN_BIASES = 1 << 8,
 };
 
 typedef enum {

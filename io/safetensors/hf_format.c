@@ -10,6 +10,7 @@
 #include "partial.h"
 #include "safetensors.h"
 #include "torch.h"
+#include "wrappers.h"
 
 #include <fnmatch.h>
 #include <inttypes.h>
@@ -193,6 +194,7 @@ static qd_status write_folder(folder_writer *w) {
     qd_model *model = w->model;
     const qd_model *source = qd_output_input(w->sink->output);
     if (!w->sink->restores_form) QD_TRY_IN(qd_refuse_partial(model, source), "%s", source->path);
+    if (!w->sink->restores_form) QD_TRY_IN(qd_refuse_wrappers_in_folder(model), "%s", source->path);
     QD_TRY(qd_check_older_adapter(model, qd_output_path(w->sink->output)));
     QD_TRY(qd_safetensors_metadata_load(model, &w->metadata));
     QD_TRY(adopt_original_shards(w));

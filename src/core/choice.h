@@ -33,7 +33,7 @@ typedef struct {
     const char *scheme;     /* of --scheme, or NULL */
     bool restores;
     const qd_format_options *options;
-    bool has_max_error, has_renames;
+    bool has_max_error;
 } qd_proposal;
 
 typedef qd_status (*qd_amender)(const qd_proposal *proposal);

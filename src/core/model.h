@@ -133,6 +133,8 @@ typedef struct {
 
     const qd_array *importance; /* F32 [sets, columns], each set for an equal share of the rows; or NULL */
     const char *alias;          /* what the output's format calls it, or NULL; globs match this too */
+    const char *former_name;    /* if the source was renamed, the name that globs match too; or NULL */
+    bool is_spare;              /* the output's format has a place for it, and can do without it */
     uint32_t expert;            /* its place, from 1, among the tensors that have that alias; or 0 */
     uint32_t head_rows;         /* for the output's arrangement */
     uint32_t least_rows;        /* that the output takes at once, or 0 */
@@ -167,6 +169,7 @@ typedef struct {
     QD_LIST(const char *) notes; /* what the user should know */
     uint64_t n_elements;
     bool may_be_padded;           /* its format adds rows and columns to an original's tensors */
+    bool is_renamed;              /* its tensors have the names that --rename gives already */
     bool declares_scales;         /* a config says that FP8 weights have scale tensors */
     qd_extent scale_block;        /* of FP8 weights with scale tensors, if a config gives it */
     const char *activations;      /* the type to which its config has a runtime round them, or NULL */

@@ -213,8 +213,7 @@ static qd_proposal propose(const planner *p, const qd_model *source, qd_choice *
                          recipe->scheme,
                          recipe->decodes,
                          &recipe->format_options,
-                         recipe->has_max_error,
-                         recipe->renames.count > 0};
+                         recipe->has_max_error};
 }
 
 /* A format that goes by names sees those that --rename gives. */
@@ -223,7 +222,7 @@ static qd_status let_format_amend(planner *p, qd_choice *choices) {
     size_t n_tensors = p->source->tensors.count;
     if (n_tensors) memcpy(target->tensors.items, p->source->tensors.items, n_tensors * sizeof(qd_tensor));
     target->tensors.count = n_tensors;
-    QD_TRY(qd_rename_tensors(p->recipe, target));
+    if (!p->source->is_renamed) QD_TRY(qd_rename_tensors(p->recipe, target));
     qd_model renamed = *p->source;
     renamed.tensors = target->tensors;
     target->tensors.count = 0;

@@ -104,7 +104,8 @@ static bool matches_name(const char *glob, const char *name) {
 }
 
 static bool matches(const char *glob, const qd_tensor *tensor) {
-    return matches_name(glob, tensor->name) || matches_name(glob, tensor->alias);
+    return matches_name(glob, tensor->name) || matches_name(glob, tensor->alias) ||
+           matches_name(glob, tensor->former_name);
 }
 
 static bool matches_one_of(const qd_globs *globs, const qd_tensor *tensor) {

@@ -179,3 +179,11 @@ qd_status qd_rename_tensors(const qd_recipe *recipe, qd_model *model) {
     QD_TRY(apply_all(recipe, model));
     return log_renames(model, old_names);
 }
+
+qd_status qd_rename_source(const qd_recipe *recipe, qd_model *source) {
+    if (recipe->renames.count == 0) return QD_OK;
+    for (size_t i = 0; i < source->tensors.count; i++)
+        source->tensors.items[i].former_name = source->tensors.items[i].name;
+    source->is_renamed = true;
+    return apply_all(recipe, source);
+}

@@ -8,4 +8,7 @@
  * collide. */
 qd_status qd_rename_tensors(const qd_recipe *recipe, qd_model *model);
 
+/* The same before a plan is made, which then keeps these names. Globs still match the former ones. */
+qd_status qd_rename_source(const qd_recipe *recipe, qd_model *source);
+
 #endif

@@ -1,25 +1,20 @@
 """llama.cpp runs what qdist writes as transformers runs the original, and qdist reads llama.cpp's files."""
 
 import json
-import os
-import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from support import gguf_files, llama_folders, qdist, safetensors_files, small_models
+from support import gguf_files, llama_cpp, llama_folders, qdist, safetensors_files, small_models
 from support.gguf_files import BLOCK_SCHEMES
 from support.hub import download
+from support.llama_cpp import evaluate
 from support.small_models import TEXTS
 from support.tensors import gaussian, relative_error
 
-PATH = os.pathsep.join([os.environ.get("QDIST_LLAMA_CPP", ""), os.environ["PATH"]])
-pytestmark = pytest.mark.skipif(
-    not shutil.which("llama-debug", path=PATH), reason="set QDIST_LLAMA_CPP to llama.cpp's bin"
-)
+pytestmark = llama_cpp.needed
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -49,39 +44,6 @@ MODELS = {
 }
 
 
-def llama(program, *arguments):
-    done = subprocess.run(
-        [shutil.which(f"llama-{program}", path=PATH), *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        errors="replace",
-        stdin=subprocess.DEVNULL,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done.stdout
-
-
-def evaluate(path, text):
-    """The token ids, and the logits after the last."""
-    llama(
-        "debug",
-        "-m",
-        path,
-        "-p",
-        text,
-        "-t",
-        1,
-        "-c",
-        512,
-        "--no-escape",
-        "--save-logits",
-        "--logits-output-dir",
-        "logits",
-    )
-    stem = f"logits/llamacpp-{Path(path).stem}"
-    return np.fromfile(f"{stem}-tokens.bin", np.int32).tolist(), np.fromfile(f"{stem}.bin", np.float32)
-
-
 @pytest.mark.parametrize(("model_type", "tokenizer", "settings"), MODELS.values(), ids=MODELS)
 def test_tokens_and_logits_match_transformers(model_type, tokenizer, settings):
     model = small_models.build(model_type, **settings)
@@ -106,7 +68,10 @@ def test_a_real_model_tokenizes_and_predicts_as_in_transformers():
     text = tokenizer.apply_chat_template([{"role": "user", "content": " ".join(TEXTS)}], tokenize=False)
     ids = tokenizer(text).input_ids
     qdist.convert(folder, "out.gguf", "--scheme", "q8_0", ranks=2)
-    assert json.loads(llama("tokenize", "-m", "out.gguf", "-p", text, "--ids", "--no-escape")) == ids
+    assert (
+        json.loads(llama_cpp.run("tokenize", "-m", "out.gguf", "-p", text, "--ids", "--no-escape").stdout)
+        == ids
+    )
     ids, logits = evaluate("out.gguf", TEXTS[0])
     assert (
         relative_error(
@@ -136,7 +101,7 @@ def test_a_real_model_tokenizes_and_predicts_as_in_transformers():
 def test_a_preset_chooses_llama_cpps_types(preset, settings):
     llama_folders.write("model", llama_folders.config(**settings))
     qdist.convert("model", "floats.gguf")
-    llama("quantize", "floats.gguf", "theirs.gguf", preset, 1)
+    llama_cpp.run("quantize", "floats.gguf", "theirs.gguf", preset, 1)
     for source in "model", "floats.gguf":
         qdist.convert(source, "ours.gguf", "--scheme", preset, "--force")
         assert gguf_files.types("ours.gguf") == gguf_files.types("theirs.gguf")
@@ -154,7 +119,7 @@ def test_each_type_has_no_more_error_than_llama_cpps_and_theirs_decodes(has_imat
     gguf_files.write_imatrix("imatrix.gguf", sums)
     options = ["--imatrix", "imatrix.gguf"] * has_imatrix
     for scheme in BLOCK_SCHEMES:
-        llama("quantize", "--pure", *options, "floats.gguf", "theirs.gguf", scheme, 1)
+        llama_cpp.run("quantize", "--pure", *options, "floats.gguf", "theirs.gguf", scheme, 1)
         qdist.convert("floats.gguf", "ours.gguf", "--scheme", scheme, "--force", *options)
         qdist.convert("theirs.gguf", "theirs.safetensors", "--force")
         ours, theirs, decoded = (
@@ -175,13 +140,13 @@ def test_llama_cpps_imatrices_and_splits_are_read():
     small_models.build("mixtral", num_local_experts=4, intermediate_size=256).save_pretrained("model")
     small_models.save_tokenizer("model", "pieces")
     qdist.convert("model", "floats.gguf")
-    llama("gguf-split", "--split-max-tensors", 9, "--no-tensor-first-split", "floats.gguf", "split")
+    llama_cpp.run("gguf-split", "--split-max-tensors", 9, "--no-tensor-first-split", "floats.gguf", "split")
     qdist.convert(min(Path().glob("split-*")), "joined.gguf")
     assert Path("joined.gguf").read_bytes() == Path("floats.gguf").read_bytes()
     results = []
     for form in "gguf", "dat":
         text = qdist.REPOSITORY / "scripts/bench/prose.txt"
-        llama(
+        llama_cpp.run(
             "imatrix",
             "-m",
             "floats.gguf",

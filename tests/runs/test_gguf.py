@@ -217,7 +217,6 @@ def test_a_wrong_imatrix_is_refused(sums, saying):
         ({"rope_theta": "500000"}, ["rope_theta", "quotes"]),
         ({"max_position_embeddings": "512"}, ["max_position_embeddings"]),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 0}}, ["factor", "above 0"]),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4, "truncate": False}}, ["truncate"]),
         ({"model_type": "qwen3_moe", "num_experts": 2}, ["norm_topk_prob"]),
         ({"model_type": "qwen3_moe", "num_experts": 2, "mlp_only_layers": [0]}, ["mlp_only_layers"]),
     ],
@@ -239,7 +238,6 @@ def test_a_model_that_llama_cpp_would_get_wrong_is_refused(settings, saying):
         (["--exclude", "*layers.1.self_attn*"], ["layers.1.self_attn", "needs it"]),
         (["--no-pad"], ["--no-pad"]),
         (["--scheme", "q4_k_s"], ["unknown", "q4_k_m"]),
-        (["--rename", "model=m"], ["--rename"]),
         (["--scheme", "q8_0", "--activations", "int8"], ["--activations"]),
     ],
 )

@@ -1,0 +1,109 @@
+#include "pooling.h"
+
+#include "arithmetic.h"
+#include "file.h"
+#include "hf_config.h"
+#include "settings.h"
+
+#include <string.h>
+
+#define MODULES_FILE "modules.json"
+#define INPUT_FILE "sentence_bert_config.json"
+#define WAY_OUT QD_SERVE_AS_HF ", or remove " MODULES_FILE " and do that step yourself"
+
+/* Older configs have a flag for each mode, and newer ones name the modes in pooling_mode. */
+static const struct {
+    const char *name, *flag;
+    qd_pooling pooling;
+} modes[] = {
+    {.name = "mean", .flag = "pooling_mode_mean_tokens", .pooling = QD_POOLING_MEAN},
+    {.name = "cls", .flag = "pooling_mode_cls_token", .pooling = QD_POOLING_CLS},
+    {.name = "lasttoken", .flag = "pooling_mode_lasttoken", .pooling = QD_POOLING_LAST},
+    {.name = "max", .flag = "pooling_mode_max_tokens"},
+    {.name = "mean_sqrt_len_tokens", .flag = "pooling_mode_mean_sqrt_len_tokens"},
+    {.name = "weightedmean", .flag = "pooling_mode_weightedmean_tokens"},
+};
+
+static qd_status find_mode(const json_object *config, const char **mode) {
+    json_object *given = json_object_object_get(config, "pooling_mode");
+    size_t n_modes = qd_json_length(given);
+    *mode = given ? qd_json_as_string(n_modes ? json_object_array_get_idx(given, 0) : given) : modes[0].name;
+    for (size_t i = 0; !given && i < QD_COUNT(modes); i++) {
+        bool is_on = false;
+        QD_TRY(qd_read_flag(config, modes[i].flag, &is_on));
+        if (is_on) *mode = modes[i].name;
+        n_modes += is_on;
+    }
+    if (n_modes > 1) return qd_fail("it joins several poolings, and llama.cpp applies one; " WAY_OUT);
+    return *mode ? QD_OK : qd_fail("pooling_mode is not the name of a pooling; mend it");
+}
+
+static qd_status read_mode(const json_object *config, qd_pooling *pooling) {
+    const char *mode;
+    bool includes_prompt = true;
+    QD_TRY(find_mode(config, &mode));
+    QD_TRY(qd_read_flag(config, "include_prompt", &includes_prompt));
+    for (size_t i = 0; i < QD_COUNT(modes); i++)
+        if (strcmp(modes[i].name, mode) == 0) *pooling = modes[i].pooling;
+    if (!*pooling)
+        return qd_fail("the pooling is '%s', and llama.cpp has mean, cls and lasttoken; " WAY_OUT, mode);
+    if (includes_prompt || *pooling == QD_POOLING_LAST) return QD_OK;
+    return qd_fail("include_prompt is false, and llama.cpp would pool the prompt too; " WAY_OUT);
+}
+
+static qd_status read_pooling_module(const qd_model *model, const char *folder, qd_pooling *pooling) {
+    char name[QD_MAX_NAME_BYTES];
+    snprintf(name, sizeof name, "%s/" QD_HF_CONFIG, folder ? folder : "");
+    json_object *config;
+    QD_TRY(qd_load_json_file(model, name, &config));
+    qd_status status =
+        config ? read_mode(config, pooling)
+               : qd_fail("it is missing, though " MODULES_FILE " lists it; give the whole folder");
+    json_object_put(config);
+    QD_TRY_IN(status, "%s", name);
+    return QD_OK;
+}
+
+static qd_status read_modules(const qd_model *model, const json_object *modules, qd_pooling *pooling) {
+    /* llama.cpp's programs normalize a pooled vector by default. A LogitScore only picks among the logits. */
+    static const char *const harmless[] = {"sentence_transformers.*.Transformer",
+                                           "sentence_transformers.*.Dropout",
+                                           "sentence_transformers.*.LogitScore", NULL};
+    for (size_t i = 0; i < qd_json_length(modules); i++) {
+        json_object *module = json_object_array_get_idx(modules, i);
+        const char *type = qd_json_get_string(module, "type");
+        if (!type) return qd_fail(MODULES_FILE ": a module has no type; mend it");
+        bool is_known = qd_starts_with(type, "sentence_transformers.");
+        if (is_known && !*pooling && qd_ends_with(type, ".Pooling"))
+            QD_TRY(read_pooling_module(model, qd_json_get_string(module, "path"), pooling));
+        else if (!qd_matches_any(type, harmless) &&
+                 !(is_known && *pooling && qd_ends_with(type, ".Normalize")))
+            return qd_fail(MODULES_FILE ": llama.cpp would not apply the module %s; " WAY_OUT, type);
+    }
+    return QD_OK;
+}
+
+static qd_status check_input(const qd_model *model) {
+    json_object *config;
+    QD_TRY(qd_load_json_file(model, INPUT_FILE, &config));
+    bool lowers_case = qd_json_get_flag(config, "do_lower_case", false);
+    json_object_put(config);
+    if (!lowers_case) return QD_OK;
+    return qd_fail(INPUT_FILE ": llama.cpp would ignore do_lower_case; " WAY_OUT);
+}
+
+qd_status qd_read_pooling(const qd_model *model, qd_pooling *pooling) {
+    const qd_side_file *file = qd_model_find_file(model, MODULES_FILE);
+    *pooling = QD_POOLING_NONE;
+    if (!file) return QD_OK;
+    QD_TRY(check_input(model));
+    qd_text text = {0};
+    json_object *modules = NULL;
+    qd_status status = qd_side_file_load(file, &text);
+    if (status == QD_OK && qd_json_parse_list(text.data, text.length, &modules) != QD_OK)
+        status = qd_fail(MODULES_FILE ": %s; mend it, or download it again", qd_message());
+    if (status == QD_OK) status = read_modules(model, modules, pooling);
+    json_object_put(modules);
+    qd_text_free(&text);
+    return status;
+}

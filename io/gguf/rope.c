@@ -1,0 +1,172 @@
+/* Pair i of a head's n pairs of rows turns by theta^(-i/n) a token. A scaled rope divides that by up to its
+ * factor: linear for all pairs, llama3 and YaRN for the slow ones only, with a ramp between. YaRN also
+ * multiplies queries and keys by an attention factor. GGUF has keys for linear and for YaRN's usual ramp, and
+ * any other ramp becomes a tensor of divisors. */
+#include "rope.h"
+
+#include "arithmetic.h"
+#include "hf_config.h"
+#include "reader.h"
+#include "settings.h"
+
+#include <string.h>
+
+#define ORIGINAL_CONTEXT "original_max_position_embeddings"
+
+enum { USUAL_BETA_SLOW = 1, USUAL_BETA_FAST = 32 };
+
+static const char *const type_names[] = {
+    [QD_ROPE_DEFAULT] = "default", [QD_ROPE_DYNAMIC] = "dynamic", [QD_ROPE_LINEAR] = "linear",
+    [QD_ROPE_YARN] = "yarn",       [QD_ROPE_LLAMA3] = "llama3",
+};
+
+/* The older key wins whole, unless it is empty. */
+static qd_status find_parameters(const json_object *config, json_object **parameters) {
+    static const char *const keys[] = {"rope_parameters", "rope_scaling"};
+    for (size_t i = 0; i < QD_COUNT(keys); i++) {
+        json_object *found = qd_json_get(config, keys[i], json_type_object);
+        if (!found && json_object_get_boolean(json_object_object_get(config, keys[i])))
+            return qd_fail("%s is not an object; mend it", keys[i]);
+        if (found && json_object_object_length(found) > 0) *parameters = found;
+    }
+    if (qd_json_get(*parameters, "full_attention", json_type_object) ||
+        qd_json_get(*parameters, "sliding_attention", json_type_object))
+        return qd_fail("it has a rope for each type of layer, and this family has one for all; give "
+                       "rope_parameters that one's settings");
+    return QD_OK;
+}
+
+static qd_status read_type(qd_rope *rope, const json_object *parameters) {
+    json_object *given = json_object_object_get(parameters, "rope_type");
+    if (!given) given = json_object_object_get(parameters, "type");
+    const char *name = given ? qd_json_as_string(given) : type_names[QD_ROPE_DEFAULT];
+    for (size_t i = 0; name && i < QD_COUNT(type_names); i++) {
+        if (strcmp(name, type_names[i]) != 0) continue;
+        rope->type = (qd_rope_type)i;
+        return QD_OK;
+    }
+    return qd_fail("the rope type is '%s', and qdist knows linear, yarn, llama3 and dynamic; remove the "
+                   "scaling, or make a float GGUF with llama.cpp's convert_hf_to_gguf.py",
+                   name ? name : "");
+}
+
+static double yarn_scale(double factor, double mscale) {
+    return factor <= 1 ? 1 : 1 + mscale * log(factor) / 10;
+}
+
+/* In these settings 0 stands for the default too. */
+static qd_status read_unless_zero(const json_object *parameters, const char *key, double *value) {
+    return qd_setting(parameters, key, 0) == 0 ? QD_OK : qd_read_positive(parameters, key, value);
+}
+
+static qd_status read_yarn(qd_rope *rope, const json_object *parameters, uint64_t context) {
+    double mscale = 0, mscale_all_dim = 0;
+    rope->low_turns = USUAL_BETA_SLOW;
+    rope->high_turns = USUAL_BETA_FAST;
+    if (json_object_object_get_ex(parameters, "factor", NULL))
+        rope->factor = (double)context / rope->original_context;
+    QD_TRY(qd_read_positive(parameters, "factor", &rope->factor));
+    QD_TRY(read_unless_zero(parameters, "beta_slow", &rope->low_turns));
+    QD_TRY(read_unless_zero(parameters, "beta_fast", &rope->high_turns));
+    QD_TRY(read_unless_zero(parameters, "mscale", &mscale));
+    QD_TRY(read_unless_zero(parameters, "mscale_all_dim", &mscale_all_dim));
+    /* A null is false here. */
+    rope->truncates = !json_object_object_get_ex(parameters, "truncate", NULL);
+    QD_TRY(qd_read_flag(parameters, "truncate", &rope->truncates));
+    rope->attention_factor = mscale > 0 && mscale_all_dim > 0
+                                 ? yarn_scale(rope->factor, mscale) / yarn_scale(rope->factor, mscale_all_dim)
+                                 : yarn_scale(rope->factor, 1);
+    return qd_read_positive(parameters, "attention_factor", &rope->attention_factor);
+}
+
+static qd_status read_llama3(qd_rope *rope, const json_object *parameters) {
+    rope->low_turns = 1;
+    rope->high_turns = 4;
+    QD_TRY(qd_read_positive(parameters, "factor", &rope->factor));
+    QD_TRY(qd_read_positive(parameters, "low_freq_factor", &rope->low_turns));
+    return qd_read_positive(parameters, "high_freq_factor", &rope->high_turns);
+}
+
+qd_status qd_rope_read(qd_rope *rope, const json_object *config, uint64_t context) {
+    json_object *parameters = NULL;
+    *rope = (qd_rope){.attention_factor = 1, .original_context = (double)context};
+    QD_TRY(find_parameters(config, &parameters));
+    QD_TRY(read_type(rope, parameters));
+    bool has_theta = json_object_object_get(parameters, "rope_theta") != NULL;
+    QD_TRY(qd_read_positive(has_theta ? parameters : config, "rope_theta", &rope->theta));
+    json_object *newer = qd_json_get(config, "rope_parameters", json_type_object);
+    rope->hides_theta = !has_theta && qd_json_get_number(newer, "rope_theta", rope->theta) != rope->theta;
+    /* These families' unscaled rope turns the whole head, whatever partial_rotary_factor says. */
+    if (rope->type == QD_ROPE_DEFAULT) return QD_OK;
+    if (qd_setting(parameters, "partial_rotary_factor", qd_setting(config, "partial_rotary_factor", 1)) != 1)
+        return qd_fail(
+            "partial_rotary_factor is not 1, which llama.cpp cannot run for this family; " QD_SERVE_AS_HF);
+    if (rope->type == QD_ROPE_DYNAMIC) return QD_OK;
+    if (rope->type == QD_ROPE_LINEAR) return qd_read_positive(parameters, "factor", &rope->factor);
+    QD_TRY(qd_read_positive(parameters, ORIGINAL_CONTEXT, &rope->original_context));
+    QD_TRY(qd_read_positive(config, ORIGINAL_CONTEXT, &rope->original_context));
+    return rope->type == QD_ROPE_YARN ? read_yarn(rope, parameters, context) : read_llama3(rope, parameters);
+}
+
+const char *qd_rope_reason_for_factors(const qd_rope *rope) {
+    if (rope->type == QD_ROPE_LLAMA3) return "the rope type llama3";
+    if (rope->type != QD_ROPE_YARN) return NULL;
+    if (rope->low_turns != USUAL_BETA_SLOW || rope->high_turns != USUAL_BETA_FAST)
+        return "YaRN's beta_fast and beta_slow";
+    return rope->truncates ? NULL : "YaRN's truncate";
+}
+
+/* These two give the share of a pair's speed that is not scaled. */
+static double llama3_share(const qd_rope *rope, double pair, double n_pairs) {
+    double turns = rope->original_context / (2 * M_PI * pow(rope->theta, pair / n_pairs));
+    if (turns <= rope->low_turns) return 0;
+    return turns >= rope->high_turns ? 1 : (turns - rope->low_turns) / (rope->high_turns - rope->low_turns);
+}
+
+static double yarn_share(const qd_rope *rope, double pair, double n_pairs) {
+    double first = n_pairs * log(rope->original_context / (2 * M_PI * rope->high_turns)) / log(rope->theta);
+    double last = n_pairs * log(rope->original_context / (2 * M_PI * rope->low_turns)) / log(rope->theta);
+    first = fmax(rope->truncates ? floor(first) : first, 0);
+    last = fmin(rope->truncates ? ceil(last) : last, 2 * n_pairs - 1);
+    return 1 - fmin(1, fmax(0, (pair - first) / (last == first ? 0.001 : last - first)));
+}
+
+qd_status qd_rope_add_factors(const qd_rope *rope, uint64_t head_dim, qd_model *model) {
+    uint64_t n_pairs = head_dim / 2;
+    float *divisors;
+    QD_NEW(&model->arena, divisors, n_pairs);
+    for (uint64_t i = 0; i < n_pairs; i++) {
+        double share =
+            (rope->type == QD_ROPE_YARN ? yarn_share : llama3_share)(rope, (double)i, (double)n_pairs);
+        divisors[i] = (float)(1 / ((1 - share) / rope->factor + share));
+    }
+    qd_range range;
+    qd_tensor *tensor;
+    QD_TRY(qd_add_memory_range(model, QD_HF_CONFIG, divisors, n_pairs * sizeof *divisors, &range));
+    QD_TRY(qd_model_add_tensor(model, "rope_freqs.weight", QD_F32, &n_pairs, 1, &tensor));
+    tensor->parts->store = range.store;
+    tensor->alias = tensor->name;
+    return QD_OK;
+}
+
+qd_status qd_rope_describe(const qd_rope *rope, const char *architecture, qd_model *model, qd_text *entries) {
+    bool is_yarn = rope->type == QD_ROPE_YARN && !qd_rope_reason_for_factors(rope);
+    qd_gguf_put_float(entries, qd_key_for(architecture, "rope.freq_base").text, (float)rope->theta);
+    if (is_yarn || rope->type == QD_ROPE_LINEAR) {
+        qd_gguf_put_text(entries, qd_key_for(architecture, "rope.scaling.type").text, type_names[rope->type]);
+        qd_gguf_put_float(entries, qd_key_for(architecture, "rope.scaling.factor").text, (float)rope->factor);
+    }
+    /* llama.cpp multiplies this by YaRN's usual one. */
+    double extra = rope->attention_factor / (is_yarn ? yarn_scale(rope->factor, 1) : 1);
+    if (extra != 1)
+        qd_gguf_put_float(entries, qd_key_for(architecture, "rope.scaling.attn_factor").text, (float)extra);
+    if (is_yarn)
+        qd_gguf_put_count(entries, qd_key_for(architecture, "rope.scaling.original_context_length").text,
+                          (uint32_t)fmin(rope->original_context, INT32_MAX));
+    if (!rope->hides_theta) return QD_OK;
+    return qd_model_note(
+        model,
+        "rope_scaling replaces rope_parameters, as in transformers, so rope_theta is %g; to keep "
+        "the other, move the scaling into rope_parameters",
+        rope->theta);
+}
