@@ -24,9 +24,7 @@ static bool read_varint(bytes *from, uint64_t *value) {
     return false;
 }
 
-static qd_status fail_to_parse(void) {
-    return qd_fail("not a SentencePiece model, or a truncated one; copy or download it again");
-}
+#define FAIL_TO_PARSE() qd_fail("not a SentencePiece model, or a truncated one; copy or download it again")
 
 static qd_status read_field(bytes *from, field *next) {
     bool is_valid = read_varint(from, &next->tag);
@@ -34,7 +32,7 @@ static qd_status read_field(bytes *from, field *next) {
     if (type == VARINT || type == DELIMITED) is_valid = is_valid && read_varint(from, &next->number);
     uint64_t length = type == VARINT ? 0 : type == FIXED64 ? 8 : type == FIXED32 ? 4 : UINT64_MAX;
     if (is_valid && type == DELIMITED) length = next->number;
-    if (!is_valid || length > (uint64_t)(from->end - from->at)) return fail_to_parse(), QD_FAILED;
+    if (!is_valid || length > (uint64_t)(from->end - from->at)) return FAIL_TO_PARSE();
     next->content = (bytes){from->at, from->at + length};
     from->at += length;
     return QD_OK;
@@ -63,5 +61,44 @@ qd_status qd_each_piece(const qd_text *model, qd_status (*visit)(void *context, 
         QD_TRY(read_piece(next.content, &piece));
         QD_TRY(visit(context, &piece));
     }
-    return has_settings ? QD_OK : fail_to_parse();
+    return has_settings ? QD_OK : FAIL_TO_PARSE();
+}
+
+static qd_piece_bytes content_of(const field *f) {
+    return (qd_piece_bytes){.data = f->content.at, .length = f->number};
+}
+
+static void take_trainer_field(const field *f, qd_piece_settings *settings) {
+    if (f->tag == TAG(3, VARINT)) settings->model_type = f->number;
+    if (f->tag == TAG(24, VARINT)) settings->treats_whitespace_as_suffix = f->number;
+    if (f->tag == TAG(46, DELIMITED)) settings->bos_piece = content_of(f);
+    if (f->tag == TAG(47, DELIMITED)) settings->eos_piece = content_of(f);
+}
+
+static void take_normalizer_field(const field *f, qd_piece_settings *settings) {
+    if (f->tag == TAG(2, DELIMITED)) settings->charsmap = content_of(f);
+    if (f->tag == TAG(3, VARINT)) settings->adds_dummy_prefix = f->number;
+    if (f->tag == TAG(4, VARINT)) settings->removes_extra_whitespaces = f->number;
+    if (f->tag == TAG(5, VARINT)) settings->escapes_whitespaces = f->number;
+}
+
+qd_status qd_read_piece_settings(const qd_text *model, qd_piece_settings *settings) {
+    *settings = (qd_piece_settings){.model_type = QD_UNIGRAM_MODEL,
+                                    .adds_dummy_prefix = true,
+                                    .removes_extra_whitespaces = true,
+                                    .escapes_whitespaces = true,
+                                    .bos_piece = {.data = "<s>", .length = strlen("<s>")},
+                                    .eos_piece = {.data = "</s>", .length = strlen("</s>")},
+                                    .charsmap = {.data = ""}};
+    for (bytes from = {model->data, model->data + model->length}; from.at < from.end;) {
+        field group, next;
+        QD_TRY(read_field(&from, &group));
+        bool is_trainer = group.tag == TAG(2, DELIMITED);
+        if (!is_trainer && group.tag != TAG(3, DELIMITED)) continue;
+        while (group.content.at < group.content.end) {
+            QD_TRY(read_field(&group.content, &next));
+            (is_trainer ? take_trainer_field : take_normalizer_field)(&next, settings);
+        }
+    }
+    return QD_OK;
 }

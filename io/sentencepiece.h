@@ -26,4 +26,20 @@ typedef struct {
 qd_status qd_each_piece(const qd_text *model, qd_status (*visit)(void *context, const qd_piece *piece),
                         void *context);
 
+enum { QD_UNIGRAM_MODEL = 1, QD_BPE_MODEL, QD_WORD_MODEL, QD_CHARACTER_MODEL };
+
+typedef struct {
+    const char *data; /* not terminated */
+    size_t length;
+} qd_piece_bytes;
+
+/* From the trainer's settings in field 2 and the normalizer's in field 3. */
+typedef struct {
+    uint64_t model_type;
+    bool treats_whitespace_as_suffix, adds_dummy_prefix, removes_extra_whitespaces, escapes_whitespaces;
+    qd_piece_bytes bos_piece, eos_piece, charsmap;
+} qd_piece_settings;
+
+qd_status qd_read_piece_settings(const qd_text *model, qd_piece_settings *settings);
+
 #endif

@@ -1,75 +1,132 @@
-#include "tokenizer.h"
-
+/* As in transformers' tokenizers, any .jinja files replace all the templates of tokenizer_config.json.
+ * chat_template.json, which only its processors read, counts if there is neither. */
 #include "entries.h"
 #include "file.h"
-#include "hf_config.h"
+#include "tokenizer_parts.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #define KEY "tokenizer.chat_template"
+#define DEFAULT "default"
 #define MORE_TEMPLATES "additional_chat_templates/"
 #define JINJA ".jinja"
 
 typedef struct {
-    qd_text *entries;
-    qd_arena arena;
-    qd_text file;
-    QD_LIST(const char *) keys;
-} template_writer;
+    qd_tokenizer *tokenizer;
+    json_object *by_name;
+    qd_text text;
+} template_set;
 
-/* The first of each name wins. */
-static qd_status add_template(template_writer *w, const char *name, size_t name_length, const char *text) {
-    if (!text) return QD_OK;
-    char *key = qd_arena_format(&w->arena, KEY ".%.*s", (int)name_length, name);
-    QD_NEED(key);
-    if (strcmp(key, KEY ".default") == 0) key[strlen(KEY)] = '\0';
-    for (size_t i = 0; i < w->keys.count; i++)
-        if (strcmp(w->keys.items[i], key) == 0) return QD_OK;
-    QD_APPEND(w->keys, key);
-    qd_gguf_put_text(w->entries, key, text);
-    return QD_OK;
+/* The last of each name wins. */
+static qd_status add_template(template_set *s, const char *name, const char *text) {
+    if (!name || !text)
+        return qd_fail(
+            "its chat_template is not a text, a list of names and templates, or an object of texts; mend it");
+    json_object *value = json_object_new_string(text);
+    QD_NEED(value);
+    if (json_object_object_add(s->by_name, name, value) == 0) return QD_OK;
+    json_object_put(value);
+    return qd_fail_memory();
 }
 
-/* As Python reads text: without a byte-order mark, and with CRLF as LF. */
-static qd_status add_file(template_writer *w, const qd_side_file *file) {
-    bool is_default = strcmp(file->name, "chat_template" JINJA) == 0;
-    if (!is_default && !(qd_starts_with(file->name, MORE_TEMPLATES) && qd_ends_with(file->name, JINJA)))
-        return QD_OK;
-    w->file.length = 0;
-    QD_TRY(qd_side_file_load(file, &w->file));
-    char *to = w->file.data;
+/* Without a byte-order mark, and with the newlines that Python reads. */
+static qd_status add_file(template_set *s, const qd_side_file *file, const char *name) {
+    s->text.length = 0;
+    QD_TRY(qd_side_file_load(file, &s->text));
+    char *to = s->text.data;
+    if (!qd_is_utf8(to)) return qd_fail("%s: it is not UTF-8; save it so", file->name);
+    if (strlen(to) != s->text.length)
+        return qd_fail("%s: it " QD_NUL_CAUSE "; remove the one at byte %zu", file->name, strlen(to));
     for (const char *from = to + (qd_starts_with(to, "\xEF\xBB\xBF") ? 3 : 0); *from; from++)
-        if (from[0] != '\r' || from[1] != '\n') *to++ = *from;
+        if (from[0] != '\r' || from[1] != '\n') *to++ = (char)(*from == '\r' ? '\n' : *from);
     *to = '\0';
-    if (!qd_is_utf8(w->file.data)) return qd_fail("%s: it is not UTF-8; save it so", file->name);
-    const char *name = is_default ? "default" JINJA : file->name + strlen(MORE_TEMPLATES);
-    return add_template(w, name, strlen(name) - strlen(JINJA), w->file.data);
+    return add_template(s, name, s->text.data);
 }
 
-static qd_status add_templates(template_writer *w, const qd_model *model, const json_object *settings) {
-    for (size_t i = 0; i < model->files.count; i++) QD_TRY(add_file(w, &model->files.items[i]));
-    QD_TRY(add_template(w, "default", strlen("default"), qd_json_get_string(settings, "chat_template")));
-    json_object *list = qd_json_get(settings, "chat_template", json_type_array);
-    for (size_t i = 0; i < qd_json_length(list); i++) {
-        json_object *item = json_object_array_get_idx(list, i);
-        const char *name = qd_json_get_string(item, "name");
-        if (name) QD_TRY(add_template(w, name, strlen(name), qd_json_get_string(item, "template")));
+static qd_status add_files(template_set *s) {
+    const qd_model *model = s->tokenizer->model;
+    const qd_side_file *file = qd_model_find_file(model, "chat_template" JINJA);
+    if (file) QD_TRY(add_file(s, file, DEFAULT));
+    for (size_t i = 0; i < model->files.count; i++) {
+        file = &model->files.items[i];
+        if (!qd_starts_with(file->name, MORE_TEMPLATES) || !qd_ends_with(file->name, JINJA)) continue;
+        const char *base = file->name + strlen(MORE_TEMPLATES);
+        if (strchr(base, '/')) continue;
+        const char *name = qd_arena_copy(&s->tokenizer->arena, base, strlen(base) - strlen(JINJA));
+        QD_NEED(name);
+        QD_TRY(add_file(s, file, name));
     }
-    size_t n_named = 0;
-    for (size_t i = 0; i < w->keys.count; i++)
-        if (strcmp(w->keys.items[i], KEY) != 0) w->keys.items[n_named++] = w->keys.items[i] + strlen(KEY ".");
-    if (n_named) qd_gguf_put_array(w->entries, KEY "s", QD_GGUF_STRING, n_named);
-    for (size_t i = 0; i < n_named; i++)
-        qd_gguf_add_string(w->entries, w->keys.items[i], strlen(w->keys.items[i]));
     return QD_OK;
 }
 
-qd_status qd_describe_chat_templates(const qd_model *model, const json_object *settings, qd_text *entries) {
-    template_writer w = {entries};
-    qd_status status = add_templates(&w, model, settings);
-    qd_arena_free(&w.arena);
-    qd_text_free(&w.file);
-    free(w.keys.items);
+static qd_status add_configured(template_set *s, const json_object *file) {
+    json_object *value = json_object_object_get(file, "chat_template");
+    if (!value || json_object_object_length(s->by_name) > 0) return QD_OK;
+    if (json_object_is_type(value, json_type_object)) {
+        json_object_object_foreach(value, name, text) QD_TRY(add_template(s, name, qd_json_as_string(text)));
+        return QD_OK;
+    }
+    if (!json_object_is_type(value, json_type_array))
+        return add_template(s, DEFAULT, qd_json_as_string(value));
+    for (size_t i = 0; i < qd_json_length(value); i++) {
+        json_object *item = json_object_array_get_idx(value, i);
+        QD_TRY(add_template(s, qd_json_get_string(item, "name"), qd_json_get_string(item, "template")));
+    }
+    return QD_OK;
+}
+
+/* What a template's variable must be set to, or NULL if llama.cpp gives it that value. llama.cpp knows only
+ * bos_token and eos_token, and takes them from the ids. */
+static const char *value_to_set(const qd_tokenizer *t, const char *variable) {
+    const char *text = qd_named_token(t, variable);
+    bool is_bos = strcmp(variable, "bos_token") == 0;
+    if (!is_bos && strcmp(variable, "eos_token") != 0) return text && *text ? text : NULL;
+    uint64_t id = is_bos ? t->bos_id : t->eos_id;
+    if (id == QD_NO_TOKEN) return text ? text : "";
+    return qd_find_token(t, text) == id ? NULL : text;
+}
+
+static qd_status describe_template(template_set *s, const char *name, const char *text, qd_text *entries) {
+    const char *key =
+        strcmp(name, DEFAULT) == 0 ? KEY : qd_arena_format(&s->tokenizer->arena, KEY ".%s", name);
+    QD_NEED(key);
+    s->text.length = 0;
+    for (const char *const *variable = qd_token_names; *variable; variable++) {
+        const char *value = strstr(text, *variable) ? value_to_set(s->tokenizer, *variable) : NULL;
+        if (!value) continue;
+        qd_text_format(&s->text, "{%% set %s = ", *variable);
+        qd_json_add_string(&s->text, value);
+        qd_text_add(&s->text, " %}\n"); /* chat templates drop the first newline after a block */
+    }
+    qd_text_add(&s->text, text);
+    QD_TRY(qd_text_status(&s->text));
+    qd_gguf_put_text(entries, key, s->text.data);
+    return QD_OK;
+}
+
+static qd_status describe(template_set *s, qd_text *entries) {
+    QD_NEED(s->by_name = json_object_new_object());
+    QD_TRY(add_files(s));
+    QD_TRY_IN(add_configured(s, s->tokenizer->settings), QD_TOKENIZER_CONFIG);
+    QD_TRY_IN(add_configured(s, s->tokenizer->legacy_template), "chat_template.json");
+    json_object_object_foreach(s->by_name, name, text)
+        QD_TRY(describe_template(s, name, json_object_get_string(text), entries));
+    bool has_default = json_object_object_get_ex(s->by_name, DEFAULT, NULL);
+    json_object_object_del(s->by_name, DEFAULT);
+    int n_named = json_object_object_length(s->by_name);
+    if (n_named == 0) return QD_OK;
+    qd_gguf_put_array(entries, KEY "s", QD_GGUF_STRING, (uint64_t)n_named);
+    for (struct lh_entry *named = json_object_get_object(s->by_name)->head; named; named = named->next)
+        qd_gguf_add_string(entries, lh_entry_k(named), strlen(lh_entry_k(named)));
+    if (has_default) return QD_OK;
+    return qd_model_note(s->tokenizer->model, "none of its chat templates is named " DEFAULT
+                                              ", so give llama.cpp one with --chat-template-file");
+}
+
+qd_status qd_describe_chat_templates(qd_tokenizer *t, qd_text *entries) {
+    template_set s = {.tokenizer = t};
+    qd_status status = describe(&s, entries);
+    json_object_put(s.by_name);
+    qd_text_free(&s.text);
     return status;
 }

@@ -6,6 +6,7 @@
 #include "text.h"
 
 typedef enum {
+    QD_GGUF_U8,
     QD_GGUF_U16 = 2,
     QD_GGUF_U32 = 4,
     QD_GGUF_I32,

@@ -1,6 +1,9 @@
 /* Opens a checkpoint as the program would and, if it is small, converts it: into its own form, whose sink
- * parses the form files, and into F32 safetensors with its ranks merged, which decodes every value. */
+ * parses the form files, and into F32 safetensors with its ranks merged, which decodes every value. A
+ * folder with a tokenizer also becomes GGUF, whose sink parses that. */
 #include "bundle.h"
+
+#include <unistd.h>
 
 enum { MAX_ELEMENTS = 1 << 18 };
 
@@ -52,4 +55,12 @@ void fuzz_checkpoint(fuzz_bytes input) {
                               &(qd_recipe){.decodes = true, .float_scheme = "f32"},
                               .output = FUZZ_OUTPUT ".safetensors", .format = qd_format_named("safetensors")};
     if (fuzz_convert(decoding) == QD_OK) require_readable(decoding.output);
+    if (access(FUZZ_INPUT "/tokenizer.json", F_OK) != 0 && access(FUZZ_INPUT "/tokenizer.model", F_OK) != 0)
+        return;
+    qd_conversion describing = {.open_source = open_input,
+                                .context = &(request){.opened = &opened},
+                                .recipe = &(qd_recipe){0},
+                                .output = FUZZ_OUTPUT ".gguf",
+                                .format = qd_format_named("gguf")};
+    if (fuzz_convert(describing) == QD_OK) require_readable(describing.output);
 }

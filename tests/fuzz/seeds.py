@@ -31,6 +31,7 @@ from support import (
     nemo_files,
     qdist,
     safetensors_files,
+    tokenizer_files,
 )
 from support.folders import write_files
 from support.tensors import gaussian, random_bits
@@ -282,6 +283,9 @@ def gguf_sources():
     for number, scheme in enumerate(["int8", "int4:group=16:asym", "fp8"]):
         qdist.convert("llama", f"compressed-{number}", "--to", "hf", "--scheme", scheme)
         yield f"compressed-{number}"
+    for number, files in enumerate(tokenizer_files.SAMPLES):
+        tokenizer_files.write(f"tokenizer-{number}", files)
+        yield f"tokenizer-{number}"
 
 
 SOURCES = {

@@ -1,6 +1,5 @@
 """GGUF as a source and a sink, judged by llama.cpp's Python package."""
 
-import json
 from pathlib import Path
 
 import gguf
@@ -259,57 +258,6 @@ def test_a_tied_model_may_store_either_name():
         assert "output.weight" not in values
         np.testing.assert_array_equal(values["token_embd.weight"], table.cast("F32").array)
     assert gguf_files.entries("out.gguf")["llama.context_length"] == 512
-
-
-def test_a_doubtful_tokenizer_is_reported():
-    def write(folder, added):
-        tokenizer = {
-            "model": {"vocab": {"a": 0}, "merges": []},
-            "added_tokens": [{"id": 1, "content": added}],
-        }
-        files = {"tokenizer.json": tokenizer, "tokenizer_config.json": {"add_bos_token": True}}
-        llama_folders.write(
-            folder, side_files={name: json.dumps(data).encode() for name, data in files.items()}
-        )
-
-    write("model", "b")
-    notes = str(qdist.convert("model", "out.gguf", "--pre-tokenizer", "llama3-bpe")["notes"])
-    assert "add_bos_token" in notes
-    assert "llama3-bpe" in notes
-    write("twice", "a")
-    qdist.refuses("convert", "twice", "x.gguf", "--pre-tokenizer", "gpt-2", saying=["'a'", "ids 0 and 1"])
-
-
-def test_an_unknown_pre_tokenizer_needs_its_name_and_templates_come_along():
-    tokenizer = {
-        "model": {"vocab": {"a": 0, "b": 1, "ab": 2}, "merges": [["a", "b"]]},
-        "pre_tokenizer": {"type": "Other"},
-    }
-    tokenizer["added_tokens"] = [
-        {"id": 3, "content": "<end>", "special": True},
-        {"id": 4, "content": "<think>"},
-    ]
-    settings = {"eos_token": {"content": "<end>"}, "chat_template": [{"name": "rag", "template": "R"}]}
-    files = {
-        "tokenizer.json": json.dumps(tokenizer).encode(),
-        "tokenizer_config.json": json.dumps(settings).encode(),
-    }
-    llama_folders.write("model", side_files=files | {"chat_template.jinja": b"\xef\xbb\xbf{{ a }}\r\nb"})
-    qdist.refuses("convert", "model", "out.gguf", saying=["tokenizer.json", "--pre-tokenizer"])
-    qdist.convert("model", "out.gguf", "--pre-tokenizer", "deepseek-v3")
-    entries = {key.removeprefix("tokenizer."): value for key, value in gguf_files.entries("out.gguf").items()}
-    assert (entries["ggml.pre"], entries["ggml.merges"], entries["ggml.eos_token_id"]) == (
-        "deepseek-v3",
-        ["a b"],
-        3,
-    )
-    assert entries["ggml.tokens"][2:6] == ["ab", "<end>", "<think>", "[PAD5]"]
-    assert entries["ggml.token_type"][2:6] == [1, 3, 4, 5]
-    assert (entries["chat_template"], entries["chat_template.rag"], entries["chat_templates"]) == (
-        "{{ a }}\nb",
-        "R",
-        ["rag"],
-    )
 
 
 def test_a_cut_or_foreign_file_is_refused():

@@ -1,0 +1,126 @@
+/* A tokenizer on its way from a folder to GGUF, and the stages that it passes through. llama.cpp has its
+ * algorithms built in, so each stage finds the setting that gives the original's ids, or refuses. */
+#ifndef QD_GGUF_TOKENIZER_PARTS_H
+#define QD_GGUF_TOKENIZER_PARTS_H
+
+#include "dictionary.h"
+#include "json_text.h"
+#include "names.h"
+#include "sentencepiece.h"
+
+#define QD_TOKENIZER_JSON "tokenizer.json"
+#define QD_TOKENIZER_MODEL "tokenizer.model"
+#define QD_TOKENIZER_CONFIG "tokenizer_config.json"
+#define QD_GENERATION_CONFIG "generation_config.json"
+
+#define QD_METASPACE "\xE2\x96\x81" /* U+2581, which stands for a space in a piece */
+#define QD_NO_TOKEN UINT64_MAX
+#define QD_LOWEST_SCORE (-1e9F)
+
+#define QD_NOT_IN_GGUF "keep this model as a folder, with --to hf"
+#define QD_NUL_CAUSE "has a NUL, at which llama.cpp would cut it short"
+
+typedef enum { QD_BYTE_LEVEL_BPE, QD_PIECE_BPE, QD_UNIGRAM } qd_tokenizer_kind;
+
+typedef struct {
+    const char *text; /* NULL for an id that nothing has */
+    float score;
+    int32_t type;
+    bool is_user_piece; /* kept whole in the normalized text, whereas an added token is cut out of the raw one
+                         */
+} qd_token;
+
+/* What happens to a text before a vocabulary of pieces is applied to it. */
+typedef struct {
+    bool escapes_spaces, adds_space_prefix, removes_extra_spaces;
+    bool splits_at_spaces, splits_at_whitespace, splits_digits;
+    const char *user_pieces; /* a regular expression that lists them, or NULL */
+    qd_text charsmap;
+} qd_text_rules;
+
+typedef struct {
+    qd_model *model;
+    const json_object *config;
+    json_object *json, *settings, *special_map, *added, *generation, *legacy_template; /* files, or NULL */
+    qd_arena arena;
+
+    qd_tokenizer_kind kind;
+    const char *pre_tokenizer;
+    qd_text_rules rules;
+    qd_token *tokens;
+    uint64_t n_tokens; /* the rows of the embedding */
+    uint64_t n_used;   /* one more than the highest id, which may lie beyond them */
+    qd_dictionary ids;
+    qd_mention beyond, stripping;
+
+    const char *bos_piece, *eos_piece; /* tokenizer.model's, or NULL */
+    uint64_t bos_id, eos_id;           /* as written */
+} qd_tokenizer;
+
+/* tokens.c */
+
+qd_status qd_refuse_excess_tokens(const qd_tokenizer *t);
+
+/* Refuses two tokens with one text. */
+qd_status qd_index_tokens(qd_tokenizer *t);
+
+/* QD_NO_TOKEN if there is none, or if `text` is NULL. */
+uint64_t qd_find_token(const qd_tokenizer *t, const char *text);
+
+/* For an indexed tokenizer. It copies the text, which no token has yet. */
+qd_status qd_rename_token(qd_tokenizer *t, uint64_t id, const char *text);
+
+/* An id that no ordinary text has, or QD_NO_TOKEN. */
+uint64_t qd_find_spare_token(const qd_tokenizer *t);
+
+qd_status qd_describe_tokens(const qd_tokenizer *t, qd_text *entries);
+
+/* tokenizer_json.c and tokenizer_model.c set the kind, the rules and the model's own tokens. */
+qd_status qd_read_tokenizer_json(qd_tokenizer *t);
+qd_status qd_read_tokenizer_model(qd_tokenizer *t, const qd_side_file *file);
+
+/* normalizers.c: tokenizer.json's steps as rules. The second is for a vocabulary of pieces. */
+qd_status qd_read_normalizer(const json_object *step, qd_text_rules *rules);
+qd_status qd_read_piece_splitting(const json_object *step, qd_text_rules *rules);
+
+/* added_tokens.c. The first leaves the tokens indexed. */
+qd_status qd_read_added_tokens(qd_tokenizer *t);
+
+/* What the configs give for a key such as "bos_token": NULL if they lack it, and "" if it is null. */
+const char *qd_named_token(const qd_tokenizer *t, const char *key);
+extern const char *const qd_token_names[]; /* those keys, and then NULL */
+
+/* merges.c, for the BPE model of tokenizer.json */
+
+qd_status qd_describe_merges(const qd_tokenizer *t, qd_text *entries);
+qd_status qd_score_by_merges(qd_tokenizer *t);
+
+/* Finds a normal token whose own text the merges leave in 2 to `most_parts` parts, or gives NULL. */
+qd_status qd_find_unmerged_token(const qd_tokenizer *t, size_t most_parts, const char **text);
+
+/* pre_tokenizers.c, for a byte-level BPE */
+bool qd_has_byte_level_step(const json_object *step);
+qd_status qd_choose_pre_tokenizer(qd_tokenizer *t);
+
+/* pieces.c, for the other kinds */
+qd_status qd_fit_pieces(qd_tokenizer *t);
+void qd_describe_text_rules(const qd_tokenizer *t, qd_text *entries);
+
+/* special_tokens.c sets bos_id and eos_id. */
+qd_status qd_describe_special_tokens(qd_tokenizer *t, qd_text *entries);
+
+/* stop_tokens.c chooses eos_id, if that is QD_NO_TOKEN. */
+qd_status qd_describe_stop_tokens(qd_tokenizer *t, qd_text *entries);
+
+/* chat_templates.c */
+qd_status qd_describe_chat_templates(qd_tokenizer *t, qd_text *entries);
+
+static inline json_object *qd_json_model(const qd_tokenizer *t) {
+    return qd_json_get(t->json, "model", json_type_object);
+}
+
+static inline const char *qd_tokenizer_file(const qd_tokenizer *t) {
+    return t->json ? QD_TOKENIZER_JSON : QD_TOKENIZER_MODEL;
+}
+
+#endif

@@ -1,0 +1,265 @@
+"""llama.cpp gives a text the ids that transformers or SentencePiece gives it, and stops where they stop."""
+
+import io
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import sentencepiece
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import AutoTokenizer
+
+from support import llama_cpp, qdist, tokenizer_files
+from support.hub import download
+from support.small_models import CORPUS, PATTERNS, TEXTS
+
+pytestmark = llama_cpp.needed
+
+TEXT = "\n".join([*TEXTS, *CORPUS[:20], "Two  spaces,   three; ＷＩＤＥ ﬁ ² ~^`| The End"])
+UNSEEN = " Ωμέγα ☃"
+SPECIALS = ["<one>", "<two>", "<three>", "<four>", "<five>", "<six>", "<seven>"]
+
+
+def llama(program, *arguments):
+    return llama_cpp.run(program, "-m", "out.gguf", *arguments)
+
+
+def write(name, content):
+    Path("model").mkdir(exist_ok=True)
+    Path("model", name).write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
+
+
+def convert(rows=800, **config):
+    """Puts a model beside the tokenizer's files."""
+    files = {path.name: path.read_bytes() for path in Path("model").iterdir()}
+    shutil.rmtree("model")
+    tokenizer_files.write("model", files, vocabulary=rows, **config)
+    return qdist.convert("model", "out.gguf")
+
+
+def llama_ids(text):
+    done = llama("tokenize", "--ids", "--no-escape", "-p", text)
+    ids = json.loads(done.stdout)
+    # Unlike llama.cpp's other programs, this one adds a last token only if it adds a first one too.
+    if re.findall(r"add_([be]os)_token +bool += true", done.stderr) == ["eos"]:
+        ids.append(int(re.search(r"EOS token += (\d+)", done.stderr)[1]))
+    return ids
+
+
+def assert_same_ids(*texts):
+    tokenizer = AutoTokenizer.from_pretrained("model")
+    for text in texts:
+        assert llama_ids(text) == tokenizer(text).input_ids
+
+
+def save(tokenizer, **settings):
+    write("tokenizer.json", tokenizer.to_str().encode())
+    write("tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"} | settings)
+
+
+def byte_level(rule="qwen2", specials=SPECIALS, **options):
+    tokenizer = Tokenizer(models.BPE(**options))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(PATTERNS[rule]), "isolated"),
+            pre_tokenizers.ByteLevel(False, use_regex=False),
+        ]
+    )
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=600, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    return tokenizer
+
+
+def wrap(tokenizer, template):
+    known = [(text, tokenizer.token_to_id(text)) for text in template.split() if text != "$A"]
+    tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=known)
+    return tokenizer
+
+
+def pieces(**options):
+    settings = {"model_type": "bpe", "vocab_size": 700, "byte_fallback": True, "hard_vocab_limit": False}
+    settings |= {
+        "normalization_rule_name": "identity",
+        "remove_extra_whitespaces": False,
+        "character_coverage": 1,
+    }
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CORPUS), model_writer=model, minloglevel=2, num_threads=1, **settings | options
+    )
+    write("tokenizer.model", model.getvalue())
+    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+
+
+def bpe_of(model, more=()):
+    """The tokenizer.json of a SentencePiece BPE, whose vocabulary `more` merges extend."""
+    ids = {model.id_to_piece(i): i for i in range(len(model))}
+    merges = [(p[:n], p[n:]) for p in ids for n in range(1, len(p)) if p[:n] in ids and p[n:] in ids]
+    ids |= {"".join(pair): len(model) + i for i, pair in enumerate(more)}
+    tokenizer = Tokenizer(models.BPE(ids, [*merges, *more], unk_token="<unk>", byte_fallback=True))
+    tokenizer.add_special_tokens(["<unk>", "<s>", "</s>"])
+    return wrap(tokenizer, "<s> $A")
+
+
+NMT = {"model_type": "unigram", "normalization_rule_name": "nmt_nfkc", "remove_extra_whitespaces": True}
+RUNS = ["\n", "▁▁", "▁▁▁", "▁▁▁▁", "10"]
+
+
+@pytest.mark.parametrize(
+    ("options", "more_text"),
+    [
+        ({}, UNSEEN),
+        ({"add_dummy_prefix": False}, UNSEEN),
+        ({"model_type": "char"}, UNSEEN),
+        ({"user_defined_symbols": RUNS}, " a       b\n\nc"),
+        ({"user_defined_symbols": [*RUNS, "<a▁cell>"], "add_dummy_prefix": False}, "<a cell>x       y"),
+        ({"model_type": "unigram"}, "\t\x01"),
+        ({"model_type": "unigram", "add_dummy_prefix": False, "byte_fallback": False}, UNSEEN),
+        ({"model_type": "unigram", "user_defined_symbols": ["<a▁cell>", "\n"]}, "<a cell>x"),
+        (NMT | {"byte_fallback": False, "user_defined_symbols": ["<cell>"]}, UNSEEN + "<cell>x  "),
+        (NMT | {"byte_fallback": False, "normalization_rule_name": "nmt_nfkc_cf"}, UNSEEN),
+        ({"unk_id": 3, "bos_id": 0, "eos_id": 1, "pad_id": 2, "bos_piece": "[B]"}, UNSEEN),
+    ],
+    ids=str,
+)
+def test_tokenizer_model_gives_sentencepieces_ids(options, more_text):
+    model = pieces(**options)
+    convert()
+    text = TEXT + more_text
+    if options.get("model_type") == "unigram" and options.get("byte_fallback", True):
+        text = text.replace("ＷＩＤＥ ﬁ ²", "")  # llama.cpp's Unigram has no fallback beyond ASCII
+    assert llama_ids(text) == model.encode(text, add_bos=True)
+
+
+ESCAPE = normalizers.Replace(" ", "▁")
+
+
+@pytest.mark.parametrize(
+    ("normalizer", "splitter", "settings"),
+    [
+        (normalizers.Sequence([normalizers.Prepend("▁"), ESCAPE]), None, {"add_prefix_space": False}),
+        (ESCAPE, None, {}),
+        (ESCAPE, pre_tokenizers.Split(" ", "merged_with_previous"), {"add_prefix_space": True}),
+        (None, pre_tokenizers.Metaspace(prepend_scheme="first", split=False), {}),
+        (None, pre_tokenizers.Metaspace(prepend_scheme="never", split=False), {}),
+        (
+            None,
+            pre_tokenizers.Metaspace(split=False),
+            {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False},
+        ),
+    ],
+    ids=["prepend", "bare", "gemma", "first", "never", "class"],
+)
+def test_tokenizer_json_wins_over_an_older_model_and_says_where_spaces_go(normalizer, splitter, settings):
+    model = pieces()
+    tokenizer = bpe_of(model, more=[("▁of", "▁the")])
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, splitter
+    save(tokenizer, **settings)
+    convert()
+    assert_same_ids(TEXT + UNSEEN + " of the")
+    assert llama_ids("one of the")[-1] == len(model)
+
+
+def test_user_defined_pieces_as_transformers_saves_them():
+    tokenizer = bpe_of(pieces(user_defined_symbols=["<a|b>"], add_dummy_prefix=False))
+    tokenizer.normalizer = ESCAPE
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(re.escape("<a|b>")), "isolated")
+    save(tokenizer)
+    convert()
+    assert_same_ids(TEXT)
+    assert llama_ids("<a|b>") == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("openai-community/gpt2", 50257),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", 49152),
+        ("google-t5/t5-small", 32128),
+    ],
+)
+def test_real_tokenizers(name, rows):
+    write("tokenizer.json", Path(download(name), "tokenizer.json").read_bytes())
+    write("tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
+    convert(rows)
+    assert_same_ids(TEXT + UNSEEN, "  a</s>b <|endoftext|> c \n")
+
+
+@pytest.mark.parametrize("ignores", [False, True])
+def test_a_word_that_no_merge_makes_follows_ignore_merges(ignores):
+    content = json.loads(byte_level("llama-bpe", ignore_merges=ignores).to_str())
+    content["model"]["vocab"]["Ġzebra"] = 600
+    save(Tokenizer.from_str(json.dumps(content)))
+    convert()
+    assert_same_ids(TEXT + " zebra")
+    assert (600 in llama_ids("a zebra")) == ignores
+
+
+def test_settings_that_change_nothing_convert():
+    tokenizer = byte_level(byte_fallback=True, ignore_merges=True)
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.add_tokens(["[PAD700]", "río alto"])
+    save(tokenizer, pad_token="<new>", additional_special_tokens=["<newer>"])
+    convert()
+    assert_same_ids(TEXT + UNSEEN + "[PAD700] río alto<newer><new>")
+
+
+@pytest.mark.parametrize(
+    ("processor", "settings"),
+    [
+        ("<one> $A", {"bos_token": "<three>", "add_bos_token": False}),
+        ("$A <two>", {"eos_token": "<four>", "bos_token": "<one>", "add_bos_token": True}),
+        (processors.RobertaProcessing(("<two>", 1), ("<three>", 2)), {}),
+        (processors.ByteLevel(), {"eos_token": "<two>", "add_eos_token": True}),
+    ],
+    ids=["before", "after", "roberta", "none"],
+)
+def test_the_post_processor_decides_what_surrounds_a_text(processor, settings):
+    tokenizer = byte_level()
+    if isinstance(processor, str):
+        processor = processors.Sequence([processors.ByteLevel(), wrap(tokenizer, processor).post_processor])
+    tokenizer.post_processor = processor
+    save(tokenizer, **settings)
+    convert()
+    assert_same_ids("the end")
+
+
+def stops():
+    log = llama("tokenize", "-p", "a").stderr
+    return {int(found) for found in re.findall(r"- (\d+) \('", log.partition("all EOG tokens")[2])}
+
+
+def test_it_stops_at_six_tokens_and_at_those_it_knows():
+    known = ["<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>"]
+    known += ["<EOT>", "<eos>", "<|return|>", "<|call|>"]
+    save(byte_level(specials=SPECIALS + known), eos_token="<two>")
+    write("generation_config.json", {"eos_token_id": list(range(16, 0, -1))})
+    convert()
+    assert stops() == set(range(1, 17))
+
+
+def test_without_a_stop_token_it_stops_at_no_text():
+    save(byte_level())
+    convert(eos_token_id=None)
+    assert stops() == {600}
+
+
+def test_a_chat_has_the_tokens_that_the_template_names():
+    template = (
+        "{{ bos_token }}{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}{{ pad_token }}a"
+    )
+    names = {"bos_token": None, "eos_token": "<two>", "pad_token": "<five>"}
+    save(byte_level(), chat_template={"other": "unused", "default": template}, **names)
+    convert(bos_token_id=0)
+    options = ["--jinja", "-cnv", "-st", "-n", "1", "-t", "1", "-c", "64", "--prompt-cache", "session"]
+    llama("completion", "-p", "the end", *options)
+    _magic, _version, count, *rest = np.fromfile("session", np.int32).tolist()
+    chat = [{"role": "user", "content": "the end"}]
+    ids = AutoTokenizer.from_pretrained("model").apply_chat_template(chat).input_ids
+    assert rest[:count] in (ids, ids[:-1])  # the session may be saved before the last token, the "a"

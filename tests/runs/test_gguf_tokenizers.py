@@ -1,0 +1,256 @@
+"""What GGUF's entries say of a folder's tokenizer, and the tokenizers that llama.cpp would get wrong."""
+
+import pytest
+
+from support import gguf_files, qdist, tokenizer_files
+from support.tokenizer_files import (
+    METASPACE,
+    UNIGRAM,
+    WORD,
+    added,
+    bpe,
+    byte_level,
+    piece_bpe,
+    sentencepiece,
+    unigram,
+)
+
+JSON, MODEL, CONFIG = "tokenizer.json", "tokenizer.model", "tokenizer_config.json"
+GENERATION, JINJA = "generation_config.json", "chat_template.jinja"
+
+
+def convert(files, *options, **config):
+    """The tokenizer's entries by their short names, and the notes."""
+    tokenizer_files.write("model", files, **config)
+    notes = qdist.convert("model", "out.gguf", *options)["notes"]
+    entries = gguf_files.entries("out.gguf")
+    short = {key.removeprefix("tokenizer.").removeprefix("ggml."): value for key, value in entries.items()}
+    return short | {"notes": str(notes)}
+
+
+def template(*items):
+    single = [
+        {"Sequence": {"id": "A"}} if ids is None else {"SpecialToken": {"id": str(ids)}} for ids in items
+    ]
+    return {"single": single, "special_tokens": {str(ids): {"ids": ids} for ids in items}}
+
+
+def replace(regex, content):
+    return {"type": "Replace", "pattern": {"Regex": regex}, "content": content}
+
+
+REFUSED = {
+    "lowercase": ({JSON: byte_level(normalizer={"type": "Lowercase"})}, ["normalizer", "Lowercase"]),
+    "nested NFKC": ({JSON: piece_bpe(normalizer={"normalizers": [{"type": "NFKC"}]})}, ["NFKC"]),
+    "replace": ({JSON: unigram(normalizer=replace("''", '"'))}, ["Replace"]),
+    "strip": ({JSON: piece_bpe(normalizer={"type": "Strip", "strip_left": True})}, ["Strip"]),
+    "spaces of bytes": ({JSON: byte_level(normalizer=replace(" {2,}", " "))}, ["normalizer", "byte-level"]),
+    "spaces of pieces": ({JSON: piece_bpe(normalizer=replace(" {2,}", " "))}, ["remove_extra_whitespaces"]),
+    "bad charsmap": (
+        {JSON: unigram(normalizer={"type": "Precompiled", "precompiled_charsmap": "/////wAA"})},
+        ["precompiled_charsmap"],
+    ),
+    "punctuation": ({JSON: piece_bpe(pre_tokenizer={"type": "Punctuation"})}, ["Punctuation"]),
+    "newlines": (
+        {JSON: unigram(pre_tokenizer={"pretokenizers": [{"type": "WhitespaceSplit"}, METASPACE]})},
+        ["WhitespaceSplit"],
+    ),
+    "two words": (
+        {JSON: piece_bpe(["a▁"], [("a", "▁")], pre_tokenizer=METASPACE | {"split": True})},
+        ["cuts through 'a▁'"],
+    ),
+    "digits": (
+        {
+            JSON: piece_bpe(
+                ["a1"], [("a", "1")], pre_tokenizer={"pretokenizers": [METASPACE, {"type": "Digits"}]}
+            )
+        },
+        ["cuts through 'a1'"],
+    ),
+    "no merge": ({JSON: piece_bpe(["ba"])}, ["merges", "'ba'"]),
+    "ignore_merges": (
+        {JSON: byte_level(model=bpe(["a", "b", "ab", "bab"], ignore_merges=True))},
+        ["ignore_merges", "'bab'"],
+    ),
+    "suffix": ({JSON: byte_level(model=bpe(end_of_word_suffix="</w>"))}, ["end_of_word_suffix"]),
+    "WordPiece": (
+        {JSON: {"model": {"vocab": {"a": 0}}}, MODEL: sentencepiece()},
+        ["neither BPE nor Unigram"],
+    ),
+    "too many": ({JSON: piece_bpe([f"<{i}>" for i in range(30)])}, ["vocab_size of 280"]),
+    "twice": ({JSON: byte_level(added_tokens=added("a", first=5))}, ["'a'", "ids 0 and 5"]),
+    "two names": (
+        {JSON: byte_level(), CONFIG: {"added_tokens_decoder": {"10": {"content": "<x>"}}}},
+        ["'<0>'", "'<x>'"],
+    ),
+    "rules": ({MODEL: sentencepiece(normalizer={2: bytes(5)})}, [MODEL, "normalization rules"]),
+    "spaces": ({MODEL: sentencepiece(normalizer={4: 1})}, [MODEL, "remove_extra_whitespaces"]),
+    "no prefix": ({MODEL: sentencepiece(trainer={3: UNIGRAM}, normalizer={3: 0, 4: 1})}, ["space prefix"]),
+    "unescaped": ({MODEL: sentencepiece(normalizer={5: 0})}, ["spaces"]),
+    "space last": ({MODEL: sentencepiece(trainer={24: 1})}, ["treat_whitespace_as_suffix"]),
+    "words": ({MODEL: sentencepiece(trainer={3: WORD})}, ["whole words"]),
+    "no bytes": ({MODEL: sentencepiece(has_bytes=False)}, ["byte_fallback"]),
+    "two before": ({JSON: byte_level(post_processor=template([10], [11], None))}, ["2 tokens before"]),
+    "two after": ({JSON: byte_level(post_processor=template(None, [10, 11]))}, ["2 tokens after"]),
+    "text twice": ({JSON: byte_level(post_processor=template(None, None))}, ["2 times"]),
+    "beyond": ({JSON: byte_level(post_processor=template([280], None))}, ["post_processor", "vocab_size"]),
+    "seven stops": (
+        {JSON: byte_level(), GENERATION: {"eos_token_id": list(range(10, 17))}},
+        [GENERATION, "only 6 stop tokens"],
+    ),
+    "five stops and infilling": (
+        {
+            JSON: byte_level(added_tokens=added("<fim_prefix>", first=9)),
+            GENERATION: {"eos_token_id": [0, 1, 2, 3, 4]},
+        },
+        ["only 4 stop tokens"],
+    ),
+    "quoted stop": ({JSON: byte_level(), GENERATION: {"eos_token_id": "10"}}, [GENERATION, "quotes"]),
+    "NUL in a template": ({JSON: byte_level(), CONFIG: {"chat_template": "a\0b"}}, [CONFIG, "NUL"]),
+    "NUL in a file": ({JSON: byte_level(), JINJA: b"a\0b"}, [JINJA, "NUL"]),
+    "NUL in a token": ({JSON: byte_level(added_tokens=added('"\0', first=5))}, [JSON, "NUL"]),
+    "NUL in a key": ({JSON: byte_level(model=bpe(["a", "b", "ab", "a\0"]))}, [JSON, "NUL"]),
+    "NUL in a piece": ({MODEL: sentencepiece([("a\0", 1)])}, [MODEL, "NUL"]),
+    "UTF-16": ({JSON: byte_level(), JINJA: "a".encode("utf-16")}, [JINJA, "UTF-8"]),
+    "no template": (
+        {JSON: byte_level(), CONFIG: {"chat_template": [{"name": "a"}]}},
+        [CONFIG, "chat_template"],
+    ),
+}
+
+
+@pytest.mark.parametrize(("files", "saying"), REFUSED.values(), ids=REFUSED)
+def test_what_llama_cpp_would_get_wrong_is_refused(files, saying):
+    tokenizer_files.write("model", files)
+    qdist.refuses("convert", "model", "out.gguf", saying=saying)
+
+
+@pytest.mark.parametrize(
+    ("files", "kind"), list(zip(tokenizer_files.SAMPLES, ["gpt2", "llama", "t5", "llama", "t5"], strict=True))
+)
+def test_each_kind_gets_its_algorithm(files, kind):
+    assert convert(files)["model"] == kind
+
+
+def test_an_unknown_pre_tokenizer_needs_its_name():
+    tokenizer = byte_level(pre_tokenizer={"type": "Other"})
+    tokenizer["added_tokens"] = added("<end>", first=3) + added("<think>", first=4, special=False)
+    files = {JSON: tokenizer, CONFIG: {"eos_token": {"content": "<end>"}}}
+    tokenizer_files.write("unnamed", files)
+    qdist.refuses("convert", "unnamed", "out.gguf", saying=[JSON, "--pre-tokenizer"])
+    entries = convert(files, "--pre-tokenizer", "deepseek-v3")
+    assert (entries["pre"], entries["merges"], entries["eos_token_id"]) == ("deepseek-v3", ["a b"], 3)
+    assert entries["tokens"][2:6] == ["ab", "<end>", "<think>", "[PAD5]"]
+    assert entries["token_type"][2:6] == [1, 3, 4, 5]
+    assert "deepseek-v3" in entries["notes"]
+
+
+def test_a_placeholder_is_no_word_that_ignore_merges_could_change():
+    assert (
+        convert({JSON: byte_level(model=bpe(["a", "b", "ab", "<b>"], ignore_merges=True))})["pre"] == "gpt-2"
+    )
+
+
+def test_fillers_and_a_lone_nul_take_texts_that_no_token_has():
+    tokenizer = byte_level(model=bpe(["a", "b", "ab", "\0", "\\u0000"]))
+    entries = convert({JSON: tokenizer | {"added_tokens": added("[PAD7]", "[PAD7]_", first=5)}})
+    assert entries["tokens"][3:8] == ["[PAD3]", "\\u0000", "[PAD7]", "[PAD7]_", "[PAD7]__"]
+
+
+def test_added_tokens_beyond_the_model_are_left_out_even_if_the_vocabulary_lists_them():
+    entries = convert(
+        {JSON: piece_bpe(["<pad>"], added_tokens=added("<pad>", first=261))}, vocabulary=261, eos_token_id=0
+    )
+    assert len(entries["tokens"]) == 261
+    assert "<pad>" in entries["notes"]
+
+
+def test_user_defined_pieces_are_written_so_that_they_print_as_spaces():
+    entries = convert({MODEL: sentencepiece([("▁▁", 4), ("<a▁b>", 4)])})
+    assert (entries["tokens"][5:7], entries["token_type"][5:7]) == (["▁▁", "<a b>"], [1, 4])
+
+
+@pytest.mark.parametrize(
+    ("generation", "configured", "stops"),
+    [
+        ({"eos_token_id": [12, 1, 280]}, None, [10, 12, 1]),
+        ({}, [11, 2], [10, 11, 2]),
+        (
+            {"eos_token_id": 12},
+            [11, 2],
+            [10, 12, 11],
+        ),  # 2 is ordinary text, at which transformers would go on
+        ({"stop_strings": ["<5>", "ab"]}, 10, [10, 15]),
+    ],
+)
+def test_stop_tokens_come_from_every_file(generation, configured, stops):
+    files = {JSON: byte_level(), CONFIG: {"eos_token": "<0>"}, GENERATION: generation}
+    entries = convert(files, eos_token_id=configured)
+    assert entries["eos_token_ids"] == stops
+    assert [
+        entries[key] for key in ("eos_token_id", "eom_token_id", "eot_token_id") if key in entries
+    ] == stops
+    assert ("stop_strings" in entries["notes"]) == ("stop_strings" in generation)
+
+
+@pytest.mark.parametrize(
+    ("files", "adds"),
+    [
+        ({MODEL: sentencepiece()}, (True, False)),
+        ({MODEL: sentencepiece(), CONFIG: {"add_bos_token": False, "add_eos_token": True}}, (False, True)),
+        ({MODEL: sentencepiece(), CONFIG: {"add_bos_token": True, "bos_token": None}}, (False, False)),
+        ({MODEL: sentencepiece(), JSON: piece_bpe(), CONFIG: {"add_bos_token": True}}, (False, False)),
+    ],
+)
+def test_add_bos_token_and_add_eos_token_count_only_without_tokenizer_json(files, adds):
+    entries = convert(files, bos_token_id=1)
+    assert (entries["add_bos_token"], entries["add_eos_token"]) == adds
+    assert ("add_bos_token" in entries["notes"]) == (JSON in files)
+
+
+@pytest.mark.parametrize(("settings", "eos"), [({}, 11), ({"added_tokens_decoder": {}}, 10)])
+def test_special_tokens_map_wins_only_in_old_folders(settings, eos):
+    files = {CONFIG: {"eos_token": "<0>"} | settings, "special_tokens_map.json": {"eos_token": "<1>"}}
+    assert convert(files | {JSON: byte_level()})["eos_token_id"] == eos
+
+
+LISTED = [
+    {"name": "rag", "template": "R"},
+    {"name": "default", "template": "old"},
+    {"name": "default", "template": "D"},
+]
+LEGACY = {"chat_template.json": {"chat_template": "legacy"}}
+
+
+@pytest.mark.parametrize(
+    ("files", "templates"),
+    [
+        ({CONFIG: {"chat_template": "D"}} | LEGACY, {"": "D"}),
+        ({CONFIG: {"chat_template": LISTED}}, {"": "D", ".rag": "R", "s": ["rag"]}),
+        ({CONFIG: {"chat_template": {"rag": "R", "default": "D"}}}, {"": "D", ".rag": "R", "s": ["rag"]}),
+        ({CONFIG: {"chat_template": None}} | LEGACY, {"": "legacy"}),
+        ({CONFIG: {"chat_template": LISTED}, JINJA: b"\xef\xbb\xbfa\r\nb\rc"} | LEGACY, {"": "a\nb\nc"}),
+        (
+            {
+                JINJA: b"D",
+                "additional_chat_templates/tool_use.jinja": b"T",
+                "additional_chat_templates/old/x.jinja": b"",
+            },
+            {"": "D", ".tool_use": "T", "s": ["tool_use"]},
+        ),
+        (
+            {
+                JSON: byte_level(post_processor=template([10], None)),
+                CONFIG: {"bos_token": "<1>"},
+                JINJA: b"{{ bos_token }}",
+            },
+            {"": '{% set bos_token = "<1>" %}\n{{ bos_token }}'},
+        ),
+        ({CONFIG: {"bos_token": "<1>"}, JINJA: b"{{ bos_token }}"}, {"": "{{ bos_token }}"}),
+    ],
+    ids=["text", "list", "object", "legacy", "file", "folder", "renamed bos", "bos"],
+)
+def test_chat_templates_have_transformers_precedence(files, templates):
+    entries = convert({JSON: byte_level()} | files)
+    found = {key: value for key, value in entries.items() if key.startswith("chat_template")}
+    assert found == {f"chat_template{suffix}": value for suffix, value in templates.items()}
