@@ -127,8 +127,8 @@ static qd_status check_head(const qd_llm *llm, qd_model *model, qd_pooling pooli
     }
     if (!can_do_without)
         return qd_fail("it has no lm_head.weight, and " QD_HF_CONFIG
-                       " does not set tie_word_embeddings; give "
-                       "the whole model, or for embeddings alone name %s in its architectures",
+                       " does not set tie_word_embeddings; give the whole model, or for embeddings alone "
+                       "name %s in its architectures",
                        llm->family->base_class);
     if (llm->is_tied || pooling) return QD_OK;
     return qd_model_note(model,
@@ -139,10 +139,12 @@ static qd_status adapt(qd_llm *llm, qd_model *model, const qd_format_options *op
     qd_pooling pooling;
     QD_TRY(qd_llm_read(llm, model));
     QD_TRY(qd_llm_check(llm));
-    QD_TRY(qd_refuse_wrappers(model));
     QD_TRY(qd_read_pooling(model, &pooling));
-    QD_TRY(check_head(llm, model, pooling));
-    QD_TRY(map_tensors(llm, model));
+    qd_status status = check_head(llm, model, pooling);
+    if (status == QD_OK) status = map_tensors(llm, model);
+    /* Wrappers matter only if tensors are missing: a whole model may lie beside a wrapped copy. */
+    if (status != QD_OK) QD_TRY(qd_refuse_wrappers(model));
+    QD_TRY(status);
     QD_TRY(qd_llm_describe(llm, model, entries));
     if (pooling)
         qd_gguf_put_count(entries, qd_key_for(llm->architecture->name, "pooling_type").text, pooling);

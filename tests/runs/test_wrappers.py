@@ -50,6 +50,13 @@ def test_globs_still_match_the_sources_names():
     assert gguf_files.types("out.gguf")["output.weight"] == "q8_0"
 
 
+@pytest.mark.parametrize("form", ["gguf", "hf"])
+def test_a_wrapped_copy_may_be_excluded(form):
+    write("", more={"ema.module.model.norm.weight": TENSORS["model.norm.weight"]})
+    qdist.convert("wrapped", "out", "--to", form, "--exclude", "ema.*")
+    assert not any("ema" in name for name in qdist.column(qdist.inspect("out"), "dtype"))
+
+
 @pytest.mark.parametrize("options", ["--to hf", "--to hf-bin", "--to hf --scheme int8"])
 def test_a_folder_that_would_load_as_random_weights_is_refused(options):
     write("_orig_mod.")
