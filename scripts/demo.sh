@@ -39,7 +39,8 @@ run() {
 
 require_packages build
 configure "$BUILD_DIR"
-build "$BUILD_DIR" qdist
+# All that `cmake --install` takes, and none of the tests that this folder may be configured for.
+build "$BUILD_DIR" installed_files
 allow_mpirun_anywhere
 
 mkdir -p "$BUILD_DIR/demo"
