@@ -60,7 +60,7 @@ keep_asking_to_stop() {
     for ((n_seconds = 0; ; n_seconds++)); do
         kill -0 "$launcher_pid" || return
         if read -r rank_pid <"$pid_folder/$(uname -n)"; then kill -USR1 "$rank_pid"; fi
-        if ((n_seconds == PATIENCE_SECONDS)); then kill -USR1 "$launcher_pid"; fi
+        if ((n_seconds == PATIENCE_SECONDS)); then touch "$pid_folder/.launcher" && kill -USR1 "$launcher_pid"; fi
         sleep 1
     done
 } 2>/dev/null
@@ -70,12 +70,18 @@ run_ranks() {
     local become_rank='trap "" USR1; [ ! -w "$1" ] || echo $$ >>"$1/$(uname -n)"; shift; exec "$@"'
     "${launcher[@]}" sh -c "$become_rank" sh "$pid_folder" "$@" </dev/null &
     launcher_pid=$!
-    trap 'keep_asking_to_stop &' USR1
+    trap 'must_stop=true; keep_asking_to_stop &' USR1
     if [[ -v must_stop ]]; then keep_asking_to_stop & fi
     # A signal ends a wait early.
     while kill -0 "$launcher_pid" 2>/dev/null; do wait "$launcher_pid"; done
     trap '' USR1
     wait "$launcher_pid"
+}
+
+# A launcher that has passed a signal on may exit with 0 whatever became of the ranks. Where that is in doubt,
+# the job counts as stopped: the next run finishes the output, or finds it complete.
+may_be_unfinished() {
+    [[ -e $pid_folder/.launcher ]] || { [[ -v must_stop ]] && (($(measure_progress) > 0)); }
 }
 
 requeue() {
@@ -110,5 +116,6 @@ trap 'rm -rf -- "$pid_folder"' EXIT
 earlier_progress=$(measure_progress)
 run_ranks "$qdist" "${@:1:3}" --resume "${@:4}"
 status=$?
+if ((status == 0)) && may_be_unfinished; then status=$STOPPED; fi
 if ((status == STOPPED)); then requeue; fi
 exit "$status"
