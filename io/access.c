@@ -7,6 +7,8 @@
 #include "floats.h"
 #include "gather.h"
 #include "h5.h"
+#include "h5_child.h"
+#include "h5_read.h"
 #include "h5_shared.h"
 #include "narrow_floats.h"
 #include "nfs.h"
@@ -18,7 +20,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MAX_OUTPUT_FILES = 64, MAX_SHARED_FILES = 2 };
+enum { MAX_OPEN_FILES = 64 };
 
 typedef struct {
     char *path, *label;
@@ -37,9 +39,8 @@ typedef struct {
 
 struct qd_access {
     qd_reader reader;
-    open_file outputs[MAX_OUTPUT_FILES];
-    open_file shared[MAX_SHARED_FILES];
-    size_t n_shared;
+    open_file files[MAX_OPEN_FILES]; /* outputs, and the inputs of datasets */
+    open_file shared;
     uint64_t clock, memory_bytes;
     bool mirrors, is_alone;
     read_ahead ahead;
@@ -47,6 +48,7 @@ struct qd_access {
 };
 
 void qd_access_start_libraries(void) {
+    qd_h5_child_start();
     qd_h5_start();
 }
 
@@ -78,18 +80,23 @@ static qd_status retire(open_file *file) {
 static qd_status open_store(const qd_access *access, open_file *file, const qd_store *store, bool is_output) {
     *file = (open_file){.path = strdup(store->path), .label = strdup(store->label), .is_output = is_output};
     qd_status status = file->path && file->label ? QD_OK : qd_fail_memory();
-    file->fd = status == QD_OK
-                   ? open(store->path, (is_output && !access->mirrors ? O_RDWR : O_RDONLY) | O_CLOEXEC)
-                   : -1;
+    file->fd = -1;
+    if (status == QD_OK && !is_output) status = qd_open_input(store->path, &file->fd, &(uint64_t){0});
+    if (status == QD_OK && is_output)
+        file->fd = open(store->path, (access->mirrors ? O_RDONLY : O_RDWR) | O_CLOEXEC);
     if (status == QD_OK && file->fd < 0) status = qd_fail_errno("%s: cannot open it", store->label);
     if (status != QD_OK) forget(file);
     return status;
 }
 
 static qd_status find_file(qd_access *access, const qd_store *store, bool is_output, open_file **found) {
-    bool is_shared = store->kind == QD_STORE_HDF5;
-    open_file *files = is_shared ? access->shared : access->outputs, *oldest = files;
-    for (open_file *file = files; file < files + (is_shared ? access->n_shared : MAX_OUTPUT_FILES); file++) {
+    if (store->kind == QD_STORE_HDF5 && !access->mirrors) {
+        *found = &access->shared;
+        return access->shared.path ? QD_OK
+                                   : qd_fail("%s: the ranks have not opened it together", store->label);
+    }
+    open_file *oldest = access->files;
+    for (open_file *file = access->files; file < access->files + MAX_OPEN_FILES; file++) {
         if (file->path && file->is_output == is_output && strcmp(file->path, store->path) == 0) {
             file->last_use = ++access->clock;
             *found = file;
@@ -97,14 +104,33 @@ static qd_status find_file(qd_access *access, const qd_store *store, bool is_out
         }
         if (file->last_use < oldest->last_use) oldest = file;
     }
-    if (is_shared) return qd_fail("%s: the ranks have not opened it together", store->label);
     QD_TRY(retire(oldest));
     QD_TRY(open_store(access, oldest, store, is_output));
-    qd_status status =
-        access->mirrors || access->is_alone ? QD_OK : qd_nfs_bypass_cache(oldest->fd, store->label);
+    qd_status status = !is_output || access->mirrors || access->is_alone
+                           ? QD_OK
+                           : qd_nfs_bypass_cache(oldest->fd, store->label);
     if (status != QD_OK) return forget(oldest), status;
     oldest->last_use = ++access->clock;
     *found = oldest;
+    return QD_OK;
+}
+
+/* A multiple of this read, so that the next ones of its size are served whole. */
+static uint64_t bytes_ahead(const qd_access *access, uint64_t offset_bytes, uint64_t n_bytes) {
+    return qd_min(access->memory_bytes / 2 / n_bytes * n_bytes, access->ahead.horizon_bytes - offset_bytes);
+}
+
+static qd_status read_dataset(qd_access *access, const qd_array *array, uint64_t offset_bytes,
+                              uint64_t n_bytes, void *bytes) {
+    if (n_bytes == 0) return QD_OK;
+    open_file *file;
+    QD_TRY(find_file(access, array->store, false, &file));
+    qd_h5_reading reading = {
+        .offset_bytes = offset_bytes,
+        .n_bytes = n_bytes,
+        .n_ahead_bytes = array == access->ahead.array ? bytes_ahead(access, offset_bytes, n_bytes) : 0,
+        .chunk_cache_bytes = access->memory_bytes / 2};
+    QD_TRY_IN(qd_h5_read(file->fd, array, reading, bytes), "%s: cannot read it", file->label);
     return QD_OK;
 }
 
@@ -118,14 +144,9 @@ static qd_status read_directly(qd_access *access, const qd_array *array, uint64_
     }
     if (store->kind == QD_STORE_GAUSSIAN || store->kind == QD_STORE_CONSTANT)
         return qd_synth_read(store, array->offset_bytes + offset_bytes, n_bytes, bytes), QD_OK;
-    if (store->kind != QD_STORE_HDF5)
-        return qd_range_read(&access->reader, (qd_range){store, 0, store->size_bytes},
-                             array->offset_bytes + offset_bytes, n_bytes, bytes);
-    open_file *file;
-    QD_TRY(find_file(access, store, false, &file));
-    QD_TRY_IN(qd_h5_shared_read(file->shared, array, offset_bytes, n_bytes, bytes), "%s: cannot read it",
-              store->label);
-    return QD_OK;
+    if (array->dataset) return read_dataset(access, array, offset_bytes, n_bytes, bytes);
+    return qd_range_read(&access->reader, (qd_range){store, 0, store->size_bytes},
+                         array->offset_bytes + offset_bytes, n_bytes, bytes);
 }
 
 void qd_access_expect(qd_access *access, const qd_array *array, uint64_t horizon_bytes) {
@@ -138,9 +159,7 @@ static qd_status read_through_ahead(qd_access *access, uint64_t offset_bytes, ui
     read_ahead *ahead = &access->ahead;
     if (offset_bytes < ahead->offset_bytes ||
         !qd_within(offset_bytes - ahead->offset_bytes, n_bytes, ahead->n_bytes)) {
-        /* A multiple of this read, so that the next ones of its size are served whole. */
-        uint64_t n_wanted =
-            qd_min(access->memory_bytes / 2 / n_bytes * n_bytes, ahead->horizon_bytes - offset_bytes);
+        uint64_t n_wanted = bytes_ahead(access, offset_bytes, n_bytes);
         if (n_wanted <= n_bytes)
             return read_directly(access, ahead->array, offset_bytes, n_bytes, bytes, NULL);
         ahead->n_bytes = 0;
@@ -183,7 +202,8 @@ static qd_status read_array(qd_access *access, const qd_array *array, uint64_t o
     if (qd_is_arranged(array))
         return qd_arranged_read(read_unarranged, access, array, offset_bytes, n_bytes, bytes);
     if (array->parent && !array->repeats) return read_unarranged(access, array, offset_bytes, n_bytes, bytes);
-    if (array == access->ahead.array && !crc) return read_through_ahead(access, offset_bytes, n_bytes, bytes);
+    if (array == access->ahead.array && !crc && !array->dataset)
+        return read_through_ahead(access, offset_bytes, n_bytes, bytes);
     if (!array->repeats) return read_directly(access, array, offset_bytes, n_bytes, bytes, crc);
     uint64_t width = qd_dtype_bytes(array->dtype, 1);
     QD_TRY(read_unarranged(access, array, 0, width, bytes));
@@ -203,11 +223,7 @@ qd_status qd_access_read_back(qd_access *access, const qd_array *array, uint64_t
                               uint64_t n_bytes, void *bytes) {
     open_file *file;
     QD_TRY(find_file(access, array->store, true, &file));
-    if (!file->shared)
-        return qd_read_at(file->fd, bytes, n_bytes, array->offset_bytes + offset_bytes, file->label);
-    QD_TRY_IN(qd_h5_shared_read(file->shared, array, offset_bytes, n_bytes, bytes), "%s: cannot read it",
-              file->label);
-    return QD_OK;
+    return qd_read_at(file->fd, bytes, n_bytes, array->offset_bytes + offset_bytes, file->label);
 }
 
 static qd_status compare(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
@@ -251,43 +267,38 @@ static void start_syncing(const open_file *files, size_t n_files) {
 }
 
 void qd_access_start_syncing(qd_access *access) {
-    start_syncing(access->outputs, MAX_OUTPUT_FILES);
-    start_syncing(access->shared, access->n_shared);
+    start_syncing(access->files, MAX_OPEN_FILES);
+    start_syncing(&access->shared, 1);
 }
 
 qd_status qd_access_sync(qd_access *access) {
-    for (size_t i = 0; i < MAX_OUTPUT_FILES; i++) QD_TRY(retire(&access->outputs[i]));
+    for (size_t i = 0; i < MAX_OPEN_FILES; i++) QD_TRY(retire(&access->files[i]));
     /* H5Fclose never syncs and ignores a failed close, so the rank's own descriptor has to tell. */
-    for (open_file *file = access->shared; file < access->shared + access->n_shared; file++) {
-        if (file->is_dirty && fsync(file->fd) != 0) return qd_fail_errno("%s: cannot sync it", file->label);
-        file->is_dirty = false;
-    }
+    open_file *file = &access->shared;
+    if (file->is_dirty && fsync(file->fd) != 0) return qd_fail_errno("%s: cannot sync it", file->label);
+    file->is_dirty = false;
     return QD_OK;
 }
 
 qd_status qd_access_prepare_shared(qd_access *access, const qd_store *store, bool is_output) {
-    if (access->n_shared == MAX_SHARED_FILES)
-        return qd_fail("%s: too many HDF5 files in one job", store->label);
-    open_file *file = &access->shared[access->n_shared];
+    open_file *file = &access->shared;
     QD_TRY(open_store(access, file, store, is_output));
-    access->n_shared++;
     QD_TRY(qd_nfs_check_locks(file->fd, store->label));
-    return qd_h5_shared_new(&file->shared, is_output ? 0 : access->memory_bytes / 2);
+    return qd_h5_shared_new(&file->shared, file->fd);
 }
 
 qd_status qd_access_open_shared(qd_access *access, MPI_Comm comm, MPI_Info hints) {
-    open_file *file = &access->shared[access->n_shared - 1];
-    QD_TRY_IN(qd_h5_shared_open(file->shared, file->fd, file->is_output && !access->mirrors, comm, hints),
-              "%s: cannot open it", file->label);
+    open_file *file = &access->shared;
+    QD_TRY_IN(qd_h5_shared_open(file->shared, comm, hints), "%s: cannot open it", file->label);
     return QD_OK;
 }
 
 qd_status qd_access_close_shared(qd_access *access) {
-    open_file *file = &access->shared[--access->n_shared];
+    open_file *file = &access->shared;
     qd_status status = qd_h5_shared_close(file->shared);
     if (status != QD_OK) qd_prefix_message("%s: cannot close it", file->label);
     free(file->shared);
-    file->is_dirty = file->is_output && !access->mirrors;
+    file->is_dirty = true;
     if (status == QD_OK) return retire(file);
     forget(file);
     return status;
@@ -295,11 +306,9 @@ qd_status qd_access_close_shared(qd_access *access) {
 
 void qd_access_close(qd_access *access) {
     if (!access) return;
-    for (size_t i = 0; i < MAX_OUTPUT_FILES; i++) forget(&access->outputs[i]);
-    for (size_t i = 0; i < access->n_shared; i++) {
-        free(access->shared[i].shared);
-        forget(&access->shared[i]);
-    }
+    for (size_t i = 0; i < MAX_OPEN_FILES; i++) forget(&access->files[i]);
+    free(access->shared.shared);
+    forget(&access->shared);
     qd_reader_close(&access->reader);
     free(access->ahead.bytes);
     free(access);

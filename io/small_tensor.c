@@ -8,14 +8,6 @@
 
 #include <string.h>
 
-static qd_status read_array(qd_access *access, const qd_array *array, char *bytes, uint32_t *crc) {
-    bool is_shared = array->store->kind == QD_STORE_HDF5;
-    if (is_shared) QD_TRY(qd_access_prepare_shared(access, array->store, false));
-    if (is_shared) QD_TRY(qd_access_open_shared(access, MPI_COMM_SELF, MPI_INFO_NULL));
-    QD_TRY(qd_access_read(access, array, 0, qd_array_bytes(array), bytes, crc));
-    return is_shared ? qd_access_close_shared(access) : QD_OK;
-}
-
 qd_status qd_load_small_tensor(const qd_tensor *tensor, qd_text *bytes) {
     const qd_array *array = tensor->parts;
     uint64_t n_bytes = qd_array_bytes(array);
@@ -31,7 +23,8 @@ qd_status qd_load_small_tensor(const qd_tensor *tensor, qd_text *bytes) {
     uint32_t difference = 0;
     qd_access *access = NULL;
     qd_status status = qd_access_open(&access, 4 * QD_MIB, false, true);
-    if (status == QD_OK) status = read_array(access, array, read, has_crcs ? &difference : NULL);
+    if (status == QD_OK)
+        status = qd_access_read(access, array, 0, n_bytes, read, has_crcs ? &difference : NULL);
     qd_access_close(access);
     QD_TRY(status);
     for (size_t i = 0; has_crcs && i < array->n_boxes; i++)

@@ -13,6 +13,7 @@
 
 /* MPI-IO keeps a stripe's size in an int. */
 enum { PAGE_BYTES = 4096, MAX_STRIPE_BYTES = 1 << 30 };
+enum { MAX_PLAIN_NAME_BYTES = 128 };
 
 /* MPI ends the job over a key or a value that is empty or too long. */
 qd_status qd_hints_add(qd_hints *hints, const char *text) {
@@ -66,12 +67,15 @@ static qd_status create_in(const qd_hints *hints, int folder, const char *name, 
     return qd_fail("%s: MPI-IO cannot create it: %s; check the values of --io-hint", label, cause);
 }
 
-/* ROMIO takes a ':' in a path for a file-system prefix. So it gets the folder by its descriptor, and a file
- * with a ':' in its own name is made under another and renamed. */
+/* ROMIO takes a ':' in a path for a file-system prefix, and OMPIO copies a path into 256 bytes. So MPI-IO
+ * gets the folder by its descriptor, and a file with a ':' or a long name is made under another and renamed.
+ */
 qd_status qd_hints_create_file(const void *hints, const char *path, const char *label) {
     char copy[PATH_MAX];
     snprintf(copy, sizeof copy, "%s", path);
-    const char *name = strrchr(path, '/') + 1, *first_name = strchr(name, ':') ? ".qdist-partial" : name;
+    const char *name = strrchr(path, '/') + 1;
+    const char *first_name =
+        strchr(name, ':') || strlen(name) > MAX_PLAIN_NAME_BYTES ? ".qdist-partial" : name;
     int folder = open(dirname(copy), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (folder < 0) return qd_fail_errno("%s: cannot create it", label);
     qd_status status = create_in(hints, folder, first_name, label);

@@ -41,6 +41,15 @@ bool qd_is_on_one_host(void) {
     return count_srun_tasks() ? number_in("SLURM_STEP_NUM_NODES", 0) == 1 : qd_launcher_rank() < 0;
 }
 
+bool qd_is_under_hydra(void) {
+    return getenv("MPI_LOCALNRANKS") && getenv("PMI_RANK");
+}
+
+/* srun does so only through its PMIx plug-in. */
+bool qd_launcher_ends_jobs(void) {
+    return count_srun_tasks() <= 1 || getenv("PMIX_RANK");
+}
+
 #if defined(OPEN_MPI) && OMPI_MAJOR_VERSION < 5
 #define SRUN_OPTION "--mpi=pmix"
 

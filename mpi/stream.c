@@ -18,28 +18,23 @@ typedef struct {
     qd_job *job;
     qd_plan *plan;
     qd_worker worker;
-    QD_LIST(const char *) shared_labels;
+    const char *shared_label; /* of the output that the ranks hold open together, or NULL */
     int writers_fd;
 } streamer;
 
-static void announce(qd_wire *wire, const qd_store *store, uint64_t is_output) {
-    qd_wire_bytes(wire, &is_output, sizeof is_output);
-    qd_wire_store(wire, store);
-}
-
-/* Every HDF5 file, which the ranks open together, and a gzip file, with its access points. */
+/* A gzip file, with its access points, and an output that the ranks open together. */
 static void announce_stores(const qd_job *job, qd_wire *wire) {
     const qd_model *inputs[] = {&job->source, &job->original};
     for (size_t m = 0; m < 2; m++) {
         for (size_t i = 0; i < inputs[m]->stores.count; i++) {
             const qd_store *store = inputs[m]->stores.items[i];
-            if (store->kind == QD_STORE_HDF5 || store->n_points) announce(wire, store, false);
+            if (store->n_points) qd_wire_store(wire, store);
         }
     }
     const qd_output_file *file;
-    for (size_t i = 0;
-         job->output && job->output_mode != QD_REHEARSE && (file = qd_output_file_at(job->output, i)); i++)
-        if (file->store.kind == QD_STORE_HDF5) announce(wire, &file->store, true);
+    bool writes = job->output && job->output_mode != QD_REHEARSE && job->output_mode != QD_MIRROR;
+    for (size_t i = 0; writes && (file = qd_output_file_at(job->output, i)); i++)
+        if (file->store.kind == QD_STORE_HDF5) qd_wire_store(wire, &file->store);
 }
 
 static qd_status open_shared(void *context) {
@@ -60,12 +55,12 @@ static void leave_output(void *context) {
     qd_output_close(job->output);
 }
 
-static qd_status prepare_store(streamer *s, const qd_store *store, bool is_output) {
-    QD_TRY(qd_check_visible(store->path, store->label, is_output && !s->worker.mirrors ? R_OK | W_OK : R_OK));
+static qd_status prepare_store(streamer *s, const qd_store *store) {
+    QD_TRY(qd_check_visible(store->path, store->label, store->kind == QD_STORE_HDF5 ? R_OK | W_OK : R_OK));
     if (store->n_points) s->worker.indexed = store;
     if (store->kind != QD_STORE_HDF5) return QD_OK;
-    QD_APPEND(s->shared_labels, store->label);
-    return qd_access_prepare_shared(s->worker.access, store, is_output);
+    s->shared_label = store->label;
+    return qd_access_prepare_shared(s->worker.access, store, true);
 }
 
 static qd_status open_stores(streamer *s, qd_text *stores) {
@@ -74,9 +69,8 @@ static qd_status open_stores(streamer *s, qd_text *stores) {
     QD_TRY(qd_broadcast(world, stores));
     for (qd_wire wire = {.in = stores->data, .carries_points = true};
          stores->length && wire.in < stores->data + stores->length;) {
-        bool is_output = *(uint64_t *)qd_wire_bytes(&wire, NULL, sizeof(uint64_t));
         const qd_store *store = qd_wire_store(&wire, NULL);
-        QD_TRY(qd_agree(world, prepare_store(s, store, is_output)));
+        QD_TRY(qd_agree(world, prepare_store(s, store)));
         if (store->kind == QD_STORE_HDF5)
             QD_TRY(qd_run_watched(world, store->label, open_shared, leave_output, s));
     }
@@ -144,14 +138,7 @@ static qd_status run_tasks(streamer *s) {
     return QD_OK;
 }
 
-static qd_status close_stores(streamer *s) {
-    while (s->shared_labels.count > 0)
-        QD_TRY(qd_run_watched(s->job->world, s->shared_labels.items[--s->shared_labels.count], close_shared,
-                              leave_output, s));
-    return QD_OK;
-}
-
-/* After a failure or a stop the HDF5 files stay open until the process ends: closing them is collective, and
+/* After a failure or a stop a shared output stays open until the process ends: closing it is collective, and
  * could hang. */
 static qd_status stream(streamer *s, uint64_t number, qd_text *stores) {
     QD_TRY(qd_agree(s->job->world, open_pass(s, number)));
@@ -159,7 +146,8 @@ static qd_status stream(streamer *s, uint64_t number, qd_text *stores) {
     QD_TRY(open_stores(s, stores));
     QD_TRY(recheck(s));
     QD_TRY(run_tasks(s));
-    return close_stores(s);
+    return s->shared_label ? qd_run_watched(s->job->world, s->shared_label, close_shared, leave_output, s)
+                           : QD_OK;
 }
 
 qd_status qd_job_stream(qd_job *job, qd_plan *plan, uint64_t number, const qd_recipe *recipe) {
@@ -173,7 +161,6 @@ qd_status qd_job_stream(qd_job *job, qd_plan *plan, uint64_t number, const qd_re
     qd_access_close(s.worker.access);
     if (s.writers_fd >= 0) close(s.writers_fd);
     qd_worker_free(&s.worker);
-    free(s.shared_labels.items);
     qd_text_free(&stores);
     return status;
 }

@@ -13,10 +13,22 @@
 
 enum { N_BUSY_TURNS = 20, MAX_SLEEP_MICROSECONDS = 4000 };
 
+/* Either of Open MPI's two I/O layers will do, and a build may have only one. */
+static void prepare_io_layers(void) {
+    /* A choice that rules OMPIO out could leave none. Without it, the priority still picks ROMIO. */
+    const char *chosen = getenv("OMPI_MCA_io");
+    bool allows_ompio = chosen && (*chosen == '^') != (strstr(chosen, "ompio") != NULL);
+    if (!allows_ompio) setenv("OMPI_MCA_io", "", 1);
+    setenv("OMPI_MCA_io_ompio_priority", "1", 0);
+    /* qdist locks where that is needed, and wider locks on top of its own could deadlock. */
+    setenv("OMPI_MCA_fs_ufs_lock_algorithm", "1", 1);
+    /* Nothing uses a shared file pointer. Only this way of keeping one bows out if it cannot make its file.
+     */
+    setenv("OMPI_MCA_sharedfp", "lockedfile", 1);
+}
+
 /* Defaults for Open MPI. The user's own settings win. */
 static void prepare_environment(void) {
-    /* OMPIO turns a failed read into zeros, and hangs if one rank cannot see a file. */
-    setenv("OMPI_MCA_io", "^ompio", 0);
     /* A lone process needs no daemon, and no session folder, which lone processes would remove under each
      * other. */
     if (qd_is_alone()) setenv("OMPI_MCA_orte_create_session_dirs", "0", 0);
@@ -29,13 +41,17 @@ static void prepare_environment(void) {
 }
 
 qd_status qd_world_start(qd_world *world) {
+    qd_access_start_libraries();
+    prepare_io_layers();
     prepare_environment();
     QD_TRY(qd_check_connected(0, &world->rank));
     /* A write past the file size limit should fail with a message, not kill the rank. */
     signal(SIGXFSZ, SIG_IGN);
-    qd_access_start_libraries();
+    /* Full thread support has a cost, and serves only qd_abandon. */
     int provided;
-    MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
+    MPI_Init_thread(NULL, NULL, qd_launcher_ends_jobs() ? MPI_THREAD_FUNNELED : MPI_THREAD_MULTIPLE,
+                    &provided);
+    world->is_thread_safe = provided == MPI_THREAD_MULTIPLE;
     qd_turn_to(QD_METADATA);
     world->comm = MPI_COMM_WORLD;
     MPI_Comm_rank(world->comm, &world->rank);
@@ -49,6 +65,9 @@ void qd_world_stop(qd_world *world) {
     /* The launcher kills every rank once one has left with a failure, so none leaves before rank 0 has
      * spoken. */
     qd_agree(world, QD_OK);
+    /* Once it has passed a signal on, MPICH's mpiexec takes late exits for 0, but still heeds an abort. */
+    if (world->signalled_status && world->rank == 0 && qd_is_under_hydra())
+        MPI_Abort(world->comm, world->signalled_status);
     /* Open MPI gives its launcher two seconds to note that a rank has finalized, and otherwise calls the job
      * failed. Where ranks outnumber the cores, they step aside for it. */
     const char *n_local = getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
@@ -133,6 +152,6 @@ qd_status qd_gather_timesheets(const qd_world *world, double **seconds) {
 
 void qd_abandon(const qd_world *world, const char *message) {
     if (world->report_fatal) world->report_fatal(message);
-    MPI_Abort(world->comm, QD_FAILED);
+    if (world->is_thread_safe) MPI_Abort(world->comm, QD_FAILED);
     _exit(QD_FAILED);
 }

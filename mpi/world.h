@@ -12,6 +12,8 @@
 typedef struct qd_world {
     MPI_Comm comm;
     int rank, size;
+    int signalled_status; /* for qd_world_stop: the exit status if this rank has caught a signal, or 0 */
+    bool is_thread_safe;  /* any thread may call MPI */
     /* Shows a failure that the other ranks can no longer be told of. It may run on another thread. */
     void (*report_fatal)(const char *message);
 } qd_world;
@@ -41,7 +43,8 @@ void qd_wait(MPI_Request *request);
 /* One turn of a polling loop. *n_turns starts at 0; the longer the wait, the longer the sleep. */
 void qd_pause(unsigned *n_turns);
 
-/* Reports the message and ends the whole job with status 1. */
+/* Reports the message and ends the whole job with status 1. Any thread may call it: unless MPI is
+ * thread-safe, the process just exits, and the launcher ends the others. */
 _Noreturn void qd_abandon(const qd_world *world, const char *message);
 
 #endif

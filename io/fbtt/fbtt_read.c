@@ -88,8 +88,9 @@ static qd_status cut_table(joiner *j, qd_array *core, uint64_t table) {
     qd_array whole = *core;
     uint64_t shape[] = {1, whole.shape[1], whole.shape[2]};
     QD_NEED(core->shape = qd_arena_copy(&j->model->arena, shape, sizeof shape));
-    if (whole.store->kind == QD_STORE_HDF5)
-        return qd_fail("several tables in one module cannot be read from HDF5; convert it to .pt first");
+    if (whole.dataset)
+        return qd_fail("several tables in one module cannot be read from chunked or big-endian HDF5; convert "
+                       "it to .pt first");
     if (!whole.boxes) {
         if (!whole.repeats) core->offset_bytes += table * qd_array_bytes(core);
         return QD_OK;

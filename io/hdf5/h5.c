@@ -5,6 +5,7 @@
 #include <assert.h>
 #include <errno.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 static struct {
@@ -28,13 +29,38 @@ static herr_t record_failure(hid_t stack, void *unused) {
     return H5Ewalk2(stack, H5E_WALK_UPWARD, keep_innermost, unused);
 }
 
+static hid_t refuse_to_follow(const char *name, hid_t group, const void *value, size_t n_bytes, hid_t access,
+                              hid_t transfer) {
+    (void)group, (void)value, (void)n_bytes, (void)access, (void)transfer;
+    snprintf(first_failure.cause, sizeof first_failure.cause, "%s", name);
+    first_failure.error = EXDEV;
+    first_failure.has_failed = true;
+    return -1;
+}
+
+static ssize_t copy_link_value(const char *name, const void *value, size_t n_bytes, void *into,
+                               size_t capacity) {
+    (void)name;
+    if (into && n_bytes) memcpy(into, value, qd_min(n_bytes, capacity));
+    return (ssize_t)n_bytes;
+}
+
+/* In place of HDF5's own, so that such links can be copied, but lead nowhere. */
+static const H5L_class_t external_links = {.version = H5L_LINK_CLASS_T_VERS,
+                                           .id = H5L_TYPE_EXTERNAL,
+                                           .trav_func = refuse_to_follow,
+                                           .query_func = copy_link_value};
+
 void qd_h5_start(void) {
     /* HDF5's own clean-up crashes on a file whose close has failed. Starting before MPI keeps it from hooking
      * that clean-up into MPI_Finalize. */
     H5dont_atexit();
     H5open();
-    /* After a failed open, HDF5 1.14 would search for other connectors, and lose errno on the way. */
-    H5PLset_loading_state(H5PL_FILTER_PLUGIN);
+    /* A file that names a filter has HDF5 load every library in its plug-in folder, which only the user may
+     * ask for. Other plug-ins stay off: after a failed open, HDF5 1.14 would search them, and lose errno. */
+    const char *plugins = getenv("HDF5_PLUGIN_PATH");
+    H5PLset_loading_state(plugins && *plugins ? H5PL_FILTER_PLUGIN : 0);
+    H5Lregister(&external_links);
     H5Eset_auto2(H5E_DEFAULT, record_failure, NULL);
 }
 
@@ -43,6 +69,10 @@ qd_status qd_h5_status(void) {
     first_failure.has_failed = false;
     /* MPI-IO's wording hides the cause, but errno usually still has it. */
     errno = first_failure.error;
+    if (errno == EXDEV)
+        return qd_fail(
+            "'%s' is a link to another file, which qdist does not follow; choose a name outside it",
+            first_failure.cause);
     if (errno == ENOMEM) return qd_fail_memory();
     if (errno == EIO || errno == ENOSPC || errno == EDQUOT || errno == EFBIG || errno == ESTALE)
         return qd_fail_errno("HDF5");
@@ -52,6 +82,28 @@ qd_status qd_h5_status(void) {
                        first_failure.cause);
     return qd_fail("HDF5 reports \"%s\"; check that the file is whole and its storage is sound",
                    first_failure.cause);
+}
+
+static qd_status check_creation(hid_t creation) {
+    if (H5Pget_layout(creation) == H5D_VIRTUAL || H5Pget_external_count(creation) > 0)
+        return qd_fail(
+            "its data is in other files, which qdist does not follow; gather it with `h5repack -l CONTI`");
+    for (int i = 0; i < H5Pget_nfilters(creation); i++) {
+        char name[64] = "";
+        H5Z_filter_t filter =
+            H5Pget_filter2(creation, (unsigned)i, NULL, NULL, NULL, sizeof name, name, NULL);
+        if (H5Zfilter_avail(filter) <= 0)
+            return qd_fail(
+                "this HDF5 lacks its filter %d (%s); set HDF5_PLUGIN_PATH, or save it with gzip or "
+                "without compression",
+                filter, name);
+    }
+    return QD_OK;
+}
+
+qd_status qd_h5_check_storage(hid_t dataset) {
+    qd_h5_scope scope = {0};
+    return qd_h5_leave(&scope, check_creation(qd_h5_keep(&scope, H5Dget_create_plist(dataset))));
 }
 
 hid_t qd_h5_keep(qd_h5_scope *scope, hid_t id) {
@@ -91,15 +143,10 @@ qd_fd_path qd_path_of_fd(int fd) {
     return path;
 }
 
-/* The default driver resolves the path, which fails for a scratch file. */
-static hid_t stdio_access_list(qd_h5_scope *scope) {
-    hid_t list = qd_h5_access_list(scope);
-    H5Pset_fapl_stdio(list);
-    return list;
-}
-
 static hid_t writing_access_list(qd_h5_scope *scope, uint64_t least_aligned_bytes, uint64_t alignment_bytes) {
-    hid_t access = stdio_access_list(scope);
+    hid_t access = qd_h5_access_list(scope);
+    /* The default driver resolves the path, which fails for a scratch file. */
+    H5Pset_fapl_stdio(access);
     /* The 1.8 layout has small groups and large attributes, and every HDF5 since 2008 reads it. */
     H5Pset_libver_bounds(access, H5F_LIBVER_V18, H5F_LIBVER_LATEST);
     H5Pset_alignment(access, least_aligned_bytes, alignment_bytes);
@@ -116,12 +163,6 @@ hid_t qd_h5_create_on(qd_h5_scope *scope, int fd, uint64_t user_block_bytes) {
 hid_t qd_h5_extend_on(qd_h5_scope *scope, int fd, uint64_t alignment_bytes) {
     hid_t access = writing_access_list(scope, alignment_bytes, alignment_bytes);
     return qd_h5_keep(scope, H5Fopen(qd_path_of_fd(fd).text, H5F_ACC_RDWR, access));
-}
-
-hid_t qd_h5_open_on(qd_h5_scope *scope, int fd, bool is_scratch) {
-    /* The stdio driver clears the error stack, and with it the cause of a failure. */
-    hid_t access = is_scratch ? stdio_access_list(scope) : qd_h5_access_list(scope);
-    return qd_h5_keep(scope, H5Fopen(qd_path_of_fd(fd).text, H5F_ACC_RDONLY, access));
 }
 
 static void write_attribute(hid_t object, const char *name, hid_t type, hid_t space, const void *value) {

@@ -19,6 +19,10 @@ void qd_h5_start(void);
 /* Fails if a call has failed since it was last asked. */
 qd_status qd_h5_status(void);
 
+/* Fails if a dataset's bytes are in other files or need a missing filter. Call it first: even asking for a
+ * virtual dataset's shape may open its files. */
+qd_status qd_h5_check_storage(hid_t dataset);
+
 /* Identifiers that are closed together. It starts as zeros. */
 typedef struct {
     hid_t ids[12];
@@ -35,7 +39,6 @@ hid_t qd_h5_timeless(qd_h5_scope *scope, hid_t list_class);
 
 /* Serial access to the file that `fd` has open, which may be a scratch file. */
 hid_t qd_h5_create_on(qd_h5_scope *scope, int fd, uint64_t user_block_bytes);
-hid_t qd_h5_open_on(qd_h5_scope *scope, int fd, bool is_scratch);
 
 /* Goes on with a file that qd_h5_create_on made, and aligns what is added of that size or more. */
 hid_t qd_h5_extend_on(qd_h5_scope *scope, int fd, uint64_t alignment_bytes);

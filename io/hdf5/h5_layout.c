@@ -1,6 +1,8 @@
 #include "h5_layout.h"
 
 #include "file.h"
+#include "h5_child.h"
+#include "h5_range.h"
 #include "h5_skeleton.h"
 #include "h5_types.h"
 #include "names.h"
@@ -16,7 +18,6 @@ enum { MIN_ALIGNED_STRIPES = 4 }; /* so that padding adds at most a quarter */
 
 typedef struct {
     qd_model *model;
-    const qd_store *store;
     qd_h5_layout layout;
     qd_names names;
     qd_h5_copier copier; /* from the skeleton, if there is one, to the file */
@@ -77,7 +78,6 @@ static hid_t create_dataset(const h5_builder *b, qd_array *part, hid_t type) {
     hid_t dataset =
         H5Dcreate2(b->copier.to, part->dataset, type, space, b->link_list, b->dataset_list, H5P_DEFAULT);
     H5Sclose(space);
-    part->store = b->store;
     part->offset_bytes = qd_array_bytes(part) ? H5Dget_offset(dataset) : 0;
     return dataset;
 }
@@ -129,6 +129,7 @@ static qd_status add_group(h5_builder *b, qd_tensor *tensor, const qd_codec *cod
 }
 
 static qd_status add_tensor(h5_builder *b, qd_tensor *tensor) {
+    qd_h5_child_step();
     QD_TRY(find_path(b, tensor->name, &b->path));
     prepare_path(b, b->path.data);
     if (tensor->tied_to != QD_UNTIED) {
@@ -155,7 +156,7 @@ static qd_status add_tensors(h5_builder *b) {
 static qd_status build(h5_builder *b, int fd, int skeleton_fd) {
     qd_h5_scope scope = {0};
     errno = 0;
-    if (b->layout.skeleton) b->copier.from = qd_h5_open_on(&scope, skeleton_fd, true);
+    if (b->layout.skeleton) b->copier.from = qd_h5_open_whole(&scope, skeleton_fd);
     b->copier.to = b->adds_striped ? qd_h5_extend_on(&scope, fd, b->layout.stripe_bytes)
                                    : qd_h5_create_on(&scope, fd, b->layout.user_block_bytes);
     b->link_list = qd_h5_keep(&scope, H5Pcreate(H5P_LINK_CREATE));
@@ -176,18 +177,111 @@ static qd_status append_to_fd(void *fd, const void *bytes, size_t n_bytes) {
                        "a file in memory");
 }
 
-qd_status qd_h5_lay_out(qd_model *model, qd_output_file *file, qd_h5_layout layout, uint64_t *size_bytes) {
-    int skeleton_fd = -1;
-    if (layout.skeleton) QD_TRY(qd_open_scratch(&skeleton_fd));
-    qd_status status =
-        layout.skeleton ? qd_side_file_stream(layout.skeleton, append_to_fd, &skeleton_fd) : QD_OK;
-    for (int round = 0; status == QD_OK && round < (layout.stripe_bytes ? 2 : 1); round++) {
-        h5_builder b = {.model = model, .store = &file->store, .layout = layout, .adds_striped = round == 1};
-        if ((status = build(&b, file->fd, skeleton_fd)) != QD_OK)
-            qd_prefix_message("%s: cannot write it", file->store.label);
+static qd_status build_rounds(qd_model *model, qd_h5_layout layout, int fd, int skeleton_fd) {
+    for (int round = 0; round < (layout.stripe_bytes ? 2 : 1); round++)
+        QD_TRY(build(&(h5_builder){.model = model, .layout = layout, .adds_striped = round == 1}, fd,
+                     skeleton_fd));
+    return QD_OK;
+}
+
+/* The parts that have a dataset of their own. */
+static size_t count_own_parts(const qd_tensor *tensor) {
+    return tensor->tied_to == QD_UNTIED ? tensor->n_parts : 0;
+}
+
+static void put_tensor(qd_parcel *request, const qd_tensor *tensor) {
+    qd_parcel_put(request, tensor, sizeof *tensor);
+    qd_parcel_put_string(request, tensor->name);
+    qd_parcel_put_string(request, tensor->scheme);
+    qd_parcel_put(request, tensor->shape, tensor->n_dims * sizeof *tensor->shape);
+    for (const qd_array *part = tensor->parts; part < tensor->parts + count_own_parts(tensor); part++) {
+        qd_parcel_put(request, part, sizeof *part);
+        qd_parcel_put(request, part->shape, part->n_dims * sizeof *part->shape);
     }
-    if (skeleton_fd >= 0) close(skeleton_fd);
-    QD_TRY(status);
+}
+
+static qd_status take_shape(qd_parcel *request, qd_arena *arena, size_t n_dims, const uint64_t **shape) {
+    uint64_t *taken;
+    QD_NEW(arena, taken, n_dims);
+    qd_parcel_take(request, taken, n_dims * sizeof *taken);
+    *shape = taken;
+    return QD_OK;
+}
+
+/* Only the pointers that a layout follows are mended. */
+static qd_status take_tensor(qd_parcel *request, qd_model *model) {
+    qd_tensor tensor;
+    qd_parcel_take(request, &tensor, sizeof tensor);
+    tensor.name = qd_parcel_take_string(request);
+    tensor.scheme = qd_parcel_take_string(request);
+    QD_TRY(take_shape(request, &model->arena, tensor.n_dims, &tensor.shape));
+    QD_NEW(&model->arena, tensor.parts, count_own_parts(&tensor));
+    for (qd_array *part = tensor.parts; part < tensor.parts + count_own_parts(&tensor); part++) {
+        qd_parcel_take(request, part, sizeof *part);
+        QD_TRY(take_shape(request, &model->arena, part->n_dims, &part->shape));
+    }
+    QD_APPEND(model->tensors, tensor);
+    return QD_OK;
+}
+
+static qd_status build_and_reply(qd_h5_call *call, qd_model *model) {
+    qd_h5_layout layout;
+    qd_parcel_take(&call->request, &layout, sizeof layout);
+    qd_h5_child_allow((uint64_t)lseek(call->fds[1], 0, SEEK_END), 8 * call->request.bytes.length);
+    while (call->request.n_taken < call->request.bytes.length) QD_TRY(take_tensor(&call->request, model));
+    QD_TRY(build_rounds(model, layout, call->fds[0], call->fds[1]));
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        const qd_tensor *tensor = &model->tensors.items[i];
+        for (const qd_array *part = tensor->parts; part < tensor->parts + count_own_parts(tensor); part++) {
+            qd_parcel_put(&call->reply, &part->offset_bytes, sizeof part->offset_bytes);
+            qd_parcel_put_string(&call->reply, part->dataset);
+        }
+    }
+    return QD_OK;
+}
+
+static qd_status build_in_child(qd_h5_call *call) {
+    qd_model model = {0};
+    qd_status status = build_and_reply(call, &model);
+    qd_model_free(&model);
+    return status;
+}
+
+static qd_status ask_child(qd_model *model, qd_h5_layout layout, qd_h5_call *call) {
+    qd_parcel_put(&call->request, &layout, sizeof layout);
+    for (size_t i = 0; i < model->tensors.count; i++) put_tensor(&call->request, &model->tensors.items[i]);
+    QD_TRY(qd_h5_child_run(build_in_child, call));
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        const qd_tensor *tensor = &model->tensors.items[i];
+        for (qd_array *part = tensor->parts; part < tensor->parts + count_own_parts(tensor); part++) {
+            qd_parcel_take(&call->reply, &part->offset_bytes, sizeof part->offset_bytes);
+            QD_NEED(part->dataset = qd_arena_string(&model->arena, qd_parcel_take_string(&call->reply)));
+        }
+    }
+    return QD_OK;
+}
+
+/* A skeleton comes from an input, and so is for the child process alone. */
+static qd_status build_around_skeleton(qd_model *model, qd_h5_layout layout, const qd_output_file *file) {
+    qd_h5_call call = {.fds = {file->fd}, .n_fds = 2};
+    QD_TRY(qd_open_scratch(&call.fds[1]));
+    qd_status status = qd_side_file_stream(layout.skeleton, append_to_fd, &call.fds[1]);
+    if (status == QD_OK && (status = ask_child(model, layout, &call)) != QD_OK)
+        qd_prefix_message("%s: cannot write it with the attributes and links of %s", file->store.label,
+                          model->path);
+    close(call.fds[1]);
+    qd_h5_call_free(&call);
+    return status;
+}
+
+qd_status qd_h5_lay_out(qd_model *model, qd_output_file *file, qd_h5_layout layout, uint64_t *size_bytes) {
+    if (layout.skeleton)
+        QD_TRY(build_around_skeleton(model, layout, file));
+    else
+        QD_TRY_IN(build_rounds(model, layout, file->fd, -1), "%s: cannot write it", file->store.label);
+    for (size_t i = 0; i < model->tensors.count; i++)
+        for (size_t j = 0; j < count_own_parts(&model->tensors.items[i]); j++)
+            model->tensors.items[i].parts[j].store = &file->store;
     struct stat info;
     if (fstat(file->fd, &info) != 0) return qd_fail_errno("%s: cannot examine it", file->store.label);
     *size_bytes = (uint64_t)info.st_size;

@@ -1,6 +1,7 @@
 #include "h5_skeleton.h"
 
 #include "arithmetic.h"
+#include "h5_child.h"
 #include "h5_types.h"
 
 #include <stdlib.h>
@@ -59,8 +60,9 @@ static qd_status copy_object(qd_h5_copier *copier, const char *path) {
     hid_t object = qd_h5_keep(&scope, H5Oopen(copier->from, path, H5P_DEFAULT));
     if (H5Iget_type(object) != H5I_GROUP) {
         copier->n_extras++;
-        H5Ocopy(copier->from, path, copier->to, path, H5P_DEFAULT, H5P_DEFAULT);
-        return qd_h5_leave(&scope, QD_OK);
+        qd_status status = H5Iget_type(object) == H5I_DATASET ? qd_h5_check_storage(object) : QD_OK;
+        if (status == QD_OK) H5Ocopy(copier->from, path, copier->to, path, H5P_DEFAULT, H5P_DEFAULT);
+        return qd_h5_leave(&scope, status);
     }
     H5G_info_t info = {0};
     H5Gget_info(object, &info);
@@ -121,6 +123,7 @@ typedef struct {
 
 static herr_t visit_link(hid_t root, const char *path, const H5L_info_t *link, void *context) {
     skeleton_walk *walk = context;
+    qd_h5_child_step();
     hid_t placeholder = qd_h5_open_placeholder(root, path);
     if (placeholder >= 0) return H5Dclose(placeholder);
     walk->status = qd_h5_copy_link(walk->copier, path, link);

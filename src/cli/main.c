@@ -82,6 +82,7 @@ int main(int argc, char **argv) {
     if (status == QD_OK && !command && world.rank == 0) status = qd_print_rest(&out);
     if (status != QD_OK && world.rank == 0)
         (status == QD_STOPPED ? qd_print_stop : qd_print_error)(qd_message());
+    world.signalled_status = qd_status_after_signal(status);
     if (uses_mpi) qd_world_stop(&world);
     /* A launcher kills the job as soon as any rank fails. */
     if (!uses_mpi && status != QD_OK && world.rank != 0) sleep(1);

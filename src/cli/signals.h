@@ -2,7 +2,12 @@
 #ifndef QD_SIGNALS_H
 #define QD_SIGNALS_H
 
+#include "status.h"
+
 void qd_catch_signals(void);
+
+/* What a shell should see of a run with this outcome; or 0 if no signal came. */
+int qd_status_after_signal(qd_status status);
 
 /* Ends the process by SIGTERM or SIGINT if one came, as shells and schedulers expect. */
 void qd_pass_on_signal(void);

@@ -91,10 +91,14 @@ void qd_set_errno_message(const char *format, ...) {
     if (!qd_means_absent(error)) remember_system_failure();
 }
 
-void qd_set_memory_message(void) {
+void qd_blame_system(void) {
     n_system_failures++;
-    qd_set_message("out of memory; give the job more memory, or run fewer ranks on each host");
     remember_system_failure();
+}
+
+void qd_set_memory_message(void) {
+    qd_set_message("out of memory; give the job more memory, or run fewer ranks on each host");
+    qd_blame_system();
 }
 
 unsigned long qd_count_system_failures(void) {

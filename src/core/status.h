@@ -25,6 +25,9 @@ QD_PRINTF(1) void qd_set_errno_message(const char *format, ...);
 unsigned long qd_count_system_failures(void);
 void qd_set_memory_message(void);
 
+/* Counts the present message as such a failure. */
+void qd_blame_system(void);
+
 /* Whether an errno says that a path leads nowhere for this user, rather than that the system has failed. */
 bool qd_means_absent(int error);
 

@@ -274,6 +274,7 @@ qd_status qd_plan_conversion(qd_plan *plan, const qd_model *source, const qd_rec
     for (size_t i = 0; first && i < source->tensors.count; i++)
         if (first->decisions[i])
             QD_NEED(plan->decisions[i] = qd_arena_string(&model->arena, first->decisions[i]));
+    model->path = source->path;
     model->format = holds.format;
     model->source_format = source->source_format;
     for (size_t i = 0; i < source->files.count; i++) QD_APPEND(model->files, source->files.items[i]);

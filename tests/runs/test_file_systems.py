@@ -61,14 +61,13 @@ def test_nfs_without_direct_io_takes_one_rank():
         qdist.convert("in.safetensors", "out.pt", env=env)
 
 
-def test_nfs_without_range_locks_takes_no_hdf5():
+def test_nfs_without_range_locks_takes_no_hdf5_output():
     qdist.convert("in.safetensors", "in.h5")
     with storage.mocked("nfs", "no-range-locks") as (env, _):
         qdist.refuses(
             "convert", "in.safetensors", "out.qd", ranks=2, env=env, saying=["out.qd", "NFS", "lock service"]
         )
-        qdist.refuses("convert", "in.h5", "out.pt", env=env, saying=["in.h5", "NFS", "lock service"])
-        qdist.convert("in.safetensors", "out.pt", ranks=2, env=env)
+        qdist.convert("in.h5", "out.pt", ranks=2, env=env)
 
 
 def test_without_flock_a_note_says_that_jobs_are_not_excluded():

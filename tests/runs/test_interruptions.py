@@ -45,7 +45,6 @@ PHASES = {
 }
 
 
-@pytest.mark.skipif(qdist.IS_HYDRA, reason="it exits with 0 once it has passed a signal on")
 @pytest.mark.parametrize("phase", PHASES)
 def test_sigusr1_to_the_launcher_ends_a_long_phase(phase):
     call, path, output = PHASES[phase]()

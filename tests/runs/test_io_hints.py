@@ -45,8 +45,6 @@ def test_hints_reach_the_creation_and_every_ranks_open():
         {"creates": False, "hints": expected},
     ]
     assert second["file_opens"] == first["file_opens"][1:]
-    (reader,) = storage.probe("convert", "out.h5", "back.npz", "--io-hint", "romio_ds_read=disable", ranks=1)
-    assert [opened["hints"] for opened in reader["file_opens"]] == [{"romio_ds_read": "disable"}] * 2
 
 
 def test_every_file_of_a_folder_is_created_with_them_and_has_the_same_bytes():

@@ -17,6 +17,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -121,7 +122,10 @@ MOCK(int, fcntl, int fd, int command, ...) {
     va_end(arguments);
     bool sets_lock = command == F_SETLK || command == F_SETLKW;
     if ((sets_lock || command == F_GETLK) && has(fd, "no-range-locks")) return fail(ENOLCK);
-    if (sets_lock && is_mocked(fd)) files[fd].lock = *(struct flock *)argument;
+    /* A lock is the process's, whichever descriptor took it. */
+    for (int i = 0; sets_lock && is_mocked(fd) && i < MAX_FILES; i++)
+        if (is_mocked(i) && strcmp(files[i].path, files[fd].path) == 0)
+            files[i].lock = *(struct flock *)argument;
     /* The real file system would want direct I/O aligned. */
     if (command != F_SETFL || !is_mocked(fd)) return (int)syscall(SYS_fcntl, fd, command, argument);
     if (has(fd, "no-direct-io")) return fail(EINVAL);
@@ -157,4 +161,15 @@ MOCK(ssize_t, pwrite, int fd, const void *bytes, size_t n_bytes, off_t offset) {
 MOCK(ssize_t, write, int fd, const void *bytes, size_t n_bytes) {
     if (is_mocked(fd)) record_write(fd, lseek(fd, 0, SEEK_CUR), n_bytes);
     return syscall(SYS_write, fd, bytes, n_bytes);
+}
+
+static size_t count_bytes(const struct iovec *parts, int n_parts) {
+    size_t n_bytes = 0;
+    for (int i = 0; i < n_parts; i++) n_bytes += parts[i].iov_len;
+    return n_bytes;
+}
+
+MOCK(ssize_t, pwritev, int fd, const struct iovec *parts, int n_parts, off_t offset) {
+    if (is_mocked(fd)) record_write(fd, offset, count_bytes(parts, n_parts));
+    return syscall(SYS_pwritev, fd, parts, n_parts, offset, 0);
 }

@@ -104,7 +104,7 @@ static bool counts_and_fails(const char *call) {
 static bool fails_on_path(const char *call, const char *path) {
     const char *part = getenv("FAULT_PATH");
     if (!part) return false;
-    /* ROMIO is handed files as /proc/self/fd/N. */
+    /* MPI-IO is handed files as /proc/self/fd/N. */
     char target[PATH_MAX] = {0};
     int caller_errno = errno;
     if (strstr(path, "/proc/self/fd/") == path && readlink(path, target, sizeof target - 1) > 0)
@@ -146,6 +146,15 @@ WRAP_WITH_64(ssize_t, pread, int fd, void *bytes, size_t n_bytes, off_t offset) 
 
 WRAP_WITH_64(ssize_t, pwrite, int fd, const void *bytes, size_t n_bytes, off_t offset) {
     return fails("pwrite", fd) ? -1 : syscall(SYS_pwrite64, fd, bytes, n_bytes, offset);
+}
+
+/* OMPIO's reads and writes. */
+WRAP_WITH_64(ssize_t, preadv, int fd, const void *parts, int n_parts, off_t offset) {
+    return fails("pread", fd) ? -1 : syscall(SYS_preadv, fd, parts, n_parts, offset, 0);
+}
+
+WRAP_WITH_64(ssize_t, pwritev, int fd, const void *parts, int n_parts, off_t offset) {
+    return fails("pwrite", fd) ? -1 : syscall(SYS_pwritev, fd, parts, n_parts, offset, 0);
 }
 
 WRAP(ssize_t, write, int fd, const void *bytes, size_t n_bytes) {

@@ -1,0 +1,138 @@
+#include "h5_datasets.h"
+
+#include "arena.h"
+#include "arithmetic.h"
+#include "h5_child.h"
+#include "h5_types.h"
+#include "scatter.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { CHUNK_CACHE_SLOTS = 12289, MIN_STRIPS = 8, MAX_CACHED_PLAIN_CHUNK_BYTES = 8 << 20 };
+
+static void close_dataset(qd_h5_dataset *dataset) {
+    if (!dataset->path) return;
+    H5Sclose(dataset->space);
+    H5Tclose(dataset->type);
+    H5Dclose(dataset->id);
+    free(dataset->path);
+    dataset->path = NULL;
+}
+
+qd_status qd_h5_datasets_close(qd_h5_datasets *file) {
+    for (size_t i = 0; i < file->n_slots; i++) close_dataset(&file->datasets[i]);
+    errno = 0;
+    if (file->id >= 0) H5Fclose(file->id);
+    return qd_h5_status();
+}
+
+/* HDF5 would make a call for each row of each chunk, unless a column of chunks is read into a buffer of its
+ * own. */
+static bool is_read_in_strips(const qd_array *array) {
+    qd_chunking chunk = array->chunk;
+    return !chunk.is_compressed && chunk.n_cols &&
+           chunk.n_cols <= array->shape[array->n_dims - 1] / MIN_STRIPS;
+}
+
+/* An array whose rows are cut is read far ahead, and each such read visits a chunk once. */
+static uint64_t cache_bytes(const qd_h5_datasets *file, const qd_array *array) {
+    qd_chunking chunk = array->chunk;
+    if (chunk.is_compressed) return chunk.n_cols ? chunk.n_bytes : file->chunk_cache_bytes;
+    return chunk.n_cols && !is_read_in_strips(array) && chunk.n_bytes <= MAX_CACHED_PLAIN_CHUNK_BYTES
+               ? chunk.n_bytes
+               : 0;
+}
+
+static qd_status find_dataset(qd_h5_datasets *file, const qd_array *array, qd_h5_dataset **found) {
+    for (size_t i = 0; i < file->n_slots; i++) {
+        *found = &file->datasets[i];
+        if ((*found)->path && strcmp((*found)->path, array->dataset) == 0) return QD_OK;
+    }
+    qd_h5_dataset *dataset = *found = &file->datasets[file->n_opened++ % qd_max(file->n_slots, 1)];
+    close_dataset(dataset);
+    hid_t access = H5Pcreate(H5P_DATASET_ACCESS);
+    /* With a preemption of 1, chunks that are partly read would never be evicted. */
+    H5Pset_chunk_cache(access, CHUNK_CACHE_SLOTS, cache_bytes(file, array), 0.75);
+    dataset->id = H5Dopen2(file->id, array->dataset, access);
+    H5Pclose(access);
+    QD_TRY(qd_h5_status());
+    QD_TRY(qd_h5_check_storage(dataset->id));
+    dataset->type = qd_h5_memory_type(dataset->id);
+    dataset->space = H5Dget_space(dataset->id);
+    QD_NEED(dataset->path = strdup(array->dataset));
+    return qd_h5_status();
+}
+
+typedef struct {
+    size_t n_dims;
+    uint64_t start[H5S_MAX_RANK], count[H5S_MAX_RANK];
+} hyperslab;
+
+/* The memory space has the hyperslab's shape, which is the only case that HDF5 copies quickly. */
+static qd_status move_slab(const qd_h5_dataset *dataset, const hyperslab *slab, void *into,
+                           const void *from) {
+    hsize_t start[H5S_MAX_RANK], count[H5S_MAX_RANK];
+    for (size_t i = 0; i < slab->n_dims; i++) start[i] = slab->start[i], count[i] = slab->count[i];
+    if (slab->n_dims) H5Sselect_hyperslab(dataset->space, H5S_SELECT_SET, start, NULL, count, NULL);
+    hid_t memory = slab->n_dims ? H5Screate_simple((int)slab->n_dims, count, NULL) : H5Screate(H5S_SCALAR);
+    /* HDF5 leaves the buffer as it is for data that was never written and has no fill value. */
+    if (into && H5Dget_offset(dataset->id) == HADDR_UNDEF)
+        memset(into, 0, qd_shape_elements(slab->count, slab->n_dims) * H5Tget_size(dataset->type));
+    if (into)
+        H5Dread(dataset->id, dataset->type, memory, dataset->space, H5P_DEFAULT, into);
+    else
+        H5Dwrite(dataset->id, dataset->type, memory, dataset->space, H5P_DEFAULT, from);
+    H5Sclose(memory);
+    qd_h5_child_step();
+    return qd_h5_status();
+}
+
+static qd_status read_strips(const qd_h5_dataset *dataset, hyperslab slab, uint64_t strip_cols, size_t width,
+                             char *into) {
+    size_t last = slab.n_dims - 1;
+    uint64_t n_rows = qd_shape_elements(slab.count, last), n_cols = slab.count[last];
+    void *strip = malloc(n_rows * strip_cols * width);
+    QD_NEED(strip);
+    qd_status status = QD_OK;
+    for (slab.start[last] = 0; status == QD_OK && slab.start[last] < n_cols; slab.start[last] += strip_cols) {
+        slab.count[last] = qd_min(strip_cols, n_cols - slab.start[last]);
+        status = move_slab(dataset, &slab, strip, NULL);
+        qd_axis axes[] = {{n_rows, slab.count[last], n_cols}, {slab.count[last], 1, 1}};
+        if (status == QD_OK) qd_scatter(strip, into + slab.start[last] * width, axes, 2, width);
+    }
+    free(strip);
+    return status;
+}
+
+static qd_status transfer(qd_h5_datasets *file, const qd_array *array, uint64_t offset_bytes,
+                          uint64_t n_bytes, char *into, const char *from) {
+    qd_h5_dataset *dataset;
+    errno = 0;
+    QD_TRY(find_dataset(file, array, &dataset));
+    bool is_packed = qd_dtype_bits(array->dtype) < 8;
+    uint64_t width = qd_dtype_bytes(array->dtype, 1), packed_bytes = qd_array_bytes(array);
+    hyperslab slab = {.n_dims = is_packed ? 1 : array->n_dims};
+    if (H5Tget_size(dataset->type) != width || H5Sget_simple_extent_ndims(dataset->space) != (int)slab.n_dims)
+        return qd_fail("it changed while it was being read; run again");
+    for (uint64_t done = 0, n; done < n_bytes; done += n * width) {
+        n = qd_leading_block(is_packed ? &packed_bytes : array->shape, slab.n_dims,
+                             (offset_bytes + done) / width, (n_bytes - done) / width, slab.start, slab.count);
+        if (into && is_read_in_strips(array) && n > array->shape[array->n_dims - 1])
+            QD_TRY(read_strips(dataset, slab, array->chunk.n_cols, width, into + done));
+        else
+            QD_TRY(move_slab(dataset, &slab, into ? into + done : NULL, from ? from + done : NULL));
+    }
+    return QD_OK;
+}
+
+qd_status qd_h5_datasets_read(qd_h5_datasets *file, const qd_array *array, uint64_t offset_bytes,
+                              uint64_t n_bytes, void *bytes) {
+    return transfer(file, array, offset_bytes, n_bytes, bytes, NULL);
+}
+
+qd_status qd_h5_datasets_write(qd_h5_datasets *file, const qd_array *array, uint64_t offset_bytes,
+                               uint64_t n_bytes, const void *bytes) {
+    return transfer(file, array, offset_bytes, n_bytes, NULL, bytes);
+}

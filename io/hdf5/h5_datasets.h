@@ -1,0 +1,32 @@
+/* Moving ranges of an open file's datasets, by hyperslab. */
+#ifndef QD_H5_DATASETS_H
+#define QD_H5_DATASETS_H
+
+#include "h5.h"
+#include "model.h"
+#include "scheme.h"
+
+typedef struct {
+    char *path;
+    hid_t id, type, space;
+} qd_h5_dataset;
+
+/* Starts as zeros, but for the first three fields. */
+typedef struct {
+    hid_t id; /* of the file */
+    uint64_t chunk_cache_bytes;
+    size_t n_slots; /* a writer alternates between a tensor's parts; a reader keeps one chunk cache */
+    qd_h5_dataset datasets[QD_MAX_PARTS];
+    size_t n_opened;
+} qd_h5_datasets;
+
+/* The range is of the dataset's elements in C order. */
+qd_status qd_h5_datasets_read(qd_h5_datasets *file, const qd_array *array, uint64_t offset_bytes,
+                              uint64_t n_bytes, void *bytes);
+qd_status qd_h5_datasets_write(qd_h5_datasets *file, const qd_array *array, uint64_t offset_bytes,
+                               uint64_t n_bytes, const void *bytes);
+
+/* Closes the file too. */
+qd_status qd_h5_datasets_close(qd_h5_datasets *file);
+
+#endif
