@@ -105,7 +105,7 @@ qd_status qd_output_open(qd_output **opened, qd_output_request request) {
     QD_TRY(qd_staging_claim(output));
     QD_TRY(qd_privacy_apply(output->request.privacy, output->staging, output->staging));
     QD_TRY(request.resumes ? examine_existing(output) : check_existing(output));
-    return request.resumes ? QD_OK : qd_staging_forget(output);
+    return request.keeps_work ? QD_OK : qd_staging_forget(output);
 }
 
 static void close_files(qd_output *output) {
@@ -115,7 +115,11 @@ static void close_files(qd_output *output) {
 }
 
 static bool is_in_memory(const qd_output *output) {
-    return output->mode == QD_REHEARSE || output->mode == QD_CONTINUE;
+    return output->mode == QD_REHEARSE;
+}
+
+static const char *layout_path(const qd_output *output) {
+    return output->mode == QD_CONTINUE ? output->frames_path : output->new_path;
 }
 
 qd_status qd_output_begin(qd_output *output, qd_output_mode mode) {
@@ -123,8 +127,8 @@ qd_status qd_output_begin(qd_output *output, qd_output_mode mode) {
     output->mode = mode;
     if (mode == QD_CREATE || mode == QD_CONTINUE) QD_TRY(check_existing(output));
     if (is_in_memory(output)) return QD_OK;
-    QD_TRY(qd_staging_remove_files(output));
-    if (output->request.classify_entry && mkdir(output->new_path, 0777) != 0)
+    QD_TRY(mode == QD_CONTINUE ? qd_staging_remove_frames(output) : qd_staging_remove_files(output));
+    if (output->request.classify_entry && mkdir(layout_path(output), 0777) != 0)
         return qd_fail_errno("%s: cannot write there", output->request.path);
     return QD_OK;
 }
@@ -147,7 +151,7 @@ qd_status qd_output_create(qd_output *output, const char *name, qd_store_kind ki
     qd_output_file *file;
     QD_TRY(qd_check_stop());
     QD_NEW(arena, file, 1);
-    *file = (qd_output_file){.store = {kind, output->new_path, output->request.path},
+    *file = (qd_output_file){.store = {kind, layout_path(output), output->request.path},
                              .fd = -1,
                              .privacy = output->request.privacy};
     if (name) {
@@ -155,14 +159,14 @@ qd_status qd_output_create(qd_output *output, const char *name, qd_store_kind ki
             return qd_fail("%s: the path '%s' would leave the output folder; do not trust the input",
                            output->request.path, name);
         QD_NEED(file->name = qd_arena_string(arena, name));
-        QD_NEED(file->store.path = qd_arena_format(arena, "%s/%s", output->new_path, name));
+        QD_NEED(file->store.path = qd_arena_format(arena, "%s/%s", layout_path(output), name));
         QD_NEED(file->store.label = qd_arena_format(arena, "%s/%s", output->folder, name));
     }
     QD_APPEND(output->files, file);
     *created = file;
     file->staged_path = file->store.path;
     if (is_in_memory(output)) return qd_open_scratch(&file->fd);
-    if (name) QD_TRY(qd_output_make_parents(output, output->new_path, name));
+    if (name) QD_TRY(qd_output_make_parents(output, layout_path(output), name));
     qd_striping striping = output->request.striping;
     if (striping.create) {
         QD_TRY(striping.create(striping.context, file->store.path, file->store.label));
@@ -315,7 +319,8 @@ static qd_status claim_space(qd_output *output) {
 }
 
 qd_status qd_output_reserve(qd_output *output) {
-    for (size_t i = 0; output->mode == QD_MIRROR && i < output->files.count; i++)
+    for (size_t i = 0; (output->mode == QD_MIRROR || output->mode == QD_CONTINUE) && i < output->files.count;
+         i++)
         QD_TRY(allocate(output->files.items[i], false));
     if (output->mode == QD_MIRROR) return QD_OK;
     if (output->folder_exists) QD_TRY(qd_output_find_leaving(output));
@@ -329,15 +334,12 @@ qd_status qd_output_reserve(qd_output *output) {
 qd_status qd_output_find_files(const qd_output *output) {
     for (size_t i = 0; i < output->files.count; i++) {
         const qd_store *store = &output->files.items[i]->store;
-        const char *path = output->mode == QD_MIRROR ? store->label : store->path;
+        const char *path = store->label;
         struct stat info;
         if (stat(path, &info) != 0)
             return qd_means_absent(errno) ? qd_fail("%s is missing", path)
                                           : qd_fail_errno("%s: cannot examine it", path);
-        /* An unfinished HDF5 file ends where HDF5's own part does, which it checks by itself. */
-        bool knows_size = output->mode == QD_MIRROR || store->kind == QD_STORE_FILE;
-        if (knows_size && (uint64_t)info.st_size != store->size_bytes)
-            return qd_fail("%s has another size", path);
+        if ((uint64_t)info.st_size != store->size_bytes) return qd_fail("%s has another size", path);
     }
     return QD_OK;
 }

@@ -31,7 +31,8 @@ typedef struct {
     const char *path;
     qd_entry_classifier classify_entry; /* NULL if the output is one file */
     bool force;
-    bool resumes;    /* what an earlier run left stays, and the output may exist until it is begun */
+    bool resumes;    /* the output may exist until it is begun */
+    bool keeps_work; /* what an earlier run left stays */
     bool is_dry_run; /* nothing on disk changes */
     const qd_model *input;
     qd_striping striping;
@@ -58,7 +59,7 @@ qd_status qd_output_open(qd_output **opened, qd_output_request request);
 typedef enum {
     QD_REHEARSE, /* the files are sparse ones in memory */
     QD_CREATE,
-    QD_CONTINUE, /* likewise in memory while they are laid out; afterwards they are those of an earlier run */
+    QD_CONTINUE, /* they take no tensors, and only serve to mend those of an earlier run */
     QD_MIRROR,   /* the output exists: the files take no tensors, and are only compared with it */
 } qd_output_mode;
 
@@ -101,8 +102,12 @@ uint64_t qd_output_stripe_bytes(const qd_output *output);
 /* NULL past the last. */
 const qd_output_file *qd_output_file_at(const qd_output *output, size_t index);
 
-/* Fails unless the files to continue, or to compare with, are there. */
+/* For QD_MIRROR. Fails unless the files to compare with are there. */
 qd_status qd_output_find_files(const qd_output *output);
+
+/* For QD_CONTINUE. Makes an earlier run's files what was just laid out, in all but the model's tensors, and
+ * points the stores at them. What a file has lost of its tensors reads as zeros. */
+qd_status qd_output_mend(qd_output *output, const qd_model *model);
 
 /* For QD_MIRROR. The first points the stores at the existing files, or back. The second copies one part from
  * there, for a sink that reads it back. The third compares all but the model's tensors. */

@@ -3,6 +3,7 @@
  *   lock, writers   locked by rank 0, and by every rank
  *   journal         the engine's
  *   new             the output, a file or a folder
+ *   frames          the same without tensors, while a resumed run mends `new`
  *   incoming, old   while a folder's files are being exchanged: the names of the new ones, and the older ones
  *   replaced        what `old` is renamed once they all are */
 #ifndef QD_OUTPUT_INTERNAL_H
@@ -19,7 +20,7 @@ struct qd_output {
     bool exists, folder_exists, is_kept, was_begun, lacks_locks;
     bool holds_older_files; /* `old` may exist */
     const char *staging, *lock_path, *writers_path, *journal_path, *new_path, *incoming_path, *old_path,
-        *replaced_path;
+        *replaced_path, *frames_path;
     int lock_fd;
     QD_LIST(qd_output_file *) files;
     QD_LIST(const char *) leaving; /* the existing folder's files that the new ones replace */
@@ -53,6 +54,7 @@ qd_status qd_staging_claim(qd_output *output);
 /* The first removes the journal too. */
 qd_status qd_staging_forget(qd_output *output);
 qd_status qd_staging_remove_files(const qd_output *output);
+qd_status qd_staging_remove_frames(const qd_output *output);
 void qd_staging_release(qd_output *output);
 
 #define QD_STAGING_SUFFIX ".qdist-partial"

@@ -1,11 +1,15 @@
-/* Whether an output that exists is the one that a job would write. The ranks compare the tensors, and the
- * rest is written to the staging folder as usual and compared from there. */
+/* Files that exist against those that a job would write: a complete output, or the work of an earlier run.
+ * The ranks see to the tensors. The rest, the frame, is written to the staging folder as usual, with holes
+ * for the tensors, and compared or copied from there. */
 #include "output_internal.h"
 
 #include "arithmetic.h"
 #include "file.h"
 #include "stop.h"
 
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -67,7 +71,12 @@ static int compare_ranges(const void *a, const void *b) {
     return (x->offset_bytes > y->offset_bytes) - (x->offset_bytes < y->offset_bytes);
 }
 
-static qd_status compare_frames(qd_output *output, const qd_model *model, range_list *holes) {
+/* The holes are in order, and one of them is an empty one at 0. */
+typedef qd_status (*frame_visitor)(qd_output *output, qd_output_file *file, const qd_range *holes,
+                                   size_t n_holes);
+
+static qd_status visit_frames(qd_output *output, const qd_model *model, frame_visitor visit,
+                              range_list *holes) {
     for (size_t i = 0; i < output->files.count; i++)
         QD_APPEND(*holes, (qd_range){&output->files.items[i]->store});
     for (size_t i = 0; i < model->tensors.count; i++) {
@@ -82,15 +91,72 @@ static qd_status compare_frames(qd_output *output, const qd_model *model, range_
     qsort(holes->items, holes->count, sizeof *holes->items, compare_ranges);
     for (size_t first = 0, end = 0; first < holes->count; first = end) {
         while (end < holes->count && holes->items[end].store == holes->items[first].store) end++;
-        QD_TRY(mirror_file((qd_output_file *)holes->items[first].store, holes->items + first, end - first,
-                           false));
+        QD_TRY(visit(output, (qd_output_file *)holes->items[first].store, holes->items + first, end - first));
     }
     return QD_OK;
 }
 
-qd_status qd_output_compare_frames(qd_output *output, const qd_model *model) {
+static qd_status each_frame(qd_output *output, const qd_model *model, frame_visitor visit) {
     range_list holes = {0};
-    qd_status status = compare_frames(output, model, &holes);
+    qd_status status = visit_frames(output, model, visit, &holes);
     free(holes.items);
     return status;
+}
+
+static qd_status compare_frame(qd_output *output, qd_output_file *file, const qd_range *holes,
+                               size_t n_holes) {
+    (void)output;
+    return mirror_file(file, holes, n_holes, false);
+}
+
+qd_status qd_output_compare_frames(qd_output *output, const qd_model *model) {
+    return each_frame(output, model, compare_frame);
+}
+
+static qd_status mend_range(const qd_output_file *frame, int kept, uint64_t at, uint64_t end) {
+    char bytes[BUFFER_BYTES];
+    for (uint64_t n; at < end; at += n) {
+        n = qd_min(end - at, BUFFER_BYTES);
+        QD_TRY(qd_check_stop());
+        QD_TRY(qd_read_at(frame->fd, bytes, n, at, frame->staged_path));
+        QD_TRY(qd_write_at(kept, bytes, n, at, frame->store.label));
+    }
+    return QD_OK;
+}
+
+static qd_status copy_frame(qd_output_file *frame, int kept, const qd_range *holes, size_t n_holes) {
+    struct stat info;
+    QD_TRY(qd_output_reopen(frame));
+    /* An unfinished HDF5 file is shorter than it will be in the end. */
+    if (fstat(frame->fd, &info) != 0 || ftruncate(kept, info.st_size) != 0)
+        return qd_fail_errno("%s: cannot write it", frame->store.label);
+    uint64_t at = 0;
+    for (size_t i = 0; i < n_holes; i++) {
+        QD_TRY(mend_range(frame, kept, at, holes[i].offset_bytes));
+        at = qd_max(at, holes[i].offset_bytes + holes[i].size_bytes);
+    }
+    QD_TRY(mend_range(frame, kept, at, (uint64_t)info.st_size));
+    return qd_output_seal(frame, frame->store.size_bytes);
+}
+
+/* A file that is lost, or that has no tensors to keep, is replaced by its frame. */
+static qd_status mend_file(qd_output *output, qd_output_file *file, const qd_range *holes, size_t n_holes) {
+    const char *path = output->new_path, *label = file->store.label;
+    if (file->name) {
+        QD_NEED(path = qd_arena_format(&output->arena, "%s/%s", output->new_path, file->name));
+        QD_TRY(qd_output_make_parents(output, output->new_path, file->name));
+    }
+    bool has_tensors = n_holes > 1;
+    int kept = has_tensors ? open(path, O_WRONLY | O_CLOEXEC | O_NOFOLLOW) : -1;
+    if (kept >= 0)
+        QD_TRY(qd_sync_and_close(kept, copy_frame(file, kept, holes, n_holes), label));
+    else if ((has_tensors && errno != ENOENT) || rename(file->staged_path, path) != 0)
+        return qd_fail_errno("%s: cannot write it", label);
+    file->store.path = file->staged_path = path;
+    return QD_OK;
+}
+
+qd_status qd_output_mend(qd_output *output, const qd_model *model) {
+    QD_TRY(each_frame(output, model, mend_file));
+    return qd_staging_remove_frames(output);
 }

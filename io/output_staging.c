@@ -38,7 +38,7 @@ qd_status qd_staging_name(qd_output *output) {
     } entries[] = {{&output->lock_path, "lock"},         {&output->writers_path, "writers"},
                    {&output->journal_path, "journal"},   {&output->new_path, "new"},
                    {&output->incoming_path, "incoming"}, {&output->old_path, "old"},
-                   {&output->replaced_path, "replaced"}};
+                   {&output->replaced_path, "replaced"}, {&output->frames_path, "frames"}};
     for (size_t i = 0; i < sizeof entries / sizeof *entries; i++)
         QD_NEED(*entries[i].path = qd_arena_format(arena, "%s/%s", output->staging, entries[i].name));
     return QD_OK;
@@ -129,6 +129,11 @@ int qd_output_join_writers(const char *staging) {
     return fd;
 }
 
+qd_status qd_staging_remove_frames(const qd_output *output) {
+    if (remove_tree(output->frames_path)) return QD_OK;
+    return qd_fail_errno("%s: cannot remove it", output->frames_path);
+}
+
 qd_status qd_staging_remove_files(const qd_output *output) {
     if (remove_tree(output->new_path) && remove_tree(output->incoming_path) &&
         remove_tree(output->replaced_path))
@@ -169,6 +174,7 @@ qd_status qd_staging_forget(qd_output *output) {
 
 void qd_staging_release(qd_output *output) {
     if (output->lock_fd < 0) return;
+    remove_tree(output->frames_path);
     if (!output->is_kept && !output->holds_older_files) {
         if (remove_tree(output->journal_path) && remove_tree(output->new_path))
             remove_tree(output->replaced_path);

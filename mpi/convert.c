@@ -1,6 +1,8 @@
 /* Convert, restore and synth: one pipeline with different ends. */
 #include "job.h"
 
+#include "bad_values.h"
+#include "inputs.h"
 #include "pairing.h"
 #include "results.h"
 #include "resume.h"
@@ -10,10 +12,15 @@
 #include "trials.h"
 #include "visibility.h"
 
+#include <inttypes.h>
+
 /* Rank 0's view of a conversion. */
 typedef struct {
     qd_job *job;
     const qd_conversion *conversion;
+    bool drops_work;       /* of earlier runs */
+    bool is_rereading;     /* the work is this run's own, and is checked against an input that was touched */
+    bool has_earlier_work; /* if so, whether some of it is an earlier run's after all */
     const qd_format *format;
     qd_sink sink;
 } converter;
@@ -27,6 +34,7 @@ static qd_status plan(converter *c, const qd_plan *first) {
     QD_TRY_IN(qd_plan_conversion(&job->plan, &job->source, c->conversion->recipe, qd_holds_of(c->format),
                                  job->memory_bytes, first),
               "%s", input);
+    qd_plan_refuse_bad_values(&job->plan, c->conversion->recipe);
     QD_TRY_IN(qd_revise_side_files(&job->plan, c->format), "%s", input);
     return QD_OK;
 }
@@ -59,30 +67,37 @@ static qd_status prepare(converter *c) {
     QD_TRY(qd_choose_side_files(&job->source, conversion->recipe, c->format, conversion->shard_bytes > 0,
                                 conversion->output));
     QD_TRY(plan(c, NULL));
+    /* The files of an older output are no inputs. */
+    qd_watch_close();
     qd_striping striping = {job->hints->stripe_bytes, job->hints->list.count ? qd_hints_create_file : NULL,
                             job->hints};
     bool has_siblings = conversion->shard_bytes && c->format->classify_sibling;
     qd_entry_classifier classify = has_siblings ? c->format->classify_sibling : c->format->classify_entry;
-    QD_TRY(qd_output_open(&job->output, (qd_output_request){conversion->output, classify, conversion->force,
-                                                            conversion->resumes, conversion->is_dry_run,
-                                                            &job->source, striping, has_siblings}));
+    QD_TRY(qd_output_open(&job->output, (qd_output_request){.path = conversion->output,
+                                                            .classify_entry = classify,
+                                                            .force = conversion->force,
+                                                            .resumes = conversion->resumes,
+                                                            .keeps_work = !c->drops_work,
+                                                            .is_dry_run = conversion->is_dry_run,
+                                                            .input = &job->source,
+                                                            .striping = striping,
+                                                            .has_siblings = has_siblings}));
     if (!conversion->is_dry_run) QD_TRY(qd_resume_open(job, conversion));
     return lay_out(c);
 }
 
-static qd_status run_survey(converter *c, qd_plan *reading, qd_plan *plan, uint64_t number) {
-    qd_job *job = c->job;
+static qd_status run_survey(qd_job *job, qd_plan *reading, qd_plan *plan, uint64_t number,
+                            const qd_recipe *recipe) {
     QD_TRY(qd_agree(job->world, qd_plan_survey(reading, plan, job->memory_bytes)));
     if (qd_largest(job->world, reading->tasks.count) == 0) return QD_OK;
-    QD_TRY(qd_job_stream(job, reading, QD_SURVEY_PASS | number, c->conversion->recipe));
+    QD_TRY(qd_job_stream(job, reading, QD_SURVEY_PASS | number, recipe));
     qd_status status = qd_record_results(reading, job->pass.results);
     return qd_agree(job->world, status == QD_OK ? qd_adopt_peaks(plan, reading) : status);
 }
 
-/* Comes before the pass of that number, over that plan. */
-static qd_status survey(converter *c, qd_plan *plan, uint64_t number) {
+qd_status qd_job_survey(qd_job *job, qd_plan *plan, uint64_t number, const qd_recipe *recipe) {
     qd_plan reading = {0};
-    qd_status status = run_survey(c, &reading, plan, number);
+    qd_status status = run_survey(job, &reading, plan, number, recipe);
     qd_plan_free(&reading);
     return status;
 }
@@ -92,7 +107,7 @@ static qd_status run_round(converter *c, qd_plan *round, uint64_t number, bool *
     QD_TRY(qd_agree(job->world, qd_plan_trials(round, &job->plan, job->memory_bytes)));
     *is_over = qd_largest(job->world, round->tasks.count) == 0;
     if (*is_over) return QD_OK;
-    QD_TRY(survey(c, round, number));
+    QD_TRY(qd_job_survey(job, round, number, c->conversion->recipe));
     QD_TRY(qd_job_stream(job, round, number, c->conversion->recipe));
     QD_TRY(qd_agree(job->world, qd_record_results(round, job->pass.results)));
     qd_judge_trials(&job->plan);
@@ -128,7 +143,7 @@ static qd_status compare_with_existing(converter *c) {
     return qd_output_compare_frames(c->job->output, &plan->target);
 }
 
-static qd_status commit(converter *c) {
+static qd_status finish(converter *c) {
     QD_TRY(qd_record_results(&c->job->plan, c->job->pass.results));
     c->job->has_measured = true;
     QD_TRY(qd_plan_note_fits(&c->job->plan));
@@ -136,9 +151,13 @@ static qd_status commit(converter *c) {
     if (c->job->is_afresh)
         QD_TRY(qd_model_note(&c->job->plan.target, "started afresh, since what an earlier run left was of "
                                                    "another input or other options"));
+    if (c->job->pass.n_damaged)
+        QD_TRY(qd_model_note(&c->job->plan.target,
+                             "%" PRIu64 " of the slices that an earlier run had finished were "
+                             "damaged or lost since, and were done again",
+                             c->job->pass.n_damaged));
     if (c->format->finish) QD_TRY(c->format->finish(&c->sink));
-    QD_TRY(qd_output_note_locks(c->job->output, &c->job->plan.target));
-    return qd_output_commit(c->job->output);
+    return qd_output_note_locks(c->job->output, &c->job->plan.target);
 }
 
 static qd_status run(converter *c) {
@@ -149,37 +168,88 @@ static qd_status run(converter *c) {
     if (qd_largest(job->world, job->plan.undecided.count) > 0) QD_TRY(decide(c));
     bool mirrors = job->output_mode == QD_MIRROR;
     if (mirrors) qd_output_aim(job->output, true);
-    qd_status status = survey(c, &job->plan, 0);
+    qd_status status = qd_job_survey(job, &job->plan, 0, c->conversion->recipe);
     if (status == QD_OK) status = qd_job_stream(job, &job->plan, 0, c->conversion->recipe);
     if (mirrors) qd_output_aim(job->output, false);
     QD_TRY(status);
-    return qd_agree(job->world, c->format ? commit(c) : QD_OK);
+    QD_TRY(qd_agree(job->world, c->format ? finish(c) : QD_OK));
+    /* Only now, because a sink may read side files to the last. */
+    QD_TRY(qd_check_inputs(job));
+    qd_watch_stop();
+    return qd_agree(job->world, c->format && !mirrors ? qd_output_commit(job->output) : QD_OK);
 }
 
 /* Work is kept if the same command could finish it: after a stop or a failure of the system, but not after a
  * fault in the input. An earlier run's work is never this one's to throw away. */
-static qd_status run_and_settle(qd_job *job, const qd_conversion *conversion) {
-    unsigned long n_system_failures = qd_count_system_failures();
-    qd_status status = run(&(converter){job, conversion});
-    bool blames_system =
-        status == QD_FAILED && qd_largest(job->world, qd_count_system_failures() > n_system_failures);
-    bool has_other_output = status == QD_FAILED && job->output_mode == QD_MIRROR && !blames_system;
-    bool could_finish = has_other_output ? conversion->force
-                                         : status == QD_STOPPED || blames_system || job->has_measured ||
-                                               job->journal.has_marks || !job->journal.path;
+static void settle(const converter *c, qd_status status, bool blames_system) {
+    qd_job *job = c->job;
+    bool has_earlier_work = c->is_rereading ? c->has_earlier_work : job->journal.has_marks;
+    bool has_other_output =
+        status == QD_FAILED && job->output_mode == QD_MIRROR && !blames_system && !job->input_change;
+    bool could_finish = status == QD_STOPPED || blames_system || job->has_measured ||
+                        job->journal.has_marks || !job->journal.path || job->input_change;
+    if (job->input_change == QD_CHANGED) could_finish = has_earlier_work || !job->journal.path;
+    if (has_other_output) could_finish = c->conversion->force;
+    if (job->input_change) job->is_stale = false;
     if (job->output && (status == QD_OK || !could_finish)) qd_output_keep(job->output, false);
     if (has_other_output && !job->is_stale) qd_resume_refuse(job);
     if (status != QD_OK) qd_resume_describe_leftovers(job, status);
+}
+
+static qd_status attempt(converter c) {
+    qd_job *job = c.job;
+    unsigned long n_system_failures = qd_count_system_failures();
+    if (!c.conversion->is_dry_run) qd_watch_start();
+    qd_status status = run(&c);
+    bool blames_system =
+        status == QD_FAILED && qd_largest(job->world, qd_count_system_failures() > n_system_failures);
+    if (status == QD_FAILED) qd_blame_changed_inputs(job);
+    qd_watch_stop();
+    if (c.is_rereading && qd_largest(job->world, job->is_stale && job->output_mode != QD_MIRROR)) {
+        job->input_change = QD_CHANGED;
+        qd_set_message(
+            "%s: it was rewritten during the run, so what was read is a mix of two checkpoints; run "
+            "again once nothing writes to it",
+            job->source.path ? job->source.path : "the input");
+    }
+    settle(&c, status, blames_system);
+    return status;
+}
+
+/* Whether a file whose times changed was rewritten is what a resumed run finds out anyway. So the job resumes
+ * its own work: it reads the metadata and every slice again, and compares them with the journal. */
+static qd_status attempt_until_untouched(converter c) {
+    qd_job *job = c.job;
+    qd_status status = attempt(c);
+    uint64_t n_earlier = job->pass.n_earlier;
+    bool is_afresh = job->is_afresh, has_earlier_work = job->journal.has_marks;
+    for (int i = 0; i < QD_MAX_REREADINGS && job->input_change == QD_TOUCHED; i++) {
+        qd_job_reset(job);
+        job->is_afresh = is_afresh;
+        status = attempt((converter){.job = job,
+                                     .conversion = c.conversion,
+                                     .is_rereading = true,
+                                     .has_earlier_work = has_earlier_work});
+        job->pass.n_earlier = n_earlier;
+    }
     return status;
 }
 
 qd_status qd_job_convert(qd_job *job, const qd_conversion *conversion) {
-    qd_status status = run_and_settle(job, conversion);
+    qd_status status = attempt_until_untouched((converter){.job = job, .conversion = conversion});
     if (status != QD_FAILED || !conversion->force || !qd_largest(job->world, job->is_stale)) return status;
     /* Where only the output was another's, the trials that led to that finding still hold. */
-    qd_conversion afresh = *conversion;
-    afresh.resumes = job->output_mode == QD_MIRROR;
+    bool drops_work = job->output_mode != QD_MIRROR;
+    qd_job_reset(job);
+    job->is_afresh = true;
+    return attempt_until_untouched(
+        (converter){.job = job, .conversion = conversion, .drops_work = drops_work});
+}
+
+void qd_job_reset(qd_job *job) {
     qd_job_free(job);
-    *job = (qd_job){job->world, job->memory_bytes, job->progress, job->hints, .is_afresh = true};
-    return run_and_settle(job, &afresh);
+    *job = (qd_job){.world = job->world,
+                    .memory_bytes = job->memory_bytes,
+                    .progress = job->progress,
+                    .hints = job->hints};
 }

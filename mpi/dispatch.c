@@ -261,6 +261,7 @@ qd_status qd_dispatch(const qd_world *world, qd_worker *worker, qd_pass *pass, b
     if (status == QD_OK && world->rank != 0) follow(world, &own);
     if (status == QD_OK && accounts && world->rank == 0) {
         deal_all(&(dealer){world, &own, pass, qd_cursor_start(pass, rechecks), accounts}, progress);
+        if (rechecks) qd_pass_forget_damaged(pass);
         for (account *books = accounts; books < accounts + world->size; books++) {
             for (int i = 0; i < RUNS_AHEAD; i++) qd_text_free(&books->ring[i].message);
             free(books->unsynced.items);

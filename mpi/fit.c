@@ -30,6 +30,7 @@ typedef struct {
     qd_progress progress;
     double share_an_element, share;
     bool has_met_bad_value;
+    uint64_t first_fingerprint; /* of the table, before it is fitted */
 } fitting;
 
 static qd_status read_rows(const qd_table *table, uint64_t first_row, uint64_t n_rows, float *values) {
@@ -103,14 +104,22 @@ static qd_status search(fitting *f, const qd_codec *open) {
     return QD_OK;
 }
 
-/* For a trial, which may end with no measurement. */
+/* Of the source alone. */
 static qd_status take_fingerprints(fitting *f) {
     uint64_t n_slices = qd_tensor_slices(&f->fitted);
     qd_share mine = qd_team_share(f->team, n_slices);
     qd_span span = {*f->task, mine.first, mine.end - mine.first, .rechecks = true};
+    span.task.is_trial = true;
     memset(f->results, 0, n_slices * sizeof *f->results);
     qd_status status = span.n_slices ? qd_worker_run(f->worker, &span, f->results + mine.first) : QD_OK;
     return qd_team_merge(f->team, status, f->results, n_slices * sizeof *f->results);
+}
+
+static uint64_t sum_fingerprints(const fitting *f) {
+    uint64_t sum = 0;
+    for (uint64_t i = 0; i < qd_tensor_slices(&f->fitted); i++)
+        sum = qd_scramble(sum + f->results[i].fingerprint);
+    return sum;
 }
 
 /* A fit is repeatable only to rounding, so an existing output's own parts are measured. Without checksums of
@@ -147,13 +156,15 @@ static qd_status run(fitting *f) {
     f->comparison = (qd_task){QD_COMPARE, &f->fitted, (qd_tensor *)task->source};
     QD_TRY(qd_route_open(&f->route, &f->comparison, f->worker->memory_bytes));
 
+    QD_TRY(take_fingerprints(f));
+    f->first_fingerprint = sum_fingerprints(f);
     *f->finding = (qd_finding){.mean_row_error = NAN};
     if (codec->is_open) return search(f, codec);
     memcpy(f->finding->scheme, codec->text, sizeof codec->text);
     if (f->worker->mirrors) return measure_existing(f, codec);
     QD_TRY(fit_and_measure(f, codec));
     if (task->is_trial || f->team->index > 0) return QD_OK;
-    return qd_loaded_write(&f->worker->loaded[0], f->worker->access, task->target);
+    return qd_loaded_write(&f->worker->loaded[0], f->worker->access, task->target, &f->results->written);
 }
 
 static qd_status fit(fitting f) {
@@ -167,7 +178,12 @@ static qd_status fit(fitting f) {
         if (f.has_met_bad_value) status = QD_OK;
         if (f.has_met_bad_value) *f.finding->scheme = '\0';
     }
+    /* A trial may end with no measurement. */
     if (status == QD_OK && f.task->is_trial) status = take_fingerprints(&f);
+    /* Otherwise the journal would vouch for a fit of one table with the fingerprints of another. */
+    if (status == QD_OK && sum_fingerprints(&f) != f.first_fingerprint)
+        return qd_fail("%s: tensor '%s': it changed during the run; run again once nothing writes to it",
+                       f.task->source->parts[0].store->label, f.task->source->name);
     if (status == QD_OK || status == QD_STOPPED) return status;
     /* Failures to read or write name the tensor themselves, on whichever rank they happened. */
     return strstr(qd_message(), "tensor '") ? status : qd_worker_refuse(f.worker, f.task->source);

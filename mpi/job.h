@@ -7,6 +7,7 @@
 #include "dispatch.h"
 #include "format.h"
 #include "hints.h"
+#include "watch.h"
 
 /* Starts as zeros, but for the first four fields. */
 typedef struct {
@@ -23,9 +24,10 @@ typedef struct {
     qd_journal journal;
     qd_pass pass; /* the last one */
     uint64_t output_bytes;
-    bool has_measured; /* every tensor's error is known, even if the job failed afterwards */
-    bool is_stale;     /* it failed because an earlier run's work or output is of no use */
-    bool is_afresh;    /* this is the second attempt, after such a failure */
+    bool has_measured;      /* every tensor's error is known, even if the job failed afterwards */
+    bool is_stale;          /* it failed because an earlier run's work or output is of no use */
+    bool is_afresh;         /* this is the second attempt, after such a failure */
+    qd_change input_change; /* that made it fail */
 } qd_job;
 
 typedef struct {
@@ -54,6 +56,12 @@ qd_status qd_job_verify(qd_job *job, const char *archive, const char *original,
 /* Runs a plan's tasks and fills in `pass`, whose number this is. When it succeeds, all that was written is
  * synced. */
 qd_status qd_job_stream(qd_job *job, qd_plan *plan, uint64_t number, const qd_recipe *recipe);
+
+/* Finds the peaks that a plan's tasks need, before the pass of that number. */
+qd_status qd_job_survey(qd_job *job, qd_plan *plan, uint64_t number, const qd_recipe *recipe);
+
+/* Local. Frees the job, and leaves it as it started. */
+void qd_job_reset(qd_job *job);
 
 /* Local. */
 void qd_job_free(qd_job *job);

@@ -53,7 +53,8 @@ qd_status qd_loaded_read(qd_loaded *loaded, qd_access *access, const qd_tensor *
     return QD_OK;
 }
 
-static qd_status write_part(const qd_loaded *loaded, size_t index, qd_access *access, const qd_array *part) {
+static qd_status write_part(const qd_loaded *loaded, size_t index, qd_access *access, const qd_array *part,
+                            qd_checksum *checksum) {
     const qd_codec *codec = &loaded->codec;
     bool is_widened = part->dtype != codec->parts[index].dtype;
     /* MPI-IO counts bytes in an int. */
@@ -63,16 +64,36 @@ static qd_status write_part(const qd_loaded *loaded, size_t index, qd_access *ac
         n = qd_min(n_bytes - done, step_bytes);
         if (is_widened)
             codec->scheme->widen(loaded->state, index, done / sizeof(float), n / sizeof(float), loaded->rows);
-        QD_TRY(qd_access_write(access, part, done, n,
-                               is_widened ? (char *)loaded->rows : (char *)loaded->parts[index] + done));
+        const char *bytes = is_widened ? (char *)loaded->rows : (char *)loaded->parts[index] + done;
+        qd_checksum_add(checksum, bytes, n);
+        QD_TRY(qd_access_write(access, part, done, n, bytes));
     }
     return QD_OK;
 }
 
-qd_status qd_loaded_write(const qd_loaded *loaded, qd_access *access, const qd_tensor *tensor) {
+qd_status qd_loaded_write(const qd_loaded *loaded, qd_access *access, const qd_tensor *tensor,
+                          uint32_t *written) {
+    qd_checksum checksum;
+    qd_checksum_start(&checksum);
     for (size_t i = 0; i < tensor->n_parts; i++)
-        if (write_part(loaded, i, access, &tensor->parts[i]) != QD_OK)
+        if (write_part(loaded, i, access, &tensor->parts[i], &checksum) != QD_OK)
             return qd_fail("%s (at tensor '%s')", qd_message(), tensor->name);
+    *written = (uint32_t)qd_checksum_value(&checksum);
+    return QD_OK;
+}
+
+qd_status qd_loaded_sum_output(qd_access *access, const qd_tensor *tensor, uint32_t *written) {
+    char bytes[1 << 16];
+    qd_checksum checksum;
+    qd_checksum_start(&checksum);
+    for (const qd_array *part = tensor->parts; part < tensor->parts + tensor->n_parts; part++) {
+        for (uint64_t done = 0, n; done < qd_array_bytes(part); done += n) {
+            n = qd_min(qd_array_bytes(part) - done, sizeof bytes);
+            QD_TRY(qd_access_read_back(access, part, done, n, bytes));
+            qd_checksum_add(&checksum, bytes, n);
+        }
+    }
+    *written = (uint32_t)qd_checksum_value(&checksum);
     return QD_OK;
 }
 

@@ -24,8 +24,13 @@ qd_status qd_loaded_prepare(qd_loaded *loaded);
 qd_status qd_loaded_read(qd_loaded *loaded, qd_access *access, const qd_tensor *tensor, const qd_codec *codec,
                          bool is_output);
 
-/* A sink may have made narrow factors F32, and left out their scales. */
-qd_status qd_loaded_write(const qd_loaded *loaded, qd_access *access, const qd_tensor *tensor);
+/* A sink may have made narrow factors F32, and left out their scales. So the checksum is of what was written.
+ */
+qd_status qd_loaded_write(const qd_loaded *loaded, qd_access *access, const qd_tensor *tensor,
+                          uint32_t *written);
+
+/* The same checksum, of what the output holds now. */
+qd_status qd_loaded_sum_output(qd_access *access, const qd_tensor *tensor, uint32_t *written);
 
 void qd_loaded_decode(const qd_loaded *loaded, qd_region region, void *values, qd_dtype dtype);
 

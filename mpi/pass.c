@@ -14,6 +14,7 @@ qd_status qd_pass_open(qd_pass *pass) {
     for (size_t i = 0; i < plan->tasks.count; i++) pass->n_slices += slices_of(&plan->tasks.items[i]);
     QD_NEED(pass->results = calloc(pass->n_slices + 1, sizeof *pass->results));
     QD_NEED(pass->was_done = calloc(pass->n_slices + 1, sizeof *pass->was_done));
+    QD_NEED(pass->is_damaged = calloc(pass->n_slices + 1, sizeof *pass->is_damaged));
     qd_mark mark;
     for (size_t at = 0; pass->journal && qd_journal_next(pass->journal, pass->number, &at, &mark);) {
         if (!qd_within(mark.first, mark.n_slices, pass->n_slices) || mark.task >= plan->tasks.count) break;
@@ -21,14 +22,17 @@ qd_status qd_pass_open(qd_pass *pass) {
         memset(pass->was_done + mark.first, true, mark.n_slices);
         qd_finding *finding = plan->tasks.items[mark.task].finding;
         if (mark.finding && finding) *finding = *mark.finding;
-        pass->n_marked = pass->n_earlier += mark.n_slices;
     }
+    /* A slice that was done again has two marks. */
+    for (uint64_t i = 0; i < pass->n_slices; i++) pass->n_earlier += pass->was_done[i];
+    pass->n_marked = pass->n_earlier;
     return QD_OK;
 }
 
 void qd_pass_close(qd_pass *pass) {
     free(pass->results);
     free(pass->was_done);
+    free(pass->is_damaged);
     *pass = (qd_pass){0};
 }
 
@@ -50,6 +54,8 @@ qd_status qd_pass_mark(qd_pass *pass, const qd_stretch *stretches, size_t n_stre
 }
 
 qd_status qd_pass_recheck(qd_pass *pass, qd_stretch stretch, const qd_slice_result *read) {
+    for (uint64_t i = 0; pass->number == 0 && i < stretch.n_slices; i++)
+        pass->is_damaged[stretch.first + i] = read[i].written != pass->results[stretch.first + i].written;
     uint64_t n_same = 0;
     while (n_same < stretch.n_slices &&
            read[n_same].fingerprint == pass->results[stretch.first + n_same].fingerprint)
@@ -59,6 +65,21 @@ qd_status qd_pass_recheck(qd_pass *pass, qd_stretch stretch, const qd_slice_resu
     for (uint64_t index = stretch.first + n_same; index >= slices_of(task); task++) index -= slices_of(task);
     pass->source_differs = true;
     return qd_fail("the input's tensor '%s' has changed since", task->source->name);
+}
+
+void qd_pass_forget_damaged(qd_pass *pass) {
+    for (uint64_t i = 0, first = 0; i < pass->plan->tasks.count; i++) {
+        const qd_task *task = &pass->plan->tasks.items[i];
+        uint64_t end = first + slices_of(task);
+        bool is_damaged_fit = task->action == QD_FIT && pass->is_damaged[first];
+        for (; first < end; first++) {
+            if (!is_damaged_fit && !pass->is_damaged[first]) continue;
+            pass->was_done[first] = false;
+            pass->n_damaged++;
+        }
+    }
+    pass->n_earlier -= pass->n_damaged;
+    pass->n_marked = pass->n_earlier;
 }
 
 static const qd_task *task_at(const qd_cursor *c) {

@@ -13,8 +13,9 @@ typedef struct {
     qd_journal *journal; /* NULL if there is none */
     qd_output *output;   /* that is worth keeping once the journal has a mark */
     qd_slice_result *results;
-    bool *was_done; /* by an earlier run */
-    uint64_t n_slices, n_earlier, n_marked;
+    bool *was_done;   /* by an earlier run */
+    bool *is_damaged; /* in the output, since then */
+    uint64_t n_slices, n_earlier, n_marked, n_damaged;
     bool source_differs; /* from what an earlier run read */
 } qd_pass;
 
@@ -31,8 +32,12 @@ typedef struct {
 /* Once their output is synced. */
 qd_status qd_pass_mark(qd_pass *pass, const qd_stretch *stretches, size_t n_stretches, bool syncs);
 
-/* Fails unless the source's slices, read again, are what an earlier run read. */
+/* Fails unless the source's slices, read again, are what an earlier run read. Notes those whose output
+ * is not what that run wrote. */
 qd_status qd_pass_recheck(qd_pass *pass, qd_stretch stretch, const qd_slice_result *read);
+
+/* Once all are rechecked, makes the damaged ones work to do. */
+void qd_pass_forget_damaged(qd_pass *pass);
 
 /* Walks the slices that are to be done, or else those to be rechecked, in runs. */
 typedef struct {

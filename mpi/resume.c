@@ -71,7 +71,7 @@ qd_status qd_resume_refuse(qd_job *job) {
             "it, or choose another path",
             path, qd_message());
     return qd_fail("%s: cannot resume the work in %s: %s; use the same input and options as then, or add "
-                   "--force to start afresh",
+                   "--force to drop that work and start afresh",
                    path, qd_output_staging(job->output), qd_message());
 }
 
@@ -104,6 +104,7 @@ qd_status qd_resume_lay_out(qd_job *job) {
         qd_set_message("its files were laid out by another build of qdist, or for another " QD_STRIPE_HINT);
         return qd_resume_refuse(job);
     }
+    if (job->output_mode == QD_CONTINUE) return qd_output_mend(job->output, &job->plan.target);
     unsigned long n_failures = qd_count_system_failures();
     qd_status status = qd_output_find_files(job->output);
     return status == QD_OK || qd_count_system_failures() > n_failures ? status : qd_resume_refuse(job);

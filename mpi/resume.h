@@ -10,7 +10,8 @@ qd_status qd_resume_open(qd_job *job, const qd_conversion *conversion);
 /* Begins the output in the mode that earlier runs call for. */
 qd_status qd_resume_begin(qd_job *job, const qd_conversion *conversion);
 
-/* Once the output is laid out and reserved: records that, or checks it against the record. */
+/* Once the output is laid out and reserved: records that, or checks it against the record and mends the
+ * files that were kept. */
 qd_status qd_resume_lay_out(qd_job *job);
 
 /* Fails with the message as the reason why earlier work cannot be used, and with the way out. */

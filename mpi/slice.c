@@ -1,12 +1,21 @@
+/* A slice is moved in batches and computed in tiles (route.h). For each batch, the source's parts are read;
+ * each tile of it is summed, decoded, encoded or compared while it is in cache; and the target's parts are
+ * written.
+ *
+ * A resumed job walks its finished slices in the same way, but only reads and sums: first the input, then
+ * what the output holds. */
 #include "slice.h"
 
 #include "arithmetic.h"
+#include "arranged.h"
 #include "checksum.h"
 #include "crc.h"
 #include "file.h"
+#include "narrow_floats.h"
 #include "stop.h"
 #include "values.h"
 
+#include <float.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -29,13 +38,16 @@ typedef struct {
     side from, to;
     qd_checksum values_checksum;
     qd_worker *worker;
+    const qd_task *task;
     qd_route *route;
     qd_action action;
-    bool sums_source, sums_target, is_trial, rechecks, refuses_nan, has_met_nan;
+    bool sums_source, sums_values, writes, rechecks, has_met_bad_value;
     void *padded;              /* room for a tile */
     float *importance;         /* likewise */
     qd_region importance_held; /* its sets and columns */
-    float padding, peak;
+    uint64_t importance_checksum,
+        importance_sum; /* of what is held; and of that for each tile of the slice */
+    float peak;
     qd_error_sums error;
     qd_status encoding;
 } slice_work;
@@ -54,8 +66,22 @@ static qd_region held_by(const side *s, qd_region region) {
     return qd_clip(region, s->codec->matrix.view);
 }
 
-static qd_status write_run(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
-                           const char *bytes, uint32_t *crcs) {
+typedef enum { READ, WRITE, READ_BACK } direction;
+
+static qd_status read_stored(void *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
+                             void *bytes) {
+    return qd_access_read_back(access, array, offset_bytes, n_bytes, bytes);
+}
+
+static qd_status read_back(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
+                           void *bytes) {
+    if (qd_is_arranged(array))
+        return qd_arranged_read(read_stored, access, array, offset_bytes, n_bytes, bytes);
+    return read_stored(access, array, offset_bytes, n_bytes, bytes);
+}
+
+static qd_status move_output(qd_access *access, direction way, const qd_array *array, uint64_t offset_bytes,
+                             uint64_t n_bytes, char *bytes, uint32_t *crcs) {
     const qd_array *pieces = array->pieces ? array->pieces : array;
     uint64_t piece_bytes = qd_array_bytes(pieces);
     for (uint64_t done = 0, n; done < n_bytes; done += n) {
@@ -63,16 +89,17 @@ static qd_status write_run(qd_access *access, const qd_array *array, uint64_t of
         uint64_t n_left = qd_array_bytes(&pieces[index]) - at;
         n = qd_min(n_bytes - done, n_left);
         if (crcs) crcs[index % 2] ^= qd_crc_share(qd_crc_of(bytes + done, n), n_left - n);
-        QD_TRY(qd_access_write(access, &pieces[index], at, n, bytes + done));
+        QD_TRY(way == WRITE ? qd_access_write(access, &pieces[index], at, n, bytes + done)
+                            : read_back(access, &pieces[index], at, n, bytes + done));
     }
     return QD_OK;
 }
 
-static qd_status transfer(qd_access *access, const side *s, qd_region batch, bool is_write) {
+static qd_status transfer(qd_access *access, const side *s, qd_region batch, direction way) {
     for (size_t i = 0; i < qd_streamed_parts(s->codec); i++) {
         const qd_part_layout *part = &s->codec->parts[i];
         qd_region region = qd_part_region(part, held_by(s, batch));
-        if (qd_area(region) == 0 || (is_write && part->is_common && batch.row + batch.col > 0)) continue;
+        if (qd_area(region) == 0 || (way == WRITE && part->is_common && batch.row + batch.col > 0)) continue;
         bool is_contiguous = region.n_cols == part->extent.n_cols;
         uint64_t run_bytes = qd_dtype_bytes(part->dtype, is_contiguous ? qd_area(region) : region.n_cols);
         for (uint64_t run = 0; run < (is_contiguous ? 1 : region.n_rows); run++) {
@@ -81,8 +108,8 @@ static qd_status transfer(qd_access *access, const side *s, qd_region batch, boo
             char *bytes = s->batch[i] + run * run_bytes;
             const qd_array *array = &s->tensor->parts[i];
             uint32_t *crc = i == 0 ? s->crc : NULL;
-            QD_TRY(is_write ? write_run(access, array, offset, run_bytes, bytes, crc)
-                            : qd_access_read(access, array, offset, run_bytes, bytes, crc));
+            QD_TRY(way == READ ? qd_access_read(access, array, offset, run_bytes, bytes, crc)
+                               : move_output(access, way, array, offset, run_bytes, bytes, crc));
         }
     }
     return QD_OK;
@@ -112,6 +139,15 @@ static uint64_t checksum_of_parts(const side *s) {
     return sum;
 }
 
+/* The first slice alone writes a common part. */
+static uint32_t checksum_of_written(const side *s, qd_region slice) {
+    uint64_t sum = 0;
+    for (size_t i = 0; i < qd_streamed_parts(s->codec); i++)
+        if (!s->codec->parts[i].is_common || slice.row + slice.col == 0)
+            sum += qd_checksum_value(&s->checksums[i]);
+    return (uint32_t)sum;
+}
+
 static tile_values decode_tile(const side *s, qd_region tile, void *into, qd_dtype dtype) {
     if (is_raw(s)) return (tile_values){s->tile[0], s->tensor->dtype};
     if (s->loaded)
@@ -125,8 +161,8 @@ static tile_values decode_padded_tile(slice_work *w, qd_region tile) {
     qd_region held = held_by(&w->from, tile);
     tile_values values = decode_tile(&w->from, held, w->from.decoded, QD_F32);
     if (qd_area(held) == qd_area(tile)) return values;
-    qd_pad_values(values.bytes, values.dtype, (qd_extent){held.n_rows, held.n_cols}, w->padding, w->padded,
-                  (qd_extent){tile.n_rows, tile.n_cols});
+    qd_pad_values(values.bytes, values.dtype, (qd_extent){held.n_rows, held.n_cols}, w->task->padding,
+                  w->padded, (qd_extent){tile.n_rows, tile.n_cols});
     return (tile_values){w->padded, values.dtype};
 }
 
@@ -135,13 +171,24 @@ static void survey_tile(slice_work *w, qd_region tile) {
     w->peak = fmaxf(w->peak, qd_find_peak(values.bytes, values.dtype, qd_area(tile)));
 }
 
-static void look_for_nan(slice_work *w, qd_region tile) {
-    tile = held_by(&w->from, tile);
-    if (!is_raw(&w->from) || !qd_dtype_is_wide_float(w->from.tensor->dtype)) return;
-    size_t index = qd_find_nan(w->from.tile[0], w->from.tensor->dtype, qd_area(tile));
-    if (!(w->has_met_nan = index < qd_area(tile))) return;
-    w->encoding = qd_fail("NaN at row %" PRIu64 ", column %" PRIu64
-                          "; a decoder cannot use this model, so convert an earlier checkpoint",
+/* A plain target is searched as it will be stored. Any other refuses such values itself, but with a way out
+ * that a sink without NaN does not offer. Padding may be infinite. */
+static void look_for_bad_value(slice_work *w, qd_region tile) {
+    const qd_task *task = w->task;
+    bool is_plain = w->to.codec->scheme->is_plain, has_failed = w->encoding != QD_OK;
+    if (has_failed ? task->may_be_spared : !is_plain) return;
+    const side *s = has_failed || (is_raw(&w->from) && qd_task_is_padded(task)) ? &w->from : &w->to;
+    qd_dtype dtype = s->codec->parts[0].dtype;
+    if (!s->codec->scheme->is_plain || !(qd_dtype_is_wide_float(dtype) || qd_dtype_is_f8(dtype))) return;
+    tile = held_by(s, tile);
+    size_t index = qd_find_outside(s->tile[0], dtype, qd_area(tile),
+                                   task->infinities == QD_NO_INFINITY ? -DBL_MAX : -INFINITY,
+                                   task->infinities == QD_ANY_INFINITY ? INFINITY : DBL_MAX);
+    if (index == qd_area(tile)) return;
+    w->has_met_bad_value = true;
+    w->encoding = qd_fail("%s at row %" PRIu64 ", column %" PRIu64
+                          ", which would spoil all that the model computes; convert an earlier checkpoint",
+                          isnan(qd_value_at(s->tile[0], dtype, index)) ? "NaN" : "infinity",
                           tile.row + index / tile.n_cols, tile.col + index % tile.n_cols);
 }
 
@@ -151,10 +198,15 @@ static qd_status read_importance(slice_work *w, qd_region tile) {
     qd_region wanted = {first, tile.col, (tile.row + tile.n_rows - 1) / set_rows + 1 - first, tile.n_cols};
     w->route->to.importance.values = w->importance;
     w->route->to.importance.set_rows = set_rows;
-    if (memcmp(&wanted, &w->importance_held, sizeof wanted) == 0) return QD_OK;
-    w->importance_held = wanted;
-    return qd_access_read(w->worker->access, array, (first * array->shape[1] + tile.col) * sizeof(float),
-                          qd_area(wanted) * sizeof(float), w->importance, NULL);
+    if (memcmp(&wanted, &w->importance_held, sizeof wanted) != 0) {
+        uint64_t n_bytes = qd_area(wanted) * sizeof(float);
+        w->importance_held = wanted;
+        QD_TRY(qd_access_read(w->worker->access, array, (first * array->shape[1] + tile.col) * sizeof(float),
+                              n_bytes, w->importance, NULL));
+        w->importance_checksum = qd_checksum_of(w->importance, n_bytes);
+    }
+    w->importance_sum += w->importance_checksum;
+    return QD_OK;
 }
 
 static void recode_tile(slice_work *w, qd_region tile) {
@@ -162,12 +214,12 @@ static void recode_tile(slice_work *w, qd_region tile) {
     bool is_direct = w->route->decodes_to_target;
     tile_values values =
         is_direct ? decode_tile(&w->from, tile, to->tile[0], to->tensor->dtype) : decode_padded_tile(w, tile);
-    if (w->sums_target)
+    if (w->sums_values)
         qd_checksum_add(&w->values_checksum, values.bytes, qd_dtype_bytes(values.dtype, qd_area(tile)));
     if (!is_direct)
         w->encoding =
             to->codec->scheme->encode(to->codec, tile, values.bytes, values.dtype, to->tile, &w->error);
-    if (w->sums_target && w->encoding == QD_OK) checksum_tile(to, tile);
+    if (w->writes && w->encoding == QD_OK) checksum_tile(to, tile);
 }
 
 static void compare_tile(slice_work *w, qd_region tile) {
@@ -197,15 +249,20 @@ static side *input_of(slice_work *w) {
     return w->action == QD_COMPARE ? &w->to : &w->from;
 }
 
-static qd_status reread_batch(slice_work *w, qd_region batch) {
-    side *input = input_of(w);
-    QD_TRY(transfer(w->worker->access, input, batch, false));
+static qd_status sum_batch(slice_work *w, side *s, direction way, qd_region batch) {
+    QD_TRY(transfer(w->worker->access, s, batch, way));
     for (uint64_t i = 0, n_tiles = qd_grid_count(batch, w->route->tile); i < n_tiles; i++) {
         qd_region tile = qd_grid_at(batch, w->route->tile, i);
-        locate_tile(input, batch, tile);
-        checksum_tile(input, tile);
+        locate_tile(s, batch, tile);
+        checksum_tile(s, tile);
+        if (way == READ && w->route->importance_bytes) QD_TRY(read_importance(w, tile));
     }
     return QD_OK;
+}
+
+static qd_status reread_batch(slice_work *w, qd_region batch) {
+    QD_TRY(sum_batch(w, input_of(w), READ, batch));
+    return w->writes ? sum_batch(w, &w->to, READ_BACK, batch) : QD_OK;
 }
 
 /* A raw input's bytes are its values, which need not be summed twice. */
@@ -218,8 +275,8 @@ static uint64_t fingerprint(slice_work *w) {
 static qd_status run_batch(slice_work *w, qd_region batch) {
     qd_access *access = w->worker->access;
     if (w->rechecks) return reread_batch(w, batch);
-    QD_TRY(transfer(access, &w->from, batch, false));
-    if (w->action == QD_COMPARE) QD_TRY(transfer(access, &w->to, batch, false));
+    QD_TRY(transfer(access, &w->from, batch, READ));
+    if (w->action == QD_COMPARE) QD_TRY(transfer(access, &w->to, batch, READ));
     for (uint64_t i = 0, n_tiles = qd_grid_count(batch, w->route->tile); i < n_tiles; i++) {
         qd_region tile = qd_grid_at(batch, w->route->tile, i);
         locate_tile(&w->from, batch, tile);
@@ -229,12 +286,11 @@ static qd_status run_batch(slice_work *w, qd_region batch) {
         if (w->action == QD_SURVEY) survey_tile(w, tile);
         if (w->route->importance_bytes) QD_TRY(read_importance(w, tile));
         if (w->action == QD_RECODE) recode_tile(w, tile);
-        if (w->refuses_nan && (w->to.codec->scheme->is_plain || w->encoding != QD_OK)) look_for_nan(w, tile);
+        if (w->task->refuses_nan) look_for_bad_value(w, tile);
         if (w->action == QD_COMPARE) compare_tile(w, tile);
         if (w->action == QD_COMPARE && !is_raw(&w->to)) checksum_tile(&w->to, tile);
     }
-    bool writes = (w->action == QD_COPY || w->action == QD_RECODE) && w->encoding == QD_OK && !w->is_trial;
-    return writes ? transfer(access, &w->to, batch, true) : QD_OK;
+    return w->writes && w->encoding == QD_OK ? transfer(access, &w->to, batch, WRITE) : QD_OK;
 }
 
 qd_status qd_worker_refuse(const qd_worker *worker, const qd_tensor *source) {
@@ -250,6 +306,7 @@ static qd_status run_slice(slice_work *w, qd_region slice, const qd_slice_checks
     qd_checksum_start(&w->values_checksum);
     w->error = (qd_error_sums){0};
     w->peak = 0;
+    w->importance_sum = 0;
     w->from.has_summed = w->to.has_summed = false;
     const qd_tensor *source = w->from.tensor;
     /* After a value that cannot be encoded the slice is still read to its end, in case damage is the cause.
@@ -258,19 +315,23 @@ static qd_status run_slice(slice_work *w, qd_region slice, const qd_slice_checks
         if (run_batch(w, qd_grid_at(slice, w->route->batch, i)) != QD_OK)
             return qd_fail("%s (at tensor '%s')", qd_message(), source->name);
     }
-    result->fingerprint = fingerprint(w);
+    result->fingerprint = fingerprint(w) + w->importance_sum;
+    if (w->writes)
+        result->written =
+            checksum_of_written(w->action == QD_COPY && !w->rechecks ? &w->from : &w->to, slice);
     if (w->rechecks) return QD_OK;
     const char *label = source->parts[0].store->label;
     uint64_t read = checksum_of_parts(&w->from);
     if (expected && expected->stored != read)
         return qd_fail("%s: tensor '%s': wrong checksum in rows %" PRIu64 " to %" PRIu64 "; " QD_DAMAGED,
                        label, source->name, slice.row, slice.row + slice.n_rows - 1);
-    if (w->has_met_nan) return qd_fail("%s: tensor '%s': %s", label, source->name, qd_message());
-    if (w->encoding != QD_OK && !w->is_trial) return qd_worker_refuse(w->worker, source);
+    if (w->has_met_bad_value && !w->task->may_be_spared)
+        return qd_fail("%s: tensor '%s': %s", label, source->name, qd_message());
+    if (w->encoding != QD_OK && !w->task->is_trial) return qd_worker_refuse(w->worker, source);
     if (w->encoding != QD_OK) w->error.difference = INFINITY;
     result->checksums = (qd_slice_checksums){read, expected ? expected->source : read};
     result->error = w->error;
-    result->peak = w->peak;
+    if (w->action == QD_SURVEY) result->peak = w->peak;
     if (w->action == QD_RECODE) result->checksums.stored = checksum_of_parts(&w->to);
     if (w->action == QD_RECODE || w->action == QD_COMPARE)
         result->checksums.source = qd_checksum_value(&w->values_checksum);
@@ -335,18 +396,15 @@ qd_status qd_worker_run(qd_worker *worker, const qd_span *span, qd_slice_result 
     slice_work w = {.from = {.tensor = task->source, .codec = &route.from},
                     .to = {.tensor = is_fit ? task->source : task->target, .codec = &route.to},
                     .worker = worker,
+                    .task = task,
                     .route = &route,
                     .action = is_fit ? QD_COMPARE : task->action,
                     .sums_source = route.checks_source || !sums_values,
-                    .sums_target = keeps_checksums,
-                    .is_trial = task->is_trial,
-                    .rechecks = span->rechecks,
-                    .refuses_nan = task->refuses_nan,
-                    .padding = task->padding};
+                    .sums_values = keeps_checksums,
+                    .writes = (task->action == QD_COPY || task->action == QD_RECODE) && !task->is_trial,
+                    .rechecks = span->rechecks};
     QD_TRY(assign_buffers(&w));
     QD_TRY(load_side(worker, 0, &w.from, !is_fit));
-    if (w.from.loaded && task->action == QD_COPY && span->first_slice == 0 && !span->rechecks)
-        QD_TRY(qd_loaded_write(w.from.loaded, worker->access, task->target));
     expect_span(&w, span);
     for (uint64_t i = 0; i < span->n_slices; i++) {
         qd_region slice = qd_grid_at(qd_whole(route.view), route.slice, span->first_slice + i);
@@ -358,7 +416,11 @@ qd_status qd_worker_run(qd_worker *worker, const qd_span *span, qd_slice_result 
         QD_TRY(run_slice(&w, slice, route.checks_source && !span->rechecks ? &span->expected[i] : NULL,
                          &results[i]));
     }
-    return QD_OK;
+    /* The parts of a whole scheme count as the first slice's output. */
+    bool has_whole_target = is_fit || (w.from.loaded && task->action == QD_COPY);
+    if (!has_whole_target || task->is_trial || span->first_slice > 0) return QD_OK;
+    return span->rechecks ? qd_loaded_sum_output(worker->access, task->target, &results->written)
+                          : qd_loaded_write(w.from.loaded, worker->access, task->target, &results->written);
 }
 
 static qd_status read_batch_as_floats(slice_work *w, qd_region batch, float *values) {
@@ -369,7 +431,7 @@ static qd_status read_batch_as_floats(slice_work *w, qd_region batch, float *val
     if (is_raw(original) && dtype == QD_F32)
         return qd_access_read(w->worker->access, array, first * sizeof *values,
                               qd_area(batch) * sizeof *values, values, NULL);
-    QD_TRY(transfer(w->worker->access, original, batch, false));
+    QD_TRY(transfer(w->worker->access, original, batch, READ));
     locate_tile(original, batch, batch);
     if (is_raw(original))
         qd_convert_values(original->tile[0], dtype, values, QD_F32, qd_area(batch));

@@ -10,8 +10,11 @@
 typedef struct {
     qd_slice_checksums checksums;
     qd_error_sums error;
-    uint64_t fingerprint;    /* of the bytes that were read from the source */
-    float peak;              /* of a survey */
+    uint64_t fingerprint; /* of the bytes that were read from the source */
+    union {
+        float peak;       /* of a survey */
+        uint32_t written; /* a checksum of the output's bytes; a rereading gives that of what is there now */
+    };
     uint32_t crc_read;       /* a share: those of all slices XOR to the whole task's */
     uint32_t crc_written[2]; /* likewise, of the even and the odd piece that the slice meets */
 } qd_slice_result;

@@ -1,5 +1,6 @@
 #include "job.h"
 
+#include "inputs.h"
 #include "pairing.h"
 #include "results.h"
 #include "visibility.h"
@@ -66,11 +67,24 @@ static qd_status judge(qd_job *job) {
     return QD_OK;
 }
 
-qd_status qd_job_verify(qd_job *job, const char *archive, const char *original,
-                        const qd_source_options *options) {
+static qd_status run(qd_job *job, const char *archive, const char *original,
+                     const qd_source_options *options) {
     bool is_root = job->world->rank == 0;
     QD_TRY(qd_agree(job->world, is_root ? prepare(job, archive, original, options) : QD_OK));
     QD_TRY(qd_check_same_files(job));
     QD_TRY(qd_job_stream(job, &job->plan, 0, NULL));
-    return qd_agree(job->world, is_root ? judge(job) : QD_OK);
+    QD_TRY(qd_agree(job->world, is_root ? judge(job) : QD_OK));
+    return qd_check_inputs(job);
+}
+
+qd_status qd_job_verify(qd_job *job, const char *archive, const char *original,
+                        const qd_source_options *options) {
+    for (int n_rereadings = 0;; n_rereadings++) {
+        qd_watch_start();
+        qd_status status = run(job, archive, original, options);
+        if (status == QD_FAILED) qd_blame_changed_inputs(job);
+        qd_watch_stop();
+        if (job->input_change != QD_TOUCHED || n_rereadings == QD_MAX_REREADINGS) return status;
+        qd_job_reset(job);
+    }
 }

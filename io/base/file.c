@@ -4,6 +4,7 @@
 #include "checksum.h"
 #include "reader.h"
 #include "stop.h"
+#include "watch.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -48,6 +49,7 @@ qd_status qd_open_input(const char *path, int *fd, uint64_t *size_bytes) {
     if (status == QD_OK && !S_ISREG(info.st_mode))
         status =
             qd_fail("%s: not a regular file; ranks read at many offsets, so save it to a file first", path);
+    if (status == QD_OK) status = qd_watch_file(path, *fd, &info);
     if (status != QD_OK) {
         close(*fd);
         *fd = -1;

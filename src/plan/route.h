@@ -25,6 +25,8 @@ typedef struct {
     double rel_error, mean_row_error;
 } qd_finding;
 
+typedef enum { QD_ANY_INFINITY, QD_NEGATIVE_INFINITY, QD_NO_INFINITY } qd_infinities;
+
 typedef struct {
     qd_action action;
     const qd_tensor *source;
@@ -37,6 +39,8 @@ typedef struct {
     double max_error;            /* of a trial; infinite if it only searches */
     bool needs_peak;             /* from a survey */
     bool refuses_nan;            /* even where the scheme could hold it */
+    qd_infinities infinities;    /* that such a task lets pass */
+    bool may_be_spared;          /* from those refusals, by a rule */
     float peak;
     float padding;       /* the value of what the target has beyond the source's rows and columns */
     qd_finding *finding; /* of a fit or a trial, on rank 0 */

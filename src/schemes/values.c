@@ -7,6 +7,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
 qd_status qd_require_floats(const qd_codec *codec) {
     qd_dtype dtype = codec->matrix.dtype;
@@ -113,10 +114,23 @@ size_t qd_find_worst(const void *values, qd_dtype dtype, size_t n_values) {
     return worst;
 }
 
-size_t qd_find_nan(const void *values, qd_dtype dtype, size_t n_values) {
+static bool is_within(double value, double lowest, double highest) {
+    return value >= lowest && value <= highest;
+}
+
+size_t qd_find_outside(const void *values, qd_dtype dtype, size_t n_values, double lowest, double highest) {
+    if (qd_dtype_is_f8(dtype)) {
+        const float *table = qd_f8_values(dtype);
+        for (int code = 0; code <= UINT8_MAX; code++) {
+            const char *found =
+                is_within(table[code], lowest, highest) ? NULL : memchr(values, code, n_values);
+            if (found) n_values = (size_t)(found - (const char *)values);
+        }
+        return n_values;
+    }
     if (find_peak_quickly(values, dtype, n_values, &(float){0})) return n_values;
     size_t index = 0;
-    while (index < n_values && !isnan(qd_value_at(values, dtype, index))) index++;
+    while (index < n_values && is_within(qd_value_at(values, dtype, index), lowest, highest)) index++;
     return index;
 }
 

@@ -29,8 +29,9 @@ float qd_find_peak(const void *values, qd_dtype dtype, size_t n_values);
 /* The index of the first value that is not finite, or else of the largest. */
 size_t qd_find_worst(const void *values, qd_dtype dtype, size_t n_values);
 
-/* The index of the first NaN, or else n_values. */
-size_t qd_find_nan(const void *values, qd_dtype dtype, size_t n_values);
+/* The index of the first value that is NaN or outside these bounds, or else n_values. Each bound is an
+ * infinity or the largest finite double of its sign. */
+size_t qd_find_outside(const void *values, qd_dtype dtype, size_t n_values, double lowest, double highest);
 
 /* Copies a dense matrix into the top left of a larger one, and fills the rest with `padding`. */
 void qd_pad_values(const void *values, qd_dtype dtype, qd_extent extent, float padding, void *padded,

@@ -4,10 +4,12 @@ import math
 import re
 import shlex
 
+import ml_dtypes
+import numpy as np
 import pytest
 
-from support import catalog, qdist, safetensors_files
-from support.tensors import gaussian
+from support import catalog, llama_folders, qdist, safetensors_files
+from support.tensors import Tensor, gaussian
 
 GOOD = gaussian(64, 130, dtype="F32")
 
@@ -72,3 +74,57 @@ def test_many_ranks_give_one_message(rows):
     qdist.refuses(
         "convert", "in.safetensors", "out.qd", "--scheme", "int8", saying=["spoiled", "NaN"], ranks=3
     )
+
+
+NORM = "model.layers.1.input_layernorm.weight"
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize(
+    "options",
+    [["qd", "int8"], ["hf", "fp8"], ["gguf", "q8_0"], ["qd", "int4", "--rule", "*norm*=f16"]],
+    ids=" ".join,
+)
+def test_a_quantizing_run_refuses_a_spoiled_norm(options, value):
+    tensors = llama_folders.tensors(llama_folders.config())
+    llama_folders.write("model", weights=tensors | {NORM: tensors[NORM].with_value(200, value)})
+    saying = [NORM, "NaN" if math.isnan(value) else "infinity", "column 200", "earlier checkpoint"]
+    qdist.refuses("convert", "model", "out", "--to", options[0], "--scheme", *options[1:], saying=saying)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "size", "passes"),
+    [
+        ("attn.mask", -math.inf, 8, True),
+        ("attn.mask", math.nan, 8, False),
+        ("final_logits_bias", -math.inf, 8, True),
+        ("lm_head.bias", -math.inf, 8, True),
+        ("lm_head.bias", math.inf, 8, False),
+        ("LayerNorm.bias", -math.inf, 8, False),
+        ("q_proj.bias", -math.inf, 8, False),
+        ("mixer.A_log", math.inf, 8, False),
+        ("clip.input_max", math.inf, 8, True),
+        ("callbacks.best_score", math.inf, 1, True),
+        ("logit_scale", math.inf, 1, False),
+        ("optimizer.state.0.exp_avg", math.nan, 8, True),
+    ],
+)
+def test_an_infinity_passes_only_where_it_has_a_meaning(name, value, size, passes):
+    tensor = gaussian(size, dtype="F32").with_value(-1, value)
+    safetensors_files.write("in.safetensors", {"good": GOOD, name: tensor})
+    command = ["convert", "in.safetensors", "out.qd", "--scheme", "int8"]
+    if passes:
+        qdist.succeeds(*command)
+        assert catalog.QD.read("out.qd")[name] == tensor
+    else:
+        qdist.refuses(*command, saying=name)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
+def test_every_float_type_is_searched_unless_the_run_is_lossless(dtype):
+    spoiled = Tensor.of(np.array([1, 2, math.nan, 3]).astype(dtype))
+    safetensors_files.write("in.safetensors", {"good": GOOD, "norm": spoiled})
+    quantize = ["convert", "in.safetensors", "out.qd", "--scheme", "int8"]
+    qdist.refuses(*quantize, "--rule", "no*=none", saying=["'norm'", "NaN", "column 2"])
+    qdist.convert("in.safetensors", "out.qd")
+    assert catalog.QD.read("out.qd")["norm"] == spoiled

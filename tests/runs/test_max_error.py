@@ -27,7 +27,7 @@ def tensors():
         "levels": levels(0),
         "gaussian": gaussian(512, 64),
         "too_wide_for_the_train": gaussian(64, 256),
-        "infinite": gaussian(512, 64).with_value((3, 3), np.inf),
+        "mask": gaussian(512, 64).with_value((3, 3), -np.inf),
         "bias": gaussian(64),
     }
     safetensors_files.write("in.safetensors", tensors)
@@ -48,12 +48,12 @@ def test_each_tensor_gets_the_first_that_will_do(tensors, ranks):
         "levels": "int4",
         "gaussian": "int8",
         "too_wide_for_the_train": "int8",
-        "infinite": "none",
+        "mask": "none",
         "bias": "none",
     }
-    assert qdist.column(report, "reason")["infinite"] == "no scheme meets the error bound"
+    assert qdist.column(report, "reason")["mask"] == "no scheme meets the error bound"
     archive = Archive("out.qd")
-    assert archive.tensor("infinite") == tensors.pop("infinite")
+    assert archive.tensor("mask") == tensors.pop("mask")
     for name, tensor in tensors.items():
         assert relative_error(archive.values(name), tensor.array) <= 0.02
 

@@ -13,7 +13,7 @@ import pytest
 from support import faults, hf_folders, qdist, safetensors_files, sinks, trains
 from support.archive_reader import Archive
 from support.faults import Fault
-from support.folders import file_names, flip_bit, snapshot
+from support.folders import flip_bit, snapshot
 from support.sinks import ARCHIVE, HF, SINKS
 from support.tensors import Tensor, gaussian, relative_error, small_model
 
@@ -101,11 +101,22 @@ def test_with_nothing_to_resume_it_starts_afresh(sources):
     assert snapshot("out") == uninterrupted(command)
 
 
-def test_without_resume_earlier_work_is_dropped(sources):
+@pytest.mark.parametrize("options", [[], ["--force"]], ids=["plain", "force"])
+def test_the_same_command_continues_without_resume(sources, options):
     command = ARCHIVE.command(sources)
     stop_midway(command)
-    assert qdist.succeeds(*command, "--json").json()["resumed_slices"] == 0
+    assert qdist.succeeds(*command, *options, "--json").json()["resumed_slices"] > 0
     assert not WORK.exists()
+    assert snapshot("out") == uninterrupted(command)
+    qdist.refuses(*command, saying=["exists", "--force"])
+
+
+def test_only_force_drops_the_work_of_another_command(sources, lookalikes):
+    stop_midway(ARCHIVE.command(sources))
+    qdist.refuses(*ARCHIVE.command(sources), "--scheme", "int4", saying=["options", str(WORK), "--force"])
+    qdist.refuses(*ARCHIVE.command(lookalikes), saying=["has changed", "--force"])
+    assert qdist.succeeds(*ARCHIVE.command(lookalikes), "--force", "--json").json()["resumed_slices"] == 0
+    assert snapshot("out") == uninterrupted(ARCHIVE.command(lookalikes))
 
 
 @pytest.mark.parametrize("change", [["--rule", "layers.2.*=int4"], ["--exclude", "layers.2.*"]])
@@ -165,10 +176,71 @@ def test_a_torn_journal_costs_only_its_end(sources):
     assert len(set(n_resumed)) > 2
 
 
-def test_a_missing_file_of_the_work_is_noticed(sources):
-    stop_midway(HF.command(sources))
-    (WORK / "new" / min(name for name in file_names(WORK / "new") if name.endswith("safetensors"))).unlink()
-    qdist.refuses(*HF.command(sources), "--resume", saying=["missing", "--force"])
+def leave_finished_work(command):
+    """Returns the files of a run that is killed as it commits."""
+    assert faults.run(Fault("rename", "qdist-partial/new", signal=signal.SIGKILL), *command).fired
+    return [path for path in [WORK / "new", *(WORK / "new").rglob("*")] if path.is_file()]
+
+
+def flip_bits(path):
+    size = path.stat().st_size
+    for offset in {0, size // 2, size - 1} if size else ():
+        flip_bit(path, offset)
+
+
+DAMAGES = {
+    "flipped": flip_bits,
+    "truncated": lambda path: os.truncate(path, path.stat().st_size // 3),
+    "lost": Path.unlink,
+}
+
+
+@pytest.fixture(scope="module")
+def small_sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("small")
+    sinks.write_sources(folder, row_counts=(64, 64, 64), n_columns=1024)
+    return folder
+
+
+@pytest.mark.parametrize("sink", SINKS, ids=str)
+def test_damaged_work_is_done_again(small_sources, sink):
+    command = sink.command(small_sources)
+    expected = uninterrupted(command)
+    files = leave_finished_work(command)
+    shutil.copytree(WORK, "kept")
+    for kind in ["none", *DAMAGES]:
+        shutil.copytree("kept", WORK, dirs_exist_ok=True)
+        for path in files if kind in DAMAGES else ():
+            DAMAGES[kind](path)
+        report = resume(command)
+        assert snapshot("out") == expected, kind
+        assert kind == "flipped" or (report["resumed_slices"] == report["slices"]) == (kind == "none")
+        shutil.rmtree("out") if Path("out").is_dir() else Path("out").unlink()
+
+
+def test_only_the_damaged_slice_is_done_again(sources):
+    command = ARCHIVE.command(sources)
+    (file,) = leave_finished_work(command)
+    flip_bit(file, file.stat().st_size // 4)
+    report = resume(command, ranks=3)
+    assert report["resumed_slices"] == report["slices"] - 1
+    assert "1 of the slices" in report["notes"][-1]
+    assert snapshot("out") == uninterrupted(command)
+
+
+@pytest.mark.parametrize("form", ["qd", "fbtt"])
+def test_a_damaged_train_is_fitted_again(form):
+    safetensors_files.write("in", {"table.weight": trains.noisy_table(40_000, 64)})
+    command = ["convert", "in", "out", "--to", form, "--scheme", "tt:rank=16:cores=f16"]
+    expected = uninterrupted(command)
+    largest = max(leave_finished_work(command), key=lambda path: path.stat().st_size)
+    shutil.copytree(WORK, "kept")
+    assert resume(command)["resumed_slices"] == 2
+    Path("out").rename("undamaged")
+    Path("kept").rename(WORK)
+    os.truncate(largest, largest.stat().st_size // 3)
+    assert resume(command)["resumed_slices"] == 0
+    assert snapshot("out") == expected
 
 
 def test_a_slice_is_marked_only_after_its_sync(sources):

@@ -1,0 +1,32 @@
+/* Whether the files that this process has opened as inputs are still what they were when it first did.
+ * Local, and for one thread. Each process compares with what it saw itself, so hosts need not agree on
+ * devices, inodes or clocks. */
+#ifndef QD_WATCH_H
+#define QD_WATCH_H
+
+#include "status.h"
+
+#include <sys/stat.h>
+
+/* In rising order of certainty. */
+typedef enum {
+    QD_UNCHANGED,
+    QD_TOUCHED,  /* its times differ: only reading it again can tell chmod or touch from a rewrite */
+    QD_REPLACED, /* by another file, which may be a copy */
+    QD_CHANGED,  /* it is gone, or has other bytes */
+} qd_change;
+
+/* Both forget what was seen. */
+void qd_watch_start(void);
+void qd_watch_stop(void);
+
+/* Keeps what was seen, and takes no more files for inputs. */
+void qd_watch_close(void);
+
+/* For qd_open_input. Does nothing unless the watch takes files and the path is new to it. */
+qd_status qd_watch_file(const char *path, int fd, const struct stat *info);
+
+/* The surest change, with its file in *path until the watch stops. Fails only if the system does. */
+qd_status qd_watch_check(qd_change *change, const char **path);
+
+#endif

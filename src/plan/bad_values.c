@@ -1,0 +1,58 @@
+#include "bad_values.h"
+
+#include "roles.h"
+
+#include <fnmatch.h>
+#include <string.h>
+
+static bool is_named(const char *name, const char *const *globs) {
+    while (*globs && fnmatch(*globs, name, FNM_CASEFOLD) != 0) globs++;
+    return *globs != NULL;
+}
+
+static qd_infinities legitimate_infinities(const qd_tensor *tensor) {
+    static const char *const factors[] = {"*weight", "*kernel", "*gamma", "*scale", NULL};
+    static const char *const masks_and_bounds[] = {"*mask*",    "*[._/]min", "*[._/]max",
+                                                   "*min_val*", "*max_val*", NULL};
+    static const char *const scores[] = {"*bias*", "*logit*", "*transitions", NULL};
+    static const char *const inner_biases[] = {"*norm*bias",     "*ln[._0-9]*bias", "*proj.bias",
+                                               "*.fc[0-9].bias", "*dense.bias",     NULL};
+    const char *name = tensor->name;
+    if (is_named(name, factors)) return QD_NO_INFINITY;
+    /* A trainer's best loss so far starts as one. */
+    if (qd_tensor_elements(tensor) == 1 || is_named(name, masks_and_bounds)) return QD_ANY_INFINITY;
+    return is_named(name, scores) && !is_named(name, inner_biases) ? QD_NEGATIVE_INFINITY : QD_NO_INFINITY;
+}
+
+/* As the message for a bad value suggests it. A rule for many tensors says nothing about this one's values.
+ */
+static bool is_spared_by_name(const qd_recipe *recipe, const char *name) {
+    for (size_t i = 0; i < recipe->rules.count; i++) {
+        qd_rule rule = recipe->rules.items[i];
+        bool has_star = false;
+        for (const char *c = rule.glob; *c; c += c[0] == '\\' && c[1] ? 2 : 1) has_star |= *c == '*';
+        bool names_it = strcmp(rule.glob, name) == 0 || (!has_star && fnmatch(rule.glob, name, 0) == 0);
+        if (names_it && strcmp(rule.scheme, qd_scheme_none.name) == 0) return true;
+    }
+    return false;
+}
+
+static bool quantizes(const qd_task *task) {
+    qd_codec codec;
+    return (task->action == QD_RECODE || task->action == QD_FIT) &&
+           qd_tensor_codec(task->target, &codec) == QD_OK && !codec.scheme->is_plain;
+}
+
+void qd_plan_refuse_bad_values(qd_plan *plan, const qd_recipe *recipe) {
+    bool has_quantized = false;
+    for (size_t i = 0; !has_quantized && i < plan->tasks.count; i++)
+        has_quantized = quantizes(&plan->tasks.items[i]);
+    for (size_t i = 0; has_quantized && i < plan->tasks.count; i++) {
+        qd_task *task = &plan->tasks.items[i];
+        const char *name = task->source->name;
+        if (!task->target || qd_is_optimizer_state(name) || is_spared_by_name(recipe, name)) continue;
+        task->may_be_spared = !task->refuses_nan;
+        task->refuses_nan = true;
+        task->infinities = legitimate_infinities(task->source);
+    }
+}
