@@ -42,12 +42,16 @@ static const char *const weights_folders[] = {
 static const char *const original_weights[] = {"original/model*.safetensors*", "metal/model.bin", NULL};
 
 static const char *const loaded_files[] = {
-    "config.json", "*_config.json", "config_*.json", "modules.json", "params.json", "model_config.yaml",
-    "model.yaml", "io.json", "*tokenizer*.json", "tekken.json", "*.model", "*.model.v[0-9]*", "*.tiktoken", "*.spm",
-    "*vocab*.json", "*vocab*.txt", "*merges.txt", "bpe.codes", "special_tokens_map.json", "added_tokens.json",
-    "normalizer.json", "chat_template.json", "*.jinja", "*.safetensors", "*.safetensors.index*.json",
-    "pytorch_model*.bin*", "adapter_model.bin", "modeling_*.py", "configuration_*.py", "tokenization_*.py",
-    "*processing_*.py", NULL};
+    "config.json", "generation_config.json", "*processor_config.json", "adapter_config.json",
+    "*quant*_config.json", "sentence_*_config.json", "config_sentence_transformers.json", "modules.json",
+    "params.json", "model_config.yaml", "model.yaml", "io.json",
+    "*tokenizer*.json", "tekken.json", "*tokenizer*.model*", "spiece.model", "sentencepiece*.model",
+    "spm*.model", "tiktoken.model", "*.tiktoken", "*.spm", "*vocab*.json", "*vocab*.txt", "*merges.txt",
+    "bpe.codes", "special_tokens_map.json", "added_tokens.json", "normalizer.json", "chat_template.json",
+    "*.jinja", "model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin",
+    "modeling_*.py", "configuration_*.py", "tokenization_*.py", "*processing_*.py", NULL};
+static const char *const loaded_folders[] = {
+    "[0-9]*_*/*", "additional_chat_templates/*", "tokenizer/*", "context/*", NULL};
 /* clang-format on */
 
 qd_status qd_find_iteration(const qd_model *model, qd_iteration *iteration) {
@@ -117,7 +121,8 @@ const char *qd_why_left_out(qd_file_role role) {
 }
 
 bool qd_is_loaded_file(const char *name) {
-    return qd_matches_any(base_of(name), loaded_files);
+    return qd_matches_any(base_of(name), loaded_files) &&
+           (!strchr(name, '/') || qd_matches_any(name, loaded_folders));
 }
 
 /* Only the nearest folder counts, since whole caches of models lie under names such as .config. */

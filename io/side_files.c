@@ -6,6 +6,7 @@
 #include "names.h"
 
 #include <dirent.h>
+#include <fnmatch.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -36,7 +37,7 @@ static qd_status add_file(folder_walk *walk, const char *name, const char *path,
     qd_store found = {.kind = QD_STORE_FILE,
                       .path = path,
                       .size_bytes = size_bytes,
-                      .is_incidental = strchr(name, '/') || !qd_is_loaded_file(name)},
+                      .is_incidental = !qd_is_loaded_file(name)},
              *store;
     QD_TRY(qd_model_add_store(model, found, &store));
     QD_TRY_IN(
@@ -60,6 +61,8 @@ static const char *name_within(const char *folder, const char *path) {
 
 /* In the Hugging Face cache, each file under REPOSITORY/snapshots is a link into REPOSITORY/blobs. */
 static bool is_cached_blob(const char *real_root, const char *target) {
+    /* Such links are also copied to other folders, and older downloads made them there. */
+    if (fnmatch("*/models--*/blobs/*", target, 0) == 0) return true;
     for (const char *at = real_root; (at = strstr(at, "/snapshots/")); at++) {
         char blobs[PATH_MAX], real_blobs[PATH_MAX];
         snprintf(blobs, sizeof blobs, "%.*s/blobs", (int)(at - real_root), real_root);
@@ -82,9 +85,11 @@ static qd_mention *judge_link(folder_walk *walk, const char *path, const char *n
     if (!inner)
         return qd_is_loaded_file(name) || is_cached_blob(walk->real_root, target) ? NULL : &walk->outside;
     if (is_folder && (walk->is_in_link || qd_starts_with(name, inner))) return &walk->unreadable;
-    /* git-annex and DVC keep a model's files in their own folders, and link to them. */
+    /* git-annex and DVC keep a repository's files in their own folders, and link to them. */
+    if (!is_folder &&
+        qd_matches_any(inner, (const char *const[]){".git/annex/objects/*", ".dvc/cache/*", NULL}))
+        return NULL;
     qd_file_role target_role = qd_file_role_of(inner, &walk->iteration);
-    if (target_role == QD_FILE_TOOL && !is_folder && qd_is_loaded_file(name)) return NULL;
     if (target_role >= QD_FILE_TOOL && target_role > *role) *role = target_role;
     if (is_folder && *role < QD_FILE_HIDDEN) *role = QD_FILE_HIDDEN;
     return NULL;
