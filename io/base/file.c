@@ -163,6 +163,9 @@ static qd_status append_to_text(void *text, const void *bytes, size_t n_bytes) {
 }
 
 qd_status qd_side_file_load(const qd_side_file *file, qd_text *content) {
+    if (file->size_bytes > QD_MAX_LOADED_BYTES && !qd_is_form_file(file))
+        return qd_fail("%s: it passes the limit of 256 MiB for a file that qdist parses; " QD_DAMAGED,
+                       file->name);
     QD_TRY(append_to_text(content, "", 0));
     return qd_side_file_stream(file, append_to_text, content);
 }

@@ -160,3 +160,19 @@ def test_the_advice_on_opaque_dtypes_works():
     advice = qdist.convert("in.safetensors", "opaque.npz")["notes"][0].split("convert with ")[1]
     qdist.convert("in.safetensors", "out.npz", *shlex.split(advice.split(":")[0]))
     assert [array.dtype for array in np.load("out.npz").values()] == [np.float32] * 2
+
+
+@pytest.mark.parametrize("form", ["npz", "zarr"])
+@pytest.mark.parametrize(
+    "name", ["../w", "a/../../w", "/tmp/w", "..\\w", "a\\..\\..\\w", "\\w", "C:\\w", "C:/w"]
+)
+def test_no_member_is_named_so_that_it_could_leave_the_folder(form, name):
+    safetensors_files.write("in.safetensors", {name: gaussian(3, dtype="F32"), "b": gaussian(3, dtype="F32")})
+    qdist.refuses("convert", "in.safetensors", "out", "--to", form, saying=["tensor '", "--rename"])
+
+
+def test_names_that_only_look_like_such_paths_are_kept():
+    names = ["layers/dense/vars/0", "w:0", "a..b", "back\\slash", ".."]
+    safetensors_files.write("in.safetensors", dict.fromkeys(names, gaussian(3, dtype="F32")))
+    qdist.convert("in.safetensors", "out.npz")
+    assert list(np.load("out.npz")) == names

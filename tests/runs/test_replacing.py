@@ -193,3 +193,20 @@ def test_the_next_run_puts_back_what_a_killed_exchange_took_out():
         qdist.run("convert", "big.safetensors", "out", "--to", "hf", "--force", "--scheme", "f16"), "w"
     )
     assert snapshot("out") == older
+
+
+@pytest.mark.parametrize(
+    ("coming", "staying"),
+    [
+        ("config.json", {"tokenizer.json", "tokenizer_config.json", "generation_config.json"}),
+        ("generation_config.json", {"config.json", "tokenizer.json", "tokenizer_config.json"}),
+        ("tokenizer.model", {"config.json"}),
+    ],
+)
+def test_the_older_tokenizer_leaves_only_when_a_new_one_comes(coming, staying):
+    older = ["config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"]
+    hf_folders.write("out", OLDER, side_files=dict.fromkeys(older, b"older"))
+    hf_folders.write("new", small_model(), n_shards=1, side_files={coming: b"{}"})
+    qdist.convert("new", "out", "--to", "hf", "--force")
+    assert file_names("out") == {SINGLE_SHARD, coming, *staying}
+    assert Path("out", coming).read_bytes() == b"{}"
