@@ -90,7 +90,7 @@ static qd_status open_store(const qd_access *access, open_file *file, const qd_s
 }
 
 static qd_status find_file(qd_access *access, const qd_store *store, bool is_output, open_file **found) {
-    if (store->kind == QD_STORE_HDF5 && !access->mirrors) {
+    if (qd_access_is_shared(store) && !access->mirrors) {
         *found = &access->shared;
         return access->shared.path ? QD_OK
                                    : qd_fail("%s: the ranks have not opened it together", store->label);
@@ -280,9 +280,13 @@ qd_status qd_access_sync(qd_access *access) {
     return QD_OK;
 }
 
-qd_status qd_access_prepare_shared(qd_access *access, const qd_store *store, bool is_output) {
+bool qd_access_is_shared(const qd_store *store) {
+    return store->kind == QD_STORE_HDF5;
+}
+
+qd_status qd_access_prepare_shared(qd_access *access, const qd_store *store) {
     open_file *file = &access->shared;
-    QD_TRY(open_store(access, file, store, is_output));
+    QD_TRY(open_store(access, file, store, true));
     QD_TRY(qd_nfs_check_locks(file->fd, store->label));
     return qd_h5_shared_new(&file->shared, file->fd);
 }

@@ -32,18 +32,20 @@ void qd_access_start_syncing(qd_access *access);
 /* Syncs every file that this rank wrote. */
 qd_status qd_access_sync(qd_access *access);
 
-/* HDF5 stores are opened by all ranks together, in two steps with an agreement between them: a rank that
- * cannot see the file would otherwise hang the rest. The first is local, the second collective. */
-qd_status qd_access_prepare_shared(qd_access *access, const qd_store *store, bool is_output);
+/* A job has at most one output for which this holds. To write it, all ranks open it together, in two steps
+ * with an agreement between them: a rank that cannot see the file would otherwise hang the rest. The first is
+ * local, the second collective. */
+bool qd_access_is_shared(const qd_store *store);
+qd_status qd_access_prepare_shared(qd_access *access, const qd_store *store);
 qd_status qd_access_open_shared(qd_access *access, MPI_Comm comm, MPI_Info hints);
 
-/* Collective. Closes the store that was opened last. */
+/* Collective. */
 qd_status qd_access_close_shared(qd_access *access);
 
 /* Local. Accepts NULL. */
 void qd_access_close(qd_access *access);
 
-/* Call before MPI starts. */
+/* Call before MPI starts, since it forks. */
 void qd_access_start_libraries(void);
 
 #endif

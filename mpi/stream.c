@@ -34,7 +34,7 @@ static void announce_stores(const qd_job *job, qd_wire *wire) {
     const qd_output_file *file;
     bool writes = job->output && job->output_mode != QD_REHEARSE && job->output_mode != QD_MIRROR;
     for (size_t i = 0; writes && (file = qd_output_file_at(job->output, i)); i++)
-        if (file->store.kind == QD_STORE_HDF5) qd_wire_store(wire, &file->store);
+        if (qd_access_is_shared(&file->store)) qd_wire_store(wire, &file->store);
 }
 
 static qd_status open_shared(void *context) {
@@ -56,11 +56,11 @@ static void leave_output(void *context) {
 }
 
 static qd_status prepare_store(streamer *s, const qd_store *store) {
-    QD_TRY(qd_check_visible(store->path, store->label, store->kind == QD_STORE_HDF5 ? R_OK | W_OK : R_OK));
+    QD_TRY(qd_check_visible(store->path, store->label, qd_access_is_shared(store) ? R_OK | W_OK : R_OK));
     if (store->n_points) s->worker.indexed = store;
-    if (store->kind != QD_STORE_HDF5) return QD_OK;
+    if (!qd_access_is_shared(store)) return QD_OK;
     s->shared_label = store->label;
-    return qd_access_prepare_shared(s->worker.access, store, true);
+    return qd_access_prepare_shared(s->worker.access, store);
 }
 
 static qd_status open_stores(streamer *s, qd_text *stores) {
@@ -71,7 +71,7 @@ static qd_status open_stores(streamer *s, qd_text *stores) {
          stores->length && wire.in < stores->data + stores->length;) {
         const qd_store *store = qd_wire_store(&wire, NULL);
         QD_TRY(qd_agree(world, prepare_store(s, store)));
-        if (store->kind == QD_STORE_HDF5)
+        if (qd_access_is_shared(store))
             QD_TRY(qd_run_watched(world, store->label, open_shared, leave_output, s));
     }
     return QD_OK;

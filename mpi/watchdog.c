@@ -25,13 +25,13 @@ static void note_failure(void) {
     watch.has_failed = true;
 }
 
-/* HDF5 may never return the error, but MPI-IO shows it here first. */
+/* The caller of MPI-IO may never return the error, but it shows here first. */
 static void on_file_error(MPI_File *file, int *code, ...) {
     (void)file, (void)code;
     if (!watch.label) return;
     int error = errno;
     if (error == 0) errno = EIO;
-    qd_set_errno_message("%s: HDF5 cannot open or close it", watch.label);
+    qd_set_errno_message("%s: the ranks cannot open or close it", watch.label);
     note_failure();
     errno = error;
 }
@@ -49,7 +49,8 @@ static void *keep_watch(void *unused) {
     if (watch.has_failed)
         qd_set_message("%s", watch.message);
     else
-        qd_set_message("%s: HDF5 has not answered for an hour; check the storage and run again", watch.label);
+        qd_set_message("%s: MPI-IO has not answered for an hour; check the storage and run again",
+                       watch.label);
     if (watch.before_abandoning) watch.before_abandoning(watch.context);
     qd_abandon(watch.world, qd_message());
 }

@@ -1,4 +1,4 @@
-/* HDF5's open and close are collective, and a failure on one rank inside them can hang all. */
+/* Opening and closing a shared output are collective, and a failure on one rank inside them can hang all. */
 #ifndef QD_WATCHDOG_H
 #define QD_WATCHDOG_H
 

@@ -1,4 +1,7 @@
-"""How scripts/slurm/array.sh reads a list. Stand-ins play Slurm here; cluster/ has the real one."""
+"""How scripts/slurm/array.sh reads a list, and what job.sh makes of a status.
+
+Stand-ins play Slurm here; cluster/ has the real one.
+"""
 
 import os
 import subprocess
@@ -26,10 +29,14 @@ CLEAN = "a.pt\nrun 1/Llama-3.1/\n"
 CONVERSIONS = ["a.pt -> out/a.qd", "run 1/Llama-3.1/ -> out/Llama-3.1.qd"]
 
 
-def submit(content, while_queued=""):
-    write_files("bin", {name: f"#!/bin/sh\n{text}\n".encode() for name, text in STAND_INS.items()})
+def write_stand_ins(scripts):
+    write_files("bin", {name: f"#!/bin/sh\n{text}\n".encode() for name, text in scripts.items()})
     for path in Path("bin").iterdir():
         path.chmod(0o755)
+
+
+def submit(content, while_queued=""):
+    write_stand_ins(STAND_INS)
     names = ["a.pt", "b/a.pt", "run 1/Llama-3.1/config.json", "out/a.qd", "-$(x) & #1*.pt"]
     write_files(".", dict.fromkeys(names, b"") | {"list": content})
     env = {"PATH": f"bin:{os.environ['PATH']}", "HOME": ".", "ORIGINAL": ARRAY, "WHILE_QUEUED": while_queued}
@@ -86,3 +93,15 @@ def test_a_list_that_changes_in_the_queue_is_noticed():
     ended = submit(CLEAN.encode(), while_queued="sed -i 1d list")
     assert (ended.returncode, ended.stdout) == (qdist.WRONG_USAGE, "")
     assert "has changed" in ended.stderr
+
+
+@pytest.mark.parametrize(("is_finished", "status"), [(False, qdist.STOPPED), (True, 0)])
+def test_a_launchers_0_after_a_signal_does_not_end_an_unfinished_job(is_finished, status):
+    work = "" if is_finished else "mkdir out.qdist-partial; echo marks >out.qdist-partial/journal"
+    write_stand_ins(
+        {"launcher": f"trap '' USR1; {work}\nkill -USR1 $PPID; sleep 0.2", "scontrol": 'echo "$@"'}
+    )
+    env = {"PATH": f"bin:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    command = [ARRAY.with_name("job.sh"), "--launcher=launcher", "--qdist=true", "convert", "in", "out"]
+    ended = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    assert (ended.returncode, ended.stdout) == (status, "" if is_finished else "requeue 7\n"), ended.stderr
