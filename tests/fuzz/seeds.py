@@ -286,6 +286,18 @@ def gguf_sources():
     for number, files in enumerate(tokenizer_files.SAMPLES):
         tokenizer_files.write(f"tokenizer-{number}", files)
         yield f"tokenizer-{number}"
+    files = {
+        "modules.json": [{"type": "sentence_transformers.models.Pooling", "path": "p"}],
+        "p/config.json": {"pooling_mode": ["mean"], "include_prompt": True},
+        "generation_config.json": {"do_sample": True, "top_k": 5, "repetition_penalty": 1.1},
+    }
+    settings = {"model_type": "mistral", "architectures": ["MistralModel"], "sliding_window": 9}
+    settings |= {
+        "layer_types": ["sliding_attention"],
+        "rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 8},
+    }
+    tokenizer_files.write("embedder", tokenizer_files.SAMPLES[0] | files, **settings)
+    yield "embedder"
 
 
 SOURCES = {
