@@ -1,6 +1,7 @@
 #include "experts.h"
 
 #include "arithmetic.h"
+#include "boxes.h"
 #include "hf_config.h"
 #include "json_text.h"
 #include "names.h"
@@ -46,6 +47,33 @@ qd_status qd_cut_matrix(qd_arena *arena, const qd_tensor *stack, uint64_t index,
     return QD_OK;
 }
 
+/* As qd_cut_matrix, of the stack with its last two axes swapped. */
+static qd_status cut_transposed(qd_model *model, const qd_tensor *stack, uint64_t index, uint64_t n_pieces,
+                                qd_tensor *matrix) {
+    const qd_array *whole = stack->parts;
+    if (strcmp(stack->scheme, qd_scheme_none.name) != 0 || !qd_dtype_is_wide_float(stack->dtype) ||
+        whole->parent || whole->n_boxes > 1 || whole->store->kind == QD_STORE_HDF5)
+        return qd_fail("runtimes need these experts transposed, which qdist does from a folder of floats; "
+                       "convert it with --to hf --scheme bf16 first");
+    const uint64_t *shape = stack->shape, dense[] = {shape[1] * shape[2], shape[2], 1};
+    qd_tensor swapped = *stack;
+    swapped.shape = (const uint64_t[]){shape[0], shape[2], shape[1]};
+    QD_TRY(qd_cut_matrix(&model->arena, &swapped, index, n_pieces, matrix));
+    qd_box box = {.bytes = {.store = whole->store,
+                            .offset_bytes = whole->offset_bytes,
+                            .size_bytes = qd_array_bytes(whole)},
+                  .strides = dense};
+    if (whole->boxes) box = whole->boxes[0];
+    uint64_t first = index / n_pieces * box.strides[0] + index % n_pieces * matrix->shape[0] * box.strides[2];
+    uint64_t skipped_bytes = qd_dtype_bytes(whole->dtype, first),
+             strides[] = {box.strides[2], box.strides[1]};
+    qd_box piece = {.bytes = box.bytes, .strides = strides, .flags = box.flags};
+    piece.bytes.offset_bytes += skipped_bytes;
+    piece.bytes.size_bytes -= skipped_bytes;
+    matrix->parts[0] = (qd_array){.dtype = whole->dtype, .n_dims = 2, .shape = matrix->shape};
+    return qd_array_set_boxes(model, matrix->parts, &piece, 1);
+}
+
 static const qd_tensor *find_fused(const qd_names *names, const char *name, int prefix_length,
                                    const fusion *f) {
     char wanted[QD_MAX_NAME_BYTES + 32];
@@ -55,13 +83,16 @@ static const qd_tensor *find_fused(const qd_names *names, const char *name, int 
 }
 
 /* NULL unless the tensor is to be split. */
-static const fusion *find_fusion(const qd_names *names, const qd_tensor *tensor) {
+static const fusion *find_fusion(const qd_names *names, const qd_tensor *tensor, bool is_transposed) {
     const char *rest = strstr(tensor->name, EXPERTS);
     if (!rest || tensor->n_dims != 3) return NULL;
     rest += strlen(EXPERTS);
     const qd_tensor *up = find_fused(names, tensor->name, (int)(rest - tensor->name), &fusions[0]);
     const qd_tensor *down = find_fused(names, tensor->name, (int)(rest - tensor->name), &fusions[1]);
-    if (!up || !down || up->shape[1] != 2 * down->shape[2] || up->shape[2] != down->shape[1]) return NULL;
+    size_t outputs = is_transposed ? 2 : 1, inputs = is_transposed ? 1 : 2;
+    if (!up || !down || up->shape[outputs] != 2 * down->shape[inputs] ||
+        up->shape[inputs] != down->shape[outputs])
+        return NULL;
     for (const fusion *f = fusions; f < fusions + QD_COUNT(fusions); f++)
         if (qd_starts_with(rest, f->name) &&
             qd_matches_any(rest + strlen(f->name), (const char *const[]){"", "_scale", "_scale_inv", NULL}))
@@ -69,13 +100,15 @@ static const fusion *find_fusion(const qd_names *names, const qd_tensor *tensor)
     return NULL;
 }
 
-static qd_status split(qd_model *model, qd_tensor stack, const fusion *f, bool is_mixtral) {
+static qd_status split(qd_model *model, qd_tensor stack, const fusion *f, bool is_mixtral,
+                       bool is_transposed) {
     const char *rest = strstr(stack.name, EXPERTS) + strlen(EXPERTS);
     if (stack.shape[0] > (QD_MAX_TENSORS - model->tensors.count) / f->n_pieces)
         return qd_fail("its experts pass the limit of %d tensors; convert it in parts", QD_MAX_TENSORS);
     for (uint64_t i = 0; i < stack.shape[0] * f->n_pieces; i++) {
         qd_tensor matrix;
-        QD_TRY(qd_cut_matrix(&model->arena, &stack, i, f->n_pieces, &matrix));
+        QD_TRY(is_transposed ? cut_transposed(model, &stack, i, f->n_pieces, &matrix)
+                             : qd_cut_matrix(&model->arena, &stack, i, f->n_pieces, &matrix));
         QD_NEED(matrix.name = qd_arena_format(&model->arena, "%.*s%" PRIu64 ".%s.weight%s",
                                               (int)(rest - stack.name), stack.name, i / f->n_pieces,
                                               (is_mixtral ? f->mixtral_pieces : f->pieces)[i % f->n_pieces],
@@ -96,7 +129,7 @@ static qd_status rename_mixtral_blocks(qd_model *model) {
     return QD_OK;
 }
 
-static qd_status split_all(qd_model *model, const fusion *const *found) {
+static qd_status split_all(qd_model *model, const fusion *const *found, bool is_transposed) {
     size_t n_before = model->tensors.count;
     json_object *config;
     QD_TRY(qd_load_json_file(model, QD_HF_CONFIG, &config));
@@ -105,8 +138,8 @@ static qd_status split_all(qd_model *model, const fusion *const *found) {
     json_object_put(config);
     for (size_t i = 0; i < n_before; i++)
         if (found[i])
-            QD_TRY_IN(split(model, model->tensors.items[i], found[i], is_mixtral), "tensor '%s'",
-                      model->tensors.items[i].name);
+            QD_TRY_IN(split(model, model->tensors.items[i], found[i], is_mixtral, is_transposed),
+                      "tensor '%s'", model->tensors.items[i].name);
     QD_NEW(&model->arena, is_replaced, model->tensors.count);
     for (size_t i = 0; i < n_before; i++) is_replaced[i] = found[i] != NULL;
     QD_TRY(qd_model_replace(model, is_replaced));
@@ -114,17 +147,25 @@ static qd_status split_all(qd_model *model, const fusion *const *found) {
     return qd_names_check_unique(model);
 }
 
-qd_status qd_split_fused_experts(qd_model *model) {
+static qd_status split_experts(qd_model *model, bool is_transposed) {
     size_t n_before = model->tensors.count;
     const fusion **found;
     QD_NEW(&model->arena, found, n_before);
     qd_names names = {0};
     qd_status status = qd_names_index(model, &names);
     for (size_t i = 0; status == QD_OK && i < n_before; i++)
-        found[i] = find_fusion(&names, &model->tensors.items[i]);
+        found[i] = find_fusion(&names, &model->tensors.items[i], is_transposed);
     qd_names_free(&names);
     QD_TRY(status);
     for (size_t i = 0; i < n_before; i++)
-        if (found[i]) return split_all(model, found);
+        if (found[i]) return split_all(model, found, is_transposed);
     return QD_OK;
+}
+
+qd_status qd_split_fused_experts(qd_model *model) {
+    return split_experts(model, false);
+}
+
+qd_status qd_split_transposed_experts(qd_model *model) {
+    return split_experts(model, true);
 }

@@ -9,6 +9,9 @@
  * as they are. */
 qd_status qd_split_fused_experts(qd_model *model);
 
+/* The same for those stored as inputs by outputs, as Llama 4 has them. They must be floats. */
+qd_status qd_split_transposed_experts(qd_model *model);
+
 /* Cuts each matrix of a tensor of three axes into `n_pieces` runs of rows, and gives the one with this index
  * among them all. The stack's parts must stay where they are. */
 qd_status qd_cut_matrix(qd_arena *arena, const qd_tensor *stack, uint64_t index, uint64_t n_pieces,

@@ -9,10 +9,14 @@
 #ifndef QD_COMPRESSED_H
 #define QD_COMPRESSED_H
 
+#include "compressed_modules.h"
 #include "format.h"
 #include "scheme.h"
 
 #define QD_WEIGHT ".weight"
+
+/* Runtimes load experts as one module and under names of their own, so one expression stands for them. */
+#define QD_EXPERTS_TARGET "re:.*\\.experts(\\..*)?$"
 
 /* What a codec is in the format's terms. */
 typedef struct {
@@ -23,6 +27,9 @@ typedef struct {
 
 /* `activations` is "int8", "fp8" or NULL. */
 qd_compression qd_compression_of(const qd_codec *codec, const char *activations);
+/* That, and what the runtimes need of this module in this family. */
+qd_compression qd_compression_for(const qd_family *family, const qd_module_name *module,
+                                  const qd_codec *codec, const char *activations);
 bool qd_is_same_compression(qd_compression a, qd_compression b);
 
 /* The suffix that a part's tensor has after the weight's name, and how its bytes lie. */
@@ -31,9 +38,8 @@ qd_arrangement qd_compressed_arrangement(qd_compression compression, size_t part
 
 extern const char *const qd_compressed_schemes[];
 
-/* Whether the name is that of a module's weight matrix; and whether that module is an embedding. */
+/* Whether the name is that of a module's weight matrix. */
 bool qd_is_module_weight(const qd_tensor *tensor);
-bool qd_is_embedding_name(const char *name);
 
 qd_status qd_compressed_join_parts(qd_model *model);
 qd_status qd_compressed_align(qd_model *model, qd_model *original);
@@ -41,10 +47,27 @@ const qd_format *qd_find_compressed_variant(const qd_model *source, const qd_rec
 /* The modules that a runtime multiplies, or decodes, as one. */
 const char *qd_compressed_find_set(const char *name, size_t *n_common);
 
+/* What `amend` leaves for `lay_out`, as the target's format_state. */
+typedef struct {
+    qd_family family;
+    const char *config; /* NULL if nothing is quantized */
+} qd_compressed_state;
+
 qd_status qd_compressed_amend(const qd_proposal *proposal);
 qd_status qd_compressed_lay_out(qd_sink *sink);
 
-/* The text of the quantization_config. It stays empty if nothing is quantized. */
-qd_status qd_describe_compression(const qd_model *model, qd_text *config);
+/* A tensor of the output, and what becomes of it. */
+typedef struct {
+    const qd_tensor *tensor;
+    qd_module_name name;
+    qd_compression how;             /* zeros for floats */
+    const qd_family_row *float_row; /* that keeps it in floats, or NULL */
+    bool is_float_by_nature;        /* whatever the user asks */
+} qd_module;
+
+/* The text of the quantization_config. It stays empty if nothing is quantized. Fails if no config can tell
+ * the modules apart. */
+qd_status qd_describe_compression(const qd_family *family, const qd_module *modules, size_t n_modules,
+                                  qd_text *config);
 
 #endif

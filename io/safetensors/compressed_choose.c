@@ -5,12 +5,10 @@
 #include "arranged.h"
 #include "dictionary.h"
 #include "hf_config.h"
-#include "json_text.h"
 #include "names.h"
 #include "roles.h"
 #include "scaled.h"
 
-#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -19,34 +17,49 @@
 /* Eight such rows fit in a slice, and their zero points in one write. */
 enum { MAX_ASYMMETRIC_COLS = QD_ARRANGING_BYTES / 2 };
 
+/* Modules that runtimes treat as one. */
+typedef struct {
+    size_t first, n_members;
+    bool is_mixed, has_ragged_blocks, has_unloadable_blocks;
+} module_set;
+
 typedef struct {
     const qd_proposal *proposal;
     const char *activations;
-    uint64_t vocabulary_size;
-    bool uses_conv1d, has_activations, has_quantized;
-    qd_dictionary first_of_sets;
-    qd_mention overruled, decoded, slow, left_fused, only_for_vllm, float_experts;
+    qd_family family;
+    qd_names names;
+    qd_module *modules; /* one for each of the source's tensors */
+    size_t *set_of;     /* likewise, from 1; or 0 */
+    QD_LIST(module_set) sets;
+    qd_dictionary set_index;
+    qd_text config;
+    const char *spared; /* a module of the language model that could be quantized, and is not */
+    bool uses_conv1d, packs, has_activations, has_quantized, quantizes_side, has_experts;
+    qd_mention overruled, decoded, slow, left_fused, only_for_vllm, by_rows, given_activations;
 } chooser;
 
-/* Runtimes quantize only nn.Linear, and a name is all that tells the class. */
-static const char *reason_for_float(const chooser *c, const qd_tensor *tensor) {
-    static const char *const heads[] = {"*lm_head.weight", "*embed_out.weight", NULL};
+/* nn.MultiheadAttention multiplies by the weight of its out_proj, and never calls the module. */
+static bool is_in_multihead_attention(const chooser *c, const qd_module_name *name) {
+    char sibling[QD_MAX_NAME_BYTES + 32];
+    snprintf(sibling, sizeof sibling, "%.*sin_proj_weight", (int)(name->leaf - name->name), name->name);
+    return qd_names_find(&c->names, sibling) != NULL;
+}
+
+/* Runtimes quantize only nn.Linear, and a name is all that tells the class. Outside the layers are
+ * embeddings, heads and projectors, which may be tied, renamed or replaced. */
+static const char *reason_for_float(const chooser *c, const qd_module *module) {
+    const qd_tensor *tensor = module->tensor;
     if (!qd_is_module_weight(tensor)) return "not a linear module's weight";
-    if (qd_matches_any(tensor->name, heads)) return "head";
-    if (qd_is_embedding_name(tensor->name)) return "embedding";
-    bool is_in_layer = strpbrk(tensor->name, "0123456789") != NULL;
-    if (!is_in_layer && tensor->shape[0] == c->vocabulary_size) return "embedding";
+    if (!module->name.layer) return "outside the layers";
+    if (module->float_row) return module->float_row->reason;
     if (qd_matrix_of(tensor, c->uses_conv1d).inputs_first) return "Conv1D";
+    if (is_in_multihead_attention(c, &module->name)) return "read directly by the model";
     qd_tensor floats = *tensor;
     floats.dtype = qd_dtype_is_integer(tensor->dtype) ? tensor->dtype : QD_BF16;
     const char *reason = qd_reason_to_spare(&floats);
-    return reason && strcmp(reason, "small") == 0 && qd_tensor_elements(tensor) > 0 ? NULL : reason;
-}
-
-static bool is_side_network(const char *name) {
-    static const char *const networks[] = {
-        "*visual.*", "*vision_*.*", "*audio_tower.*", "*multi_modal_projector.*", "mtp.*", "*.mtp.*", NULL};
-    return qd_matches_any(name, networks);
+    if (reason && (strcmp(reason, "small") != 0 || qd_tensor_elements(tensor) == 0)) return reason;
+    bool is_unknown = c->family.traits & QD_CUSTOM_CODE && !qd_is_named_like_linear(&module->name);
+    return is_unknown ? "not known to be a linear module" : NULL;
 }
 
 /* Appends the usual sizes that divide both. */
@@ -62,18 +75,33 @@ static qd_status suggest_sizes(const char *scheme, const char *option, uint64_t 
                    strcmp(scheme, "fp8") == 0 ? scheme : "int8");
 }
 
-static qd_status check_codec(const chooser *c, const qd_tensor *tensor, const qd_codec *codec) {
-    qd_extent view = codec->matrix.view, per = codec->parts[QD_SCALES].per;
-    qd_compression how = qd_compression_of(codec, c->activations);
+static qd_status check_family(const chooser *c, const qd_module *module) {
+    static const char unpacked[] = "use fp8, or int8 with --activations int8";
+    unsigned traits = qd_traits_of(&c->family, &module->name);
+    qd_compression how = module->how;
+    if (how.is_packed && traits & QD_NEEDS_WEIGHT)
+        return qd_fail("transformers cannot load this model's modules with packed codes; %s",
+                       traits & QD_NOT_IN_VLLM ? "use int8 or fp8" : unpacked);
+    if (how.is_packed && module->name.is_expert && traits & QD_JOINS_FLOATS)
+        return qd_fail("transformers cannot load this model with packed experts; %s", unpacked);
+    if (how.block && traits & QD_CUTS_ROWS)
+        return qd_fail(
+            "transformers cuts this model's modules across their blocks; use fp8, with a scale for each row");
+    return QD_OK;
+}
+
+static qd_status check_codec(const qd_module *module, const qd_codec *codec) {
+    qd_extent view = codec->matrix.view;
+    qd_compression how = module->how;
     const char *name = codec->scheme->name;
     if (strstr(codec->text, ":axis=0"))
         return qd_fail("compressed-tensors has groups only along rows; drop axis=0");
-    if (how.block &&
-        (view.n_rows % per.n_rows != 0 || view.n_cols % per.n_cols != 0 || per.n_rows != per.n_cols)) {
-        qd_set_message("transformers misreads blocks that do not divide its %" PRIu64 " x %" PRIu64
-                       " values;",
-                       view.n_rows, view.n_cols);
-        return suggest_sizes(name, "block", view.n_rows, view.n_cols);
+    if (how.block && ((how.has_activations && view.n_cols % how.block != 0) ||
+                      (module->name.is_expert && view.n_rows % how.block != 0))) {
+        qd_set_message("runtimes need whole blocks for %s, and it has %" PRIu64 " x %" PRIu64 " values;",
+                       module->name.is_expert ? "experts" : "each row of activations", view.n_rows,
+                       view.n_cols);
+        return suggest_sizes(name, "block", module->name.is_expert ? view.n_rows : view.n_cols, view.n_cols);
     }
     if (how.group && (how.is_float || how.has_activations))
         return qd_fail("vLLM has no kernel for %s in groups%s; use %s, with a scale for each row", name,
@@ -83,14 +111,16 @@ static qd_status check_codec(const chooser *c, const qd_tensor *tensor, const qd
                        how.group, view.n_cols);
         return suggest_sizes(name, "group", view.n_cols, view.n_cols);
     }
-    if (how.is_asymmetric && strstr(tensor->name, ".experts."))
+    if (how.is_asymmetric && module->name.is_expert)
         return qd_fail("runtimes take experts only in symmetric int4; drop asym for them");
     if (how.is_asymmetric && view.n_cols > MAX_ASYMMETRIC_COLS)
         return qd_fail("asym takes at most %d columns here; drop it", MAX_ASYMMETRIC_COLS);
     return QD_OK;
 }
 
-static void choose_floats(const qd_tensor *tensor, qd_choice *choice, const char *reason) {
+static void choose_floats(qd_module *module, qd_choice *choice, const char *reason) {
+    const qd_tensor *tensor = module->tensor;
+    module->how = (qd_compression){0};
     const char *own = choice->scales || tensor->dtype == QD_BF16 ? "bf16"
                       : tensor->dtype == QD_F16                  ? "f16"
                                                                  : "f32";
@@ -100,149 +130,195 @@ static void choose_floats(const qd_tensor *tensor, qd_choice *choice, const char
         qd_choose(choice, is_coded ? own : "none", reason);
 }
 
-static qd_status open_choice(const qd_tensor *tensor, const qd_choice *choice, qd_codec *codec) {
-    return qd_codec_open(codec, choice->scheme,
-                         (qd_matrix){choice->scales ? QD_BF16 : tensor->dtype, tensor->view});
+static qd_status choose_codes(const chooser *c, qd_module *module, qd_choice *choice, const char *scheme,
+                              qd_codec *codec) {
+    qd_choose(choice, scheme, NULL);
+    qd_matrix matrix = {.dtype = choice->scales ? QD_BF16 : module->tensor->dtype,
+                        .view = module->tensor->view};
+    QD_TRY(qd_codec_open(codec, scheme, matrix));
+    module->how = qd_compression_for(&c->family, &module->name, codec, c->activations);
+    return QD_OK;
 }
 
 static bool is_asked_for(const chooser *c, const qd_choice *choice) {
     return choice->has_rule || (c->proposal->scheme && strcmp(c->proposal->scheme, "none") != 0);
 }
 
-static qd_status choose(chooser *c, const qd_tensor *tensor, qd_choice *choice) {
-    const char *reason = reason_for_float(c, tensor), *wanted = choice->has_rule ? choice->scheme
-                                                                : is_asked_for(c, choice)
-                                                                    ? c->proposal->scheme
-                                                                    : tensor->scheme;
+static bool asks_for_activations(const chooser *c, const char *type) {
+    return c->activations && strcmp(c->activations, type) == 0;
+}
+
+static const char *wanted_scheme(const chooser *c, const qd_tensor *tensor, const qd_choice *choice) {
+    if (choice->has_rule) return choice->scheme;
+    return is_asked_for(c, choice) ? c->proposal->scheme : tensor->scheme;
+}
+
+static qd_status choose(chooser *c, qd_module *module, qd_choice *choice) {
+    const qd_tensor *tensor = module->tensor;
+    const char *wanted = wanted_scheme(c, tensor, choice);
     bool is_wanted = qd_matches_any(wanted, qd_compressed_schemes);
-    if (!reason && is_wanted && !choice->has_rule && is_asked_for(c, choice) && is_side_network(tensor->name))
+    module->float_row = qd_find_float_row(&c->family, &module->name, c->packs);
+    const char *reason = reason_for_float(c, module);
+    module->is_float_by_nature = reason != NULL;
+    if (!reason && is_wanted && !choice->has_rule && is_asked_for(c, choice) && module->name.is_side)
         reason = "not the language model";
     if (reason && is_wanted && choice->has_rule && tensor->n_dims >= 2)
         qd_mention_add(&c->overruled, tensor->name);
-    if (is_wanted && tensor->n_dims == 3 && strstr(tensor->name, ".experts."))
+    if (is_wanted && tensor->n_dims == 3 &&
+        qd_matches_any(tensor->name, (const char *const[]){"*.experts.*", "*moe.*", NULL}))
         qd_mention_add(&c->left_fused, tensor->name);
-    if (reason || !is_wanted) return choose_floats(tensor, choice, reason), QD_OK;
-    qd_choose(choice, wanted, NULL);
+    if (reason || !is_wanted) {
+        choose_floats(module, choice, reason);
+        return QD_OK;
+    }
     qd_codec codec;
-    qd_status status = open_choice(tensor, choice, &codec);
-    if (status == QD_OK) status = check_codec(c, tensor, &codec);
-    if (status == QD_OK) return QD_OK;
+    qd_status status = choose_codes(c, module, choice, wanted, &codec);
+    if (status == QD_OK) status = check_codec(module, &codec);
+    if (status == QD_OK) status = check_family(c, module);
+    if (status == QD_OK) {
+        c->quantizes_side |= module->name.is_side;
+        return QD_OK;
+    }
     if (is_asked_for(c, choice))
         return qd_fail_usage("tensor '%s': %s, or leave it in floats with a --rule", tensor->name,
                              qd_message());
     qd_mention_add(&c->decoded, tensor->name);
-    return choose_floats(tensor, choice, "runtimes cannot load its scheme"), QD_OK;
-}
-
-const char *qd_compressed_find_set(const char *name, size_t *n_common) {
-    static const char *const fused[] = {".[qkv]_proj" QD_WEIGHT, ".[gu][ap]*_proj" QD_WEIGHT,
-                                        ".w[13]" QD_WEIGHT, ".[qk]*_a_proj*" QD_WEIGHT};
-    if (strstr(name, ".experts.")) return *n_common = 0, "*.experts.*";
-    const char *module =
-        qd_ends_with(name, QD_WEIGHT) ? memrchr(name, '.', strlen(name) - strlen(QD_WEIGHT)) : NULL;
-    for (size_t i = 0; module && i < QD_COUNT(fused); i++)
-        if (fnmatch(fused[i], module, 0) == 0) return *n_common = (size_t)(module - name), fused[i];
-    return NULL;
-}
-
-static bool name_set(const char *name, char *set, size_t capacity) {
-    size_t n_common;
-    const char *rest = qd_compressed_find_set(name, &n_common);
-    return rest && snprintf(set, capacity, "%.*s%s", (int)n_common, name, rest) > 0;
-}
-
-static bool have_same_codes(const qd_proposal *proposal, size_t a, size_t b) {
-    const size_t pair[] = {a, b};
-    qd_compression hows[2] = {0};
-    for (size_t i = 0; i < 2; i++) {
-        const qd_choice *choice = &proposal->choices[pair[i]];
-        qd_codec codec;
-        if (qd_matches_any(choice->scheme, qd_compressed_schemes) &&
-            open_choice(&proposal->source->tensors.items[pair[i]], choice, &codec) == QD_OK)
-            hows[i] = qd_compression_of(&codec, NULL);
-    }
-    return qd_is_same_compression(hows[0], hows[1]);
-}
-
-/* `firsts` gets each tensor's set, as its first member. A set that an archive has in several schemes is
- * decoded. */
-static qd_status settle_sets(chooser *c, size_t *firsts, bool *is_mixed) {
-    const qd_proposal *p = c->proposal;
-    const qd_tensor *tensors = p->source->tensors.items;
-    for (size_t i = 0; i < p->source->tensors.count; i++) {
-        char set[QD_MAX_NAME_BYTES + 32];
-        uint64_t first = firsts[i] = i;
-        if (!p->choices[i].is_kept || !qd_is_module_weight(&tensors[i]) ||
-            !name_set(tensors[i].name, set, sizeof set))
-            continue;
-        if (!qd_dictionary_find(&c->first_of_sets, set, &first))
-            QD_TRY(qd_dictionary_add(&c->first_of_sets, set, i));
-        firsts[i] = first;
-        if (have_same_codes(p, first, i)) continue;
-        bool was_asked = is_asked_for(c, &p->choices[i]) || is_asked_for(c, &p->choices[first]);
-        if (was_asked && strcmp(p->choices[i].scheme, p->choices[first].scheme) == 0)
-            return qd_fail_usage(
-                "tensor '%s': runtimes treat it and '%s' as one, and the groups of %s are wider "
-                "than one of them; use smaller groups, or none",
-                tensors[i].name, tensors[first].name, p->choices[i].scheme);
-        if (was_asked)
-            return qd_fail_usage("tensor '%s': it would be %s, and '%s' %s, but runtimes treat them as one; "
-                                 "write a --rule that covers "
-                                 "q, k and v together, gate and up together, or all experts",
-                                 tensors[i].name, p->choices[i].scheme, tensors[first].name,
-                                 p->choices[first].scheme);
-        is_mixed[first] = true;
-    }
-    for (size_t i = 0; i < p->source->tensors.count; i++) {
-        if (!is_mixed[firsts[i]] || !qd_matches_any(p->choices[i].scheme, qd_compressed_schemes)) continue;
-        qd_mention_add(&c->decoded, tensors[i].name);
-        choose_floats(&tensors[i], &p->choices[i], "fused with a module of another scheme");
-    }
+    choose_floats(module, choice, "runtimes cannot load its scheme");
     return QD_OK;
 }
 
-static qd_status finish_choice(chooser *c, const qd_tensor *tensor, qd_choice *choice) {
-    bool is_quantized = qd_matches_any(choice->scheme, qd_compressed_schemes);
-    if (choice->is_kept && !is_quantized && qd_is_module_weight(tensor) && strstr(tensor->name, ".experts."))
-        qd_mention_add(&c->float_experts, tensor->name);
-    if (!choice->is_kept || !is_quantized) return QD_OK;
-    qd_codec codec;
-    QD_TRY(open_choice(tensor, choice, &codec));
-    qd_compression how = qd_compression_of(&codec, c->activations);
+const char *qd_compressed_find_set(const char *name, size_t *n_common) {
+    qd_module_name module = qd_parse_module_name(name);
+    if (module.is_expert) {
+        *n_common = 0;
+        return "*.experts.*";
+    }
+    const qd_fused_set *set = qd_ends_with(name, QD_WEIGHT) ? qd_find_fused_set(&module) : NULL;
+    if (set) *n_common = (size_t)(module.leaf - 1 - name);
+    return set ? set->glob : NULL;
+}
+
+static qd_status refuse_mixed_set(const qd_proposal *p, size_t i, size_t first) {
+    const qd_tensor *tensors = p->source->tensors.items;
+    if (strcmp(p->choices[i].scheme, p->choices[first].scheme) == 0)
+        return qd_fail_usage("tensor '%s': runtimes treat it and '%s' as one, and the groups of %s are wider "
+                             "than one of them; use smaller groups, or none",
+                             tensors[i].name, tensors[first].name, p->choices[i].scheme);
+    return qd_fail_usage(
+        "tensor '%s': it would be %s, and '%s' %s, but runtimes treat them as one; "
+        "write a --rule that covers q, k and v together, gate and up together, or all experts",
+        tensors[i].name, p->choices[i].scheme, tensors[first].name, p->choices[first].scheme);
+}
+
+static qd_status join_set(chooser *c, size_t i) {
+    const qd_proposal *p = c->proposal;
+    const qd_module *module = &c->modules[i];
+    if (!p->choices[i].is_kept || module->is_float_by_nature || (module->name.is_side && !c->quantizes_side))
+        return QD_OK;
+    size_t n_common;
+    const char *glob = qd_compressed_find_set(module->tensor->name, &n_common);
+    if (!glob) return QD_OK;
+    char name[QD_MAX_NAME_BYTES + 32];
+    snprintf(name, sizeof name, "%.*s%s", (int)n_common, module->tensor->name, glob);
+    uint64_t index = c->sets.count;
+    if (!qd_dictionary_find(&c->set_index, name, &index)) {
+        QD_TRY(qd_dictionary_add(&c->set_index, name, index));
+        QD_APPEND(c->sets, (module_set){.first = i});
+    }
+    module_set *set = &c->sets.items[index];
+    c->set_of[i] = index + 1;
+    set->n_members++;
+    if (module->how.block && module->name.is_expert)
+        set->has_unloadable_blocks =
+            !asks_for_activations(c, "fp8") && !(c->family.traits & QD_SPLITS_EXPERTS);
+    else if (module->how.block && module->tensor->shape[0] % module->how.block != 0)
+        set->has_ragged_blocks |= !qd_has_leaf(&module->name, qd_find_fused_set(&module->name)->last);
+    if (qd_is_same_compression(c->modules[set->first].how, module->how)) return QD_OK;
+    if (is_asked_for(c, &p->choices[i]) || is_asked_for(c, &p->choices[set->first]))
+        return refuse_mixed_set(p, i, set->first);
+    set->is_mixed = true;
+    return QD_OK;
+}
+
+/* vLLM cannot fuse a module that ends within a block with the next, and transformers does not decode experts
+ * in blocks. Such a set gets a scale for each row. An archive's codes are decoded rather than rounded again,
+ * as they are if a set has several schemes. */
+static qd_status settle_member(chooser *c, const module_set *set, qd_module *module, qd_choice *choice) {
+    bool needs_rows = set->has_unloadable_blocks || (set->has_ragged_blocks && set->n_members > 1);
+    if (!module->how.bits || !(needs_rows || set->is_mixed)) return QD_OK;
+    if (is_asked_for(c, choice) && !set->is_mixed) {
+        qd_codec codec;
+        qd_mention_add(&c->by_rows, module->tensor->name);
+        return choose_codes(c, module, choice, "fp8", &codec);
+    }
+    qd_mention_add(&c->decoded, module->tensor->name);
+    choose_floats(module, choice,
+                  set->is_mixed ? "fused with a module of another scheme"
+                                : "runtimes cannot load its scheme");
+    return QD_OK;
+}
+
+static void finish_choice(chooser *c, const qd_module *module, qd_choice *choice) {
+    const qd_tensor *tensor = module->tensor;
+    qd_compression how = module->how;
+    c->has_experts |= module->name.is_expert;
+    if (!how.bits && !module->is_float_by_nature && !module->name.is_side) c->spared = tensor->name;
+    if (!how.bits) return;
     c->has_quantized = true;
-    c->has_activations |= how.has_activations;
+    bool was_given_activations = how.has_activations && how.is_float && !asks_for_activations(c, "fp8");
+    c->has_activations |= how.has_activations && !was_given_activations;
+    if (was_given_activations) qd_mention_add(&c->given_activations, tensor->name);
     if (how.is_asymmetric) choice->least_rows = QD_PACKED_ROWS;
-    if (strstr(tensor->name, ".experts.") && (how.block || (!how.is_float && !how.is_packed)))
+    if (module->name.is_expert && how.block && !(c->family.traits & QD_SPLITS_EXPERTS))
         qd_mention_add(&c->only_for_vllm, tensor->name);
     bool suits_marlin = tensor->shape[0] % 64 == 0 && tensor->shape[1] % 128 == 0 &&
                         (how.group == 0 || how.group == 32 || how.group == 64 || how.group == 128 ||
                          how.group == tensor->shape[1]);
-    if ((how.is_packed && !suits_marlin) || (how.block && how.block != 128))
+    if ((how.is_packed && !suits_marlin) || (how.block && (how.block != 128 || tensor->shape[1] % 128 != 0)))
         qd_mention_add(&c->slow, tensor->name);
+}
+
+static qd_status check_outcome(const chooser *c) {
+    if (c->proposal->options->activations && !c->has_activations)
+        return qd_fail_usage("--activations %s needs weights of that type; add --scheme %s", c->activations,
+                             c->activations);
+    if (c->has_quantized && c->spared && c->family.traits & QD_CUTS_ROWS)
+        return qd_fail_usage("tensor '%s': transformers cuts this model's modules as it loads them, and "
+                             "cannot with some in floats; quantize all the layers in one --scheme",
+                             c->spared);
+    if (c->has_quantized && (c->family.traits | c->family.side_traits) & QD_UNLOADABLE)
+        return qd_fail_usage(
+            "transformers rebuilds this model's modules as it loads them, and would lose their "
+            "scales; write a .qd archive, or floats with --scheme bf16");
+    if (!c->has_quantized && c->has_experts && c->family.traits & QD_SPLITS_EXPERTS)
+        return qd_fail_usage(
+            "nothing would be quantized, and transformers loads this model's experts one by one only if "
+            "something is; quantize a layer's modules, or cast the float model instead");
     return QD_OK;
 }
 
 static qd_status add_notes(const chooser *c) {
     qd_model *target = c->proposal->target;
-    if (c->proposal->options->activations && !c->has_activations)
-        return qd_fail_usage("--activations %s needs weights of that type; add --scheme %s", c->activations,
-                             c->activations);
     if (!c->has_quantized)
-        QD_TRY(qd_model_note(target, "nothing is quantized, since compressed-tensors holds only linear "
-                                     "modules; a .qd archive takes any matrix"));
+        QD_TRY(qd_model_note(target,
+                             "nothing is quantized, since compressed-tensors holds only the layers' linear "
+                             "modules; a .qd archive takes any matrix"));
     QD_TRY(qd_mention_note(
         &c->overruled, target,
         "left in floats despite a --rule, as runtimes quantize only the layers' linear modules"));
-    QD_TRY(qd_mention_note(&c->left_fused, target,
-                           "left in floats, as fused experts in a layout that qdist does not split"));
+    QD_TRY(qd_mention_note(
+        &c->left_fused, target,
+        "left in floats, as transformers loads this model's experts only as they are, fused"));
     QD_TRY(
-        qd_mention_note(&c->only_for_vllm, target,
-                        "transformers cannot load experts in FP8 blocks or with int8 activations, which are "
-                        "for vLLM; for transformers, add --rule '*.experts.*=fp8'"));
-    if (c->has_quantized)
-        QD_TRY(qd_mention_note(&c->float_experts, target,
-                               "transformers cannot load experts in floats beside quantized modules; for "
-                               "transformers, quantize them too"));
+        qd_mention_note(&c->by_rows, target,
+                        "given a scale for each row, as runtimes do not load them in blocks, but for vLLM's "
+                        "experts with --activations fp8"));
+    QD_TRY(qd_mention_note(
+        &c->given_activations, target,
+        "declared with dynamic FP8 activations, as vLLM has no other method for FP8 experts"));
+    QD_TRY(qd_mention_note(&c->only_for_vllm, target,
+                           "experts in FP8 blocks with --activations are for vLLM; for transformers too, add "
+                           "--rule '*.experts.*=fp8'"));
     QD_TRY(qd_mention_note(&c->decoded, target, "decoded to floats, as runtimes cannot load their codes"));
     return qd_mention_note(
         &c->slow, target,
@@ -250,36 +326,74 @@ static qd_status add_notes(const chooser *c) {
         "128, or FP8 blocks of 128");
 }
 
-static qd_status amend(chooser *c, size_t *firsts, bool *is_mixed) {
+static qd_status describe(chooser *c) {
     const qd_proposal *p = c->proposal;
+    size_t n_kept = 0;
+    for (size_t i = 0; i < p->source->tensors.count; i++)
+        if (p->choices[i].is_kept && !p->choices[i].is_scales) c->modules[n_kept++] = c->modules[i];
+    QD_TRY(qd_describe_compression(&c->family, c->modules, n_kept, &c->config));
+    qd_compressed_state *state;
+    QD_NEW(&p->target->arena, state, 1);
+    state->family = c->family;
+    if (c->config.length) QD_NEED(state->config = qd_arena_string(&p->target->arena, c->config.data));
+    p->target->format_state = state;
+    p->target->activations = c->activations;
+    return QD_OK;
+}
+
+/* Whether any tensor is wanted in packed codes. */
+static bool wants_packing(const chooser *c) {
+    const qd_proposal *p = c->proposal;
+    const char *packed = asks_for_activations(c, "int8") ? "int4" : "int";
+    for (size_t i = 0; i < p->source->tensors.count; i++) {
+        const char *wanted = wanted_scheme(c, &p->source->tensors.items[i], &p->choices[i]);
+        if (p->choices[i].is_kept && qd_starts_with(wanted, packed)) return true;
+    }
+    return false;
+}
+
+static qd_status amend(chooser *c) {
+    const qd_proposal *p = c->proposal;
+    size_t n_tensors = p->source->tensors.count;
     if (p->has_max_error)
         return qd_fail_usage("--max-error chooses for each tensor, and runtimes need q, k and v in one "
                              "scheme; use --rule, or write a .qd archive");
-    json_object *config;
-    QD_TRY(qd_load_json_file(p->source, QD_HF_CONFIG, &config));
-    qd_json_get_count(config, "vocab_size", &c->vocabulary_size);
-    json_object_put(config);
-    for (size_t i = 0; i < p->source->tensors.count; i++) {
-        p->choices[i].is_kept &= !qd_matches_any(p->source->tensors.items[i].name, qd_static_scales);
+    QD_TRY(qd_read_family(p->source, &c->family));
+    QD_TRY(qd_names_index(p->source, &c->names));
+    c->packs = wants_packing(c);
+    for (size_t i = 0; i < n_tensors; i++) {
+        const qd_tensor *tensor = &p->source->tensors.items[i];
+        c->modules[i] = (qd_module){
+            .tensor = tensor, .name = qd_parse_module_name(tensor->name), .is_float_by_nature = true};
+        p->choices[i].is_kept &= !qd_matches_any(tensor->name, qd_static_scales);
         if (p->choices[i].is_kept && !p->choices[i].is_scales)
-            QD_TRY(choose(c, &p->source->tensors.items[i], &p->choices[i]));
+            QD_TRY(choose(c, &c->modules[i], &p->choices[i]));
     }
-    QD_TRY(settle_sets(c, firsts, is_mixed));
-    for (size_t i = 0; i < p->source->tensors.count; i++)
-        QD_TRY(finish_choice(c, &p->source->tensors.items[i], &p->choices[i]));
-    p->target->activations = c->activations;
+    for (size_t i = 0; i < n_tensors; i++) QD_TRY(join_set(c, i));
+    for (size_t i = 0; i < n_tensors; i++) {
+        if (c->set_of[i])
+            QD_TRY(settle_member(c, &c->sets.items[c->set_of[i] - 1], &c->modules[i], &p->choices[i]));
+        finish_choice(c, &c->modules[i], &p->choices[i]);
+    }
+    QD_TRY(check_outcome(c));
+    QD_TRY(describe(c));
     return add_notes(c);
 }
 
 qd_status qd_compressed_amend(const qd_proposal *proposal) {
-    chooser c = {proposal, proposal->options->activations, .uses_conv1d = qd_uses_conv1d(proposal->source)};
+    chooser c = {.proposal = proposal,
+                 .activations = proposal->options->activations,
+                 .uses_conv1d = qd_uses_conv1d(proposal->source)};
     /* The source's activations go with its own codes. */
     if (!c.activations && !is_asked_for(&c, &(qd_choice){0})) c.activations = proposal->source->activations;
-    size_t *firsts = calloc(proposal->source->tensors.count + 1, sizeof *firsts);
-    bool *is_mixed = calloc(proposal->source->tensors.count + 1, sizeof *is_mixed);
-    qd_status status = firsts && is_mixed ? amend(&c, firsts, is_mixed) : qd_fail_memory();
-    free(firsts);
-    free(is_mixed);
-    qd_dictionary_free(&c.first_of_sets);
+    c.modules = calloc(proposal->source->tensors.count + 1, sizeof *c.modules);
+    c.set_of = calloc(proposal->source->tensors.count + 1, sizeof *c.set_of);
+    qd_status status = c.modules && c.set_of ? amend(&c) : qd_fail_memory();
+    free(c.modules);
+    free(c.set_of);
+    free(c.sets.items);
+    qd_names_free(&c.names);
+    qd_dictionary_free(&c.set_index);
+    qd_text_free(&c.config);
     return status;
 }

@@ -1,60 +1,125 @@
-/* The quantization_config that describes a model's tensors. */
+/* The quantization_config that describes a model's tensors.
+ *
+ * The commonest scheme targets the class `Linear`, which holds under every name. What is not quantized is
+ * ignored by what it is rather than by its name on disk: all that lies outside the numbered layers, tied
+ * heads included; the side networks; experts; routers and the like. compressed_targets.c names the rest. */
 #include "compressed.h"
 
+#include "compressed_targets.h"
 #include "json_text.h"
-#include "stored.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
+#define OUTSIDE_LAYERS "re:(?!.*\\.\\d+\\.).+"
+
+/* transformers decodes all that it joins while loading by the first group with "experts" in an expression.
+ * Only for FP8 does it let floats through and multiply unpacked codes by their scales, so a group that
+ * targets no module selects that. */
+#define NO_MODULE "re:no_module_but_unpacked_experts$"
+
 typedef struct {
     qd_compression how;
-    size_t n_modules;
-    qd_text targets;
+    size_t n_modules; /* without the experts */
 } config_group;
 
 typedef struct {
+    const qd_family *family;
+    const qd_module *modules;
+    size_t n_modules;
     QD_LIST(config_group) groups;
-    qd_text ignored, module;
+    const qd_module *expert; /* one of the language model's */
+    bool has_stacks, has_side, quantizes_side;
+    QD_LIST(const qd_family_row *) float_rows;
+    QD_LIST(qd_target) targets;
+    qd_text *lists, pattern;
 } config_writer;
 
 static const char *format_of(qd_compression how) {
     return how.is_packed ? "pack-quantized" : how.is_float ? "float-quantized" : "int-quantized";
 }
 
-/* Runtimes load experts as one module and under names of their own, so one expression stands for them. */
-static qd_status add_module(config_writer *w, qd_text *list, const char *name) {
-    const char *experts = strstr(name, ".experts.");
-    w->module.length = 0;
-    if (experts) {
-        qd_text_add(&w->module, "re:.*\\.experts(\\..*)?$");
-    } else {
-        qd_text_append(&w->module, name, strlen(name) - strlen(QD_WEIGHT));
-    }
-    QD_TRY(qd_text_status(&w->module));
-    size_t start = list->length;
-    qd_text_add(list, ", ");
-    qd_json_add_string(list, w->module.data);
-    QD_TRY(qd_text_status(list));
-    if (experts && memmem(list->data, start, list->data + start, list->length - start))
-        list->data[list->length = start] = '\0';
+static size_t find_group(const config_writer *w, qd_compression how) {
+    size_t i = 0;
+    while (i < w->groups.count && !qd_is_same_compression(w->groups.items[i].how, how)) i++;
+    return i;
+}
+
+static qd_status survey_module(config_writer *w, const qd_module *module) {
+    const qd_module_name *name = &module->name;
+    w->has_stacks |= name->is_expert || (name->layer && module->tensor->n_dims == 3);
+    if (!name->layer || !qd_is_module_weight(module->tensor)) return QD_OK;
+    w->has_side |= name->is_side;
+    if (name->is_expert && !module->float_row && (module->how.bits || (!w->expert && !name->is_side)))
+        w->expert = module;
+    if (!module->how.bits) return QD_OK;
+    w->quantizes_side |= name->is_side;
+    size_t i = find_group(w, module->how);
+    if (i == w->groups.count) QD_APPEND(w->groups, (config_group){.how = module->how});
+    w->groups.items[i].n_modules += !name->is_expert;
     return QD_OK;
 }
 
-static qd_status add_tensor(config_writer *w, const qd_tensor *tensor, const char *activations) {
-    qd_codec codec;
-    QD_TRY(qd_tensor_codec(tensor, &codec));
-    if (codec.scheme->is_plain) {
-        bool may_be_linear = qd_is_module_weight(tensor) && strcmp(tensor->name, "lm_head" QD_WEIGHT) != 0;
-        return may_be_linear ? add_module(w, &w->ignored, tensor->name) : QD_OK;
+static void put_commonest_first(config_writer *w) {
+    config_group *groups = w->groups.items;
+    for (size_t i = 1; i < w->groups.count; i++) {
+        config_group first = groups[0];
+        if (groups[i].n_modules <= first.n_modules) continue;
+        groups[0] = groups[i];
+        groups[i] = first;
     }
-    qd_compression how = qd_compression_of(&codec, activations);
-    size_t i = 0;
-    while (i < w->groups.count && !qd_is_same_compression(w->groups.items[i].how, how)) i++;
-    if (i == w->groups.count) QD_APPEND(w->groups, (config_group){how});
-    w->groups.items[i].n_modules++;
-    return add_module(w, &w->groups.items[i].targets, tensor->name);
+}
+
+static void add_entry(qd_text *list, const char *entry) {
+    qd_text_add(list, ", ");
+    qd_json_add_string(list, entry);
+}
+
+static qd_status ignore_words(config_writer *w, const char *before, const char *words, const char *after) {
+    w->pattern.length = 0;
+    qd_text_add(&w->pattern, before);
+    qd_add_word_pattern(&w->pattern, words);
+    qd_text_add(&w->pattern, after);
+    QD_TRY(qd_text_status(&w->pattern));
+    add_entry(&w->lists[QD_IGNORED], w->pattern.data);
+    return QD_OK;
+}
+
+static qd_status ignore_row(config_writer *w, const qd_family_row *row) {
+    for (size_t i = 0; i < w->float_rows.count; i++)
+        if (w->float_rows.items[i] == row) return QD_OK;
+    QD_APPEND(w->float_rows, row);
+    return ignore_words(w, "re:.*\\.\\d+\\.(.*\\.)?", row->floats, "(\\.|$)");
+}
+
+static qd_status list_module(config_writer *w, const qd_module *module) {
+    const qd_module_name *name = &module->name;
+    if (!name->layer || !qd_is_module_weight(module->tensor) || (name->is_side && !w->quantizes_side))
+        return QD_OK;
+    if (module->float_row) return ignore_row(w, module->float_row);
+    if (name->is_expert) return QD_OK;
+    QD_APPEND(w->targets,
+              (qd_target){.name = *name,
+                          .list = module->how.bits ? QD_MAIN_GROUP + find_group(w, module->how) : QD_IGNORED,
+                          .is_by_nature = module->is_float_by_nature});
+    return QD_OK;
+}
+
+static qd_status make_lists(config_writer *w) {
+    qd_text *ignored = &w->lists[QD_IGNORED];
+    add_entry(ignored, "lm_head");
+    add_entry(ignored, OUTSIDE_LAYERS);
+    add_entry(&w->lists[QD_MAIN_GROUP], "Linear");
+    if (w->has_side && !w->quantizes_side) QD_TRY(ignore_words(w, "re:(.*\\.)?", qd_side_networks, "\\."));
+    if (w->expert && w->expert->how.bits)
+        add_entry(&w->lists[QD_MAIN_GROUP + find_group(w, w->expert->how)], QD_EXPERTS_TARGET);
+    else if (w->has_stacks)
+        add_entry(ignored, QD_EXPERTS_TARGET);
+    for (size_t i = 0; i < w->n_modules; i++) QD_TRY(list_module(w, &w->modules[i]));
+    QD_TRY(qd_name_targets(w->family, w->targets.items, w->targets.count, w->expert != NULL, w->lists));
+    for (size_t i = 0; i < QD_MAIN_GROUP + w->groups.count; i++) QD_TRY(qd_text_status(&w->lists[i]));
+    return QD_OK;
 }
 
 static void add_rounding(qd_text *out, qd_compression how, bool is_dynamic) {
@@ -71,52 +136,59 @@ static void add_rounding(qd_text *out, qd_compression how, bool is_dynamic) {
         qd_text_add(out, is_dynamic ? "\"token\"}" : "\"channel\"}");
 }
 
-static void add_group(qd_text *out, const config_group *group, size_t number, bool is_main) {
+static void add_group(qd_text *out, size_t number, qd_compression how, const char *targets) {
     qd_text_format(out,
                    "%s\n      \"group_%zu\": {\n        \"targets\": [%s],\n        \"format\": \"%s\",\n    "
                    "    \"weights\": ",
-                   number ? "," : "", number, is_main ? "\"Linear\"" : group->targets.data + strlen(", "),
-                   format_of(group->how));
-    add_rounding(out, group->how, false);
+                   number ? "," : "", number, targets, format_of(how));
+    add_rounding(out, how, false);
     qd_text_add(out, ",\n        \"input_activations\": ");
-    if (group->how.has_activations)
-        add_rounding(out, group->how, true);
+    if (how.has_activations)
+        add_rounding(out, how, true);
     else
         qd_text_add(out, "null");
     qd_text_add(out, "\n      }");
 }
 
-static qd_status describe(config_writer *w, const qd_model *model, qd_text *out) {
-    /* A tied head has no tensor, and is a linear module all the same. */
-    qd_text_add(&w->ignored, "\"lm_head\"");
-    for (size_t i = 0; i < model->tensors.count; i++)
-        QD_TRY(add_tensor(w, &model->tensors.items[i], model->activations));
+static bool needs_fp8_decoder(const config_writer *w) {
+    if (!w->expert) return w->family->traits & (QD_JOINS_FLOATS | QD_CUTS_ROWS);
+    return !w->expert->how.is_float && !w->expert->how.is_packed;
+}
+
+static qd_status describe(config_writer *w, qd_text *out) {
+    for (size_t i = 0; i < w->n_modules; i++) QD_TRY(survey_module(w, &w->modules[i]));
     if (w->groups.count == 0) return QD_OK;
-    QD_TRY(qd_text_status(&w->ignored));
-    const config_group *groups = w->groups.items, *main = groups;
+    put_commonest_first(w);
+    QD_NEED(w->lists = calloc(QD_MAIN_GROUP + w->groups.count, sizeof *w->lists));
+    QD_TRY(make_lists(w));
+    const config_group *groups = w->groups.items;
     bool is_mixed = false;
-    for (const config_group *group = groups; group < groups + w->groups.count; group++) {
-        if (group->n_modules > main->n_modules) main = group;
-        is_mixed |= strcmp(format_of(group->how), format_of(groups->how)) != 0;
-    }
+    for (size_t i = 0; i < w->groups.count; i++)
+        is_mixed |= strcmp(format_of(groups[i].how), format_of(groups->how)) != 0;
     qd_text_format(out,
                    "{\n    \"quant_method\": \"compressed-tensors\",\n    \"quantization_status\": "
                    "\"compressed\",\n    \"format\": \"%s\",\n"
                    "    \"ignore\": [%s],\n    \"config_groups\": {",
-                   is_mixed ? "mixed-precision" : format_of(main->how), w->ignored.data);
-    add_group(out, main, 0, true);
-    for (size_t i = 0, number = 1; i < w->groups.count; i++)
-        if (&groups[i] != main) add_group(out, &groups[i], number++, false);
+                   is_mixed ? "mixed-precision" : format_of(groups->how),
+                   w->lists[QD_IGNORED].data + strlen(", "));
+    size_t number = 0;
+    if (needs_fp8_decoder(w))
+        add_group(out, number++, (qd_compression){.bits = 8, .is_float = true}, "\"" NO_MODULE "\"");
+    for (size_t i = 0; i < w->groups.count; i++)
+        add_group(out, number++, groups[i].how, w->lists[QD_MAIN_GROUP + i].data + strlen(", "));
     qd_text_add(out, "\n    }\n  }");
     return qd_text_status(out);
 }
 
-qd_status qd_describe_compression(const qd_model *model, qd_text *config) {
-    config_writer w = {0};
-    qd_status status = describe(&w, model, config);
-    for (size_t i = 0; i < w.groups.count; i++) qd_text_free(&w.groups.items[i].targets);
+qd_status qd_describe_compression(const qd_family *family, const qd_module *modules, size_t n_modules,
+                                  qd_text *config) {
+    config_writer w = {.family = family, .modules = modules, .n_modules = n_modules};
+    qd_status status = describe(&w, config);
+    for (size_t i = 0; w.lists && i < QD_MAIN_GROUP + w.groups.count; i++) qd_text_free(&w.lists[i]);
+    free(w.lists);
     free(w.groups.items);
-    qd_text_free(&w.ignored);
-    qd_text_free(&w.module);
+    free(w.float_rows.items);
+    free(w.targets.items);
+    qd_text_free(&w.pattern);
     return status;
 }

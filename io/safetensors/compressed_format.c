@@ -6,6 +6,7 @@
 #include "prequantized.h"
 #include "scaled.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 const char *const qd_compressed_schemes[] = {"int[48]", "int[48]:*", "fp8", "fp8:*", NULL};
@@ -16,8 +17,9 @@ qd_compression qd_compression_of(const qd_codec *codec, const char *activations)
     qd_compression c = {code == QD_CODE_INT4 ? 4 : 8, code == QD_CODE_FP8, qd_has_zero_points(codec)};
     uint64_t n_cols = codec->matrix.view.n_cols;
     /* A group that is a whole row stays a group, as it is in the wider modules that may be fused with it. */
-    if (strstr(codec->text, ":block="))
-        c.block = per.n_cols;
+    const char *block = strstr(codec->text, ":block=");
+    if (block)
+        c.block = strtoull(block + strlen(":block="), NULL, 10);
     else if (per.n_cols < n_cols || code == QD_CODE_INT4 ||
              (per.n_cols == n_cols && strstr(codec->text, ":group=")))
         c.group = per.n_cols;
@@ -26,9 +28,19 @@ qd_compression qd_compression_of(const qd_codec *codec, const char *activations)
     return c;
 }
 
+qd_compression qd_compression_for(const qd_family *family, const qd_module_name *module,
+                                  const qd_codec *codec, const char *activations) {
+    qd_compression c = qd_compression_of(codec, activations);
+    /* vLLM multiplies FP8 experts only by FP8 activations. */
+    c.has_activations |= c.is_float && module->is_expert;
+    if (c.bits == 8 && qd_traits_of(family, module) & QD_NOT_IN_VLLM) c.is_packed = false;
+    return c;
+}
+
 bool qd_is_same_compression(qd_compression a, qd_compression b) {
     return a.bits == b.bits && a.is_float == b.is_float && a.is_asymmetric == b.is_asymmetric &&
-           a.group == b.group && a.block == b.block;
+           a.is_packed == b.is_packed && a.has_activations == b.has_activations && a.group == b.group &&
+           a.block == b.block;
 }
 
 const char *qd_compressed_suffix(qd_compression compression, size_t part) {
@@ -49,13 +61,6 @@ bool qd_is_module_weight(const qd_tensor *tensor) {
     return tensor->n_dims == 2 && qd_ends_with(tensor->name, QD_WEIGHT);
 }
 
-bool qd_is_embedding_name(const char *name) {
-    static const char *const modules[] = {
-        "*embed*", "*embd*", "*_emb.*", "wte.*", "wpe.*", "shared.*", "relative_attention_bias.*", NULL};
-    const char *module = memrchr(name, '.', strlen(name) - strlen(QD_WEIGHT));
-    return qd_matches_any(module ? module + 1 : name, modules);
-}
-
 static qd_status adapt(qd_model *model, const qd_format_options *options) {
     (void)options;
     if (!qd_model_find_file(model, QD_HF_CONFIG))
@@ -64,13 +69,20 @@ static qd_status adapt(qd_model *model, const qd_format_options *options) {
             ", where runtimes learn what is quantized; give the Hugging Face folder, or write a .qd archive");
     QD_TRY(qd_refuse_packed_tensors(model));
     QD_TRY(qd_set_quantization_config(model, NULL, NULL));
-    return qd_split_fused_experts(model);
+    qd_family family;
+    QD_TRY(qd_read_family(model, &family));
+    if (family.traits & QD_SPLITS_EXPERTS) return qd_split_transposed_experts(model);
+    return family.traits & QD_JOINS_EXPERTS ? qd_split_fused_experts(model) : QD_OK;
 }
 
 qd_status qd_compressed_align(qd_model *model, qd_model *original) {
-    for (size_t i = 0; i < model->tensors.count; i++)
-        if (strstr(model->tensors.items[i].name, ".experts.0.")) return qd_split_fused_experts(original);
-    return QD_OK;
+    size_t i = 0;
+    while (i < model->tensors.count && !strstr(model->tensors.items[i].name, ".experts.0.")) i++;
+    if (i == model->tensors.count) return QD_OK;
+    qd_family family;
+    QD_TRY(qd_read_family(model, &family));
+    return family.traits & QD_SPLITS_EXPERTS ? qd_split_transposed_experts(original)
+                                             : qd_split_fused_experts(original);
 }
 
 static const qd_format variant = {
@@ -85,12 +97,24 @@ static const qd_format variant = {
     .takes_activations = true,
 };
 
+/* Experts that load one by one only under a quantization_config cannot go into a plain folder. */
+static bool needs_config(const qd_model *source) {
+    for (size_t i = 0; i < source->tensors.count; i++) {
+        qd_family family;
+        if (strstr(source->tensors.items[i].name, ".experts.0."))
+            return qd_read_family(source, &family) == QD_OK && family.traits & QD_SPLITS_EXPERTS;
+    }
+    return false;
+}
+
 const qd_format *qd_find_compressed_variant(const qd_model *source, const qd_recipe *recipe) {
     if (qd_recipe_uses(recipe, qd_compressed_schemes)) return &variant;
     bool keeps_codes =
         !recipe->decodes && (!recipe->scheme || strcmp(recipe->scheme, qd_scheme_none.name) == 0);
-    for (size_t i = 0; keeps_codes && i < source->tensors.count; i++)
+    for (size_t i = 0; i < source->tensors.count; i++)
         if (qd_matches_any(source->tensors.items[i].scheme, qd_compressed_schemes))
-            return qd_model_find_file(source, QD_HF_CONFIG) ? &variant : NULL;
+            return qd_model_find_file(source, QD_HF_CONFIG) && (keeps_codes || needs_config(source))
+                       ? &variant
+                       : NULL;
     return NULL;
 }

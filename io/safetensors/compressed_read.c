@@ -138,7 +138,14 @@ static const char *dynamic_activations(json_object *groups) {
     json_object_object_foreach(groups, name, group) {
         json_object *inputs = qd_json_get(group, "input_activations", json_type_object);
         const char *type = qd_json_get_string(inputs, "type");
+        json_object *targets = qd_json_get(group, "targets", json_type_array);
+        const char *target =
+            qd_json_length(targets) == 1 ? qd_json_as_string(json_object_array_get_idx(targets, 0)) : NULL;
         (void)name;
+        /* FP8 experts always have them, which says nothing of the other modules. */
+        if (target && strcmp(target, QD_EXPERTS_TARGET) == 0 && type && strcmp(type, "float") == 0 &&
+            !qd_json_get(inputs, "group_size", json_type_int))
+            continue;
         if (type && qd_json_get_number(inputs, "num_bits", 0) == 8)
             return strcmp(type, "int") == 0 ? "int8" : "fp8";
     }

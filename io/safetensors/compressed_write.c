@@ -17,13 +17,15 @@ static qd_status add_plain(qd_model *folder, const qd_tensor *tensor, const char
     return QD_OK;
 }
 
-static qd_status add_parts(qd_model *folder, qd_tensor *tensor, const char *activations, size_t *first) {
+static qd_status add_parts(qd_model *folder, const qd_model *model, qd_tensor *tensor, size_t *first) {
+    const qd_compressed_state *state = model->format_state;
     qd_codec codec;
     qd_tensor *added;
     QD_TRY(qd_tensor_codec(tensor, &codec));
     *first = folder->tensors.count;
     if (codec.scheme->is_plain) return add_plain(folder, tensor, "", tensor->parts, &added);
-    qd_compression how = qd_compression_of(&codec, activations);
+    qd_module_name module = qd_parse_module_name(tensor->name);
+    qd_compression how = qd_compression_for(&state->family, &module, &codec, model->activations);
     for (size_t i = 0; i < tensor->n_parts; i++) {
         qd_array *part = &tensor->parts[i];
         part->arrangement = qd_compressed_arrangement(how, i);
@@ -41,15 +43,15 @@ static qd_status add_parts(qd_model *folder, qd_tensor *tensor, const char *acti
     return QD_OK;
 }
 
-static qd_status lay_out(const qd_sink *sink, qd_model *folder, qd_text *config) {
+static qd_status lay_out(const qd_sink *sink, qd_model *folder) {
     qd_model *model = sink->model;
+    const qd_compressed_state *state = model->format_state;
     size_t *firsts;
     QD_NEW(&folder->arena, firsts, model->tensors.count);
-    QD_TRY(qd_describe_compression(model, config));
-    QD_TRY(qd_set_quantization_config(model, config->data, NULL));
+    QD_TRY(qd_set_quantization_config(model, state->config, NULL));
     for (size_t i = 0; i < model->files.count; i++) QD_APPEND(folder->files, model->files.items[i]);
     for (size_t i = 0; i < model->tensors.count; i++)
-        QD_TRY(add_parts(folder, &model->tensors.items[i], model->activations, &firsts[i]));
+        QD_TRY(add_parts(folder, model, &model->tensors.items[i], &firsts[i]));
     QD_TRY(qd_names_check_unique(folder));
     qd_sink plain = *sink;
     plain.model = folder;
@@ -68,9 +70,7 @@ qd_status qd_compressed_lay_out(qd_sink *sink) {
     qd_model folder = {.path = sink->model->path,
                        .format = sink->model->format,
                        .source_format = sink->model->source_format};
-    qd_text config = {0};
-    qd_status status = lay_out(sink, &folder, &config);
+    qd_status status = lay_out(sink, &folder);
     qd_model_free(&folder);
-    qd_text_free(&config);
     return status;
 }

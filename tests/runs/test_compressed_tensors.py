@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import hf_folders, llama_folders, qdist, safetensors_files
+from support import compressed_configs, hf_folders, llama_folders, qdist, safetensors_files
 from support.folders import snapshot
 from support.qdist import WRONG_USAGE
 from support.tensors import Tensor, gaussian
@@ -93,7 +93,7 @@ def test_only_the_layers_linear_modules_are_quantized_and_the_rest_are_ignored()
         "visual.blocks.0.qkv",
         "model.layers.1.self_attn.o_proj",
     }
-    assert floats == set(config_of("out")["ignore"])
+    assert all(compressed_configs.claim(config_of("out"), name) is None for name in floats)
     assert "despite a --rule" in str(report["notes"])
     llama_folders.write("split", SPARSE, tensors)
     export("split", "same", "--scheme", "int4", "--rule", "*.1.self_attn.o_proj*=none")
@@ -103,7 +103,7 @@ def test_only_the_layers_linear_modules_are_quantized_and_the_rest_are_ignored()
 def test_experts_that_only_vllm_loads_are_reported():
     llama_folders.write("model", SPARSE)
     assert "--rule '*.experts.*=fp8'" in str(
-        export("model", "out", "--scheme", "fp8:block=128", "--dry-run")["notes"][0]
+        export("model", "out", "--scheme", "fp8:block=128", "--activations", "fp8", "--dry-run")["notes"][0]
     )
 
 

@@ -1,0 +1,188 @@
+#include "compressed_modules.h"
+
+#include "arithmetic.h"
+#include "compressed.h"
+#include "hf_config.h"
+#include "json_text.h"
+
+#include <string.h>
+
+#define READ_DIRECTLY "read directly by the model"
+
+/* Each model type of transformers that departs from the usual: linear modules that keep their names' tails,
+ * and experts that load as they were saved. */
+static const qd_family_row families[] = {
+    {.floats = "gate|router|shared_expert_gate", .reason = "router"},
+    {.floats = "*embed*|*embd*|*_emb|relative_attention_bias|codebook", .reason = "embedding"},
+    {.floats = "eh_proj|shared_head", .reason = "head"},
+    {.floats = "indexer", .reason = "chooses among tokens"},
+    {.types =
+         "afmoe|axk1|axk2|bailing_hybrid|beam|cohere2_moe|deepseek_ocr2|deepseek_v2|deepseek_v3|"
+         "deepseek_v32|dots1|ernie4_5_moe|exaone_moe|flex_olmo|flint|glm4_moe|glm4_moe_lite|glm4v_moe|"
+         "glm5_next*|glm_moe_dsa|hunyuan_v1_moe|hy_v3|jamba|kimi_k25|kolibri1*|laguna|longcat_flash|"
+         "mellum|mimo_v2_flash|minicpm5_moe|mixtral|olmoe|param2moe|qwen2_moe|qwen3_5_moe_text|qwen3_moe|"
+         "qwen3_next|qwen3_omni_moe*|qwen4_exp_text|qwen4_moe_text|sarvam_mla|sarvam_moe|solar_open|"
+         "unlimited_ocr*",
+     .traits = QD_JOINS_EXPERTS},
+    {.types = "llama4_text", .traits = QD_SPLITS_EXPERTS},
+    {.types =
+         "bailing_hybrid|glm5_next*|kimi_linear|olmo_hybrid|ovis2_5|qwen4_exp_text|qwen4_moe_text|step3p7",
+     .traits = QD_JOINS_FLOATS},
+    {.types = "t5|mt5|umt5|longt5|pop2piano|udop|switch_transformers|pix2struct_*",
+     .traits = QD_NEEDS_WEIGHT | QD_NOT_IN_VLLM,
+     .floats = "wo",
+     .reason = READ_DIRECTLY},
+    {.types =
+         "blt*|bridgetower*|chinese_clip*|clap*|clipseg*|clvp*|cvt|dinov3_vit|"
+         "fastspeech2_conformer|funnel|groupvit*|hiera|ijepa|kosmos_2_text_model|kosmos_2_vision_model|"
+         "mgp-str|mlcd*|owlv2*|owlvit*|pe_audio*|pvt|pvt_v2|recurrent_gemma|rwkv|sam3|seggpt|swiftformer|"
+         "swin2sr|timesformer|videoprism*|vitdet|vjepa2|xclip*|xlstm|pi05|d_fine|deimv2|deformable_detr|lw_"
+         "detr|rt_detr*|pp_doclayout*|*grounding-dino|mask2former|oneformer",
+     .traits = QD_NEEDS_WEIGHT | QD_NOT_IN_VLLM},
+    {.types = "clip|clip_*|falcon|modernbert*|siglip*", .traits = QD_NEEDS_WEIGHT},
+    {.types = "mamba|mamba2|falcon_mamba|gpt_bigcode|nanochat|neomme",
+     .floats = "dt_proj|out_proj|c_proj|o_proj|down_proj",
+     .reason = READ_DIRECTLY,
+     .only_if_packed = true},
+    {.types = "clvp*", .floats = "c_fc|c_proj", .reason = "Conv1D"},
+    {.types = "deepseek_v4", .floats = "wo_a|o_a_proj|compressor", .reason = READ_DIRECTLY},
+    {.types = "zamba|zamba2", .floats = "shared_transf*", .reason = "tied"},
+    {.types = "gte|hrm_text|jina_embeddings_v3|lara_mini|minimax_m3_vl*|molmo2*|molmo3*|nomic_bert|param2moe|"
+              "radio|sapiens2|sarvam_moe",
+     .traits = QD_CUTS_ROWS | QD_NEEDS_WEIGHT | QD_RENAMES_LEAVES},
+    {.types = "audio-spectrogram-transformer|axk2|bailing_hybrid|beit|cohere_asr*|cosmos3_*|deepseek_v4|deit|"
+              "dory|exaone|hunyuan_vl|hy_v4*|ijepa|kimi_k25_vision|step3p5_vision|lfm3|liquid_codec|minicpm5_"
+              "moe|mistral_large4*|pixio|"
+              "segformer|swin|timesfm2_5|vit|vit_mae|vit_msn|vivit|*detr*|d_fine|maskformer|pp_doclayout*",
+     .traits = QD_RENAMES_LEAVES},
+    {.types = "glm5_next*|gpt_oss|hy_v3|jamba|kimi_linear|laguna|lfm2*|step3p*",
+     .traits = QD_RENAMES_PARENTS},
+    {.types =
+         "diffusion_gemma|dinov2*|ergo|ibert|inkling*|qianfan_ocr|rf_detr|shieldgemma2|tipsv2*|wavtokenizer",
+     .traits = QD_UNLOADABLE},
+};
+_Static_assert(QD_COUNT(families) <= 64, "qd_family has a bit for each row");
+
+const char qd_side_networks[] = "*visual|*vision_*|*_tower|image_embed|audio_embed|audio_encoder|sound_"
+                                "encoder|sam_model|*projector|bbox_embed|mtp";
+
+static const qd_fused_set fused_sets[] = {
+    {.members = "q_proj|k_proj|v_proj",
+     .last = "v_proj",
+     .glob = ".[qkv]_proj" QD_WEIGHT,
+     .names = {"qkv_proj", "kv_proj"}},
+    {.members = "query|key|value",
+     .last = "value",
+     .glob = ".[qkv][uea]*[ye]" QD_WEIGHT,
+     .names = {"qkv_proj"}},
+    {.members = "gate_proj|up_proj",
+     .last = "up_proj",
+     .glob = ".[gu][ap]*_proj" QD_WEIGHT,
+     .names = {"gate_up_proj"}},
+    {.members = "w1|w3", .last = "w3", .glob = ".w[13]" QD_WEIGHT, .names = {"gate_up_proj", "w13"}},
+    {.members = "c_fc_0|c_fc_1", .last = "c_fc_1", .glob = ".c_fc_[01]" QD_WEIGHT, .names = {"gate_up_proj"}},
+    {.members = "q_a_proj|kv_a_proj_with_mqa",
+     .last = "kv_a_proj_with_mqa",
+     .glob = ".[qk]*_a_proj*" QD_WEIGHT,
+     .names = {"fused_qkv_a_proj"}},
+    {.members = "in_proj_qkv|in_proj_z",
+     .last = "in_proj_z",
+     .glob = ".in_proj_[qz]*" QD_WEIGHT,
+     .names = {"in_proj_qkvz"}},
+    {.members = "in_proj_b|in_proj_a",
+     .last = "in_proj_a",
+     .glob = ".in_proj_[ab]" QD_WEIGHT,
+     .names = {"in_proj_ba"}},
+};
+
+static bool is_listed(const char *word, size_t length, const char *list) {
+    for (const char *entry = list; *entry; entry += *entry == '|') {
+        const char *end = strchrnul(entry, '|');
+        bool is_open_before = *entry == '*', is_open_after = end[-1] == '*';
+        const char *core = entry + is_open_before;
+        size_t n = (size_t)(end - core) - is_open_after;
+        entry = end;
+        if (n > length || (n < length && !is_open_before && !is_open_after)) continue;
+        if (is_open_before && is_open_after ? memmem(word, length, core, n) != NULL
+                                            : memcmp(is_open_before ? word + length - n : word, core, n) == 0)
+            return true;
+    }
+    return false;
+}
+
+bool qd_has_listed_word(const char *text, size_t length, const char *list) {
+    for (size_t start = 0; start < length;) {
+        const char *dot = memchr(text + start, '.', length - start);
+        size_t end = dot ? (size_t)(dot - text) : length;
+        if (is_listed(text + start, end - start, list)) return true;
+        start = end + 1;
+    }
+    return false;
+}
+
+bool qd_has_leaf(const qd_module_name *module, const char *list) {
+    return is_listed(module->leaf, (size_t)(module->end - module->leaf), list);
+}
+
+qd_module_name qd_parse_module_name(const char *name) {
+    size_t length = strlen(name) - (qd_ends_with(name, QD_WEIGHT) ? strlen(QD_WEIGHT) : 0);
+    qd_module_name module = {.name = name, .leaf = name, .end = name + length};
+    for (const char *at = name; at < module.end; at++) {
+        if (*at != '.') continue;
+        module.leaf = at + 1;
+        const char *after = module.leaf + (module.layer ? 0 : strspn(module.leaf, "0123456789"));
+        if (after == module.leaf || after >= module.end || *after != '.') continue;
+        module.layer = module.leaf;
+        module.tail = after + 1;
+    }
+    module.is_side = qd_has_listed_word(name, (size_t)(module.leaf - name), qd_side_networks);
+    module.is_expert = strstr(name, ".experts.") != NULL;
+    return module;
+}
+
+const qd_fused_set *qd_find_fused_set(const qd_module_name *module) {
+    for (size_t i = 0; module->leaf > module->name && i < QD_COUNT(fused_sets); i++)
+        if (qd_has_leaf(module, fused_sets[i].members)) return &fused_sets[i];
+    return NULL;
+}
+
+bool qd_is_named_like_linear(const qd_module_name *module) {
+    return qd_has_leaf(module,
+                       "*proj*|*fc*|*dense*|*linear*|*qkv*|*_out|*_pack|query*|key*|value*|to_*|c_attn|"
+                       "w*|W*|q|k|v|o");
+}
+
+/* json-c limits the depth. */
+static void add_types(qd_family *family, json_object *config, bool is_side) {
+    const char *type = qd_json_get_string(config, "model_type");
+    for (size_t i = 0; type && i < QD_COUNT(families); i++) {
+        if (!families[i].types || !is_listed(type, strlen(type), families[i].types)) continue;
+        family->rows |= (uint64_t)1 << i;
+        *(is_side ? &family->side_traits : &family->traits) |= families[i].traits;
+    }
+    json_object_object_foreach(config, key, value) {
+        if (json_object_is_type(value, json_type_object))
+            add_types(family, value, is_side || is_listed(key, strlen(key), "vision_config|audio_config"));
+    }
+}
+
+qd_status qd_read_family(const qd_model *model, qd_family *family) {
+    json_object *config;
+    *family = (qd_family){0};
+    QD_TRY(qd_load_json_file(model, QD_HF_CONFIG, &config));
+    if (config) add_types(family, config, false);
+    if (qd_json_get(config, "auto_map", json_type_object)) family->traits |= QD_CUSTOM_CODE;
+    json_object_put(config);
+    return QD_OK;
+}
+
+const qd_family_row *qd_find_float_row(const qd_family *family, const qd_module_name *module,
+                                       bool is_packed) {
+    for (size_t i = 0; module->layer && i < QD_COUNT(families); i++) {
+        const qd_family_row *row = &families[i];
+        if (row->floats && (!row->types || family->rows >> i & 1) && (is_packed || !row->only_if_packed) &&
+            qd_has_listed_word(module->tail, (size_t)(module->end - module->tail), row->floats))
+            return row;
+    }
+    return NULL;
+}

@@ -1,0 +1,78 @@
+/* What qdist knows of the modules of a model that is written as compressed-tensors.
+ *
+ * A list of words is text such as "gate|*_emb|vision_*", in which a word may begin or end with a star. */
+#ifndef QD_COMPRESSED_MODULES_H
+#define QD_COMPRESSED_MODULES_H
+
+#include "model.h"
+#include "text.h"
+
+/* Whether one of the words between the dots of these bytes is in the list. */
+bool qd_has_listed_word(const char *text, size_t length, const char *list);
+
+/* STACK.LAYER.TAIL, where LAYER is the first number between dots. Loaders change the stack freely, the tail
+ * in some families, and the layer never. */
+typedef struct {
+    const char *name, *layer, *tail, *leaf, *end; /* `layer` is NULL outside the layers */
+    bool is_side, is_expert;
+} qd_module_name;
+
+/* Of a module's name, or of one of its tensors'. */
+qd_module_name qd_parse_module_name(const char *name);
+
+/* Whether its last word is in the list. */
+bool qd_has_leaf(const qd_module_name *module, const char *list);
+
+/* The words that mark a network beside the language model. */
+extern const char qd_side_networks[];
+
+/* Modules that vLLM multiplies as one. */
+typedef struct {
+    const char *members, *last, *glob;
+    const char *names[3]; /* that it gives the whole */
+} qd_fused_set;
+
+/* NULL if the module is in none. */
+const qd_fused_set *qd_find_fused_set(const qd_module_name *module);
+
+/* What transformers does with a family while it loads. */
+enum {
+    QD_JOINS_EXPERTS = 1 << 0,   /* stacks experts that come one by one, so fused ones may be split */
+    QD_SPLITS_EXPERTS = 1 << 1,  /* takes a quantized model's experts only one by one, and transposed */
+    QD_JOINS_FLOATS = 1 << 2,    /* joins other float weights, through the decoder of the experts */
+    QD_NEEDS_WEIGHT = 1 << 3,    /* looks for each module's `weight`, which packed codes do not have */
+    QD_CUTS_ROWS = 1 << 4,       /* cuts or joins modules by rows, scales included */
+    QD_RENAMES_PARENTS = 1 << 5, /* changes a tail, but for its last word */
+    QD_RENAMES_LEAVES = 1 << 6,  /* changes any word of a tail, or of a stack */
+    QD_NOT_IN_VLLM = 1 << 7,     /* is the only runtime, so int8 need not be packed */
+    QD_UNLOADABLE = 1 << 8,      /* cannot match the scales to their modules */
+    QD_CUSTOM_CODE = 1 << 9,     /* may run the folder's own code, whose classes nobody knows */
+};
+
+typedef struct {
+    unsigned traits, side_traits;
+    uint64_t rows; /* a bit for each row of the table that applies */
+} qd_family;
+
+/* From each model_type in config.json. */
+qd_status qd_read_family(const qd_model *model, qd_family *family);
+
+static inline unsigned qd_traits_of(const qd_family *family, const qd_module_name *module) {
+    return family->traits | (module->is_side ? family->side_traits : 0);
+}
+
+/* Modules that stay in floats whatever is asked, by a word of their tail under any loader. */
+typedef struct {
+    const char *types; /* NULL for all */
+    unsigned traits;
+    const char *floats, *reason;
+    bool only_if_packed;
+} qd_family_row;
+
+/* The row that keeps this module in floats, or NULL. */
+const qd_family_row *qd_find_float_row(const qd_family *family, const qd_module_name *module, bool is_packed);
+
+/* Whether the module is named as linear modules usually are. */
+bool qd_is_named_like_linear(const qd_module_name *module);
+
+#endif
