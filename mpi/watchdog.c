@@ -7,6 +7,8 @@
 #include <stdio.h>
 #include <time.h>
 
+#define CANNOT_SHARE "%s: the ranks cannot open or close it"
+
 enum { GRACE_SECONDS = 5, PATIENCE_SECONDS = 3600 };
 
 static struct {
@@ -14,6 +16,7 @@ static struct {
     const char *label;
     void (*before_abandoning)(void *);
     void *context;
+    const int *callers_errno;
     sem_t finished;
     char message[QD_MESSAGE_BYTES];
     atomic_bool has_failed; /* set after `message` */
@@ -31,23 +34,37 @@ static void on_file_error(MPI_File *file, int *code, ...) {
     if (!watch.label) return;
     int error = errno;
     if (error == 0) errno = EIO;
-    qd_set_errno_message("%s: the ranks cannot open or close it", watch.label);
+    qd_set_errno_message(CANNOT_SHARE, watch.label);
     note_failure();
     errno = error;
+}
+
+/* When its own open fails on one rank, OMPIO waits for the others before it reports anything. Only errno
+ * tells, of which these values do not arise on the way to success. */
+static int hidden_error(void) {
+    int error = __atomic_load_n(watch.callers_errno, __ATOMIC_RELAXED);
+    bool is_telling = error == EIO || error == ESTALE || error == EMFILE || error == ENFILE ||
+                      error == ENOSPC || error == EDQUOT;
+    return is_telling ? error : 0;
 }
 
 static void *keep_watch(void *unused) {
     /* Rank 0 goes first, so that a failure on all ranks gives one message. */
     int grace = GRACE_SECONDS * (watch.world->rank == 0 ? 1 : 2), seconds_since_failure = 0;
+    int error = 0;
     for (int seconds = 0; seconds < PATIENCE_SECONDS + grace && seconds_since_failure < grace; seconds++) {
         struct timespec deadline;
         clock_gettime(CLOCK_REALTIME, &deadline);
         deadline.tv_sec++;
         if (sem_timedwait(&watch.finished, &deadline) == 0) return unused;
-        seconds_since_failure += watch.has_failed;
+        error = hidden_error();
+        seconds_since_failure = watch.has_failed || error ? seconds_since_failure + 1 : 0;
     }
+    errno = error;
     if (watch.has_failed)
         qd_set_message("%s", watch.message);
+    else if (error)
+        qd_set_errno_message(CANNOT_SHARE, watch.label);
     else
         qd_set_message("%s: MPI-IO has not answered for an hour; check the storage and run again",
                        watch.label);
@@ -66,10 +83,12 @@ qd_status qd_run_watched(const qd_world *world, const char *label, qd_status (*c
     watch.context = context;
     watch.has_failed = false;
     watch.label = label;
+    watch.callers_errno = &errno;
     sem_init(&watch.finished, 0, 0);
     pthread_t thread;
     bool is_watched = pthread_create(&thread, NULL, keep_watch, NULL) == 0;
 
+    errno = 0;
     qd_status status = call(context);
     MPI_File_set_errhandler(MPI_FILE_NULL, MPI_ERRORS_RETURN);
     if (status != QD_OK) note_failure();

@@ -11,6 +11,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+enum { MAP_BYTES_PER_CHUNK = 8192 };
+
 /* The child keeps an input open between calls, with the bytes that it last fetched from it. */
 typedef struct {
     struct stat identity;
@@ -62,11 +64,21 @@ static bool holds(const open_input *input, const qd_array *array, qd_h5_reading 
                      input->n_window_bytes);
 }
 
+/* Roughly: those that the bytes fill, and the rest of a row of chunks. */
+static uint64_t count_chunks_met(const qd_array *array, uint64_t n_bytes) {
+    qd_chunking chunk = array->chunk;
+    uint64_t n_across = chunk.n_cols ? qd_min(array->shape[array->n_dims - 1], n_bytes) / chunk.n_cols : 0;
+    return n_bytes / chunk.n_bytes + 2 * n_across;
+}
+
 static qd_status fetch(open_input *input, const qd_array *array, qd_h5_reading reading) {
     uint64_t n_bytes = qd_max(reading.n_bytes, reading.n_ahead_bytes);
-    /* A filter doubles its buffer until a chunk fits. */
-    qd_h5_child_allow((uint64_t)input->identity.st_size,
-                      2 * n_bytes + reading.chunk_cache_bytes + 4 * (uint64_t)array->chunk.n_bytes);
+    /* A filter doubles its buffer until a chunk fits, and HDF5 maps every chunk that a read meets. */
+    uint64_t chunk_bytes = array->chunk.n_bytes,
+             n_chunks = chunk_bytes ? count_chunks_met(array, n_bytes) : 0;
+    qd_h5_child_allow((uint64_t)input->identity.st_size, 2 * n_bytes + reading.chunk_cache_bytes +
+                                                             4 * chunk_bytes +
+                                                             n_chunks * MAP_BYTES_PER_CHUNK);
     input->n_window_bytes = 0;
     char *window = realloc(input->window, n_bytes + 1);
     QD_NEED(window);

@@ -114,7 +114,7 @@ def test_each_module_takes_the_first_sizes_that_match_and_the_rest_are_noted():
     assert ("--fbtt" in left, left.split(": ")[-1]) == (True, "raw.tt_cores.0")
 
 
-@pytest.mark.parametrize("form", [catalog.SAFETENSORS, catalog.PT], ids=str)
+@pytest.mark.parametrize("form", [catalog.SAFETENSORS, catalog.PT, catalog.H5], ids=str)
 def test_a_module_of_several_tables_gives_a_tensor_for_each(form):
     batched = random_module(P, Q, RANKS, n_tables=3)
     halved = {key: array.astype(np.float16) if "cores" in key else array for key, array in batched.items()}

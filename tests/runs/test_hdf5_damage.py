@@ -181,3 +181,10 @@ def test_plain_data_that_was_never_written_is_its_fill_value():
         file.create_dataset("w", (3, 4), "f4", fillvalue=2.5)
     qdist.convert("in.h5", "out.safetensors")
     assert safetensors_files.read("out.safetensors")["w"].array.tolist() == [[2.5] * 4] * 3
+
+
+def test_a_small_file_of_very_many_chunks_is_within_the_limits():
+    with h5py.File("in.h5", "w") as file:
+        file.create_dataset("w", (512, 512), "f4", chunks=(2, 2), fillvalue=2.5)
+    qdist.convert("in.h5", "out.safetensors", "--memory", "8MiB")
+    assert np.all(safetensors_files.read("out.safetensors")["w"].array == 2.5)

@@ -38,6 +38,16 @@ def prefix(tmp_path_factory):
     return first.rename(first.with_name("moved"))
 
 
+def test_the_demo_builds_all_that_is_installed():
+    target = re.search(
+        r'^build "\$BUILD_DIR" (.*)', (qdist.REPOSITORY / "scripts/demo.sh").read_text(), re.MULTILINE
+    )[1]
+    output_of("cmake", "-S", qdist.REPOSITORY, "-B", "fresh", "-G", "Unix Makefiles")
+    order = Path("fresh/CMakeFiles/Makefile2").read_text()
+    needed = set(re.findall(rf"/{target}\.dir/all: .*/(\w+)\.dir/all$", order, re.MULTILINE))
+    assert needed >= {"qdist", "qdist_shared", "qdist_static", "man_page"}
+
+
 def write_example():
     Path("example.c").write_text(re.search(r"```c\n(.*?)```", MANUAL, re.DOTALL)[1])
     safetensors_files.write(

@@ -90,10 +90,11 @@ def test_a_failed_call_on_the_output_is_reported(call, rank, first, error):
 
 
 def test_a_rank_that_fails_inside_the_collective_open_ends_the_job():
-    """Rank 0 fails to read the superblock that the others wait for."""
-    fault = Fault("pread", "qdist-partial/new", errno=errno.ESTALE, persists=True)
+    """OMPIO then hangs, so this is the watchdog's work. A rank's first open is qdist's own."""
+    fault = Fault("open", "qdist-partial/new", rank=1, first=2, errno=errno.ESTALE)
     outcome = faults.run(fault, "convert", "in.safetensors", "out.qd", ranks=2)
-    qdist.assert_failed(outcome.result, ["out.qd", "HDF5"])
+    qdist.assert_failed(outcome.result, ["out.qd", "the ranks cannot open", os.strerror(errno.ESTALE)])
+    assert "MPI_ABORT" not in outcome.result.stderr
     assert not Path("out.qd").exists()
 
 
