@@ -91,10 +91,9 @@ static qd_status check_merges(const qd_tokenizer *t) {
     const char *unmerged;
     QD_TRY(qd_find_unmerged_token(t, takes_words_whole ? SIZE_MAX : 2, &unmerged));
     if (!unmerged) return QD_OK;
-    return qd_fail(
-        "its merges do not make the token '%s', so llama.cpp would give texts other tokens; add the "
-        "merges that it lacks, or list it under added_tokens",
-        unmerged);
+    return qd_fail("its merges do not make the token '%s', so llama.cpp would give texts other tokens; add "
+                   "the merges that it lacks, or leave only a " QD_TOKENIZER_MODEL " in the folder",
+                   unmerged);
 }
 
 static uint64_t find_byte_piece(const qd_tokenizer *t, unsigned byte) {
