@@ -31,6 +31,10 @@ def write_model(path):
     return bytearray(Path(path).read_bytes())
 
 
+def names_here():
+    return sorted(path.name for path in Path().iterdir())
+
+
 def pack_keras(weights):
     with zipfile.ZipFile("in.keras", "w") as archive:
         archive.writestr("metadata.json", "{}")
@@ -85,7 +89,7 @@ def test_a_crash_over_a_workers_chunk_is_a_failure_of_the_job():
     outcome = faults.run(crash, "convert", "in.h5", "out.qd", ranks=2)
     assert outcome.fired
     qdist.assert_failed(outcome.result, ["in.h5", "crashed"])
-    assert os.listdir() == ["in.h5"]
+    assert names_here() == ["in.h5"]
 
 
 def test_a_crash_while_attributes_are_restored_is_a_failure_of_the_job():
@@ -95,7 +99,7 @@ def test_a_crash_while_attributes_are_restored_is_a_failure_of_the_job():
     crash = Fault("pread", "memfd:", signal=signal.SIGABRT)
     outcome = faults.run(crash, "restore", "in.qd", "out.h5", ranks=2)
     qdist.assert_failed(outcome.result, ["in.qd", "crashed"])
-    assert sorted(os.listdir()) == ["in.h5", "in.qd"]
+    assert names_here() == ["in.h5", "in.qd"]
 
 
 def test_a_chunk_that_is_shorter_than_its_shape_is_refused():
@@ -125,11 +129,11 @@ def test_seeded_damage_ends_in_an_output_or_a_message():
         Path("in.h5").write_bytes(content)
         result = qdist.run("convert", "in.h5", "out.h5")
         if result.status == 0:
-            os.remove("out.h5")
+            Path("out.h5").unlink()
         else:
             qdist.assert_failed(result, "in.h5")
             n_refused += 1
-        assert os.listdir() == ["in.h5"], result.transcript
+        assert names_here() == ["in.h5"], result.transcript
     assert n_refused > 0
 
 
@@ -142,7 +146,7 @@ def test_a_link_to_another_file_is_kept_and_never_followed():
     hdf5_files.write("other.h5", {"group/secret": WEIGHTS})
     other = snapshot("other.h5")
     with h5py.File("in.h5", "w") as file:
-        file["w"], file["away"] = WEIGHTS.array, h5py.ExternalLink(os.path.abspath("other.h5"), "/group")
+        file["w"], file["away"] = WEIGHTS.array, h5py.ExternalLink(str(Path("other.h5").resolve()), "/group")
     result, calls = touches("other.h5", "convert", "in.h5", "out.h5")
     assert (result.status, calls) == (0, []), result.transcript
     assert hdf5_files.describe("out.h5") == hdf5_files.describe("in.h5")
@@ -155,7 +159,7 @@ def test_a_virtual_dataset_is_refused_before_its_files_are_opened():
     with h5py.File("other.h5", "w") as file:
         file.create_dataset("secret", data=np.arange(8.0), maxshape=(None,))
     layout = h5py.VirtualLayout((8,), "f8", maxshape=(None,))
-    source = h5py.VirtualSource(os.path.abspath("other.h5"), "secret", (8,), maxshape=(None,))
+    source = h5py.VirtualSource(str(Path("other.h5").resolve()), "secret", (8,), maxshape=(None,))
     layout[: h5py.h5s.UNLIMITED] = source[: h5py.h5s.UNLIMITED]
     with h5py.File("in.h5", "w", libver=("v110", "v110")) as file:
         file.create_virtual_dataset("w", layout)
@@ -171,7 +175,7 @@ def test_plugins_are_searched_only_where_the_user_says(monkeypatch):
     result, calls = touches("plugin", "inspect", "in.h5")
     qdist.assert_failed(result, "HDF5_PLUGIN_PATH")
     assert "list" not in calls
-    os.mkdir("plugins")
+    Path("plugins").mkdir()
     monkeypatch.setenv("HDF5_PLUGIN_PATH", "plugins")
     assert "list" in touches("plugin", "inspect", "in.h5")[1]
 

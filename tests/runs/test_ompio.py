@@ -52,7 +52,7 @@ def test_hdf5_files_are_written_with_hints_and_read():
     assert hdf5_files.read(name) == TENSORS
     qdist.convert(name, "back", "--to", "hf", "--io-hint", "striping_unit=64KiB", ranks=2)
     assert safetensors_files.read("back/model.safetensors") == TENSORS
-    assert os.listdir("back") == ["model.safetensors"]
+    assert [path.name for path in Path("back").iterdir()] == ["model.safetensors"]
 
 
 @pytest.mark.parametrize("chunks", [None, (256, 2047)], ids=["contiguous", "chunked"])
