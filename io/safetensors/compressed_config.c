@@ -14,6 +14,10 @@
 
 #define OUTSIDE_LAYERS "re:(?!.*\\.\\d+\\.).+"
 
+/* vLLM gives some modules the empty name. They lie in the layers, but for the head of a reward model. */
+#define UNNAMED "re:$"
+#define REWARD_HEAD "score.0" QD_WEIGHT
+
 /* transformers decodes all that it joins while loading by the first group with "experts" in an expression.
  * Only for FP8 does it let floats through and multiply unpacked codes by their scales, so a group that
  * targets no module selects that. */
@@ -56,7 +60,7 @@ static qd_status survey_module(config_writer *w, const qd_module *module) {
     if (!module->how.bits) return QD_OK;
     w->quantizes_side |= name->is_side;
     size_t i = find_group(w, module->how);
-    if (i == w->groups.count) QD_APPEND(w->groups, (config_group){.how = module->how});
+    if (i >= w->groups.count) QD_APPEND(w->groups, (config_group){.how = module->how});
     w->groups.items[i].n_modules += !name->is_expert;
     return QD_OK;
 }
@@ -95,6 +99,7 @@ static qd_status ignore_row(config_writer *w, const qd_family_row *row) {
 
 static qd_status list_module(config_writer *w, const qd_module *module) {
     const qd_module_name *name = &module->name;
+    if (strcmp(name->name, REWARD_HEAD) == 0) add_entry(&w->lists[QD_IGNORED], UNNAMED);
     if (!name->layer || !qd_is_module_weight(module->tensor) || (name->is_side && !w->quantizes_side))
         return QD_OK;
     if (module->float_row) return ignore_row(w, module->float_row);

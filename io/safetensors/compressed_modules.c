@@ -25,9 +25,8 @@ static const qd_family_row families[] = {
          "unlimited_ocr*",
      .traits = QD_JOINS_EXPERTS},
     {.types = "llama4_text", .traits = QD_SPLITS_EXPERTS},
-    {.types =
-         "bailing_hybrid|glm5_next*|kimi_linear|olmo_hybrid|ovis2_5|qwen4_exp_text|qwen4_moe_text|step3p7",
-     .traits = QD_JOINS_FLOATS},
+    {.types = "bailing_hybrid|glm5_next*|kimi_linear|olmo_hybrid|ovis2_5|step3p7", .traits = QD_JOINS_FLOATS},
+    {.types = "qwen4_exp_text|qwen4_moe_text", .if_tensor = "shard_*", .traits = QD_JOINS_FLOATS},
     {.types = "t5|mt5|umt5|longt5|pop2piano|udop|switch_transformers|pix2struct_*",
      .traits = QD_NEEDS_WEIGHT | QD_NOT_IN_VLLM,
      .floats = "wo",
@@ -152,17 +151,26 @@ bool qd_is_named_like_linear(const qd_module_name *module) {
                        "w*|W*|q|k|v|o");
 }
 
+static bool has_tensor(const qd_model *model, const char *list) {
+    for (size_t i = 0; i < model->tensors.count; i++)
+        if (qd_has_listed_word(model->tensors.items[i].name, strlen(model->tensors.items[i].name), list))
+            return true;
+    return false;
+}
+
 /* json-c limits the depth. */
-static void add_types(qd_family *family, json_object *config, bool is_side) {
+static void add_types(const qd_model *model, qd_family *family, json_object *config, bool is_side) {
     const char *type = qd_json_get_string(config, "model_type");
     for (size_t i = 0; type && i < QD_COUNT(families); i++) {
         if (!families[i].types || !is_listed(type, strlen(type), families[i].types)) continue;
+        if (families[i].if_tensor && !has_tensor(model, families[i].if_tensor)) continue;
         family->rows |= (uint64_t)1 << i;
         *(is_side ? &family->side_traits : &family->traits) |= families[i].traits;
     }
     json_object_object_foreach(config, key, value) {
         if (json_object_is_type(value, json_type_object))
-            add_types(family, value, is_side || is_listed(key, strlen(key), "vision_config|audio_config"));
+            add_types(model, family, value,
+                      is_side || is_listed(key, strlen(key), "vision_config|audio_config"));
     }
 }
 
@@ -170,7 +178,7 @@ qd_status qd_read_family(const qd_model *model, qd_family *family) {
     json_object *config;
     *family = (qd_family){0};
     QD_TRY(qd_load_json_file(model, QD_HF_CONFIG, &config));
-    if (config) add_types(family, config, false);
+    if (config) add_types(model, family, config, false);
     if (qd_json_get(config, "auto_map", json_type_object)) family->traits |= QD_CUSTOM_CODE;
     json_object_put(config);
     return QD_OK;

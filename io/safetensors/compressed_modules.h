@@ -61,11 +61,12 @@ static inline unsigned qd_traits_of(const qd_family *family, const qd_module_nam
     return family->traits | (module->is_side ? family->side_traits : 0);
 }
 
-/* Modules that stay in floats whatever is asked, by a word of their tail under any loader. */
 typedef struct {
-    const char *types; /* NULL for all */
+    const char *types;     /* NULL for all */
+    const char *if_tensor; /* a word that some tensor's name must have; or NULL */
     unsigned traits;
-    const char *floats, *reason;
+    const char *floats,
+        *reason; /* modules that are never quantized, by a word of their tail under any loader */
     bool only_if_packed;
 } qd_family_row;
 

@@ -1,11 +1,13 @@
 """transformers loads the compressed-tensors folders that qdist writes, and qdist reads the library's own."""
 
+import copy
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import (
     QuantizationConfig,
@@ -42,8 +44,8 @@ FOR_EXPERTS = {
 }
 
 
-def load(folder):
-    model, loading = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+def load(folder, kind=AutoModelForCausalLM):
+    model, loading = kind.from_pretrained(folder, output_loading_info=True)
     assert not loading["missing_keys"]
     assert not loading["unexpected_keys"]
     return model.eval()
@@ -99,13 +101,111 @@ def test_mixtures_of_experts_load(model_type, settings, variant, is_fused):
     qdist.verify("out", "--against", "model")
 
 
+TEXT = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+TEXT |= {"num_key_value_heads": 2, "head_dim": 32, "vocab_size": 128, "pad_token_id": 0}
+SPARSE = TEXT | {"num_local_experts": 2, "num_experts_per_tok": 2}
+VISION = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+VISION |= {"image_size": 16, "patch_size": 8}
+WITH_IMAGES = {"text_config": TEXT, "vision_config": VISION, "image_token_index": 3}
+WHISPER = {"d_model": 64, "num_mel_bins": 8, "max_source_positions": 8, "vocab_size": 128, "pad_token_id": 0}
+WHISPER |= {f"{side}coder_{size}": 2 for side in ("en", "de") for size in ("layers", "attention_heads")}
+TOKENS = {"input_ids": torch.tensor([IDS])}
+DECODED = {"decoder_input_ids": torch.tensor([IDS])}
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def image(n_tokens, **inputs):
+    return {"input_ids": torch.tensor([[3] * n_tokens + IDS]), "pixel_values": noise(1, 3, 16, 16)} | inputs
+
+
+# The class, its settings and its inputs.
+FAMILIES = {
+    "llava": ("LlavaForConditionalGeneration", WITH_IMAGES, image(4)),
+    "gemma3": ("Gemma3ForConditionalGeneration", WITH_IMAGES | {"mm_tokens_per_image": 4}, image(4)),
+    "mistral3": (
+        "Mistral3ForConditionalGeneration",
+        WITH_IMAGES | {"vision_config": VISION | {"image_size": 32}},
+        image(4, pixel_values=noise(1, 3, 32, 32), image_sizes=torch.tensor([[32, 32]])),
+    ),
+    "qwen2_5_vl": (
+        "Qwen2_5_VLForConditionalGeneration",
+        {
+            "text_config": TEXT | {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6]}},
+            "vision_config": {"depth": 2, "hidden_size": 64, "num_heads": 2, "out_hidden_size": 64},
+            "image_token_id": 3,
+        },
+        image(
+            1,
+            pixel_values=noise(4, 1176),
+            image_grid_thw=torch.tensor([[1, 2, 2]]),
+            mm_token_type_ids=torch.tensor([[1] + [0] * len(IDS)]),
+        ),
+    ),
+    "whisper": ("WhisperForConditionalGeneration", WHISPER, DECODED | {"input_features": noise(1, 8, 16)}),
+    "bert": ("BertForMaskedLM", TEXT, TOKENS),
+    "t5": (
+        "T5ForConditionalGeneration",
+        {"d_model": 64, "d_ff": 128, "num_layers": 1, "vocab_size": 128},
+        TOKENS | DECODED,
+    ),
+    "vit": ("ViTForImageClassification", VISION | {"num_labels": 20}, {"pixel_values": noise(1, 3, 16, 16)}),
+    "mamba": ("MambaForCausalLM", TEXT, TOKENS),
+    "phimoe": ("PhimoeForCausalLM", SPARSE, TOKENS),
+    "granitemoe": ("GraniteMoeForCausalLM", SPARSE, TOKENS),
+    "llama4": ("Llama4ForCausalLM", SPARSE | {"intermediate_size": 32, "intermediate_size_mlp": 128}, TOKENS),
+    "gemma4": (
+        "Gemma4ForCausalLM",
+        TEXT
+        | {"enable_moe_block": True, "num_experts": 2, "top_k_experts": 2, "moe_intermediate_size": 32}
+        | {"vocab_size_per_layer_input": 128, "global_head_dim": 32},
+        TOKENS,
+    ),
+    "classifier": ("Qwen3ForSequenceClassification", TEXT | {"num_labels": 20}, TOKENS),
+    "partial blocks": ("LlamaForCausalLM", TEXT | {"hidden_size": 96, "intermediate_size": 192}, TOKENS),
+}
+
+
 @pytest.mark.parametrize(
-    "options", ["--scheme int8 --rule *.experts.*=none", "--scheme int8 --activations int8"]
+    ("family", "options"),
+    [
+        *((family, "--scheme int8") for family in FAMILIES if family not in ("classifier", "partial blocks")),
+        ("llava", "--scheme int8 --rule *vision_tower*.mlp.*=fp8 --rule *.1.self_attn.o_proj*=none"),
+        ("whisper", "--scheme fp8 --rule *decoder*.[qkv]_proj*=int8 --rule *encoder.layers.0.fc1*=none"),
+        ("vit", "--scheme int8 --rule *.layer.0.*=fp8"),
+        ("phimoe", "--scheme int8 --rule *.experts.*=none"),
+        ("phimoe", "--scheme int8 --activations int8"),
+        ("phimoe", "--scheme fp8:block=64"),
+        ("classifier", "--scheme fp8:block=64"),
+        ("partial blocks", "--scheme fp8:block=64"),
+    ],
 )
-def test_experts_that_transformers_cannot_load_are_reported_at_planning(options):
-    small_models.build("qwen3_moe", torch.bfloat16, **EXPERTS).save_pretrained("model")
-    report = qdist.convert("model", "out", "--to", "hf", *options.split(), "--dry-run")
-    assert any("transformers cannot load experts" in note for note in report["notes"])
+@torch.no_grad()
+def test_families_whose_modules_are_renamed_tied_or_not_linear(family, options):
+    name, settings, inputs = FAMILIES[family]
+    kind = getattr(transformers, name)
+    torch.manual_seed(0)
+    original = kind(kind.config_class(**copy.deepcopy(settings))).eval()
+    for weight in original.parameters():
+        if weight.ndim > 1:
+            weight.normal_(0, 0.05)
+    original.save_pretrained("model")
+    qdist.convert("model", "out", "--to", "hf", *options.split())
+    before, after = (model(**inputs).logits.numpy() for model in (original, load("out", kind)))
+    assert 0 < relative_error(after, before) < (0.15 if "fp8" in options else 0.05)
+
+
+@pytest.mark.parametrize("is_prefixed", [False, True])
+def test_a_rule_holds_when_the_loader_adds_or_drops_the_prefix(is_prefixed):
+    original = small_models.build("qwen3", tie_word_embeddings=True, **TEXT)
+    (original if is_prefixed else original.model).save_pretrained("model")
+    qdist.convert("model", "out", "--to", "hf", "--scheme", "int8", "--rule", "*1.mlp.down_proj*=none")
+    loaded = load("out", transformers.AutoModel if is_prefixed else AutoModelForCausalLM)
+    with torch.no_grad():
+        before, after = (original.model if is_prefixed else original)(**TOKENS)[0], loaded(**TOKENS)[0]
+    assert 0 < relative_error(after.numpy(), before.numpy()) < 0.05
 
 
 def test_a_real_model_keeps_its_predictions():

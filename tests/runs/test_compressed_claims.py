@@ -92,6 +92,12 @@ def test_what_has_no_tensor_or_another_name_once_loaded_is_not_claimed():
     }
 
 
+@pytest.mark.parametrize(("head", "expected"), [("lm_head", "int8"), ("score.0", "none")])
+def test_modules_that_vllm_leaves_unnamed(head, expected):
+    write(["layers.0.q_a_proj", head])
+    assert claimed_scheme(export("--scheme int8"), "") == expected
+
+
 def test_the_config_stays_small_for_many_tensors():
     write([f"layers.{i}.{m}" for i in range(2000) for m in ("o_proj", "fc1", "fc2", "fc3")], shape=(1, 8))
     config = export("--scheme int8 --rule *.o_proj.*=none --rule *.fc1.*=fp8 --rule layers.7.*=none")
@@ -147,6 +153,13 @@ def test_a_partial_block_may_end_a_module_but_not_lie_inside_a_fused_one():
     assert claim(config, "layers.0.o_proj")["weights"]["block_structure"] == [128, 128]
     assert claim(config, "layers.0.gate_up_proj")["weights"]["strategy"] == "channel"
     qdist.verify("out", "--against", "model")
+
+
+def test_packed_experts_are_refused_only_beside_floats_that_the_loader_joins():
+    modules = ["layers.0.mlp.experts.0.up_proj", "layers.0.ngram_embedding.shard_0"]
+    write(modules, model_type="qwen4_moe_text")
+    refuses("--scheme int8", ["packed experts", "fp8"])
+    assert claim(export("--scheme int8 --exclude *shard*"), modules[0])
 
 
 def test_a_folder_with_its_own_code_has_only_usual_names_quantized():
