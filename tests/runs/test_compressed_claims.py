@@ -159,7 +159,9 @@ def test_packed_experts_are_refused_only_beside_floats_that_the_loader_joins():
     modules = ["layers.0.mlp.experts.0.up_proj", "layers.0.ngram_embedding.shard_0"]
     write(modules, model_type="qwen4_moe_text")
     refuses("--scheme int8", ["packed experts", "fp8"])
-    assert claim(export("--scheme int8 --exclude *shard*"), modules[0])
+    Path("model").rename("with shards")
+    write([modules[0], "layers.0.o_proj"], model_type="qwen4_moe_text")
+    assert claim(export("--scheme int8"), modules[0])
 
 
 def test_a_folder_with_its_own_code_has_only_usual_names_quantized():
