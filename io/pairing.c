@@ -106,12 +106,3 @@ qd_status qd_revise_side_files(qd_plan *plan, const qd_format *format) {
     qd_dtype dtype = find_main_dtype(&plan->target);
     return has_cast(plan, dtype) ? qd_set_config_dtype(&plan->target, dtype) : QD_OK;
 }
-
-qd_status qd_pair_with_original(qd_model *copy, qd_model *original) {
-    /* An archive of packed tensors as they were is compared with those. */
-    if (!copy->format_version) QD_TRY(qd_source_join_parts(copy));
-    if (!qd_has_bare_codes(copy)) QD_TRY(qd_source_join_parts(original));
-    const qd_format *format = qd_format_named(copy->format);
-    if (format->align) QD_TRY_IN(format->align(copy, original), "%s", copy->path);
-    return QD_OK;
-}

@@ -1,4 +1,4 @@
-/* Making an opened source fit what it is paired with: a sink and a recipe, or a copy that is to be verified.
+/* Making an opened source fit what it is paired with: a sink and a recipe.
  * Here the formats have their say, so that the engine need know none of them. */
 #ifndef QD_PAIRING_H
 #define QD_PAIRING_H
@@ -16,8 +16,5 @@ qd_holds qd_holds_of(const qd_format *format);
 
 /* Corrects what the target's side files say of tensors that the plan changes. */
 qd_status qd_revise_side_files(qd_plan *plan, const qd_format *format);
-
-/* Gives both the same names, order and kind of tensors. */
-qd_status qd_pair_with_original(qd_model *copy, qd_model *original);
 
 #endif

@@ -45,10 +45,16 @@ typedef struct {
 /* Afterwards plan.target describes the output. */
 qd_status qd_job_convert(qd_job *job, const qd_conversion *conversion);
 
+typedef struct {
+    const char *archive, *original;
+    const qd_source_options *options; /* of the original */
+    const qd_recipe
+        *recipe; /* its globs and renames, if it has any, stand for those that an archive records */
+} qd_verification;
+
 /* Without an `original`, it takes only archives. Afterwards `source` describes what was verified, with any
  * errors just measured. */
-qd_status qd_job_verify(qd_job *job, const char *archive, const char *original,
-                        const qd_source_options *options);
+qd_status qd_job_verify(qd_job *job, const qd_verification *verification);
 
 /* The main pass has the number 0, and rounds of trials count from 1. A pass's survey adds this. */
 #define QD_SURVEY_PASS ((uint64_t)1 << 32)

@@ -48,7 +48,10 @@ typedef struct {
     uint64_t importance_checksum,
         importance_sum; /* of what is held; and of that for each tile of the slice */
     float peak;
+    char *code_room; /* for a tile that is judged */
+    qd_region slice;
     qd_error_sums error;
+    qd_evidence evidence;
     qd_status encoding;
 } slice_work;
 
@@ -239,6 +242,20 @@ static void compare_tile(slice_work *w, qd_region tile) {
         original = (tile_values){w->to.decoded, QD_F32};
     }
     qd_measure_error(original.bytes, original.dtype, stored.bytes, stored.dtype, qd_area(tile), &w->error);
+    if (w->task->judges)
+        qd_examine_tile(&(qd_tile_pair){.task = w->task,
+                                        .codec = w->from.codec,
+                                        .slice = w->slice,
+                                        .tile = tile,
+                                        .parts = (const void *const *)w->from.tile,
+                                        .stored = stored.bytes,
+                                        .original = original.bytes,
+                                        .stored_dtype = stored.dtype,
+                                        .original_dtype = original.dtype,
+                                        .room = w->to.decoded,
+                                        .code_room = w->code_room,
+                                        .code_room_bytes = w->route->judging_bytes},
+                        &w->evidence);
     if (w->worker->column_sums)
         qd_add_columns(original.bytes, original.dtype, (qd_extent){tile.n_rows, tile.n_cols},
                        w->worker->column_sums + tile.col);
@@ -305,6 +322,8 @@ static qd_status run_slice(slice_work *w, qd_region slice, const qd_slice_checks
     for (size_t i = 0; i < w->to.codec->n_parts; i++) qd_checksum_start(&w->to.checksums[i]);
     qd_checksum_start(&w->values_checksum);
     w->error = (qd_error_sums){0};
+    w->evidence = (qd_evidence){0};
+    w->slice = slice;
     w->peak = 0;
     w->importance_sum = 0;
     w->from.has_summed = w->to.has_summed = false;
@@ -331,6 +350,7 @@ static qd_status run_slice(slice_work *w, qd_region slice, const qd_slice_checks
     if (w->encoding != QD_OK) w->error.difference = INFINITY;
     result->checksums = (qd_slice_checksums){read, expected ? expected->source : read};
     result->error = w->error;
+    if (w->task->judges) result->evidence = w->evidence;
     if (w->action == QD_SURVEY) result->peak = w->peak;
     if (w->action == QD_RECODE) result->checksums.stored = checksum_of_parts(&w->to);
     if (w->action == QD_RECODE || w->action == QD_COMPARE)
@@ -370,6 +390,7 @@ static qd_status assign_buffers(slice_work *w) {
     w->to.decoded = take(&next, route->to_values_bytes);
     w->padded = take(&next, route->padded_bytes);
     w->importance = (float *)take(&next, route->importance_bytes);
+    w->code_room = take(&next, route->judging_bytes);
     qd_access_expect(worker->access, NULL, 0);
     return load_side(worker, 1, &w->to, w->action == QD_COMPARE);
 }

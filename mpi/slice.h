@@ -3,6 +3,7 @@
 #define QD_SLICE_H
 
 #include "access.h"
+#include "judgement.h"
 #include "loaded.h"
 #include "recipe.h"
 #include "wire.h"
@@ -10,13 +11,20 @@
 typedef struct {
     qd_slice_checksums checksums;
     qd_error_sums error;
-    uint64_t fingerprint; /* of the bytes that were read from the source */
+    /* A union, so that a report of a whole run stays small enough to be sent without a handshake. */
     union {
-        float peak;       /* of a survey */
-        uint32_t written; /* a checksum of the output's bytes; a rereading gives that of what is there now */
+        struct {
+            uint64_t fingerprint; /* of the bytes that were read from the source */
+            union {
+                float peak;       /* of a survey */
+                uint32_t written; /* a checksum of the output's bytes; a rereading gives that of what is there
+                                     now */
+            };
+            uint32_t crc_read;       /* a share: those of all slices XOR to the whole task's */
+            uint32_t crc_written[2]; /* likewise, of the even and the odd piece that the slice meets */
+        };
+        qd_evidence evidence; /* of a task that judges */
     };
-    uint32_t crc_read;       /* a share: those of all slices XOR to the whole task's */
-    uint32_t crc_written[2]; /* likewise, of the even and the odd piece that the slice meets */
 } qd_slice_result;
 
 /* Starts as zeros, but for the first four fields. */

@@ -1,11 +1,11 @@
 #include "job.h"
 
+#include "dictionary.h"
 #include "inputs.h"
-#include "pairing.h"
+#include "names.h"
+#include "original.h"
 #include "results.h"
 #include "visibility.h"
-
-#include <string.h>
 
 qd_status qd_require_archive(const qd_model *model) {
     if (qd_format_named(model->format)->holds_checksums) return QD_OK;
@@ -14,74 +14,129 @@ qd_status qd_require_archive(const qd_model *model) {
         model->path, model->format);
 }
 
-static qd_status prepare(qd_job *job, const char *archive, const char *original,
-                         const qd_source_options *options) {
-    QD_TRY(qd_source_open(archive, &job->source));
-    if (!original && qd_require_archive(&job->source) != QD_OK)
+static qd_status plan_against(qd_job *job, const qd_recipe *given, qd_recipe *recorded) {
+    qd_filter filter = {.recipe = given};
+    if (!given->includes.count && !given->excludes.count && !given->renames.count) {
+        QD_TRY(qd_read_recorded_filter(&job->source, recorded));
+        filter = (qd_filter){.recipe = recorded, .is_recorded = true};
+    }
+    QD_TRY(qd_pair_with_original(&job->source, &job->original, filter.recipe));
+    return qd_plan_comparison(&job->plan, &job->source, &job->original, filter, job->memory_bytes);
+}
+
+static qd_status prepare(qd_job *job, const qd_verification *v) {
+    QD_TRY(qd_source_open(v->archive, &job->source));
+    if (!v->original && qd_require_archive(&job->source) != QD_OK)
         return qd_fail("%s. It has no checksums, so verify needs --against", qd_message());
-    if (!original) return qd_plan_comparison(&job->plan, &job->source, NULL, job->memory_bytes);
-    QD_TRY(qd_source_open(original, &job->original));
-    QD_TRY(qd_source_interpret(&job->original, options));
-    QD_TRY(qd_pair_with_original(&job->source, &job->original));
-    return qd_plan_comparison(&job->plan, &job->source, &job->original, job->memory_bytes);
+    if (!v->original)
+        return qd_plan_comparison(&job->plan, &job->source, NULL, (qd_filter){0}, job->memory_bytes);
+    QD_TRY(qd_source_open(v->original, &job->original));
+    QD_TRY(qd_source_interpret(&job->original, v->options));
+    qd_recipe recorded = {0};
+    qd_status status = plan_against(job, v->recipe, &recorded);
+    qd_recipe_free(&recorded);
+    return status;
 }
 
-/* Without checksums only the error can tell. No rounding does worse than zeros would. */
-static bool is_beyond_rounding(const qd_tensor *stored, const qd_tensor *original) {
-    bool is_lossless =
-        strcmp(stored->scheme, qd_scheme_none.name) == 0 &&
-        strcmp(original->scheme, qd_scheme_none.name) == 0 &&
-        (stored->dtype == original->dtype || qd_dtype_bits(stored->dtype) > qd_dtype_bits(original->dtype));
-    return !(stored->rel_error <= (is_lossless ? 0 : 1));
+static qd_case gather_case(const qd_task *task, const qd_slice_result *results) {
+    uint64_t n_slices = qd_tensor_slices(task->source);
+    qd_case c = {.error = qd_slices_sums(results, n_slices)};
+    for (uint64_t i = 0; i < n_slices; i++) qd_case_add(&c, task->source, i, results[i].evidence);
+    return c;
 }
 
-/* The original's values may have another checksum and still be what the archive holds: in another dtype, say.
- */
-static bool is_foreign(const qd_tensor *stored, const qd_tensor *original, const qd_slice_result *results) {
-    if (!stored->checksums) return is_beyond_rounding(stored, original);
+/* Those of which some tensor has exactly our codes. */
+static qd_status find_our_schemes(const qd_job *job, qd_dictionary *schemes) {
+    const qd_slice_result *results = job->pass.results;
+    for (size_t i = 0; i < job->plan.tasks.count; i++) {
+        const qd_task *task = &job->plan.tasks.items[i];
+        if (task->judges && !qd_dictionary_find(schemes, task->source->scheme, &(uint64_t){0})) {
+            qd_case c = gather_case(task, results);
+            if (qd_is_our_encoding(task, &c)) QD_TRY(qd_dictionary_add(schemes, task->source->scheme, 0));
+        }
+        results += qd_tensor_slices(task->source);
+    }
+    return QD_OK;
+}
+
+/* Fails with the cause alone. */
+static qd_status judge_tensor(const qd_task *task, const qd_slice_result *results,
+                              const qd_dictionary *our_schemes) {
+    const qd_tensor *stored = task->source;
+    if (task->judges) {
+        qd_case c = gather_case(task, results);
+        return qd_judge(task, &c, qd_dictionary_find(our_schemes, stored->scheme, &(uint64_t){0}));
+    }
+    /* The original's values may have another checksum and still be what the archive holds: in another dtype,
+     * say. */
     for (uint64_t i = 0; i < qd_tensor_slices(stored); i++)
         if (results[i].checksums.source != stored->checksums[i].source && results[i].error.difference != 0)
-            return true;
-    return false;
+            return qd_fail("the archive records another checksum for its source");
+    return QD_OK;
 }
 
-static qd_status judge(qd_job *job) {
-    const qd_format *format = qd_format_named(job->source.format);
-    if (format->check_frame) QD_TRY(format->check_frame(&job->source));
+static qd_status judge_tensors(qd_job *job, const qd_dictionary *our_schemes) {
     const qd_slice_result *results = job->pass.results;
-    const qd_tensor *foreign = NULL;
+    qd_text first = {0};
+    size_t n_wrong = 0;
     for (size_t i = 0; i < job->plan.tasks.count; i++) {
         const qd_task *task = &job->plan.tasks.items[i];
         if (task->action == QD_COMPARE) {
             qd_tensor *stored = &job->source.tensors.items[task->source - job->source.tensors.items];
             stored->rel_error = qd_slices_error(results, qd_tensor_slices(stored));
-            if (!foreign && is_foreign(stored, task->target, results)) foreign = stored;
+            if (judge_tensor(task, results, our_schemes) != QD_OK && n_wrong++ == 0)
+                qd_text_format(&first, "tensor '%s': it differs from its source in %s: %s", stored->name,
+                               job->original.path, qd_message());
         }
         results += qd_tensor_slices(task->source);
     }
     job->has_measured = true;
-    if (foreign)
-        return qd_fail(
-            "%s: tensor '%s': it differs from what %s was made from; give --against that checkpoint",
-            job->original.path, foreign->name, job->source.path);
-    return QD_OK;
+    if (n_wrong > 1) qd_text_format(&first, " (and %zu more differ)", n_wrong - 1);
+    qd_status status = qd_text_status(&first);
+    if (status == QD_OK && n_wrong)
+        status = qd_fail("%s: %s; give --against the checkpoint that it was made from, or make it anew",
+                         job->source.path, first.data);
+    qd_text_free(&first);
+    return status;
 }
 
-static qd_status run(qd_job *job, const char *archive, const char *original,
-                     const qd_source_options *options) {
+static qd_status refuse_lacking(const qd_job *job, qd_status status) {
+    size_t n_lacking = job->plan.lacking.count;
+    if (n_lacking == 0) return status;
+    qd_mention names = {0};
+    for (size_t i = 0; i < n_lacking; i++) qd_mention_add(&names, job->plan.lacking.items[i]);
+    const char *more = names.n_shown < n_lacking ? " and more, which --json lists" : "";
+    if (status != QD_OK) return qd_fail("%s. It also lacks %s%s", qd_message(), names.text, more);
+    return qd_fail(
+        "%s: it lacks %zu of the tensors of %s: %s%s; if that is intended, give verify the --include or "
+        "--exclude that made it",
+        job->source.path, n_lacking, job->original.path, names.text, more);
+}
+
+static qd_status judge(qd_job *job) {
+    const qd_format *format = qd_format_named(job->source.format);
+    if (format->check_frame) QD_TRY(format->check_frame(&job->source));
+    qd_dictionary our_schemes = {0};
+    qd_status status = find_our_schemes(job, &our_schemes);
+    if (status == QD_OK) status = refuse_lacking(job, judge_tensors(job, &our_schemes));
+    qd_dictionary_free(&our_schemes);
+    return status;
+}
+
+static qd_status run(qd_job *job, const qd_verification *verification) {
     bool is_root = job->world->rank == 0;
-    QD_TRY(qd_agree(job->world, is_root ? prepare(job, archive, original, options) : QD_OK));
+    QD_TRY(qd_agree(job->world, is_root ? prepare(job, verification) : QD_OK));
     QD_TRY(qd_check_same_files(job));
+    QD_TRY(qd_job_survey(job, &job->plan, 0, NULL));
     QD_TRY(qd_job_stream(job, &job->plan, 0, NULL));
     QD_TRY(qd_agree(job->world, is_root ? judge(job) : QD_OK));
     return qd_check_inputs(job);
 }
 
-qd_status qd_job_verify(qd_job *job, const char *archive, const char *original,
-                        const qd_source_options *options) {
+qd_status qd_job_verify(qd_job *job, const qd_verification *verification) {
     for (int n_rereadings = 0;; n_rereadings++) {
         qd_watch_start();
-        qd_status status = run(job, archive, original, options);
+        qd_status status = run(job, verification);
         if (status == QD_FAILED) qd_blame_changed_inputs(job);
         qd_watch_stop();
         if (job->input_change != QD_TOUCHED || n_rereadings == QD_MAX_REREADINGS) return status;

@@ -41,6 +41,11 @@ static qd_status read_header(qd_manifest_reader *reader, const json_object *line
     const char *source_format = qd_json_get_string(line, "source_format");
     if (!source_format) return bad_field("source_format");
     QD_NEED(model->source_format = qd_arena_string(&model->arena, source_format));
+    json_object *recipe = qd_json_get(line, "recipe", json_type_object);
+    if (recipe) {
+        const char *text = json_object_to_json_string(recipe);
+        QD_NEED(text && (model->recipe_json = qd_arena_string(&model->arena, text)));
+    }
     if (!qd_json_get_count(line, "tensors", &reader->n_tensor_lines)) return bad_field("tensors");
     if (!qd_json_get_count(line, "files", &reader->n_file_lines)) return bad_field("files");
     return QD_OK;

@@ -6,7 +6,8 @@ static const char *const schemes[] = {"intgemm*", "packed*", NULL};
 
 /* Padding changes the config, so it is not compared. */
 static qd_status align(qd_model *model, qd_model *original) {
-    (void)original;
+    for (qd_tensor *t = original->tensors.items; t < original->tensors.items + original->tensors.count; t++)
+        t->is_spare = qd_starts_with(t->name, "special:");
     size_t n_kept = 0;
     for (size_t i = 0; i < model->tensors.count; i++)
         if (strcmp(model->tensors.items[i].name, QD_MARIAN_CONFIG) != 0)

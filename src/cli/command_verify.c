@@ -6,11 +6,19 @@
 #include "report.h"
 #include "report_file.h"
 
-static void add_members(qd_text *out, const qd_arguments *arguments, qd_status status, double seconds) {
+static void add_members(qd_text *out, const qd_arguments *arguments, const qd_plan *plan, qd_status status,
+                        double seconds) {
     qd_text_format(out, ",\"ok\":%s,\"seconds\":%.3f", status == QD_OK ? "true" : "false", seconds);
     qd_json_add_member(out, "input", arguments->operands[0]);
     qd_json_add_member(out, "against", arguments->against);
     if (status != QD_OK) qd_json_add_member(out, "error", qd_message());
+    if (!arguments->against) return;
+    qd_text_add(out, ",\"lacking\":[");
+    for (size_t i = 0; i < plan->lacking.count; i++) {
+        if (i) qd_text_add(out, ",");
+        qd_json_add_string(out, plan->lacking.items[i]);
+    }
+    qd_text_add(out, "]");
 }
 
 static void add_json(qd_text *out, const qd_job *job, qd_status status, const qd_text *members) {
@@ -37,17 +45,24 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
     if (!arguments->against && (arguments->source.merges_ranks || arguments->source.fbtt_values.count))
         return qd_fail_usage(
             "--merge-ranks and --fbtt describe the source; add --against SOURCE, or drop them");
+    const qd_recipe *recipe = &arguments->recipe;
+    if (!arguments->against && (recipe->includes.count || recipe->excludes.count || recipe->renames.count))
+        return qd_fail_usage("--include, --exclude and --rename say how it was made from a source; add "
+                             "--against SOURCE, or drop them");
     QD_TRY(qd_check_report(world, arguments->report));
     qd_meter meter;
     qd_job job = {.world = world,
                   .memory_bytes = arguments->memory_bytes,
                   .progress = qd_meter_start(&meter, arguments),
                   .hints = &arguments->hints};
-    qd_status status = qd_job_verify(&job, arguments->operands[0], arguments->against, &arguments->source);
+    qd_status status = qd_job_verify(&job, &(qd_verification){.archive = arguments->operands[0],
+                                                              .original = arguments->against,
+                                                              .options = &arguments->source,
+                                                              .recipe = recipe});
     qd_meter_stop(&meter);
     double seconds = qd_now_seconds() - arguments->start_seconds;
     qd_text out = {0}, members = {0};
-    add_members(&members, arguments, status, seconds);
+    add_members(&members, arguments, &job.plan, status, seconds);
     if (world->rank == 0 && arguments->wants_json)
         add_json(&out, &job, status, &members);
     else if (job.has_measured && !arguments->is_quiet)
@@ -65,7 +80,8 @@ const qd_command qd_command_verify = {
     .operands = {"ARCHIVE"},
     .summary = "check an archive's checksums, and its errors",
     .example = "mpirun -n 64 qdist verify model.qd --against model/",
-    .option_groups = QD_SOURCE_OPTIONS | QD_VERIFY_OPTIONS | QD_REPORT_OPTIONS | QD_JOB_OPTIONS,
+    .option_groups =
+        QD_SOURCE_OPTIONS | QD_FILTER_OPTIONS | QD_VERIFY_OPTIONS | QD_REPORT_OPTIONS | QD_JOB_OPTIONS,
     .uses_mpi = true,
     .run = run,
 };

@@ -134,7 +134,7 @@ typedef struct {
     const qd_array *importance; /* F32 [sets, columns], each set for an equal share of the rows; or NULL */
     const char *alias;          /* what the output's format calls it, or NULL; globs match this too */
     const char *former_name;    /* if the source was renamed, the name that globs match too; or NULL */
-    bool is_spare;              /* the output's format has a place for it, and can do without it */
+    bool is_spare;              /* the output can do without it */
     uint32_t expert;            /* its place, from 1, among the tensors that have that alias; or 0 */
     uint32_t head_rows;         /* for the output's arrangement */
     uint32_t least_rows;        /* that the output takes at once, or 0 */
@@ -159,6 +159,7 @@ typedef struct {
     const char *format;
     const char *source_format; /* the original's, which differs from `format` in an archive */
     unsigned format_version;   /* of an archive */
+    const char *recipe_json;   /* that made an archive, or NULL */
     void *format_state;        /* private to the format that opened it */
     QD_LIST(qd_tensor) tensors;
     QD_LIST(qd_tensor) replaced; /* others now stand for their bytes, but their checksums still apply */

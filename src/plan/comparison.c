@@ -1,7 +1,7 @@
 /* The plan behind `verify`. */
 #include "plan.h"
 
-#include "names.h"
+#include "counterparts.h"
 #include "scale_tensors.h"
 
 #include <string.h>
@@ -28,20 +28,27 @@ static qd_status check_comparable(const qd_model *model, const qd_tensor *stored
 }
 
 static qd_status add_tasks(qd_plan *plan, qd_model *archive, const qd_model *original, const qd_names *names,
-                           uint64_t memory_bytes) {
+                           qd_filter filter, uint64_t memory_bytes) {
+    const qd_tensor **counterparts;
+    QD_NEW(&plan->target.arena, counterparts, archive->tensors.count);
+    if (original) QD_TRY(qd_find_counterparts(plan, archive, original, names, filter, counterparts));
     for (size_t i = 0; i < archive->tensors.count; i++) {
         qd_tensor *stored = &archive->tensors.items[i];
         if (!stored->checksums) QD_TRY(qd_choose_own_slice(stored));
         qd_task task = {QD_CHECK, stored};
         if (original) {
-            const qd_tensor *found = qd_names_find(names, stored->name);
+            const qd_tensor *found = counterparts[i];
             const qd_tensor *scales =
                 found && qd_dtype_is_wide_float(stored->dtype) ? qd_find_scales(names, found) : NULL;
             if (scales) QD_TRY(qd_join_scales(&plan->target, found, scales, original->scale_block, &found));
             if (check_comparable(archive, stored, found) != QD_OK)
-                return qd_fail("%s: tensor '%s': %s; give --against the checkpoint that %s was made from",
-                               original->path, stored->name, qd_message(), archive->path);
-            task = (qd_task){QD_COMPARE, stored, (qd_tensor *)found};
+                return qd_fail("%s: tensor '%s': %s; give --against the checkpoint that %s was made from%s",
+                               original->path, stored->name, qd_message(), archive->path,
+                               found ? "" : ", and any --rename that made it");
+            task = (qd_task){.action = QD_COMPARE,
+                             .source = stored,
+                             .target = (qd_tensor *)found,
+                             .judges = !stored->checksums};
         }
         if (original || stored->tied_to == QD_UNTIED) QD_TRY(qd_plan_add_task(plan, task, memory_bytes));
     }
@@ -49,11 +56,11 @@ static qd_status add_tasks(qd_plan *plan, qd_model *archive, const qd_model *ori
     return QD_OK;
 }
 
-qd_status qd_plan_comparison(qd_plan *plan, qd_model *archive, const qd_model *original,
+qd_status qd_plan_comparison(qd_plan *plan, qd_model *archive, const qd_model *original, qd_filter filter,
                              uint64_t memory_bytes) {
     qd_names names = {0};
     qd_status status = original ? qd_names_index(original, &names) : QD_OK;
-    if (status == QD_OK) status = add_tasks(plan, archive, original, &names, memory_bytes);
+    if (status == QD_OK) status = add_tasks(plan, archive, original, &names, filter, memory_bytes);
     qd_names_free(&names);
     return status;
 }

@@ -293,5 +293,6 @@ void qd_plan_free(qd_plan *plan) {
     qd_model_free(&plan->target);
     free(plan->tasks.items);
     free(plan->undecided.items);
+    free(plan->lacking.items);
     *plan = (qd_plan){0};
 }

@@ -25,7 +25,8 @@ typedef struct {
     qd_model target; /* its parts have no place until a sink lays them out */
     QD_LIST(qd_task) tasks;
     QD_LIST(qd_undecided) undecided;
-    const char **decisions; /* one for each tensor of the source */
+    const char **decisions;        /* one for each tensor of the source */
+    QD_LIST(const char *) lacking; /* of a comparison: the original's tensors that should be there */
     uint64_t n_shared_elements;
     size_t n_scales_applied, n_scales_kept; /* of FP8 weights with scale tensors */
     uint64_t input_bytes;
@@ -38,9 +39,15 @@ typedef struct {
 qd_status qd_plan_conversion(qd_plan *plan, const qd_model *source, const qd_recipe *recipe, qd_holds holds,
                              uint64_t memory_bytes, const qd_plan *first);
 
+/* The globs and renames with which a copy was made. */
+typedef struct {
+    const qd_recipe *recipe;
+    bool is_recorded; /* in the copy, and not typed for this original, so one may match nothing */
+} qd_filter;
+
 /* Checks every slice of an archive and, if `original` is not NULL, compares it with that. Any other
  * checkpoint is only compared. */
-qd_status qd_plan_comparison(qd_plan *plan, qd_model *archive, const qd_model *original,
+qd_status qd_plan_comparison(qd_plan *plan, qd_model *archive, const qd_model *original, qd_filter filter,
                              uint64_t memory_bytes);
 
 /* Adds a task, unless its tensor is empty. */

@@ -114,6 +114,11 @@ static bool matches_one_of(const qd_globs *globs, const qd_tensor *tensor) {
     return false;
 }
 
+bool qd_recipe_keeps(const qd_recipe *recipe, const qd_tensor *tensor) {
+    bool is_included = recipe->includes.count == 0 || matches_one_of(&recipe->includes, tensor);
+    return is_included && !matches_one_of(&recipe->excludes, tensor);
+}
+
 static qd_status check_glob(const char *option, const char *glob, const qd_model *model) {
     for (size_t i = 0; i < model->tensors.count; i++)
         if (matches(glob, &model->tensors.items[i])) return QD_OK;
@@ -122,7 +127,7 @@ static qd_status check_glob(const char *option, const char *glob, const qd_model
                          option, glob);
 }
 
-static qd_status check_globs(const qd_recipe *recipe, const qd_model *model) {
+qd_status qd_recipe_check_globs(const qd_recipe *recipe, const qd_model *model) {
     for (size_t i = 0; i < recipe->rules.count; i++)
         QD_TRY(check_glob("--rule", recipe->rules.items[i].glob, model));
     for (size_t i = 0; i < recipe->includes.count; i++)
@@ -162,7 +167,7 @@ static void choose_scheme(const qd_recipe *recipe, qd_tensor tensor, size_t rule
 }
 
 qd_status qd_recipe_choose(const qd_recipe *recipe, const qd_model *model, qd_choice *choices) {
-    QD_TRY(check_globs(recipe, model));
+    QD_TRY(qd_recipe_check_globs(recipe, model));
     const qd_tensor *tensors = model->tensors.items;
     size_t n_kept = 0;
     /* What an owner's tied names have in common: the first rule, and the name that tells the role. */
@@ -171,8 +176,7 @@ qd_status qd_recipe_choose(const qd_recipe *recipe, const qd_model *model, qd_ch
     } *groups = calloc(model->tensors.count + 1, sizeof *groups);
     QD_NEED(groups);
     for (size_t i = 0; i < model->tensors.count; i++) {
-        bool is_included = recipe->includes.count == 0 || matches_one_of(&recipe->includes, &tensors[i]);
-        choices[i].is_kept = is_included && !matches_one_of(&recipe->excludes, &tensors[i]);
+        choices[i].is_kept = qd_recipe_keeps(recipe, &tensors[i]);
         n_kept += choices[i].is_kept;
         groups[i].rule = choices[i].is_kept ? first_rule(recipe, &tensors[i]) : recipe->rules.count;
         groups[i].telling = i;

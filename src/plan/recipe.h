@@ -57,6 +57,12 @@ qd_status qd_recipe_add_rule(qd_recipe *recipe, const char *text);
 qd_status qd_recipe_add_rename(qd_recipe *recipe, const char *text);
 void qd_recipe_free(qd_recipe *recipe);
 
+/* Whether --include and --exclude let the tensor through. */
+bool qd_recipe_keeps(const qd_recipe *recipe, const qd_tensor *tensor);
+
+/* Fails if one matches nothing. */
+qd_status qd_recipe_check_globs(const qd_recipe *recipe, const qd_model *model);
+
 /* The decision that leaves a tensor alone. */
 #define QD_NOTHING_WILL_DO ""
 

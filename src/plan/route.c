@@ -85,7 +85,7 @@ static uint64_t batch_room(const qd_route *route, qd_action action, qd_extent ba
     if (action == QD_CHECK || action == QD_COPY) return n_bytes;
     if (action == QD_SURVEY) return n_bytes + route->from_values_bytes;
     return n_bytes + parts_room(&route->to, batch) + route->from_values_bytes + route->to_values_bytes +
-           route->padded_bytes + route->importance_bytes;
+           route->padded_bytes + route->importance_bytes + route->judging_bytes;
 }
 
 static void size_values(qd_route *route, const qd_task *task) {
@@ -102,6 +102,7 @@ static void size_values(qd_route *route, const qd_task *task) {
     route->to_values_bytes = action == QD_COMPARE ? 2 * n_bytes : 0; /* it may be F64 */
     route->importance_bytes =
         action == QD_RECODE && route->to.scheme->heeds_importance && task->source->importance ? n_bytes : 0;
+    route->judging_bytes = task->judges && !from_is_raw ? parts_room(&route->from, route->tile) : 0;
     route->padded_bytes = pads ? (route->from.matrix.dtype == QD_F64 ? 2 : 1) * n_bytes : 0;
 }
 

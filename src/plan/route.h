@@ -37,6 +37,7 @@ typedef struct {
     bool is_shared;              /* a fit that all ranks do together */
     bool is_trial;               /* nothing is written */
     double max_error;            /* of a trial; infinite if it only searches */
+    bool judges;                 /* a comparison without checksums: see judgement.h */
     bool needs_peak;             /* from a survey */
     bool refuses_nan;            /* even where the scheme could hold it */
     qd_infinities infinities;    /* that such a task lets pass */
@@ -54,6 +55,7 @@ typedef struct {
     uint64_t from_values_bytes, to_values_bytes; /* for a tile decoded to F32, where one is needed */
     uint64_t padded_bytes;                       /* for a tile with its padding, likewise */
     uint64_t importance_bytes;                   /* for a tile's columns, likewise */
+    uint64_t judging_bytes;                      /* for the parts of a tile that is encoded again, likewise */
     uint64_t buffer_bytes;                       /* for those and a batch; see also qd_loaded_bytes */
 } qd_route;
 

@@ -4,7 +4,8 @@ qd_status qd_plan_survey(qd_plan *survey, qd_plan *plan, uint64_t memory_bytes) 
     for (size_t i = 0; i < plan->tasks.count; i++) {
         qd_task *task = &plan->tasks.items[i];
         if (!task->needs_peak) continue;
-        qd_tensor *source = qd_arena_copy(&survey->target.arena, task->source, sizeof *source);
+        const qd_tensor *input = task->action == QD_COMPARE ? task->target : task->source;
+        qd_tensor *source = qd_arena_copy(&survey->target.arena, input, sizeof *source);
         QD_NEED(source);
         QD_TRY(qd_choose_own_slice(source));
         QD_TRY(qd_plan_add_task(

@@ -24,6 +24,19 @@ qd_status qd_blocks_configure(qd_codec *codec, qd_options *options) {
     return qd_require_floats(codec);
 }
 
+/* The values of a group's levels. */
+typedef struct {
+    float step, offset;
+} ladder;
+
+static inline ladder ladder_of(const qd_span_search *search, const qd_block *block, float first, float second,
+                               size_t group) {
+    ladder l = {.step = search->furthest_multiple ? first * (float)block->steps[group] : first,
+                .offset = search->furthest_multiple ? -second * (float)block->offsets[group] : second};
+    if (!search->has_offsets) l.offset = -0.0F; /* keeps the sign of a zero */
+    return l;
+}
+
 static void decode_block(const qd_block_type *type, const uint8_t *bytes, size_t n_values,
                          float *restrict values) {
     const qd_span_search *search = &type->search;
@@ -32,12 +45,9 @@ static void decode_block(const qd_block_type *type, const uint8_t *bytes, size_t
     type->unpack(bytes, &block);
     float first = qd_f16_to_float(block.halves[0]), second = qd_f16_to_float(block.halves[1]);
     for (size_t at = 0; at < n_values; at += QD_MAX_SPAN_GROUPS) {
-        size_t g = at / search->group;
-        float step = search->furthest_multiple ? first * (float)block.steps[g] : first;
-        float offset = search->furthest_multiple ? -second * (float)block.offsets[g] : second;
-        if (!search->has_offsets) offset = -0.0F; /* keeps the sign of a zero */
+        ladder l = ladder_of(search, &block, first, second, at / search->group);
         for (size_t i = at; i < at + QD_MAX_SPAN_GROUPS; i++)
-            values[i] = step * (float)(levels[i] + block.lowest) + offset;
+            values[i] = l.step * (float)(levels[i] + block.lowest) + l.offset;
     }
 }
 
@@ -57,6 +67,32 @@ static void decode_run(const qd_held *held, uint64_t row, uint64_t col, size_t n
 void qd_blocks_decode(const qd_codec *codec, qd_region region, const void *const parts[], void *values,
                       qd_dtype dtype) {
     qd_decode_by_runs(&(qd_held){codec, region, parts}, decode_run, values, dtype);
+}
+
+bool qd_blocks_round_again(const qd_codec *codec, qd_region region, const void *const parts[],
+                           const float *values, float *nearest) {
+    const qd_block_type *type = codec->scheme->details;
+    const qd_span_search *search = &type->search;
+    const uint8_t *bytes = parts[0];
+    float lowest = (float)search->lowest, n_steps = (float)(search->highest - search->lowest);
+    for (uint64_t done = 0; done < qd_area(region); bytes += type->n_bytes) {
+        uint8_t levels[QD_SPAN];
+        qd_block block = {.levels = levels, .lowest = search->lowest};
+        type->unpack(bytes, &block);
+        float first = qd_f16_to_float(block.halves[0]), second = qd_f16_to_float(block.halves[1]);
+        for (size_t g = 0; g < codec->cell.n_cols / search->group; g++) {
+            ladder l = ladder_of(search, &block, first, second, g);
+            float inverse = l.step != 0 ? 1 / l.step : 0;
+            for (uint64_t end = done + search->group; done < end; done++) {
+                float level = (values[done] - l.offset) * inverse - lowest;
+                level = level > 0 ? level : 0;
+                level = level < n_steps ? level : n_steps;
+                nearest[done] = l.step * ((float)(int)(level + 0.5F) + lowest) + l.offset;
+            }
+        }
+    }
+    /* llama.cpp does so in the types of 4 and 5 bits that have no super-blocks. */
+    return search->furthest_multiple || search->highest == INT8_MAX;
 }
 
 /* For the values of a dense region from `first` on. */

@@ -34,6 +34,8 @@ qd_status qd_blocks_encode(const qd_codec *codec, qd_region region, const void *
                            void *const parts[], qd_error_sums *sums);
 void qd_blocks_decode(const qd_codec *codec, qd_region region, const void *const parts[], void *values,
                       qd_dtype dtype);
+bool qd_blocks_round_again(const qd_codec *codec, qd_region region, const void *const parts[],
+                           const float *values, float *nearest);
 
 /* Defines the scheme of the qd_block_type NAME. */
 #define QD_BLOCK_SCHEME(NAME, N_VALUES, FALLBACK, SUMMARY)                                                   \
@@ -47,6 +49,7 @@ void qd_blocks_decode(const qd_codec *codec, qd_region region, const void *const
         .details = &(NAME),                                                                                  \
         .configure = qd_blocks_configure,                                                                    \
         .encode = qd_blocks_encode,                                                                          \
+        .round_again = qd_blocks_round_again,                                                                \
         .decode = qd_blocks_decode,                                                                          \
     }
 

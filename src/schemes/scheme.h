@@ -97,6 +97,12 @@ struct qd_scheme {
     void (*decode)(const qd_codec *codec, qd_region region, const void *const parts[], void *values,
                    qd_dtype dtype);
 
+    /* Optional, for a scheme whose every encoder rounds each value to its nearest code: what the region's
+     * `values` become when they are rounded so with the scales in `parts`. Returns false if encoders may
+     * refit a scale afterwards, and so miss the nearest by a little. */
+    bool (*round_again)(const qd_codec *codec, qd_region region, const void *const parts[],
+                        const float *values, float *nearest);
+
     /* Optional, for checkpoints that keep codes and scales as plain tensors: the text under which those are
      * its two parts, where `group` shares a scale and has 0 columns for a whole row. Returns false if there
      * is none. */

@@ -1,0 +1,229 @@
+/* Floats must be the original's, rounded to their type. Codes may come from any honest encoder, so they are
+ * measured against our own encoding of the original, in four ways:
+ *
+ *   the whole tensor   may have a few times our error: GPTQ and an imatrix trade this error for one that
+ * matters any 32 values      may have more still, but not so much that a damaged block could hide in the mean
+ *   the codes          must be nearly the nearest for the stored scales, where all encoders choose those
+ *   its peers          if one tensor has exactly our codes, the others of its scheme must have our error
+ *
+ * The last two show a fine-tune whose change is smaller than the rounding. */
+#include "judgement.h"
+
+#include "arithmetic.h"
+#include "kernels.h"
+#include "values.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+enum { WINDOW = 32, WINDOWS_AT_ONCE = 8, CELLS_BEYOND_CHANCE = 64 };
+
+/* Ratios of errors. */
+#define TENSOR_LIMIT 3.0
+#define WINDOW_LIMIT 6.0
+#define NEAREST_LIMIT 1.02
+#define REFITTED_LIMIT 1.35 /* llama-quantize reached 1.11 on SmolLM2, in Q4_0 with an imatrix */
+#define PEER_LIMIT 1.01
+
+/* Relative errors. */
+#define LEAST_GUIDED_DAMAGE 0.9 /* of a window that an imatrix may have clipped; 0.6 has been seen */
+#define LEAST_DAMAGE                                                                                         \
+    0.125                   /* of a window: one large value may be rounded luckily by us and badly by others \
+                             */
+#define BF16_DETOUR 0x1p-9  /* of an original that was cast on its way to the encoder */
+#define COMPUTED_LIMIT 1e-5 /* of values that each converter computes from a config */
+#define SAME_FACTORS 1e-3   /* of a whole scheme's copy, which may have wider or narrower factors */
+
+/* Encoders choose codes before they round a scale to F16, which is coarse for tiny scales. */
+#define SUBNORMAL_SCALE_ERROR 2e-6
+
+static double square(double x) {
+    return x * x;
+}
+
+static void note_wrong(const qd_tile_pair *p, uint64_t index, qd_evidence *evidence) {
+    uint64_t row = p->tile.row + index / p->tile.n_cols - p->slice.row;
+    uint64_t col = p->tile.col + index % p->tile.n_cols - p->slice.col;
+    if (!evidence->first_wrong)
+        evidence->first_wrong = (uint32_t)(row * p->task->source->slice.n_cols + col + 1);
+}
+
+static void examine_floats(const qd_tile_pair *p, qd_evidence *evidence) {
+    qd_dtype dtype = p->stored_dtype;
+    bool is_computed = p->task->target->parts->store->kind == QD_STORE_MEMORY;
+    for (uint64_t first = 0, n; first < qd_area(p->tile) && !evidence->first_wrong; first += n) {
+        double rounded[QD_MAX_RUN];
+        n = qd_min(QD_MAX_RUN, qd_area(p->tile) - first);
+        const void *stored = (const char *)p->stored + first * qd_value_bytes(dtype);
+        const void *wanted = (const char *)p->original + first * qd_value_bytes(p->original_dtype);
+        if (p->original_dtype != dtype) {
+            qd_convert_values(wanted, p->original_dtype, rounded, dtype, n);
+            wanted = rounded;
+        }
+        if (memcmp(stored, wanted, n * qd_value_bytes(dtype)) == 0) continue;
+        for (uint64_t i = 0; i < n; i++) {
+            double is = qd_value_at(stored, dtype, i), was = qd_value_at(wanted, dtype, i);
+            bool is_close = is_computed && fabs(is - was) <= COMPUTED_LIMIT * fabs(was);
+            if (is != was && !is_close && !(isnan(is) && isnan(was))) note_wrong(p, first + i, evidence);
+        }
+    }
+}
+
+static qd_error_sums measure(const float *original, const float *values, uint64_t n_values) {
+    qd_error_sums sums = {0};
+    qd_measure_error(original, QD_F32, values, QD_F32, n_values, &sums);
+    return sums;
+}
+
+/* The tile is encoded as a matrix of its own, since it may end where padding begins. Returns false if the
+ * scheme cannot take it. */
+static bool encode_again(const qd_tile_pair *p, const float *original, float *decoded) {
+    qd_codec codec;
+    qd_matrix matrix = {.dtype = p->codec->matrix.dtype, .view = {p->tile.n_rows, p->tile.n_cols}};
+    qd_region all = qd_whole(matrix.view);
+    if (qd_codec_open(&codec, p->codec->text, matrix) != QD_OK) return false;
+    codec.peak = p->task->peak;
+    void *parts[QD_MAX_PARTS];
+    uint64_t n_bytes = 0;
+    for (size_t i = 0; i < codec.n_parts; i++) {
+        parts[i] = p->code_room + n_bytes;
+        n_bytes += qd_part_room(&codec.parts[i], matrix.view);
+        if (n_bytes > p->code_room_bytes) return false;
+    }
+    if (codec.scheme->encode(&codec, all, original, QD_F32, parts, &(qd_error_sums){0}) != QD_OK)
+        return false;
+    codec.scheme->decode(&codec, all, (const void *const *)parts, decoded, QD_F32);
+    return true;
+}
+
+static bool has_one_scale(const qd_tensor *stored) {
+    return stored->n_parts > 1 && stored->parts[1].repeats;
+}
+
+/* The squared error of a value that an honest encoder may have on top of ours. */
+static double allowance(const qd_tile_pair *p) {
+    if (p->codec->scheme->round_again) return square(SUBNORMAL_SCALE_ERROR);
+    if (!has_one_scale(p->task->source)) return 0;
+    /* We would have given each row a scale. The finest step of FP8 is that of its subnormals. */
+    double scale = qd_value_at(p->parts[1], p->codec->parts[1].dtype, 0);
+    return square(qd_dtype_is_integer(p->codec->parts[0].dtype) ? scale : scale * 0x1p-9) / 12;
+}
+
+/* `usual` is the squared error of an average window of the tile. */
+static void look_for_damage(const qd_tile_pair *p, const float *original, const float *ours, double usual,
+                            double least_damage, qd_evidence *evidence) {
+    const float *stored = p->stored;
+    uint64_t n_values = qd_area(p->tile);
+    for (uint64_t first = 0, end; first < n_values && !evidence->first_wrong; first = end) {
+        end = qd_min(first + (uint64_t)WINDOWS_AT_ONCE * WINDOW, n_values);
+        if (measure(original + first, stored + first, end - first).difference <= square(WINDOW_LIMIT) * usual)
+            continue;
+        for (uint64_t at = first; at < end; at += WINDOW) {
+            uint64_t n = qd_min(WINDOW, end - at);
+            qd_error_sums error = measure(original + at, stored + at, n);
+            double expected = fmax(usual, measure(original + at, ours + at, n).difference);
+            if (error.difference > fmax(square(WINDOW_LIMIT) * expected, square(least_damage) * error.source))
+                note_wrong(p, at, evidence);
+        }
+    }
+}
+
+static void examine_codes(const qd_tile_pair *p, qd_evidence *evidence) {
+    uint64_t n_values = qd_area(p->tile);
+    float *original = p->room, *ours = p->room + n_values;
+    if (p->original != original)
+        qd_convert_values(p->original, p->original_dtype, original, QD_F32, n_values);
+    if (!encode_again(p, original, ours)) {
+        /* Only a type with scales refuses values; one of floats may refuse a tile that lacks its padding. */
+        for (uint64_t i = 0; i < n_values; i++) ours[i] = original[i] * (float)(1 + BF16_DETOUR);
+    }
+    double extra = allowance(p) * (double)n_values;
+    double reference = measure(original, ours, n_values).difference + extra;
+    bool is_same = memcmp(ours, p->stored, n_values * sizeof *ours) == 0;
+    evidence->reference += reference;
+    evidence->has_other_codes |= !is_same;
+    if (is_same) {
+        evidence->nearest += reference;
+        return;
+    }
+    const qd_scheme *scheme = p->codec->scheme;
+    double usual = reference * WINDOW / (double)n_values;
+    look_for_damage(p, original, ours, usual, scheme->heeds_importance ? LEAST_GUIDED_DAMAGE : LEAST_DAMAGE,
+                    evidence);
+    if (!scheme->round_again) return;
+    evidence->may_be_refitted = !scheme->round_again(p->codec, p->tile, p->parts, original, ours);
+    evidence->nearest += measure(original, ours, n_values).difference + extra;
+    look_for_damage(p, original, ours, usual, LEAST_DAMAGE, evidence);
+}
+
+void qd_examine_tile(const qd_tile_pair *pair, qd_evidence *evidence) {
+    if (pair->codec->scheme->is_plain)
+        examine_floats(pair, evidence);
+    else if (!qd_is_whole(pair->codec))
+        examine_codes(pair, evidence);
+}
+
+void qd_case_add(qd_case *c, const qd_tensor *stored, uint64_t slice, qd_evidence evidence) {
+    c->reference += evidence.reference;
+    c->nearest += evidence.nearest;
+    c->may_be_refitted |= evidence.may_be_refitted;
+    c->has_other_codes |= evidence.has_other_codes;
+    if (c->has_wrong_place || !evidence.first_wrong) return;
+    qd_region region = qd_grid_at(qd_whole(stored->view), stored->slice, slice);
+    c->has_wrong_place = true;
+    c->wrong_row = region.row + (evidence.first_wrong - 1) / stored->slice.n_cols;
+    c->wrong_col = region.col + (evidence.first_wrong - 1) % stored->slice.n_cols;
+}
+
+/* An imatrix may guide some tensors and not others. */
+static bool has_peers(const qd_task *task, const qd_codec *codec) {
+    return !codec->scheme->is_plain && !qd_is_whole(codec) && !codec->scheme->heeds_importance &&
+           !qd_task_is_padded(task) && !has_one_scale(task->source);
+}
+
+bool qd_is_our_encoding(const qd_task *task, const qd_case *c) {
+    qd_codec codec;
+    return !c->has_other_codes && c->reference > 0 && qd_tensor_codec(task->source, &codec) == QD_OK &&
+           has_peers(task, &codec) &&
+           qd_grid_count(qd_whole(task->source->view), codec.cell) >= CELLS_BEYOND_CHANCE;
+}
+
+static qd_status refuse_error(const qd_case *c, const char *rival, double rival_difference) {
+    return qd_fail(
+        "its error is %.3g, and %s %.3g", qd_relative_error(c->error), rival,
+        qd_relative_error((qd_error_sums){.difference = rival_difference, .source = c->error.source}));
+}
+
+static qd_status judge_codes(const qd_task *task, const qd_codec *codec, const qd_case *c,
+                             bool is_by_our_encoder) {
+    bool may_be_cast = qd_dtype_bits(task->target->dtype) > 16;
+    double error = c->error.difference - (may_be_cast ? square(BF16_DETOUR) * c->error.source : 0);
+    if (c->has_wrong_place) {
+        refuse_error(c, "its scheme gives", c->reference);
+        return qd_fail("%s, with values far off from row %" PRIu64 ", column %" PRIu64, qd_message(),
+                       c->wrong_row, c->wrong_col);
+    }
+    if (!(error <= square(TENSOR_LIMIT) * c->reference) ||
+        (is_by_our_encoder && has_peers(task, codec) &&
+         c->error.difference > square(PEER_LIMIT) * c->reference))
+        return refuse_error(c, "its scheme gives", c->reference);
+    if (codec->scheme->round_again &&
+        error > square(c->may_be_refitted ? REFITTED_LIMIT : NEAREST_LIMIT) * c->nearest)
+        return refuse_error(c, "rounding to its own scales gives", c->nearest);
+    return QD_OK;
+}
+
+qd_status qd_judge(const qd_task *task, const qd_case *c, bool is_by_our_encoder) {
+    qd_codec codec;
+    QD_TRY(qd_tensor_codec(task->source, &codec));
+    double rel_error = qd_relative_error(c->error);
+    if (codec.scheme->is_plain && c->has_wrong_place)
+        return qd_fail("it has another value at row %" PRIu64 ", column %" PRIu64, c->wrong_row,
+                       c->wrong_col);
+    if (codec.scheme->is_plain) return isinf(c->error.difference) ? qd_fail("it has other values") : QD_OK;
+    if (!qd_is_whole(&codec)) return judge_codes(task, &codec, c, is_by_our_encoder);
+    /* A fit is too dear to repeat. Any does better than zeros. */
+    bool is_copy = strcmp(task->source->scheme, task->target->scheme) == 0;
+    return rel_error < (is_copy ? SAME_FACTORS : 1) ? QD_OK : qd_fail("its error is %.3g", rel_error);
+}
