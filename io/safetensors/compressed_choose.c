@@ -79,6 +79,8 @@ static qd_status check_family(const chooser *c, const qd_module *module) {
     static const char unpacked[] = "use fp8, or int8 with --activations int8";
     unsigned traits = qd_traits_of(&c->family, &module->name);
     qd_compression how = module->how;
+    if (module->name.is_side && traits & QD_FLOAT_TOWER)
+        return qd_fail("transformers loads this model's tower only in floats; use --scheme, which spares it");
     if (how.is_packed && traits & QD_NEEDS_WEIGHT)
         return qd_fail("transformers cannot load this model's modules with packed codes; %s",
                        traits & QD_NOT_IN_VLLM ? "use int8 or fp8" : unpacked);

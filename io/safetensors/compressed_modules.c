@@ -50,12 +50,13 @@ static const qd_family_row families[] = {
               "radio|sapiens2|sarvam_moe",
      .traits = QD_CUTS_ROWS | QD_NEEDS_WEIGHT | QD_RENAMES_LEAVES},
     {.types = "audio-spectrogram-transformer|axk2|bailing_hybrid|beit|cohere_asr*|cosmos3_*|deepseek_v4|deit|"
-              "dory|exaone|hunyuan_vl|hy_v4*|ijepa|kimi_k25_vision|step3p5_vision|lfm3|liquid_codec|minicpm5_"
+              "dory|exaone|hunyuan_vl|hy_v4*|ijepa|kimi_k25_vision|lfm3|liquid_codec|minicpm5_"
               "moe|mistral_large4*|pixio|"
               "segformer|swin|timesfm2_5|vit|vit_mae|vit_msn|vivit|*detr*|d_fine|maskformer|pp_doclayout*",
      .traits = QD_RENAMES_LEAVES},
     {.types = "glm5_next*|gpt_oss|hy_v3|jamba|kimi_linear|laguna|lfm2*|step3p*",
      .traits = QD_RENAMES_PARENTS},
+    {.types = "step3p5_vision", .traits = QD_FLOAT_TOWER},
     {.types =
          "diffusion_gemma|dinov2*|ergo|ibert|inkling*|qianfan_ocr|rf_detr|shieldgemma2|tipsv2*|wavtokenizer",
      .traits = QD_UNLOADABLE},

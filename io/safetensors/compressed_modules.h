@@ -47,6 +47,7 @@ enum {
     QD_NOT_IN_VLLM = 1 << 7,     /* is the only runtime, so int8 need not be packed */
     QD_UNLOADABLE = 1 << 8,      /* cannot match the scales to their modules */
     QD_CUSTOM_CODE = 1 << 9,     /* may run the folder's own code, whose classes nobody knows */
+    QD_FLOAT_TOWER = 1 << 10,    /* makes modules in a tower that no tensor on disk is named for */
 };
 
 typedef struct {

@@ -180,9 +180,11 @@ def test_a_folder_with_its_own_code_has_only_usual_names_quantized():
         ("nomic_bert", "--scheme fp8:block=128", ["across their blocks", "each row"]),
         ("gte", "--rule layers.0.*=fp8", ["layers.1", "some in floats"]),
         ("vit", "--scheme int8 --rule *.fc1.*=none", ["fc1", "rename", "whole layers"]),
+        ("step3p5_vision", "--rule *=fp8", ["vision_model", "only in floats"]),
         ("ibert", "--scheme fp8", ["lose their scales", ".qd"]),
     ],
 )
 def test_what_a_familys_loader_would_get_wrong_is_refused(model_type, options, saying):
-    write([f"layers.{i}.{m}" for i in range(2) for m in ("fc1", "fc2")], model_type=model_type)
+    modules = [f"layers.{i}.{m}" for i in range(2) for m in ("fc1", "fc2")]
+    write([*modules, "vision_model.layers.0.fc1"], model_type=model_type)
     refuses(f"{options} --dry-run", saying)
