@@ -56,8 +56,8 @@ def run_with(event, fault, *command, ranks=None):
 
 def rewrite(path, shares=(0.1, 0.9)):
     """In place, with the same size and times, and away from the middle, which a watch samples."""
-    before = os.stat(path)
-    with open(path, "r+b") as file:
+    before = Path(path).stat()
+    with Path(path).open("r+b") as file:
         for share in shares:
             file.seek(int(before.st_size * share) // 4 * 4)
             file.write(b"    ")
@@ -67,7 +67,7 @@ def rewrite(path, shares=(0.1, 0.9)):
 def replace(path):
     shutil.copy2(path, "other")
     rewrite("other")
-    os.replace("other", path)
+    Path("other").replace(path)
 
 
 def write_folder(n_shards=1):
@@ -168,7 +168,7 @@ def touch_and_more(_):
 
 
 def append_to_log(_):
-    with open("in/notes.txt", "a") as log:
+    with Path("in/notes.txt").open("a") as log:
         log.write("half done\n")
 
 
