@@ -22,6 +22,8 @@ enum { WINDOW = 32, WINDOWS_AT_ONCE = 8, CELLS_BEYOND_CHANCE = 64 };
 /* Ratios of errors. */
 #define TENSOR_LIMIT 3.0
 #define WINDOW_LIMIT 6.0
+#define COMPENSATION_LIMIT 30.0 /* of a window; GPTQ reached 13 on SmolLM2, in int4 */
+#define LEAST_SIZE_LEFT 0.5     /* of such a window */
 #define NEAREST_LIMIT 1.02
 #define REFITTED_LIMIT 1.35 /* llama-quantize reached 1.11 on SmolLM2, in Q4_0 with an imatrix */
 #define PEER_LIMIT 1.01
@@ -110,23 +112,49 @@ static double allowance(const qd_tile_pair *p) {
     return square(qd_dtype_is_integer(p->codec->parts[0].dtype) ? scale : scale * 0x1p-9) / 12;
 }
 
-/* `usual` is the squared error of an average window of the tile. */
-static void look_for_damage(const qd_tile_pair *p, const float *original, const float *ours, double usual,
-                            double least_damage, qd_evidence *evidence) {
+typedef struct {
+    double usual;        /* the squared error of an average window of the tile */
+    double least_damage; /* as a relative error */
+    bool allows_compensation;
+} tolerance;
+
+/* GPTQ moves the errors of early columns into later ones, which may then be far off. But they grow by it,
+ * whereas lost bytes make values vanish. */
+static bool may_be_compensation(const float *stored, uint64_t n_values, qd_error_sums error,
+                                double expected) {
+    return error.difference <= square(COMPENSATION_LIMIT) * expected &&
+           measure(stored, stored, n_values).source >= square(LEAST_SIZE_LEFT) * error.source;
+}
+
+static void look_for_damage(const qd_tile_pair *p, const float *original, const float *ours, tolerance t,
+                            qd_evidence *evidence) {
     const float *stored = p->stored;
     uint64_t n_values = qd_area(p->tile);
     for (uint64_t first = 0, end; first < n_values && !evidence->first_wrong; first = end) {
         end = qd_min(first + (uint64_t)WINDOWS_AT_ONCE * WINDOW, n_values);
-        if (measure(original + first, stored + first, end - first).difference <= square(WINDOW_LIMIT) * usual)
+        if (measure(original + first, stored + first, end - first).difference <=
+            square(WINDOW_LIMIT) * t.usual)
             continue;
         for (uint64_t at = first; at < end; at += WINDOW) {
             uint64_t n = qd_min(WINDOW, end - at);
             qd_error_sums error = measure(original + at, stored + at, n);
-            double expected = fmax(usual, measure(original + at, ours + at, n).difference);
-            if (error.difference > fmax(square(WINDOW_LIMIT) * expected, square(least_damage) * error.source))
+            double expected = fmax(t.usual, measure(original + at, ours + at, n).difference);
+            bool is_far = error.difference >
+                          fmax(square(WINDOW_LIMIT) * expected, square(t.least_damage) * error.source);
+            if (is_far && !(t.allows_compensation && may_be_compensation(stored + at, n, error, expected)))
                 note_wrong(p, at, evidence);
         }
     }
+}
+
+/* Compensation changes many values, and the error of a whole tile only moderately. */
+static bool may_be_compensated(const qd_tile_pair *p, const float *original, const float *ours,
+                               double reference) {
+    const float *stored = p->stored;
+    uint64_t n_values = qd_area(p->tile), n_others = 0;
+    for (uint64_t i = 0; i < n_values; i++) n_others += stored[i] != ours[i];
+    return n_others > n_values / 8 &&
+           measure(original, stored, n_values).difference <= square(WINDOW_LIMIT) * reference;
 }
 
 static void examine_codes(const qd_tile_pair *p, qd_evidence *evidence) {
@@ -148,13 +176,15 @@ static void examine_codes(const qd_tile_pair *p, qd_evidence *evidence) {
         return;
     }
     const qd_scheme *scheme = p->codec->scheme;
-    double usual = reference * WINDOW / (double)n_values;
-    look_for_damage(p, original, ours, usual, scheme->heeds_importance ? LEAST_GUIDED_DAMAGE : LEAST_DAMAGE,
-                    evidence);
+    tolerance t = {.usual = reference * WINDOW / (double)n_values,
+                   .least_damage = scheme->heeds_importance ? LEAST_GUIDED_DAMAGE : LEAST_DAMAGE,
+                   .allows_compensation =
+                       !scheme->round_again && may_be_compensated(p, original, ours, reference)};
+    look_for_damage(p, original, ours, t, evidence);
     if (!scheme->round_again) return;
     evidence->may_be_refitted = !scheme->round_again(p->codec, p->tile, p->parts, original, ours);
     evidence->nearest += measure(original, ours, n_values).difference + extra;
-    look_for_damage(p, original, ours, usual, LEAST_DAMAGE, evidence);
+    look_for_damage(p, original, ours, (tolerance){.usual = t.usual, .least_damage = LEAST_DAMAGE}, evidence);
 }
 
 void qd_examine_tile(const qd_tile_pair *pair, qd_evidence *evidence) {

@@ -32,6 +32,12 @@ def make(form, scheme, *options):
     qdist.convert("base", "out", "--to", form, "--scheme", scheme, *options)
 
 
+def write_int8(values, scales):
+    config = b'{"quantization_config": {"quant_method": "compressed-tensors"}}'
+    codes = {"a.weight": np.int8(np.round(values / scales)), "a.weight_scale": scales}
+    hf_folders.write("out", {n: Tensor.of(array) for n, array in codes.items()}, 1, {"config.json": config})
+
+
 def zero(name, first, n_bytes):
     (tensor,) = (t for t in gguf.GGUFReader("out", "r+").tensors if t.name == name)
     tensor.data.reshape(-1)[first : first + n_bytes] = 0
@@ -90,12 +96,31 @@ def test_a_file_made_with_an_imatrix_passes(scheme):
     qdist.verify("out", "--against", "base")
 
 
+@pytest.mark.parametrize("byte", [0x88, 0xF0], ids=["zeros", "garbage"])
+def test_a_few_damaged_codes_in_a_folder(byte):
+    make("hf", "int4")
+    tensors = safetensors_files.read("out/model-00001-of-00002.safetensors")
+    name = next(name for name in tensors if name.endswith("_packed"))
+    codes = tensors[name].array.copy()
+    codes.view(np.uint8)[9, :16] = byte
+    safetensors_files.write("out/model-00001-of-00002.safetensors", tensors | {name: Tensor.of(codes)})
+    fails("out", "base", [name.removesuffix("_packed"), "row 9, column 0"])
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1.2, 0), (0, 1)], ids=["compensated", "lost"])
+def test_values_that_error_compensation_has_moved_pass(factor, status):
+    values = gaussian(128, 256, dtype="F32").array
+    moved = values + np.float32(np.random.default_rng(0).normal(0, 0.01 * values.std(), values.shape))
+    moved[9, -32:] *= factor
+    scales = np.abs(moved).max(1, keepdims=True) / np.float32(127)
+    write_int8(moved, scales)
+    safetensors_files.write("floats", {"a.weight": Tensor.of(values)})
+    assert qdist.run("verify", "out", "--against", "floats").status == status
+
+
 def test_int8_with_one_scale_for_rows_of_any_size_passes():
     values = gaussian(128, 256, dtype="F32").array * np.float32(np.geomspace(1, 0.001, 128))[:, None]
-    scale = np.abs(values).max() / np.float32(127)
-    config = b'{"quantization_config": {"quant_method": "compressed-tensors"}}'
-    codes = {"a.weight": np.int8(np.round(values / scale)), "a.weight_scale": np.float32([scale])}
-    hf_folders.write("out", {n: Tensor.of(array) for n, array in codes.items()}, 1, {"config.json": config})
+    write_int8(values, np.float32([np.abs(values).max() / 127]))
     safetensors_files.write("floats", {"a.weight": Tensor.of(values)})
     qdist.verify("out", "--against", "floats")
 
