@@ -1,5 +1,6 @@
 #include "pairing.h"
 
+#include "hf_adapter.h"
 #include "hf_config.h"
 #include "imatrix.h"
 #include "prequantized.h"
@@ -44,6 +45,7 @@ qd_status qd_pair_with_sink(qd_model *source, const qd_recipe *recipe, bool want
     const qd_format *variant = (*format)->find_variant ? (*format)->find_variant(source, recipe) : NULL;
     if (variant) *format = variant;
     QD_TRY(check_format_options(*format, &recipe->format_options));
+    QD_TRY_IN(qd_check_adapter(source, recipe, *format), "%s", source->path);
     if ((*format)->adapts_new_names && strcmp(source->source_format, (*format)->name) != 0)
         QD_TRY(qd_rename_source(recipe, source));
     if ((*format)->adapt)

@@ -9,7 +9,6 @@
 
 #include "file.h"
 #include "file_roles.h"
-#include "hf_adapter.h"
 #include "names.h"
 #include "nemo.h"
 
@@ -110,7 +109,6 @@ static qd_status choose(chooser *c, const char *output) {
 
 qd_status qd_choose_side_files(qd_model *source, const qd_recipe *recipe, const qd_format *format,
                                bool wants_shards, const char *output) {
-    QD_TRY_IN(qd_check_adapter(source, recipe, format), "%s", source->path);
     chooser c = {
         .model = source, .format = format, .last_taken = last_taken(source, recipe, format, wants_shards)};
     unsigned long n_failures = qd_count_system_failures();

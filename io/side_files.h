@@ -14,8 +14,7 @@ qd_status qd_add_spare_files(qd_model *model);
 /* Takes out of `spare_files` those whose tensors all equal the model's, bit for bit. It reads them to see. */
 qd_status qd_drop_copies(qd_model *model);
 
-/* Leaves the source with the side files that this output takes, and notes the others. Fails if the output
- * would be another model without them. */
+/* Leaves the source with the side files that this output takes, and notes the others. */
 qd_status qd_choose_side_files(qd_model *source, const qd_recipe *recipe, const qd_format *format,
                                bool wants_shards, const char *output);
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support import hf_folders, qdist, safetensors_files, torch_files
+from support import hf_folders, llama_folders, qdist, safetensors_files, torch_files
 from support.folders import file_names, write_files
 from support.hf_folders import SINGLE_SHARD
 from support.tensors import gaussian
@@ -115,6 +115,14 @@ def test_an_adapter_beside_the_weights_is_carried_or_refused(source):
         qdist.refuses("convert", source, "x", *options, saying=["adapter_model.bin", "merge_and_unload"])
     write_files("out", {"adapter_model.safetensors": b"older"})
     qdist.refuses("convert", "in", "out", "--to", "hf", "--force", saying="adapter_model.safetensors")
+
+
+def test_a_gguf_file_does_not_drop_the_adapter():
+    llama_folders.write("in")
+    write_files("in", {"adapter_config.json": b"{}", "adapter_model.safetensors": b"lora"})
+    qdist.refuses("convert", "in", "out.gguf", saying=["adapter_model.safetensors", "adapter_config.json"])
+    Path("in/adapter_config.json").unlink()
+    qdist.convert("in", "out.gguf")
 
 
 def arguments(**values):
