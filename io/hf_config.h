@@ -5,6 +5,7 @@
 #include "model.h"
 
 #define QD_HF_CONFIG "config.json"
+#define QD_GENERATION_CONFIG "generation_config.json"
 
 /* Globs for the calibrated scales of activations, which mean nothing once the weights are recoded. */
 extern const char *const qd_static_scales[];

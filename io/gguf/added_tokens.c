@@ -54,11 +54,13 @@ static void add_token(qd_tokenizer *t, uint64_t id, const char *text, const json
     if (token->type == QD_PIECE_UNKNOWN || token->type == QD_PIECE_BYTE) return;
     bool is_known = token->text && !has_other_text(t, id, text);
     bool is_control = qd_json_get_flag(flags, "special", false) || fnmatch("<|*|>", text, 0) == 0 ||
-                      token->type == QD_PIECE_CONTROL;
+                      strcmp(text, "</s>") == 0 || token->type == QD_PIECE_CONTROL;
     bool is_new = !is_known || token->type == QD_PIECE_NORMAL;
-    if (is_new && (qd_json_get_flag(flags, "lstrip", false) || qd_json_get_flag(flags, "rstrip", false) ||
-                   qd_json_get_flag(flags, "single_word", false)))
-        qd_mention_add(&t->stripping, text);
+    /* The last file to give flags wins. */
+    if (flags)
+        token->has_edge_rule = qd_json_get_flag(flags, "lstrip", false) ||
+                               qd_json_get_flag(flags, "rstrip", false) ||
+                               qd_json_get_flag(flags, "single_word", false);
     if (!is_control && !is_new) return;
     /* Raw text has spaces where such a piece has none, so only the normalized text or the model finds it. */
     bool is_spaced_piece =
@@ -67,7 +69,8 @@ static void add_token(qd_tokenizer *t, uint64_t id, const char *text, const json
     *token = (qd_token){.text = text,
                         .score = token->text ? token->score : QD_LOWEST_SCORE,
                         .type = is_control ? QD_PIECE_CONTROL : QD_PIECE_USER,
-                        .is_user_piece = is_spaced_piece};
+                        .is_user_piece = is_spaced_piece,
+                        .has_edge_rule = token->has_edge_rule};
 }
 
 /* A config may rename a piece of tokenizer.model. Beside a tokenizer.json, transformers would instead give
@@ -111,6 +114,7 @@ static qd_status add_named_token(qd_tokenizer *t, const char *text) {
         return qd_rename_token(t, id, text);
     }
     qd_token *token = &t->tokens[id];
+    token->is_named = true;
     if (token->type != QD_PIECE_NORMAL && !token->is_user_piece) return QD_OK;
     token->type = QD_PIECE_CONTROL;
     token->is_user_piece = false;
@@ -130,11 +134,26 @@ static qd_status read_named_tokens(qd_tokenizer *t) {
     return QD_OK;
 }
 
+/* GGUF has no place for them. Ordinary text holds no special token, so it keeps its ids without those. */
+static qd_status check_edge_rules(const qd_tokenizer *t) {
+    qd_mention special = {0};
+    for (const qd_token *token = t->tokens; token < t->tokens + t->n_tokens; token++) {
+        if (!token->has_edge_rule) continue;
+        if (token->type != QD_PIECE_CONTROL && !token->is_named)
+            return qd_fail("the added token '%s' has lstrip, rstrip or single_word, which llama.cpp would "
+                           "ignore, so texts would get other tokens; set them to false in " QD_TOKENIZER_JSON
+                           " and " QD_TOKENIZER_CONFIG " if the model can do without, or " QD_NOT_IN_GGUF,
+                           token->text);
+        qd_mention_add(&special, token->text);
+    }
+    return qd_mention_note(&special, t->model,
+                           "llama.cpp ignores the lstrip, rstrip or single_word of these special tokens");
+}
+
 qd_status qd_read_added_tokens(qd_tokenizer *t) {
     QD_TRY(read_listed_tokens(t));
     QD_TRY(qd_index_tokens(t));
     QD_TRY(read_named_tokens(t));
-    QD_TRY(qd_mention_note(&t->stripping, t->model,
-                           "GGUF has no place for the lstrip, rstrip or single_word of these added tokens"));
+    QD_TRY(check_edge_rules(t));
     return qd_mention_note(&t->beyond, t->model, "left out, as added tokens beyond the model's vocab_size");
 }

@@ -139,7 +139,7 @@ static qd_status adapt(qd_llm *llm, qd_model *model, const qd_format_options *op
     qd_pooling pooling;
     QD_TRY(qd_llm_read(llm, model));
     QD_TRY(qd_llm_check(llm));
-    QD_TRY(qd_read_pooling(model, &pooling));
+    QD_TRY(qd_read_pooling(model, llm->config, &pooling));
     qd_status status = check_head(llm, model, pooling);
     if (status == QD_OK) status = map_tensors(llm, model);
     /* Wrappers matter only if tensors are missing: a whole model may lie beside a wrapped copy. */

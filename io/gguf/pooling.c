@@ -83,20 +83,54 @@ static qd_status read_modules(const qd_model *model, const json_object *modules,
     return QD_OK;
 }
 
-static qd_status check_input(const qd_model *model) {
-    json_object *config;
-    QD_TRY(qd_load_json_file(model, INPUT_FILE, &config));
-    bool lowers_case = qd_json_get_flag(config, "do_lower_case", false);
-    json_object_put(config);
-    if (!lowers_case) return QD_OK;
-    return qd_fail(INPUT_FILE ": llama.cpp would ignore do_lower_case; " WAY_OUT);
+/* sentence-transformers gives these to transformers' loaders, where they win over the folder's own settings.
+ */
+static qd_status check_overrides(json_object *overrides, const char *key, const json_object *config) {
+    static const char *const harmless[] = {"trust_remote_code",
+                                           "use_cache",
+                                           "*dtype",
+                                           "*attn_implementation",
+                                           "*dropout",
+                                           "use_fast",
+                                           "padding*",
+                                           "truncation*",
+                                           "*max_length",
+                                           "clean_up_tokenization_spaces",
+                                           NULL};
+    if (!overrides) return QD_OK;
+    json_object_object_foreach(overrides, name, value) {
+        if (qd_matches_any(name, harmless) || json_object_equal(value, json_object_object_get(config, name)))
+            continue;
+        return qd_fail("its %s sets %s, which the file would not follow; load the %s with that setting, save "
+                       "it to the folder and remove the setting here, or " QD_SERVE_AS_HF,
+                       key, name, config ? "config" : "tokenizer");
+    }
+    return QD_OK;
 }
 
-qd_status qd_read_pooling(const qd_model *model, qd_pooling *pooling) {
+static qd_status check_input_settings(const json_object *input, const json_object *config) {
+    static const char *const keys[] = {"config_kwargs", "config_args", "processor_kwargs", "tokenizer_args"};
+    for (size_t i = 0; i < QD_COUNT(keys); i++)
+        QD_TRY(check_overrides(qd_json_get(input, keys[i], json_type_object), keys[i],
+                               qd_starts_with(keys[i], "config") ? config : NULL));
+    if (!qd_json_get_flag(input, "do_lower_case", false)) return QD_OK;
+    return qd_fail("llama.cpp would ignore do_lower_case; " WAY_OUT);
+}
+
+static qd_status check_input(const qd_model *model, const json_object *config) {
+    json_object *input;
+    QD_TRY(qd_load_json_file(model, INPUT_FILE, &input));
+    qd_status status = check_input_settings(input, config);
+    json_object_put(input);
+    QD_TRY_IN(status, INPUT_FILE);
+    return QD_OK;
+}
+
+qd_status qd_read_pooling(const qd_model *model, const json_object *config, qd_pooling *pooling) {
     const qd_side_file *file = qd_model_find_file(model, MODULES_FILE);
     *pooling = QD_POOLING_NONE;
     if (!file) return QD_OK;
-    QD_TRY(check_input(model));
+    QD_TRY(check_input(model, config));
     qd_text text = {0};
     json_object *modules = NULL;
     qd_status status = qd_side_file_load(file, &text);

@@ -4,7 +4,6 @@
 #include "hf_config.h"
 #include "settings.h"
 
-#define GENERATION_FILE "generation_config.json"
 #define SAMPLING "general.sampling."
 
 /* transformers applies the temperature before it cuts the tail off, and llama.cpp by default after. */
@@ -57,9 +56,9 @@ static qd_status describe(const json_object *config, bool is_own_file, uint64_t 
 qd_status qd_describe_sampling(const qd_model *model, const json_object *config, uint64_t context,
                                qd_text *entries) {
     json_object *own;
-    QD_TRY(qd_load_json_file(model, GENERATION_FILE, &own));
+    QD_TRY(qd_load_json_file(model, QD_GENERATION_CONFIG, &own));
     qd_status status = describe(own ? own : config, own != NULL, context, entries);
-    if (status != QD_OK) qd_prefix_message("%s", own ? GENERATION_FILE : QD_HF_CONFIG);
+    if (status != QD_OK) qd_prefix_message("%s", own ? QD_GENERATION_CONFIG : QD_HF_CONFIG);
     json_object_put(own);
     return status;
 }

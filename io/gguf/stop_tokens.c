@@ -85,18 +85,31 @@ static bool is_added(const qd_tokenizer *t, uint64_t id) {
 }
 
 static qd_status add_strings(stop_list *s, json_object *strings) {
-    qd_mention others = {0};
+    for (size_t i = 0; i < n_items(strings); i++) {
+        uint64_t id = qd_find_token(s->tokenizer, qd_json_as_string(item_at(strings, i)));
+        if (is_added(s->tokenizer, id)) QD_TRY(add_needed_stop(s, id));
+    }
+    return QD_OK;
+}
+
+static bool holds_stop(const stop_list *s, const char *text) {
+    for (size_t i = 0; i < s->count; i++)
+        if (is_added(s->tokenizer, (uint64_t)s->ids[i]) && strstr(text, s->tokenizer->tokens[s->ids[i]].text))
+            return true;
+    return false;
+}
+
+/* Generation cannot get past a string that has a stop token in it. */
+static qd_status check_strings(const stop_list *s, json_object *strings) {
     for (size_t i = 0; i < n_items(strings); i++) {
         const char *text = qd_json_as_string(item_at(strings, i));
-        uint64_t id = qd_find_token(s->tokenizer, text);
-        if (is_added(s->tokenizer, id))
-            QD_TRY(add_needed_stop(s, id));
-        else if (text)
-            qd_mention_add(&others, text);
+        if (text && *text && !holds_stop(s, text))
+            return qd_fail(
+                "GGUF can stop only at a token, so llama.cpp would run on past '%s'; take it out of "
+                "stop_strings, and give it to llama.cpp as --reverse-prompt or a request's stop",
+                text);
     }
-    return qd_mention_note(
-        &others, s->tokenizer->model,
-        "GGUF has no place for stop_strings that are not one token, so give these to the runtime");
+    return QD_OK;
 }
 
 /* transformers reads config.json's only if generation_config.json has none. Otherwise they may be stale, so
@@ -104,17 +117,19 @@ static qd_status add_strings(stop_list *s, json_object *strings) {
 static qd_status collect(stop_list *s) {
     const qd_tokenizer *t = s->tokenizer;
     json_object *generated = json_object_object_get(t->generation, "eos_token_id"),
-                *configured = json_object_object_get(t->config, "eos_token_id");
+                *configured = json_object_object_get(t->config, "eos_token_id"),
+                *strings = json_object_object_get(t->generation, "stop_strings");
     add_stop(s, t->eos_id);
     QD_TRY_IN(add_ids(s, generated ? generated : configured), "%s",
               generated ? QD_GENERATION_CONFIG : QD_HF_CONFIG);
-    QD_TRY_IN(add_strings(s, json_object_object_get(t->generation, "stop_strings")), QD_GENERATION_CONFIG);
+    QD_TRY_IN(add_strings(s, strings), QD_GENERATION_CONFIG);
     add_stop(s, qd_find_token(t, qd_named_token(t, "eos_token")));
     for (size_t i = 0; i < n_items(configured); i++) {
         json_object *id = item_at(configured, i);
         if (json_object_is_type(id, json_type_int) && is_added(t, (uint64_t)json_object_get_int64(id)))
             add_stop(s, (uint64_t)json_object_get_int64(id));
     }
+    QD_TRY_IN(check_strings(s, strings), QD_GENERATION_CONFIG);
     /* Without the key, llama.cpp would stop at a fixed id, which is a comma in many vocabularies. */
     if (!s->count) add_stop(s, qd_find_spare_token(t));
     if (s->count) return QD_OK;

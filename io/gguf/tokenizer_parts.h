@@ -11,7 +11,6 @@
 #define QD_TOKENIZER_JSON "tokenizer.json"
 #define QD_TOKENIZER_MODEL "tokenizer.model"
 #define QD_TOKENIZER_CONFIG "tokenizer_config.json"
-#define QD_GENERATION_CONFIG "generation_config.json"
 
 #define QD_METASPACE "\xE2\x96\x81" /* U+2581, which stands for a space in a piece */
 #define QD_NO_TOKEN UINT64_MAX
@@ -28,6 +27,8 @@ typedef struct {
     int32_t type;
     bool is_user_piece; /* kept whole in the normalized text, whereas an added token is cut out of the raw one
                          */
+    bool has_edge_rule; /* lstrip, rstrip or single_word */
+    bool is_named;      /* by a config, which makes it special to transformers */
 } qd_token;
 
 /* What happens to a text before a vocabulary of pieces is applied to it. */
@@ -51,7 +52,7 @@ typedef struct {
     uint64_t n_tokens; /* the rows of the embedding */
     uint64_t n_used;   /* one more than the highest id, which may lie beyond them */
     qd_dictionary ids;
-    qd_mention beyond, stripping;
+    qd_mention beyond;
 
     const char *bos_piece, *eos_piece; /* tokenizer.model's, or NULL */
     uint64_t bos_id, eos_id;           /* as written */

@@ -88,6 +88,15 @@ def test_mistral_has_a_window_unless_it_says_otherwise(settings, context):
         (modules("Pooling", include_prompt=False), ["include_prompt"]),
         (modules("Dropout", "Pooling"), ["2_Pooling/config.json", "missing"]),
         (modules("Pooling") | {"sentence_bert_config.json": {"do_lower_case": True}}, ["do_lower_case"]),
+        *(
+            (modules("Pooling") | {"sentence_bert_config.json": {key: {name: value}}}, [key, name])
+            for key, name, value in [
+                ("config_kwargs", "is_causal", False),
+                ("config_args", "rope_theta", 5),
+                ("tokenizer_args", "add_eos_token", True),
+                ("processor_kwargs", "add_bos_token", False),
+            ]
+        ),
         ({"modules.json": [{"type": "mine.Pooling"}]}, ["mine.Pooling"]),
         ({"modules.json": {}}, ["modules.json", "not a list"]),
         ({"generation_config.json": {"top_p": "0.9"}}, ["generation_config.json", "top_p"]),
@@ -96,6 +105,15 @@ def test_mistral_has_a_window_unless_it_says_otherwise(settings, context):
 def test_a_step_that_llama_cpp_would_skip_is_refused(files, saying):
     write(files=files)
     qdist.refuses("convert", "model", "out.gguf", saying=saying)
+
+
+def test_overrides_that_change_nothing_are_taken():
+    overrides = {
+        "config_kwargs": {"is_causal": False, "use_cache": False},
+        "tokenizer_args": {"padding_side": "left"},
+    }
+    write({"is_causal": False}, files=modules("Pooling") | {"sentence_bert_config.json": overrides})
+    assert not convert()["llama.attention.causal"]
 
 
 def test_only_a_model_that_needs_no_head_may_lack_it():

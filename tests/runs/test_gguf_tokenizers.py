@@ -105,6 +105,24 @@ REFUSED = {
         },
         ["only 4 stop tokens"],
     ),
+    "stop string": (
+        {JSON: byte_level(), GENERATION: {"stop_strings": ["<0>", "ab"]}},
+        [GENERATION, "'ab'", "--reverse-prompt"],
+    ),
+    **{
+        flag: (
+            {JSON: byte_level(added_tokens=added("cell", first=5, special=False, **{flag: True}))},
+            ["'cell'", flag],
+        )
+        for flag in ("lstrip", "rstrip", "single_word")
+    },
+    "rstrip in the config alone": (
+        {
+            JSON: byte_level(added_tokens=added("cell", first=5, special=False)),
+            CONFIG: {"added_tokens_decoder": {"5": {"content": "cell", "rstrip": True}}},
+        },
+        ["'cell'", "rstrip"],
+    ),
     "quoted stop": ({JSON: byte_level(), GENERATION: {"eos_token_id": "10"}}, [GENERATION, "quotes"]),
     "NUL in a template": ({JSON: byte_level(), CONFIG: {"chat_template": "a\0b"}}, [CONFIG, "NUL"]),
     "NUL in a file": ({JSON: byte_level(), JINJA: b"a\0b"}, [JINJA, "NUL"]),
@@ -180,7 +198,7 @@ def test_user_defined_pieces_are_written_so_that_they_print_as_spaces():
             [11, 2],
             [10, 12, 11],
         ),  # 2 is ordinary text, at which transformers would go on
-        ({"stop_strings": ["<5>", "ab"]}, 10, [10, 15]),
+        ({"stop_strings": ["<5>\n", "<5>", "a<0>"]}, 10, [10, 15]),
     ],
 )
 def test_stop_tokens_come_from_every_file(generation, configured, stops):
@@ -190,7 +208,26 @@ def test_stop_tokens_come_from_every_file(generation, configured, stops):
     assert [
         entries[key] for key in ("eos_token_id", "eom_token_id", "eot_token_id") if key in entries
     ] == stops
-    assert ("stop_strings" in entries["notes"]) == ("stop_strings" in generation)
+
+
+@pytest.mark.parametrize(
+    ("text", "special", "settings"),
+    [
+        ("<x>", True, {}),
+        ("<|im_start|>", False, {}),
+        ("</s>", False, {}),
+        ("[PAD]", False, {"pad_token": "[PAD]"}),
+    ],
+)
+def test_a_special_token_may_strip_spaces(text, special, settings):
+    tokenizer = byte_level(added_tokens=added(text, first=5, special=special, lstrip=True, rstrip=True))
+    assert text in convert({JSON: tokenizer, CONFIG: settings})["notes"]
+
+
+def test_the_config_can_take_a_tokens_rstrip_away():
+    tokenizer = byte_level(added_tokens=added("cell", first=5, special=False, rstrip=True))
+    settings = {"added_tokens_decoder": {"5": {"content": "cell", "rstrip": False}}}
+    assert convert({JSON: tokenizer, CONFIG: settings})["token_type"][5] == 4
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ _CHARSMAP = struct.pack("<4I", 12, (ord("a") ^ 1) << 10, ord("a") | 1 << 8 | 3 <
 _CONFIGS = {
     "tokenizer_config.json": {
         "eos_token": "</s>",
-        "added_tokens_decoder": {"270": {"content": "<x>", "rstrip": True}},
+        "added_tokens_decoder": {"270": {"content": "<x>", "rstrip": True, "special": True}},
         "chat_template": [{"name": "default", "template": "{{ bos_token }}"}],
     },
     "generation_config.json": {"eos_token_id": [1, 2], "stop_strings": ["<x>"]},
