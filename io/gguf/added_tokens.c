@@ -8,10 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* In the order in which transformers gives ids to those that have none. */
-const char *const qd_token_names[] = {"bos_token", "eos_token", "unk_token",  "sep_token",
-                                      "pad_token", "cls_token", "mask_token", NULL};
-
 static json_object *tokens_by_id(const qd_tokenizer *t) {
     return qd_json_get(t->settings, "added_tokens_decoder", json_type_object);
 }
@@ -29,9 +25,39 @@ static const char *text_of(json_object *token) {
 }
 
 const char *qd_named_token(const qd_tokenizer *t, const char *key) {
-    json_object *token;
-    if (!find_setting(t, key, &token)) return NULL;
-    return token ? text_of(token) : "";
+    return qd_json_get_string(t->named, key);
+}
+
+/* The first of each name wins. */
+static qd_status name_token(qd_tokenizer *t, const char *key, const char *text) {
+    return text && !qd_named_token(t, key) ? qd_set_text(t->named, key, text) : QD_OK;
+}
+
+/* A key such as use_auth_token names no token, and its value must not get into the file. */
+static qd_status collect_own_names(qd_tokenizer *t) {
+    if (!t->settings) return QD_OK;
+    json_object_object_foreach(t->settings, key, token) {
+        if (qd_ends_with(key, "_token") && !qd_starts_with(key, "add_") &&
+            qd_find_token(t, text_of(token)) != QD_NO_TOKEN)
+            QD_TRY(name_token(t, key, text_of(token)));
+    }
+    json_object *extra = qd_json_get(t->settings, "extra_special_tokens", json_type_object);
+    if (!extra) return QD_OK;
+    json_object_object_foreach(extra, name, value) QD_TRY(name_token(t, name, text_of(value)));
+    return QD_OK;
+}
+
+/* In the order in which transformers gives ids to those that have none. */
+static qd_status collect_names(qd_tokenizer *t) {
+    static const char *const usual[] = {"bos_token", "eos_token", "unk_token", "sep_token",
+                                        "pad_token", "cls_token", "mask_token"};
+    QD_NEED(t->named = json_object_new_object());
+    for (size_t i = 0; i < QD_COUNT(usual); i++) {
+        json_object *token;
+        if (json_object_object_add(t->named, usual[i], NULL) != 0) return qd_fail_memory();
+        if (find_setting(t, usual[i], &token)) QD_TRY(name_token(t, usual[i], token ? text_of(token) : ""));
+    }
+    return collect_own_names(t);
 }
 
 /* Whether the id is the model's. */
@@ -122,8 +148,9 @@ static qd_status add_named_token(qd_tokenizer *t, const char *text) {
 }
 
 static qd_status read_named_tokens(qd_tokenizer *t) {
-    for (const char *const *key = qd_token_names; *key; key++)
-        QD_TRY(add_named_token(t, qd_named_token(t, *key)));
+    QD_TRY(collect_names(t));
+    for (struct lh_entry *named = json_object_get_object(t->named)->head; named; named = named->next)
+        QD_TRY(add_named_token(t, json_object_get_string(lh_entry_v(named))));
     static const char *const lists[] = {"extra_special_tokens", "additional_special_tokens"};
     for (size_t i = 0; i < QD_COUNT(lists); i++) {
         json_object *list = NULL;

@@ -4,6 +4,7 @@
 #include "file.h"
 #include "tokenizer_parts.h"
 
+#include <fnmatch.h>
 #include <string.h>
 
 #define KEY "tokenizer.chat_template"
@@ -22,11 +23,7 @@ static qd_status add_template(template_set *s, const char *name, const char *tex
     if (!name || !text)
         return qd_fail(
             "its chat_template is not a text, a list of names and templates, or an object of texts; mend it");
-    json_object *value = json_object_new_string(text);
-    QD_NEED(value);
-    if (json_object_object_add(s->by_name, name, value) == 0) return QD_OK;
-    json_object_put(value);
-    return qd_fail_memory();
+    return qd_set_text(s->by_name, name, text);
 }
 
 /* Without a byte-order mark, and with the newlines that Python reads. */
@@ -77,8 +74,7 @@ static qd_status add_configured(template_set *s, const json_object *file) {
 
 /* What a template's variable must be set to, or NULL if llama.cpp gives it that value. llama.cpp knows only
  * bos_token and eos_token, and takes them from the ids. */
-static const char *value_to_set(const qd_tokenizer *t, const char *variable) {
-    const char *text = qd_named_token(t, variable);
+static const char *value_to_set(const qd_tokenizer *t, const char *variable, const char *text) {
     bool is_bos = strcmp(variable, "bos_token") == 0;
     if (!is_bos && strcmp(variable, "eos_token") != 0) return text && *text ? text : NULL;
     uint64_t id = is_bos ? t->bos_id : t->eos_id;
@@ -86,15 +82,21 @@ static const char *value_to_set(const qd_tokenizer *t, const char *variable) {
     return qd_find_token(t, text) == id ? NULL : text;
 }
 
+static bool is_identifier(const char *text) {
+    return fnmatch("[A-Za-z_]*", text, 0) == 0 && fnmatch("*[!A-Za-z0-9_]*", text, 0) != 0;
+}
+
 static qd_status describe_template(template_set *s, const char *name, const char *text, qd_text *entries) {
     const char *key =
         strcmp(name, DEFAULT) == 0 ? KEY : qd_arena_format(&s->tokenizer->arena, KEY ".%s", name);
     QD_NEED(key);
     s->text.length = 0;
-    for (const char *const *variable = qd_token_names; *variable; variable++) {
-        const char *value = strstr(text, *variable) ? value_to_set(s->tokenizer, *variable) : NULL;
+    json_object_object_foreach(s->tokenizer->named, variable, given) {
+        const char *value = is_identifier(variable) && strstr(text, variable)
+                                ? value_to_set(s->tokenizer, variable, json_object_get_string(given))
+                                : NULL;
         if (!value) continue;
-        qd_text_format(&s->text, "{%% set %s = ", *variable);
+        qd_text_format(&s->text, "{%% set %s = ", variable);
         qd_json_add_string(&s->text, value);
         qd_text_add(&s->text, " %}\n"); /* chat templates drop the first newline after a block */
     }

@@ -6,6 +6,7 @@
 #include "tokenizer_parts.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
 /* Those with the fewest other uses come first. The last two are also parts of a prompt for infilling. */
@@ -32,6 +33,15 @@ static bool is_known(const qd_token *token) {
     for (size_t i = 0; token->text && i < QD_COUNT(known_texts); i++)
         if (strcmp(token->text, known_texts[i]) == 0) return true;
     return false;
+}
+
+/* llama.cpp takes a token with such a text for a stop, whatever its type, and cuts it out of prompts. Qwen
+ * has an ordinary "</s>". Every splitting rule cuts through these texts, so a filler can stand in. */
+void qd_hide_false_stops(qd_tokenizer *t) {
+    static const char *const more_texts[] = {"</s>", "<|end|>", NULL};
+    for (qd_token *token = t->tokens; token < t->tokens + t->n_tokens; token++)
+        if (token->type == QD_PIECE_NORMAL && (is_known(token) || qd_matches_any(token->text, more_texts)))
+            *token = (qd_token){0};
 }
 
 static bool can_infill(const qd_tokenizer *t) {
@@ -71,10 +81,13 @@ static qd_status add_needed_stop(stop_list *s, uint64_t id) {
 
 static qd_status add_ids(stop_list *s, json_object *ids) {
     for (size_t i = 0; i < n_items(ids); i++) {
-        if (!json_object_is_type(item_at(ids, i), json_type_int))
+        json_object *id = item_at(ids, i);
+        bool is_whole = json_object_is_type(id, json_type_double) &&
+                        json_object_get_double(id) == floor(json_object_get_double(id));
+        if (!is_whole && !json_object_is_type(id, json_type_int))
             return qd_fail(
                 "its eos_token_id is not a whole number or a list of them; write the ids without quotes");
-        QD_TRY(add_needed_stop(s, (uint64_t)json_object_get_int64(item_at(ids, i))));
+        QD_TRY(add_needed_stop(s, (uint64_t)json_object_get_int64(id)));
     }
     return QD_OK;
 }

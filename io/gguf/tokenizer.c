@@ -51,6 +51,7 @@ static qd_status describe_vocabulary(qd_tokenizer *t, qd_text *entries) {
     if (t->kind == QD_BYTE_LEVEL_BPE) {
         QD_TRY(qd_choose_pre_tokenizer(t));
         QD_TRY(qd_describe_merges(t, entries));
+        qd_hide_false_stops(t);
     } else {
         QD_TRY(qd_fit_pieces(t));
         qd_describe_text_rules(t, entries);
@@ -85,7 +86,8 @@ qd_status qd_describe_tokenizer(qd_model *model, const json_object *config, uint
                                 const char *pre_tokenizer, qd_text *entries) {
     qd_tokenizer t = {.model = model, .config = config, .pre_tokenizer = pre_tokenizer, .n_tokens = n_tokens};
     qd_status status = describe(&t, entries);
-    json_object *files[] = {t.json, t.settings, t.special_map, t.added, t.generation, t.legacy_template};
+    json_object *files[] = {t.json,       t.settings,        t.special_map, t.added,
+                            t.generation, t.legacy_template, t.named};
     for (size_t i = 0; i < QD_COUNT(files); i++) json_object_put(files[i]);
     qd_text_free(&t.rules.charsmap);
     qd_dictionary_free(&t.ids);

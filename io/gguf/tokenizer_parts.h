@@ -43,6 +43,7 @@ typedef struct {
     qd_model *model;
     const json_object *config;
     json_object *json, *settings, *special_map, *added, *generation, *legacy_template; /* files, or NULL */
+    json_object *named; /* the texts of bos_token and its like, by key; null where a usual one is not given */
     qd_arena arena;
 
     qd_tokenizer_kind kind;
@@ -59,6 +60,8 @@ typedef struct {
 } qd_tokenizer;
 
 /* tokens.c */
+
+qd_status qd_set_text(json_object *object, const char *key, const char *text);
 
 qd_status qd_refuse_excess_tokens(const qd_tokenizer *t);
 
@@ -89,7 +92,6 @@ qd_status qd_read_added_tokens(qd_tokenizer *t);
 
 /* What the configs give for a key such as "bos_token": NULL if they lack it, and "" if it is null. */
 const char *qd_named_token(const qd_tokenizer *t, const char *key);
-extern const char *const qd_token_names[]; /* those keys, and then NULL */
 
 /* merges.c, for the BPE model of tokenizer.json */
 
@@ -110,7 +112,8 @@ void qd_describe_text_rules(const qd_tokenizer *t, qd_text *entries);
 /* special_tokens.c sets bos_id and eos_id. */
 qd_status qd_describe_special_tokens(qd_tokenizer *t, qd_text *entries);
 
-/* stop_tokens.c chooses eos_id, if that is QD_NO_TOKEN. */
+/* stop_tokens.c. The first is for a byte-level BPE. The second chooses eos_id, if that is QD_NO_TOKEN. */
+void qd_hide_false_stops(qd_tokenizer *t);
 qd_status qd_describe_stop_tokens(qd_tokenizer *t, qd_text *entries);
 
 /* chat_templates.c */

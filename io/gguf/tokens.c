@@ -5,6 +5,14 @@
 #include <inttypes.h>
 #include <string.h>
 
+qd_status qd_set_text(json_object *object, const char *key, const char *text) {
+    json_object *value = json_object_new_string(text);
+    QD_NEED(value);
+    if (json_object_object_add(object, key, value) == 0) return QD_OK;
+    json_object_put(value);
+    return qd_fail_memory();
+}
+
 qd_status qd_refuse_excess_tokens(const qd_tokenizer *t) {
     return qd_fail("it has more tokens than the model's vocab_size of %" PRIu64
                    "; use the tokenizer that was saved with these weights",

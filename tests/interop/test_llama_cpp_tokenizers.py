@@ -252,9 +252,11 @@ def test_without_a_stop_token_it_stops_at_no_text():
 
 def test_a_chat_has_the_tokens_that_the_template_names():
     template = (
-        "{{ bos_token }}{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}{{ pad_token }}a"
+        "{{ bos_token }}{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}{{ pad_token }}"
+        "{{ turn_token }}{{ tool_token }}a"
     )
-    names = {"bos_token": None, "eos_token": "<two>", "pad_token": "<five>"}
+    names = {"bos_token": None, "eos_token": "<two>", "pad_token": "<five>", "turn_token": "<three>"}
+    names["extra_special_tokens"] = {"tool_token": "<tool>"}
     save(byte_level(), chat_template={"other": "unused", "default": template}, **names)
     convert(bos_token_id=0)
     options = ["--jinja", "-cnv", "-st", "-n", "1", "-t", "1", "-c", "64", "--prompt-cache", "session"]
@@ -263,3 +265,13 @@ def test_a_chat_has_the_tokens_that_the_template_names():
     chat = [{"role": "user", "content": "the end"}]
     ids = AutoTokenizer.from_pretrained("model").apply_chat_template(chat).input_ids
     assert rest[:count] in (ids, ids[:-1])  # the session may be saved before the last token, the "a"
+
+
+def test_an_ordinary_token_that_looks_like_a_stop_is_none():
+    """Qwen's vocabulary has such a </s>."""
+    content = json.loads(byte_level().to_str())
+    content["model"]["vocab"] |= {"</s>": 600, "<eos>": 601, "<|end|>": 602}
+    save(Tokenizer.from_str(json.dumps(content)), eos_token="<two>")
+    convert()
+    assert_same_ids("<s>the</s> <eos> <|end|> end")
+    assert stops() == {1}

@@ -191,7 +191,7 @@ def test_user_defined_pieces_are_written_so_that_they_print_as_spaces():
 @pytest.mark.parametrize(
     ("generation", "configured", "stops"),
     [
-        ({"eos_token_id": [12, 1, 280]}, None, [10, 12, 1]),
+        ({"eos_token_id": [12, 1.0, 280]}, None, [10, 12, 1]),
         ({}, [11, 2], [10, 11, 2]),
         (
             {"eos_token_id": 12},
@@ -222,6 +222,12 @@ def test_stop_tokens_come_from_every_file(generation, configured, stops):
 def test_a_special_token_may_strip_spaces(text, special, settings):
     tokenizer = byte_level(added_tokens=added(text, first=5, special=special, lstrip=True, rstrip=True))
     assert text in convert({JSON: tokenizer, CONFIG: settings})["notes"]
+
+
+def test_a_setting_that_only_ends_in_token_is_none():
+    entries = convert({JSON: byte_level(), CONFIG: {"use_auth_token": "secret", "add_bos_token": "ab"}})
+    assert "secret" not in str(entries)
+    assert entries["token_type"][2] == 1
 
 
 def test_the_config_can_take_a_tokens_rstrip_away():
@@ -284,8 +290,15 @@ LEGACY = {"chat_template.json": {"chat_template": "legacy"}}
             {"": '{% set bos_token = "<1>" %}\n{{ bos_token }}'},
         ),
         ({CONFIG: {"bos_token": "<1>"}, JINJA: b"{{ bos_token }}"}, {"": "{{ bos_token }}"}),
+        (
+            {
+                CONFIG: {"turn_token": "<1>", "extra_special_tokens": {"tool": "<2>", "a b": "<3>"}},
+                JINJA: b"{{ turn_token + tool }}a b",
+            },
+            {"": '{% set turn_token = "<1>" %}\n{% set tool = "<2>" %}\n{{ turn_token + tool }}a b'},
+        ),
     ],
-    ids=["text", "list", "object", "legacy", "file", "folder", "renamed bos", "bos"],
+    ids=["text", "list", "object", "legacy", "file", "folder", "renamed bos", "bos", "own names"],
 )
 def test_chat_templates_have_transformers_precedence(files, templates):
     entries = convert({JSON: byte_level()} | files)
