@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
-from support import gguf_files, hf_folders, llama_folders, qdist, safetensors_files
+from support import gguf_files, hf_folders, llama_folders, qdist, safetensors_files, sinks
 from support.tensors import Tensor, gaussian
 
 SETTINGS = llama_folders.config(n_layers=1)
@@ -158,3 +158,18 @@ def test_a_tied_head_and_buffers_may_be_left_out(is_tied):
     safetensors_files.write(Path("out"), {name: t for name, t in BASE.items() if name not in spares})
     result = qdist.run("verify", "out", "--against", "base", "--json")
     assert (result.status, result.json()["lacking"]) == ((0, []) if is_tied else (1, ["lm_head.weight"]))
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    sinks.write_sources(folder, row_counts=(64, 64, 64), n_columns=1024)
+    return folder
+
+
+@pytest.mark.parametrize("sink", [sink for sink in sinks.SINKS if sink.name != "npy"], ids=str)
+def test_what_each_sink_writes_passes(sources, sink):
+    command = sink.command(sources)
+    qdist.succeeds(*command)
+    reading = sink.options if "--fbtt" in sink.options else ()
+    assert qdist.verify("out", "--against", command[1], *reading)["lacking"] == []
