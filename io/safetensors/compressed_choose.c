@@ -14,6 +14,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define DEQUANTIZE "quantization_config=CompressedTensorsConfig(dequantize=True)"
+
 /* Eight such rows fit in a slice, and their zero points in one write. */
 enum { MAX_ASYMMETRIC_COLS = QD_ARRANGING_BYTES / 2 };
 
@@ -34,8 +36,10 @@ typedef struct {
     qd_dictionary set_index;
     qd_text config;
     const char *spared; /* a module of the language model that could be quantized, and is not */
-    bool uses_conv1d, packs, has_activations, has_quantized, quantizes_side, has_experts;
-    qd_mention overruled, decoded, slow, left_fused, only_for_vllm, by_rows, given_activations;
+    bool uses_conv1d, packs, has_activations, has_quantized, quantizes_side, quantizes_encoder, has_experts,
+        has_rule;
+    qd_mention overruled, decoded, slow, left_fused, only_for_vllm, by_rows, given_activations, unnamed,
+        early;
 } chooser;
 
 /* nn.MultiheadAttention multiplies by the weight of its out_proj, and never calls the module. */
@@ -155,6 +159,12 @@ static const char *wanted_scheme(const chooser *c, const qd_tensor *tensor, cons
     return is_asked_for(c, choice) ? c->proposal->scheme : tensor->scheme;
 }
 
+/* transformers decodes the weights in a hook on the outermost `forward`, and `generate` runs towers and
+ * encoders before that. */
+static bool is_apart(const chooser *c, const qd_module_name *name) {
+    return name->is_side || qd_is_early_encoder(&c->family, name);
+}
+
 static qd_status choose(chooser *c, qd_module *module, qd_choice *choice) {
     const qd_tensor *tensor = module->tensor;
     const char *wanted = wanted_scheme(c, tensor, choice);
@@ -162,10 +172,12 @@ static qd_status choose(chooser *c, qd_module *module, qd_choice *choice) {
     module->float_row = qd_find_float_row(&c->family, &module->name, c->packs);
     const char *reason = reason_for_float(c, module);
     module->is_float_by_nature = reason != NULL;
-    if (!reason && is_wanted && !choice->has_rule && is_asked_for(c, choice) && module->name.is_side)
-        reason = "not the language model";
     if (reason && is_wanted && choice->has_rule && tensor->n_dims >= 2)
         qd_mention_add(&c->overruled, tensor->name);
+    if (!reason && is_wanted && is_apart(c, &module->name) && !qd_names_a_network(choice->glob)) {
+        reason = module->name.is_side ? "not the language model" : "encoder";
+        qd_mention_add(&c->unnamed, tensor->name);
+    }
     if (is_wanted && tensor->n_dims == 3 &&
         qd_matches_any(tensor->name, (const char *const[]){"*.experts.*", "*moe.*", NULL}))
         qd_mention_add(&c->left_fused, tensor->name);
@@ -179,6 +191,7 @@ static qd_status choose(chooser *c, qd_module *module, qd_choice *choice) {
     if (status == QD_OK) status = check_family(c, module);
     if (status == QD_OK) {
         c->quantizes_side |= module->name.is_side;
+        c->quantizes_encoder |= module->name.is_in_encoder;
         return QD_OK;
     }
     if (is_asked_for(c, choice))
@@ -217,6 +230,7 @@ static qd_status join_set(chooser *c, size_t i) {
     const qd_module *module = &c->modules[i];
     if (!p->choices[i].is_kept || module->is_float_by_nature || (module->name.is_side && !c->quantizes_side))
         return QD_OK;
+    if (qd_is_early_encoder(&c->family, &module->name) && !c->quantizes_encoder) return QD_OK;
     size_t n_common;
     const char *glob = qd_compressed_find_set(module->tensor->name, &n_common);
     if (!glob) return QD_OK;
@@ -267,6 +281,9 @@ static void finish_choice(chooser *c, const qd_module *module, qd_choice *choice
     if (!how.bits && !module->is_float_by_nature && !module->name.is_side) c->spared = tensor->name;
     if (!how.bits) return;
     c->has_quantized = true;
+    if ((is_apart(c, &module->name) && !strstr(tensor->name, "mtp.")) || c->family.traits & QD_SKIPS_FORWARD)
+        qd_mention_add(&c->early, tensor->name);
+    c->has_rule |= choice->has_rule;
     bool was_given_activations = how.has_activations && how.is_float && !asks_for_activations(c, "fp8");
     c->has_activations |= how.has_activations && !was_given_activations;
     if (was_given_activations) qd_mention_add(&c->given_activations, tensor->name);
@@ -292,6 +309,11 @@ static qd_status check_outcome(const chooser *c) {
         return qd_fail_usage(
             "transformers rebuilds this model's modules as it loads them, and would lose their "
             "scales; write a .qd archive, or floats with --scheme bf16");
+    if (c->has_quantized && !c->has_rule && c->family.traits & QD_SKIPS_FORWARD &&
+        c->family.traits & QD_NOT_IN_VLLM)
+        return qd_fail_usage(
+            "this model's generate() never decodes quantized weights; write a .qd archive, or floats "
+            "with --scheme bf16, or give the scheme as --rule '*=SCHEME' and load with " DEQUANTIZE);
     if (!c->has_quantized && c->has_experts && c->family.traits & QD_SPLITS_EXPERTS)
         return qd_fail_usage(
             "nothing would be quantized, and transformers loads this model's experts one by one only if "
@@ -301,13 +323,20 @@ static qd_status check_outcome(const chooser *c) {
 
 static qd_status add_notes(const chooser *c) {
     qd_model *target = c->proposal->target;
-    if (!c->has_quantized)
+    if (!c->has_quantized && !c->unnamed.count)
         QD_TRY(qd_model_note(target,
                              "nothing is quantized, since compressed-tensors holds only the layers' linear "
                              "modules; a .qd archive takes any matrix"));
     QD_TRY(qd_mention_note(
         &c->overruled, target,
         "left in floats despite a --rule, as runtimes quantize only the layers' linear modules"));
+    QD_TRY(qd_mention_note(
+        &c->unnamed, target,
+        "left in floats, as towers, encoders and prediction layers are unless a --rule names them, "
+        "such as '*encoder.*=int8'"));
+    QD_TRY(qd_mention_note(&c->early, target,
+                           "generate() in transformers runs these before it decodes them, unless they are "
+                           "loaded with " DEQUANTIZE));
     QD_TRY(qd_mention_note(
         &c->left_fused, target,
         "left in floats, as transformers loads this model's experts only as they are, fused"));

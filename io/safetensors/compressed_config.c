@@ -2,7 +2,8 @@
  *
  * The commonest scheme targets the class `Linear`, which holds under every name. What is not quantized is
  * ignored by what it is rather than by its name on disk: all that lies outside the numbered layers, tied
- * heads included; the side networks; experts; routers and the like. compressed_targets.c names the rest. */
+ * heads included; the side networks; an encoder; experts; routers and the like. compressed_targets.c names
+ * the rest. */
 #include "compressed.h"
 
 #include "compressed_targets.h"
@@ -34,7 +35,7 @@ typedef struct {
     size_t n_modules;
     QD_LIST(config_group) groups;
     const qd_module *expert; /* one of the language model's */
-    bool has_stacks, has_side, quantizes_side;
+    bool has_stacks, has_side, quantizes_side, quantizes_encoder;
     QD_LIST(const qd_family_row *) float_rows;
     QD_LIST(qd_target) targets;
     qd_text *lists, pattern;
@@ -59,6 +60,7 @@ static qd_status survey_module(config_writer *w, const qd_module *module) {
         w->expert = module;
     if (!module->how.bits) return QD_OK;
     w->quantizes_side |= name->is_side;
+    w->quantizes_encoder |= name->is_in_encoder;
     size_t i = find_group(w, module->how);
     if (i >= w->groups.count) QD_APPEND(w->groups, (config_group){.how = module->how});
     w->groups.items[i].n_modules += !name->is_expert;
@@ -102,6 +104,7 @@ static qd_status list_module(config_writer *w, const qd_module *module) {
     if (strcmp(name->name, REWARD_HEAD) == 0) add_entry(&w->lists[QD_IGNORED], UNNAMED);
     if (!name->layer || !qd_is_module_weight(module->tensor) || (name->is_side && !w->quantizes_side))
         return QD_OK;
+    if (qd_is_early_encoder(w->family, name) && !w->quantizes_encoder) return QD_OK;
     if (module->float_row) return ignore_row(w, module->float_row);
     if (name->is_expert) return QD_OK;
     QD_APPEND(w->targets,
@@ -117,6 +120,8 @@ static qd_status make_lists(config_writer *w) {
     add_entry(ignored, OUTSIDE_LAYERS);
     add_entry(&w->lists[QD_MAIN_GROUP], "Linear");
     if (w->has_side && !w->quantizes_side) QD_TRY(ignore_words(w, "re:(.*\\.)?", qd_side_networks, "\\."));
+    if (w->family->traits & QD_ENCODES_FIRST && !w->quantizes_encoder)
+        QD_TRY(ignore_words(w, "re:(?!.*decoder\\.)(.*\\.)?", QD_ENCODERS, "\\."));
     if (w->expert && w->expert->how.bits)
         add_entry(&w->lists[QD_MAIN_GROUP + find_group(w, w->expert->how)], QD_EXPERTS_TARGET);
     else if (w->has_stacks)

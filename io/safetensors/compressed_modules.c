@@ -56,6 +56,9 @@ static const qd_family_row families[] = {
      .traits = QD_RENAMES_LEAVES},
     {.types = "glm5_next*|gpt_oss|hy_v3|jamba|kimi_linear|laguna|lfm2*|step3p*",
      .traits = QD_RENAMES_PARENTS},
+    {.types = "blip-2|qwen2_5_omni|qwen3_omni_moe", .traits = QD_SKIPS_FORWARD},
+    {.types = "bark|blip|clvp|instructblip|instructblipvideo|kosmos-2|rag",
+     .traits = QD_SKIPS_FORWARD | QD_NOT_IN_VLLM},
     {.types = "step3p5_vision", .traits = QD_FLOAT_TOWER},
     {.types =
          "diffusion_gemma|dinov2*|ergo|ibert|inkling*|qianfan_ocr|rf_detr|shieldgemma2|tipsv2*|wavtokenizer",
@@ -65,6 +68,12 @@ _Static_assert(QD_COUNT(families) <= 64, "qd_family has a bit for each row");
 
 const char qd_side_networks[] = "*visual|*vision_*|*_tower|image_embed|audio_embed|audio_encoder|sound_"
                                 "encoder|sam_model|*projector|bbox_embed|mtp";
+
+bool qd_names_a_network(const char *glob) {
+    static const char *const words[] = {"*encoder*", "*vis*",       "*tower*", "*image*", "*audio*",
+                                        "*sam_*",    "*projector*", "*bbox*",  "*mtp*",   NULL};
+    return glob && qd_matches_any(glob, words);
+}
 
 static const qd_fused_set fused_sets[] = {
     {.members = "q_proj|k_proj|v_proj",
@@ -135,7 +144,10 @@ qd_module_name qd_parse_module_name(const char *name) {
         module.layer = module.leaf;
         module.tail = after + 1;
     }
-    module.is_side = qd_has_listed_word(name, (size_t)(module.leaf - name), qd_side_networks);
+    size_t n_parents = (size_t)(module.leaf - name);
+    module.is_side = qd_has_listed_word(name, n_parents, qd_side_networks);
+    module.is_in_encoder =
+        qd_has_listed_word(name, n_parents, QD_ENCODERS) && !qd_has_listed_word(name, n_parents, QD_DECODERS);
     module.is_expert = strstr(name, ".experts.") != NULL;
     return module;
 }
@@ -175,12 +187,25 @@ static void add_types(const qd_model *model, qd_family *family, json_object *con
     }
 }
 
+/* A base model counts as one that generates, since it is loaded under a head. */
+static bool may_generate(json_object *config) {
+    static const char *const others[] = {
+        "*Classification", "*QuestionAnswering", "*Detection",    "*Segmentation",
+        "*Prediction",     "*Retrieval",         "*EncoderModel", NULL};
+    json_object *classes = qd_json_get(config, "architectures", json_type_array);
+    const char *name = classes ? json_object_get_string(json_object_array_get_idx(classes, 0)) : NULL;
+    return !name || !qd_matches_any(name, others);
+}
+
 qd_status qd_read_family(const qd_model *model, qd_family *family) {
     json_object *config;
     *family = (qd_family){0};
     QD_TRY(qd_load_json_file(model, QD_HF_CONFIG, &config));
     if (config) add_types(model, family, config, false);
     if (qd_json_get(config, "auto_map", json_type_object)) family->traits |= QD_CUSTOM_CODE;
+    if (qd_json_get_flag(config, "is_encoder_decoder", false) && has_tensor(model, QD_DECODERS))
+        family->traits |= QD_ENCODES_FIRST;
+    if (!may_generate(config)) family->traits &= ~(unsigned)(QD_ENCODES_FIRST | QD_SKIPS_FORWARD);
     json_object_put(config);
     return QD_OK;
 }

@@ -14,7 +14,7 @@ bool qd_has_listed_word(const char *text, size_t length, const char *list);
  * in some families, and the layer never. */
 typedef struct {
     const char *name, *layer, *tail, *leaf, *end; /* `layer` is NULL outside the layers */
-    bool is_side, is_expert;
+    bool is_side, is_expert, is_in_encoder;
 } qd_module_name;
 
 /* Of a module's name, or of one of its tensors'. */
@@ -25,6 +25,13 @@ bool qd_has_leaf(const qd_module_name *module, const char *list);
 
 /* The words that mark a network beside the language model. */
 extern const char qd_side_networks[];
+
+/* Those that mark an encoder, unless the name has one of a decoder too. */
+#define QD_ENCODERS "encoder|*_encoder"
+#define QD_DECODERS "*decoder"
+
+/* Whether a rule's glob spells out a side network or an encoder, rather than fit it by chance. */
+bool qd_names_a_network(const char *glob);
 
 /* Modules that vLLM multiplies as one. */
 typedef struct {
@@ -48,6 +55,8 @@ enum {
     QD_UNLOADABLE = 1 << 8,      /* cannot match the scales to their modules */
     QD_CUSTOM_CODE = 1 << 9,     /* may run the folder's own code, whose classes nobody knows */
     QD_FLOAT_TOWER = 1 << 10,    /* makes modules in a tower that no tensor on disk is named for */
+    QD_ENCODES_FIRST = 1 << 11,  /* runs the encoder in `generate` before it decodes any weight */
+    QD_SKIPS_FORWARD = 1 << 12,  /* generates without the outermost `forward`, which decodes the weights */
 };
 
 typedef struct {
@@ -60,6 +69,10 @@ qd_status qd_read_family(const qd_model *model, qd_family *family);
 
 static inline unsigned qd_traits_of(const qd_family *family, const qd_module_name *module) {
     return family->traits | (module->is_side ? family->side_traits : 0);
+}
+
+static inline bool qd_is_early_encoder(const qd_family *family, const qd_module_name *module) {
+    return family->traits & QD_ENCODES_FIRST && module->is_in_encoder;
 }
 
 typedef struct {

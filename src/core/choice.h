@@ -8,6 +8,7 @@
 typedef struct {
     const char *decision; /* of trials, which replaces the recipe's scheme; or NULL */
     bool is_kept, has_rule;
+    const char *glob; /* of that rule, or NULL */
     const char *scheme;
     const char *reason;      /* why `--scheme` does not apply, or NULL */
     const qd_tensor *scales; /* of an FP8 weight, or NULL */

@@ -154,6 +154,7 @@ static void choose_scheme(const qd_recipe *recipe, qd_tensor tensor, size_t rule
                                                 : recipe->scheme;
     choice->scheme = qd_scheme_none.name;
     choice->has_rule = has_rule;
+    choice->glob = has_rule ? recipe->rules.items[rule].glob : NULL;
     if (choice->decision) scheme = choice->decision;
     if (scheme && !*scheme) choice->reason = "no scheme meets the error bound";
     if (is_none(scheme) || choice->reason) return;

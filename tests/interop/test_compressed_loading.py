@@ -109,6 +109,7 @@ VISION |= {"image_size": 16, "patch_size": 8}
 WITH_IMAGES = {"text_config": TEXT, "vision_config": VISION, "image_token_index": 3}
 WHISPER = {"d_model": 64, "num_mel_bins": 8, "max_source_positions": 8, "vocab_size": 128, "pad_token_id": 0}
 WHISPER |= {f"{side}coder_{size}": 2 for side in ("en", "de") for size in ("layers", "attention_heads")}
+WHISPER |= {"decoder_start_token_id": 1, "begin_suppress_tokens": None}
 TOKENS = {"input_ids": torch.tensor([IDS])}
 DECODED = {"decoder_input_ids": torch.tensor([IDS])}
 
@@ -148,7 +149,7 @@ FAMILIES = {
     "bert": ("BertForMaskedLM", TEXT, TOKENS),
     "t5": (
         "T5ForConditionalGeneration",
-        {"d_model": 64, "d_ff": 128, "num_layers": 1, "vocab_size": 128},
+        {"d_model": 64, "d_ff": 128, "num_layers": 1, "vocab_size": 128, "decoder_start_token_id": 1},
         TOKENS | DECODED,
     ),
     "vit": ("ViTForImageClassification", VISION | {"num_labels": 20}, {"pixel_values": noise(1, 3, 16, 16)}),
@@ -168,6 +169,19 @@ FAMILIES = {
 }
 
 
+@torch.no_grad()
+def save_family(family):
+    name, settings, inputs = FAMILIES[family]
+    kind = getattr(transformers, name)
+    torch.manual_seed(0)
+    original = kind(kind.config_class(**copy.deepcopy(settings))).eval()
+    for weight in original.parameters():
+        if weight.ndim > 1:
+            weight.normal_(0, 0.05)
+    original.save_pretrained("model")
+    return original, inputs
+
+
 @pytest.mark.parametrize(
     ("family", "options"),
     [
@@ -184,17 +198,28 @@ FAMILIES = {
 )
 @torch.no_grad()
 def test_families_whose_modules_are_renamed_tied_or_not_linear(family, options):
-    name, settings, inputs = FAMILIES[family]
-    kind = getattr(transformers, name)
-    torch.manual_seed(0)
-    original = kind(kind.config_class(**copy.deepcopy(settings))).eval()
-    for weight in original.parameters():
-        if weight.ndim > 1:
-            weight.normal_(0, 0.05)
-    original.save_pretrained("model")
+    original, inputs = save_family(family)
     qdist.convert("model", "out", "--to", "hf", *options.split())
-    before, after = (model(**inputs).logits.numpy() for model in (original, load("out", kind)))
+    before, after = (model(**inputs).logits.numpy() for model in (original, load("out", type(original))))
     assert 0 < relative_error(after, before) < (0.15 if "fp8" in options else 0.05)
+
+
+@pytest.mark.parametrize("family", ["t5", "whisper", "llava"])
+@pytest.mark.parametrize("options", ["--scheme int8", "--scheme fp8 --rule *.*.weight=int8", "archive"])
+def test_generate_works_as_the_first_call(family, options):
+    original, inputs = save_family(family)
+    if options == "archive":
+        qdist.convert("model", "model.qd", "--scheme", "int8")
+        qdist.convert("model.qd", "out", "--to", "hf")
+    else:
+        qdist.convert("model", "out", "--to", "hf", *options.split())
+    inputs = {name: value for name, value in inputs.items() if name not in DECODED}
+    inputs |= {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    if family != "llava":
+        inputs["decoder_input_ids"] = torch.tensor([[1]])
+    models = (original, load("out", type(original)))
+    before, after = (model.generate(**inputs).logits[0].numpy() for model in models)
+    assert 0 < relative_error(after, before) < 0.05
 
 
 @pytest.mark.parametrize("is_prefixed", [False, True])

@@ -164,6 +164,26 @@ def test_packed_experts_are_refused_only_beside_floats_that_the_loader_joins():
     assert claim(export("--scheme int8"), modules[0])
 
 
+@pytest.mark.parametrize(
+    ("head", "options", "expected"),
+    [
+        ("ForConditionalGeneration", "--scheme int8", "none"),
+        ("Model", "--rule *fc*=int8", "none"),
+        ("ForConditionalGeneration", "--scheme int8 --rule *encoder.*=int8", "int8"),
+        ("ForSequenceClassification", "--scheme int8", "int8"),
+    ],
+)
+def test_the_encoder_of_a_model_that_generates_stays_in_floats_unless_named(head, options, expected):
+    encoder = ["model.encoder.layers.0.fc1", "model.encoder.layers.0.mlp.experts.0.fc1"]
+    decoder = ["decoder.bert.encoder.layer.0.fc1", "model.decoder.layers.0.mlp.experts.0.fc1"]
+    write(encoder + decoder, is_encoder_decoder=True, architectures=[f"Bart{head}"])
+    config = export(options)
+    stored = hf_folders.read("out")
+    for name, scheme in (dict.fromkeys(encoder, expected) | dict.fromkeys(decoder, "int8")).items():
+        assert claimed_scheme(config, name) == scheme
+        assert (f"{name}.weight" in stored) == (scheme == "none")
+
+
 def test_a_folder_with_its_own_code_has_only_usual_names_quantized():
     write(["layers.0.q_proj", "layers.0.mixer.table"], auto_map={"AutoModel": "modeling.Model"})
     config = export("--scheme int8")
@@ -180,7 +200,8 @@ def test_a_folder_with_its_own_code_has_only_usual_names_quantized():
         ("nomic_bert", "--scheme fp8:block=128", ["across their blocks", "each row"]),
         ("gte", "--rule layers.0.*=fp8", ["layers.1", "some in floats"]),
         ("vit", "--scheme int8 --rule *.fc1.*=none", ["fc1", "rename", "whole layers"]),
-        ("step3p5_vision", "--rule *=fp8", ["vision_model", "only in floats"]),
+        ("bark", "--scheme int8", ["generate()", "dequantize=True"]),
+        ("step3p5_vision", "--rule vision*=fp8", ["vision_model", "only in floats"]),
         ("ibert", "--scheme fp8", ["lose their scales", ".qd"]),
     ],
 )
