@@ -69,11 +69,11 @@ json_object *qd_quantization_config(json_object *config) {
     return found;
 }
 
-static void read_block(qd_model *model, const json_object *object, const char *key) {
+void qd_read_block(const json_object *object, const char *key, qd_extent *extent) {
     uint64_t block[2];
     size_t n;
     if (qd_json_get_counts(object, key, block, 2, &n) && n == 2 && block[0] && block[1])
-        model->scale_block = (qd_extent){block[0], block[1]};
+        *extent = (qd_extent){block[0], block[1]};
 }
 
 qd_status qd_read_scale_block(qd_model *model) {
@@ -84,11 +84,12 @@ qd_status qd_read_scale_block(qd_model *model) {
     json_object *quantization = qd_quantization_config(config);
     model->declares_scales = quantization != NULL;
     model->scale_block = (qd_extent){0};
-    read_block(model, quantization, "weight_block_size");
+    qd_read_block(quantization, "weight_block_size", &model->scale_block);
     json_object *groups = qd_json_get(quantization, "config_groups", json_type_object);
     for (struct lh_entry *group = groups ? json_object_get_object(groups)->head : NULL; group;
          group = group->next)
-        read_block(model, qd_json_get(lh_entry_v(group), "weights", json_type_object), "block_structure");
+        qd_read_block(qd_json_get(lh_entry_v(group), "weights", json_type_object), "block_structure",
+                      &model->scale_block);
     json_object_put(config);
     return QD_OK;
 }

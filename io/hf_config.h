@@ -18,6 +18,9 @@ qd_status qd_load_json_file(const qd_model *model, const char *name, struct json
 /* NULL if the parsed config has none. */
 struct json_object *qd_quantization_config(struct json_object *config);
 
+/* Leaves `extent` alone unless the member is a block's rows and columns. */
+void qd_read_block(const struct json_object *object, const char *key, qd_extent *extent);
+
 /* Sets the model's scale_block, if it has FP8 tensors and the config gives one. */
 qd_status qd_read_scale_block(qd_model *model);
 

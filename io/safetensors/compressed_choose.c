@@ -372,6 +372,22 @@ static qd_status describe(chooser *c) {
     return QD_OK;
 }
 
+/* Codes decode to whichever type the config names, so a cast of all the rest decides it, however little that
+ * is. */
+static qd_status declare_cast(const chooser *c) {
+    static const char *const casts[] = {[QD_F16] = "f16", [QD_BF16] = "bf16", [QD_F32] = "f32"};
+    const qd_proposal *p = c->proposal;
+    const char *rest = p->scheme;
+    for (size_t i = 0; i < p->source->tensors.count; i++) {
+        const qd_choice *choice = &p->choices[i];
+        if (choice->glob && strcmp(choice->glob, "*") == 0 && !choice->reason) rest = choice->scheme;
+    }
+    for (size_t dtype = 0; c->has_quantized && rest && dtype < QD_COUNT(casts); dtype++)
+        if (casts[dtype] && strcmp(rest, casts[dtype]) == 0)
+            return qd_set_config_dtype(p->target, (qd_dtype)dtype);
+    return QD_OK;
+}
+
 /* Whether any tensor is wanted in packed codes. */
 static bool wants_packing(const chooser *c) {
     const qd_proposal *p = c->proposal;
@@ -408,6 +424,7 @@ static qd_status amend(chooser *c) {
     }
     QD_TRY(check_outcome(c));
     QD_TRY(describe(c));
+    QD_TRY(declare_cast(c));
     return add_notes(c);
 }
 

@@ -18,7 +18,8 @@
 
 typedef struct {
     qd_model *model;
-    json_object *config;
+    json_object *config, *groups;
+    bool is_ambiguous;
     qd_names names;
     qd_text shape;
     bool *is_used;
@@ -104,6 +105,30 @@ static void drop_calibration(joiner *j, const char *weight) {
     for (size_t i = 0; i < QD_COUNT(suffixes); i++) use(j, weight, suffixes[i]);
 }
 
+/* Each of the config's groups may have its own blocks, and the count of a module's scales tells which. */
+static qd_status find_block(joiner *j, const qd_tensor *codes, const qd_tensor *scales, qd_extent *block) {
+    *block = j->model->scale_block;
+    if (!j->groups || scales->n_dims != 2) return QD_OK;
+    bool is_found = false;
+    json_object_object_foreach(j->groups, name, group) {
+        qd_extent own = {0};
+        (void)name;
+        qd_read_block(qd_json_get(group, "weights", json_type_object), "block_structure", &own);
+        if (!own.n_rows || scales->shape[0] != qd_ceil_div(codes->shape[0], own.n_rows) ||
+            scales->shape[1] != qd_ceil_div(codes->shape[1], own.n_cols))
+            continue;
+        j->is_ambiguous = is_found && ((scales->shape[0] > 1 && own.n_rows != block->n_rows) ||
+                                       (scales->shape[1] > 1 && own.n_cols != block->n_cols));
+        if (j->is_ambiguous)
+            return qd_fail("tensor '%s': its scales fit two of the block sizes in " QD_HF_CONFIG
+                           "; start from the float model",
+                           codes->name);
+        *block = own;
+        is_found = true;
+    }
+    return QD_OK;
+}
+
 static qd_status join_module(joiner *j, const qd_tensor *codes) {
     bool is_packed = qd_ends_with(codes->name, QD_WEIGHT "_packed");
     if (codes->n_dims != 2 || !(is_packed || qd_is_module_weight(codes))) return QD_OK;
@@ -117,7 +142,9 @@ static qd_status join_module(joiner *j, const qd_tensor *codes) {
     QD_NEED(weight);
     qd_tensor tensor;
     if (fp8_scales) {
-        QD_TRY(qd_join_scales(j->model, codes, fp8_scales, j->model->scale_block, &fp8));
+        qd_extent block;
+        QD_TRY(find_block(j, codes, fp8_scales, &block));
+        QD_TRY(qd_join_scales(j->model, codes, fp8_scales, block, &fp8));
         tensor = *fp8;
         for (size_t i = 0; i < tensor.n_parts; i++) {
             bool repeats = tensor.parts[i].repeats;
@@ -174,11 +201,15 @@ static qd_status join(joiner *j) {
         return qd_model_note(model, "the packed tensors stay as they are: %s", qd_message());
     QD_TRY(qd_names_index(model, &j->names));
     QD_NEW(&model->arena, j->is_used, model->tensors.count);
-    for (size_t i = 0; i < model->tensors.count; i++)
-        if (join_module(j, &model->tensors.items[i]) != QD_OK)
+    j->groups = qd_json_get(config, "config_groups", json_type_object);
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        qd_status status = join_module(j, &model->tensors.items[i]);
+        if (j->is_ambiguous) return status;
+        if (status != QD_OK)
             return qd_model_note(model, "the packed tensors stay as they are: '%s': %s",
                                  model->tensors.items[i].name, qd_message());
-    model->activations = dynamic_activations(qd_json_get(config, "config_groups", json_type_object));
+    }
+    model->activations = dynamic_activations(j->groups);
     return replace_parts(j);
 }
 

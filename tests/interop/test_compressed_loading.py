@@ -233,6 +233,21 @@ def test_a_rule_holds_when_the_loader_adds_or_drops_the_prefix(is_prefixed):
     assert 0 < relative_error(after.numpy(), before.numpy()) < 0.05
 
 
+@pytest.mark.parametrize(
+    ("before", "options", "after"),
+    [
+        (torch.bfloat16, "--scheme f16 --rule *proj.weight=int8", torch.float16),
+        (torch.float32, "--rule *proj.weight=int8 --rule *=bf16", torch.bfloat16),
+        (torch.float16, "--scheme int8 --rule *embed*=f32", torch.float16),
+    ],
+)
+def test_a_cast_of_what_is_not_quantized_sets_the_type_that_loads(before, options, after):
+    original = small_models.build("qwen3", before, **TEXT)
+    original.save_pretrained("model")
+    assert_loads_and_is_right(original, options, 0.05)
+    assert load("out").dtype == after
+
+
 def test_a_real_model_keeps_its_predictions():
     folder = download("HuggingFaceTB/SmolLM2-135M-Instruct")
     qdist.refuses(

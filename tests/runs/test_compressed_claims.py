@@ -155,6 +155,16 @@ def test_a_partial_block_may_end_a_module_but_not_lie_inside_a_fused_one():
     qdist.verify("out", "--against", "model")
 
 
+def test_each_module_is_read_back_in_its_own_blocks():
+    write(["layers.0.fc1", "layers.0.fc2"], shape=(192, 192))
+    export("--scheme fp8:block=32 --rule *fc2*=fp8:block=64")
+    qdist.verify("out", "--against", "model")
+    export("--scheme fp8:block=128 --rule *fc2*=fp8:block=96", output="alike")
+    qdist.refuses(
+        "convert", "alike", "no", "--to", "hf", "--scheme", "bf16", saying=["two of the block sizes"]
+    )
+
+
 def test_packed_experts_are_refused_only_beside_floats_that_the_loader_joins():
     modules = ["layers.0.mlp.experts.0.up_proj", "layers.0.ngram_embedding.shard_0"]
     write(modules, model_type="qwen4_moe_text")
