@@ -11,7 +11,8 @@
 
 /* clang-format off */
 static const char *const secret_files[] = {
-    ".env.*", "*.env", ".envrc", "[._]netrc", ".git-credentials", ".pypirc", ".npmrc", ".pgpass", ".my.cnf",
+    ".env[-._~]*", "*.env", "*.env~", "*.env.bak", ".envrc", "[._]netrc*",
+    ".git-credentials", ".pypirc", ".npmrc", ".pgpass", ".my.cnf",
     ".s3cfg", ".boto", ".htpasswd", ".dockercfg", ".*_history", "rclone.conf", "kubeconfig", "kaggle.json",
     "id_[rd]sa*", "id_ecdsa*", "id_ed25519*", "*.pem", "*.key", "*.p12", "*.pfx", "*.ppk", "*.jks", "*.keytab",
     "token", "token.txt", "token.json", ".*[-_]token", "*.token", "stored_tokens", "hf[-_]token", "hf[-_]token.*",

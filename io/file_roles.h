@@ -15,6 +15,9 @@ typedef enum {
     QD_N_FILE_ROLES
 } qd_file_role;
 
+/* The form files that hold what an earlier save left among a DCP's files. They count as other weights. */
+#define QD_LEFTOVER_FORM QD_FORM_PREFIX "dcp-unlisted/"
+
 /* The folder that Megatron-LM's tracker file points to, with its slash; or empty. */
 typedef struct {
     char name[32];

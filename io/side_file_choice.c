@@ -1,8 +1,6 @@
-/* Which side files an output takes.
- *
- *   a lossless archive, and its restore    all but credentials, tools' folders and proven copies of the
- * weights any other lossless output              nor other weights, nor hidden folders a quantized or cast
- * output             nor the trainer's files
+/* Which side files an output takes. A lossless archive and its restore take all but credentials, tools'
+ * folders and proven copies of the weights. Any other lossless output also leaves other weights and hidden
+ * folders, and a quantized or cast one the trainer's files too.
  *
  * The members of a .nemo or a .keras are all the model's own, so any output takes what an archive does. */
 #include "side_files.h"
@@ -12,21 +10,27 @@
 #include "names.h"
 #include "nemo.h"
 
+#include <limits.h>
+#include <stdio.h>
 #include <string.h>
 
 typedef struct {
     qd_model *model;
     const qd_format *format;
     qd_file_role last_taken;
+    bool takes_leftovers;
     qd_iteration iteration;
     qd_mention left_out[QD_N_FILE_ROLES];
 } chooser;
 
+static bool is_from_folder(const qd_model *source) {
+    const qd_format *original = qd_format_named(source->source_format);
+    return (original && original->classify_entry) || qd_model_find_file(source, QD_MEGATRON_TRACKER);
+}
+
 static qd_file_role last_taken(const qd_model *source, const qd_recipe *recipe, const qd_format *format,
                                bool wants_shards) {
     const qd_format *original = qd_format_named(source->source_format);
-    bool is_folder = original && original->classify_entry;
-    if (!is_folder && !qd_model_find_file(source, QD_MEGATRON_TRACKER)) return QD_FILE_HIDDEN;
     bool is_quantizing_variant = format != qd_format_named(format->name);
     if (qd_recipe_may_round(recipe) || is_quantizing_variant) return QD_FILE_PLAIN;
     /* Other weights would still hold the tensors that a filter drops. */
@@ -50,6 +54,26 @@ static qd_status forget_output(qd_model *model, const char *output) {
     return QD_OK;
 }
 
+/* So may a folder, whose files are then no side files. Those that loaders read stay, and so stay protected.
+ */
+static void forget_output_folder(qd_model *model, const char *output) {
+    struct stat info;
+    if (!model->folder || !qd_is_found(stat(output, &info), output) || !S_ISDIR(info.st_mode)) return;
+    size_t n_kept = 0;
+    for (size_t i = 0; i < model->files.count; i++) {
+        qd_side_file file = model->files.items[i];
+        bool is_within = false;
+        const char *slash = file.store && file.store->is_incidental ? strchr(file.name, '/') : NULL;
+        for (; slash && !is_within; slash = strchr(slash + 1, '/')) {
+            char path[PATH_MAX];
+            snprintf(path, sizeof path, "%s/%.*s", model->folder, (int)(slash - file.name), file.name);
+            is_within = qd_is_same_file(path, &info);
+        }
+        if (!is_within) model->files.items[n_kept++] = file;
+    }
+    model->files.count = n_kept;
+}
+
 static qd_status settle_spares(chooser *c) {
     qd_model *model = c->model;
     if (c->last_taken >= QD_FILE_HIDDEN) {
@@ -65,6 +89,10 @@ static qd_status settle_spares(chooser *c) {
 }
 
 static bool takes(chooser *c, const qd_side_file *file) {
+    if (qd_starts_with(file->name, QD_LEFTOVER_FORM) && !c->takes_leftovers) {
+        qd_mention_add(&c->left_out[QD_FILE_OTHER_WEIGHTS], file->name + strlen(QD_LEFTOVER_FORM));
+        return false;
+    }
     if (qd_is_form_file(file)) return true;
     qd_file_role role = qd_file_role_of(file->name, &c->iteration);
     /* A sink without side files reads only small ones, and a resumable job reads all that it is left with. */
@@ -99,6 +127,7 @@ static qd_status choose(chooser *c, const char *output) {
     qd_model *model = c->model;
     QD_TRY(qd_find_iteration(model, &c->iteration));
     QD_TRY(forget_output(model, output));
+    forget_output_folder(model, output);
     QD_TRY(settle_spares(c));
     QD_TRY(filter_files(c));
     for (qd_file_role role = 0; role < QD_N_FILE_ROLES; role++)
@@ -109,8 +138,11 @@ static qd_status choose(chooser *c, const char *output) {
 
 qd_status qd_choose_side_files(qd_model *source, const qd_recipe *recipe, const qd_format *format,
                                bool wants_shards, const char *output) {
-    chooser c = {
-        .model = source, .format = format, .last_taken = last_taken(source, recipe, format, wants_shards)};
+    qd_file_role last = last_taken(source, recipe, format, wants_shards);
+    chooser c = {.model = source,
+                 .format = format,
+                 .last_taken = is_from_folder(source) ? last : QD_FILE_HIDDEN,
+                 .takes_leftovers = last >= QD_FILE_OTHER_WEIGHTS};
     unsigned long n_failures = qd_count_system_failures();
     return qd_unless_system_failed(n_failures, choose(&c, output));
 }

@@ -4,6 +4,7 @@
 #include "boxes.h"
 #include "dcp_index.h"
 #include "file.h"
+#include "file_roles.h"
 #include "names.h"
 #include "torch.h"
 
@@ -238,14 +239,17 @@ static qd_status pass_over_other_files(dcp_reader *r) {
         qd_tree_member *member = item->is_taken ? NULL : qd_tree_find(r->tree, r->prefix, item->file);
         if (member) QD_TRY(qd_tree_use(r->tree, member));
     }
-    qd_mention stale = {0};
     qd_tree_span span = qd_tree_under(r->tree, r->prefix);
     for (qd_tree_member *member = span.first; member != span.end; member++) {
-        if (member->is_used || !qd_ends_with(member->name, QD_DCP_DATA_ENDING)) continue;
+        const char *name = member->name + strlen(r->prefix);
+        /* Those in a subfolder are another checkpoint's, and so side files. */
+        if (member->is_used || strchr(name, '/') || !qd_ends_with(name, QD_DCP_DATA_ENDING)) continue;
         QD_TRY(qd_tree_use(r->tree, member));
-        if (member->range.size_bytes > 0) qd_mention_add(&stale, member->name);
+        if (member->range.size_bytes == 0) continue;
+        QD_NEED(name = qd_arena_format(&r->model->arena, QD_LEFTOVER_FORM "%s", name));
+        QD_TRY(qd_tree_keep(r->tree, member, name));
     }
-    return qd_mention_note(&stale, r->model, "left out, because " QD_DCP_INDEX " does not list them");
+    return QD_OK;
 }
 
 static qd_status explain_missing_index(const qd_tree *tree, const char *prefix) {

@@ -4,6 +4,7 @@
 #include "chunks.h"
 #include "dcp_index.h"
 #include "file.h"
+#include "file_roles.h"
 #include "names.h"
 #include "torch.h"
 
@@ -76,7 +77,12 @@ static vocabulary make_vocabulary(qd_arena *arena) {
 }
 
 static qd_status name_next_file(dcp_writer *w, qd_py **name, const char **member) {
-    QD_NEED(*member = qd_arena_format(w->arena, "%s__0_%zu" QD_DCP_DATA_ENDING, w->prefix, w->n_files++));
+    const char *form; /* of a leftover that would have the same name */
+    do {
+        QD_NEED(form =
+                    qd_arena_format(w->arena, QD_LEFTOVER_FORM "__0_%zu" QD_DCP_DATA_ENDING, w->n_files++));
+    } while (qd_model_find_file(w->model, form));
+    QD_NEED(*member = qd_arena_format(w->arena, "%s%s", w->prefix, form + strlen(QD_LEFTOVER_FORM)));
     QD_NEED(*name = qd_py_new_string(w->arena, *member + strlen(w->prefix)));
     return QD_OK;
 }
@@ -281,9 +287,22 @@ static qd_status read_original(dcp_writer *w) {
     return QD_OK;
 }
 
+static qd_status add_leftovers(const dcp_writer *w) {
+    for (size_t i = 0; i < w->model->files.count; i++) {
+        const qd_side_file *file = &w->model->files.items[i];
+        if (!qd_starts_with(file->name, QD_LEFTOVER_FORM)) continue;
+        const char *member =
+            qd_arena_format(w->arena, "%s%s", w->prefix, file->name + strlen(QD_LEFTOVER_FORM));
+        QD_NEED(member);
+        QD_TRY(qd_tree_add_file(w->tree, member, file));
+    }
+    return QD_OK;
+}
+
 static qd_status lay_out(dcp_writer *w, qd_distributed_writer *writer) {
     QD_TRY(read_original(w));
     QD_TRY(qd_names_index(w->model, &w->names));
+    QD_TRY(add_leftovers(w));
     QD_TRY(lay_out_files(w, writer));
     w->words = make_vocabulary(w->arena);
     w->entries = qd_py_new(w->arena, QD_PY_DICT);

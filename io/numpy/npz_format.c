@@ -83,9 +83,20 @@ typedef struct {
     qd_zip_writer *zip;
     qd_names names;
     size_t n_members, n_files_seen;
-    qd_mention opaque, secrets;
+    qd_mention opaque, secrets, renamed;
     qd_text name, header;
 } npz_writer;
+
+/* --rename cannot reach such a member, so a refusal would have no way out. */
+static qd_status flatten_name(npz_writer *w) {
+    const char *name = qd_arena_format(&w->model->arena, "%zu-%s", w->n_members, w->name.data);
+    QD_NEED(name);
+    w->name.length = 0;
+    for (const char *c = name; *c; c++) qd_text_append(&w->name, strchr("/\\", *c) ? "_" : c, 1);
+    QD_TRY(qd_text_status(&w->name));
+    qd_mention_add(&w->renamed, w->name.data);
+    return QD_OK;
+}
 
 static qd_status add_other(npz_writer *w, const qd_side_file *file, const char *escaped) {
     w->name.length = 0;
@@ -100,6 +111,7 @@ static qd_status add_other(npz_writer *w, const qd_side_file *file, const char *
         qd_mention_add(&w->secrets, w->name.data);
         return QD_OK;
     }
+    if (qd_may_escape(w->name.data)) QD_TRY(flatten_name(w));
     QD_TRY(qd_zip_add_file(w->zip, w->name.data, file));
     w->n_members++;
     if (!qd_ends_with(w->name.data, SUFFIX)) return QD_OK;
@@ -138,6 +150,7 @@ static qd_status add_members(npz_writer *w) {
     }
     QD_TRY(add_others(w, true));
     QD_TRY(qd_mention_note(&w->secrets, w->model, qd_why_left_out(QD_FILE_SECRET)));
+    QD_TRY(qd_mention_note(&w->renamed, w->model, "renamed, as they would be unzipped outside the folder"));
     return qd_npy_note_opaque(&w->opaque, w->model);
 }
 

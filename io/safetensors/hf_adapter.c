@@ -49,14 +49,25 @@ qd_status qd_check_adapter(const qd_model *source, const qd_recipe *recipe, cons
         source->format_version ? "restore the archive and " : "");
 }
 
-qd_status qd_check_older_adapter(const qd_model *model, const char *folder) {
-    const qd_side_file *adapter = find_adapter(model);
-    if (!adapter || strcmp(adapter->name, BIN_ADAPTER) != 0) return QD_OK;
+/* Fails if the folder has this file, and the model brings none to replace it. */
+static qd_status refuse_if_it_stays(const qd_model *model, const char *folder, const char *name) {
+    if (qd_model_find_file(model, name)) return QD_OK;
     char path[PATH_MAX];
     mode_t mode;
-    snprintf(path, sizeof path, "%s/" SAFE_ADAPTER, folder);
+    snprintf(path, sizeof path, "%s/%s", folder, name);
     QD_TRY(qd_examine(path, &mode));
     if (!mode) return QD_OK;
     return qd_fail(
-        "%s: PEFT would load it instead of the new " BIN_ADAPTER "; move it, or choose another output", path);
+        "%s: transformers would apply this older adapter to the new weights, and even --force does "
+        "not remove it; move it away, or choose another output",
+        path);
+}
+
+qd_status qd_check_older_adapter(const qd_model *model, const char *folder, const char *weights_name) {
+    if (qd_starts_with(weights_name, QD_HF_ADAPTER_STEM ".")) return QD_OK;
+    QD_TRY(refuse_if_it_stays(model, folder, QD_HF_ADAPTER_CONFIG));
+    if (!qd_model_find_file(model, QD_HF_ADAPTER_CONFIG)) return QD_OK;
+    /* PEFT prefers safetensors. */
+    QD_TRY(refuse_if_it_stays(model, folder, SAFE_ADAPTER));
+    return qd_model_find_file(model, SAFE_ADAPTER) ? QD_OK : refuse_if_it_stays(model, folder, BIN_ADAPTER);
 }

@@ -12,7 +12,7 @@ bool qd_has_adapter_tensors(const qd_model *model);
 /* Fails if an adapter lies beside the source's weights, and would not be applied to this output. */
 qd_status qd_check_adapter(const qd_model *source, const qd_recipe *recipe, const qd_format *format);
 
-/* Fails if an adapter in the existing output folder would be applied instead of the model's own. */
-qd_status qd_check_older_adapter(const qd_model *model, const char *folder);
+/* Fails if an adapter in the existing output folder would stay, and be applied to the new weights. */
+qd_status qd_check_older_adapter(const qd_model *model, const char *folder, const char *weights_name);
 
 #endif

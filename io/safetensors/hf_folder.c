@@ -23,7 +23,7 @@
 #define MAX_INDEX_BYTES (1024 * QD_MIB)
 #define SHARD_GLOB "*-[0-9]*-of-[0-9]*"
 
-enum { USUAL_INDEX = 1, N_USUAL_NAMES = 2, UNUSUAL_NAME_PENALTY = 2 };
+enum { USUAL_INDEX = 1, N_USUAL_NAMES = 2, UNUSUAL_NAME_PENALTY = 2, STRAY_NAME_PENALTY = 10 };
 
 /* Loaders prefer safetensors where a folder has both. */
 const qd_hf_kind qd_hf_safetensors = {
@@ -107,7 +107,11 @@ static bool find_entry(const qd_hf_kind *kind, const char *path, folder_entry *b
 int qd_hf_bid(const qd_hf_kind *kind, const qd_probe *probe) {
     folder_entry entry;
     if (!probe->is_folder || !find_entry(kind, probe->path, &entry)) return 0;
-    return kind->bid - (entry.preference < N_USUAL_NAMES ? 0 : UNUSUAL_NAME_PENALTY);
+    if (entry.preference < N_USUAL_NAMES) return kind->bid;
+    /* An adapter, or a file such as ema.safetensors, is the model only where no other format finds one. */
+    static const char *const models[] = {"model[.-]*", "pytorch_model*", "diffusion_pytorch_model*", NULL};
+    bool is_model = qd_matches_any(entry.name, models);
+    return kind->bid - (is_model ? UNUSUAL_NAME_PENALTY : STRAY_NAME_PENALTY);
 }
 
 typedef struct {

@@ -195,10 +195,11 @@ static qd_status write_folder(folder_writer *w) {
     const qd_model *source = qd_output_input(w->sink->output);
     if (!w->sink->restores_form) QD_TRY_IN(qd_refuse_partial(model, source), "%s", source->path);
     if (!w->sink->restores_form) QD_TRY_IN(qd_refuse_wrappers_in_folder(model), "%s", source->path);
-    QD_TRY(qd_check_older_adapter(model, qd_output_path(w->sink->output)));
     QD_TRY(qd_safetensors_metadata_load(model, &w->metadata));
     QD_TRY(adopt_original_shards(w));
     if (!w->keeps_shards) QD_TRY(cut_shards(w));
+    if (!qd_output_is_mirror(w->sink->output))
+        QD_TRY(qd_check_older_adapter(model, qd_output_path(w->sink->output), w->shards.items[0]));
     QD_TRY(copy_side_files(w));
     QD_TRY(lay_out_shards(w));
     if (w->kind == &qd_hf_bin) QD_TRY(note_unused_trees(w->model));

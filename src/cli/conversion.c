@@ -106,6 +106,17 @@ static qd_status write_report(const char *path, outcome o) {
     return status;
 }
 
+/* The tensors, and the side files that the output can hold. */
+static uint64_t count_source_bytes(const qd_job *job) {
+    bool holds_side_files = qd_format_named(job->plan.target.format)->holds_side_files;
+    uint64_t n_bytes = job->plan.input_bytes;
+    for (size_t i = 0; i < job->source.files.count; i++) {
+        const qd_side_file *file = &job->source.files.items[i];
+        if (holds_side_files || qd_is_form_file(file)) n_bytes += file->size_bytes;
+    }
+    return n_bytes;
+}
+
 static void add_text(qd_text *out, outcome o, bool is_verbose) {
     const qd_plan *plan = &o.job->plan;
     bool is_dry_run = o.conversion->is_dry_run;
@@ -117,9 +128,10 @@ static void add_text(qd_text *out, outcome o, bool is_verbose) {
     qd_text_format(out, " (%s): %s%s", plan->target.format, plan->undecided.count ? "at most " : "",
                    qd_size_figure(o.job->output_bytes).text);
     if (is_dry_run) qd_text_format(out, " (%" PRIu64 " bytes)", o.job->output_bytes);
+    uint64_t source_bytes = count_source_bytes(o.job);
     if (o.job->source.path && plan->input_bytes)
-        qd_text_format(out, " from %s, %.1f%%", qd_size_figure(plan->input_bytes).text,
-                       100.0 * (double)o.job->output_bytes / (double)plan->input_bytes);
+        qd_text_format(out, " from %s, %.1f%%", qd_size_figure(source_bytes).text,
+                       100.0 * (double)o.job->output_bytes / (double)source_bytes);
     qd_text_add(out, "\n");
     qd_report_summary(out, &plan->target);
     if (is_dry_run) {

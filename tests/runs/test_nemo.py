@@ -231,6 +231,16 @@ def test_a_nemo_2_folder_is_restored_and_replaced(files, backend):
     assert file_names("back") == {*files, "context/io.json"}
 
 
+def test_unlisted_distributed_files_come_back_from_a_lossless_archive_only():
+    stale = {"model_weights/__7_0.distcp": b"an earlier save"}
+    pack("in.nemo", SIDE_FILES | under("model_weights", distributed_files("dcp")) | stale)
+    qdist.convert("in.nemo", "model.qd")
+    qdist.restore("model.qd", "back.nemo")
+    assert stale.items() <= unpack("back.nemo").items()
+    qdist.restore("model.qd", "cast.nemo", "--dtype", "f16")
+    assert not stale.keys() & unpack("cast.nemo").keys()
+
+
 @pytest.mark.parametrize("lost", [(".metadata",), (".metadata", ".distcp")])
 def test_incomplete_distributed_weights_are_named(lost):
     kept = {name: content for name, content in distributed_files("dcp").items() if not name.endswith(lost)}

@@ -96,7 +96,7 @@ def test_opaque_bytes_without_a_name_are_read_with_a_note():
 def test_arrays_that_are_no_tensors_come_back_in_their_places():
     weights = gaussian(64, 128, dtype="F32").array
     others = {
-        "../text%s": np.array(["a", "bc"]),
+        "a/text%s": np.array(["a", "bc"]),
         "objects": np.array([{"a": 1}]),
         "records": np.ones(2, [("x", "f4"), ("y", "i2")]),
         "complex": np.ones(2, np.complex128),
@@ -169,6 +169,15 @@ def test_the_advice_on_opaque_dtypes_works():
 def test_no_member_is_named_so_that_it_could_leave_the_folder(form, name):
     safetensors_files.write("in.safetensors", {name: gaussian(3, dtype="F32"), "b": gaussian(3, dtype="F32")})
     qdist.refuses("convert", "in.safetensors", "out", "--to", form, saying=["tensor '", "--rename"])
+
+
+@pytest.mark.parametrize(("name", "flat"), [("../x", "1-.._x"), ("/x", "1-_x"), ("..\\x", "1-.._x")])
+def test_a_member_that_is_no_tensor_is_renamed_to_stay_in_the_folder(name, flat):
+    np.savez("in.npz", weight=np.arange(3), **{name: np.array("text")})
+    qdist.convert("in.npz", "model.qd")
+    assert flat in " ".join(qdist.restore("model.qd", "out.npz")["notes"])
+    assert list(np.load("out.npz")) == ["weight", flat]
+    assert np.load("out.npz")[flat] == "text"
 
 
 def test_names_that_only_look_like_such_paths_are_kept():

@@ -167,11 +167,25 @@ def test_a_killed_run_keeps_the_older_output_and_the_next_run_clears_up(form):
     assert not list(Path().rglob("*qdist-partial"))
 
 
-def test_an_adapter_beside_the_older_model_stays():
+@pytest.mark.parametrize("form", ["hf", "hf-bin"])
+def test_an_adapter_beside_the_older_model_is_neither_applied_nor_removed(form):
     adapter = {"adapter_model.safetensors": b"weights", "adapter_config.json": b"{}"}
     hf_folders.write("out", OLDER, side_files=adapter)
-    qdist.convert("in", "out", "--to", "hf", "--force")
-    assert file_names("out") == file_names("in") | set(adapter)
+    older = snapshot("out")
+    convert = ["convert", "in", "out", "--to", form, "--force"]
+    qdist.refuses(*convert, saying=["out/adapter_config.json", "move it away"])
+    assert snapshot("out") == older
+    Path("out/adapter_config.json").rename("in/adapter_config.json")
+    qdist.refuses(*convert, saying=["out/adapter_model.safetensors", "move it away"])
+    Path("in/adapter_config.json").unlink()
+    qdist.succeeds(*convert)
+    assert Path("out/adapter_model.safetensors").read_bytes() == b"weights"
+
+
+def test_an_output_that_got_an_adapter_later_is_still_complete():
+    qdist.convert("in", "out", "--to", "hf")
+    write_files("out", {"adapter_model.safetensors": b"weights", "adapter_config.json": b"{}"})
+    assert qdist.convert("in", "out", "--to", "hf", "--resume")["was_complete"]
 
 
 def test_weights_of_any_name_are_replaced_by_their_own_restore():

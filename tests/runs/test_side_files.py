@@ -20,6 +20,7 @@ FIRST, LAST = TENSORS
 TUNED = TENSORS | {LAST: TENSORS[LAST].with_value((63, 127), 7.0)}
 SECRET = b"hunter2-do-not-publish"
 SECRETS = [".env", ".netrc", "keys/id_rsa", "deploy.pem", "token", ".ssh/config", ".git/config"]
+SECRETS += [".env~", ".env_prod", ".netrc.bak"]
 TRAINING = ["optimizer.pt", "rng_state_0.pth", "trainer_state.json", "runs/a/events", "train.log"]
 
 
@@ -58,6 +59,51 @@ def test_a_lossless_archive_keeps_all_that_is_no_copy():
     assert all(
         snapshot(f"back/{name}") == snapshot(f"in/{name}") for name in file_names("in") - {SINGLE_SHARD}
     )
+
+
+def test_files_that_a_dcp_does_not_list_are_archived():
+    qdist.convert("in", "dcp", "--to", "dcp")
+    qdist.convert("in", "dcp/ema", "--to", "dcp", "--scheme", "f32")
+    qdist.convert("in", "two", "--to", "dcp", "--shard-size", "16KiB")
+    stale = {"__0_1.distcp": b"an earlier save", "__3_0.distcp": b"from more ranks"}
+    write_files("dcp", stale)
+    assert round_trip("dcp") == ""
+    assert snapshot("back") == snapshot("dcp")
+    assert "__3_0.distcp" in notes_of(qdist.convert("model.qd", "cast", "--to", "dcp", "--scheme", "f16"))
+    assert file_names("cast") == file_names("dcp") - set(stale)
+
+    index = Path("two/.metadata")
+    index.write_bytes(index.read_bytes().replace(b"__0_0.distcp", b"__1_0.distcp"))
+    Path("two/__0_0.distcp").rename("two/__1_0.distcp")
+    write_files("two", {"__0_0.distcp": b"has the name of a new file"})
+    qdist.convert("two", "two.qd")
+    qdist.restore("two.qd", "again")
+    assert Path("again/__0_0.distcp").read_bytes() == b"has the name of a new file"
+    qdist.succeeds("verify", "again", "--against", "in")
+
+
+@pytest.mark.parametrize("form", ["dcp", "zarr", "nemo-dir"])
+def test_a_stray_file_of_weights_is_not_taken_for_the_model(form):
+    safetensors_files.write("in/ema.safetensors", TUNED)
+    qdist.convert("in", "between", "--to", form)
+    qdist.convert("between", "out.safetensors")
+    assert safetensors_files.read("out.safetensors") == TENSORS
+
+
+@pytest.mark.parametrize("again", ["--force", "--resume"])
+def test_a_folder_in_its_sources_folder_does_not_take_itself(again):
+    expected = file_names("in")
+    Path("in/casts").mkdir()
+    qdist.convert("in", "in/casts/f16", "--to", "hf", "--scheme", "f16")
+    qdist.convert("in", "in/casts/f16", "--to", "hf", "--scheme", "f16", again)
+    assert file_names("in/casts/f16") == expected
+
+
+@pytest.mark.parametrize("output", ["out.qd", "out.safetensors"])
+def test_the_summary_counts_the_side_files_that_are_taken(output):
+    write_files("in", {"large.dat": bytes(4 << 20)})
+    summary = qdist.succeeds("convert", "in", output).stdout.splitlines()[0]
+    assert 99 < float(summary.split()[-1].rstrip("%")) < 115
 
 
 def test_an_exact_copy_is_named_and_left_out():
