@@ -4,6 +4,7 @@
 #include "file.h"
 #include "nemo.h"
 
+#include <fnmatch.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,7 +17,7 @@ static const char *const secret_files[] = {
     ".s3cfg", ".boto", ".htpasswd", ".dockercfg", ".*_history", "rclone.conf", "kubeconfig", "kaggle.json",
     "id_[rd]sa*", "id_ecdsa*", "id_ed25519*", "*.pem", "*.key", "*.p12", "*.pfx", "*.ppk", "*.jks", "*.keytab",
     "token", "token.txt", "token.json", ".*[-_]token", "*.token", "stored_tokens", "hf[-_]token", "hf[-_]token.*",
-    "HF_TOKEN", "*access[-_]token", "*access[-_]token.*", "*api[-_]key", "*api[-_]key.*", "*api[-_]keys.*",
+    "*access[-_]token", "*access[-_]token.*", "*api[-_]key", "*api[-_]key.*", "*api[-_]keys.*",
     "credentials", "*credentials.*", ".credentials", "secrets", "secrets.*", "*.secret", "*.secrets",
     "client_secret*.json", "service[-_]account*.json", NULL};
 static const char *const secret_folders[] = {
@@ -75,8 +76,15 @@ static const char *base_of(const char *name) {
     return slash ? slash + 1 : name;
 }
 
+/* People also write API_KEY.txt. */
+static bool matches_in_any_case(const char *name, const char *const *globs) {
+    for (; *globs; globs++)
+        if (fnmatch(*globs, name, FNM_CASEFOLD) == 0) return true;
+    return false;
+}
+
 static qd_file_role role_of_folder(const char *base) {
-    if (qd_matches_any(base, secret_folders)) return QD_FILE_SECRET;
+    if (matches_in_any_case(base, secret_folders)) return QD_FILE_SECRET;
     if (qd_matches_any(base, tool_folders)) return QD_FILE_TOOL;
     if (base[0] == '.') return QD_FILE_HIDDEN;
     if (qd_matches_any(base, weights_folders)) return QD_FILE_OTHER_WEIGHTS;
@@ -85,7 +93,7 @@ static qd_file_role role_of_folder(const char *base) {
 
 static qd_file_role role_of_file(const char *name) {
     const char *base = base_of(name);
-    if (qd_matches_any(base, secret_files)) return QD_FILE_SECRET;
+    if (matches_in_any_case(base, secret_files)) return QD_FILE_SECRET;
     if (strcmp(base, ".git") == 0) return QD_FILE_TOOL;
     /* sentence-transformers loads its further modules from numbered folders. */
     bool is_in_module = base != name && name[0] != '_' && name[strspn(name, "0123456789")] == '_';
@@ -134,5 +142,5 @@ bool qd_is_link_to_secret(const char *path) {
     if (!qd_is_found(realpath(path, real) ? 0 : -1, path)) return false;
     char *slash = strrchr(real, '/');
     *slash = '\0';
-    return qd_matches_any(slash + 1, secret_files) || qd_matches_any(base_of(real), secret_folders);
+    return matches_in_any_case(slash + 1, secret_files) || matches_in_any_case(base_of(real), secret_folders);
 }

@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 static qd_status add_entry(qd_privacy *privacy, const char *path) {
@@ -20,15 +21,28 @@ static qd_status add_entry(qd_privacy *privacy, const char *path) {
     return QD_OK;
 }
 
-qd_status qd_privacy_add_file(qd_privacy *privacy, const char *root, const char *path) {
-    QD_TRY(add_entry(privacy, path));
-    if (!root || !qd_starts_with(path, root) || strlen(path) <= strlen(root)) return QD_OK;
+static qd_status add_folders_between(qd_privacy *privacy, const char *root, const char *path) {
+    if (!qd_starts_with(path, root) || strlen(path) <= strlen(root)) return QD_OK;
     for (const char *slash = path + strlen(root); (slash = strchr(slash + 1, '/'));) {
         char folder[PATH_MAX];
         snprintf(folder, sizeof folder, "%.*s", (int)(slash - path), path);
         QD_TRY(add_entry(privacy, folder));
     }
     return QD_OK;
+}
+
+qd_status qd_privacy_add_file(qd_privacy *privacy, const char *root, const char *path) {
+    QD_TRY(add_entry(privacy, path));
+    if (!root) return QD_OK;
+    QD_TRY(add_folders_between(privacy, root, path));
+    /* A link may lead into a private subfolder. */
+    mode_t mode;
+    QD_TRY(qd_examine(path, &mode));
+    if (!S_ISLNK(mode)) return QD_OK;
+    char real_root[PATH_MAX], target[PATH_MAX];
+    if (!realpath(root, real_root) || !realpath(path, target))
+        return qd_fail_errno("%s: cannot examine it", path);
+    return add_folders_between(privacy, real_root, target);
 }
 
 qd_status qd_privacy_add_model(qd_privacy *privacy, const qd_model *model) {

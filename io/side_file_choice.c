@@ -54,22 +54,30 @@ static qd_status forget_output(qd_model *model, const char *output) {
     return QD_OK;
 }
 
-/* So may a folder, whose files are then no side files. Those that loaders read stay, and so stay protected.
- */
-static void forget_output_folder(qd_model *model, const char *output) {
+static bool is_in_output(const chooser *c, const char *name, const struct stat *output) {
+    char path[PATH_MAX];
+    if (!S_ISDIR(output->st_mode)) {
+        snprintf(path, sizeof path, "%s/%s", c->model->folder, name);
+        return qd_format_for_suffix(name) == qd_format_named(c->format->name) &&
+               qd_is_same_file(path, output);
+    }
+    for (const char *slash = name; (slash = strchr(slash + 1, '/'));) {
+        snprintf(path, sizeof path, "%s/%.*s", c->model->folder, (int)(slash - name), name);
+        if (qd_is_same_file(path, output)) return true;
+    }
+    return false;
+}
+
+/* So may any other output. The files that loaders read stay inputs, and so are never replaced. */
+static void forget_output_files(const chooser *c, const char *output) {
+    qd_model *model = c->model;
     struct stat info;
-    if (!model->folder || !qd_is_found(stat(output, &info), output) || !S_ISDIR(info.st_mode)) return;
+    if (!model->folder || !qd_is_found(stat(output, &info), output)) return;
     size_t n_kept = 0;
     for (size_t i = 0; i < model->files.count; i++) {
         qd_side_file file = model->files.items[i];
-        bool is_within = false;
-        const char *slash = file.store && file.store->is_incidental ? strchr(file.name, '/') : NULL;
-        for (; slash && !is_within; slash = strchr(slash + 1, '/')) {
-            char path[PATH_MAX];
-            snprintf(path, sizeof path, "%s/%.*s", model->folder, (int)(slash - file.name), file.name);
-            is_within = qd_is_same_file(path, &info);
-        }
-        if (!is_within) model->files.items[n_kept++] = file;
+        if (!file.store || !file.store->is_incidental || !is_in_output(c, file.name, &info))
+            model->files.items[n_kept++] = file;
     }
     model->files.count = n_kept;
 }
@@ -127,8 +135,8 @@ static qd_status choose(chooser *c, const char *output) {
     qd_model *model = c->model;
     QD_TRY(qd_find_iteration(model, &c->iteration));
     QD_TRY(forget_output(model, output));
-    forget_output_folder(model, output);
     QD_TRY(settle_spares(c));
+    forget_output_files(c, output);
     QD_TRY(filter_files(c));
     for (qd_file_role role = 0; role < QD_N_FILE_ROLES; role++)
         QD_TRY(qd_mention_note(&c->left_out[role], model, qd_why_left_out(role)));

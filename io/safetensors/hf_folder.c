@@ -63,20 +63,25 @@ static size_t preference_for(const qd_hf_kind *kind, const char *name) {
     return SIZE_MAX;
 }
 
-/* A config that cannot be read names nothing here. Whatever needs its settings says what is wrong with it. */
-static bool find_named_entry(const char *folder, folder_entry *entry) {
+json_object *qd_hf_peek_config(const char *folder) {
     char path[PATH_MAX];
     struct stat info;
     snprintf(path, sizeof path, "%s/" QD_HF_CONFIG, folder);
-    if (!qd_is_found(stat(path, &info), path) || !S_ISREG(info.st_mode)) return false;
+    if (!qd_is_found(stat(path, &info), path) || !S_ISREG(info.st_mode)) return NULL;
     qd_model beside = {.path = folder};
     json_object *config = NULL;
     if (qd_add_side_file(&beside, QD_HF_CONFIG, path) == QD_OK)
         qd_load_json_file(&beside, QD_HF_CONFIG, &config);
+    qd_model_free(&beside);
+    return config;
+}
+
+/* A config that cannot be read names nothing here. Whatever needs its settings says what is wrong with it. */
+static bool find_named_entry(const char *folder, folder_entry *entry) {
+    json_object *config = qd_hf_peek_config(folder);
     const char *name = qd_json_get_string(config, QD_HF_WEIGHTS_KEY);
     if (name) snprintf(entry->name, sizeof entry->name, "%s", name + (qd_starts_with(name, "./") ? 2 : 0));
     json_object_put(config);
-    qd_model_free(&beside);
     return name != NULL;
 }
 

@@ -46,4 +46,7 @@ qd_entry_role qd_hf_classify_entry(const char *name, const char *main_name);
 /* Of all that an index says: each tensor's name, shard and size. */
 uint64_t qd_hf_fingerprint(const qd_model *model);
 
+/* The folder's config, which the caller releases; or NULL if it has none that can be read. */
+struct json_object *qd_hf_peek_config(const char *folder);
+
 #endif

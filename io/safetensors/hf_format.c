@@ -190,6 +190,41 @@ static qd_status copy_side_files(folder_writer *w) {
     return qd_mention_note(&rivals, model, "left out, as loaders would take them for the new weights");
 }
 
+/* Floats have only masks and positions beside them. */
+static bool has_codes(const qd_model *model) {
+    for (const qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++)
+        if (t->n_dims == 2 && !qd_dtype_is_wide_float(t->dtype) && t->dtype != QD_I64 && t->dtype != QD_BOOL)
+            return true;
+    return false;
+}
+
+/* A source without a config leaves the folder's own in place, and loaders go by that. */
+static qd_status check_older_config(const qd_model *model, const char *folder, const char *weights_name) {
+    if (qd_model_find_file(model, QD_HF_CONFIG) || qd_starts_with(weights_name, QD_HF_ADAPTER_STEM "."))
+        return QD_OK;
+    json_object *config = qd_hf_peek_config(folder);
+    const char *named = qd_json_get_string(config, QD_HF_WEIGHTS_KEY);
+    const char *key = NULL;
+    if (named && strcmp(named + (qd_starts_with(named, "./") ? 2 : 0), weights_name) != 0)
+        key = QD_HF_WEIGHTS_KEY;
+    if (qd_json_get(config, "quantization_config", json_type_object) && !has_codes(model))
+        key = "quantization_config";
+    json_object_put(config);
+    if (!key) return QD_OK;
+    return qd_fail("%s/" QD_HF_CONFIG
+                   ": it would stay, and its %s does not describe the new weights; take that "
+                   "out of it, or choose another output",
+                   folder, key);
+}
+
+static qd_status check_older_files(const folder_writer *w) {
+    if (qd_output_is_mirror(w->sink->output)) return QD_OK;
+    const char *folder = qd_output_path(w->sink->output);
+    const char *weights_name = w->index_name ? w->index_name : w->shards.items[0];
+    QD_TRY(qd_check_older_adapter(w->model, folder, weights_name));
+    return check_older_config(w->model, folder, weights_name);
+}
+
 static qd_status write_folder(folder_writer *w) {
     qd_model *model = w->model;
     const qd_model *source = qd_output_input(w->sink->output);
@@ -198,8 +233,7 @@ static qd_status write_folder(folder_writer *w) {
     QD_TRY(qd_safetensors_metadata_load(model, &w->metadata));
     QD_TRY(adopt_original_shards(w));
     if (!w->keeps_shards) QD_TRY(cut_shards(w));
-    if (!qd_output_is_mirror(w->sink->output))
-        QD_TRY(qd_check_older_adapter(model, qd_output_path(w->sink->output), w->shards.items[0]));
+    QD_TRY(check_older_files(w));
     QD_TRY(copy_side_files(w));
     QD_TRY(lay_out_shards(w));
     if (w->kind == &qd_hf_bin) QD_TRY(note_unused_trees(w->model));

@@ -182,6 +182,18 @@ def test_an_adapter_beside_the_older_model_is_neither_applied_nor_removed(form):
     assert Path("out/adapter_model.safetensors").read_bytes() == b"weights"
 
 
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("quantization_config", '{"quant_method": "fp8"}'), ("transformers_weights", '"older.safetensors"')],
+)
+def test_a_config_that_stays_must_describe_the_new_weights(key, value):
+    hf_folders.write("out", OLDER, side_files={"config.json": f'{{"{key}": {value}}}'.encode()})
+    qdist.refuses(
+        "convert", "in.safetensors", "out", "--to", "hf", "--force", saying=["out/config.json", key]
+    )
+    qdist.convert("in", "out", "--to", "hf", "--force")
+
+
 def test_an_output_that_got_an_adapter_later_is_still_complete():
     qdist.convert("in", "out", "--to", "hf")
     write_files("out", {"adapter_model.safetensors": b"weights", "adapter_config.json": b"{}"})

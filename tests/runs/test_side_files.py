@@ -20,7 +20,7 @@ FIRST, LAST = TENSORS
 TUNED = TENSORS | {LAST: TENSORS[LAST].with_value((63, 127), 7.0)}
 SECRET = b"hunter2-do-not-publish"
 SECRETS = [".env", ".netrc", "keys/id_rsa", "deploy.pem", "token", ".ssh/config", ".git/config"]
-SECRETS += [".env~", ".env_prod", ".netrc.bak"]
+SECRETS += [".env~", ".env_prod", ".netrc.bak", "API_KEY.txt", "Secrets/hub"]
 TRAINING = ["optimizer.pt", "rng_state_0.pth", "trainer_state.json", "runs/a/events", "train.log"]
 
 
@@ -97,6 +97,24 @@ def test_a_folder_in_its_sources_folder_does_not_take_itself(again):
     qdist.convert("in", "in/casts/f16", "--to", "hf", "--scheme", "f16")
     qdist.convert("in", "in/casts/f16", "--to", "hf", "--scheme", "f16", again)
     assert file_names("in/casts/f16") == expected
+
+
+@pytest.mark.parametrize("output", ["in/out.safetensors", "in/out.nemo", "in/checkpoint-1/out.qd"])
+def test_a_file_in_its_sources_folder_is_written_again(output):
+    Path("in/checkpoint-1").mkdir()
+    qdist.convert("in", output)
+    first = snapshot(output)
+    assert qdist.convert("in", output, "--resume")["was_complete"]
+    qdist.convert("in", output, "--force")
+    assert snapshot(output) == first
+
+
+def test_a_link_into_a_private_subfolder_stays_private():
+    write_files("in", {"private/notes": SECRET})
+    Path("in/private").chmod(0o700)
+    Path("in/notes").symlink_to("private/notes")
+    qdist.convert("in", "out", "--to", "hf")
+    assert (mode_of("out/notes"), mode_of("out/config.json")) == (0o600, 0o644)
 
 
 @pytest.mark.parametrize("output", ["out.qd", "out.safetensors"])
