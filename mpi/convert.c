@@ -216,8 +216,8 @@ static qd_status attempt(converter c) {
     return status;
 }
 
-/* Whether a file whose times changed was rewritten is what a resumed run finds out anyway. So the job resumes
- * its own work: it reads the metadata and every slice again, and compares them with the journal. */
+/* Whether a file whose status changed was rewritten is what a resumed run finds out anyway. So the job
+ * resumes its own work: it reads the metadata and every slice again, and compares them with the journal. */
 static qd_status attempt_until_untouched(converter c) {
     qd_job *job = c.job;
     qd_status status = attempt(c);

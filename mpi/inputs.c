@@ -4,6 +4,7 @@
 
 static qd_status describe(qd_change change, const char *path) {
     static const char *const events[] = {[QD_TOUCHED] = "its times keep changing",
+                                         [QD_MODIFIED] = "it was written to or touched",
                                          [QD_REPLACED] = "it was replaced",
                                          [QD_CHANGED] = "it was changed or removed"};
     return qd_fail("%s: %s during the run, so what was read may be a mix of two checkpoints; run again once "

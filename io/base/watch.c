@@ -84,8 +84,12 @@ static qd_status compare(const watched_file *file, int fd, qd_change *change) {
     } else if (is_same_time(now.st_mtim, file->modified) && is_same_time(now.st_ctim, file->status_changed)) {
         /* FUSE and SMB mounts may number a file anew. */
         *change = is_same_inode ? QD_UNCHANGED : QD_TOUCHED;
+    } else if (is_small) {
+        *change = QD_TOUCHED;
+    } else if (is_same_inode) {
+        *change = is_same_time(now.st_mtim, file->modified) ? QD_TOUCHED : QD_MODIFIED;
     } else {
-        *change = is_same_inode || is_small ? QD_TOUCHED : QD_REPLACED;
+        *change = QD_REPLACED;
     }
     return QD_OK;
 }

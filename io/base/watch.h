@@ -11,7 +11,8 @@
 /* In rising order of certainty. */
 typedef enum {
     QD_UNCHANGED,
-    QD_TOUCHED,  /* its times differ: only reading it again can tell chmod or touch from a rewrite */
+    QD_TOUCHED,  /* as by chmod: only reading it again can tell that from a rewrite that restored its time */
+    QD_MODIFIED, /* as its time says, though perhaps with the same bytes */
     QD_REPLACED, /* by another file, which may be a copy */
     QD_CHANGED,  /* it is gone, or has other bytes */
 } qd_change;

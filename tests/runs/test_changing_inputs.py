@@ -160,9 +160,26 @@ def test_an_imatrix_that_is_another_for_a_while():
     qdist.assert_failed(qdist.run(*command), ["down_proj", "has changed"])
 
 
-def touch_and_more(_):
+def write_near_the_end(path):
+    with Path(path).open("r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(b"    ")
+
+
+@pytest.mark.parametrize("change", [write_near_the_end, os.utime])
+def test_a_write_to_bytes_not_yet_read_fails_and_a_rerun_continues(change):
+    write_folder()
+    result = run_with(lambda _: change("in/model.safetensors"), AFTER_A_SLICE, *CONVERT)
+    qdist.assert_failed(result, ["model.safetensors", "during the run", "kept"])
+    assert not Path("out.qd").exists()
+    assert qdist.convert(*CONVERT[1:])["resumed_slices"] > 0
+    qdist.convert("in", "fresh.qd", *CONVERT[3:])
+    assert snapshot("out.qd") == snapshot("fresh.qd")
+
+
+def chmod_and_more(_):
+    Path("in/config.json").touch()
     for path in Path("in").iterdir():
-        path.touch()
         path.chmod(0o444)
         os.link(path, f"link-{path.name}")
 
@@ -172,7 +189,7 @@ def append_to_log(_):
         log.write("half done\n")
 
 
-@pytest.mark.parametrize("event", [touch_and_more, append_to_log, lambda _: Path("in/new.txt").touch()])
+@pytest.mark.parametrize("event", [chmod_and_more, append_to_log, lambda _: Path("in/new.txt").touch()])
 def test_harmless_events_change_nothing(event):
     write_folder()
     result = run_with(event, AFTER_A_SLICE, *CONVERT, "--json")
@@ -187,7 +204,8 @@ def test_verify_watches_both_sides(path):
     write_folder()
     qdist.convert("in", "made.qd", "--scheme", "int8")
     command = ["verify", "made.qd", "--against", "in"]
-    assert run_with(lambda _: Path(path).touch(), AFTER_A_SLICE, *command).status == 0
+    assert run_with(lambda _: Path(path).chmod(0o640), AFTER_A_SLICE, *command).status == 0
+    qdist.assert_failed(run_with(lambda _: os.utime(path), AFTER_A_SLICE, *command), "during the run")
     # The first tensor has been read by then.
     result = run_with(lambda _: rewrite(path, [0.1]), AFTER_A_SLICE, *command)
     qdist.assert_failed(result, "differs|damaged")
