@@ -85,6 +85,7 @@ typedef struct qd_format {
     const char *const *holds_schemes; /* globs for those besides the plain ones, ending with NULL; or NULL */
     bool refuses_nan, takes_activations, takes_pre_tokenizer, pads;
     bool adapts_new_names; /* `adapt` sees another format's tensors as --rename names them */
+    bool only_rounds;      /* its quantizers never move one value's error into another, as GPTQ does */
     bool needs_crcs;       /* `finish` finds the CRC-32 of each plain part in it */
 } qd_format;
 

@@ -5,6 +5,7 @@
 #include "json_text.h"
 #include "prequantized.h"
 #include "rename.h"
+#include "safetensors.h"
 
 #include <string.h>
 
@@ -64,4 +65,9 @@ qd_status qd_pair_with_original(qd_model *copy, qd_model *original, const qd_rec
         QD_TRY(qd_rename_source(recipe, original));
     if (format->align) QD_TRY_IN(format->align(copy, original), "%s", copy->path);
     return mark_spares(original);
+}
+
+qd_status qd_was_only_rounded(const qd_model *copy, bool *was_rounded) {
+    *was_rounded = qd_format_named(copy->format)->only_rounds;
+    return *was_rounded ? QD_OK : qd_safetensors_is_marked_rounded(copy, was_rounded);
 }

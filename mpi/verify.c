@@ -61,11 +61,12 @@ static qd_status find_our_schemes(const qd_job *job, qd_dictionary *schemes) {
 
 /* Fails with the cause alone. */
 static qd_status judge_tensor(const qd_task *task, const qd_slice_result *results,
-                              const qd_dictionary *our_schemes) {
+                              const qd_dictionary *our_schemes, bool was_only_rounded) {
     const qd_tensor *stored = task->source;
     if (task->judges) {
         qd_case c = gather_case(task, results);
-        return qd_judge(task, &c, qd_dictionary_find(our_schemes, stored->scheme, &(uint64_t){0}));
+        bool is_ours = qd_dictionary_find(our_schemes, stored->scheme, &(uint64_t){0});
+        return qd_judge(task, &c, (qd_encoder){.is_ours = is_ours, .only_rounds = was_only_rounded});
     }
     /* The original's values may have another checksum and still be what the archive holds: in another dtype,
      * say. */
@@ -77,6 +78,8 @@ static qd_status judge_tensor(const qd_task *task, const qd_slice_result *result
 
 static qd_status judge_tensors(qd_job *job, const qd_dictionary *our_schemes) {
     const qd_slice_result *results = job->pass.results;
+    bool was_only_rounded;
+    QD_TRY(qd_was_only_rounded(&job->source, &was_only_rounded));
     qd_text first = {0};
     size_t n_wrong = 0;
     for (size_t i = 0; i < job->plan.tasks.count; i++) {
@@ -84,7 +87,7 @@ static qd_status judge_tensors(qd_job *job, const qd_dictionary *our_schemes) {
         if (task->action == QD_COMPARE) {
             qd_tensor *stored = &job->source.tensors.items[task->source - job->source.tensors.items];
             stored->rel_error = qd_slices_error(results, qd_tensor_slices(stored));
-            if (judge_tensor(task, results, our_schemes) != QD_OK && n_wrong++ == 0)
+            if (judge_tensor(task, results, our_schemes, was_only_rounded) != QD_OK && n_wrong++ == 0)
                 qd_text_format(&first, "tensor '%s': it differs from its source in %s: %s", stored->name,
                                job->original.path, qd_message());
         }

@@ -39,5 +39,6 @@ const qd_format qd_format_gguf = {
     .is_sharded = true,
     .holds_schemes = qd_gguf_block_schemes,
     .adapts_new_names = true,
+    .only_rounds = true,
     .takes_pre_tokenizer = true,
 };

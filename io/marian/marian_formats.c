@@ -43,6 +43,7 @@ const qd_format qd_format_marian = {
     .holds_schemes = schemes,
     .refuses_nan = true,
     .pads = true,
+    .only_rounds = true,
 };
 
 /* The fork's reader tells the two forms apart. */
@@ -55,4 +56,5 @@ const qd_format qd_format_marian_upstream = {
     .holds_schemes = schemes,
     .refuses_nan = true,
     .pads = true,
+    .only_rounds = true,
 };

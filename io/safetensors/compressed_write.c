@@ -6,6 +6,7 @@
 #include "hf_folder.h"
 #include "names.h"
 #include "reader.h"
+#include "safetensors.h"
 #include "stored.h"
 
 static qd_status add_plain(qd_model *folder, const qd_tensor *tensor, const char *suffix,
@@ -43,6 +44,14 @@ static qd_status add_parts(qd_model *folder, const qd_model *model, qd_tensor *t
     return QD_OK;
 }
 
+static bool has_only_our_codes(const qd_model *model) {
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        const qd_tensor *tensor = &model->tensors.items[i];
+        if (qd_matches_any(tensor->scheme, qd_compressed_schemes) && !tensor->is_our_rounding) return false;
+    }
+    return true;
+}
+
 static qd_status lay_out(const qd_sink *sink, qd_model *folder) {
     qd_model *model = sink->model;
     const qd_compressed_state *state = model->format_state;
@@ -52,6 +61,7 @@ static qd_status lay_out(const qd_sink *sink, qd_model *folder) {
     for (size_t i = 0; i < model->files.count; i++) QD_APPEND(folder->files, model->files.items[i]);
     for (size_t i = 0; i < model->tensors.count; i++)
         QD_TRY(add_parts(folder, model, &model->tensors.items[i], &firsts[i]));
+    if (has_only_our_codes(model)) QD_TRY(qd_safetensors_mark_rounded(folder));
     QD_TRY(qd_names_check_unique(folder));
     qd_sink plain = *sink;
     plain.model = folder;

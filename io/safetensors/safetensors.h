@@ -35,6 +35,10 @@ qd_status qd_safetensors_metadata_load(const qd_model *model, qd_safetensors_met
 const char *qd_safetensors_metadata_of(const qd_safetensors_metadata *metadata, size_t shard);
 void qd_safetensors_metadata_free(qd_safetensors_metadata *metadata);
 
+/* Makes the metadata of the model's files say that its codes come from rounding each value by itself. */
+qd_status qd_safetensors_mark_rounded(qd_model *model);
+qd_status qd_safetensors_is_marked_rounded(const qd_model *model, bool *is_marked);
+
 /* Creates the file `name` in the output and places the tensors in it. It reorders `tensors`, and writes
  * those that are in memory already. */
 qd_status qd_safetensors_lay_out(qd_sink *sink, const char *name, qd_tensor **tensors, size_t n_tensors,

@@ -135,6 +135,7 @@ typedef struct {
     const char *alias;          /* what the output's format calls it, or NULL; globs match this too */
     const char *former_name;    /* if the source was renamed, the name that globs match too; or NULL */
     bool is_spare;              /* the output can do without it */
+    bool is_our_rounding;       /* in a plan: qdist chose its codes, now or when it made the archive */
     uint32_t expert;            /* its place, from 1, among the tensors that have that alias; or 0 */
     uint32_t head_rows;         /* for the output's arrangement */
     uint32_t least_rows;        /* that the output takes at once, or 0 */

@@ -1,12 +1,15 @@
 /* Floats must be the original's, rounded to their type. Codes may come from any honest encoder, so they are
- * measured against our own encoding of the original, in four ways:
+ * measured against the original and our own encoding of it, in five ways:
  *
- *   the whole tensor   may have a few times our error: GPTQ and an imatrix trade this error for one that
- * matters any 32 values      may have more still, but not so much that a damaged block could hide in the mean
- *   the codes          must be nearly the nearest for the stored scales, where all encoders choose those
- *   its peers          if one tensor has exactly our codes, the others of its scheme must have our error
+ *   the whole tensor  may have a few times our error: GPTQ and an imatrix trade it for one that matters
+ *   any 32 values     may have more still, but not so much that a damaged block could hide in the mean
+ *   the codes         must be nearly the nearest for the stored scales, where all encoders choose those
+ *   its peers         if one tensor has exactly our codes, the others of its scheme must have our error
+ *   the order         of values that share a scale must be the original's, if the encoder only rounds
  *
- * The last two show a fine-tune whose change is smaller than the rounding. */
+ * The last three show a fine-tune whose change is smaller than the rounding. The order needs no margin: it
+ * survives any choice of scales, any cast on the way and any rule for ties, whereas a fine-tune swaps some
+ * close values on either side of a step. */
 #include "judgement.h"
 
 #include "arithmetic.h"
@@ -157,6 +160,43 @@ static bool may_be_compensated(const qd_tile_pair *p, const float *original, con
            measure(original, stored, n_values).difference <= square(WINDOW_LIMIT) * reference;
 }
 
+static bool has_swapped_pair(const qd_tile_pair *p, const float *original, uint64_t first, uint64_t stride,
+                             uint64_t n_values) {
+    float was[WINDOW], is[WINDOW];
+    for (uint64_t i = 0; i < WINDOW; i++) {
+        uint64_t at = first + qd_min(i, n_values - 1) * stride;
+        was[i] = original[at];
+        is[i] = ((const float *)p->stored)[at];
+    }
+    int n_swapped = 0;
+    for (uint64_t i = 0; i < n_values; i++)
+        for (size_t j = 0; j < WINDOW; j++) n_swapped += (was[i] < was[j]) & (is[i] > is[j]);
+    return n_swapped > 0;
+}
+
+/* Of the values under one scale. A super-block has a scale for each 16 or 32. */
+static qd_extent extent_of_scale(const qd_codec *codec) {
+    if (codec->n_parts > 1) return codec->parts[1].per;
+    return (qd_extent){.n_rows = 1, .n_cols = codec->cell.n_cols == WINDOW ? WINDOW : WINDOW / 2};
+}
+
+/* Compares within runs along the rows, or down the columns if those have the scales. */
+static bool is_out_of_order(const qd_tile_pair *p, const float *original) {
+    qd_extent per = extent_of_scale(p->codec);
+    qd_region tile = p->tile;
+    bool goes_down = per.n_cols == 1;
+    uint64_t n_lines = goes_down ? tile.n_cols : tile.n_rows, length = goes_down ? tile.n_rows : tile.n_cols;
+    uint64_t start = goes_down ? tile.row : tile.col, group = goes_down ? per.n_rows : per.n_cols;
+    uint64_t stride = goes_down ? tile.n_cols : 1, line_stride = goes_down ? 1 : tile.n_cols;
+    for (uint64_t line = 0; line < n_lines; line++) {
+        for (uint64_t at = 0, n; at < length; at += n) {
+            n = qd_min(qd_min(WINDOW, length - at), group - (start + at) % group);
+            if (has_swapped_pair(p, original, line * line_stride + at * stride, stride, n)) return true;
+        }
+    }
+    return false;
+}
+
 static void examine_codes(const qd_tile_pair *p, qd_evidence *evidence) {
     uint64_t n_values = qd_area(p->tile);
     float *original = p->room, *ours = p->room + n_values;
@@ -175,6 +215,7 @@ static void examine_codes(const qd_tile_pair *p, qd_evidence *evidence) {
         evidence->nearest += reference;
         return;
     }
+    if (!evidence->is_out_of_order) evidence->is_out_of_order = is_out_of_order(p, original);
     const qd_scheme *scheme = p->codec->scheme;
     tolerance t = {.usual = reference * WINDOW / (double)n_values,
                    .least_damage = scheme->heeds_importance ? LEAST_GUIDED_DAMAGE : LEAST_DAMAGE,
@@ -198,6 +239,7 @@ void qd_case_add(qd_case *c, const qd_tensor *stored, uint64_t slice, qd_evidenc
     c->reference += evidence.reference;
     c->nearest += evidence.nearest;
     c->may_be_refitted |= evidence.may_be_refitted;
+    c->is_out_of_order |= evidence.is_out_of_order;
     c->has_other_codes |= evidence.has_other_codes;
     if (c->has_wrong_place || !evidence.first_wrong) return;
     qd_region region = qd_grid_at(qd_whole(stored->view), stored->slice, slice);
@@ -226,7 +268,7 @@ static qd_status refuse_error(const qd_case *c, const char *rival, double rival_
 }
 
 static qd_status judge_codes(const qd_task *task, const qd_codec *codec, const qd_case *c,
-                             bool is_by_our_encoder) {
+                             qd_encoder encoder) {
     bool may_be_cast = qd_dtype_bits(task->target->dtype) > 16;
     double error = c->error.difference - (may_be_cast ? square(BF16_DETOUR) * c->error.source : 0);
     if (c->has_wrong_place) {
@@ -235,16 +277,18 @@ static qd_status judge_codes(const qd_task *task, const qd_codec *codec, const q
                        c->wrong_row, c->wrong_col);
     }
     if (!(error <= square(TENSOR_LIMIT) * c->reference) ||
-        (is_by_our_encoder && has_peers(task, codec) &&
+        (encoder.is_ours && has_peers(task, codec) &&
          c->error.difference > square(PEER_LIMIT) * c->reference))
         return refuse_error(c, "its scheme gives", c->reference);
     if (codec->scheme->round_again &&
         error > square(c->may_be_refitted ? REFITTED_LIMIT : NEAREST_LIMIT) * c->nearest)
         return refuse_error(c, "rounding to its own scales gives", c->nearest);
+    if (encoder.only_rounds && c->is_out_of_order)
+        return qd_fail("its values are in another order of size, which rounding cannot cause");
     return QD_OK;
 }
 
-qd_status qd_judge(const qd_task *task, const qd_case *c, bool is_by_our_encoder) {
+qd_status qd_judge(const qd_task *task, const qd_case *c, qd_encoder encoder) {
     qd_codec codec;
     QD_TRY(qd_tensor_codec(task->source, &codec));
     double rel_error = qd_relative_error(c->error);
@@ -252,7 +296,7 @@ qd_status qd_judge(const qd_task *task, const qd_case *c, bool is_by_our_encoder
         return qd_fail("it has another value at row %" PRIu64 ", column %" PRIu64, c->wrong_row,
                        c->wrong_col);
     if (codec.scheme->is_plain) return isinf(c->error.difference) ? qd_fail("it has other values") : QD_OK;
-    if (!qd_is_whole(&codec)) return judge_codes(task, &codec, c, is_by_our_encoder);
+    if (!qd_is_whole(&codec)) return judge_codes(task, &codec, c, encoder);
     /* A fit is too dear to repeat. Any does better than zeros. */
     bool is_copy = strcmp(task->source->scheme, task->target->scheme) == 0;
     return rel_error < (is_copy ? SAME_FACTORS : 1) ? QD_OK : qd_fail("its error is %.3g", rel_error);

@@ -11,6 +11,7 @@ typedef struct {
     uint32_t first_wrong; /* from 1, among the slice's values; or 0 */
     bool has_other_codes; /* than our own encoding */
     bool may_be_refitted; /* its scales, after the codes were chosen */
+    bool is_out_of_order; /* under one scale, a smaller value of the original has a larger code */
 } qd_evidence;
 
 typedef struct {
@@ -31,7 +32,7 @@ void qd_examine_tile(const qd_tile_pair *pair, qd_evidence *evidence);
 typedef struct {
     qd_error_sums error;
     double reference, nearest;
-    bool has_other_codes, may_be_refitted, has_wrong_place;
+    bool has_other_codes, may_be_refitted, is_out_of_order, has_wrong_place;
     uint64_t wrong_row, wrong_col;
 } qd_case;
 
@@ -40,7 +41,13 @@ void qd_case_add(qd_case *c, const qd_tensor *stored, uint64_t slice, qd_evidenc
 /* Whether the tensor shows that its file came from an encoder that chooses as ours does. */
 bool qd_is_our_encoding(const qd_task *task, const qd_case *c);
 
-/* Fails with the cause alone. `is_by_our_encoder` says that another tensor of this scheme showed that. */
-qd_status qd_judge(const qd_task *task, const qd_case *c, bool is_by_our_encoder);
+/* What is known of the encoder that made a tensor. */
+typedef struct {
+    bool is_ours;     /* as some tensor of this scheme showed */
+    bool only_rounds; /* each value by itself, however it chooses scales */
+} qd_encoder;
+
+/* Fails with the cause alone. */
+qd_status qd_judge(const qd_task *task, const qd_case *c, qd_encoder encoder);
 
 #endif

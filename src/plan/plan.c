@@ -80,6 +80,7 @@ static qd_status make_task(planner *p, const qd_tensor *source, const qd_codec *
                     qd_arena_copy(arena, shape + 2 - target->n_dims, target->n_dims * sizeof *shape));
     }
     target->checksums = NULL;
+    target->is_our_rounding = !is_copy || source->rel_error > 0;
     if (!is_copy) {
         bool may_round = to->scheme != &qd_scheme_none || target->dtype != source->dtype;
         target->rel_error = may_round && qd_tensor_elements(source) > 0 ? NAN : 0;

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
-from support import gguf_files, hf_folders, llama_folders, qdist, safetensors_files, sinks
+from support import gguf_files, hf_folders, llama_folders, marian_files, qdist, safetensors_files, sinks
 from support.tensors import Tensor, gaussian
 
 SETTINGS = llama_folders.config(n_layers=1)
@@ -77,6 +77,65 @@ def test_a_fine_tune_below_the_rounding_error(form, scheme, name, share):
     qdist.verify("out", "--against", "base")
     llama_folders.write("tuned", SETTINGS, BASE | {name: nudged(BASE[name], share)})
     fails("out", "tuned", [name, "differs"])
+
+
+def with_lora(tensor, share=0.005):
+    values = tensor.cast("F32").array
+    random = np.random.default_rng(0)
+    change = random.normal(size=(len(values), 8)) @ random.normal(size=(8, values.shape[1]))
+    return Tensor.of(np.float32(values + change * share * values.std() / change.std())).cast(tensor.dtype)
+
+
+def write_merged_lora():
+    linears = {name: with_lora(tensor) for name, tensor in BASE.items() if "_proj" in name}
+    llama_folders.write("tuned", SETTINGS, BASE | linears)
+
+
+@pytest.mark.parametrize("scheme", ["int4", "int4:asym", "int8", "fp8", "fp8:block=128"])
+def test_a_lora_of_every_linear_against_a_folder(scheme):
+    make("hf", scheme)
+    qdist.verify("out", "--against", "base", "--memory", "2MiB")
+    write_merged_lora()
+    fails("out", "tuned", "and 6 more differ")
+
+
+@pytest.mark.parametrize("options", [[], ["--imatrix", "imatrix"]], ids=["plain", "imatrix"])
+@pytest.mark.parametrize("scheme", gguf_files.BLOCK_SCHEMES)
+def test_a_lora_of_every_linear_against_gguf(scheme, options):
+    importance = np.exp(np.random.default_rng(0).normal(0, 3, 256))
+    names = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_up", "ffn_gate"]
+    gguf_files.write_older_imatrix("imatrix", {f"blk.0.{name}.weight": importance for name in names})
+    make("gguf", scheme, *options)
+    qdist.verify("out", "--against", "base")
+    write_merged_lora()
+    fails("out", "tuned", "more differ")
+
+
+@pytest.mark.parametrize("scheme", ["intgemm8", "intgemm16", "packed8avx2", "packed8avx512", "packed16"])
+def test_a_lora_against_marian(scheme):
+    matrix = gaussian(256, 256, dtype="F32")
+    marian_files.save("base.npz", {"ff_W": matrix.array})
+    marian_files.save("tuned.npz", {"ff_W": with_lora(matrix).array})
+    form = "marian-upstream" if scheme == "intgemm16" else "marian"
+    qdist.convert("base.npz", "out", "--to", form, "--scheme", scheme)
+    qdist.verify("out", "--against", "base.npz")
+    fails("out", "tuned.npz", ["ff_W", "differs"])
+
+
+@pytest.mark.parametrize("through", [None, "kept.qd"])
+def test_copied_codes_of_another_tool_keep_their_margins(through):
+    llama_folders.write("base", SETTINGS, BASE)
+    write_merged_lora()
+    qdist.convert("tuned", "other", "--to", "hf", "--scheme", "int4")
+    for path in Path("other").glob("*.safetensors"):
+        safetensors_files.write(path, safetensors_files.read(path), {"format": "pt"})
+    if through:
+        qdist.convert("other", through, "--rule", "*down_proj*=int8")
+    qdist.convert(through or "other", "out", "--to", "hf", "--rule", "*down_proj*=int8")
+    assert {str(safetensors_files.read_metadata(p)) for p in Path("out").glob("*.safetensors")} == {
+        "{'format': 'pt'}"
+    }
+    qdist.verify("other", "--against", "base")
 
 
 @pytest.mark.parametrize("scheme", ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1"])
