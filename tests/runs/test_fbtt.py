@@ -43,7 +43,6 @@ def dense(source, *options, ranks=None):
     return safetensors_files.read("dense.safetensors")
 
 
-@pytest.mark.skipif(not VECTOR.exists(), reason=f"no sample {VECTOR}")
 def test_the_tables_that_fbtt_itself_rebuilt_are_reproduced_exactly():
     sample = safetensors_files.read(VECTOR)
     unsized, sized = [], []

@@ -14,7 +14,9 @@ EXPECTED = {
     for path in sorted(SAMPLES_FOLDER.glob("*.expected.json"))
 }
 
-pytestmark = pytest.mark.skipif(not EXPECTED, reason=f"no samples in {SAMPLES_FOLDER}")
+
+def test_the_samples_are_there():
+    assert len(EXPECTED) > 30
 
 
 def converted(source, *options, ranks=None):

@@ -12,7 +12,7 @@ from pathlib import Path
 from support.folders import snapshot
 
 REPOSITORY = Path(__file__).resolve().parents[2]
-SAMPLES_FOLDER = Path(os.environ.get("QDIST_SAMPLES", REPOSITORY / "build/samples/checkpoints"))
+SAMPLES_FOLDER = REPOSITORY / "tests/data/checkpoints"
 BINARY = os.environ.get("QDIST_BINARY", str(REPOSITORY / "build/qdist"))
 MPIEXEC = os.environ.get("QDIST_MPIEXEC", "mpiexec")
 IS_SANITIZED = os.environ.get("QDIST_SANITIZED") == "1"
