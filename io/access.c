@@ -2,15 +2,14 @@
 
 #include "arithmetic.h"
 #include "arranged.h"
-#include "boxes.h"
+#include "evaluate.h"
 #include "file.h"
-#include "floats.h"
 #include "gather.h"
 #include "h5.h"
 #include "h5_child.h"
 #include "h5_read.h"
 #include "h5_shared.h"
-#include "narrow_floats.h"
+#include "leaves.h"
 #include "nfs.h"
 #include "synth.h"
 #include "timesheet.h"
@@ -39,6 +38,7 @@ typedef struct {
 
 struct qd_access {
     qd_reader reader;
+    qd_evaluator evaluator;
     open_file files[MAX_OPEN_FILES]; /* outputs, and the inputs of datasets */
     open_file shared;
     uint64_t clock, memory_bytes;
@@ -137,12 +137,13 @@ static qd_status read_dataset(qd_access *access, const qd_array *array, uint64_t
 static qd_status read_directly(qd_access *access, const qd_array *array, uint64_t offset_bytes,
                                uint64_t n_bytes, void *bytes, uint32_t *crc) {
     const qd_store *store = array->store;
+    if (array->expr) return qd_evaluate(&access->evaluator, array, offset_bytes, n_bytes, bytes, crc);
     if (array->boxes) {
         uint64_t width = qd_dtype_bytes(array->dtype, 1);
         return qd_gather(&(qd_gatherer){&access->reader, access->staging, crc}, array, offset_bytes / width,
                          n_bytes / width, bytes);
     }
-    if (store->kind == QD_STORE_GAUSSIAN || store->kind == QD_STORE_CONSTANT)
+    if (store->kind == QD_STORE_GAUSSIAN)
         return qd_synth_read(store, array->offset_bytes + offset_bytes, n_bytes, bytes), QD_OK;
     if (array->dataset) return read_dataset(access, array, offset_bytes, n_bytes, bytes);
     return qd_range_read(&access->reader, (qd_range){store, 0, store->size_bytes},
@@ -150,7 +151,7 @@ static qd_status read_directly(qd_access *access, const qd_array *array, uint64_
 }
 
 void qd_access_expect(qd_access *access, const qd_array *array, uint64_t horizon_bytes) {
-    access->ahead.array = array && qd_array_is_scattered(array) ? array : NULL;
+    access->ahead.array = array && qd_is_scattered(array) ? array : NULL;
     access->ahead.horizon_bytes = horizon_bytes;
     access->ahead.n_bytes = 0;
 }
@@ -177,43 +178,26 @@ static qd_status read_through_ahead(qd_access *access, uint64_t offset_bytes, ui
     return QD_OK;
 }
 
-/* Widens E8M0 to BF16 in place, from the end. */
-static qd_status read_exponents(qd_access *access, const qd_array *array, uint64_t offset_bytes,
-                                uint64_t n_bytes, void *bytes) {
-    QD_TRY(qd_access_read(access, array->parent, offset_bytes / 2, n_bytes / 2, bytes, NULL));
-    const float *powers = qd_f8_values(QD_F8_E8M0);
-    for (uint64_t i = n_bytes / 2; i-- > 0;) {
-        uint16_t bits = (uint16_t)(qd_float_bits(powers[((const uint8_t *)bytes)[i]]) >> 16);
-        memcpy((char *)bytes + 2 * i, &bits, sizeof bits);
-    }
-    return QD_OK;
-}
-
 static qd_status read_unarranged(void *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
                                  void *bytes) {
-    if (!array->parent) return read_directly(access, array, offset_bytes, n_bytes, bytes, NULL);
-    if (array->parent->dtype == QD_F8_E8M0 && array->dtype == QD_BF16)
-        return read_exponents(access, array, offset_bytes, n_bytes, bytes);
-    return qd_access_read(access, array->parent, array->offset_bytes + offset_bytes, n_bytes, bytes, NULL);
+    return read_directly(access, array, offset_bytes, n_bytes, bytes, NULL);
 }
 
-static qd_status read_array(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
+static qd_status read_array(void *context, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
                             void *bytes, uint32_t *crc) {
+    qd_access *access = context;
     if (qd_is_arranged(array))
         return qd_arranged_read(read_unarranged, access, array, offset_bytes, n_bytes, bytes);
-    if (array->parent && !array->repeats) return read_unarranged(access, array, offset_bytes, n_bytes, bytes);
     if (array == access->ahead.array && !crc && !array->dataset)
         return read_through_ahead(access, offset_bytes, n_bytes, bytes);
-    if (!array->repeats) return read_directly(access, array, offset_bytes, n_bytes, bytes, crc);
-    uint64_t width = qd_dtype_bytes(array->dtype, 1);
-    QD_TRY(read_unarranged(access, array, 0, width, bytes));
-    for (uint64_t at = width; at < n_bytes; at += width) memcpy((char *)bytes + at, bytes, width);
-    return QD_OK;
+    return read_directly(access, array, offset_bytes, n_bytes, bytes, crc);
 }
 
 qd_status qd_access_read(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
                          void *bytes, uint32_t *crc) {
     qd_activity earlier = qd_turn_to(QD_READING);
+    access->evaluator.read = read_array;
+    access->evaluator.context = access;
     qd_status status = read_array(access, array, offset_bytes, n_bytes, bytes, crc);
     qd_turn_to(earlier);
     return status;
@@ -314,6 +298,7 @@ void qd_access_close(qd_access *access) {
     free(access->shared.shared);
     forget(&access->shared);
     qd_reader_close(&access->reader);
+    qd_evaluator_free(&access->evaluator);
     free(access->ahead.bytes);
     free(access);
 }

@@ -24,17 +24,13 @@ typedef struct {
 static shape shape_of(const qd_array *array) {
     qd_arrangement how = array->arrangement;
     shape s = {how, array->shape[0], qd_array_bytes(array) / array->shape[0],
-               how.packs_rows ? QD_PACKED_ROWS : qd_max(1, how.head_rows),
-               .stride = how.packs_rows ? WORD_BYTES : 1};
+               how.packs_rows ? QD_PACKED_ROWS : 1, .stride = how.packs_rows ? WORD_BYTES : 1};
     s.band_bytes = qd_arranged_bytes(array) / qd_ceil_div(s.n_rows, s.band_rows);
     return s;
 }
 
 static uint64_t place_of(const shape *s, uint64_t row, uint64_t col) {
-    uint64_t start = row / s->band_rows * s->band_bytes, within = row % s->band_rows, half = s->band_rows / 2;
-    if (s->how.packs_rows) return start + col * WORD_BYTES;
-    if (half) within = within % half * 2 + within / half;
-    return start + within * (s->band_bytes / s->band_rows) + col;
+    return row / s->band_rows * s->band_bytes + col * s->stride;
 }
 
 static run next_run(const shape *s, uint64_t offset_bytes, uint64_t n_bytes) {

@@ -1,16 +1,17 @@
 #include "experts.h"
 
 #include "arithmetic.h"
-#include "boxes.h"
 #include "hf_config.h"
 #include "json_text.h"
 #include "names.h"
-#include "stored.h"
+#include "scale_tensors.h"
+#include "tensors.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
+#define OTHER_SHAPE "its shape is not that of these experts; use the config that was saved with these weights"
 #define EXPERTS ".experts."
 
 typedef struct {
@@ -24,54 +25,27 @@ static const fusion fusions[] = {{"gate_up_proj", {"gate_proj", "up_proj"}, {"w1
 qd_status qd_cut_matrix(qd_arena *arena, const qd_tensor *stack, uint64_t index, uint64_t n_pieces,
                         qd_tensor *matrix) {
     if (stack->n_dims != 3 || index >= stack->shape[0] * n_pieces || stack->shape[1] % n_pieces != 0)
-        return qd_fail(
-            "its shape is not that of these experts; use the config that was saved with these weights");
+        return qd_fail(OTHER_SHAPE);
     uint64_t shape[] = {stack->shape[1] / n_pieces, stack->shape[2]};
-    *matrix = *stack;
-    matrix->n_dims = 2;
-    QD_NEED(matrix->shape = qd_arena_copy(arena, shape, sizeof shape));
-    matrix->view = (qd_extent){shape[0], shape[1]};
-    matrix->checksums = NULL;
-    matrix->tied_to = QD_UNTIED;
-    qd_codec whole, codec;
-    QD_TRY(qd_tensor_codec(stack, &whole));
-    bool is_cut_between_cells = stack->view.n_cols == shape[1] && !qd_is_whole(&whole) &&
-                                !whole.scheme->needs_peak && shape[0] % whole.cell.n_rows == 0;
-    if (!whole.scheme->is_plain && !is_cut_between_cells)
-        return qd_fail("its scheme %s runs across experts; restore it to floats first", stack->scheme);
-    QD_TRY(qd_tensor_codec(matrix, &codec));
-    QD_TRY(qd_tensor_set_codec(matrix, &codec, arena));
-    for (size_t i = 0; i < matrix->n_parts; i++)
-        matrix->parts[i] =
-            qd_array_within(matrix->parts[i], &stack->parts[i], index * qd_array_bytes(&matrix->parts[i]));
-    return QD_OK;
+    qd_view rows = qd_run_view(index * shape[0], shape[0]);
+    return qd_tensor_pick_rows(arena, stack, &rows, shape, QD_COUNT(shape), matrix);
 }
 
 /* As qd_cut_matrix, of the stack with its last two axes swapped. */
 static qd_status cut_transposed(qd_model *model, const qd_tensor *stack, uint64_t index, uint64_t n_pieces,
                                 qd_tensor *matrix) {
-    const qd_array *whole = stack->parts;
-    if (strcmp(stack->scheme, qd_scheme_none.name) != 0 || !qd_dtype_is_wide_float(stack->dtype) ||
-        whole->parent || whole->n_boxes > 1 || whole->store->kind == QD_STORE_HDF5)
-        return qd_fail("runtimes need these experts transposed, which qdist does from a folder of floats; "
-                       "convert it with --to hf --scheme bf16 first");
-    const uint64_t *shape = stack->shape, dense[] = {shape[1] * shape[2], shape[2], 1};
-    qd_tensor swapped = *stack;
-    swapped.shape = (const uint64_t[]){shape[0], shape[2], shape[1]};
-    QD_TRY(qd_cut_matrix(&model->arena, &swapped, index, n_pieces, matrix));
-    qd_box box = {.bytes = {.store = whole->store,
-                            .offset_bytes = whole->offset_bytes,
-                            .size_bytes = qd_array_bytes(whole)},
-                  .strides = dense};
-    if (whole->boxes) box = whole->boxes[0];
-    uint64_t first = index / n_pieces * box.strides[0] + index % n_pieces * matrix->shape[0] * box.strides[2];
-    uint64_t skipped_bytes = qd_dtype_bytes(whole->dtype, first),
-             strides[] = {box.strides[2], box.strides[1]};
-    qd_box piece = {.bytes = box.bytes, .strides = strides, .flags = box.flags};
-    piece.bytes.offset_bytes += skipped_bytes;
-    piece.bytes.size_bytes -= skipped_bytes;
-    matrix->parts[0] = (qd_array){.dtype = whole->dtype, .n_dims = 2, .shape = matrix->shape};
-    return qd_array_set_boxes(model, matrix->parts, &piece, 1);
+    uint64_t n_inputs = stack->shape[1], n_outputs = stack->shape[2];
+    if (n_outputs % n_pieces != 0) return qd_fail(OTHER_SHAPE);
+    uint64_t shape[] = {n_outputs / n_pieces, n_inputs};
+    qd_view view = {.offset = index / n_pieces * n_inputs * n_outputs + index % n_pieces * shape[0],
+                    .n_axes = 2,
+                    .counts = {shape[0], shape[1]},
+                    .strides = {1, n_outputs}};
+    qd_array values;
+    QD_TRY(qd_expr_values(&model->arena, stack, &values));
+    QD_TRY(qd_expr_view(&model->arena, &values, &view,
+                        (qd_array){.dtype = values.dtype, .n_dims = 2, .shape = shape}, &values));
+    return qd_tensor_of_values(&model->arena, stack, &values, matrix);
 }
 
 static const qd_tensor *find_fused(const qd_names *names, const char *name, int prefix_length,
@@ -147,14 +121,32 @@ static qd_status split_all(qd_model *model, const fusion *const *found, bool is_
     return qd_names_check_unique(model);
 }
 
+/* Codes and scales are cut apart, which is right only where no scale serves both the gate and the rest. */
+static qd_status check_scales(const qd_model *model, const qd_names *names, const qd_tensor *stack,
+                              bool is_transposed) {
+    const qd_tensor *scales = qd_find_scales(names, stack);
+    size_t axis = is_transposed ? 2 : 1;
+    uint64_t block = is_transposed ? qd_scale_block_of(model).n_cols : qd_scale_block_of(model).n_rows;
+    if (!scales || (scales->n_dims == 3 &&
+                    (scales->shape[axis] == stack->shape[axis] || stack->shape[axis] / 2 % block == 0)))
+        return QD_OK;
+    return qd_fail(
+        "tensor '%s': its scales '%s' cannot be split between its gate and up projections; convert it "
+        "with --to hf --scheme bf16 first",
+        stack->name, scales->name);
+}
+
 static qd_status split_experts(qd_model *model, bool is_transposed) {
     size_t n_before = model->tensors.count;
     const fusion **found;
     QD_NEW(&model->arena, found, n_before);
     qd_names names = {0};
     qd_status status = qd_names_index(model, &names);
-    for (size_t i = 0; status == QD_OK && i < n_before; i++)
+    for (size_t i = 0; status == QD_OK && i < n_before; i++) {
         found[i] = find_fusion(&names, &model->tensors.items[i], is_transposed);
+        if (found[i] && found[i]->n_pieces > 1)
+            status = check_scales(model, &names, &model->tensors.items[i], is_transposed);
+    }
     qd_names_free(&names);
     QD_TRY(status);
     for (size_t i = 0; i < n_before; i++)

@@ -51,6 +51,10 @@ qd_status qd_pair_with_sink(qd_model *source, const qd_recipe *recipe, bool want
     if ((*format)->adapt)
         QD_TRY_IN((*format)->adapt(source, &recipe->format_options), "%s",
                   source->path ? source->path : "the model");
+    /* A runtime with rules of its own takes values, never bare codes. */
+    QD_TRY_IN(qd_unpack_fp8(source, (*format)->amend ? NULL : recipe), "%s", source->path);
+    /* Splitting experts may have parted a weight from its scales. */
+    if ((*format)->adapt) QD_TRY(qd_require_scales(source));
     return recipe->imatrix ? qd_read_imatrix(source, recipe->imatrix) : QD_OK;
 }
 

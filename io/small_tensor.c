@@ -2,9 +2,9 @@
 
 #include "access.h"
 #include "arithmetic.h"
-#include "boxes.h"
 #include "checksum.h"
 #include "file.h"
+#include "leaves.h"
 
 #include <string.h>
 
@@ -19,16 +19,14 @@ qd_status qd_load_small_tensor(const qd_tensor *tensor, qd_text *bytes) {
     QD_TRY(qd_text_status(bytes));
     if (n_bytes == 0) return QD_OK;
     char *read = bytes->data + bytes->length - n_bytes;
-    bool has_crcs = array->boxes && qd_array_covers_its_crcs(array);
-    uint32_t difference = 0;
+    bool has_crcs = qd_reads_crcs_once(array);
+    uint32_t difference = has_crcs ? qd_expected_crc(array) : 0;
     qd_access *access = NULL;
     qd_status status = qd_access_open(&access, 4 * QD_MIB, false, true);
     if (status == QD_OK)
         status = qd_access_read(access, array, 0, n_bytes, read, has_crcs ? &difference : NULL);
     qd_access_close(access);
     QD_TRY(status);
-    for (size_t i = 0; has_crcs && i < array->n_boxes; i++)
-        difference ^= array->boxes[i].crc ? array->boxes[i].crc->value : 0;
     if (difference == 0 && (!tensor->checksums || tensor->checksums->stored == qd_checksum_of(read, n_bytes)))
         return QD_OK;
     return qd_fail("tensor '%s': wrong checksum; " QD_DAMAGED, tensor->name);

@@ -1,6 +1,7 @@
 #include "synth.h"
 
 #include "arithmetic.h"
+#include "expr.h"
 #include "file.h"
 
 #include <inttypes.h>
@@ -10,7 +11,6 @@
 
 enum { HEAD_WIDTH = 64, FULL_VOCABULARY = 32000, N_QUANTILES = 1 << 16 };
 #define WEIGHT_DEVIATION 0.02
-#define BF16_ONES 0x3F803F803F803F80u
 
 typedef struct {
     uint64_t hidden, key_value, feed_forward, vocabulary, n_layers;
@@ -40,7 +40,7 @@ static llama_shape choose_shape(uint64_t n_parameters) {
 
 typedef struct {
     qd_model *model;
-    qd_store *weights, *ones;
+    qd_store *weights;
 } builder;
 
 /* A norm has no columns. */
@@ -51,9 +51,9 @@ static qd_status add(builder *b, const char *prefix, const char *module, uint64_
     qd_tensor *tensor;
     QD_TRY(
         qd_model_add_tensor(b->model, name, QD_BF16, (uint64_t[]){n_rows, n_cols}, n_cols ? 2 : 1, &tensor));
-    tensor->parts[0].store = n_cols ? b->weights : b->ones;
+    tensor->parts[0].store = b->weights;
     tensor->parts[0].offset_bytes = offset_bytes;
-    return QD_OK;
+    return n_cols ? QD_OK : qd_expr_fill(&b->model->arena, tensor->parts[0], 1, tensor->parts);
 }
 
 static qd_status add_tensors(builder *b, llama_shape shape) {
@@ -101,7 +101,6 @@ qd_status qd_synth_open(qd_model *model, uint64_t n_parameters, uint64_t seed) {
     model->format = model->source_format = "hf";
     builder b = {.model = model};
     QD_TRY(qd_model_add_store(model, (qd_store){QD_STORE_GAUSSIAN, "", "synth", .seed = seed}, &b.weights));
-    QD_TRY(qd_model_add_store(model, (qd_store){QD_STORE_CONSTANT, "", "synth", .seed = BF16_ONES}, &b.ones));
     llama_shape shape = choose_shape(n_parameters);
     QD_TRY(add_tensors(&b, shape));
     return add_config(model, shape);
@@ -131,15 +130,12 @@ static const uint16_t *quantiles(void) {
 }
 
 void qd_synth_read(const qd_store *store, uint64_t offset_bytes, uint64_t n_bytes, void *bytes) {
-    const uint16_t *table = store->kind == QD_STORE_GAUSSIAN ? quantiles() : NULL;
+    const uint16_t *table = quantiles();
     uint64_t key = qd_scramble(store->seed + 1);
     for (char *out = bytes, *end = out + n_bytes; out < end;) {
-        uint64_t word = store->seed;
-        if (table) {
-            uint64_t r = qd_scramble(key + offset_bytes / 8 * 0x9E3779B97F4A7C15u);
-            word = table[r & 0xFFFF] | (uint64_t)table[r >> 16 & 0xFFFF] << 16 |
-                   (uint64_t)table[r >> 32 & 0xFFFF] << 32 | (uint64_t)table[r >> 48] << 48;
-        }
+        uint64_t r = qd_scramble(key + offset_bytes / 8 * 0x9E3779B97F4A7C15u);
+        uint64_t word = table[r & 0xFFFF] | (uint64_t)table[r >> 16 & 0xFFFF] << 16 |
+                        (uint64_t)table[r >> 32 & 0xFFFF] << 32 | (uint64_t)table[r >> 48] << 48;
         size_t n = qd_min(8 - offset_bytes % 8, (uint64_t)(end - out));
         if (n == 8)
             memcpy(out, &word, 8);

@@ -2,55 +2,19 @@
 
 #include "arithmetic.h"
 #include "checksum.h"
-#include "route.h"
-#include "whole.h"
-
-#include <stdlib.h>
-#include <string.h>
-
-static void *take(char **next, uint64_t n_bytes) {
-    *next += qd_round_up(n_bytes, QD_BUFFER_ALIGNMENT);
-    return *next - qd_round_up(n_bytes, QD_BUFFER_ALIGNMENT);
-}
-
-static uint64_t part_bytes(const qd_codec *codec, size_t index) {
-    return qd_part_bytes(&codec->parts[index], qd_whole(codec->matrix.view));
-}
-
-qd_status qd_loaded_allocate(qd_loaded *loaded, const qd_codec *codec) {
-    qd_loaded_free(loaded);
-    loaded->codec = *codec;
-    QD_NEED(loaded->memory = calloc(1, qd_loaded_bytes(codec)));
-    char *next = loaded->memory;
-    next += -(uintptr_t)next % QD_BUFFER_ALIGNMENT;
-    for (size_t i = 0; i < codec->n_parts; i++) loaded->parts[i] = take(&next, part_bytes(codec, i));
-    loaded->state = take(&next, codec->state_bytes);
-    loaded->scratch = take(&next, codec->scratch_bytes);
-    loaded->rows = (float *)next;
-    return QD_OK;
-}
-
-qd_status qd_loaded_prepare(qd_loaded *loaded) {
-    const qd_codec *codec = &loaded->codec;
-    for (size_t i = 0; i < codec->n_parts; i++)
-        loaded->checksum += qd_checksum_of(loaded->parts[i], part_bytes(codec, i));
-    return codec->scheme->prepare(codec, (const void *const *)loaded->parts, loaded->state);
-}
 
 qd_status qd_loaded_read(qd_loaded *loaded, qd_access *access, const qd_tensor *tensor, const qd_codec *codec,
                          bool is_output) {
-    if (loaded->memory && (!loaded->name || strcmp(loaded->name, tensor->name) == 0)) return QD_OK;
+    if (qd_loaded_holds(loaded, NULL, tensor->name)) return QD_OK;
     QD_TRY(qd_loaded_allocate(loaded, codec));
-    QD_NEED(loaded->name = strdup(tensor->name));
     for (size_t i = 0; i < codec->n_parts; i++) {
         const qd_array *part = &tensor->parts[i];
-        uint64_t n_bytes = part_bytes(codec, i);
+        uint64_t n_bytes = qd_part_bytes(&codec->parts[i], qd_whole(codec->matrix.view));
         qd_status status = is_output ? qd_access_read_back(access, part, 0, n_bytes, loaded->parts[i])
                                      : qd_access_read(access, part, 0, n_bytes, loaded->parts[i], NULL);
         if (status != QD_OK) return qd_fail("%s (at tensor '%s')", qd_message(), tensor->name);
     }
-    QD_TRY_IN(qd_loaded_prepare(loaded), "%s: tensor '%s'", tensor->parts[0].store->label, tensor->name);
-    return QD_OK;
+    return qd_loaded_prepare_read(loaded, tensor->parts->store, tensor->name);
 }
 
 static qd_status write_part(const qd_loaded *loaded, size_t index, qd_access *access, const qd_array *part,
@@ -95,18 +59,4 @@ qd_status qd_loaded_sum_output(qd_access *access, const qd_tensor *tensor, uint3
     }
     *written = (uint32_t)qd_checksum_value(&checksum);
     return QD_OK;
-}
-
-void qd_loaded_decode(const qd_loaded *loaded, qd_region region, void *values, qd_dtype dtype) {
-    const qd_codec *codec = &loaded->codec;
-    qd_decode_whole(
-        (qd_whole_decoder){codec, loaded->state, loaded->scratch, loaded->rows, qd_loaded_rows(codec)},
-        (qd_row_list){NULL, region.row, region.n_rows}, region.col, region.n_cols, values, dtype);
-}
-
-void qd_loaded_free(qd_loaded *loaded) {
-    free(loaded->memory);
-    free(loaded->name);
-    loaded->memory = loaded->name = NULL;
-    loaded->checksum = 0;
 }

@@ -1,6 +1,7 @@
 #include "results.h"
 
 #include "file.h"
+#include "leaves.h"
 
 #include <math.h>
 
@@ -22,10 +23,8 @@ static void record_written_crcs(qd_tensor *target, const qd_slice_result *result
 
 static qd_status check_crcs(const qd_task *task, const qd_slice_result *results, uint64_t n_slices) {
     const qd_array *read = &task->source->parts[0];
-    uint32_t difference = 0;
+    uint32_t difference = task->checks_crcs ? qd_expected_crc(read) : 0;
     for (uint64_t i = 0; i < n_slices; i++) difference ^= results[i].crc_read;
-    for (size_t i = 0; task->checks_crcs && i < read->n_boxes; i++)
-        difference ^= read->boxes[i].crc ? read->boxes[i].crc->value : 0;
     if (difference == 0) return QD_OK;
     return qd_fail("%s: tensor '%s': wrong CRC%s; " QD_DAMAGED, read->store->label, task->source->name,
                    read->n_boxes > 1 ? ", in this file or another that holds chunks of it" : "");

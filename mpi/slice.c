@@ -42,8 +42,7 @@ typedef struct {
     qd_route *route;
     qd_action action;
     bool sums_source, sums_values, writes, rechecks, has_met_bad_value;
-    void *padded;              /* room for a tile */
-    float *importance;         /* likewise */
+    float *importance;         /* room for a tile */
     qd_region importance_held; /* its sets and columns */
     uint64_t importance_checksum,
         importance_sum; /* of what is held; and of that for each tile of the slice */
@@ -62,11 +61,6 @@ typedef struct {
 
 static bool is_raw(const side *s) {
     return s->codec->scheme == &qd_scheme_none;
-}
-
-/* Less any padding that the other side has. */
-static qd_region held_by(const side *s, qd_region region) {
-    return qd_clip(region, s->codec->matrix.view);
 }
 
 typedef enum { READ, WRITE, READ_BACK } direction;
@@ -101,8 +95,8 @@ static qd_status move_output(qd_access *access, direction way, const qd_array *a
 static qd_status transfer(qd_access *access, const side *s, qd_region batch, direction way) {
     for (size_t i = 0; i < qd_streamed_parts(s->codec); i++) {
         const qd_part_layout *part = &s->codec->parts[i];
-        qd_region region = qd_part_region(part, held_by(s, batch));
-        if (qd_area(region) == 0 || (way == WRITE && part->is_common && batch.row + batch.col > 0)) continue;
+        qd_region region = qd_part_region(part, batch);
+        if (way == WRITE && part->is_common && batch.row + batch.col > 0) continue;
         bool is_contiguous = region.n_cols == part->extent.n_cols;
         uint64_t run_bytes = qd_dtype_bytes(part->dtype, is_contiguous ? qd_area(region) : region.n_cols);
         for (uint64_t run = 0; run < (is_contiguous ? 1 : region.n_rows); run++) {
@@ -120,17 +114,16 @@ static qd_status transfer(qd_access *access, const side *s, qd_region batch, dir
 
 /* A tile is as wide as its batch or lies in one row, so its bytes are consecutive. */
 static void locate_tile(side *s, qd_region batch, qd_region tile) {
-    for (size_t i = 0; i < qd_streamed_parts(s->codec) && qd_area(held_by(s, tile)) > 0; i++) {
+    for (size_t i = 0; i < qd_streamed_parts(s->codec); i++) {
         const qd_part_layout *part = &s->codec->parts[i];
-        qd_region outer = qd_part_region(part, held_by(s, batch)), inner = qd_part_region(part, tile);
+        qd_region outer = qd_part_region(part, batch), inner = qd_part_region(part, tile);
         s->tile[i] = s->batch[i] + qd_dtype_bytes(part->dtype, (inner.row - outer.row) * outer.n_cols +
                                                                    inner.col - outer.col);
     }
 }
 
 static void checksum_tile(side *s, qd_region tile) {
-    tile = held_by(s, tile);
-    for (size_t i = 0; i < qd_streamed_parts(s->codec) && qd_area(tile) > 0; i++)
+    for (size_t i = 0; i < qd_streamed_parts(s->codec); i++)
         if (!s->codec->parts[i].is_common || !s->has_summed)
             qd_checksum_add(&s->checksums[i], s->tile[i], qd_part_bytes(&s->codec->parts[i], tile));
     s->has_summed = true;
@@ -160,30 +153,20 @@ static tile_values decode_tile(const side *s, qd_region tile, void *into, qd_dty
     return (tile_values){into, dtype};
 }
 
-static tile_values decode_padded_tile(slice_work *w, qd_region tile) {
-    qd_region held = held_by(&w->from, tile);
-    tile_values values = decode_tile(&w->from, held, w->from.decoded, QD_F32);
-    if (qd_area(held) == qd_area(tile)) return values;
-    qd_pad_values(values.bytes, values.dtype, (qd_extent){held.n_rows, held.n_cols}, w->task->padding,
-                  w->padded, (qd_extent){tile.n_rows, tile.n_cols});
-    return (tile_values){w->padded, values.dtype};
-}
-
 static void survey_tile(slice_work *w, qd_region tile) {
     tile_values values = decode_tile(&w->from, tile, w->from.decoded, QD_F32);
     w->peak = fmaxf(w->peak, qd_find_peak(values.bytes, values.dtype, qd_area(tile)));
 }
 
 /* A plain target is searched as it will be stored. Any other refuses such values itself, but with a way out
- * that a sink without NaN does not offer. Padding may be infinite. */
+ * that a sink without NaN does not offer. */
 static void look_for_bad_value(slice_work *w, qd_region tile) {
     const qd_task *task = w->task;
     bool is_plain = w->to.codec->scheme->is_plain, has_failed = w->encoding != QD_OK;
     if (has_failed ? task->may_be_spared : !is_plain) return;
-    const side *s = has_failed || (is_raw(&w->from) && qd_task_is_padded(task)) ? &w->from : &w->to;
+    const side *s = has_failed ? &w->from : &w->to;
     qd_dtype dtype = s->codec->parts[0].dtype;
     if (!s->codec->scheme->is_plain || !(qd_dtype_is_wide_float(dtype) || qd_dtype_is_f8(dtype))) return;
-    tile = held_by(s, tile);
     size_t index = qd_find_outside(s->tile[0], dtype, qd_area(tile),
                                    task->infinities == QD_NO_INFINITY ? -DBL_MAX : -INFINITY,
                                    task->infinities == QD_ANY_INFINITY ? INFINITY : DBL_MAX);
@@ -215,8 +198,8 @@ static qd_status read_importance(slice_work *w, qd_region tile) {
 static void recode_tile(slice_work *w, qd_region tile) {
     side *to = &w->to;
     bool is_direct = w->route->decodes_to_target;
-    tile_values values =
-        is_direct ? decode_tile(&w->from, tile, to->tile[0], to->tensor->dtype) : decode_padded_tile(w, tile);
+    tile_values values = is_direct ? decode_tile(&w->from, tile, to->tile[0], to->tensor->dtype)
+                                   : decode_tile(&w->from, tile, w->from.decoded, QD_F32);
     if (w->sums_values)
         qd_checksum_add(&w->values_checksum, values.bytes, qd_dtype_bytes(values.dtype, qd_area(tile)));
     if (!is_direct)
@@ -388,7 +371,6 @@ static qd_status assign_buffers(slice_work *w) {
             shares_parts ? w->from.batch[i] : take(&next, qd_part_room(&route->to.parts[i], route->batch));
     w->from.decoded = take(&next, route->from_values_bytes);
     w->to.decoded = take(&next, route->to_values_bytes);
-    w->padded = take(&next, route->padded_bytes);
     w->importance = (float *)take(&next, route->importance_bytes);
     w->code_room = take(&next, route->judging_bytes);
     qd_access_expect(worker->access, NULL, 0);
@@ -401,7 +383,7 @@ static void expect_span(slice_work *w, const qd_span *span) {
     const qd_part_layout *part = &read->codec->parts[0];
     qd_region last =
         qd_grid_at(qd_whole(w->route->view), w->route->slice, span->first_slice + span->n_slices - 1);
-    last = qd_part_region(part, qd_task_is_padded(&span->task) ? qd_whole(read->codec->matrix.view) : last);
+    last = qd_part_region(part, last);
     uint64_t end = qd_min((last.row + last.n_rows - 1) * part->extent.n_cols + last.col + last.n_cols,
                           qd_area(qd_whole(part->extent)));
     qd_access_expect(w->worker->access, &read->tensor->parts[0], qd_dtype_bytes(part->dtype, end));
@@ -429,7 +411,6 @@ qd_status qd_worker_run(qd_worker *worker, const qd_span *span, qd_slice_result 
     expect_span(&w, span);
     for (uint64_t i = 0; i < span->n_slices; i++) {
         qd_region slice = qd_grid_at(qd_whole(route.view), route.slice, span->first_slice + i);
-        if (w.action == QD_COMPARE) slice = held_by(&w.to, slice);
         QD_TRY(qd_check_stop());
         results[i] = (qd_slice_result){0};
         w.from.crc = task->checks_crcs && !span->rechecks ? &results[i].crc_read : NULL;

@@ -2,6 +2,7 @@
 
 #include "arithmetic.h"
 #include "boxes.h"
+#include "leaves.h"
 
 #include <string.h>
 
@@ -40,13 +41,6 @@ const qd_store *qd_wire_store(qd_wire *wire, const qd_store *original) {
     return store;
 }
 
-/* The elements that a span may read: whole rows of the view. */
-typedef struct {
-    uint64_t first, end;
-} element_range;
-
-#define EVERY_ELEMENT ((element_range){0, UINT64_MAX})
-
 static void wire_box(qd_wire *wire, qd_box *box, size_t n_dims) {
     FOLLOW(box->bytes.store, qd_wire_store(wire, box->bytes.store));
     FOLLOW_ITEMS(box->origin, n_dims);
@@ -55,7 +49,7 @@ static void wire_box(qd_wire *wire, qd_box *box, size_t n_dims) {
 }
 
 /* Stacked layers have thousands of boxes, and a span needs few of them. Their CRCs stay behind. */
-static void wire_boxes(qd_wire *wire, qd_array *array, element_range wanted) {
+static void wire_boxes(qd_wire *wire, qd_array *array, qd_run wanted) {
     qd_box *boxes = (qd_box *)(wire->out ? (const void *)array->boxes : wire->in + sizeof(uint64_t));
     uint64_t n_sent = 0;
     for (size_t i = 0; wire->out && i < array->n_boxes; i++)
@@ -76,19 +70,32 @@ static void wire_boxes(qd_wire *wire, qd_array *array, element_range wanted) {
     }
 }
 
-static void wire_array(qd_wire *wire, qd_array *array, element_range wanted) {
+static void wire_array(qd_wire *wire, qd_array *array, qd_run wanted);
+static const qd_tensor *wire_tensor(qd_wire *wire, const qd_tensor *original, qd_run wanted);
+
+static void wire_expr(qd_wire *wire, qd_array *array, qd_run wanted) {
+    FOLLOW_ITEMS(array->expr, 1);
+    qd_expr *expr = (qd_expr *)array->expr;
+    FOLLOW_ITEMS(expr->numbers, expr->n_numbers);
+    FOLLOW_ITEMS(expr->weights, expr->n_inputs);
+    FOLLOW(expr->coded, wire_tensor(wire, expr->coded, QD_EVERY_ELEMENT));
+    FOLLOW_ITEMS(expr->inputs, expr->n_inputs);
+    for (size_t i = 0; i < expr->n_inputs; i++)
+        wire_array(wire, (qd_array *)&expr->inputs[i], wire->out ? qd_input_run(array, i, wanted) : wanted);
+}
+
+static void wire_array(qd_wire *wire, qd_array *array, qd_run wanted) {
     FOLLOW_ITEMS(array->shape, array->n_dims);
     FOLLOW(array->store, qd_wire_store(wire, array->store));
     FOLLOW_STRING(array->dataset);
     if (array->boxes) wire_boxes(wire, array, wanted);
-    FOLLOW_ITEMS(array->parent, 1);
-    if (array->parent) wire_array(wire, (qd_array *)array->parent, EVERY_ELEMENT);
+    if (array->expr) wire_expr(wire, array, wanted);
     FOLLOW_ITEMS(array->pieces, array->n_pieces);
     for (size_t i = 0; array->pieces && i < array->n_pieces; i++) wire_array(wire, &array->pieces[i], wanted);
 }
 
 /* `checksums`, `reason` and `alias` stay behind. */
-static const qd_tensor *wire_tensor(qd_wire *wire, const qd_tensor *original, element_range wanted) {
+static const qd_tensor *wire_tensor(qd_wire *wire, const qd_tensor *original, qd_run wanted) {
     qd_tensor *tensor = qd_wire_bytes(wire, original, sizeof *tensor);
     FOLLOW_STRING(tensor->name);
     FOLLOW_STRING(tensor->scheme);
@@ -98,23 +105,23 @@ static const qd_tensor *wire_tensor(qd_wire *wire, const qd_tensor *original, el
         qd_array *part = &tensor->parts[i];
         bool follows_view =
             wire->out && qd_shape_elements(part->shape, part->n_dims) == qd_tensor_elements(tensor);
-        wire_array(wire, part, follows_view ? wanted : EVERY_ELEMENT);
+        wire_array(wire, part, follows_view ? wanted : QD_EVERY_ELEMENT);
     }
     FOLLOW_ITEMS(tensor->importance, 1);
-    if (tensor->importance) wire_array(wire, (qd_array *)tensor->importance, EVERY_ELEMENT);
+    if (tensor->importance) wire_array(wire, (qd_array *)tensor->importance, QD_EVERY_ELEMENT);
     return tensor;
 }
 
-static element_range elements_of(const qd_span *span) {
+/* The elements that a span may read: whole rows of the view. */
+static qd_run elements_of(const qd_span *span) {
     const qd_tensor *grid = qd_task_grid(&span->task);
-    if (qd_task_is_padded(&span->task)) return EVERY_ELEMENT;
     qd_region first = qd_grid_at(qd_whole(grid->view), grid->slice, span->first_slice);
     qd_region last = qd_grid_at(qd_whole(grid->view), grid->slice, span->first_slice + span->n_slices - 1);
-    return (element_range){first.row * grid->view.n_cols, (last.row + last.n_rows) * grid->view.n_cols};
+    return (qd_run){first.row * grid->view.n_cols, (last.row + last.n_rows) * grid->view.n_cols};
 }
 
 const qd_span *qd_wire_span(qd_wire *wire, const qd_span *original) {
-    element_range wanted = wire->out ? elements_of(original) : (element_range){0};
+    qd_run wanted = wire->out ? elements_of(original) : (qd_run){0};
     qd_span *span = qd_wire_bytes(wire, original, sizeof *span);
     FOLLOW(span->task.source, wire_tensor(wire, span->task.source, wanted));
     FOLLOW(span->task.target, wire_tensor(wire, span->task.target, wanted));

@@ -8,4 +8,4 @@ file(GLOB sources CONFIGURE_DEPENDS *.c ../archive/archive_index.c ../archive/ma
 qdist_layer(qd_io_base ${sources})
 target_include_directories(qd_io_base PUBLIC ../archive)
 target_link_libraries(qd_io_base
-  PUBLIC qd_schemes PkgConfig::JSON_C PkgConfig::LIBDEFLATE PkgConfig::ZLIB PRIVATE PkgConfig::LIBARCHIVE)
+  PUBLIC qd_expr PkgConfig::JSON_C PkgConfig::LIBDEFLATE PkgConfig::ZLIB PRIVATE PkgConfig::LIBARCHIVE)

@@ -3,8 +3,7 @@
 #define QD_GATHER_H
 
 #include "reader.h"
-
-enum { QD_STAGING_BYTES = 1 << 18 };
+#include "strided.h"
 
 typedef struct {
     qd_reader *reader;

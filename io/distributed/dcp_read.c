@@ -225,9 +225,9 @@ static qd_status assemble_tensors(dcp_reader *r, const qd_store *index_store) {
     for (size_t i = 0; i < r->boxes.count; i++) {
         qd_tensor *tensor = &r->model->tensors.items[r->model->tensors.count - r->boxes.count + i];
         tensor->parts[0].store = index_store; /* until it has a chunk */
-        QD_TRY_IN(
-            qd_array_set_boxes(r->model, tensor->parts, r->boxes.items[i].items, r->boxes.items[i].count),
-            "tensor '%s'", tensor->name);
+        QD_TRY_IN(qd_array_set_boxes(&r->model->arena, tensor->parts, r->boxes.items[i].items,
+                                     r->boxes.items[i].count),
+                  "tensor '%s'", tensor->name);
     }
     return QD_OK;
 }

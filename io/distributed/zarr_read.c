@@ -118,7 +118,7 @@ static qd_status read_chunks(zarr_reader *r, const char *folder, const array_lay
     qd_box *boxes;
     QD_NEW(&r->scratch, boxes, n_chunks);
     for (uint64_t i = 0; i < n_chunks; i++) QD_TRY(read_chunk(r, folder, layout, i, &boxes[i]));
-    return qd_array_set_boxes(r->tree->model, array, boxes, n_chunks);
+    return qd_array_set_boxes(&r->tree->model->arena, array, boxes, n_chunks);
 }
 
 static qd_status parse_layout(const qd_text *text, array_layout *layout) {

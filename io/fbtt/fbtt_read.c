@@ -2,7 +2,7 @@
 #include "fbtt_module.h"
 
 #include "arithmetic.h"
-#include "boxes.h"
+#include "expr.h"
 #include "reader.h"
 #include "stored.h"
 #include "tt.h"
@@ -83,37 +83,6 @@ static qd_status take_module(joiner *j, fate *own) {
     return QD_OK;
 }
 
-/* Narrows a core to one index of its first axis. */
-static qd_status cut_table(joiner *j, qd_array *core, uint64_t table) {
-    qd_array whole = *core;
-    uint64_t shape[] = {1, whole.shape[1], whole.shape[2]};
-    QD_NEED(core->shape = qd_arena_copy(&j->model->arena, shape, sizeof shape));
-    if (whole.dataset)
-        return qd_fail("several tables in one module cannot be read from chunked or big-endian HDF5; convert "
-                       "it to .pt first");
-    if (!whole.boxes) {
-        if (!whole.repeats) core->offset_bytes += table * qd_array_bytes(core);
-        return QD_OK;
-    }
-    qd_box *boxes;
-    size_t n_boxes = 0;
-    QD_NEW(&j->arena, boxes, whole.n_boxes);
-    for (const qd_box *box = whole.boxes; box < whole.boxes + whole.n_boxes; box++) {
-        if (table < box->origin[0] || table - box->origin[0] >= box->extent[0]) continue;
-        uint64_t lists[] = {0, box->origin[1], box->origin[2], 1, box->extent[1], box->extent[2]};
-        const uint64_t *kept = qd_arena_copy(&j->arena, lists, sizeof lists);
-        QD_NEED(kept);
-        uint64_t skipped = qd_dtype_bytes(whole.dtype, (table - box->origin[0]) * box->strides[0]);
-        boxes[n_boxes++] = (qd_box){qd_subrange(box->bytes, skipped, box->bytes.size_bytes - skipped),
-                                    kept,
-                                    kept + 3,
-                                    box->strides,
-                                    box->flags,
-                                    box->crc};
-    }
-    return qd_array_set_boxes(j->model, core, boxes, n_boxes);
-}
-
 static const char *table_name(joiner *j, const fate *own, uint64_t table) {
     bool is_alone = own->module->n_tables == 1;
     if (is_alone && own->sizes->tensor) return own->sizes->tensor;
@@ -139,7 +108,8 @@ static qd_status add_table(joiner *j, const fate *own, uint64_t table) {
         qd_tt_part part = qd_tt_part_of(layout, role);
         if (!part.name) continue;
         tensor->parts[part.index] = module->parts[role]->parts[0];
-        if (module->n_tables > 1) QD_TRY(cut_table(j, &tensor->parts[part.index], table));
+        qd_array *core = &tensor->parts[part.index];
+        if (module->n_tables > 1) QD_TRY(qd_expr_slice(&j->model->arena, core, 0, table, 1, core));
     }
     return QD_OK;
 }

@@ -8,7 +8,9 @@
 #include "pooling.h"
 #include "prequantized.h"
 #include "sampling.h"
+#include "scale_tensors.h"
 #include "settings.h"
+#include "tensors.h"
 #include "tokenizer.h"
 #include "wrappers.h"
 
@@ -40,6 +42,15 @@ static qd_status check_shape(const qd_llm *llm, const qd_tensor_kind *kind, cons
     return QD_FAILED;
 }
 
+/* In each head, the rows of the two halves come to alternate. */
+static qd_status pair_halves(qd_model *model, qd_tensor *tensor, uint64_t head) {
+    qd_view rows = {
+        .n_axes = 3, .counts = {tensor->shape[0] / head, head / 2, 2}, .strides = {head, 1, head / 2}};
+    qd_tensor paired;
+    QD_TRY(qd_tensor_pick_rows(&model->arena, tensor, &rows, tensor->shape, tensor->n_dims, &paired));
+    return qd_model_substitute(model, tensor, paired);
+}
+
 /* Leaves a tensor that the architecture lacks without an alias. `counts` has a number for each layer and
  * kind. */
 static qd_status name_tensor(const qd_llm *llm, qd_model *model, qd_tensor *tensor, uint32_t *counts) {
@@ -51,7 +62,7 @@ static qd_status name_tensor(const qd_llm *llm, qd_model *model, qd_tensor *tens
     QD_NEED(tensor->alias = qd_arena_string(&model->arena, name.text));
     tensor->expert = name.expert;
     if (name.kind->is_rotated && llm->architecture->pairs_neighbours)
-        tensor->head_rows = (uint32_t)llm->sizes[QD_HEAD];
+        QD_TRY_IN(pair_halves(model, tensor, llm->sizes[QD_HEAD]), "tensor '%s'", tensor->name);
     counts[name.layer * n_kinds() + (size_t)(name.kind - qd_tensor_kinds)]++;
     return QD_OK;
 }
@@ -104,6 +115,7 @@ static qd_status tie_head(const qd_llm *llm, qd_model *model) {
 static qd_status map_tensors(qd_llm *llm, qd_model *model) {
     QD_TRY(qd_refuse_packed_tensors(model));
     QD_TRY(qd_split_fused_experts(model));
+    QD_TRY(qd_unpack_fp8(model, NULL));
     QD_TRY(tie_head(llm, model));
     if (llm->n_layers > model->tensors.count)
         return qd_fail(QD_HF_CONFIG " gives more layers than there are tensors; give the whole model");
@@ -183,8 +195,6 @@ static qd_status find_counterparts(qd_model *model, const qd_names *names, const
             QD_TRY_IN(qd_cut_matrix(&model->arena, stored, wanted->expert - 1, 1, &tensor), "tensor '%s'",
                       stored->name);
         tensor.name = wanted->name;
-        if (wanted->head_rows && tensor.n_dims && tensor.shape[0] == wanted->shape[0])
-            tensor.parts->arrangement.head_rows = wanted->head_rows;
         QD_APPEND(found->tensors, tensor);
     }
     return QD_OK;

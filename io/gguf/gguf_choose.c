@@ -25,7 +25,7 @@ static qd_status check_scheme(const char *text) {
 
 static qd_status choose_type(const qd_proposal *proposal, const qd_tensor *tensor, qd_choice *choice) {
     const char *reason = qd_gguf_reason_for_floats(tensor->alias ? tensor->alias : tensor->name, tensor);
-    bool is_float = qd_dtype_is_wide_float(tensor->dtype) || choice->scales;
+    bool is_float = qd_dtype_is_wide_float(tensor->dtype);
     if (reason || !is_float) {
         bool was_asked = proposal->scheme || choice->has_rule,
              is_kept_as_it_is = !is_float || (!tensor->alias && strcmp(tensor->scheme, "none") == 0 &&
@@ -73,7 +73,6 @@ qd_status qd_gguf_amend(const qd_proposal *proposal) {
     for (size_t i = 0; i < proposal->source->tensors.count; i++) {
         const qd_tensor *tensor = &proposal->source->tensors.items[i];
         qd_choice *choice = &proposal->choices[i];
-        if (choice->is_scales) continue;
         if (is_adapted) QD_TRY(choose_name(proposal, tensor, choice));
         if (choice->is_kept) QD_TRY(choose_type(proposal, tensor, choice));
     }

@@ -154,7 +154,6 @@ static qd_status write_file(gguf_writer *w, unsigned number, unsigned n_files) {
             qd_tensor *tensor = w->stacks.items[i].members[j];
             tensor->parts->store = &file->store;
             tensor->parts->offset_bytes = at + j * qd_tensor_bytes(tensor);
-            tensor->parts->arrangement.head_rows = tensor->head_rows;
         }
     }
     if (n_files > 1 && number == 0)

@@ -38,7 +38,7 @@ static qd_status place(const h5_source *source, const qd_h5_entry *entry, const 
             return qd_fail("it is not stored in one piece; unzip the HDF5 file and convert that");
         box.bytes = qd_subrange(box.bytes, entry->offset_bytes, n_bytes);
         box.flags = entry->is_little_endian ? 0 : QD_BOX_BIG_ENDIAN;
-        return qd_array_set_boxes(source->model, array, &box, 1);
+        return qd_array_set_boxes(&source->model->arena, array, &box, 1);
     }
     if (entry->is_in_one_piece && entry->is_little_endian) {
         array->offset_bytes = entry->offset_bytes;

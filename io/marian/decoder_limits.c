@@ -21,7 +21,7 @@ typedef struct {
 
 static qd_extent extent_of(const checker *c, const qd_tensor *tensor) {
     const qd_choice *choice = &c->proposal->choices[tensor - c->proposal->source->tensors.items];
-    return choice->padded.n_rows ? choice->padded : tensor->view;
+    return (choice->edited ? choice->edited : tensor)->view;
 }
 
 static const char *way_to_fit(const checker *c, const char *name) {

@@ -58,10 +58,9 @@ static const char *reason_for_float(const chooser *c, const qd_tensor *tensor, c
 static qd_status choose(chooser *c, const qd_tensor *tensor, qd_choice *choice) {
     const qd_marian_type *type;
     choice->is_kept &= !qd_starts_with(tensor->name, "special:");
-    if (!choice->is_kept || choice->is_scales) return QD_OK;
+    if (!choice->is_kept) return QD_OK;
     QD_TRY(find_wanted_type(c, tensor, choice, &type));
-    if (!qd_dtype_is_wide_float(tensor->dtype) && !choice->scales)
-        return qd_choose(choice, "none", NULL), QD_OK;
+    if (!qd_dtype_is_wide_float(tensor->dtype)) return qd_choose(choice, "none", NULL), QD_OK;
     if (type->family == QD_MARIAN_PLAIN)
         return qd_choose(choice, "f32", choice->decision ? choice->reason : NULL), QD_OK;
     const char *reason = reason_for_float(c, tensor, type);

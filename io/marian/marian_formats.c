@@ -1,13 +1,23 @@
 #include "marian.h"
 
+#include "padding.h"
+
 #include <string.h>
 
 static const char *const schemes[] = {"intgemm*", "packed*", NULL};
 
 /* Padding changes the config, so it is not compared. */
 static qd_status align(qd_model *model, qd_model *original) {
-    for (qd_tensor *t = original->tensors.items; t < original->tensors.items + original->tensors.count; t++)
-        t->is_spare = qd_starts_with(t->name, "special:");
+    qd_names names = {0};
+    qd_status status = qd_names_index(model, &names);
+    for (size_t i = 0; status == QD_OK && i < original->tensors.count; i++) {
+        qd_tensor *tensor = &original->tensors.items[i];
+        const qd_tensor *stored = qd_names_find(&names, tensor->name);
+        tensor->is_spare = qd_starts_with(tensor->name, "special:");
+        if (stored && !tensor->is_spare) status = qd_marian_pad_like(original, tensor, stored);
+    }
+    qd_names_free(&names);
+    QD_TRY(status);
     size_t n_kept = 0;
     for (size_t i = 0; i < model->tensors.count; i++)
         if (strcmp(model->tensors.items[i].name, QD_MARIAN_CONFIG) != 0)

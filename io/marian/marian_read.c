@@ -103,6 +103,5 @@ qd_status qd_marian_open(const char *path, qd_model *model) {
     qd_reader_close(&r.reader);
     model->format = model->source_format =
         (r.is_upstream ? qd_format_marian_upstream : qd_format_marian).name;
-    model->may_be_padded = true;
     return status;
 }

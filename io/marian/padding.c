@@ -1,6 +1,7 @@
 #include "padding.h"
 
 #include "arithmetic.h"
+#include "tensors.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -18,6 +19,7 @@ typedef struct {
     qd_config_edit edits[MAX_EDITS];
     qd_figure values[MAX_EDITS];
     size_t n_edits;
+    qd_extent *extents; /* that each tensor is to have, or zeros */
 } padder;
 
 static void edit(padder *p, const char *section, const char *key, uint64_t value) {
@@ -26,11 +28,8 @@ static void edit(padder *p, const char *section, const char *key, uint64_t value
     p->edits[p->n_edits++] = (qd_config_edit){key, figure->text, section};
 }
 
-static void grow(const padder *p, const qd_tensor *tensor, qd_extent extent, float padding) {
-    if (qd_area(qd_whole(extent)) == qd_tensor_elements(tensor)) return;
-    qd_choice *choice = &p->proposal->choices[tensor - p->proposal->source->tensors.items];
-    choice->padded = extent;
-    choice->padding = padding;
+static void grow(const padder *p, const qd_tensor *tensor, qd_extent extent) {
+    p->extents[tensor - p->proposal->source->tensors.items] = extent;
 }
 
 static bool can_grow(const qd_tensor *tensor) {
@@ -65,7 +64,7 @@ static bool pad_layers(const padder *p, const uint64_t widths[2], bool applies) 
             return false;
         width = qd_round_up(width, WIDTH_MULTIPLE);
         if (applies)
-            grow(p, tensor, (qd_extent){has_rows ? width : view.n_rows, has_cols ? width : view.n_cols}, 0);
+            grow(p, tensor, (qd_extent){has_rows ? width : view.n_rows, has_cols ? width : view.n_cols});
     }
     return true;
 }
@@ -108,7 +107,7 @@ static bool pad_word_tensors(const padder *p, uint64_t n_words, uint64_t n_padde
         if (!can_grow(tensor) || *axis != n_words || (axis == &extent.n_rows && tensor->n_dims != 2))
             return false;
         *axis = n_padded;
-        if (applies) grow(p, tensor, extent, word_tensors[i].padding);
+        if (applies) grow(p, tensor, extent);
     }
     return true;
 }
@@ -130,12 +129,47 @@ static qd_status pad_vocabulary(padder *p) {
                          n_words, n_padded);
 }
 
+static qd_status pad_tensor(qd_arena *arena, const qd_tensor *tensor, qd_extent extent, qd_tensor *padded) {
+    float value = 0;
+    for (size_t i = 0; i < QD_COUNT(word_tensors); i++)
+        if (strcmp(tensor->name, word_tensors[i].name) == 0) value = word_tensors[i].padding;
+    QD_TRY_IN(qd_tensor_pad(arena, tensor, extent, value, padded), "tensor '%s'", tensor->name);
+    return QD_OK;
+}
+
+static bool is_smaller(const qd_tensor *tensor, qd_extent extent) {
+    return can_grow(tensor) && tensor->view.n_rows <= extent.n_rows && tensor->view.n_cols <= extent.n_cols &&
+           qd_tensor_elements(tensor) < qd_area(qd_whole(extent));
+}
+
+qd_status qd_marian_pad_like(qd_model *model, qd_tensor *tensor, const qd_tensor *stored) {
+    if (stored->n_dims > 2 || (tensor->n_dims == 1 && stored->view.n_rows > 1)) return QD_OK;
+    qd_tensor padded = *tensor;
+    if (is_smaller(tensor, stored->view)) QD_TRY(pad_tensor(&model->arena, tensor, stored->view, &padded));
+    /* The fork stores a vector as a matrix of one row. */
+    if (padded.view.n_rows == stored->view.n_rows && padded.view.n_cols == stored->view.n_cols) {
+        padded.n_dims = stored->n_dims;
+        padded.shape = stored->shape;
+    }
+    return qd_model_substitute(model, tensor, padded);
+}
+
 qd_status qd_marian_pad(const qd_proposal *proposal, const qd_names *names, const qd_model_config *config,
                         qd_text *padded_config) {
-    padder p = {proposal, names, config};
+    const qd_model *source = proposal->source;
+    qd_arena *arena = &proposal->target->arena;
+    padder p = {.proposal = proposal, .names = names, .config = config};
+    QD_NEW(arena, p.extents, source->tensors.count);
     if (!proposal->restores && !proposal->options->keeps_shapes) {
         QD_TRY(pad_widths(&p));
         QD_TRY(pad_vocabulary(&p));
+    }
+    for (size_t i = 0; i < source->tensors.count; i++) {
+        if (!is_smaller(&source->tensors.items[i], p.extents[i])) continue;
+        qd_tensor *padded;
+        QD_NEW(arena, padded, 1);
+        QD_TRY(pad_tensor(arena, &source->tensors.items[i], p.extents[i], padded));
+        proposal->choices[i].edited = padded;
     }
     return qd_config_splice(config, p.edits, p.n_edits, padded_config);
 }

@@ -7,8 +7,12 @@
 #include "model_config.h"
 #include "names.h"
 
-/* Sets the choices' padded shapes, notes what grows, and gives the config's text with the new sizes. */
+/* Gives the choices their padded tensors, notes what grows, and gives the config's text with the new sizes.
+ */
 qd_status qd_marian_pad(const qd_proposal *proposal, const qd_names *names, const qd_model_config *config,
                         qd_text *padded_config);
+
+/* For `verify`: pads one of an original's tensors as the stored one of its name was. */
+qd_status qd_marian_pad_like(qd_model *model, qd_tensor *tensor, const qd_tensor *stored);
 
 #endif

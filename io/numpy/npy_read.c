@@ -47,7 +47,7 @@ static qd_status place(qd_npy_source *source, qd_tensor *tensor, const qd_npy_he
     box.strides = header->is_fortran ? strides : NULL;
     box.flags = header->is_big_endian && qd_dtype_bits(array->dtype) > 8 ? QD_BOX_BIG_ENDIAN : 0;
     array->store = box.bytes.store;
-    return qd_array_set_boxes(source->model, array, &box, 1);
+    return qd_array_set_boxes(&source->model->arena, array, &box, 1);
 }
 
 qd_status qd_npy_read(qd_npy_source *source, const char *name, qd_range content, qd_crc *crc,

@@ -127,10 +127,10 @@ static qd_status check_codec(const qd_module *module, const qd_codec *codec) {
 static void choose_floats(qd_module *module, qd_choice *choice, const char *reason) {
     const qd_tensor *tensor = module->tensor;
     module->how = (qd_compression){0};
-    const char *own = choice->scales || tensor->dtype == QD_BF16 ? "bf16"
-                      : tensor->dtype == QD_F16                  ? "f16"
-                                                                 : "f32";
-    bool is_coded = choice->scales || qd_matches_any(tensor->scheme, qd_compressed_schemes);
+    const char *own = tensor->has_joined_scales || tensor->dtype == QD_BF16 ? "bf16"
+                      : tensor->dtype == QD_F16                             ? "f16"
+                                                                            : "f32";
+    bool is_coded = tensor->has_joined_scales || qd_matches_any(tensor->scheme, qd_compressed_schemes);
     if (qd_matches_any(choice->scheme, qd_compressed_schemes) ||
         (is_coded && strcmp(choice->scheme, "none") == 0))
         qd_choose(choice, is_coded ? own : "none", reason);
@@ -139,7 +139,7 @@ static void choose_floats(qd_module *module, qd_choice *choice, const char *reas
 static qd_status choose_codes(const chooser *c, qd_module *module, qd_choice *choice, const char *scheme,
                               qd_codec *codec) {
     qd_choose(choice, scheme, NULL);
-    qd_matrix matrix = {.dtype = choice->scales ? QD_BF16 : module->tensor->dtype,
+    qd_matrix matrix = {.dtype = module->tensor->has_joined_scales ? QD_BF16 : module->tensor->dtype,
                         .view = module->tensor->view};
     QD_TRY(qd_codec_open(codec, scheme, matrix));
     module->how = qd_compression_for(&c->family, &module->name, codec, c->activations);
@@ -156,7 +156,8 @@ static bool asks_for_activations(const chooser *c, const char *type) {
 
 static const char *wanted_scheme(const chooser *c, const qd_tensor *tensor, const qd_choice *choice) {
     if (choice->has_rule) return choice->scheme;
-    return is_asked_for(c, choice) ? c->proposal->scheme : tensor->scheme;
+    if (is_asked_for(c, choice)) return c->proposal->scheme;
+    return tensor->has_joined_scales ? qd_scheme_none.name : tensor->scheme;
 }
 
 /* transformers decodes the weights in a hook on the outermost `forward`, and `generate` runs towers and
@@ -361,7 +362,7 @@ static qd_status describe(chooser *c) {
     const qd_proposal *p = c->proposal;
     size_t n_kept = 0;
     for (size_t i = 0; i < p->source->tensors.count; i++)
-        if (p->choices[i].is_kept && !p->choices[i].is_scales) c->modules[n_kept++] = c->modules[i];
+        if (p->choices[i].is_kept) c->modules[n_kept++] = c->modules[i];
     QD_TRY(qd_describe_compression(&c->family, c->modules, n_kept, &c->config));
     qd_compressed_state *state;
     QD_NEW(&p->target->arena, state, 1);
@@ -413,8 +414,7 @@ static qd_status amend(chooser *c) {
         c->modules[i] = (qd_module){
             .tensor = tensor, .name = qd_parse_module_name(tensor->name), .is_float_by_nature = true};
         p->choices[i].is_kept &= !qd_matches_any(tensor->name, qd_static_scales);
-        if (p->choices[i].is_kept && !p->choices[i].is_scales)
-            QD_TRY(choose(c, &c->modules[i], &p->choices[i]));
+        if (p->choices[i].is_kept) QD_TRY(choose(c, &c->modules[i], &p->choices[i]));
     }
     for (size_t i = 0; i < n_tensors; i++) QD_TRY(join_set(c, i));
     for (size_t i = 0; i < n_tensors; i++) {

@@ -2,6 +2,7 @@
 #include "compressed.h"
 
 #include "arithmetic.h"
+#include "expr.h"
 #include "hf_config.h"
 #include "json_text.h"
 #include "names.h"
@@ -88,12 +89,10 @@ static qd_status join_integers(joiner *j, const qd_tensor *codes, const char *we
     qd_compression how = qd_compression_of(&codec, is_packed ? NULL : codec.scheme->name);
     for (size_t i = 0; i < tensor->n_parts && stored[i]; i++) {
         qd_array *part = &tensor->parts[i];
-        *part = qd_array_within(*part, stored[i]->parts, 0);
         part->arrangement = qd_compressed_arrangement(how, i);
-        part->repeats = i == QD_SCALES && qd_tensor_elements(stored[i]) == 1;
-        bool fits = part->repeats || qd_arranged_bytes(part) == qd_array_bytes(stored[i]->parts);
-        if (!fits || strcmp(stored[i]->scheme, qd_scheme_none.name) != 0 ||
-            (qd_is_arranged(part) && stored[i]->dtype != QD_I32))
+        if (strcmp(stored[i]->scheme, qd_scheme_none.name) != 0 ||
+            (qd_is_arranged(part) && stored[i]->dtype != QD_I32) ||
+            qd_expr_spread(&j->model->arena, stored[i]->parts, *part, part) != QD_OK)
             return refuse_layout();
     }
     return QD_OK;
@@ -107,7 +106,7 @@ static void drop_calibration(joiner *j, const char *weight) {
 
 /* Each of the config's groups may have its own blocks, and the count of a module's scales tells which. */
 static qd_status find_block(joiner *j, const qd_tensor *codes, const qd_tensor *scales, qd_extent *block) {
-    *block = j->model->scale_block;
+    *block = qd_scale_block_of(j->model);
     if (!j->groups || scales->n_dims != 2) return QD_OK;
     bool is_found = false;
     json_object_object_foreach(j->groups, name, group) {
@@ -146,11 +145,6 @@ static qd_status join_module(joiner *j, const qd_tensor *codes) {
         QD_TRY(find_block(j, codes, fp8_scales, &block));
         QD_TRY(qd_join_scales(j->model, codes, fp8_scales, block, &fp8));
         tensor = *fp8;
-        for (size_t i = 0; i < tensor.n_parts; i++) {
-            bool repeats = tensor.parts[i].repeats;
-            tensor.parts[i] = qd_array_within(tensor.parts[i], (i ? fp8_scales : codes)->parts, 0);
-            tensor.parts[i].repeats = repeats;
-        }
         j->is_used[fp8_scales - j->model->tensors.items] = true;
     } else {
         QD_TRY(join_integers(j, codes, weight, &tensor));

@@ -84,7 +84,8 @@ static qd_status add_tensor(file_reader *r, const qd_torch_step *step) {
     QD_TRY(describe(r, step, &view));
     QD_TRY(qd_model_add_tensor(r->model, step->name, view.dtype, view.shape, view.n_dims, &tensor));
     tensor->parts[0].store = view.box.bytes.store;
-    QD_TRY_IN(qd_array_set_boxes(r->model, &tensor->parts[0], &view.box, 1), "tensor '%s'", step->name);
+    QD_TRY_IN(qd_array_set_boxes(&r->model->arena, &tensor->parts[0], &view.box, 1), "tensor '%s'",
+              step->name);
     return QD_OK;
 }
 

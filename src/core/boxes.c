@@ -5,10 +5,10 @@
 #include <inttypes.h>
 #include <string.h>
 
-static qd_status copy_box(qd_model *model, const qd_array *array, const qd_box *given, qd_box *box) {
+static qd_status copy_box(qd_arena *arena, const qd_array *array, const qd_box *given, qd_box *box) {
     size_t n_dims = array->n_dims;
     uint64_t *lists;
-    QD_NEW(&model->arena, lists, 3 * n_dims);
+    QD_NEW(arena, lists, 3 * n_dims);
     uint64_t *origin = lists, *extent = lists + n_dims, *strides = lists + 2 * n_dims, dense_stride = 1;
     for (size_t i = n_dims; i-- > 0;) {
         origin[i] = given->origin ? given->origin[i] : 0;
@@ -50,12 +50,12 @@ static uint64_t stretched_volume(const uint64_t *origin, const uint64_t *extent,
     return (uint64_t)volume;
 }
 
-qd_status qd_array_set_boxes(qd_model *model, qd_array *array, const qd_box *boxes, size_t n_boxes) {
+qd_status qd_array_set_boxes(qd_arena *arena, qd_array *array, const qd_box *boxes, size_t n_boxes) {
     if (n_boxes > QD_MAX_BOXES)
         return qd_fail("it passes the limit of %d chunks; save it in fewer", QD_MAX_BOXES);
     if (qd_dtype_bits(array->dtype) < 8) return qd_fail("a packed dtype cannot be strided; save it as bytes");
     qd_box *kept;
-    QD_NEW(&model->arena, kept, n_boxes);
+    QD_NEW(arena, kept, n_boxes);
     uint64_t n_kept = 0, n_covered = 0, volume = 0,
              n_elements = qd_shape_elements(array->shape, array->n_dims);
     for (size_t i = 0; i < n_boxes; i++) {
@@ -65,7 +65,7 @@ qd_status qd_array_set_boxes(qd_model *model, qd_array *array, const qd_box *box
         for (size_t axis = 0; axis < array->n_dims; axis++) is_empty |= extent[axis] == 0;
         if (is_empty) continue;
         qd_box *box = &kept[n_kept++];
-        QD_TRY(copy_box(model, array, &boxes[i], box));
+        QD_TRY(copy_box(arena, array, &boxes[i], box));
         QD_TRY(check_reach(array, box));
         n_covered = qd_min(n_covered + qd_shape_elements(box->extent, array->n_dims), n_elements + 1);
         volume = (volume + stretched_volume(box->origin, box->extent, array->n_dims)) % PRIME;
@@ -91,10 +91,10 @@ bool qd_box_is_dense(const qd_box *box, size_t n_dims) {
     return true;
 }
 
-bool qd_array_is_scattered(const qd_array *array) {
+bool qd_has_strided_boxes(const qd_array *array) {
     for (size_t i = 0; i < array->n_boxes; i++)
         if (!qd_box_is_dense(&array->boxes[i], array->n_dims)) return true;
-    return array->chunk.n_cols > 0;
+    return false;
 }
 
 bool qd_box_meets(const qd_box *box, const qd_array *array, uint64_t first, uint64_t end) {

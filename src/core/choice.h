@@ -10,15 +10,12 @@ typedef struct {
     bool is_kept, has_rule;
     const char *glob; /* of that rule, or NULL */
     const char *scheme;
-    const char *reason;      /* why `--scheme` does not apply, or NULL */
-    const qd_tensor *scales; /* of an FP8 weight, or NULL */
-    bool is_scales, applies_scales;
+    const char *reason; /* why `--scheme` does not apply, or NULL */
 
     /* Only a format sets these. */
-    const char *name;    /* in the output, or NULL for its own */
-    qd_extent padded;    /* the larger shape of a vector or matrix, or zeros */
-    float padding;       /* the value of what that adds */
-    uint32_t least_rows; /* see qd_tensor */
+    const char *name;        /* in the output, or NULL for its own */
+    const qd_tensor *edited; /* what is converted in its place, or NULL */
+    uint32_t least_rows;     /* see qd_tensor */
 } qd_choice;
 
 /* The options that only some formats heed. */
@@ -45,11 +42,9 @@ typedef struct {
     qd_amender amend;
 } qd_preset;
 
-/* Stores the tensor's values, and not an FP8 weight's bare codes, in this scheme. */
 static inline void qd_choose(qd_choice *choice, const char *scheme, const char *reason) {
     choice->scheme = scheme;
     choice->reason = reason;
-    choice->applies_scales = choice->scales != NULL;
 }
 
 #endif

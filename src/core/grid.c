@@ -2,13 +2,6 @@
 
 #include "arithmetic.h"
 
-qd_region qd_clip(qd_region region, qd_extent extent) {
-    if (region.row >= extent.n_rows || region.col >= extent.n_cols) return (qd_region){0};
-    region.n_rows = qd_min(region.n_rows, extent.n_rows - region.row);
-    region.n_cols = qd_min(region.n_cols, extent.n_cols - region.col);
-    return region;
-}
-
 uint64_t qd_grid_count(qd_region region, qd_extent step) {
     if (qd_area(region) == 0) return 0;
     return qd_ceil_div(region.n_rows, step.n_rows) * qd_ceil_div(region.n_cols, step.n_cols);

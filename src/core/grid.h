@@ -32,9 +32,6 @@ static inline qd_region qd_whole(qd_extent extent) {
     return (qd_region){0, 0, extent.n_rows, extent.n_cols};
 }
 
-/* The part of the region that lies within a matrix. */
-qd_region qd_clip(qd_region region, qd_extent extent);
-
 /* How many steps cover `region`. Those on its lower and right edges may be partial. */
 uint64_t qd_grid_count(qd_region region, qd_extent step);
 

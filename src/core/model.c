@@ -43,7 +43,7 @@ bool qd_is_stacked(const char *name, size_t n_dims) {
 }
 
 /* Kernel axes fold into the columns with the input channels; any other leading axes fold into the rows. */
-static qd_extent default_view(const char *name, qd_dtype dtype, const uint64_t *shape, size_t n_dims) {
+qd_extent qd_default_view(const char *name, qd_dtype dtype, const uint64_t *shape, size_t n_dims) {
     if (n_dims < 2 || qd_dtype_bits(dtype) < 8) return (qd_extent){1, qd_shape_elements(shape, n_dims)};
     size_t first = n_dims - 1, n_row_axes = qd_is_stacked(name, n_dims) ? 2 : 1;
     while (first > n_row_axes && n_dims - first <= MAX_KERNEL_AXES && shape[first] <= MAX_KERNEL_EXTENT)
@@ -87,7 +87,7 @@ qd_status qd_model_add_tensor(qd_model *model, const char *name, qd_dtype dtype,
     QD_TRY_IN(check_shape(model, dtype, shape, n_dims), "tensor '%s'", name);
     qd_tensor tensor = {.dtype = dtype,
                         .n_dims = (uint32_t)n_dims,
-                        .view = default_view(name, dtype, shape, n_dims),
+                        .view = qd_default_view(name, dtype, shape, n_dims),
                         .scheme = "none",
                         .n_parts = 1,
                         .mean_row_error = NAN,
@@ -127,6 +127,16 @@ qd_status qd_model_replace(qd_model *model, const bool *is_replaced) {
         model->n_elements += qd_tensor_elements(&tensor);
     }
     model->tensors.count = n_kept;
+    return QD_OK;
+}
+
+qd_status qd_model_substitute(qd_model *model, qd_tensor *tensor, qd_tensor edited) {
+    edited.tied_to = tensor->tied_to;
+    if (tensor->tied_to == QD_UNTIED) {
+        if (tensor->checksums) QD_APPEND(model->replaced, *tensor);
+        model->n_elements += qd_tensor_elements(&edited) - qd_tensor_elements(tensor);
+    }
+    *tensor = edited;
     return QD_OK;
 }
 
@@ -184,7 +194,7 @@ uint64_t qd_array_bytes(const qd_array *array) {
 
 bool qd_is_arranged(const qd_array *array) {
     qd_arrangement how = array->arrangement;
-    return how.head_rows || how.flipped_bits || how.pads_rows || how.packs_rows;
+    return how.flipped_bits || how.pads_rows || how.packs_rows;
 }
 
 uint64_t qd_arranged_bytes(const qd_array *array) {
@@ -194,11 +204,6 @@ uint64_t qd_arranged_bytes(const qd_array *array) {
     if (array->arrangement.packs_rows)
         return qd_ceil_div(n_rows, QD_PACKED_ROWS) * row_bytes * sizeof(uint32_t);
     return array->arrangement.pads_rows ? n_rows * qd_round_up(row_bytes, sizeof(uint32_t)) : n_bytes;
-}
-
-qd_array qd_array_within(qd_array array, const qd_array *parent, uint64_t offset_bytes) {
-    return (qd_array){array.dtype,     array.n_dims, array.shape, parent->store, .offset_bytes = offset_bytes,
-                      .parent = parent};
 }
 
 uint64_t qd_tensor_bytes(const qd_tensor *tensor) {

@@ -21,7 +21,6 @@ typedef enum {
     QD_STORE_MEMORY,   /* travels with the work, so it holds only small tensors */
     QD_STORE_HDF5,     /* datasets of an HDF5 file, reached by hyperslab */
     QD_STORE_GAUSSIAN, /* an endless seeded stream of BF16 weights */
-    QD_STORE_CONSTANT, /* the eight bytes of its seed, over and over */
 } qd_store_kind;
 
 typedef struct qd_store qd_store;
@@ -79,7 +78,6 @@ typedef struct {
 
 /* How a file departs from C order along an array's first axis. Zeros mean that it does not. */
 typedef struct {
-    uint32_t head_rows;   /* in each run of this many rows, those of the two halves alternate */
     uint8_t flipped_bits; /* of every byte */
     bool pads_rows;       /* with zeros, to whole 32-bit words */
     bool packs_rows;      /* bytes below 16: a 32-bit word holds a column of QD_PACKED_ROWS rows */
@@ -87,9 +85,9 @@ typedef struct {
 
 enum { QD_PACKED_ROWS = 8 };
 
-/* Its elements are in `boxes`, if it has any (see boxes.h), or among the bytes of `parent`, and otherwise
- * little-endian in `store`. A sink may instead cut it along its first axis into `pieces`, which it places one
- * by one. They are equal but for the last, and long enough that no slice meets more than two. */
+/* Its elements are in `boxes`, if it has any (see boxes.h), or come from `expr` (see expr.h), and are
+ * otherwise little-endian in `store`. A sink may instead cut it along its first axis into `pieces`, which it
+ * places one by one. They are equal but for the last, and long enough that no slice meets more than two. */
 typedef struct qd_array {
     qd_dtype dtype;
     uint32_t n_dims;
@@ -99,11 +97,10 @@ typedef struct qd_array {
     qd_chunking chunk;
     uint64_t offset_bytes;
     const qd_box *boxes;
-    const struct qd_array *parent;
+    const struct qd_expr *expr; /* `store` is then that of its first leaf */
     qd_arrangement arrangement;
     struct qd_array *pieces;
     uint32_t n_boxes, n_pieces;
-    bool repeats; /* its one element stands for any number */
     uint32_t crc; /* of a part or piece that has been written, if its sink asked for one */
 } qd_array;
 
@@ -137,7 +134,8 @@ typedef struct {
     bool is_spare;              /* the output can do without it */
     bool is_our_rounding;       /* in a plan: qdist chose its codes, now or when it made the archive */
     uint32_t expert;            /* its place, from 1, among the tensors that have that alias; or 0 */
-    uint32_t head_rows;         /* for the output's arrangement */
+    bool has_joined_scales;     /* it was an FP8 weight with a tensor of scales: see scale_tensors.h */
+    bool is_scales;             /* it was that tensor */
     uint32_t least_rows;        /* that the output takes at once, or 0 */
 } qd_tensor;
 
@@ -170,7 +168,6 @@ typedef struct {
     QD_LIST(qd_store *) stores;
     QD_LIST(const char *) notes; /* what the user should know */
     uint64_t n_elements;
-    bool may_be_padded;           /* its format adds rows and columns to an original's tensors */
     bool is_renamed;              /* its tensors have the names that --rename gives already */
     bool declares_scales;         /* a config says that FP8 weights have scale tensors */
     qd_extent scale_block;        /* of FP8 weights with scale tensors, if a config gives it */
@@ -193,6 +190,9 @@ qd_status qd_model_add_tied_name(qd_model *model, const char *name, size_t owner
 /* Moves the tensors that `is_replaced` marks to `replaced`. */
 qd_status qd_model_replace(qd_model *model, const bool *is_replaced);
 
+/* Puts a tensor that is made from one of the model's in its place. The checksums of that one still apply. */
+qd_status qd_model_substitute(qd_model *model, qd_tensor *tensor, qd_tensor edited);
+
 /* Copies the name, and refuses one that could leave an output folder. */
 qd_status qd_model_add_file(qd_model *model, qd_side_file file);
 
@@ -214,6 +214,9 @@ bool qd_is_form_file(const qd_side_file *file);
 /* Megatron stacks the layers of a tensor, and then leaves the layer's number out of its name. */
 bool qd_is_stacked(const char *name, size_t n_dims);
 
+/* The matrix that schemes see. */
+qd_extent qd_default_view(const char *name, qd_dtype dtype, const uint64_t *shape, size_t n_dims);
+
 uint64_t qd_shape_elements(const uint64_t *shape, size_t n_dims);
 uint64_t qd_array_bytes(const qd_array *array);
 
@@ -221,9 +224,6 @@ bool qd_is_arranged(const qd_array *array);
 
 /* What the array takes in its file, with its arrangement. */
 uint64_t qd_arranged_bytes(const qd_array *array);
-
-/* An array of this type and shape among the bytes of `parent`, which must stay where it is. */
-qd_array qd_array_within(qd_array array, const qd_array *parent, uint64_t offset_bytes);
 
 /* As stored: 0 for a tied name. */
 uint64_t qd_tensor_bytes(const qd_tensor *tensor);

@@ -6,23 +6,20 @@
 
 #include <string.h>
 
-static bool has_shape_of(const qd_model *model, const qd_tensor *stored, const qd_tensor *original) {
-    if (model->may_be_padded && stored->n_dims <= 2 && original->n_dims <= 2)
-        return stored->view.n_rows >= original->view.n_rows && stored->view.n_cols >= original->view.n_cols;
+static bool has_shape_of(const qd_tensor *stored, const qd_tensor *original) {
     return stored->n_dims == original->n_dims &&
            memcmp(stored->shape, original->shape, stored->n_dims * sizeof *stored->shape) == 0;
 }
 
-static qd_status check_comparable(const qd_model *model, const qd_tensor *stored, const qd_tensor *original) {
+static qd_status check_comparable(const qd_tensor *stored, const qd_tensor *original) {
     if (!original) return qd_fail("it is missing");
-    if (!has_shape_of(model, stored, original)) return qd_fail("its shape differs");
+    if (!has_shape_of(stored, original)) return qd_fail("its shape differs");
     if (stored->dtype != original->dtype &&
         !(qd_dtype_is_wide_float(stored->dtype) && qd_dtype_is_wide_float(original->dtype)))
         return qd_fail("it is %s, not %s", qd_dtype_name(original->dtype), qd_dtype_name(stored->dtype));
     qd_codec codec;
     QD_TRY(qd_tensor_codec(original, &codec));
-    if (!codec.scheme->is_plain && stored->view.n_cols != original->view.n_cols &&
-        qd_tensor_elements(stored) == qd_tensor_elements(original))
+    if (!codec.scheme->is_plain && stored->view.n_cols != original->view.n_cols)
         return qd_fail("it is quantized along other axes");
     return QD_OK;
 }
@@ -40,8 +37,9 @@ static qd_status add_tasks(qd_plan *plan, qd_model *archive, const qd_model *ori
             const qd_tensor *found = counterparts[i];
             const qd_tensor *scales =
                 found && qd_dtype_is_wide_float(stored->dtype) ? qd_find_scales(names, found) : NULL;
-            if (scales) QD_TRY(qd_join_scales(&plan->target, found, scales, original->scale_block, &found));
-            if (check_comparable(archive, stored, found) != QD_OK)
+            if (scales)
+                QD_TRY(qd_join_scales(&plan->target, found, scales, qd_scale_block_of(original), &found));
+            if (check_comparable(stored, found) != QD_OK)
                 return qd_fail("%s: tensor '%s': %s; give --against the checkpoint that %s was made from%s",
                                original->path, stored->name, qd_message(), archive->path,
                                found ? "" : ", and any --rename that made it");

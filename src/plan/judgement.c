@@ -14,6 +14,7 @@
 
 #include "arithmetic.h"
 #include "kernels.h"
+#include "leaves.h"
 #include "values.h"
 
 #include <inttypes.h>
@@ -81,8 +82,7 @@ static qd_error_sums measure(const float *original, const float *values, uint64_
     return sums;
 }
 
-/* The tile is encoded as a matrix of its own, since it may end where padding begins. Returns false if the
- * scheme cannot take it. */
+/* The tile is encoded as a matrix of its own. Returns false if the scheme cannot take it. */
 static bool encode_again(const qd_tile_pair *p, const float *original, float *decoded) {
     qd_codec codec;
     qd_matrix matrix = {.dtype = p->codec->matrix.dtype, .view = {p->tile.n_rows, p->tile.n_cols}};
@@ -103,7 +103,7 @@ static bool encode_again(const qd_tile_pair *p, const float *original, float *de
 }
 
 static bool has_one_scale(const qd_tensor *stored) {
-    return stored->n_parts > 1 && stored->parts[1].repeats;
+    return stored->n_parts > 1 && qd_is_repeated(&stored->parts[1]);
 }
 
 /* The squared error of a value that an honest encoder may have on top of ours. */
@@ -203,7 +203,8 @@ static void examine_codes(const qd_tile_pair *p, qd_evidence *evidence) {
     if (p->original != original)
         qd_convert_values(p->original, p->original_dtype, original, QD_F32, n_values);
     if (!encode_again(p, original, ours)) {
-        /* Only a type with scales refuses values; one of floats may refuse a tile that lacks its padding. */
+        /* Only a type with scales refuses values; one of floats may refuse a tile that is narrower than its
+         * own. */
         for (uint64_t i = 0; i < n_values; i++) ours[i] = original[i] * (float)(1 + BF16_DETOUR);
     }
     double extra = allowance(p) * (double)n_values;
@@ -251,7 +252,7 @@ void qd_case_add(qd_case *c, const qd_tensor *stored, uint64_t slice, qd_evidenc
 /* An imatrix may guide some tensors and not others. */
 static bool has_peers(const qd_task *task, const qd_codec *codec) {
     return !codec->scheme->is_plain && !qd_is_whole(codec) && !codec->scheme->heeds_importance &&
-           !qd_task_is_padded(task) && !has_one_scale(task->source);
+           !has_one_scale(task->source);
 }
 
 bool qd_is_our_encoding(const qd_task *task, const qd_case *c) {

@@ -1,10 +1,12 @@
 #include "plan.h"
 
 #include "arithmetic.h"
+#include "leaves.h"
 #include "names.h"
 #include "rename.h"
 #include "roles.h"
 #include "scale_tensors.h"
+#include "tensors.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -29,6 +31,7 @@ static bool can_hold(const planner *p, const qd_scheme *scheme) {
 
 static bool is_same(const qd_codec *a, const qd_codec *b) {
     qd_extent x = a->matrix.view, y = b->matrix.view;
+    if (a->scheme == &qd_scheme_none && a->matrix.dtype != b->matrix.dtype) return false;
     return strcmp(a->text, b->text) == 0 && x.n_rows == y.n_rows && x.n_cols == y.n_cols;
 }
 
@@ -37,31 +40,19 @@ static qd_status choose_codec(const planner *p, const qd_tensor *source, const q
                               qd_choice choice, qd_codec *to) {
     qd_matrix matrix = qd_matrix_of(source, p->uses_conv1d);
     matrix.is_singled_out = choice.has_rule;
-    if (choice.padded.n_rows) matrix.view = choice.padded;
     /* FP8 models compute in 16 bits, whatever type their scales have. */
-    if (choice.applies_scales && matrix.dtype == QD_F32) matrix.dtype = QD_BF16;
+    if (source->has_joined_scales && matrix.dtype == QD_F32) matrix.dtype = QD_BF16;
     QD_TRY(qd_codec_open(to, choice.scheme, matrix));
-    bool asks_none = strcmp(choice.scheme, qd_scheme_none.name) == 0 && !choice.applies_scales;
+    bool asks_none = strcmp(choice.scheme, qd_scheme_none.name) == 0 && !source->has_joined_scales &&
+                     !qd_is_computed(source);
     bool stays =
         can_hold(p, from->scheme) && (!p->recipe->decodes || (p->holds.schemes && !from->scheme->is_plain));
-    if (is_same(from, to) || (asks_none && stays && !choice.padded.n_rows)) *to = *from;
+    if (is_same(from, to) || (asks_none && stays)) *to = *from;
     to->cell.n_rows = qd_max(to->cell.n_rows, choice.least_rows);
     if (can_hold(p, to->scheme)) return QD_OK;
     return qd_fail_usage("the %s format cannot hold the scheme %s; write a .qd archive, and restore that "
                          "if you want the rounded values as floats",
                          p->holds.format, to->scheme->name);
-}
-
-static qd_status apply_scales(planner *p, const qd_tensor **source, const qd_tensor *scales) {
-    if ((*source)->checksums) QD_TRY(qd_plan_add_check(p->plan, *source, p->memory_bytes));
-    /* Scales that are widened as they are read lose sight of their CRC. */
-    if (scales->checksums || scales->dtype == QD_F8_E8M0) {
-        qd_tensor *checked = qd_arena_copy(&p->plan->target.arena, scales, sizeof *scales);
-        QD_NEED(checked);
-        if (!scales->checksums) QD_TRY(qd_choose_own_slice(checked));
-        QD_TRY(qd_plan_add_check(p->plan, checked, p->memory_bytes));
-    }
-    return qd_join_scales(&p->plan->target, *source, scales, p->source->scale_block, source);
 }
 
 /* Describes the target, which lies nowhere yet, and the task that makes it. */
@@ -74,11 +65,6 @@ static qd_status make_task(planner *p, const qd_tensor *source, const qd_codec *
     target->dtype = to->matrix.dtype;
     target->tied_to = QD_UNTIED;
     target->view = to->matrix.view;
-    if (qd_task_is_padded(task)) {
-        uint64_t shape[] = {target->view.n_rows, target->view.n_cols};
-        QD_NEED(target->shape =
-                    qd_arena_copy(arena, shape + 2 - target->n_dims, target->n_dims * sizeof *shape));
-    }
     target->checksums = NULL;
     target->is_our_rounding = !is_copy || source->rel_error > 0;
     if (!is_copy) {
@@ -141,9 +127,9 @@ static qd_status choose_or_try(planner *p, const qd_tensor *source, const qd_cod
     return to->is_open ? plan_trials(p, source, from, choice, to) : QD_OK;
 }
 
-static void mention_recoding(planner *p, const qd_tensor *source, qd_choice choice, const qd_codec *from,
-                             const qd_codec *to) {
-    if (!from->scheme->is_plain && !to->scheme->is_plain && !choice.applies_scales)
+static void mention_recoding(planner *p, const qd_tensor *source, const qd_codec *from, const qd_codec *to) {
+    bool was_coded = !from->scheme->is_plain || qd_decodes(source->parts);
+    if (was_coded && !to->scheme->is_plain && !source->has_joined_scales)
         qd_mention_add(&p->rounded_twice, source->name);
     if (to->is_fallback) qd_mention_add(&p->fallen_back, source->name);
     if (!to->scheme->heeds_importance || !p->recipe->imatrix) return;
@@ -172,38 +158,41 @@ static qd_status plan_task(planner *p, const qd_tensor *source, qd_choice choice
     qd_model *model = &p->plan->target;
     qd_codec from, to;
     qd_task task;
-    if (choice.scales && choice.applies_scales) QD_TRY(apply_scales(p, &source, choice.scales));
+    if (choice.edited && source->checksums) QD_TRY(qd_plan_add_check(p->plan, source, p->memory_bytes));
+    if (choice.edited) source = choice.edited;
     QD_TRY(qd_tensor_codec(source, &from));
     size_t n_undecided = p->plan->undecided.count;
     QD_TRY(choose_or_try(p, source, &from, choice, &to));
     QD_TRY(make_task(p, source, &from, &to, target, &task));
     if (p->plan->undecided.count > n_undecided) target->rel_error = NAN;
     if (choice.reason || task.action != QD_COPY || p->recipe->decodes) target->reason = choice.reason;
-    if (task.action != QD_COPY) mention_recoding(p, source, choice, &from, &to);
+    if (task.action != QD_COPY) mention_recoding(p, source, &from, &to);
     target->least_rows = choice.least_rows;
     target->importance = NULL;
     if (p->holds.checksums) QD_NEW(&model->arena, target->checksums, qd_tensor_slices(target));
     model->n_elements += qd_tensor_elements(target);
     if (choice.name) target->name = choice.name;
-    task.padding = choice.padding;
     task.refuses_nan = p->holds.refuses_nan;
     task.makes_crc = p->holds.crcs && !qd_is_whole(&to);
     return qd_plan_add_task(p->plan, task, p->memory_bytes);
 }
 
 static qd_status plan_tensor(planner *p, const qd_tensor *source, qd_choice choice, qd_tensor *target) {
-    p->plan->n_scales_applied += choice.applies_scales;
-    p->plan->n_scales_kept += choice.scales && !choice.applies_scales;
+    p->plan->n_scales_applied += source->has_joined_scales;
     qd_status status = plan_task(p, source, choice, target);
     if (status == QD_FAILED) qd_recipe_suggest_sparing(p->recipe, source->name);
     return status;
 }
 
+static qd_status forget_crc(void *context, qd_crc *crc) {
+    (void)context;
+    crc->is_planned = false;
+    return QD_OK;
+}
+
 /* An earlier plan may have marked them. */
 static void forget_planned_crcs(const qd_tensor *tensor) {
-    for (const qd_array *part = tensor->parts; part < tensor->parts + tensor->n_parts; part++)
-        for (size_t i = 0; i < part->n_boxes; i++)
-            if (part->boxes[i].crc) part->boxes[i].crc->is_planned = false;
+    for (size_t i = 0; i < tensor->n_parts; i++) qd_each_crc(&tensor->parts[i], forget_crc, NULL);
 }
 
 static qd_proposal propose(const planner *p, const qd_model *source, qd_choice *choices) {
@@ -240,7 +229,7 @@ static qd_status plan_tensors(planner *p, qd_choice *choices, size_t *planned) {
         choices[i].decision = p->plan->decisions[i];
         forget_planned_crcs(&source->tensors.items[i]);
     }
-    QD_TRY(qd_pair_scale_tensors(source, choices));
+    for (size_t i = 0; i < source->replaced.count; i++) forget_planned_crcs(&source->replaced.items[i]);
     QD_TRY(qd_recipe_choose(p->recipe, source, choices));
     /* Tasks point at the tensors, which therefore must not move. */
     QD_TRY(qd_reserve(&model->tensors.items, &model->tensors.capacity, source->tensors.count,
@@ -248,7 +237,7 @@ static qd_status plan_tensors(planner *p, qd_choice *choices, size_t *planned) {
     if (p->holds.amend) QD_TRY(let_format_amend(p, choices));
     qd_proposal proposal = propose(p, source, choices);
     if (p->recipe->preset) QD_TRY(p->recipe->preset->amend(&proposal));
-    qd_recipe_settle_scales(p->recipe, source, choices);
+    QD_TRY(qd_keep_scales_with_weights(p->recipe, source, choices, &p->plan->n_scales_kept));
     for (size_t i = 0; i < source->tensors.count; i++) {
         const qd_tensor *tensor = &source->tensors.items[i];
         if (!choices[i].is_kept) continue;
@@ -263,7 +252,6 @@ static qd_status plan_tensors(planner *p, qd_choice *choices, size_t *planned) {
         planned[owner] = ++model->tensors.count;
     }
     if (!p->holds.amend) QD_TRY(qd_rename_tensors(p->recipe, model));
-    for (size_t i = 0; i < source->replaced.count; i++) forget_planned_crcs(&source->replaced.items[i]);
     QD_TRY(qd_plan_check_replaced(p->plan, source, p->memory_bytes));
     return add_notes(p);
 }

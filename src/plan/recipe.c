@@ -122,6 +122,8 @@ bool qd_recipe_keeps(const qd_recipe *recipe, const qd_tensor *tensor) {
 static qd_status check_glob(const char *option, const char *glob, const qd_model *model) {
     for (size_t i = 0; i < model->tensors.count; i++)
         if (matches(glob, &model->tensors.items[i])) return QD_OK;
+    for (size_t i = 0; i < model->replaced.count; i++)
+        if (model->replaced.items[i].is_scales && matches(glob, &model->replaced.items[i])) return QD_OK;
     return qd_fail_usage("%s '%s' matches no tensor; a glob must match the whole name, and `qdist inspect` "
                          "lists the names",
                          option, glob);
@@ -147,24 +149,26 @@ static bool is_none(const char *scheme) {
     return !scheme || strcmp(scheme, qd_scheme_none.name) == 0;
 }
 
-static void choose_scheme(const qd_recipe *recipe, qd_tensor tensor, size_t rule, qd_choice *choice) {
+static const char *scheme_of(const qd_recipe *recipe, size_t rule) {
+    if (rule < recipe->rules.count) return recipe->rules.items[rule].scheme;
+    return recipe->float_scheme ? recipe->float_scheme : recipe->scheme;
+}
+
+bool qd_recipe_names_scheme(const qd_recipe *recipe, const qd_tensor *tensor) {
+    return !is_none(scheme_of(recipe, first_rule(recipe, tensor)));
+}
+
+static void choose_scheme(const qd_recipe *recipe, const qd_tensor *tensor, size_t rule, qd_choice *choice) {
     bool has_rule = rule < recipe->rules.count;
-    const char *scheme = has_rule               ? recipe->rules.items[rule].scheme
-                         : recipe->float_scheme ? recipe->float_scheme
-                                                : recipe->scheme;
+    const char *scheme = scheme_of(recipe, rule);
     choice->scheme = qd_scheme_none.name;
     choice->has_rule = has_rule;
     choice->glob = has_rule ? recipe->rules.items[rule].glob : NULL;
     if (choice->decision) scheme = choice->decision;
     if (scheme && !*scheme) choice->reason = "no scheme meets the error bound";
     if (is_none(scheme) || choice->reason) return;
-    choice->applies_scales = choice->scales != NULL;
-    if (choice->applies_scales) tensor.dtype = QD_BF16;
-    if (choice->is_scales)
-        choice->reason = "scale";
-    else if (!has_rule && !recipe->float_scheme)
-        choice->reason = qd_reason_to_spare(&tensor);
-    if (!choice->reason && (has_rule || qd_dtype_is_wide_float(tensor.dtype))) choice->scheme = scheme;
+    if (!has_rule && !recipe->float_scheme) choice->reason = qd_reason_to_spare(tensor);
+    if (!choice->reason && (has_rule || qd_dtype_is_wide_float(tensor->dtype))) choice->scheme = scheme;
 }
 
 qd_status qd_recipe_choose(const qd_recipe *recipe, const qd_model *model, qd_choice *choices) {
@@ -189,21 +193,12 @@ qd_status qd_recipe_choose(const qd_recipe *recipe, const qd_model *model, qd_ch
     }
     for (size_t i = 0; i < model->tensors.count; i++) {
         size_t owner = tensors[i].tied_to == QD_UNTIED ? i : tensors[i].tied_to;
-        choose_scheme(recipe, tensors[groups[owner].telling], groups[owner].rule, &choices[i]);
+        choose_scheme(recipe, &tensors[groups[owner].telling], groups[owner].rule, &choices[i]);
     }
     free(groups);
     if (n_kept == 0 && model->tensors.count > 0)
         return qd_fail_usage("--include and --exclude leave no tensor; widen them");
     return QD_OK;
-}
-
-void qd_recipe_settle_scales(const qd_recipe *recipe, const qd_model *model, qd_choice *choices) {
-    for (size_t i = 0; i < model->tensors.count; i++) {
-        bool is_filtered = recipe->includes.count > 0 || !choices[i].is_kept;
-        qd_choice *scales = choices[i].scales ? &choices[choices[i].scales - model->tensors.items] : NULL;
-        if (scales && (is_filtered || choices[i].applies_scales))
-            scales->is_kept = choices[i].is_kept && !choices[i].applies_scales;
-    }
 }
 
 /* The user will paste this into a shell. */

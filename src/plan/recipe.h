@@ -66,12 +66,12 @@ qd_status qd_recipe_check_globs(const qd_recipe *recipe, const qd_model *model);
 /* The decision that leaves a tensor alone. */
 #define QD_NOTHING_WILL_DO ""
 
-/* Completes one choice for each tensor, after qd_pair_scale_tensors. Tied names get the same scheme. Fails if
+/* Completes one choice for each tensor. Tied names get the same scheme. Fails if
  * a glob matches nothing. */
 qd_status qd_recipe_choose(const qd_recipe *recipe, const qd_model *model, qd_choice *choices);
 
-/* Once the choices are final. Scales go wherever their weights go: into them, out with them, or away. */
-void qd_recipe_settle_scales(const qd_recipe *recipe, const qd_model *model, qd_choice *choices);
+/* Whether --scheme, --dtype or a rule asks for another scheme than `none`, whatever the tensor is. */
+bool qd_recipe_names_scheme(const qd_recipe *recipe, const qd_tensor *tensor);
 
 /* The option that leaves alone the tensors whose names are the first bytes of this one, and then the glob
  * `rest`. */

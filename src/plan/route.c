@@ -13,10 +13,6 @@ const qd_tensor *qd_task_grid(const qd_task *task) {
     return !task->target || task->action == QD_COMPARE ? task->source : task->target;
 }
 
-bool qd_task_is_padded(const qd_task *task) {
-    return task->target && qd_tensor_elements(task->target) != qd_tensor_elements(task->source);
-}
-
 /* Reading one of its rows means reading whole cells of many rows. */
 static bool is_stored_by_columns(const qd_codec *codec) {
     return codec->parts[0].per.n_rows > 1;
@@ -30,15 +26,12 @@ static qd_extent common_cell(const qd_codec *from, const qd_codec *to) {
 
 bool qd_task_keeps_slices(const qd_task *task) {
     qd_extent own = task->source->slice, grid = qd_task_grid(task)->slice;
-    return task->source->checksums && !qd_task_is_padded(task) && own.n_rows == grid.n_rows &&
-           own.n_cols == grid.n_cols;
+    return task->source->checksums && own.n_rows == grid.n_rows && own.n_cols == grid.n_cols;
 }
 
 qd_extent qd_choose_slice(const qd_tensor *source, const qd_codec *from, const qd_codec *to) {
     qd_extent view = to->matrix.view, cell = common_cell(from, to);
-    bool is_padded = qd_area(qd_whole(view)) != qd_tensor_elements(source);
-    if (source->checksums && !is_padded && qd_falls_on_cells(from->cell, to->cell, view))
-        return source->slice;
+    if (source->checksums && qd_falls_on_cells(from->cell, to->cell, view)) return source->slice;
     qd_extent slice = qd_grid_step(view, cell, SLICE_ELEMENTS);
     if (slice.n_rows > PREFERRED_SLICE_ROWS && slice.n_rows < view.n_rows &&
         PREFERRED_SLICE_ROWS % cell.n_rows == 0)
@@ -62,18 +55,6 @@ uint64_t qd_part_room(const qd_part_layout *part, qd_extent extent) {
     return qd_round_up(qd_dtype_bytes(part->dtype, n_elements), QD_BUFFER_ALIGNMENT);
 }
 
-uint64_t qd_loaded_rows(const qd_codec *codec) {
-    return qd_ceil_div(TILE_ELEMENTS, codec->cell.n_cols);
-}
-
-uint64_t qd_loaded_bytes(const qd_codec *codec) {
-    if (!qd_is_whole(codec)) return 0;
-    /* A search counts the parts itself. */
-    return (codec->is_open ? 0 : qd_codec_bytes(codec)) + codec->state_bytes + codec->scratch_bytes +
-           (QD_MAX_PARTS + 3) * QD_BUFFER_ALIGNMENT +
-           qd_loaded_rows(codec) * codec->cell.n_cols * sizeof(float);
-}
-
 static uint64_t parts_room(const qd_codec *codec, qd_extent extent) {
     uint64_t n_bytes = 0;
     for (size_t i = 0; i < qd_streamed_parts(codec); i++) n_bytes += qd_part_room(&codec->parts[i], extent);
@@ -85,16 +66,15 @@ static uint64_t batch_room(const qd_route *route, qd_action action, qd_extent ba
     if (action == QD_CHECK || action == QD_COPY) return n_bytes;
     if (action == QD_SURVEY) return n_bytes + route->from_values_bytes;
     return n_bytes + parts_room(&route->to, batch) + route->from_values_bytes + route->to_values_bytes +
-           route->padded_bytes + route->importance_bytes + route->judging_bytes;
+           route->importance_bytes + route->judging_bytes;
 }
 
 static void size_values(qd_route *route, const qd_task *task) {
     qd_action action = task->action;
-    bool pads = action == QD_RECODE && qd_task_is_padded(task);
     uint64_t n_bytes =
         qd_round_up(route->tile.n_rows * route->tile.n_cols * sizeof(float), QD_BUFFER_ALIGNMENT);
     bool from_is_raw = route->from.scheme == &qd_scheme_none, to_is_raw = route->to.scheme == &qd_scheme_none;
-    route->decodes_to_target = (action == QD_COMPARE ? from_is_raw : to_is_raw) && !pads &&
+    route->decodes_to_target = (action == QD_COMPARE ? from_is_raw : to_is_raw) &&
                                route->from.matrix.dtype == route->to.matrix.dtype;
     bool decodes_source = !from_is_raw && (action == QD_COMPARE || action == QD_SURVEY ||
                                            (action == QD_RECODE && !route->decodes_to_target));
@@ -103,7 +83,6 @@ static void size_values(qd_route *route, const qd_task *task) {
     route->importance_bytes =
         action == QD_RECODE && route->to.scheme->heeds_importance && task->source->importance ? n_bytes : 0;
     route->judging_bytes = task->judges && !from_is_raw ? parts_room(&route->from, route->tile) : 0;
-    route->padded_bytes = pads ? (route->from.matrix.dtype == QD_F64 ? 2 : 1) * n_bytes : 0;
 }
 
 static qd_status open_codecs(qd_route *route, const qd_task *task) {
@@ -111,7 +90,7 @@ static qd_status open_codecs(qd_route *route, const qd_task *task) {
     route->to = route->from;
     if (!task->target || task->action == QD_COPY) return QD_OK;
     qd_tensor target = *task->target;
-    if (!qd_task_is_padded(task)) target.view = task->source->view;
+    target.view = task->source->view;
     QD_TRY(qd_tensor_codec(&target, &route->to));
     route->to.peak = task->peak;
     return QD_OK;

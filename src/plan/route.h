@@ -7,6 +7,7 @@
 #define QD_ROUTE_H
 
 #include "stored.h"
+#include "whole.h"
 
 typedef enum {
     QD_CHECK,   /* read the source and check its checksums; there is no target */
@@ -43,7 +44,6 @@ typedef struct {
     qd_infinities infinities;    /* that such a task lets pass */
     bool may_be_spared;          /* from those refusals, by a rule */
     float peak;
-    float padding;       /* the value of what the target has beyond the source's rows and columns */
     qd_finding *finding; /* of a fit or a trial, on rank 0 */
 } qd_task;
 
@@ -53,14 +53,12 @@ typedef struct {
     bool checks_source;     /* the slices are the source's own, so its checksums apply on the way */
     bool decodes_to_target; /* decoding one side gives the other's raw bytes */
     uint64_t from_values_bytes, to_values_bytes; /* for a tile decoded to F32, where one is needed */
-    uint64_t padded_bytes;                       /* for a tile with its padding, likewise */
     uint64_t importance_bytes;                   /* for a tile's columns, likewise */
     uint64_t judging_bytes;                      /* for the parts of a tile that is encoded again, likewise */
     uint64_t buffer_bytes;                       /* for those and a batch; see also qd_loaded_bytes */
 } qd_route;
 
 enum {
-    QD_BUFFER_ALIGNMENT = 64,
     /* Larger batches gain nothing: what was read leaves the cache before it is encoded. */
     QD_PREFERRED_BATCH_BYTES = 5 << 18,
 };
@@ -74,9 +72,6 @@ qd_extent qd_choose_slice(const qd_tensor *source, const qd_codec *from, const q
 /* Drops the tensor's checksums, and cuts it into slices that suit its own scheme. */
 qd_status qd_choose_own_slice(qd_tensor *tensor);
 
-/* Whether the tensor that it is counted in has more rows or columns than the other. */
-bool qd_task_is_padded(const qd_task *task);
-
 /* The tensor whose slices the task is counted in. */
 const qd_tensor *qd_task_grid(const qd_task *task);
 
@@ -85,10 +80,5 @@ bool qd_task_keeps_slices(const qd_task *task);
 
 /* The most that a part needs for any region of this extent, in aligned bytes. */
 uint64_t qd_part_room(const qd_part_layout *part, qd_extent extent);
-
-/* What a whole codec needs to stay in memory while it is decoded, and how many rows of that are for decoding
- * into. 0 bytes for any other, and for an open one. */
-uint64_t qd_loaded_bytes(const qd_codec *codec);
-uint64_t qd_loaded_rows(const qd_codec *codec);
 
 #endif

@@ -1,6 +1,7 @@
 #include "scale_tensors.h"
 
 #include "arithmetic.h"
+#include "expr.h"
 #include "names.h"
 #include "stored.h"
 
@@ -31,14 +32,24 @@ const qd_tensor *qd_find_scales(const qd_names *names, const qd_tensor *tensor) 
     return found;
 }
 
-qd_status qd_pair_scale_tensors(const qd_model *model, qd_choice *choices) {
+/* Most models have no FP8, and are spared the sorting. */
+static qd_status index_if_fp8(const qd_model *model, qd_names *names) {
+    for (size_t i = 0; i < model->tensors.count; i++)
+        if (is_fp8_weight(&model->tensors.items[i])) return qd_names_index(model, names);
+    return QD_OK;
+}
+
+qd_status qd_keep_scales_with_weights(const qd_recipe *recipe, const qd_model *model, qd_choice *choices,
+                                      size_t *n_kept) {
     qd_names names = {0};
-    qd_status status = QD_OK;
+    qd_status status = index_if_fp8(model, &names);
     for (size_t i = 0; status == QD_OK && i < model->tensors.count; i++) {
-        if (!is_fp8_weight(&model->tensors.items[i])) continue;
-        if (!names.sorted) status = qd_names_index(model, &names);
-        if (status == QD_OK) choices[i].scales = qd_find_scales(&names, &model->tensors.items[i]);
-        if (choices[i].scales) choices[choices[i].scales - model->tensors.items].is_scales = true;
+        const qd_tensor *scales = qd_find_scales(&names, &model->tensors.items[i]);
+        if (!scales) continue;
+        qd_choice *choice = &choices[scales - model->tensors.items];
+        if (recipe->includes.count > 0 || !choices[i].is_kept) choice->is_kept = choices[i].is_kept;
+        if (qd_recipe_names_scheme(recipe, scales)) qd_choose(choice, qd_scheme_none.name, "scale");
+        *n_kept += choices[i].is_kept;
     }
     qd_names_free(&names);
     return status;
@@ -60,6 +71,10 @@ qd_status qd_require_scales(const qd_model *model) {
     return status;
 }
 
+qd_extent qd_scale_block_of(const qd_model *model) {
+    return model->scale_block.n_rows ? model->scale_block : (qd_extent){USUAL_BLOCK, USUAL_BLOCK};
+}
+
 /* Edge blocks are partial, so a block's size cannot be told from the shapes. */
 static bool name_scheme(const qd_tensor *weight, qd_dtype codes, const qd_tensor *scales, qd_extent block,
                         char *text) {
@@ -67,7 +82,6 @@ static bool name_scheme(const qd_tensor *weight, qd_dtype codes, const qd_tensor
              n_scales = qd_tensor_elements(scales);
     uint64_t matrix_rows = weight->shape[weight->n_dims - 2],
              n_across = scales->n_dims ? scales->shape[scales->n_dims - 1] : 1;
-    if (block.n_rows == 0) block = (qd_extent){USUAL_BLOCK, USUAL_BLOCK};
     bool is_by_blocks = n_across == qd_ceil_div(n_cols, block.n_cols) &&
                         n_scales == n_across * qd_ceil_div(n_rows, block.n_rows) &&
                         (matrix_rows == n_rows || matrix_rows % block.n_rows == 0);
@@ -106,9 +120,41 @@ qd_status qd_join_scales(qd_model *owner, const qd_tensor *weight, const qd_tens
                        "(128 by default)",
                        scales->name);
     QD_TRY(qd_tensor_set_codec(tensor, &codec, &owner->arena));
-    tensor->parts[0] = weight->parts[0];
-    tensor->parts[1] =
-        dtype == scales->dtype ? scales->parts[0] : qd_array_within(tensor->parts[1], scales->parts, 0);
-    tensor->parts[1].repeats = qd_tensor_elements(scales) == 1;
+    qd_array values = scales->parts[0];
+    if (dtype != scales->dtype)
+        QD_TRY(qd_expr_map(&owner->arena, &values, (qd_map){.scale = 1}, dtype, &values));
+    QD_TRY(qd_expr_spread(&owner->arena, weight->parts, tensor->parts[0], &tensor->parts[0]));
+    return qd_expr_spread(&owner->arena, &values, tensor->parts[1], &tensor->parts[1]);
+}
+
+static qd_status join_weight(qd_model *model, qd_tensor *weight, const qd_tensor *scales) {
+    const qd_tensor *joined;
+    QD_TRY(qd_join_scales(model, weight, scales, qd_scale_block_of(model), &joined));
+    QD_TRY(qd_model_substitute(model, weight, *joined));
+    weight->has_joined_scales = true;
     return QD_OK;
+}
+
+static qd_status join_weights(qd_model *model, const qd_names *names, const qd_recipe *recipe) {
+    bool *is_scales;
+    QD_NEW(&model->arena, is_scales, model->tensors.count);
+    for (qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++) {
+        const qd_tensor *scales = qd_find_scales(names, t);
+        if (!scales || (recipe && !(qd_recipe_keeps(recipe, t) && qd_recipe_names_scheme(recipe, t))))
+            continue;
+        size_t index = (size_t)(scales - model->tensors.items);
+        is_scales[index] = model->tensors.items[index].is_scales = true;
+        qd_status status = join_weight(model, t, scales);
+        if (status == QD_FAILED && recipe) qd_recipe_suggest_sparing(recipe, t->name);
+        QD_TRY_IN(status, "tensor '%s'", t->name);
+    }
+    return qd_model_replace(model, is_scales);
+}
+
+qd_status qd_unpack_fp8(qd_model *model, const qd_recipe *recipe) {
+    qd_names names = {0};
+    qd_status status = index_if_fp8(model, &names);
+    if (status == QD_OK && names.count) status = join_weights(model, &names, recipe);
+    qd_names_free(&names);
+    return status;
 }

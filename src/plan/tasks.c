@@ -4,15 +4,16 @@
 #include "arithmetic.h"
 #include "boxes.h"
 #include "fitter.h"
+#include "leaves.h"
 
 #include <inttypes.h>
 
 enum { CHECK_SLICE_BYTES = 4 << 20, LONG_RUN_ELEMENTS = 1 << 24, POINTS_IN_A_RUN = 8 };
 
 static uint64_t source_bytes(const qd_tensor *source) {
-    qd_tensor untied = *source;
-    untied.tied_to = QD_UNTIED;
-    return qd_tensor_bytes(&untied);
+    uint64_t n_bytes = 0;
+    for (size_t i = 0; i < source->n_parts; i++) n_bytes += qd_source_bytes(&source->parts[i]);
+    return n_bytes;
 }
 
 /* A storage that no tensor reads whole and in order is read once more, as a tensor of bytes. */
@@ -25,7 +26,7 @@ static qd_status add_crc_check(qd_plan *plan, const char *name, qd_crc *crc, uin
     QD_NEW(&owner->arena, check, 1);
     uint64_t n_bytes = crc->bytes.size_bytes;
     check->array = (qd_array){.dtype = QD_U8, .n_dims = 1, .shape = &crc->bytes.size_bytes};
-    QD_TRY(qd_array_set_boxes(owner, &check->array, &(qd_box){.bytes = crc->bytes, .crc = crc}, 1));
+    QD_TRY(qd_array_set_boxes(&owner->arena, &check->array, &(qd_box){.bytes = crc->bytes, .crc = crc}, 1));
     check->tensor = (qd_tensor){name,
                                 QD_U8,
                                 1,
@@ -39,26 +40,37 @@ static qd_status add_crc_check(qd_plan *plan, const char *name, qd_crc *crc, uin
     return qd_plan_add_check(plan, &check->tensor, memory_bytes);
 }
 
+typedef struct {
+    qd_plan *plan;
+    qd_task *task;
+    uint64_t memory_bytes;
+    bool is_checked_on_the_way;
+} crc_planner;
+
+static qd_status plan_crc(void *context, qd_crc *crc) {
+    const crc_planner *p = context;
+    p->task->checks_crcs |= p->is_checked_on_the_way;
+    if (!p->is_checked_on_the_way && !crc->is_planned)
+        QD_TRY(add_crc_check(p->plan, p->task->source->name, crc, p->memory_bytes));
+    crc->is_planned = true;
+    return QD_OK;
+}
+
 static qd_status plan_crcs(qd_plan *plan, qd_task *task, bool is_read_once, uint64_t memory_bytes) {
     for (size_t i = 0; task->action != QD_COMPARE && i < task->source->n_parts; i++) {
         const qd_array *part = &task->source->parts[i];
-        /* Later parts hold scales, which neighbouring slices may both read. */
-        bool is_checked_on_the_way = is_read_once && i == 0 && qd_array_covers_its_crcs(part);
-        for (size_t j = 0; j < part->n_boxes; j++) {
-            qd_crc *crc = part->boxes[j].crc;
-            if (!crc) continue;
-            task->checks_crcs |= is_checked_on_the_way;
-            if (!is_checked_on_the_way && !crc->is_planned)
-                QD_TRY(add_crc_check(plan, task->source->name, crc, memory_bytes));
-            crc->is_planned = true;
-        }
+        crc_planner p = {.plan = plan, .task = task, .memory_bytes = memory_bytes};
+        /* Later parts hold scales, which neighbouring slices may both read. Reading ahead takes no CRC. */
+        p.is_checked_on_the_way =
+            is_read_once && i == 0 && qd_reads_crcs_once(part) && !qd_is_scattered(part);
+        QD_TRY(qd_each_crc(part, plan_crc, &p));
     }
     return QD_OK;
 }
 
 /* Where starting to read is dear, a rank should go on for long. */
 static uint64_t least_run_elements(const qd_array *array) {
-    uint64_t n_elements = qd_array_is_scattered(array) ? LONG_RUN_ELEMENTS : 0;
+    uint64_t n_elements = qd_is_scattered(array) ? LONG_RUN_ELEMENTS : 0;
     const qd_store *store = array->store;
     if (store->kind != QD_STORE_DEFLATE) return n_elements;
     uint64_t run_bytes =
@@ -70,7 +82,7 @@ static qd_status check_fit(const qd_task *task, const qd_codec *codec, qd_fit_ne
     QD_TRY(qd_fitter_of(codec->scheme)->check(codec, needs));
     const qd_array *read = &task->source->parts[0];
     bool is_compressed = read->store->kind == QD_STORE_DEFLATE || read->chunk.is_compressed;
-    if (needs->reads_at_random && (is_compressed || qd_array_is_scattered(read)))
+    if (needs->reads_at_random && (is_compressed || qd_is_scattered(read)))
         return qd_fail("%s reads rows at random, and here they are %s; convert it to a .qd first",
                        codec->text, is_compressed ? "compressed" : "scattered");
     return QD_OK;
@@ -84,13 +96,15 @@ static qd_status count_memory(qd_plan *plan, const qd_task *task, const qd_route
     bool has_one_codec = !task->target || task->action == QD_COPY;
     uint64_t whole_bytes =
         fit.memory_bytes + qd_loaded_bytes(&route->from) + (has_one_codec ? 0 : qd_loaded_bytes(&route->to));
+    whole_bytes +=
+        qd_whole_bytes(task->source->parts) + (task->target ? qd_whole_bytes(task->target->parts) : 0);
     /* Batches shrink to fit --memory, but not to make room for whole parts. */
     uint64_t batch_bytes = route->buffer_bytes;
     if (whole_bytes) batch_bytes = qd_max(batch_bytes, QD_PREFERRED_BATCH_BYTES);
     const qd_array *read = &(task->action == QD_COMPARE ? task->target : task->source)->parts[0];
     uint64_t chunk_bytes = read->chunk.is_compressed ? read->chunk.n_bytes : 0;
     uint64_t cache_bytes =
-        chunk_bytes || qd_array_is_scattered(read) ? qd_min(memory_bytes / 2, qd_array_bytes(read)) : 0;
+        chunk_bytes || qd_is_scattered(read) ? qd_min(memory_bytes / 2, qd_array_bytes(read)) : 0;
     uint64_t used_bytes = batch_bytes + whole_bytes + cache_bytes + chunk_bytes;
     /* A fitter keeps what it can of the table. */
     if (task->action == QD_FIT)
@@ -141,9 +155,9 @@ qd_status qd_plan_add_check(qd_plan *plan, const qd_tensor *tensor, uint64_t mem
 qd_status qd_plan_check_replaced(qd_plan *plan, const qd_model *model, uint64_t memory_bytes) {
     for (size_t i = 0; i < model->replaced.count; i++) {
         qd_tensor *tensor = &model->replaced.items[i];
-        if (!tensor->checksums && !(tensor->parts->boxes && tensor->parts->boxes->crc)) continue;
-        if (!tensor->checksums) QD_TRY(qd_choose_own_slice(tensor));
-        QD_TRY(qd_plan_add_check(plan, tensor, memory_bytes));
+        qd_task task = {.action = QD_CHECK, .source = tensor};
+        QD_TRY(tensor->checksums ? qd_plan_add_check(plan, tensor, memory_bytes)
+                                 : plan_crcs(plan, &task, false, memory_bytes));
     }
     return QD_OK;
 }

@@ -11,7 +11,7 @@
 
 #include <stddef.h>
 
-enum { QD_MAX_PARTS = 8, QD_SCHEME_TEXT_BYTES = 160 };
+enum { QD_MAX_PARTS = 8, QD_SCHEME_TEXT_BYTES = 160, QD_BUFFER_ALIGNMENT = 64 };
 
 /* A tensor as the schemes see it. */
 typedef struct {

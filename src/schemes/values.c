@@ -134,18 +134,6 @@ size_t qd_find_outside(const void *values, qd_dtype dtype, size_t n_values, doub
     return index;
 }
 
-void qd_pad_values(const void *values, qd_dtype dtype, qd_extent extent, float padding, void *padded,
-                   qd_extent larger) {
-    size_t width = qd_value_bytes(dtype);
-    uint8_t filler[sizeof(double)], *to = padded;
-    qd_convert_values(&padding, QD_F32, filler, dtype, 1);
-    for (uint64_t row = 0; row < larger.n_rows; row++, to += larger.n_cols * width) {
-        uint64_t n_held = row < extent.n_rows ? extent.n_cols : 0;
-        if (n_held) memcpy(to, (const uint8_t *)values + row * n_held * width, n_held * width);
-        for (uint64_t col = n_held; col < larger.n_cols; col++) memcpy(to + col * width, filler, width);
-    }
-}
-
 qd_status qd_require_finite(const float *values, qd_region region) {
     qd_reach reach = qd_kernels()->reach(values, QD_F32, qd_area(region));
     if (isfinite(reach.below) && isfinite(reach.above)) return QD_OK;

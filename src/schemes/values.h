@@ -33,10 +33,6 @@ size_t qd_find_worst(const void *values, qd_dtype dtype, size_t n_values);
  * infinity or the largest finite double of its sign. */
 size_t qd_find_outside(const void *values, qd_dtype dtype, size_t n_values, double lowest, double highest);
 
-/* Copies a dense matrix into the top left of a larger one, and fills the rest with `padding`. */
-void qd_pad_values(const void *values, qd_dtype dtype, qd_extent extent, float padding, void *padded,
-                   qd_extent larger);
-
 /* Refuses the first value of a dense region that is not finite. */
 qd_status qd_require_finite(const float *values, qd_region region);
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import catalog, hf_folders, qdist, safetensors_files
+from support import catalog, hf_folders, llama_folders, qdist, safetensors_files
 from support.folders import flip_bit, snapshot
 from support.tensors import NUMPY_TYPES, Tensor, gaussian, relative_error
 
@@ -127,3 +127,22 @@ def test_a_config_cannot_describe_weights_that_are_partly_decoded(output):
     qdist.refuses("convert", "in", *output, "--rule", "a.weight=bf16", saying="1 of its 2", status=2)
     qdist.convert("in", "out.safetensors", "--rule", "a.weight=bf16")
     assert set(safetensors_files.read("out.safetensors")) == {"a.weight", "b.weight", "b.scale"}
+
+
+@pytest.mark.parametrize(("width", "is_split"), [(128, True), (200, False)])
+def test_fused_experts_are_split_only_between_their_blocks(width, is_split):
+    settings = llama_folders.config(1, ffn=width, model_type="mixtral", num_local_experts=3)
+    tensors = llama_folders.fuse_experts(llama_folders.tensors(settings))
+    name = "model.layers.0.mlp.experts.gate_up_proj"
+    tensors[name] = Tensor.of(tensors[name].array.astype(NUMPY_TYPES["F8_E4M3"]))
+    tensors[f"{name}_scale_inv"] = scales = scales_of(3, -(-2 * width // 128), 2)
+    llama_folders.write("in", settings | {"quantization_config": {"quant_method": "fp8"}}, tensors)
+    if not is_split:
+        qdist.refuses("convert", "in", "out.gguf", saying=[name, "cannot be split"])
+        return
+    qdist.convert("in", "out.gguf", "--scheme", "f32")
+    qdist.convert("out.gguf", "out.safetensors")
+    values = tensors[name].array.astype(np.float32) * scales.array.repeat(128, 1).repeat(128, 2)
+    assert safetensors_files.read("out.safetensors")["blk.0.ffn_up_exps.weight"] == Tensor.of(
+        values[:, width:]
+    )

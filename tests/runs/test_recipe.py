@@ -9,7 +9,7 @@ MATRIX = gaussian(64, 64)
 SPARED = {
     "position_ids": (random_bits("I64", 64, 64), "integer"),
     "mask": (random_bits("BOOL", 64, 64), "integer"),
-    "fp8.weight": (random_bits("F8_E4M3", 64, 64), "narrow or complex type"),
+    "fp8.weight": (gaussian(64, 64).cast("F8_E4M3"), "narrow or complex type"),
     "fp4.weight": (random_bits("F4", 64, 64), "narrow or complex type"),
     "fourier.weight": (random_bits("C64", 64, 64), "narrow or complex type"),
     "optimizer_states.0.weight": (MATRIX, "optimizer state"),

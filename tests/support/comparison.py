@@ -2,9 +2,9 @@
 
     python -m support.comparison REFERENCE_PROGRAM [REGEX]
 
-Each conversion runs on 1 and 3 ranks, and its output is then inspected and verified. The statuses, the JSON and the
-bytes must agree. The expression picks conversions by their command. The reference's results are kept in the build
-folder for the next time.
+Each conversion runs on 1 and 3 ranks, and its output is then inspected and verified. The statuses, the JSON
+and the bytes must agree. The expression picks conversions by their command. The reference's results are kept
+in the build folder for the next time.
 """
 
 import json

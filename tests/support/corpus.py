@@ -1,4 +1,4 @@
-"""Small models whose bytes are the same everywhere, and conversions of them that use what qdist knows of models."""
+"""Small models with the same bytes everywhere, and conversions that use what qdist knows of models."""
 
 import hashlib
 import json

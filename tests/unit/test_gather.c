@@ -66,7 +66,7 @@ static void check_one_array(qd_model *model, qd_range storage, const qd_gatherer
                      draw(3) ? lists[i].strides : NULL, draw(4) ? 0 : QD_BOX_BIG_ENDIAN};
     }
     qd_array array = {.dtype = dtypes[draw(QD_COUNT(dtypes))], .n_dims = (uint32_t)n_dims, .shape = shape};
-    if (!CHECK_OK(qd_array_set_boxes(model, &array, boxes, n_boxes))) return;
+    if (!CHECK_OK(qd_array_set_boxes(&model->arena, &array, boxes, n_boxes))) return;
     uint64_t n_elements = qd_shape_elements(shape, n_dims), width = qd_dtype_bytes(array.dtype, 1);
     uint64_t first = draw(2) * draw(n_elements),
              n = draw(2) ? n_elements - first : 1 + draw(n_elements - first);
@@ -109,7 +109,7 @@ static void crc_shares_add_up_in_any_order(void) {
         boxes[i] = (qd_box){bytes, origins[i], half, .crc = &crcs[i]};
     }
     qd_array array = {.dtype = QD_BF16, .n_dims = 2, .shape = shape};
-    CHECK(qd_array_set_boxes(&model, &array, boxes, 2) == QD_OK && qd_array_covers_its_crcs(&array));
+    CHECK(qd_array_set_boxes(&model.arena, &array, boxes, 2) == QD_OK && qd_array_covers_its_crcs(&array));
     uint32_t crc = 0;
     qd_gatherer gatherer = {&(qd_reader){0}, unit_allocate(QD_STAGING_BYTES), &crc};
     void *elements = unit_allocate(2 * n_bytes);
@@ -124,18 +124,18 @@ static void boxes_must_cover_exactly_and_stay_in_their_storage(void) {
     qd_range storage = random_storage(&model);
     uint64_t shape[] = {4, 6}, wide[] = {2, 6}, tall[] = {4, 3}, low[] = {3, 0}, huge[] = {UINT64_MAX / 2, 1};
     qd_array array = {.dtype = QD_F32, .n_dims = 2, .shape = shape};
-    CHECK_FAILS(qd_array_set_boxes(&model, &array, &(qd_box){storage, NULL, wide}, 1), QD_FAILED,
+    CHECK_FAILS(qd_array_set_boxes(&model.arena, &array, &(qd_box){storage, NULL, wide}, 1), QD_FAILED,
                 "12 of its 24");
     CHECK_FAILS(
-        qd_array_set_boxes(&model, &array, (qd_box[]){{storage, NULL, wide}, {storage, NULL, tall}}, 2),
+        qd_array_set_boxes(&model.arena, &array, (qd_box[]){{storage, NULL, wide}, {storage, NULL, tall}}, 2),
         QD_FAILED, "overlap");
-    CHECK_FAILS(qd_array_set_boxes(&model, &array, &(qd_box){storage, low, wide}, 1), QD_FAILED,
+    CHECK_FAILS(qd_array_set_boxes(&model.arena, &array, &(qd_box){storage, low, wide}, 1), QD_FAILED,
                 "outside its shape");
-    CHECK_FAILS(qd_array_set_boxes(&model, &array, &(qd_box){storage, .strides = huge}, 1), QD_FAILED,
+    CHECK_FAILS(qd_array_set_boxes(&model.arena, &array, &(qd_box){storage, .strides = huge}, 1), QD_FAILED,
                 "storage");
-    CHECK_FAILS(qd_array_set_boxes(&model, &array, &(qd_box){qd_subrange(storage, 0, 95)}, 1), QD_FAILED,
-                "storage");
-    CHECK_OK(qd_array_set_boxes(&model, &array, &(qd_box){qd_subrange(storage, 0, 96)}, 1));
+    CHECK_FAILS(qd_array_set_boxes(&model.arena, &array, &(qd_box){qd_subrange(storage, 0, 95)}, 1),
+                QD_FAILED, "storage");
+    CHECK_OK(qd_array_set_boxes(&model.arena, &array, &(qd_box){qd_subrange(storage, 0, 96)}, 1));
     qd_model_free(&model);
 }
 

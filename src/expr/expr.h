@@ -1,0 +1,83 @@
+/* Arrays that are expressions over other arrays. The leaves are stored arrays, of one input or several.
+ *
+ * Builders describe and never read. They copy their arguments into the arena, except for the leaves' stores
+ * and boxes, and `result` may be one of the inputs. What only moves bytes comes out as a stored array where
+ * boxes can say it, so that a copy stays a copy. A failure's message gives the cause alone. */
+#ifndef QD_EXPR_H
+#define QD_EXPR_H
+
+#include "model.h"
+
+enum { QD_MAX_EXPR_DEPTH = 16 };
+
+typedef enum { QD_VIEW, QD_CONCAT, QD_FILL, QD_GATHER, QD_MAP, QD_SUM, QD_PRODUCT, QD_DECODE } qd_op;
+
+/* scale * function(x) + shift */
+typedef struct {
+    enum { QD_IDENTITY, QD_EXP } function;
+    float scale, shift;
+} qd_map;
+
+/* Immutable. */
+typedef struct qd_expr {
+    qd_op op;
+    uint32_t depth, n_inputs;
+    const qd_array *inputs;
+    /* VIEW: its axes' counts, and then their strides. CONCAT: where each input starts on the axis, and the
+     * end. GATHER: the indices. */
+    const uint64_t *numbers;
+    uint64_t n_numbers;
+    uint64_t offset;         /* VIEW */
+    uint32_t axis;           /* CONCAT, GATHER */
+    unsigned char filler[8]; /* FILL: one element */
+    qd_map map;              /* MAP */
+    const float *weights;    /* SUM */
+    const qd_tensor *coded;  /* DECODE: its scheme, dtype and view; its parts are the inputs */
+} qd_expr;
+
+/* Picks from an array's elements, counted in C order: number offset + sum(i * strides) for each i within
+ * `counts`, in C order too. A stride of 0 repeats. */
+typedef struct {
+    uint64_t offset;
+    size_t n_axes;
+    uint64_t counts[QD_MAX_DIMS], strides[QD_MAX_DIMS];
+} qd_view;
+
+static inline qd_view qd_run_view(uint64_t first, uint64_t count) {
+    return (qd_view){.offset = first, .n_axes = 1, .counts = {count}, .strides = {1}};
+}
+
+/* The elements that the view picks, with the dtype and shape of `form`. Under another dtype than the input's,
+ * the view counts the input's bytes as elements of that one. */
+qd_status qd_expr_view(qd_arena *arena, const qd_array *input, const qd_view *view, qd_array form,
+                       qd_array *result);
+
+/* The input's bytes with the dtype, shape and arrangement of `form`. An input of one element stands for all.
+ */
+qd_status qd_expr_spread(qd_arena *arena, const qd_array *input, qd_array form, qd_array *result);
+
+/* `count` entries of an axis, from `first`. */
+qd_status qd_expr_slice(qd_arena *arena, const qd_array *input, size_t axis, uint64_t first, uint64_t count,
+                        qd_array *result);
+
+/* The inputs have one dtype, and shapes that differ only on the axis. */
+qd_status qd_expr_concat(qd_arena *arena, const qd_array *inputs, size_t n_inputs, size_t axis,
+                         qd_array *result);
+
+/* `form` gives a float dtype, the shape, and a store for messages to name. */
+qd_status qd_expr_fill(qd_arena *arena, qd_array form, float value, qd_array *result);
+
+/* The entries of an axis that `indices` lists, in that order. */
+qd_status qd_expr_gather(qd_arena *arena, const qd_array *input, size_t axis, const uint64_t *indices,
+                         uint64_t n_indices, qd_array *result);
+
+/* These three take floats of 8 bits or more, and compute in F32 in a fixed order. */
+qd_status qd_expr_map(qd_arena *arena, const qd_array *input, qd_map map, qd_dtype dtype, qd_array *result);
+qd_status qd_expr_sum(qd_arena *arena, const qd_array *inputs, const float *weights, size_t n_inputs,
+                      qd_array *result);
+qd_status qd_expr_product(qd_arena *arena, const qd_array *left, const qd_array *right, qd_array *result);
+
+/* A tensor's values: its one part if it is plain, and otherwise its codes decoded to F32. */
+qd_status qd_expr_values(qd_arena *arena, const qd_tensor *tensor, qd_array *result);
+
+#endif

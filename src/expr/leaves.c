@@ -1,0 +1,117 @@
+#include "leaves.h"
+
+#include "arithmetic.h"
+#include "boxes.h"
+#include "stored.h"
+#include "strided.h"
+#include "whole.h"
+
+enum { SHORT_RUN_BYTES = 64 };
+
+static size_t n_inputs_of(const qd_array *array) {
+    return array->expr ? array->expr->n_inputs : 0;
+}
+
+qd_status qd_each_crc(const qd_array *array, qd_status (*visit)(void *context, qd_crc *crc), void *context) {
+    for (size_t i = 0; i < array->n_boxes; i++)
+        if (array->boxes[i].crc) QD_TRY(visit(context, array->boxes[i].crc));
+    for (size_t i = 0; i < n_inputs_of(array); i++)
+        QD_TRY(qd_each_crc(&array->expr->inputs[i], visit, context));
+    return QD_OK;
+}
+
+/* Taken by rising strides, each axis must start where the ones before it end. */
+static bool is_permutation(const qd_array *array) {
+    const qd_expr *view = array->expr;
+    size_t n_axes = view->n_numbers / 2;
+    uint64_t n_covered = 1;
+    for (size_t n_taken = 0; n_taken < n_axes; n_taken++) {
+        size_t i = 0;
+        while (i < n_axes && view->numbers[n_axes + i] != n_covered) i++;
+        if (i == n_axes) return false;
+        n_covered *= view->numbers[i];
+    }
+    return view->inputs->dtype == array->dtype && qd_array_bytes(view->inputs) == qd_array_bytes(array);
+}
+
+bool qd_reads_crcs_once(const qd_array *array) {
+    const qd_expr *expr = array->expr;
+    if (qd_is_arranged(array)) return false;
+    if (!expr) return qd_array_covers_its_crcs(array);
+    bool is_once = expr->op == QD_VIEW ? is_permutation(array)
+                                       : expr->op == QD_CONCAT || expr->op == QD_FILL || expr->op == QD_MAP ||
+                                             expr->op == QD_SUM;
+    for (size_t i = 0; is_once && i < expr->n_inputs; i++) is_once = qd_reads_crcs_once(&expr->inputs[i]);
+    return is_once;
+}
+
+static qd_status add_crc(void *sum, qd_crc *crc) {
+    *(uint32_t *)sum ^= crc->value;
+    return QD_OK;
+}
+
+uint32_t qd_expected_crc(const qd_array *array) {
+    uint32_t sum = 0;
+    qd_each_crc(array, add_crc, &sum);
+    return sum;
+}
+
+bool qd_is_scattered(const qd_array *array) {
+    const qd_expr *expr = array->expr;
+    if (expr && expr->op == QD_VIEW && qd_array_bytes(expr->inputs) > QD_STAGING_BYTES) {
+        size_t n_axes = expr->n_numbers / 2;
+        uint64_t run = expr->numbers[2 * n_axes - 1] <= 1 ? expr->numbers[n_axes - 1] : 1;
+        if (n_axes > 1 &&
+            (qd_dtype_bytes(array->dtype, run) < SHORT_RUN_BYTES || array->store->kind == QD_STORE_DEFLATE))
+            return true;
+    }
+    for (size_t i = 0; i < n_inputs_of(array); i++)
+        if (qd_is_scattered(&expr->inputs[i])) return true;
+    return qd_has_strided_boxes(array) || array->chunk.n_cols > 0;
+}
+
+bool qd_is_repeated(const qd_array *array) {
+    const qd_expr *expr = array->expr;
+    if (expr) return expr->op == QD_VIEW && expr->n_numbers == 2 && expr->numbers[1] == 0;
+    bool is_repeated = array->n_boxes == 1 && qd_shape_elements(array->shape, array->n_dims) > 1;
+    for (size_t i = 0; is_repeated && i < array->n_dims; i++)
+        is_repeated = array->shape[i] == 1 || array->boxes->strides[i] == 0;
+    return is_repeated;
+}
+
+uint64_t qd_source_bytes(const qd_array *array) {
+    const qd_expr *expr = array->expr;
+    if (!expr || qd_is_arranged(array)) return qd_array_bytes(array);
+    __extension__ unsigned __int128 n_bytes = 0;
+    for (size_t i = 0; i < expr->n_inputs; i++) n_bytes += qd_source_bytes(&expr->inputs[i]);
+    if (expr->op == QD_VIEW || expr->op == QD_GATHER)
+        n_bytes = n_bytes * qd_array_bytes(array) / qd_array_bytes(expr->inputs);
+    return (uint64_t)n_bytes;
+}
+
+bool qd_decodes(const qd_array *array) {
+    bool decodes = array->expr && array->expr->op == QD_DECODE;
+    for (size_t i = 0; i < n_inputs_of(array); i++) decodes |= qd_decodes(&array->expr->inputs[i]);
+    return decodes;
+}
+
+uint64_t qd_whole_bytes(const qd_array *array) {
+    qd_codec codec;
+    bool is_coded = array->expr && array->expr->coded && qd_tensor_codec(array->expr->coded, &codec) == QD_OK;
+    uint64_t n_bytes = is_coded ? qd_loaded_bytes(&codec) : 0;
+    for (size_t i = 0; i < n_inputs_of(array); i++)
+        n_bytes = qd_max(n_bytes, qd_whole_bytes(&array->expr->inputs[i]));
+    return n_bytes;
+}
+
+qd_run qd_input_run(const qd_array *array, size_t input, qd_run run) {
+    const qd_expr *expr = array->expr;
+    if (qd_is_arranged(array) || run.end == UINT64_MAX) return QD_EVERY_ELEMENT;
+    if (expr->op == QD_MAP || expr->op == QD_SUM) return run;
+    if (expr->op == QD_VIEW && expr->n_numbers == 2 && expr->numbers[1] == 1 &&
+        expr->inputs->dtype == array->dtype)
+        return (qd_run){expr->offset + run.first, expr->offset + run.end};
+    if (expr->op != QD_CONCAT || expr->axis != 0) return QD_EVERY_ELEMENT;
+    uint64_t start = expr->numbers[input] * qd_shape_elements(array->shape + 1, array->n_dims - 1);
+    return (qd_run){run.first - qd_min(run.first, start), run.end - qd_min(run.end, start)};
+}

@@ -1,0 +1,31 @@
+/* Tensors that are made from others. Codes stay packed where whole rows of them can be moved, and are decoded
+ * otherwise.
+ *
+ * A result keeps its input's name and dtype, and has no checksums and no tied names: the caller lists the
+ * input among its model's `replaced` tensors, so that it is still checked. `result` may be the input. A
+ * failure's message gives the cause alone. */
+#ifndef QD_TENSORS_H
+#define QD_TENSORS_H
+
+#include "expr.h"
+
+/* A tensor of `shape` from the rows that the view picks. The rows of a vector are its elements, and those of
+ * any other tensor run along its last axis. */
+qd_status qd_tensor_pick_rows(qd_arena *arena, const qd_tensor *input, const qd_view *rows,
+                              const uint64_t *shape, size_t n_dims, qd_tensor *result);
+
+/* A tensor like `model` with these values, which may have another shape, or be F32. */
+qd_status qd_tensor_of_values(qd_arena *arena, const qd_tensor *model, const qd_array *values,
+                              qd_tensor *result);
+
+/* The values stay F32 until a scheme rounds them. */
+qd_status qd_tensor_map(qd_arena *arena, const qd_tensor *input, qd_map map, qd_tensor *result);
+
+/* Grows a vector or matrix at the end of its axes. */
+qd_status qd_tensor_pad(qd_arena *arena, const qd_tensor *input, qd_extent extent, float value,
+                        qd_tensor *result);
+
+/* Whether its values are computed in F32, and stand for values of its dtype. */
+bool qd_is_computed(const qd_tensor *tensor);
+
+#endif
