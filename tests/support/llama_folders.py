@@ -63,7 +63,7 @@ def write(folder, settings=None, weights=None, side_files=None):
 
 def fuse_experts(tensors, n_experts=3):
     fused = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
-    for layer in {name.partition(".experts.")[0] for name in tensors.keys() - fused.keys()}:
+    for layer in sorted({name.partition(".experts.")[0] for name in tensors.keys() - fused.keys()}):
         gate, up, down = (
             np.stack([tensors[f"{layer}.experts.{i}.{kind}_proj.weight"].array for i in range(n_experts)])
             for kind in ("gate", "up", "down")
