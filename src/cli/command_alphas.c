@@ -1,6 +1,6 @@
 #include "command.h"
 
-#include "marian/alphas.h"
+#include "alphas.h"
 
 static qd_status open_source(const void *context, qd_model *source) {
     const qd_arguments *arguments = context;

@@ -2,9 +2,9 @@
 #include "command.h"
 
 #include "json_text.h"
-#include "marian/shortlist.h"
 #include "print.h"
 #include "report.h"
+#include "shortlist.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -1,6 +1,6 @@
 file(GLOB target_sources CONFIGURE_DEPENDS fuzz_*.c)
 add_library(fuzz_targets STATIC targets.c bundle.c ${target_sources})
-target_include_directories(fuzz_targets PRIVATE ${PROJECT_SOURCE_DIR}/io/torch)
+
 target_link_libraries(fuzz_targets PUBLIC qd_mpi qd_reader)
 
 # An object library, so that every build checks this file.

@@ -1,7 +1,7 @@
 #include "harness.h"
 
 #include "arithmetic.h"
-#include "torch/pickle.h"
+#include "pickle.h"
 
 #include <string.h>
 
