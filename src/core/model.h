@@ -6,6 +6,7 @@
 #include "arena.h"
 #include "dtype.h"
 #include "grid.h"
+#include "identity.h"
 
 enum {
     QD_MAX_DIMS = 32,
@@ -128,6 +129,7 @@ typedef struct {
     const char *reason;            /* why the recipe's scheme left it alone, or NULL */
     size_t tied_to;                /* an earlier tensor of which this is another name, or QD_UNTIED */
 
+    qd_identity identity;
     const qd_array *importance; /* F32 [sets, columns], each set for an equal share of the rows; or NULL */
     const char *alias;          /* what the output's format calls it, or NULL; globs match this too */
     const char *former_name;    /* if the source was renamed, the name that globs match too; or NULL */
