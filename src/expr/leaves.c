@@ -8,14 +8,10 @@
 
 enum { SHORT_RUN_BYTES = 64 };
 
-static size_t n_inputs_of(const qd_array *array) {
-    return array->expr ? array->expr->n_inputs : 0;
-}
-
 qd_status qd_each_crc(const qd_array *array, qd_status (*visit)(void *context, qd_crc *crc), void *context) {
     for (size_t i = 0; i < array->n_boxes; i++)
         if (array->boxes[i].crc) QD_TRY(visit(context, array->boxes[i].crc));
-    for (size_t i = 0; i < n_inputs_of(array); i++)
+    for (size_t i = 0; array->expr && i < array->expr->n_inputs; i++)
         QD_TRY(qd_each_crc(&array->expr->inputs[i], visit, context));
     return QD_OK;
 }
@@ -65,8 +61,8 @@ bool qd_is_scattered(const qd_array *array) {
             (qd_dtype_bytes(array->dtype, run) < SHORT_RUN_BYTES || array->store->kind == QD_STORE_DEFLATE))
             return true;
     }
-    for (size_t i = 0; i < n_inputs_of(array); i++)
-        if (qd_is_scattered(&expr->inputs[i])) return true;
+    for (size_t i = 0; array->expr && i < array->expr->n_inputs; i++)
+        if (qd_is_scattered(&array->expr->inputs[i])) return true;
     return qd_has_strided_boxes(array) || array->chunk.n_cols > 0;
 }
 
@@ -91,7 +87,8 @@ uint64_t qd_source_bytes(const qd_array *array) {
 
 bool qd_decodes(const qd_array *array) {
     bool decodes = array->expr && array->expr->op == QD_DECODE;
-    for (size_t i = 0; i < n_inputs_of(array); i++) decodes |= qd_decodes(&array->expr->inputs[i]);
+    for (size_t i = 0; array->expr && i < array->expr->n_inputs; i++)
+        decodes |= qd_decodes(&array->expr->inputs[i]);
     return decodes;
 }
 
@@ -99,7 +96,7 @@ uint64_t qd_whole_bytes(const qd_array *array) {
     qd_codec codec;
     bool is_coded = array->expr && array->expr->coded && qd_tensor_codec(array->expr->coded, &codec) == QD_OK;
     uint64_t n_bytes = is_coded ? qd_loaded_bytes(&codec) : 0;
-    for (size_t i = 0; i < n_inputs_of(array); i++)
+    for (size_t i = 0; array->expr && i < array->expr->n_inputs; i++)
         n_bytes = qd_max(n_bytes, qd_whole_bytes(&array->expr->inputs[i]));
     return n_bytes;
 }
