@@ -83,7 +83,7 @@ static qd_status fit_and_measure(fitting *f, const qd_codec *codec) {
     QD_TRY(qd_team_agree(f->team, qd_loaded_allocate(loaded, codec)));
     QD_TRY(f->fitter->fit(fitting_for(f, codec), codec, loaded->parts));
     QD_TRY(qd_team_agree(f->team, qd_loaded_prepare(loaded)));
-    f->fitted.scheme = loaded->codec.text;
+    f->fitted.scheme = &loaded->codec.spec;
     return measure(f);
 }
 
@@ -93,10 +93,10 @@ static qd_status search(fitting *f, const qd_codec *open) {
     double aim = open->max_error;
     for (int i = 0; i < MAX_SEARCHES; i++) {
         qd_loaded_free(&f->worker->loaded[0]);
-        QD_TRY(f->fitter->search(fitting_for(f, open), open, aim, finding->scheme));
-        if (!*finding->scheme || isinf(f->task->max_error)) return QD_OK;
+        QD_TRY(f->fitter->search(fitting_for(f, open), open, aim, &finding->scheme));
+        if (qd_is_none(&finding->scheme) || isinf(f->task->max_error)) return QD_OK;
         qd_codec codec;
-        QD_TRY(qd_codec_open(&codec, finding->scheme, open->matrix));
+        QD_TRY(qd_codec_open(&codec, &finding->scheme, open->matrix));
         QD_TRY(fit_and_measure(f, &codec));
         if (aim == 0 || finding->rel_error <= open->max_error) break;
         aim *= 0.99 * open->max_error / finding->rel_error;
@@ -149,7 +149,7 @@ static qd_status run(fitting *f) {
     f->share_an_element = (double)f->team->size / (needs.n_passes * (double)qd_tensor_elements(task->source));
     f->table = (qd_table){task->source->view, read_rows, f};
     f->fitted = *task->source;
-    f->fitted.scheme = codec->text;
+    f->fitted.scheme = &codec->spec;
     f->fitted.dtype = task->target->dtype;
     f->fitted.slice = task->target->slice;
     f->fitted.checksums = NULL;
@@ -160,7 +160,7 @@ static qd_status run(fitting *f) {
     f->first_fingerprint = sum_fingerprints(f);
     *f->finding = (qd_finding){.mean_row_error = NAN};
     if (codec->is_open) return search(f, codec);
-    memcpy(f->finding->scheme, codec->text, sizeof codec->text);
+    f->finding->scheme = codec->spec;
     if (f->worker->mirrors) return measure_existing(f, codec);
     QD_TRY(fit_and_measure(f, codec));
     if (task->is_trial || f->team->index > 0) return QD_OK;
@@ -176,7 +176,7 @@ static qd_status fit(fitting f) {
     if (status == QD_FAILED && f.task->is_trial && isfinite(f.task->max_error)) {
         QD_TRY(qd_team_merge(f.team, QD_OK, &f.has_met_bad_value, sizeof f.has_met_bad_value));
         if (f.has_met_bad_value) status = QD_OK;
-        if (f.has_met_bad_value) *f.finding->scheme = '\0';
+        if (f.has_met_bad_value) f.finding->scheme = qd_spec_none;
     }
     /* A trial may end with no measurement. */
     if (status == QD_OK && f.task->is_trial) status = take_fingerprints(&f);

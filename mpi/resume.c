@@ -21,7 +21,7 @@ static void add_model(qd_checksum *checksum, const qd_model *model) {
         const qd_tensor *t = &model->tensors.items[i];
         uint64_t words[] = {t->dtype, t->n_dims, t->shard, t->tied_to, t->slice.n_rows, t->slice.n_cols};
         add_text(checksum, t->name);
-        add_text(checksum, t->scheme);
+        add_text(checksum, qd_spec_text(t->scheme).text);
         qd_checksum_add(checksum, words, sizeof words);
         qd_checksum_add(checksum, t->shape, t->n_dims * sizeof *t->shape);
     }

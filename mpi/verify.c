@@ -50,9 +50,11 @@ static qd_status find_our_schemes(const qd_job *job, qd_dictionary *schemes) {
     const qd_slice_result *results = job->pass.results;
     for (size_t i = 0; i < job->plan.tasks.count; i++) {
         const qd_task *task = &job->plan.tasks.items[i];
-        if (task->judges && !qd_dictionary_find(schemes, task->source->scheme, &(uint64_t){0})) {
+        if (task->judges &&
+            !qd_dictionary_find(schemes, qd_spec_text(task->source->scheme).text, &(uint64_t){0})) {
             qd_case c = gather_case(task, results);
-            if (qd_is_our_encoding(task, &c)) QD_TRY(qd_dictionary_add(schemes, task->source->scheme, 0));
+            if (qd_is_our_encoding(task, &c))
+                QD_TRY(qd_dictionary_add(schemes, qd_spec_text(task->source->scheme).text, 0));
         }
         results += qd_tensor_slices(task->source);
     }
@@ -65,7 +67,7 @@ static qd_status judge_tensor(const qd_task *task, const qd_slice_result *result
     const qd_tensor *stored = task->source;
     if (task->judges) {
         qd_case c = gather_case(task, results);
-        bool is_ours = qd_dictionary_find(our_schemes, stored->scheme, &(uint64_t){0});
+        bool is_ours = qd_dictionary_find(our_schemes, qd_spec_text(stored->scheme).text, &(uint64_t){0});
         return qd_judge(task, &c, (qd_encoder){.is_ours = is_ours, .only_rounds = was_only_rounded});
     }
     /* The original's values may have another checksum and still be what the archive holds: in another dtype,

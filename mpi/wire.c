@@ -98,7 +98,7 @@ static void wire_array(qd_wire *wire, qd_array *array, qd_run wanted) {
 static const qd_tensor *wire_tensor(qd_wire *wire, const qd_tensor *original, qd_run wanted) {
     qd_tensor *tensor = qd_wire_bytes(wire, original, sizeof *tensor);
     FOLLOW_STRING(tensor->name);
-    FOLLOW_STRING(tensor->scheme);
+    FOLLOW_ITEMS(tensor->scheme, 1);
     FOLLOW_ITEMS(tensor->shape, tensor->n_dims);
     FOLLOW_ITEMS(tensor->parts, tensor->n_parts);
     for (size_t i = 0; tensor->parts && i < tensor->n_parts; i++) {

@@ -29,7 +29,7 @@ static const qd_tensor *owner_of(const qd_model *model, const qd_tensor *tensor)
 
 static qd_status compare_bytes(const comparer *c, qd_access *access, const qd_tensor *a, const qd_tensor *b,
                                bool *is_equal) {
-    *is_equal = qd_have_one_shape(a, b) && strcmp(a->scheme, b->scheme) == 0;
+    *is_equal = qd_have_one_shape(a, b) && qd_same_spec(a->scheme, b->scheme);
     for (uint64_t at = 0, n_bytes = qd_array_bytes(b->parts), n; *is_equal && at < n_bytes; at += n) {
         QD_TRY(qd_check_stop());
         n = qd_min(PIECE_BYTES, n_bytes - at);

@@ -11,7 +11,7 @@
 qd_status qd_load_small_tensor(const qd_tensor *tensor, qd_text *bytes) {
     const qd_array *array = tensor->parts;
     uint64_t n_bytes = qd_array_bytes(array);
-    if (strcmp(tensor->scheme, "none") != 0 || n_bytes > QD_MIB)
+    if (!qd_is_none(tensor->scheme) || n_bytes > QD_MIB)
         return qd_fail("tensor '%s': it is quantized, or passes the limit of 1 MiB; use the original",
                        tensor->name);
     qd_text_repeat(bytes, '\0', n_bytes);

@@ -53,7 +53,7 @@ static qd_status mention_presets(qd_status status) {
 static qd_status set_scheme(qd_arguments *a, const char *value) {
     const qd_preset *preset = a->recipe.preset = qd_preset_named(value);
     return mention_presets(
-        qd_recipe_read_schemes(&a->recipe, preset ? preset->scheme : value, &a->recipe.scheme));
+        qd_recipe_set_scheme(&a->recipe, preset ? qd_spec_text(preset->scheme).text : value));
 }
 
 static qd_status set_activations(qd_arguments *a, const char *value) {
@@ -95,12 +95,17 @@ static qd_status add_fbtt(qd_arguments *a, const char *value) {
 }
 
 static qd_status set_dtype(qd_arguments *a, const char *value) {
-    static const char *const spellings[][3] = {
-        {"f32", "fp32", "float32"}, {"f16", "fp16", "float16"}, {"bf16", "bf16", "bfloat16"}};
-    for (size_t i = 0; i < QD_COUNT(spellings); i++)
-        for (size_t j = 0; j < QD_COUNT(spellings[i]); j++)
-            if (strcasecmp(value, spellings[i][j]) == 0)
-                return a->recipe.float_scheme = spellings[i][0], QD_OK;
+    static const struct {
+        const char *name;
+        const qd_spec *cast;
+    } spellings[] = {{"f32", &qd_spec_f32},   {"fp32", &qd_spec_f32},     {"float32", &qd_spec_f32},
+                     {"f16", &qd_spec_f16},   {"fp16", &qd_spec_f16},     {"float16", &qd_spec_f16},
+                     {"bf16", &qd_spec_bf16}, {"bfloat16", &qd_spec_bf16}};
+    for (size_t i = 0; i < QD_COUNT(spellings); i++) {
+        if (strcasecmp(value, spellings[i].name) != 0) continue;
+        a->recipe.float_scheme = spellings[i].cast;
+        return QD_OK;
+    }
     return qd_fail_usage("the choices are f32, f16 and bf16");
 }
 

@@ -28,8 +28,7 @@ static qd_status join_parts(qd_model *model) {
     if (n_bytes) memcpy(model->files.items, stored, n_bytes);
     /* Only an archive records what its rounding cost. */
     for (size_t i = 0; i < model->tensors.count; i++)
-        if (strcmp(model->tensors.items[i].scheme, qd_scheme_none.name) != 0)
-            model->tensors.items[i].rel_error = NAN;
+        if (!qd_is_none(model->tensors.items[i].scheme)) model->tensors.items[i].rel_error = NAN;
     return QD_OK;
 }
 

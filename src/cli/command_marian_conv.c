@@ -127,8 +127,10 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
         format = "npz";
         arguments->recipe.format_options.keeps_shapes = false;
     }
-    arguments->recipe.scheme = arguments->marian.type;
-    if (!arguments->marian.type) arguments->recipe.float_scheme = "f32";
+    if (arguments->marian.type)
+        QD_TRY(qd_recipe_set_scheme(&arguments->recipe, arguments->marian.type));
+    else
+        arguments->recipe.float_scheme = &qd_spec_f32;
     arguments->recipe.way_out = "choose another --gemm-type, or convert an earlier checkpoint";
     arguments->force = true;
     return qd_run_conversion(

@@ -34,17 +34,17 @@ static void add_globs(qd_text *out, const char *key, const qd_globs *globs) {
 static void add_recipe(qd_text *out, const qd_recipe *recipe) {
     qd_text_add(out, "{\"scheme\":");
     qd_json_add_string(out, recipe->preset   ? recipe->preset->name
-                            : recipe->scheme ? recipe->scheme
+                            : recipe->scheme ? recipe->scheme_text
                                              : qd_scheme_none.name);
     if (recipe->imatrix) qd_text_add(out, ",\"imatrix\":true");
     qd_json_add_member(out, "activations", recipe->format_options.activations);
-    qd_json_add_member(out, "dtype", recipe->float_scheme);
+    if (recipe->float_scheme) qd_json_add_member(out, "dtype", qd_spec_text(recipe->float_scheme).text);
     if (recipe->has_max_error) qd_text_format(out, ",\"max_error\":%.12g", recipe->max_error);
     qd_text_add(out, ",\"rules\":[");
     for (size_t i = 0; i < recipe->rules.count; i++) {
         qd_text_add(out, i ? ",{\"glob\":" : "{\"glob\":");
         qd_json_add_string(out, recipe->rules.items[i].glob);
-        qd_json_add_member(out, "scheme", recipe->rules.items[i].scheme);
+        qd_json_add_member(out, "scheme", recipe->rules.items[i].scheme_text);
         qd_text_add(out, "}");
     }
     qd_text_add(out, "]");

@@ -2,6 +2,7 @@
 
 #include "json_text.h"
 #include "print.h"
+#include "scheme.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -12,7 +13,7 @@ static void add_tensor(qd_text *out, const qd_model *model, const qd_tensor *ten
     qd_json_add_member(out, "dtype", qd_dtype_name(tensor->dtype));
     qd_text_add(out, ",\"shape\":");
     qd_text_add_shape(out, tensor->shape, tensor->n_dims);
-    qd_json_add_member(out, "scheme", tensor->scheme);
+    qd_json_add_member(out, "scheme", qd_spec_text(tensor->scheme).text);
     qd_text_format(out, ",\"bytes\":%" PRIu64 ",\"rel_error\":", qd_tensor_bytes(tensor));
     if (isfinite(tensor->rel_error))
         qd_text_format(out, "%.17g", tensor->rel_error);

@@ -3,6 +3,7 @@
 #include "arithmetic.h"
 #include "names.h"
 #include "print.h"
+#include "scheme.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -45,7 +46,7 @@ static column_widths measure_columns(const qd_model *model) {
         widths.name = qd_max(widths.name, qd_min(strlen(qd_shown_name(tensor->name)), MAX_NAME_COLUMNS));
         widths.shape = qd_max(widths.shape, shape.length);
         widths.dtype = qd_max(widths.dtype, strlen(qd_dtype_name(tensor->dtype)));
-        widths.scheme = qd_max(widths.scheme, strlen(tensor->scheme));
+        widths.scheme = qd_max(widths.scheme, strlen(qd_spec_text(tensor->scheme).text));
     }
     qd_text_free(&shape);
     return widths;
@@ -64,7 +65,8 @@ static void add_row(qd_text *out, const qd_model *model, const qd_tensor *tensor
     qd_text_add_shape(out, tensor->shape, tensor->n_dims);
     end_cell(out, start, widths.shape);
     qd_text_format(out, "%-*s  %-*s  %8s", (int)widths.dtype, qd_dtype_name(tensor->dtype),
-                   (int)widths.scheme, tensor->scheme, qd_size_figure(qd_tensor_bytes(tensor)).text);
+                   (int)widths.scheme, qd_spec_text(tensor->scheme).text,
+                   qd_size_figure(qd_tensor_bytes(tensor)).text);
     if (tensor->rel_error > 0) qd_text_format(out, "  %.3g", tensor->rel_error);
     add_mean_row_error(out, tensor);
     if (tensor->reason) {
@@ -90,33 +92,39 @@ void qd_report_tensors(qd_text *out, const qd_model *model) {
 }
 
 typedef struct {
-    const char *scheme, *reason;
+    const qd_spec *scheme; /* NULL for the rest, once there are too many groups */
+    const char *reason;
     uint64_t n_tensors, n_bytes;
 } tensor_group;
 
 static bool is_member(const tensor_group *group, const qd_tensor *tensor) {
-    return strcmp(group->scheme, tensor->scheme) == 0 &&
+    return qd_same_spec(group->scheme, tensor->scheme) &&
            strcmp(group->reason ? group->reason : "", tensor->reason ? tensor->reason : "") == 0;
 }
 
+static qd_scheme_text label_of(const tensor_group *group) {
+    return group->scheme ? qd_spec_text(group->scheme) : (qd_scheme_text){"others"};
+}
+
 static void add_groups(qd_text *out, const qd_model *model) {
-    tensor_group groups[MAX_GROUPS + 1] = {[MAX_GROUPS] = {"others"}};
+    tensor_group groups[MAX_GROUPS + 1] = {0};
     size_t width = 0;
     for (size_t i = 0; i < model->tensors.count; i++) {
         const qd_tensor *tensor = &model->tensors.items[i];
         tensor_group *group = groups;
         while (group < groups + MAX_GROUPS && group->scheme && !is_member(group, tensor)) group++;
-        if (!group->scheme) *group = (tensor_group){.scheme = tensor->scheme, .reason = tensor->reason};
+        if (!group->scheme && group < groups + MAX_GROUPS)
+            *group = (tensor_group){.scheme = tensor->scheme, .reason = tensor->reason};
         group->n_tensors++;
         group->n_bytes += qd_tensor_bytes(tensor);
-        width = qd_max(width, strlen(group->scheme));
+        width = qd_max(width, strlen(label_of(group).text));
     }
     for (int shows_spared = 0; shows_spared <= 1; shows_spared++) {
         for (const tensor_group *group = groups; group <= groups + MAX_GROUPS; group++) {
             if (group->n_tensors == 0 || (group->reason != NULL) != shows_spared) continue;
-            qd_text_format(out, "  %-*s %6" PRIu64 " %-7s %9s%s", (int)width, group->scheme, group->n_tensors,
-                           group->n_tensors == 1 ? "tensor" : "tensors", qd_size_figure(group->n_bytes).text,
-                           group->reason ? "  left alone: " : "");
+            qd_text_format(out, "  %-*s %6" PRIu64 " %-7s %9s%s", (int)width, label_of(group).text,
+                           group->n_tensors, group->n_tensors == 1 ? "tensor" : "tensors",
+                           qd_size_figure(group->n_bytes).text, group->reason ? "  left alone: " : "");
             qd_text_add_printable(out, group->reason ? group->reason : "");
             qd_text_add(out, "\n");
         }

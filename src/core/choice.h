@@ -6,11 +6,11 @@
 #include "model.h"
 
 typedef struct {
-    const char *decision; /* of trials, which replaces the recipe's scheme; or NULL */
+    const qd_spec *decision; /* of trials, which replaces the recipe's scheme; or NULL */
     bool is_kept, has_rule;
-    const char *glob; /* of that rule, or NULL */
-    const char *scheme;
-    const char *reason; /* why `--scheme` does not apply, or NULL */
+    const char *glob;      /* of that rule, or NULL */
+    const qd_spec *scheme; /* may be a list, as may that of --scheme */
+    const char *reason;    /* why `--scheme` does not apply, or NULL */
 
     /* Only a format sets these. */
     const char *name;        /* in the output, or NULL for its own */
@@ -28,7 +28,7 @@ typedef struct {
     const qd_model *source; /* with the names that --rename gives */
     qd_choice *choices;     /* one for each of its tensors */
     qd_model *target;       /* has no tensors yet, and takes notes and side files */
-    const char *scheme;     /* of --scheme, or NULL */
+    const qd_spec *scheme;  /* of --scheme, or NULL */
     bool restores;
     const qd_format_options *options;
     bool has_max_error;
@@ -38,11 +38,12 @@ typedef qd_status (*qd_amender)(const qd_proposal *proposal);
 
 /* A name for --scheme that stands for a mix: `scheme`, and then what `amend` changes. */
 typedef struct {
-    const char *name, *summary, *scheme;
+    const char *name, *summary;
+    const qd_spec *scheme;
     qd_amender amend;
 } qd_preset;
 
-static inline void qd_choose(qd_choice *choice, const char *scheme, const char *reason) {
+static inline void qd_choose(qd_choice *choice, const qd_spec *scheme, const char *reason) {
     choice->scheme = scheme;
     choice->reason = reason;
 }

@@ -10,6 +10,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+const qd_spec qd_spec_none = {0};
+
 enum { MAX_KERNEL_EXTENT = 32, MAX_KERNEL_AXES = 3 };
 
 void qd_model_free(qd_model *model) {
@@ -88,7 +90,7 @@ qd_status qd_model_add_tensor(qd_model *model, const char *name, qd_dtype dtype,
     qd_tensor tensor = {.dtype = dtype,
                         .n_dims = (uint32_t)n_dims,
                         .view = qd_default_view(name, dtype, shape, n_dims),
-                        .scheme = "none",
+                        .scheme = &qd_spec_none,
                         .n_parts = 1,
                         .mean_row_error = NAN,
                         .tied_to = QD_UNTIED};

@@ -7,6 +7,7 @@
 #include "dtype.h"
 #include "grid.h"
 #include "identity.h"
+#include "spec.h"
 
 enum {
     QD_MAX_DIMS = 32,
@@ -118,7 +119,7 @@ typedef struct {
     uint32_t n_dims;
     const uint64_t *shape;
     qd_extent view;
-    const char *scheme;
+    const qd_spec *scheme;
     uint32_t n_parts;
     uint32_t shard; /* which of the original's files held it */
     qd_array *parts;

@@ -6,8 +6,6 @@
 #include <math.h>
 #include <string.h>
 
-#define WIDE "f32"
-
 static qd_status start_tensor(qd_arena *arena, const qd_tensor *input, const uint64_t *shape, size_t n_dims,
                               qd_tensor *tensor) {
     *tensor = *input;
@@ -33,7 +31,7 @@ qd_status qd_tensor_of_values(qd_arena *arena, const qd_tensor *model, const qd_
     qd_tensor tensor;
     QD_TRY(start_tensor(arena, model, values->shape, values->n_dims, &tensor));
     bool is_cast = model->n_parts == 1 && model->parts->dtype == values->dtype;
-    tensor.scheme = values->dtype == model->dtype ? qd_scheme_none.name : is_cast ? model->scheme : WIDE;
+    tensor.scheme = values->dtype == model->dtype ? &qd_spec_none : is_cast ? model->scheme : &qd_spec_f32;
     tensor.n_parts = 1;
     if (!is_cast) forget_origin(&tensor);
     QD_NEED(tensor.parts = qd_arena_copy(arena, values, sizeof *values));
@@ -140,5 +138,5 @@ static bool computes(const qd_array *array) {
 }
 
 bool qd_is_computed(const qd_tensor *tensor) {
-    return strcmp(tensor->scheme, WIDE) == 0 && computes(tensor->parts);
+    return qd_scheme_of(tensor->scheme) == &qd_scheme_f32 && computes(tensor->parts);
 }

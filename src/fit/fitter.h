@@ -27,9 +27,8 @@ typedef struct {
     qd_status (*check)(const qd_codec *codec, qd_fit_needs *needs);
 
     /* Collective. Settles an open codec, within its size and, unless that is 0, with an error of about
-     * `error`. Gives every member the text, which is empty if nothing will do. */
-    qd_status (*search)(qd_fitting fitting, const qd_codec *codec, double error,
-                        char text[QD_SCHEME_TEXT_BYTES]);
+     * `error`. Gives every member the spec, which is `none` if nothing will do. */
+    qd_status (*search)(qd_fitting fitting, const qd_codec *codec, double error, qd_spec *spec);
 
     /* Collective. Gives every member the same parts, which start as zeros. */
     qd_status (*fit)(qd_fitting fitting, const qd_codec *codec, void *const parts[]);

@@ -54,21 +54,20 @@ static qd_status check(const qd_codec *codec, qd_fit_needs *needs) {
     if (needs->memory_bytes == UINT64_MAX)
         return qd_fail(
             "%s needs a Gram matrix too large to solve; use more even factors, or tt:ratio=X alone",
-            codec->text);
+            qd_spec_text(&codec->spec).text);
     return QD_OK;
 }
 
-static qd_status search(qd_fitting fitting, const qd_codec *codec, double error,
-                        char text[QD_SCHEME_TEXT_BYTES]) {
+static qd_status search(qd_fitting fitting, const qd_codec *codec, double error, qd_spec *spec) {
     qd_tt_request request = qd_tt_request_of(codec);
     qd_tt_goal goal = {qd_codec_bytes(codec), fitting.memory_bytes, error};
     qd_tt_estimate best;
-    *text = '\0';
+    *spec = qd_spec_none;
     QD_TRY(qd_tt_search(fitting, &request, &goal, &best));
     if (!best.n_bytes && request.ratio > 0)
-        return qd_fail("no shape for %s fits in memory; raise --memory", codec->text);
+        return qd_fail("no shape for %s fits in memory; raise --memory", qd_spec_text(&codec->spec).text);
     if (best.n_bytes && (error == 0 || best.error <= error))
-        qd_tt_describe(&(qd_tt_request){best.layout, .is_sampled = request.is_sampled}, text);
+        return qd_tt_spec(&(qd_tt_request){.layout = best.layout, .is_sampled = request.is_sampled}, spec);
     return QD_OK;
 }
 

@@ -32,7 +32,7 @@ static bool is_spared_by_name(const qd_recipe *recipe, const char *name) {
         bool has_star = false;
         for (const char *c = rule.glob; *c; c += c[0] == '\\' && c[1] ? 2 : 1) has_star |= *c == '*';
         bool names_it = strcmp(rule.glob, name) == 0 || (!has_star && fnmatch(rule.glob, name, 0) == 0);
-        if (names_it && strcmp(rule.scheme, qd_scheme_none.name) == 0) return true;
+        if (names_it && qd_is_none(rule.scheme)) return true;
     }
     return false;
 }

@@ -87,7 +87,7 @@ static bool encode_again(const qd_tile_pair *p, const float *original, float *de
     qd_codec codec;
     qd_matrix matrix = {.dtype = p->codec->matrix.dtype, .view = {p->tile.n_rows, p->tile.n_cols}};
     qd_region all = qd_whole(matrix.view);
-    if (qd_codec_open(&codec, p->codec->text, matrix) != QD_OK) return false;
+    if (qd_codec_open(&codec, &p->codec->spec, matrix) != QD_OK) return false;
     codec.peak = p->task->peak;
     void *parts[QD_MAX_PARTS];
     uint64_t n_bytes = 0;
@@ -299,6 +299,6 @@ qd_status qd_judge(const qd_task *task, const qd_case *c, qd_encoder encoder) {
     if (codec.scheme->is_plain) return isinf(c->error.difference) ? qd_fail("it has other values") : QD_OK;
     if (!qd_is_whole(&codec)) return judge_codes(task, &codec, c, encoder);
     /* A fit is too dear to repeat. Any does better than zeros. */
-    bool is_copy = strcmp(task->source->scheme, task->target->scheme) == 0;
+    bool is_copy = qd_same_spec(task->source->scheme, task->target->scheme);
     return rel_error < (is_copy ? SAME_FACTORS : 1) ? QD_OK : qd_fail("its error is %.3g", rel_error);
 }

@@ -21,18 +21,18 @@ typedef struct {
     bool uses_conv1d;
     qd_mention rounded_twice, fallen_back, unweighted;
     bool uses_importance;
-    size_t index; /* of the source's tensor at hand */
+    const qd_spec *last_spec; /* that a target got, for the next to share */
+    size_t index;             /* of the source's tensor at hand */
 } planner;
 
 static bool can_hold(const planner *p, const qd_scheme *scheme) {
-    return scheme->is_plain || p->holds.any_scheme ||
-           (p->holds.schemes && qd_matches_any(scheme->name, p->holds.schemes));
+    return scheme->is_plain || p->holds.any_scheme || (p->holds.schemes & scheme->family) != 0;
 }
 
 static bool is_same(const qd_codec *a, const qd_codec *b) {
     qd_extent x = a->matrix.view, y = b->matrix.view;
     if (a->scheme == &qd_scheme_none && a->matrix.dtype != b->matrix.dtype) return false;
-    return strcmp(a->text, b->text) == 0 && x.n_rows == y.n_rows && x.n_cols == y.n_cols;
+    return qd_same_spec(&a->spec, &b->spec) && x.n_rows == y.n_rows && x.n_cols == y.n_cols;
 }
 
 /* `none` keeps a tensor as it is stored, provided that the output can hold it so. */
@@ -43,7 +43,7 @@ static qd_status choose_codec(const planner *p, const qd_tensor *source, const q
     /* FP8 models compute in 16 bits, whatever type their scales have. */
     if (source->has_joined_scales && matrix.dtype == QD_F32) matrix.dtype = QD_BF16;
     QD_TRY(qd_codec_open(to, choice.scheme, matrix));
-    bool asks_none = strcmp(choice.scheme, qd_scheme_none.name) == 0 && !source->has_joined_scales &&
+    bool asks_none = qd_scheme_of(choice.scheme) == &qd_scheme_none && !source->has_joined_scales &&
                      !qd_is_computed(source);
     bool stays =
         can_hold(p, from->scheme) && (!p->recipe->decodes || (p->holds.schemes && !from->scheme->is_plain));
@@ -74,7 +74,10 @@ static qd_status make_task(planner *p, const qd_tensor *source, const qd_codec *
     }
     target->slice = qd_choose_slice(source, from, to);
     if (task->action == QD_FIT) QD_NEW(arena, task->finding, 1);
-    return qd_tensor_set_codec(target, to, arena);
+    if (!is_copy && p->last_spec) target->scheme = p->last_spec;
+    QD_TRY(qd_tensor_set_codec(target, to, arena));
+    if (target->scheme != qd_bare_spec(target->scheme)) p->last_spec = target->scheme;
+    return QD_OK;
 }
 
 static qd_status make_trial(planner *p, const qd_tensor *source, const qd_codec *from, const qd_codec *to,
@@ -93,20 +96,21 @@ static qd_status make_trial(planner *p, const qd_tensor *source, const qd_codec 
 /* Leaves the largest candidate in *to. Of a list, those that cannot take the tensor are passed over. */
 static qd_status plan_trials(planner *p, const qd_tensor *source, const qd_codec *from, qd_choice choice,
                              qd_codec *to) {
-    qd_scheme_list list;
+    const qd_spec *list = choice.scheme;
+    size_t n_schemes = 0;
     qd_undecided undecided = {&p->plan->decisions[p->index]};
-    QD_TRY(qd_split_schemes(choice.scheme, &list));
-    QD_NEW(&p->plan->target.arena, undecided.trials, list.count);
-    choice.scheme = qd_scheme_none.name;
+    for (const qd_spec *spec = list; spec; spec = spec->next) n_schemes++;
+    QD_NEW(&p->plan->target.arena, undecided.trials, n_schemes);
+    choice.scheme = &qd_spec_none;
     QD_TRY(choose_codec(p, source, from, choice, to));
     uint64_t most_bytes = qd_codec_bytes(to);
-    for (size_t i = 0; i < list.count; i++) {
+    for (const qd_spec *spec = list; spec; spec = spec->next) {
         qd_codec candidate;
         qd_task *trial = &undecided.trials[undecided.n_trials];
-        choice.scheme = list.texts[i];
+        choice.scheme = spec;
         qd_status status = choose_codec(p, source, from, choice, &candidate);
         if (status == QD_OK) status = make_trial(p, source, from, &candidate, trial);
-        if (status == QD_FAILED && list.count > 1) continue;
+        if (status == QD_FAILED && n_schemes > 1) continue;
         QD_TRY(status);
         undecided.n_trials++;
         if (isfinite(trial->max_error) && qd_codec_bytes(&candidate) <= most_bytes) continue;
@@ -119,10 +123,9 @@ static qd_status plan_trials(planner *p, const qd_tensor *source, const qd_codec
 
 static qd_status choose_or_try(planner *p, const qd_tensor *source, const qd_codec *from, qd_choice choice,
                                qd_codec *to) {
-    bool may_try =
-        !choice.decision && qd_tensor_elements(source) > 0 && strcmp(choice.scheme, qd_scheme_none.name) != 0;
+    bool may_try = !choice.decision && qd_tensor_elements(source) > 0 && !qd_is_none(choice.scheme);
     if (may_try && p->recipe->has_max_error) return plan_trials(p, source, from, choice, to);
-    if (strchr(choice.scheme, ',')) choice.scheme = qd_scheme_none.name;
+    if (choice.scheme->next) choice.scheme = &qd_spec_none;
     QD_TRY(choose_codec(p, source, from, choice, to));
     return to->is_open ? plan_trials(p, source, from, choice, to) : QD_OK;
 }
@@ -260,9 +263,11 @@ qd_status qd_plan_conversion(qd_plan *plan, const qd_model *source, const qd_rec
                              uint64_t memory_bytes, const qd_plan *first) {
     qd_model *model = &plan->target;
     QD_NEW(&model->arena, plan->decisions, source->tensors.count);
-    for (size_t i = 0; first && i < source->tensors.count; i++)
-        if (first->decisions[i])
-            QD_NEED(plan->decisions[i] = qd_arena_string(&model->arena, first->decisions[i]));
+    for (size_t i = 0; first && i < source->tensors.count; i++) {
+        const qd_spec *decision = plan->decisions[i] = first->decisions[i];
+        if (decision && decision != &qd_nothing_will_do)
+            QD_NEED(plan->decisions[i] = qd_arena_copy(&model->arena, decision, sizeof *decision));
+    }
     model->path = source->path;
     model->format = holds.format;
     model->source_format = source->source_format;

@@ -9,13 +9,13 @@
 typedef struct {
     const char *format;
     bool any_scheme, tied_names, checksums, crcs, refuses_nan;
-    const char *const *schemes; /* globs for those besides the plain ones, or NULL */
-    qd_amender amend;           /* or NULL */
+    unsigned schemes; /* the families besides the plain schemes */
+    qd_amender amend; /* or NULL */
 } qd_holds;
 
 /* A tensor whose scheme trials must decide: see trials.h. */
 typedef struct {
-    const char **decision;
+    const qd_spec **decision;
     qd_task *trials;
     size_t n_trials, n_failed;
 } qd_undecided;
@@ -25,7 +25,7 @@ typedef struct {
     qd_model target; /* its parts have no place until a sink lays them out */
     QD_LIST(qd_task) tasks;
     QD_LIST(qd_undecided) undecided;
-    const char **decisions;        /* one for each tensor of the source */
+    const qd_spec **decisions;     /* one for each tensor of the source */
     QD_LIST(const char *) lacking; /* of a comparison: the original's tensors that should be there */
     uint64_t n_shared_elements;
     size_t n_scales_applied, n_scales_kept; /* of FP8 weights with scale tensors */

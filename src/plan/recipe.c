@@ -8,13 +8,21 @@
 #include <stdlib.h>
 #include <string.h>
 
-qd_status qd_split_schemes(const char *text, qd_scheme_list *list) {
+enum { MAX_LIST = 8 };
+
+const qd_spec qd_nothing_will_do = {0};
+
+typedef struct {
+    size_t count;
+    char texts[MAX_LIST][QD_SCHEME_TEXT_BYTES];
+} scheme_texts;
+
+static qd_status split_schemes(const char *text, scheme_texts *list) {
     for (list->count = 0;; text++) {
         text += strspn(text, " ");
         size_t length = strcspn(text, ","), n_kept = length;
         while (n_kept > 0 && text[n_kept - 1] == ' ') n_kept--;
-        if (list->count == QD_MAX_FALLBACKS)
-            return qd_fail_usage("a list holds at most %d schemes", QD_MAX_FALLBACKS);
+        if (list->count == MAX_LIST) return qd_fail_usage("a list holds at most %d schemes", MAX_LIST);
         if (n_kept >= QD_SCHEME_TEXT_BYTES)
             return qd_fail_usage("a scheme has at most %d characters", QD_SCHEME_TEXT_BYTES - 1);
         char *scheme = list->texts[list->count++];
@@ -22,9 +30,24 @@ qd_status qd_split_schemes(const char *text, qd_scheme_list *list) {
         if (list->count > 1 && *scheme >= '0' && *scheme <= '9')
             return qd_fail_usage("commas separate schemes; join numbers with x, as in p=200x200x250");
         text += length;
-        if (!*text) break;
+        if (!*text) return QD_OK;
     }
-    for (size_t i = 0; i < list->count; i++) QD_TRY(qd_scheme_check(list->texts[i]));
+}
+
+static qd_status read_schemes(qd_arena *arena, const char *text, const qd_spec **schemes,
+                              const char **lowered) {
+    char *copy = qd_arena_string(arena, text);
+    QD_NEED(*lowered = copy);
+    for (; *copy; copy++) *copy = (char)tolower((unsigned char)*copy);
+    scheme_texts list;
+    qd_spec *specs;
+    QD_TRY(split_schemes(*lowered, &list));
+    QD_NEW(arena, specs, list.count);
+    for (size_t i = 0; i < list.count; i++) {
+        QD_TRY(qd_spec_parse(list.texts[i], &specs[i]));
+        if (i > 0) specs[i - 1].next = &specs[i];
+    }
+    *schemes = specs;
     return QD_OK;
 }
 
@@ -33,23 +56,23 @@ bool qd_recipe_converts(const qd_recipe *recipe) {
 }
 
 bool qd_recipe_may_round(const qd_recipe *recipe) {
-    bool rounds =
-        recipe->float_scheme || (recipe->scheme && strcmp(recipe->scheme, qd_scheme_none.name) != 0);
-    for (size_t i = 0; i < recipe->rules.count; i++)
-        rounds |= strcmp(recipe->rules.items[i].scheme, qd_scheme_none.name) != 0;
+    bool rounds = recipe->float_scheme || (recipe->scheme && !qd_is_none(recipe->scheme));
+    for (size_t i = 0; i < recipe->rules.count; i++) rounds |= !qd_is_none(recipe->rules.items[i].scheme);
     return rounds;
 }
 
-bool qd_recipe_uses(const qd_recipe *recipe, const char *const *globs) {
+bool qd_recipe_uses(const qd_recipe *recipe, const qd_scheme *scheme) {
     for (size_t i = 0; i <= recipe->rules.count; i++) {
-        const char *text = i < recipe->rules.count ? recipe->rules.items[i].scheme : recipe->scheme;
-        qd_scheme_list list;
-        if (!text || qd_split_schemes(text, &list) != QD_OK) continue;
-        for (size_t j = 0; j < list.count; j++) {
-            list.texts[j][strcspn(list.texts[j], ":")] = '\0';
-            if (qd_matches_any(list.texts[j], globs)) return true;
-        }
+        const qd_spec *list = i < recipe->rules.count ? recipe->rules.items[i].scheme : recipe->scheme;
+        for (const qd_spec *spec = list; spec; spec = spec->next)
+            if (qd_scheme_of(spec) == scheme) return true;
     }
+    return false;
+}
+
+bool qd_recipe_uses_family(const qd_recipe *recipe, qd_scheme_family family) {
+    for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++)
+        if ((*scheme)->family == family && qd_recipe_uses(recipe, *scheme)) return true;
     return false;
 }
 
@@ -57,38 +80,36 @@ qd_status qd_recipe_check(const qd_recipe *recipe) {
     if (recipe->has_max_error && recipe->preset)
         return qd_fail_usage(
             "--max-error chooses among schemes, and %s is a fixed mix; give a list such as --scheme %s,q8_0",
-            recipe->preset->name, recipe->scheme);
+            recipe->preset->name, recipe->scheme_text);
     if (recipe->has_max_error && !recipe->scheme && recipe->rules.count == 0)
         return qd_fail_usage("--max-error chooses among schemes; add a list such as --scheme int4,int8");
     for (size_t i = 0; !recipe->has_max_error && i <= recipe->rules.count; i++) {
-        const char *scheme = i < recipe->rules.count ? recipe->rules.items[i].scheme : recipe->scheme;
-        if (scheme && strchr(scheme, ','))
-            return qd_fail_usage("'%s' is a list of schemes; add --max-error to choose among them", scheme);
+        qd_rule rule = i < recipe->rules.count
+                           ? recipe->rules.items[i]
+                           : (qd_rule){.scheme = recipe->scheme, .scheme_text = recipe->scheme_text};
+        if (rule.scheme && rule.scheme->next)
+            return qd_fail_usage("'%s' is a list of schemes; add --max-error to choose among them",
+                                 rule.scheme_text);
     }
     return QD_OK;
 }
 
-qd_status qd_recipe_read_schemes(qd_recipe *recipe, const char *text, const char **schemes) {
-    char *copy = qd_arena_string(&recipe->arena, text);
-    QD_NEED(*schemes = copy);
-    for (; *copy; copy++) *copy = (char)tolower((unsigned char)*copy);
-    qd_scheme_list list;
-    return qd_split_schemes(*schemes, &list);
+qd_status qd_recipe_set_scheme(qd_recipe *recipe, const char *text) {
+    return read_schemes(&recipe->arena, text, &recipe->scheme, &recipe->scheme_text);
 }
 
 qd_status qd_recipe_add_rule(qd_recipe *recipe, const char *text) {
     const char *first = strchr(text, '=');
     if (!first) return qd_fail_usage("a rule has the form GLOB=SCHEME, such as 'lm_head.*=int8'");
-    const char *schemes;
+    qd_rule rule;
     /* Both a name and a scheme may contain '=', so the rule splits where the rest is a scheme. */
     for (const char *split = first; split; split = strchr(split + 1, '=')) {
-        if (qd_recipe_read_schemes(recipe, split + 1, &schemes) != QD_OK) continue;
-        const char *glob = qd_arena_copy(&recipe->arena, text, (size_t)(split - text));
-        QD_NEED(glob);
-        QD_APPEND(recipe->rules, (qd_rule){glob, schemes});
+        if (read_schemes(&recipe->arena, split + 1, &rule.scheme, &rule.scheme_text) != QD_OK) continue;
+        QD_NEED(rule.glob = qd_arena_copy(&recipe->arena, text, (size_t)(split - text)));
+        QD_APPEND(recipe->rules, rule);
         return QD_OK;
     }
-    return qd_recipe_read_schemes(recipe, first + 1, &schemes);
+    return read_schemes(&recipe->arena, first + 1, &rule.scheme, &rule.scheme_text);
 }
 
 void qd_recipe_free(qd_recipe *recipe) {
@@ -145,11 +166,11 @@ static size_t first_rule(const qd_recipe *recipe, const qd_tensor *tensor) {
     return rule;
 }
 
-static bool is_none(const char *scheme) {
-    return !scheme || strcmp(scheme, qd_scheme_none.name) == 0;
+static bool is_none(const qd_spec *scheme) {
+    return !scheme || qd_is_none(scheme);
 }
 
-static const char *scheme_of(const qd_recipe *recipe, size_t rule) {
+static const qd_spec *scheme_of(const qd_recipe *recipe, size_t rule) {
     if (rule < recipe->rules.count) return recipe->rules.items[rule].scheme;
     return recipe->float_scheme ? recipe->float_scheme : recipe->scheme;
 }
@@ -160,12 +181,12 @@ bool qd_recipe_names_scheme(const qd_recipe *recipe, const qd_tensor *tensor) {
 
 static void choose_scheme(const qd_recipe *recipe, const qd_tensor *tensor, size_t rule, qd_choice *choice) {
     bool has_rule = rule < recipe->rules.count;
-    const char *scheme = scheme_of(recipe, rule);
-    choice->scheme = qd_scheme_none.name;
+    const qd_spec *scheme = scheme_of(recipe, rule);
+    choice->scheme = &qd_spec_none;
     choice->has_rule = has_rule;
     choice->glob = has_rule ? recipe->rules.items[rule].glob : NULL;
     if (choice->decision) scheme = choice->decision;
-    if (scheme && !*scheme) choice->reason = "no scheme meets the error bound";
+    if (scheme == &qd_nothing_will_do) choice->reason = "no scheme meets the error bound";
     if (is_none(scheme) || choice->reason) return;
     if (!has_rule && !recipe->float_scheme) choice->reason = qd_reason_to_spare(tensor);
     if (!choice->reason && (has_rule || qd_dtype_is_wide_float(tensor->dtype))) choice->scheme = scheme;

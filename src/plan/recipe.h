@@ -7,41 +7,37 @@
 #include "text.h"
 
 typedef struct {
-    const char *glob, *scheme;
+    const char *glob;
+    const qd_spec *scheme;
+    const char *scheme_text; /* as typed, in lower case, for the record */
 } qd_rule;
 
 typedef QD_LIST(const char *) qd_globs;
 
 /* Starts as zeros. It points into the command line. */
 typedef struct {
-    const char *scheme; /* for weight matrices; NULL means `none`. Here and in rules, it may be a list. */
+    const qd_spec *scheme; /* for weight matrices; NULL means `none`. Here and in rules, it may be a list. */
+    const char *scheme_text; /* as in a rule */
     const qd_preset *preset; /* that `scheme` comes from, or NULL */
     const char *imatrix;     /* a path, or NULL */
     bool has_max_error;
     double max_error;
     QD_LIST(qd_rule) rules;
     qd_globs includes, excludes;
-    qd_globs renames;         /* REGEX=TEXT, for the output; the globs match the source's names */
-    bool decodes;             /* undo the source's schemes, even if the output could hold them */
-    const char *float_scheme; /* for every wide float, weight matrix or not; or NULL */
+    qd_globs renames;            /* REGEX=TEXT, for the output; the globs match the source's names */
+    bool decodes;                /* undo the source's schemes, even if the output could hold them */
+    const qd_spec *float_scheme; /* for every wide float, weight matrix or not; or NULL */
     qd_format_options format_options;
     const char *way_out; /* from a tensor that a scheme refuses, for a command that takes no --rule */
     qd_arena arena;
 } qd_recipe;
 
-enum { QD_MAX_FALLBACKS = 8 };
-
-typedef struct {
-    size_t count;
-    char texts[QD_MAX_FALLBACKS][QD_SCHEME_TEXT_BYTES];
-} qd_scheme_list;
-
-/* Splits schemes at commas, and checks each. */
-qd_status qd_split_schemes(const char *text, qd_scheme_list *list);
-
-/* Whether it names any scheme or dtype; and whether the name of one of those schemes matches a glob. */
+/* Whether it names any scheme or dtype. */
 bool qd_recipe_converts(const qd_recipe *recipe);
-bool qd_recipe_uses(const qd_recipe *recipe, const char *const *globs);
+
+/* Whether --scheme or a rule names the scheme, or one of the family. */
+bool qd_recipe_uses(const qd_recipe *recipe, const qd_scheme *scheme);
+bool qd_recipe_uses_family(const qd_recipe *recipe, qd_scheme_family family);
 
 /* Whether it names any but `none`. */
 bool qd_recipe_may_round(const qd_recipe *recipe);
@@ -49,8 +45,8 @@ bool qd_recipe_may_round(const qd_recipe *recipe);
 /* Once all options are in. */
 qd_status qd_recipe_check(const qd_recipe *recipe);
 
-/* Copies schemes in lower case, since llama.cpp's users type Q4_K, and checks them. */
-qd_status qd_recipe_read_schemes(qd_recipe *recipe, const char *text, const char **schemes);
+/* `text` is a scheme or a list S,S..., in any case, since llama.cpp's users type Q4_K. */
+qd_status qd_recipe_set_scheme(qd_recipe *recipe, const char *text);
 
 /* `text` is GLOB=SCHEME. */
 qd_status qd_recipe_add_rule(qd_recipe *recipe, const char *text);
@@ -63,8 +59,8 @@ bool qd_recipe_keeps(const qd_recipe *recipe, const qd_tensor *tensor);
 /* Fails if one matches nothing. */
 qd_status qd_recipe_check_globs(const qd_recipe *recipe, const qd_model *model);
 
-/* The decision that leaves a tensor alone. */
-#define QD_NOTHING_WILL_DO ""
+/* The decision that leaves a tensor alone. Only its address counts. */
+extern const qd_spec qd_nothing_will_do;
 
 /* Completes one choice for each tensor. Tied names get the same scheme. Fails if
  * a glob matches nothing. */

@@ -22,7 +22,7 @@ enum { QD_MAX_RUN_SLICES = 64 }; /* that one rank is dealt at once */
 
 /* What a trial or a fit found out about a whole tensor. */
 typedef struct {
-    char scheme[QD_SCHEME_TEXT_BYTES]; /* that was fitted; empty if a search found none */
+    qd_spec scheme; /* that was fitted; `none` if a search found nothing */
     double rel_error, mean_row_error;
 } qd_finding;
 

@@ -48,7 +48,7 @@ qd_status qd_keep_scales_with_weights(const qd_recipe *recipe, const qd_model *m
         if (!scales) continue;
         qd_choice *choice = &choices[scales - model->tensors.items];
         if (recipe->includes.count > 0 || !choices[i].is_kept) choice->is_kept = choices[i].is_kept;
-        if (qd_recipe_names_scheme(recipe, scales)) qd_choose(choice, qd_scheme_none.name, "scale");
+        if (qd_recipe_names_scheme(recipe, scales)) qd_choose(choice, &qd_spec_none, "scale");
         *n_kept += choices[i].is_kept;
     }
     qd_names_free(&names);
@@ -77,7 +77,7 @@ qd_extent qd_scale_block_of(const qd_model *model) {
 
 /* Edge blocks are partial, so a block's size cannot be told from the shapes. */
 static bool name_scheme(const qd_tensor *weight, qd_dtype codes, const qd_tensor *scales, qd_extent block,
-                        char *text) {
+                        qd_spec *spec) {
     uint64_t n_rows = weight->view.n_rows, n_cols = weight->view.n_cols,
              n_scales = qd_tensor_elements(scales);
     uint64_t matrix_rows = weight->shape[weight->n_dims - 2],
@@ -88,8 +88,8 @@ static bool name_scheme(const qd_tensor *weight, qd_dtype codes, const qd_tensor
     bool is_by_rows = n_scales == n_rows && (n_across == 1 || scales->n_dims == weight->n_dims - 1);
     for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++) {
         if (!(*scheme)->name_codes) continue;
-        if (is_by_blocks && (*scheme)->name_codes(codes, block, text)) return true;
-        if ((is_by_rows || n_scales == 1) && (*scheme)->name_codes(codes, (qd_extent){1, 0}, text))
+        if (is_by_blocks && (*scheme)->name_codes(codes, block, spec)) return true;
+        if ((is_by_rows || n_scales == 1) && (*scheme)->name_codes(codes, (qd_extent){1, 0}, spec))
             return true;
     }
     return false;
@@ -100,7 +100,7 @@ qd_status qd_join_scales(qd_model *owner, const qd_tensor *weight, const qd_tens
     /* BF16 holds every power of two that E8M0 does. */
     qd_dtype dtype = scales->dtype == QD_F8_E8M0 ? QD_BF16 : scales->dtype;
     if (weight->dtype != QD_F8_E4M3 || !qd_dtype_is_wide_float(dtype) || dtype == QD_F64 ||
-        strcmp(weight->scheme, qd_scheme_none.name) != 0 || strcmp(scales->scheme, qd_scheme_none.name) != 0)
+        !qd_is_none(weight->scheme) || !qd_is_none(scales->scheme))
         return qd_fail("qdist cannot apply the %s scales '%s' to %s weights", qd_dtype_name(scales->dtype),
                        scales->name, qd_dtype_name(weight->dtype));
     qd_tensor *tensor = qd_arena_copy(&owner->arena, weight, sizeof *weight);
@@ -110,11 +110,11 @@ qd_status qd_join_scales(qd_model *owner, const qd_tensor *weight, const qd_tens
     tensor->checksums = NULL;
     tensor->view.n_cols = weight->shape[weight->n_dims - 1];
     tensor->view.n_rows = qd_shape_elements(weight->shape, weight->n_dims - 1);
-    char text[QD_SCHEME_TEXT_BYTES];
+    qd_spec spec;
     qd_codec codec;
-    if (!name_scheme(tensor, weight->dtype, scales, block, text) ||
-        qd_codec_open(&codec, text, (qd_matrix){.dtype = dtype, .view = tensor->view}) != QD_OK ||
-        strcmp(codec.text, text) != 0)
+    if (!name_scheme(tensor, weight->dtype, scales, block, &spec) ||
+        qd_codec_open(&codec, &spec, (qd_matrix){.dtype = dtype, .view = tensor->view}) != QD_OK ||
+        !qd_same_spec(&codec.spec, &spec))
         return qd_fail("the shape of its scales '%s' fits neither its rows nor blocks of config.json's "
                        "weight_block_size "
                        "(128 by default)",

@@ -32,7 +32,7 @@ static qd_status add_crc_check(qd_plan *plan, const char *name, qd_crc *crc, uin
                                 1,
                                 check->array.shape,
                                 {1, n_bytes},
-                                qd_scheme_none.name,
+                                &qd_spec_none,
                                 .n_parts = 1,
                                 .parts = &check->array,
                                 .slice = {1, qd_min(n_bytes, CHECK_SLICE_BYTES)},
@@ -84,7 +84,7 @@ static qd_status check_fit(const qd_task *task, const qd_codec *codec, qd_fit_ne
     bool is_compressed = read->store->kind == QD_STORE_DEFLATE || read->chunk.is_compressed;
     if (needs->reads_at_random && (is_compressed || qd_is_scattered(read)))
         return qd_fail("%s reads rows at random, and here they are %s; convert it to a .qd first",
-                       codec->text, is_compressed ? "compressed" : "scattered");
+                       qd_spec_text(&codec->spec).text, is_compressed ? "compressed" : "scattered");
     return QD_OK;
 }
 

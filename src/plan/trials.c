@@ -7,7 +7,7 @@ static qd_task *next_trial(const qd_undecided *tensor) {
 static void move_on(qd_undecided *tensor) {
     for (qd_task *trial; (trial = next_trial(tensor));) {
         if (tensor->n_failed == tensor->n_trials)
-            *tensor->decision = QD_NOTHING_WILL_DO;
+            *tensor->decision = &qd_nothing_will_do;
         else if (trial->action == QD_COPY)
             *tensor->decision = trial->target->scheme;
         else
@@ -29,8 +29,9 @@ void qd_judge_trials(qd_plan *plan) {
         qd_undecided *tensor = &plan->undecided.items[i];
         const qd_task *trial = next_trial(tensor);
         if (!trial) continue;
-        const char *scheme = trial->action == QD_FIT ? trial->finding->scheme : trial->target->scheme;
-        if (*scheme && trial->finding->rel_error <= trial->max_error)
+        const qd_spec *scheme = trial->action == QD_FIT ? &trial->finding->scheme : trial->target->scheme;
+        bool is_found = trial->action != QD_FIT || !qd_is_none(scheme);
+        if (is_found && trial->finding->rel_error <= trial->max_error)
             *tensor->decision = scheme;
         else
             tensor->n_failed++;

@@ -6,6 +6,7 @@
 #include "file.h"
 #include "isa.h"
 #include "narrow_floats.h"
+#include "scheme.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -44,6 +45,19 @@ static qd_status map_file(qdist_archive *archive, int fd, const char *path) {
     return QD_OK;
 }
 
+static qd_status print_schemes(qdist_archive *archive) {
+    qd_model *model = &archive->model;
+    QD_NEW(&model->arena, archive->scheme_texts, model->tensors.count);
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        const qd_spec *spec = model->tensors.items[i].scheme;
+        archive->scheme_texts[i] = spec == qd_bare_spec(spec)
+                                       ? qd_scheme_of(spec)->name
+                                       : qd_arena_string(&model->arena, qd_spec_text(spec).text);
+        QD_NEED(archive->scheme_texts[i]);
+    }
+    return QD_OK;
+}
+
 static qd_status open_archive(qdist_archive *archive, const char *path, uint64_t flags) {
     qd_model *model = &archive->model;
     int fd;
@@ -57,6 +71,7 @@ static qd_status open_archive(qdist_archive *archive, const char *path, uint64_t
     if (flags & QDIST_VERIFY)
         QD_NEW(&model->arena, archive->is_verified,
                qd_archive_checksums_bytes(model) / sizeof(qd_slice_checksums));
+    QD_TRY(print_schemes(archive));
     return qd_names_index(model, &archive->names);
 }
 
@@ -125,7 +140,7 @@ qdist_status qdist_describe_tensor(const qdist_archive *archive, size_t index, q
     qdist_tensor_info ours = {
         .name = tensor->name,
         .dtype = qd_dtype_name(tensor->dtype),
-        .scheme = tensor->scheme,
+        .scheme = archive->scheme_texts[index],
         .n_dims = tensor->n_dims,
         .shape = tensor->shape,
         .n_rows = tensor->n_dims ? tensor->shape[0] : 1,

@@ -10,6 +10,7 @@
 struct qdist_archive {
     qd_model model;
     qd_names names;
+    const char **scheme_texts; /* one for each tensor */
     const char *bytes;
     uint64_t size_bytes;
     QD_LIST(const qd_side_file *) user_files;

@@ -10,8 +10,7 @@
 
 enum { BATCH_VALUES = QD_BATCH_SPANS * QD_SPAN };
 
-qd_status qd_blocks_configure(qd_codec *codec, qd_options *options) {
-    (void)options;
+qd_status qd_blocks_configure(qd_codec *codec) {
     const qd_block_type *type = codec->scheme->details;
     qd_extent view = codec->matrix.view;
     codec->cell = (qd_extent){1, codec->scheme->block_cols};

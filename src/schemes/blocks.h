@@ -29,7 +29,7 @@ typedef struct {
                                  {-0.2F, -0.8F}, {0.2F, -1.2F}, {-0.1F, -0.2F}, {-1.1F, -0.8F}, {-0.8F, -1.1F}}
 /* clang-format on */
 
-qd_status qd_blocks_configure(qd_codec *codec, qd_options *options);
+qd_status qd_blocks_configure(qd_codec *codec);
 qd_status qd_blocks_encode(const qd_codec *codec, qd_region region, const void *values, qd_dtype dtype,
                            void *const parts[], qd_error_sums *sums);
 void qd_blocks_decode(const qd_codec *codec, qd_region region, const void *const parts[], void *values,
@@ -44,7 +44,8 @@ bool qd_blocks_round_again(const qd_codec *codec, qd_region region, const void *
         .options_help = "",                                                                                  \
         .summary = (SUMMARY),                                                                                \
         .block_cols = (N_VALUES),                                                                            \
-        .fallback = (FALLBACK),                                                                              \
+        .family = QD_BLOCK_SCHEMES,                                                                          \
+        .fallback = &qd_spec_##FALLBACK,                                                                     \
         .heeds_importance = true,                                                                            \
         .details = &(NAME),                                                                                  \
         .configure = qd_blocks_configure,                                                                    \

@@ -94,8 +94,8 @@ static const qd_block_type q4_1 = {
 static const qd_block_type q5_1 = {
     24, pack_5_1, unpack_5_1, {N_VALUES, 0, 31, true, 0, 0.3F, QD_TRIALS_OF_5_BITS}};
 
-QD_BLOCK_SCHEME(q8_0, N_VALUES, "f16", "GGUF's 8.5 bits: a scale for each 32");
-QD_BLOCK_SCHEME(q4_0, N_VALUES, "f16", "GGUF's 4.5 bits: a scale for each 32");
-QD_BLOCK_SCHEME(q4_1, N_VALUES, "f16", "GGUF's 5 bits: a scale and an offset for each 32");
-QD_BLOCK_SCHEME(q5_0, N_VALUES, "f16", "GGUF's 5.5 bits: a scale for each 32");
-QD_BLOCK_SCHEME(q5_1, N_VALUES, "f16", "GGUF's 6 bits: a scale and an offset for each 32");
+QD_BLOCK_SCHEME(q8_0, N_VALUES, f16, "GGUF's 8.5 bits: a scale for each 32");
+QD_BLOCK_SCHEME(q4_0, N_VALUES, f16, "GGUF's 4.5 bits: a scale for each 32");
+QD_BLOCK_SCHEME(q4_1, N_VALUES, f16, "GGUF's 5 bits: a scale and an offset for each 32");
+QD_BLOCK_SCHEME(q5_0, N_VALUES, f16, "GGUF's 5.5 bits: a scale for each 32");
+QD_BLOCK_SCHEME(q5_1, N_VALUES, f16, "GGUF's 6 bits: a scale and an offset for each 32");

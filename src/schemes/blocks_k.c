@@ -108,6 +108,6 @@ static const qd_block_type q6_k = {
     unpack_6,
     {RUN / 2, -32, 31, false, -128, 0.1F, 8, {{0}, {-1}, {-2}, {-3}, {-4}, {-4.9F}, {0.3F}, {-6}}}};
 
-QD_BLOCK_SCHEME(q4_k, QD_SPAN, "q5_0", "GGUF's K-quant of 4.5 bits");
-QD_BLOCK_SCHEME(q5_k, QD_SPAN, "q5_1", "GGUF's K-quant of 5.5 bits");
-QD_BLOCK_SCHEME(q6_k, QD_SPAN, "q8_0", "GGUF's K-quant of 6.56 bits");
+QD_BLOCK_SCHEME(q4_k, QD_SPAN, q5_0, "GGUF's K-quant of 4.5 bits");
+QD_BLOCK_SCHEME(q5_k, QD_SPAN, q5_1, "GGUF's K-quant of 5.5 bits");
+QD_BLOCK_SCHEME(q6_k, QD_SPAN, q8_0, "GGUF's K-quant of 6.56 bits");

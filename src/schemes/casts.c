@@ -3,8 +3,7 @@
 #include "values.h"
 
 #define CAST_SCHEME(NAME, DTYPE, SUMMARY)                                                                    \
-    static qd_status configure_##NAME(qd_codec *codec, qd_options *options) {                                \
-        (void)options;                                                                                       \
+    static qd_status configure_##NAME(qd_codec *codec) {                                                     \
         qd_plain_layout(codec, DTYPE);                                                                       \
         return qd_require_floats(codec);                                                                     \
     }                                                                                                        \

@@ -11,8 +11,8 @@ qd_status qd_take_columns(qd_codec *codec, uint64_t n_cols) {
     uint64_t n_rows = qd_max(codec->matrix.view.n_rows, 1);
     codec->cell = (qd_extent){n_rows, n_cols};
     if (n_rows > MAX_CELL_VALUES / n_cols)
-        return qd_fail("%s takes at most %" PRIu64 " rows, and it has %" PRIu64, codec->text,
-                       MAX_CELL_VALUES / n_cols, n_rows);
+        return qd_fail("%s takes at most %" PRIu64 " rows, and it has %" PRIu64,
+                       qd_spec_text(&codec->spec).text, MAX_CELL_VALUES / n_cols, n_rows);
     return qd_require_floats(codec);
 }
 

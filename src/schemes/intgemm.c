@@ -13,13 +13,18 @@ enum { LINE_WORDS = 16 };
 #define MULTIPLIER_16 1024.0F
 #define LARGEST_STEP 0x1.02p121F /* 127 of them are finite */
 
-static qd_status configure(qd_codec *codec, qd_options *options, qd_dtype dtype) {
+static qd_status parse(qd_options *options, qd_spec *spec) {
+    return qd_option_flag(options, "transposed", &spec->is_transposed);
+}
+
+static void print(const qd_spec *spec, qd_scheme_text *text) {
+    if (spec->is_transposed) qd_print_option(text, ":transposed");
+}
+
+static qd_status configure(qd_codec *codec, qd_dtype dtype) {
     qd_extent view = codec->matrix.view;
-    bool is_transposed = false;
     qd_status fits = qd_require_floats(codec);
-    QD_TRY(qd_option_flag(options, "transposed", &is_transposed));
-    if (is_transposed) {
-        qd_describe_option(codec, ":transposed");
+    if (codec->spec.is_transposed) {
         fits = qd_take_columns(codec, 1);
         qd_add_column_part(codec, "codes", dtype, codec->cell.n_rows);
     } else {
@@ -32,12 +37,12 @@ static qd_status configure(qd_codec *codec, qd_options *options, qd_dtype dtype)
     return fits;
 }
 
-static qd_status configure_8(qd_codec *codec, qd_options *options) {
-    return configure(codec, options, QD_I8);
+static qd_status configure_8(qd_codec *codec) {
+    return configure(codec, QD_I8);
 }
 
-static qd_status configure_16(qd_codec *codec, qd_options *options) {
-    return configure(codec, options, QD_I16);
+static qd_status configure_16(qd_codec *codec) {
+    return configure(codec, QD_I16);
 }
 
 static float step_of(float multiplier) {
@@ -123,7 +128,10 @@ const qd_scheme qd_scheme_intgemm8 = {
     .name = "intgemm8",
     .options_help = "[:transposed]",
     .summary = "Marian's 8-bit integers, with one scale a tensor",
+    .family = QD_MARIAN_SCHEMES,
     .needs_peak = true,
+    .parse = parse,
+    .print = print,
     .configure = configure_8,
     .encode = encode,
     .decode = decode,
@@ -133,8 +141,11 @@ const qd_scheme qd_scheme_intgemm16 = {
     .name = "intgemm16",
     .options_help = "[:transposed]",
     .summary = "Marian's 16-bit integers, in steps of 1/1024",
+    .family = QD_MARIAN_SCHEMES,
     .needs_peak = true,
     .saturates_at = 32,
+    .parse = parse,
+    .print = print,
     .configure = configure_16,
     .encode = encode,
     .decode = decode,

@@ -1,8 +1,7 @@
 /* `none`: the source's own bytes. */
 #include "plain.h"
 
-static qd_status configure(qd_codec *codec, qd_options *options) {
-    (void)options;
+static qd_status configure(qd_codec *codec) {
     qd_plain_layout(codec, codec->matrix.dtype);
     return QD_OK;
 }

@@ -128,10 +128,10 @@ void qd_leave_open(qd_codec *codec, uint64_t max_bytes, double max_error) {
     codec->parts[0] = (qd_part_layout){"open", QD_U8, {1, max_bytes}};
 }
 
-void qd_describe_option(qd_codec *codec, const char *format, ...) {
-    size_t length = strlen(codec->text);
+void qd_print_option(qd_scheme_text *text, const char *format, ...) {
+    size_t length = strlen(text->text);
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(codec->text + length, sizeof codec->text - length, format, arguments);
+    vsnprintf(text->text + length, sizeof text->text - length, format, arguments);
     va_end(arguments);
 }

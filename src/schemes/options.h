@@ -41,8 +41,8 @@ qd_status qd_option_list(qd_options *options, const char *key, uint64_t most, si
 /* Refuses the options that the scheme did not ask for. */
 qd_status qd_options_finish(const qd_options *options);
 
-/* Appends to codec->text, which starts as the scheme's name. */
-QD_PRINTF(2) void qd_describe_option(qd_codec *codec, const char *format, ...);
+/* Appends to the text. */
+QD_PRINTF(2) void qd_print_option(qd_scheme_text *text, const char *format, ...);
 
 /* Leaves the codec to a search for at most this size and, unless it is 0, this error. */
 void qd_leave_open(qd_codec *codec, uint64_t max_bytes, double max_error);

@@ -9,8 +9,7 @@
 
 enum { TILE_ROWS = 512, TILE_COLS = 16, HALF_BYTES = 2, TILE_ROW_BYTES = TILE_COLS * HALF_BYTES };
 
-static qd_status configure(qd_codec *codec, qd_options *options) {
-    (void)options;
+static qd_status configure(qd_codec *codec) {
     qd_extent view = codec->matrix.view;
     QD_TRY(qd_take_columns(codec, TILE_COLS));
     if (view.n_cols % TILE_COLS != 0)
@@ -72,6 +71,7 @@ const qd_scheme qd_scheme_packed16 = {
     .name = "packed16",
     .options_help = "",
     .summary = "FBGEMM's 16-bit floats, in tiles",
+    .family = QD_MARIAN_SCHEMES,
     .needs_peak = true,
     .saturates_at = 65504,
     .configure = configure,

@@ -22,13 +22,11 @@ static qd_status lay_out_tiles(qd_codec *codec, qd_extent tile) {
     return QD_OK;
 }
 
-static qd_status configure_avx2(qd_codec *codec, qd_options *options) {
-    (void)options;
+static qd_status configure_avx2(qd_codec *codec) {
     return lay_out_tiles(codec, (qd_extent){512, 8});
 }
 
-static qd_status configure_avx512(qd_codec *codec, qd_options *options) {
-    (void)options;
+static qd_status configure_avx512(qd_codec *codec) {
     return lay_out_tiles(codec, (qd_extent){256, 32});
 }
 
@@ -127,6 +125,7 @@ const qd_scheme qd_scheme_packed8avx2 = {
     .name = "packed8avx2",
     .options_help = "",
     .summary = "FBGEMM's 7-bit integers, in tiles for AVX2",
+    .family = QD_MARIAN_SCHEMES,
     .configure = configure_avx2,
     .encode = encode,
     .decode = decode,
@@ -136,6 +135,7 @@ const qd_scheme qd_scheme_packed8avx512 = {
     .name = "packed8avx512",
     .options_help = "",
     .summary = "FBGEMM's 7-bit integers, in tiles for AVX-512",
+    .family = QD_MARIAN_SCHEMES,
     .configure = configure_avx512,
     .encode = encode,
     .decode = decode,

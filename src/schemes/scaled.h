@@ -14,12 +14,13 @@ enum { QD_CODES, QD_SCALES, QD_ZERO_POINTS };
 /* A cell's limit, and that of a group within a column, for which a slice must hold as many rows. */
 enum { QD_MAX_GROUP = 1 << 20, QD_MAX_COLUMN_GROUP = QD_MAX_RUN };
 
-/* Reads `group=` into *length, if it is given. */
-qd_status qd_read_group_length(qd_options *options, uint64_t *length);
+/* `group=` and `axis=`. */
+qd_status qd_parse_group(qd_options *options, qd_spec *spec);
 
-/* Reads `axis=`, and describes it and the group's length. A length of 0 asks for the whole row. */
-qd_status qd_choose_group(qd_codec *codec, qd_options *options, uint64_t length, uint64_t default_length,
-                          qd_extent *group);
+void qd_scaled_print(const qd_spec *spec, qd_scheme_text *text);
+
+/* Settles the spec's group and axis. A default length of 0 is the whole row. */
+qd_extent qd_choose_group(qd_codec *codec, uint64_t default_length);
 
 qd_status qd_scaled_layout(qd_codec *codec, qd_code code, qd_extent group, bool has_zero_points);
 

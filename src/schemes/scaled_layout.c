@@ -11,26 +11,36 @@ enum { DEFAULT_COLUMN_GROUP = 128, TOUCHY_COLUMN_GROUP = 32 };
 static const qd_dtype code_dtypes[] = {
     [QD_CODE_INT8] = QD_I8, [QD_CODE_INT4] = QD_U8, [QD_CODE_FP8] = QD_F8_E4M3};
 
-qd_status qd_read_group_length(qd_options *options, uint64_t *length) {
-    return qd_option_number(options, "group", 1, UINT32_MAX, length);
+qd_status qd_parse_group(qd_options *options, qd_spec *spec) {
+    uint64_t axis = 0;
+    QD_TRY(qd_option_number(options, "group", 1, UINT32_MAX, &spec->group));
+    QD_TRY(qd_option_number(options, "axis", 0, 1, &axis));
+    if (qd_option_is_given(options, "axis")) spec->axis = axis == 0 ? QD_DOWN_COLUMNS : QD_ALONG_ROWS;
+    return QD_OK;
 }
 
-qd_status qd_choose_group(qd_codec *codec, qd_options *options, uint64_t length, uint64_t default_length,
-                          qd_extent *group) {
-    uint64_t axis = codec->matrix.inputs_first || codec->matrix.has_touchy_columns ? 0 : 1;
-    QD_TRY(qd_option_number(options, "axis", 0, 1, &axis));
-    if (axis == 0 && default_length == 0) default_length = DEFAULT_COLUMN_GROUP;
-    if (axis == 0 && length == 0 && codec->matrix.has_touchy_columns) length = TOUCHY_COLUMN_GROUP;
-    if (length == 0) length = default_length;
+void qd_scaled_print(const qd_spec *spec, qd_scheme_text *text) {
+    if (spec->block) qd_print_option(text, ":block=%" PRIu32, spec->block);
+    if (spec->group) qd_print_option(text, ":group=%" PRIu64, spec->group);
+    if (spec->axis) qd_print_option(text, ":axis=%d", spec->axis == QD_ALONG_ROWS);
+    if (spec->is_asymmetric) qd_print_option(text, ":asym");
+}
 
-    uint64_t available = axis == 0 ? codec->matrix.view.n_rows : codec->matrix.view.n_cols;
-    uint64_t limit = axis == 0 ? QD_MAX_COLUMN_GROUP : QD_MAX_GROUP;
+qd_extent qd_choose_group(qd_codec *codec, uint64_t default_length) {
+    qd_spec *spec = &codec->spec;
+    qd_matrix matrix = codec->matrix;
+    bool is_down =
+        spec->axis ? spec->axis == QD_DOWN_COLUMNS : matrix.inputs_first || matrix.has_touchy_columns;
+    uint64_t length = spec->group ? spec->group : default_length;
+    if (is_down && default_length == 0) default_length = DEFAULT_COLUMN_GROUP;
+    if (is_down && length == 0) length = matrix.has_touchy_columns ? TOUCHY_COLUMN_GROUP : default_length;
+
+    uint64_t available = is_down ? matrix.view.n_rows : matrix.view.n_cols;
+    uint64_t limit = is_down ? QD_MAX_COLUMN_GROUP : QD_MAX_GROUP;
     if (available > limit && (length == 0 || length > limit)) length = limit;
-    if (length != default_length) qd_describe_option(codec, ":group=%" PRIu64, length);
-    if (axis == 0) qd_describe_option(codec, ":axis=0");
-
-    *group = axis == 0 ? (qd_extent){length, 1} : (qd_extent){1, length ? length : available};
-    return QD_OK;
+    spec->group = length == default_length ? 0 : length;
+    spec->axis = is_down ? QD_DOWN_COLUMNS : QD_ANY_AXIS;
+    return is_down ? (qd_extent){length, 1} : (qd_extent){1, length ? length : available};
 }
 
 static void add_part(qd_codec *codec, const char *name, qd_dtype dtype, qd_extent per) {

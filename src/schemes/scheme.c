@@ -3,22 +3,40 @@
 #include "arithmetic.h"
 #include "options.h"
 
-#include <stdio.h>
 #include <string.h>
 
-#define SCHEME(name) extern const qd_scheme qd_scheme_##name;
+enum {
+    ROW_none,
+#define SCHEME(name) ROW_##name,
+#include "scheme_table.h"
+#undef SCHEME
+};
+
+#define SCHEME(name) const qd_spec qd_spec_##name = {.row = ROW_##name};
 #include "scheme_table.h"
 #undef SCHEME
 
-const qd_scheme *const qd_schemes[] = {
+static const qd_spec *const bare_specs[] = {
+    &qd_spec_none,
+#define SCHEME(name) &qd_spec_##name,
+#include "scheme_table.h"
+#undef SCHEME
+};
+
+const qd_scheme *const qd_schemes[] = {&qd_scheme_none,
 #define SCHEME(name) &qd_scheme_##name,
 #include "scheme_table.h"
-    NULL};
+                                       NULL};
 
-static qd_status find_scheme(const char *name, size_t length, const qd_scheme **found) {
-    for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++) {
-        *found = *scheme;
-        if (strlen((*scheme)->name) == length && memcmp((*scheme)->name, name, length) == 0) return QD_OK;
+const qd_spec *qd_bare_spec(const qd_spec *spec) {
+    return bare_specs[spec->row];
+}
+
+static qd_status find_scheme(const char *name, size_t length, qd_spec *spec) {
+    for (size_t row = 0; qd_schemes[row]; row++) {
+        const char *known = qd_schemes[row]->name;
+        *spec = *bare_specs[row];
+        if (strlen(known) == length && memcmp(known, name, length) == 0) return QD_OK;
     }
     qd_set_message(QD_UNKNOWN_SCHEME " '%.*s'; the schemes are", (int)qd_min(length, QD_SCHEME_TEXT_BYTES),
                    name);
@@ -27,34 +45,41 @@ static qd_status find_scheme(const char *name, size_t length, const qd_scheme **
     return QD_USAGE;
 }
 
-static qd_status configure(qd_codec *codec, const char *text, qd_matrix matrix) {
+qd_status qd_spec_parse(const char *text, qd_spec *spec) {
     size_t name_length = strcspn(text, ":");
     qd_options options;
-    *codec = (qd_codec){.matrix = matrix};
-    QD_TRY(find_scheme(text, name_length, &codec->scheme));
-    QD_TRY(qd_options_split(&options, codec->scheme, text + name_length));
-    snprintf(codec->text, sizeof codec->text, "%s", codec->scheme->name);
-    qd_status status = codec->scheme->configure(codec, &options);
-    if (status != QD_USAGE) QD_TRY(qd_options_finish(&options));
-    return status;
+    QD_TRY(find_scheme(text, name_length, spec));
+    const qd_scheme *scheme = qd_scheme_of(spec);
+    QD_TRY(qd_options_split(&options, scheme, text + name_length));
+    if (scheme->parse) QD_TRY(scheme->parse(&options, spec));
+    return qd_options_finish(&options);
 }
 
-qd_status qd_scheme_check(const char *text) {
-    qd_codec codec;
-    qd_status status = configure(&codec, text, (qd_matrix){.dtype = QD_F32, .view = {1, 1}});
-    return status == QD_USAGE ? QD_USAGE : QD_OK;
+qd_scheme_text qd_spec_text(const qd_spec *spec) {
+    const qd_scheme *scheme = qd_scheme_of(spec);
+    qd_scheme_text text;
+    memcpy(text.text, scheme->name, strlen(scheme->name) + 1);
+    if (scheme->print) scheme->print(spec, &text);
+    return text;
 }
 
-qd_status qd_codec_open(qd_codec *codec, const char *text, qd_matrix matrix) {
-    QD_TRY(configure(codec, text, matrix));
+static qd_status configure(qd_codec *codec, qd_spec spec, qd_matrix matrix) {
+    spec.next = NULL;
+    *codec = (qd_codec){.scheme = qd_scheme_of(&spec), .spec = spec, .matrix = matrix};
+    return codec->scheme->configure(codec);
+}
+
+qd_status qd_codec_open(qd_codec *codec, const qd_spec *spec, qd_matrix matrix) {
+    QD_TRY(configure(codec, *spec, matrix));
     const qd_scheme *scheme = codec->scheme;
     if (scheme->block_cols && matrix.view.n_cols % scheme->block_cols != 0) {
         QD_TRY(qd_codec_open(codec, scheme->fallback, matrix));
         codec->is_fallback = true;
         return QD_OK;
     }
-    bool changes_nothing = codec->scheme->is_plain && codec->parts[0].dtype == matrix.dtype;
-    return changes_nothing ? configure(codec, qd_scheme_none.name, matrix) : QD_OK;
+    bool is_idle_cast =
+        scheme->is_plain && scheme != &qd_scheme_none && codec->parts[0].dtype == matrix.dtype;
+    return is_idle_cast ? configure(codec, qd_spec_none, matrix) : QD_OK;
 }
 
 qd_region qd_part_region(const qd_part_layout *part, qd_region region) {

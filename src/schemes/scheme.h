@@ -7,6 +7,7 @@
 
 #include "dtype.h"
 #include "grid.h"
+#include "spec.h"
 #include "status.h"
 
 #include <stddef.h>
@@ -43,9 +44,9 @@ typedef struct qd_scheme qd_scheme;
 /* A scheme fitted to one matrix. It owns nothing and may be copied. */
 typedef struct {
     const qd_scheme *scheme;
-    /* The name and the options that differ from the defaults. Opening this text for the same dtype and view
-     * with no hint set gives the same codec, in every later version too. */
-    char text[QD_SCHEME_TEXT_BYTES];
+    /* With only the options that differ from the defaults. Opening it, or its text, for the same dtype and
+     * view with no hint set gives the same codec, in every later version too. */
+    qd_spec spec;
     qd_matrix matrix;
     qd_extent cell; /* what is encoded together: at least 1 x 1, at most 2^20 values */
     size_t n_parts;
@@ -63,28 +64,45 @@ typedef struct {
 
     bool is_fallback; /* of the scheme that was asked for */
 
-    /* The text leaves the shape to a search. The one part only stands for the most that may be stored. */
+    /* The spec leaves the shape to a search. The one part only stands for the most that may be stored. */
     bool is_open;
     double max_error; /* that the search must meet, or 0 */
 } qd_codec;
 
 typedef struct qd_options qd_options;
 
+typedef struct {
+    char text[QD_SCHEME_TEXT_BYTES];
+} qd_scheme_text;
+
+/* A sink holds the plain schemes, and a set of these. */
+typedef enum {
+    QD_SCALED_SCHEMES = 1, /* codes, and a scale for each group */
+    QD_BLOCK_SCHEMES = 2,  /* GGUF's */
+    QD_MARIAN_SCHEMES = 4,
+    QD_TRAIN_SCHEMES = 8,
+} qd_scheme_family;
+
 struct qd_scheme {
     const char *name;
     const char *options_help; /* "[:group=N]", or "" */
     const char *summary;      /* for --help: at most 60 characters */
     bool is_plain;            /* its one part is an ordinary tensor, which any format can hold */
+    qd_scheme_family family;  /* of any other */
     bool needs_peak;          /* to encode, or to tell whether values reach the next figure */
     float saturates_at;       /* if it clips larger magnitudes, or else 0 */
     bool heeds_importance;
-    uint64_t block_cols;  /* if not 0, a matrix whose columns are no multiple of this gets */
-    const char *fallback; /* this scheme instead */
-    const void *details;  /* for callbacks that several schemes share */
+    uint64_t block_cols;     /* if not 0, a matrix whose columns are no multiple of this gets */
+    const qd_spec *fallback; /* this scheme instead */
+    const void *details;     /* for callbacks that several schemes share */
 
-    /* Fills in the text, cell and parts of a codec whose scheme and matrix are set. It reads every option
-     * before it complains of the matrix, so that a mistyped one is reported first. */
-    qd_status (*configure)(qd_codec *codec, qd_options *options);
+    /* Only for a scheme with options: reads them into a spec that has none yet, and appends their text. */
+    qd_status (*parse)(qd_options *options, qd_spec *spec);
+    void (*print)(const qd_spec *spec, qd_scheme_text *text);
+
+    /* Fills in the cell and parts of a codec whose scheme, spec and matrix are set, and settles the options
+     * that depend on the matrix. */
+    qd_status (*configure)(qd_codec *codec);
 
     /* `region` is made of whole cells, except at the view's edges. `values` holds it densely, as the matrix's
      * dtype or as F32. parts[i] receives qd_part_region(i, region) densely. Adds to *sums, comparing with
@@ -103,10 +121,10 @@ struct qd_scheme {
     bool (*round_again)(const qd_codec *codec, qd_region region, const void *const parts[],
                         const float *values, float *nearest);
 
-    /* Optional, for checkpoints that keep codes and scales as plain tensors: the text under which those are
+    /* Optional, for checkpoints that keep codes and scales as plain tensors: the spec under which those are
      * its two parts, where `group` shares a scale and has 0 columns for a whole row. Returns false if there
      * is none. */
-    bool (*name_codes)(qd_dtype codes, qd_extent group, char text[QD_SCHEME_TEXT_BYTES]);
+    bool (*name_codes)(qd_dtype codes, qd_extent group, qd_spec *spec);
 
     /* A whole scheme has these two in place of `encode` and `decode`. `prepare` fills in `state`, which may
      * point into the parts, and fails on parts that contradict each other. The parts need no alignment. */
@@ -135,12 +153,34 @@ extern const qd_scheme *const qd_schemes[];
 /* Keeps the bytes of any dtype. */
 extern const qd_scheme qd_scheme_none;
 
-/* QD_USAGE, with the choices, for an unknown scheme or option or a bad value. */
-qd_status qd_scheme_check(const char *text);
+/* The other schemes, and the spec of each without options. */
+#define SCHEME(name)                                                                                         \
+    extern const qd_scheme qd_scheme_##name;                                                                 \
+    extern const qd_spec qd_spec_##name;
+#include "scheme_table.h"
+#undef SCHEME
 
-/* Fails as qd_scheme_check does, and with QD_FAILED where the scheme cannot take this matrix. A cast to the
- * matrix's own dtype opens as `none`, and a scheme whose blocks do not fit as its fallback. */
-qd_status qd_codec_open(qd_codec *codec, const char *text, qd_matrix matrix);
+static inline const qd_scheme *qd_scheme_of(const qd_spec *spec) {
+    return qd_schemes[spec->row];
+}
+
+/* `families` is a set of qd_scheme_family. */
+static inline bool qd_is_among(const qd_spec *spec, unsigned families) {
+    return (qd_scheme_of(spec)->family & families) != 0;
+}
+
+/* One scheme, not a list. QD_USAGE, with the choices, for an unknown scheme or option or a bad value. */
+qd_status qd_spec_parse(const char *text, qd_spec *spec);
+
+/* Of the first scheme, if it is a list. */
+qd_scheme_text qd_spec_text(const qd_spec *spec);
+
+/* The shared spec of the same scheme without options. */
+const qd_spec *qd_bare_spec(const qd_spec *spec);
+
+/* Fails where the scheme cannot take this matrix. A cast to the matrix's own dtype opens as `none`, and a
+ * scheme whose blocks do not fit as its fallback. */
+qd_status qd_codec_open(qd_codec *codec, const qd_spec *spec, qd_matrix matrix);
 
 /* The elements of a part that hold `region` of the view. */
 qd_region qd_part_region(const qd_part_layout *part, qd_region region);

@@ -1,5 +1,4 @@
-/* One row a scheme, in the order in which --help lists them. */
-SCHEME(none)
+/* One row a scheme, in the order in which --help lists them after `none`. */
 SCHEME(f32)
 SCHEME(f16)
 SCHEME(bf16)

@@ -13,11 +13,9 @@ typedef struct {
     bool is_sampled;
 } qd_tt_request;
 
-extern const qd_scheme qd_scheme_tt;
-
 qd_tt_request qd_tt_request_of(const qd_codec *codec);
 
-/* The text that opens as this request. */
-void qd_tt_describe(const qd_tt_request *request, char text[QD_SCHEME_TEXT_BYTES]);
+/* The spec that opens as this request. Fails if a size passes its limit. */
+qd_status qd_tt_spec(const qd_tt_request *request, qd_spec *spec);
 
 #endif

@@ -52,7 +52,7 @@ void fuzz_checkpoint(fuzz_bytes input) {
     /* Some of an archive's form files are restored as they are, so a forged one gives a wrong output. */
     if (is_restored && !opened->holds_any_form) require_readable(restoring.output);
     qd_conversion decoding = {open_input, &(request){true, &opened},
-                              &(qd_recipe){.decodes = true, .float_scheme = "f32"},
+                              &(qd_recipe){.decodes = true, .float_scheme = &qd_spec_f32},
                               .output = FUZZ_OUTPUT ".safetensors", .format = qd_format_named("safetensors")};
     if (fuzz_convert(decoding) == QD_OK) require_readable(decoding.output);
     if (access(FUZZ_INPUT "/tokenizer.json", F_OK) != 0 && access(FUZZ_INPUT "/tokenizer.model", F_OK) != 0)

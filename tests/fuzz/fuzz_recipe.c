@@ -37,7 +37,9 @@ static qd_status lay_out(qd_sink *sink) {
     uint64_t n_bytes = 0;
     for (size_t i = 0; i < sink->model->tensors.count; i++) {
         qd_tensor *tensor = &sink->model->tensors.items[i];
-        fuzz_require(qd_scheme_check(tensor->scheme) == QD_OK, "a scheme can be read as it is recorded");
+        qd_spec spec;
+        fuzz_require(qd_spec_parse(qd_spec_text(tensor->scheme).text, &spec) == QD_OK,
+                     "a scheme can be read as it is recorded");
         for (qd_array *part = tensor->parts; part < tensor->parts + tensor->n_parts; part++) {
             part->store = &file->store;
             part->offset_bytes = n_bytes;
@@ -55,8 +57,7 @@ static bool is_cheap_regex(const char *text) {
 }
 
 static qd_status add_option(qd_recipe *recipe, const char *option, const char *value) {
-    if (strcmp(option, "--scheme") == 0)
-        return qd_split_schemes(recipe->scheme = value, &(qd_scheme_list){0});
+    if (strcmp(option, "--scheme") == 0) return qd_recipe_set_scheme(recipe, value);
     if (strcmp(option, "--max-error") == 0) {
         recipe->max_error = strtod(value, NULL);
         recipe->has_max_error = recipe->max_error >= 0 && recipe->max_error <= 1;

@@ -27,7 +27,7 @@ typedef struct {
     qd_names names;
     qd_range data;
     qd_access *access;
-    const char *scheme;
+    const qd_spec *scheme;
     FILE *output;
 } driver;
 
@@ -123,8 +123,12 @@ static qd_status build(driver *d, json_object *node, qd_array *array) {
 /* With one element a slice, a span asks for just the run. */
 static qd_status read_run(driver *d, qd_array *array, qd_run run, uint32_t *crc) {
     uint64_t n_elements = qd_shape_elements(array->shape, array->n_dims);
-    qd_tensor tensor = {
-        .name = "", .scheme = "none", .view = {n_elements, 1}, .slice = {1, 1}, .n_parts = 1, .parts = array};
+    qd_tensor tensor = {.name = "",
+                        .scheme = &qd_spec_none,
+                        .view = {n_elements, 1},
+                        .slice = {1, 1},
+                        .n_parts = 1,
+                        .parts = array};
     qd_span span = {.task = {.action = QD_CHECK, .source = &tensor},
                     .first_slice = run.first,
                     .n_slices = run.end - run.first};
@@ -145,7 +149,7 @@ static qd_status read_run(driver *d, qd_array *array, qd_run run, uint32_t *crc)
 /* The cuts run from 0 to the number of elements. The runs between them are read from last to first. */
 static qd_status run_case(driver *d, json_object *node) {
     qd_array array;
-    d->scheme = "-";
+    d->scheme = NULL;
     if (build(d, node, &array) != QD_OK) {
         printf("refused %s\n", qd_message());
         return QD_OK;
@@ -159,7 +163,7 @@ static qd_status run_case(driver *d, json_object *node) {
            !checks ? "unchecked"
            : crc   ? "damaged"
                    : "checked",
-           d->scheme);
+           d->scheme ? qd_spec_text(d->scheme).text : "-");
     return QD_OK;
 }
 

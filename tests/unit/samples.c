@@ -36,10 +36,16 @@ void *gaussian_values(uint64_t seed, size_t n_values, qd_dtype dtype, double dev
     return values_from(numbers, n_values, dtype);
 }
 
+qd_status open_codec(qd_codec *codec, const char *scheme, qd_matrix matrix) {
+    qd_spec spec;
+    QD_TRY(qd_spec_parse(scheme, &spec));
+    return qd_codec_open(codec, &spec, matrix);
+}
+
 qd_status encode_matrix(encoded_matrix *encoded, const char *scheme, qd_matrix matrix, const void *values) {
     *encoded = (encoded_matrix){0};
     const qd_codec *codec = &encoded->codec;
-    QD_TRY(qd_codec_open(&encoded->codec, scheme, matrix));
+    QD_TRY(open_codec(&encoded->codec, scheme, matrix));
     qd_region whole = qd_whole(matrix.view);
     if (codec->scheme->needs_peak) encoded->codec.peak = qd_find_peak(values, matrix.dtype, qd_area(whole));
     for (size_t i = 0; i < codec->n_parts; i++)

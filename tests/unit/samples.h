@@ -33,4 +33,6 @@ double reference_error(const void *source, qd_dtype source_dtype, const void *de
 /* To within a part in 10,000. */
 bool is_close(double actual, double expected);
 
+qd_status open_codec(qd_codec *codec, const char *scheme, qd_matrix matrix);
+
 #endif

@@ -1,6 +1,7 @@
 /* From a scheme's text to a codec. */
 #include "arithmetic.h"
 #include "harness.h"
+#include "samples.h"
 #include "scheme.h"
 
 #include <string.h>
@@ -32,8 +33,8 @@ static void bad_text_is_wrong_usage(void) {
     for (size_t i = 0; i < QD_COUNT(cases); i++) {
         qd_codec codec;
         unit_context("'%s'", cases[i][0]);
-        CHECK_FAILS(qd_scheme_check(cases[i][0]), QD_USAGE, cases[i][1]);
-        CHECK(qd_codec_open(&codec, cases[i][0], (qd_matrix){QD_I32, {4, 4}, false}) == QD_USAGE);
+        CHECK_FAILS(qd_spec_parse(cases[i][0], &(qd_spec){0}), QD_USAGE, cases[i][1]);
+        CHECK(open_codec(&codec, cases[i][0], (qd_matrix){QD_I32, {4, 4}, false}) == QD_USAGE);
     }
 }
 
@@ -69,13 +70,15 @@ static void text_is_canonical_and_reopens_alike(void) {
     for (size_t i = 0; i < QD_COUNT(cases); i++) {
         qd_codec codec, reopened;
         unit_context("%s, to become %s", cases[i].given, cases[i].text);
-        if (!CHECK_OK(qd_codec_open(&codec, cases[i].given,
-                                    (qd_matrix){QD_BF16, cases[i].view, cases[i].inputs_first})))
+        if (!CHECK_OK(open_codec(&codec, cases[i].given,
+                                 (qd_matrix){QD_BF16, cases[i].view, cases[i].inputs_first})))
             continue;
-        CHECK(strcmp(codec.text, cases[i].text) == 0 && same_extent(codec.cell, cases[i].cell));
-        if (!CHECK_OK(qd_codec_open(&reopened, codec.text, (qd_matrix){QD_BF16, cases[i].view, false})))
+        CHECK(strcmp(qd_spec_text(&codec.spec).text, cases[i].text) == 0 &&
+              same_extent(codec.cell, cases[i].cell));
+        if (!CHECK_OK(open_codec(&reopened, qd_spec_text(&codec.spec).text,
+                                 (qd_matrix){QD_BF16, cases[i].view, false})))
             continue;
-        CHECK(strcmp(reopened.text, codec.text) == 0 && same_extent(reopened.cell, codec.cell));
+        CHECK(qd_same_spec(&reopened.spec, &codec.spec) && same_extent(reopened.cell, codec.cell));
     }
 }
 
@@ -84,12 +87,33 @@ static void only_none_takes_what_is_not_a_real_float(void) {
     for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++) {
         for (size_t i = 0; i < QD_COUNT(dtypes); i++) {
             qd_codec codec;
-            qd_status status = qd_codec_open(&codec, (*scheme)->name, (qd_matrix){dtypes[i], {1, 8}, false});
+            qd_status status = open_codec(&codec, (*scheme)->name, (qd_matrix){dtypes[i], {1, 8}, false});
             if (*scheme == &qd_scheme_none)
                 CHECK_OK(status);
             else
                 CHECK_FAILS(status, QD_FAILED, qd_dtype_name(dtypes[i]));
         }
+    }
+}
+
+static void a_spec_is_printed_as_it_is_read(void) {
+    static const char *const texts[] = {
+        "none",
+        "q4_k",
+        "int8:axis=1",
+        "int4:group=128:axis=0:asym",
+        "fp8:block=1024",
+        "intgemm16:transposed",
+        "tt:rank=8",
+        "tt:q=4x4:ratio=12.5:cores=int8:reorder:sample",
+        "tt:error=0.25:cores=f16",
+        "tt:p=1099511627776x1x2x3:q=1048576x4x5x6:rank=8192x7x8:patches=2147483647x9"};
+    qd_spec specs[QD_COUNT(texts)];
+    for (size_t i = 0; i < QD_COUNT(texts); i++) {
+        unit_context("%s", texts[i]);
+        if (!CHECK_OK(qd_spec_parse(texts[i], &specs[i]))) return;
+        CHECK(strcmp(qd_spec_text(&specs[i]).text, texts[i]) == 0);
+        for (size_t j = 0; j < i; j++) CHECK(!qd_same_spec(&specs[i], &specs[j]));
     }
 }
 
@@ -102,6 +126,7 @@ const unit_case unit_cases[] = {
     UNIT_CASE(bad_text_is_wrong_usage),
     UNIT_CASE(text_is_canonical_and_reopens_alike),
     UNIT_CASE(only_none_takes_what_is_not_a_real_float),
+    UNIT_CASE(a_spec_is_printed_as_it_is_read),
     UNIT_CASE(summaries_fit_the_help),
     {0},
 };

@@ -153,10 +153,10 @@ static void none_keeps_the_bytes_of_every_dtype(void) {
 
 static void sub_byte_cells_fall_on_bytes(void) {
     qd_codec codec;
-    if (!CHECK_OK(qd_codec_open(&codec, "none", (qd_matrix){QD_F6_E2M3, {1, 18}, false}))) return;
+    if (!CHECK_OK(open_codec(&codec, "none", (qd_matrix){QD_F6_E2M3, {1, 18}, false}))) return;
     qd_region last = qd_part_region(&codec.parts[0], (qd_region){0, 8, 1, 10});
     CHECK(codec.cell.n_cols == 4 && codec.parts[0].dtype == QD_U8 && last.col == 6 && last.n_cols == 8);
-    if (!CHECK_OK(qd_codec_open(&codec, "none", (qd_matrix){QD_F4, {1, 18}, false}))) return;
+    if (!CHECK_OK(open_codec(&codec, "none", (qd_matrix){QD_F4, {1, 18}, false}))) return;
     CHECK(codec.cell.n_cols == 2 && codec.parts[0].extent.n_cols == 9);
 }
 

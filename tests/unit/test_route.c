@@ -36,7 +36,9 @@ static bool plan(qd_plan *result, const qd_model *source, const char *scheme) {
     for (const qd_tensor *t = source->tensors.items; t < source->tensors.items + source->tensors.count; t++)
         for (size_t i = 0; i < t->n_parts; i++) t->parts[i].store = &store;
     qd_recipe recipe = {.decodes = true};
-    qd_rule rule = {"*", scheme};
+    qd_spec spec;
+    if (!CHECK_OK(qd_spec_parse(scheme, &spec))) return false;
+    qd_rule rule = {.glob = "*", .scheme = &spec};
     recipe.rules.items = &rule;
     recipe.rules.count = 1;
     qd_holds holds = {.format = "qd", .any_scheme = true, .checksums = true};
@@ -76,8 +78,9 @@ static void gpt2_gets_scales_down_its_columns_and_its_lookalikes_do_not(void) {
         CHECK_OK(qd_model_add_tensor(&source, "h.0.attn.c_attn.weight", QD_F32, shape, 2, &tensor));
         CHECK_OK(qd_model_add_tensor(&source, "wte.weight", QD_F32, shape, 2, &tensor));
         if (plan(&result, &source, "int8")) {
-            CHECK(strcmp(result.target.tensors.items[0].scheme, is_conv1d ? "int8:axis=0" : "int8") == 0);
-            CHECK(strcmp(result.target.tensors.items[1].scheme,
+            CHECK(strcmp(qd_spec_text(result.target.tensors.items[0].scheme).text,
+                         is_conv1d ? "int8:axis=0" : "int8") == 0);
+            CHECK(strcmp(qd_spec_text(result.target.tensors.items[1].scheme).text,
                          is_conv1d ? "int8:group=32:axis=0" : "int8") == 0);
         }
         qd_plan_free(&result);

@@ -47,7 +47,7 @@ static float random_weight(uint64_t *seed) {
 static void add_run(qd_checksum *digest, const char *scheme, qd_dtype dtype, bool has_importance) {
     qd_codec codec;
     qd_region all = {0, 0, N_ROWS, N_COLS};
-    if (!CHECK_OK(qd_codec_open(&codec, scheme, (qd_matrix){dtype, {N_ROWS, N_COLS}}))) return;
+    if (!CHECK_OK(open_codec(&codec, scheme, (qd_matrix){dtype, {N_ROWS, N_COLS}}))) return;
     uint64_t seed = 1;
     float *values = unit_allocate(N_VALUES * sizeof *values), importance[N_COLS];
     for (size_t i = 0; i < N_VALUES; i++) qd_store_float(values, dtype, i, random_weight(&seed));

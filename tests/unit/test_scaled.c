@@ -131,7 +131,7 @@ static void refusal_gives_the_cause_and_the_place(void) {
             unit_context("%s with %g", schemes[s], cases[i].value);
             numbers[2 * 70 + 67] = cases[i].value;
             qd_codec codec;
-            if (!CHECK_OK(qd_codec_open(&codec, schemes[s], (qd_matrix){cases[i].dtype, {131, 70}, false})))
+            if (!CHECK_OK(open_codec(&codec, schemes[s], (qd_matrix){cases[i].dtype, {131, 70}, false})))
                 continue;
             qd_status status = codec.scheme->encode(
                 &codec, region, values_from(numbers, QD_COUNT(numbers), cases[i].dtype), cases[i].dtype,

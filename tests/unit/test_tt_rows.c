@@ -29,7 +29,7 @@ static void *allocate_aligned(size_t n_bytes) {
 /* Floats lie within 1 of zero. Integers, the order's too, are any bits. */
 static bool make_train(train *t, const char *scheme, qd_extent view, uint64_t seed) {
     unit_context("%s for %" PRIu64 " x %" PRIu64, scheme, view.n_rows, view.n_cols);
-    if (!CHECK_OK(qd_codec_open(&t->codec, scheme, (qd_matrix){QD_F32, view}))) return false;
+    if (!CHECK_OK(open_codec(&t->codec, scheme, (qd_matrix){QD_F32, view}))) return false;
     t->layout = qd_tt_request_of(&t->codec).layout;
     for (size_t i = 0; i < t->codec.n_parts; i++) {
         qd_dtype dtype = t->codec.parts[i].dtype;
@@ -219,7 +219,7 @@ static void overflow_saturates_and_nan_shows(void) {
 static void memory_does_not_follow_a_large_core(void) {
     qd_codec codec;
     qd_matrix matrix = {QD_F32, {QD_TT_MAX_ROWS >> 8, 300}};
-    if (CHECK_OK(qd_codec_open(&codec, "tt:p=4294967296x1:q=1x300:rank=64:cores=int8", matrix)))
+    if (CHECK_OK(open_codec(&codec, "tt:p=4294967296x1:q=1x300:rank=64:cores=int8", matrix)))
         CHECK(codec.state_bytes + codec.scratch_bytes < QD_MIB);
 }
 

@@ -78,13 +78,15 @@ static qd_status read_grid(const json_object *line, qd_tensor *tensor) {
 static qd_status read_parts(qd_manifest_reader *reader, const json_object *line, qd_tensor *tensor) {
     const char *scheme = qd_json_get_string(line, "scheme");
     if (!scheme) return bad_field("scheme");
-    if (qd_scheme_check(scheme) != QD_OK)
+    qd_spec spec;
+    if (qd_spec_parse(scheme, &spec) != QD_OK)
         return qd_fail("this qdist does not know its scheme '%s'; use a newer qdist", scheme);
     qd_codec codec;
-    if (qd_codec_open(&codec, scheme, (qd_matrix){.dtype = tensor->dtype, .view = tensor->view}) != QD_OK ||
+    if (qd_codec_open(&codec, &spec, (qd_matrix){.dtype = tensor->dtype, .view = tensor->view}) != QD_OK ||
         codec.is_open || codec.is_fallback)
         return bad_field("scheme");
     if (!qd_falls_on_cells(tensor->slice, codec.cell, tensor->view)) return bad_field("slice");
+    if (tensor > reader->model->tensors.items) tensor->scheme = tensor[-1].scheme; /* to share, if the same */
     QD_TRY(qd_tensor_set_codec(tensor, &codec, &reader->model->arena));
     json_object *parts = qd_json_get(line, "parts", json_type_array);
     if (!parts || json_object_array_length(parts) != tensor->n_parts) return bad_field("parts");

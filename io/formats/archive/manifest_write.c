@@ -31,7 +31,7 @@ static qd_status add_tensor(qd_text *line, const qd_model *model, size_t index, 
     qd_text_add_shape(line, tensor->shape, tensor->n_dims);
     qd_text_format(line, ",\"view\":[%" PRIu64 ",%" PRIu64 "],\"slice\":[%" PRIu64 ",%" PRIu64 "]",
                    tensor->view.n_rows, tensor->view.n_cols, tensor->slice.n_rows, tensor->slice.n_cols);
-    qd_json_add_member(line, "scheme", tensor->scheme);
+    qd_json_add_member(line, "scheme", qd_spec_text(tensor->scheme).text);
     qd_json_add_member(line, "reason", tensor->reason);
     if (qd_is_whole(&codec) && isfinite(tensor->mean_row_error))
         qd_text_format(line, ",\"mean_row_error\":%-23.16e", tensor->mean_row_error);

@@ -82,7 +82,7 @@ typedef struct qd_format {
     const qd_preset *presets; /* ends with zeros; or NULL */
 
     bool holds_any_scheme, holds_tied_names, holds_checksums, holds_side_files, holds_any_form, is_sharded;
-    const char *const *holds_schemes; /* globs for those besides the plain ones, ending with NULL; or NULL */
+    unsigned holds_schemes; /* the families besides the plain schemes: see qd_scheme_family */
     bool refuses_nan, takes_activations, takes_pre_tokenizer, pads;
     bool adapts_new_names; /* `adapt` sees another format's tensors as --rename names them */
     bool only_rounds;      /* its quantizers never move one value's error into another, as GPTQ does */

@@ -73,6 +73,6 @@ const qd_format qd_format_fbtt = {
     .finish = qd_fbtt_finish,
     .classify_entry = classify_entry,
     .holds_side_files = true,
-    .holds_schemes = (const char *const[]){"tt", NULL},
+    .holds_schemes = QD_TRAIN_SCHEMES,
     .needs_crcs = true,
 };

@@ -95,11 +95,11 @@ static qd_status add_table(joiner *j, const fate *own, uint64_t table) {
     const qd_tt_layout *layout = &module->layout;
     const char *name = table_name(j, own, table);
     QD_NEED(name);
-    char scheme[QD_SCHEME_TEXT_BYTES];
+    qd_spec spec;
     qd_codec codec;
     qd_tensor *tensor;
-    qd_tt_describe(&(qd_tt_request){*layout}, scheme);
-    QD_TRY(qd_codec_open(&codec, scheme, (qd_matrix){QD_F32, layout->view}));
+    QD_TRY(qd_tt_spec(&(qd_tt_request){.layout = *layout}, &spec));
+    QD_TRY(qd_codec_open(&codec, &spec, (qd_matrix){QD_F32, layout->view}));
     QD_TRY(qd_model_add_tensor(j->model, name, QD_F32, (uint64_t[]){layout->view.n_rows, layout->view.n_cols},
                                2, &tensor));
     QD_TRY(qd_tensor_set_codec(tensor, &codec, &j->model->arena));

@@ -38,9 +38,14 @@ typedef struct {
 /* `array` has its dtype and shape. */
 static qd_status add_key(folder_writer *w, const char *module, const char *key, qd_array *array,
                          const void *content) {
-    qd_tensor tensor = {
-        qd_fbtt_key(w->arena, module, key), array->dtype, array->n_dims,  array->shape,
-        .scheme = qd_scheme_none.name,      .n_parts = 1, .parts = array, .tied_to = QD_UNTIED};
+    qd_tensor tensor = {qd_fbtt_key(w->arena, module, key),
+                        array->dtype,
+                        array->n_dims,
+                        array->shape,
+                        .scheme = &qd_spec_none,
+                        .n_parts = 1,
+                        .parts = array,
+                        .tied_to = QD_UNTIED};
     module_key *added;
     QD_NEED(tensor.name);
     QD_TRY(qd_check_name(tensor.name));

@@ -24,7 +24,7 @@ enum { QD_GGUF_VERSION = 3, QD_GGUF_ALIGNMENT = 32, QD_GGUF_MAX_DIMS = 4, QD_GGU
 
 typedef struct {
     uint32_t id;
-    const char *scheme;
+    const qd_spec *scheme;
     qd_dtype dtype;                      /* of a plain tensor, or what blocks decode to */
     uint32_t file_type, mixed_file_type; /* for general.file_type; the second if wider blocks are mixed in */
 } qd_gguf_type;
@@ -43,7 +43,6 @@ qd_status qd_gguf_amend(const qd_proposal *proposal);
 qd_status qd_gguf_lay_out(qd_sink *sink);
 
 extern const qd_preset qd_gguf_presets[];
-extern const char *const qd_gguf_block_schemes[];
 
 /* Whether its names, rows and entries are GGUF's already. */
 bool qd_is_from_gguf(const qd_model *model);

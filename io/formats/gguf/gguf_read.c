@@ -118,7 +118,8 @@ static qd_status place_tensor(gguf_reader *r, const tensor_record *record, const
                                    tensor->shape[tensor->n_dims - 1]};
     qd_codec codec;
     QD_TRY(qd_codec_open(&codec, type->scheme, (qd_matrix){tensor->dtype, tensor->view}));
-    if (codec.is_fallback) return qd_fail("its rows are not whole blocks of %s; " QD_DAMAGED, type->scheme);
+    if (codec.is_fallback)
+        return qd_fail("its rows are not whole blocks of %s; " QD_DAMAGED, qd_spec_text(type->scheme).text);
     QD_TRY(qd_tensor_set_codec(tensor, &codec, &r->model->arena));
     qd_array *part = tensor->parts;
     part->store = r->file.store;

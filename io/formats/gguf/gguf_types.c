@@ -4,19 +4,17 @@
 #include "stored.h"
 #include "tensor_names.h"
 
-#include <string.h>
-
 enum { SMALLEST_BLOCK = 32 };
 
-const char *const qd_gguf_block_schemes[] = {"q[4-8]_[01k]", NULL};
-
 static const qd_gguf_type types[] = {
-    {0, "none", QD_F32, 0, 0},    {1, "none", QD_F16, 1, 1},    {30, "none", QD_BF16, 32, 32},
-    {2, "q4_0", QD_F32, 2, 2},    {3, "q4_1", QD_F32, 3, 3},    {6, "q5_0", QD_F32, 8, 8},
-    {7, "q5_1", QD_F32, 9, 9},    {8, "q8_0", QD_F32, 7, 7},    {14, "q6_k", QD_F32, 18, 18},
-    {13, "q5_k", QD_F32, 16, 17}, {12, "q4_k", QD_F32, 14, 15}, {24, "none", QD_I8},
-    {25, "none", QD_I16},         {26, "none", QD_I32},         {27, "none", QD_I64},
-    {28, "none", QD_F64},
+    {0, &qd_spec_none, QD_F32, 0, 0},     {1, &qd_spec_none, QD_F16, 1, 1},
+    {30, &qd_spec_none, QD_BF16, 32, 32}, {2, &qd_spec_q4_0, QD_F32, 2, 2},
+    {3, &qd_spec_q4_1, QD_F32, 3, 3},     {6, &qd_spec_q5_0, QD_F32, 8, 8},
+    {7, &qd_spec_q5_1, QD_F32, 9, 9},     {8, &qd_spec_q8_0, QD_F32, 7, 7},
+    {14, &qd_spec_q6_k, QD_F32, 18, 18},  {13, &qd_spec_q5_k, QD_F32, 16, 17},
+    {12, &qd_spec_q4_k, QD_F32, 14, 15},  {24, &qd_spec_none, QD_I8},
+    {25, &qd_spec_none, QD_I16},          {26, &qd_spec_none, QD_I32},
+    {27, &qd_spec_none, QD_I64},          {28, &qd_spec_none, QD_F64},
 };
 
 const qd_gguf_type *qd_gguf_type_with_id(uint32_t id) {
@@ -28,10 +26,9 @@ const qd_gguf_type *qd_gguf_type_with_id(uint32_t id) {
 const qd_gguf_type *qd_gguf_type_of(const qd_tensor *tensor) {
     qd_codec codec;
     if (qd_tensor_codec(tensor, &codec) != QD_OK) return NULL;
-    const char *scheme = codec.scheme->is_plain ? qd_scheme_none.name : codec.scheme->name;
     for (size_t i = 0; i < QD_COUNT(types); i++)
-        if (strcmp(types[i].scheme, scheme) == 0 &&
-            (!codec.scheme->is_plain || types[i].dtype == tensor->parts->dtype))
+        if (codec.scheme->is_plain ? qd_is_none(types[i].scheme) && types[i].dtype == tensor->parts->dtype
+                                   : qd_same_spec(types[i].scheme, &codec.spec))
             return &types[i];
     return NULL;
 }
@@ -39,7 +36,7 @@ const qd_gguf_type *qd_gguf_type_of(const qd_tensor *tensor) {
 static bool falls_back_on(const qd_gguf_type *type, const qd_gguf_type *other) {
     qd_codec codec;
     return qd_codec_open(&codec, type->scheme, (qd_matrix){QD_F32, {1, SMALLEST_BLOCK}}) == QD_OK &&
-           codec.is_fallback && strcmp(codec.text, other->scheme) == 0;
+           codec.is_fallback && qd_same_spec(&codec.spec, other->scheme);
 }
 
 uint32_t qd_gguf_file_type(const qd_model *model, uint32_t earlier) {
@@ -61,8 +58,7 @@ uint32_t qd_gguf_file_type(const qd_model *model, uint32_t earlier) {
     for (size_t i = 0; i < QD_COUNT(types); i++) {
         bool is_base = i == main || falls_back_on(&types[i], &types[main]);
         if (is_base && (earlier == types[i].file_type || earlier == types[i].mixed_file_type)) return earlier;
-        is_mixed |=
-            weights[i] && (strcmp(types[i].scheme, "q6_k") == 0 || strcmp(types[i].scheme, "q8_0") == 0);
+        is_mixed |= weights[i] && (types[i].scheme == &qd_spec_q6_k || types[i].scheme == &qd_spec_q8_0);
     }
     return is_mixed ? types[main].mixed_file_type : types[main].file_type;
 }

@@ -88,7 +88,7 @@ static qd_status update_entries(gguf_writer *w) {
     QD_TRY(qd_side_file_load(qd_model_find_file(w->model, QD_GGUF_ENTRIES_FILE), &w->form));
     bool has_file_type = false, needs_version = false;
     for (size_t i = 0; i < w->model->tensors.count; i++)
-        needs_version |= qd_matches_any(w->model->tensors.items[i].scheme, qd_gguf_block_schemes);
+        needs_version |= qd_is_among(w->model->tensors.items[i].scheme, QD_BLOCK_SCHEMES);
     for (qd_gguf_cursor cursor = {w->form.data, w->form.data + w->form.length}; cursor.at < cursor.end;
          w->n_entries++) {
         qd_gguf_entry entry = qd_gguf_take_entry(&cursor);

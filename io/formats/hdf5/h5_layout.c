@@ -84,7 +84,7 @@ static hid_t create_dataset(const h5_builder *b, qd_array *part, hid_t type) {
 
 static void describe(const h5_builder *b, hid_t object, const qd_tensor *tensor) {
     bool says_all = b->layout.describes_schemes;
-    if (says_all) qd_h5_write_string(object, QD_H5_SCHEME, tensor->scheme);
+    if (says_all) qd_h5_write_string(object, QD_H5_SCHEME, qd_spec_text(tensor->scheme).text);
     if (says_all || !qd_h5_has_type(tensor->parts[0].dtype))
         qd_h5_write_string(object, QD_H5_DTYPE, qd_dtype_name(tensor->dtype));
     if (says_all || qd_dtype_bits(tensor->dtype) < 8)
@@ -192,7 +192,7 @@ static size_t count_own_parts(const qd_tensor *tensor) {
 static void put_tensor(qd_parcel *request, const qd_tensor *tensor) {
     qd_parcel_put(request, tensor, sizeof *tensor);
     qd_parcel_put_string(request, tensor->name);
-    qd_parcel_put_string(request, tensor->scheme);
+    qd_parcel_put(request, tensor->scheme, sizeof *tensor->scheme);
     qd_parcel_put(request, tensor->shape, tensor->n_dims * sizeof *tensor->shape);
     for (const qd_array *part = tensor->parts; part < tensor->parts + count_own_parts(tensor); part++) {
         qd_parcel_put(request, part, sizeof *part);
@@ -213,7 +213,11 @@ static qd_status take_tensor(qd_parcel *request, qd_model *model) {
     qd_tensor tensor;
     qd_parcel_take(request, &tensor, sizeof tensor);
     tensor.name = qd_parcel_take_string(request);
-    tensor.scheme = qd_parcel_take_string(request);
+    qd_spec spec;
+    qd_parcel_take(request, &spec, sizeof spec);
+    tensor.scheme =
+        model->tensors.count ? model->tensors.items[model->tensors.count - 1].scheme : &qd_spec_none;
+    QD_TRY(qd_tensor_set_spec(&tensor, &spec, &model->arena));
     QD_TRY(take_shape(request, &model->arena, tensor.n_dims, &tensor.shape));
     QD_NEW(&model->arena, tensor.parts, count_own_parts(&tensor));
     for (qd_array *part = tensor.parts; part < tensor.parts + count_own_parts(&tensor); part++) {

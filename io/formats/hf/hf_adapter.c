@@ -28,8 +28,8 @@ static const qd_side_file *find_adapter(const qd_model *model) {
 /* PEFT finds no `weight` in a packed module, and cannot compute with FP8 ones. */
 static bool takes_adapter(const qd_recipe *recipe) {
     const char *activations = recipe->format_options.activations;
-    return activations && strcmp(activations, "int8") == 0 &&
-           !qd_recipe_uses(recipe, (const char *const[]){"int4", "fp8", NULL});
+    return activations && strcmp(activations, "int8") == 0 && !qd_recipe_uses(recipe, &qd_scheme_int4) &&
+           !qd_recipe_uses(recipe, &qd_scheme_fp8);
 }
 
 qd_status qd_check_adapter(const qd_model *source, const qd_recipe *recipe, const qd_format *format) {

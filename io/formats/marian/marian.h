@@ -29,15 +29,18 @@ typedef struct {
 typedef enum { QD_MARIAN_PLAIN, QD_MARIAN_INTGEMM, QD_MARIAN_PACKED8, QD_MARIAN_PACKED16 } qd_marian_family;
 
 typedef struct {
-    const char *scheme, *matrix_scheme; /* for embeddings, and for the matrices of products */
+    const qd_spec *scheme; /* without options */
     qd_marian_family family;
     qd_dtype dtype;
     uint64_t codes[2]; /* by form */
 } qd_marian_type;
 
 /* NULL if there is none. */
-const qd_marian_type *qd_marian_type_of(const char *scheme, qd_dtype dtype);
+const qd_marian_type *qd_marian_type_of(const qd_spec *scheme, qd_dtype dtype);
 const qd_marian_type *qd_marian_type_coded(uint64_t code);
+
+/* intgemm's matrices of products are transposed, and its embeddings are not. */
+qd_spec qd_marian_spec(const qd_marian_type *type, bool is_for_products);
 
 /* What a name tells Marian. */
 bool qd_marian_is_embedding(const char *name);

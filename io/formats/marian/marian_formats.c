@@ -4,8 +4,6 @@
 
 #include <string.h>
 
-static const char *const schemes[] = {"intgemm*", "packed*", NULL};
-
 /* Padding changes the config, so it is not compared. */
 static qd_status align(qd_model *model, qd_model *original) {
     qd_names names = {0};
@@ -50,7 +48,7 @@ const qd_format qd_format_marian = {
     .align = align,
     .amend = amend_fork,
     .lay_out = lay_out_fork,
-    .holds_schemes = schemes,
+    .holds_schemes = QD_MARIAN_SCHEMES,
     .refuses_nan = true,
     .pads = true,
     .only_rounds = true,
@@ -63,7 +61,7 @@ const qd_format qd_format_marian_upstream = {
     .align = align,
     .amend = amend_upstream,
     .lay_out = lay_out_upstream,
-    .holds_schemes = schemes,
+    .holds_schemes = QD_MARIAN_SCHEMES,
     .refuses_nan = true,
     .pads = true,
     .only_rounds = true,

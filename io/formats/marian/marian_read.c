@@ -47,9 +47,8 @@ static qd_status add_tensor(bin_reader *r, const qd_marian_item *item, const cha
     bool is_config = strcmp(name, QD_MARIAN_CONFIG) == 0;
     bool has_upstream_code = item->type_code != type->codes[QD_MARIAN_FORK];
     r->is_upstream |= has_upstream_code || (!is_config && item->n_dims == 1);
-    const char *scheme =
-        qd_marian_is_embedding(name) && !has_upstream_code ? type->scheme : type->matrix_scheme;
-    QD_TRY(qd_codec_open(&codec, scheme, (qd_matrix){.dtype = type->dtype, .view = tensor->view}));
+    qd_spec spec = qd_marian_spec(type, !qd_marian_is_embedding(name) || has_upstream_code);
+    QD_TRY(qd_codec_open(&codec, &spec, (qd_matrix){.dtype = type->dtype, .view = tensor->view}));
     QD_TRY(qd_tensor_set_codec(tensor, &codec, &r->model->arena));
     if (qd_marian_place(tensor, type, r->file.store, r->data_at) > item->data_bytes)
         return qd_fail("its shape needs more bytes than it has; " QD_DAMAGED);

@@ -7,15 +7,24 @@
 
 enum { PACKED16_PREFIX_BYTES = 256, PACKED16_SUFFIX_BYTES = 1024, PACKED16_TILE_ROWS = 512 };
 
-#define PLAIN(dtype, code)                                                                                   \
-    { "none", "none", QD_MARIAN_PLAIN, dtype, {code, code}, }
+#define PLAIN(DTYPE, CODE)                                                                                   \
+    {                                                                                                        \
+        .scheme = &qd_spec_none, .family = QD_MARIAN_PLAIN, .dtype = (DTYPE), .codes = { CODE, CODE }        \
+    }
+#define CODED(SCHEME, FAMILY, FORK_CODE, UPSTREAM_CODE)                                                      \
+    {                                                                                                        \
+        .scheme = &qd_spec_##SCHEME, .family = (FAMILY), .dtype = QD_F32, .codes = {                         \
+            FORK_CODE,                                                                                       \
+            UPSTREAM_CODE                                                                                    \
+        }                                                                                                    \
+    }
 
 static const qd_marian_type types[] = {
-    {"intgemm8", "intgemm8:transposed", QD_MARIAN_INTGEMM, QD_F32, {0x4101, 0x10001}},
-    {"intgemm16", "intgemm16:transposed", QD_MARIAN_INTGEMM, QD_F32, {0x4102, 0x10002}},
-    {"packed16", "packed16", QD_MARIAN_PACKED16, QD_F32, {0x802, 0x802}},
-    {"packed8avx2", "packed8avx2", QD_MARIAN_PACKED8, QD_F32, {0x1801, 0x1801}},
-    {"packed8avx512", "packed8avx512", QD_MARIAN_PACKED8, QD_F32, {0x2801, 0x2801}},
+    CODED(intgemm8, QD_MARIAN_INTGEMM, 0x4101, 0x10001),
+    CODED(intgemm16, QD_MARIAN_INTGEMM, 0x4102, 0x10002),
+    CODED(packed16, QD_MARIAN_PACKED16, 0x802, 0x802),
+    CODED(packed8avx2, QD_MARIAN_PACKED8, 0x1801, 0x1801),
+    CODED(packed8avx512, QD_MARIAN_PACKED8, 0x2801, 0x2801),
     PLAIN(QD_F32, 0x404),
     PLAIN(QD_F16, 0x402),
     PLAIN(QD_F64, 0x408),
@@ -29,10 +38,17 @@ static const qd_marian_type types[] = {
     PLAIN(QD_U64, 0x208),
 };
 
-const qd_marian_type *qd_marian_type_of(const char *scheme, qd_dtype dtype) {
-    if (strcmp(scheme, "f32") == 0) return qd_marian_type_of("none", QD_F32);
+qd_spec qd_marian_spec(const qd_marian_type *type, bool is_for_products) {
+    qd_spec spec = *type->scheme;
+    spec.is_transposed = is_for_products && type->family == QD_MARIAN_INTGEMM;
+    return spec;
+}
+
+const qd_marian_type *qd_marian_type_of(const qd_spec *scheme, qd_dtype dtype) {
+    if (scheme->next) return NULL;
+    if (qd_scheme_of(scheme) == &qd_scheme_f32) return qd_marian_type_of(&qd_spec_none, QD_F32);
     for (const qd_marian_type *type = types; type < types + QD_COUNT(types); type++) {
-        bool is_named = strcmp(scheme, type->scheme) == 0 || strcmp(scheme, type->matrix_scheme) == 0;
+        bool is_named = qd_bare_spec(scheme) == type->scheme;
         if (is_named && (type->family != QD_MARIAN_PLAIN || type->dtype == dtype)) return type;
     }
     return NULL;

@@ -69,7 +69,7 @@ static qd_status add_config(bin_writer *w, uint64_t *at) {
         qd_round_up(config->size_bytes + 1, w->form == QD_MARIAN_FORK ? 1 : QD_MARIAN_ALIGNMENT);
     QD_TRY(qd_output_write(w->file, config->bytes, config->size_bytes, *at));
     *at += n_bytes;
-    return add_item(w, QD_MARIAN_CONFIG, qd_marian_type_of("none", QD_I8), &n_bytes, 1, n_bytes);
+    return add_item(w, QD_MARIAN_CONFIG, qd_marian_type_of(&qd_spec_none, QD_I8), &n_bytes, 1, n_bytes);
 }
 
 /* Up to the end of the field that gives the padding's length. */

@@ -36,8 +36,6 @@ bool qd_is_same_compression(qd_compression a, qd_compression b);
 const char *qd_compressed_suffix(qd_compression compression, size_t part);
 qd_arrangement qd_compressed_arrangement(qd_compression compression, size_t part);
 
-extern const char *const qd_compressed_schemes[];
-
 /* Whether the name is that of a module's weight matrix. */
 bool qd_is_module_weight(const qd_tensor *tensor);
 

@@ -100,7 +100,7 @@ static qd_status check_codec(const qd_module *module, const qd_codec *codec) {
     qd_extent view = codec->matrix.view;
     qd_compression how = module->how;
     const char *name = codec->scheme->name;
-    if (strstr(codec->text, ":axis=0"))
+    if (codec->spec.axis == QD_DOWN_COLUMNS)
         return qd_fail("compressed-tensors has groups only along rows; drop axis=0");
     if (how.block && ((how.has_activations && view.n_cols % how.block != 0) ||
                       (module->name.is_expert && view.n_rows % how.block != 0))) {
@@ -127,16 +127,15 @@ static qd_status check_codec(const qd_module *module, const qd_codec *codec) {
 static void choose_floats(qd_module *module, qd_choice *choice, const char *reason) {
     const qd_tensor *tensor = module->tensor;
     module->how = (qd_compression){0};
-    const char *own = tensor->has_joined_scales || tensor->dtype == QD_BF16 ? "bf16"
-                      : tensor->dtype == QD_F16                             ? "f16"
-                                                                            : "f32";
-    bool is_coded = tensor->has_joined_scales || qd_matches_any(tensor->scheme, qd_compressed_schemes);
-    if (qd_matches_any(choice->scheme, qd_compressed_schemes) ||
-        (is_coded && strcmp(choice->scheme, "none") == 0))
-        qd_choose(choice, is_coded ? own : "none", reason);
+    const qd_spec *own = tensor->has_joined_scales || tensor->dtype == QD_BF16 ? &qd_spec_bf16
+                         : tensor->dtype == QD_F16                             ? &qd_spec_f16
+                                                                               : &qd_spec_f32;
+    bool is_coded = tensor->has_joined_scales || qd_is_among(tensor->scheme, QD_SCALED_SCHEMES);
+    if (qd_is_among(choice->scheme, QD_SCALED_SCHEMES) || (is_coded && qd_is_none(choice->scheme)))
+        qd_choose(choice, is_coded ? own : &qd_spec_none, reason);
 }
 
-static qd_status choose_codes(const chooser *c, qd_module *module, qd_choice *choice, const char *scheme,
+static qd_status choose_codes(const chooser *c, qd_module *module, qd_choice *choice, const qd_spec *scheme,
                               qd_codec *codec) {
     qd_choose(choice, scheme, NULL);
     qd_matrix matrix = {.dtype = module->tensor->has_joined_scales ? QD_BF16 : module->tensor->dtype,
@@ -147,17 +146,17 @@ static qd_status choose_codes(const chooser *c, qd_module *module, qd_choice *ch
 }
 
 static bool is_asked_for(const chooser *c, const qd_choice *choice) {
-    return choice->has_rule || (c->proposal->scheme && strcmp(c->proposal->scheme, "none") != 0);
+    return choice->has_rule || (c->proposal->scheme && !qd_is_none(c->proposal->scheme));
 }
 
 static bool asks_for_activations(const chooser *c, const char *type) {
     return c->activations && strcmp(c->activations, type) == 0;
 }
 
-static const char *wanted_scheme(const chooser *c, const qd_tensor *tensor, const qd_choice *choice) {
+static const qd_spec *wanted_scheme(const chooser *c, const qd_tensor *tensor, const qd_choice *choice) {
     if (choice->has_rule) return choice->scheme;
     if (is_asked_for(c, choice)) return c->proposal->scheme;
-    return tensor->has_joined_scales ? qd_scheme_none.name : tensor->scheme;
+    return tensor->has_joined_scales ? &qd_spec_none : tensor->scheme;
 }
 
 /* transformers decodes the weights in a hook on the outermost `forward`, and `generate` runs towers and
@@ -168,8 +167,8 @@ static bool is_apart(const chooser *c, const qd_module_name *name) {
 
 static qd_status choose(chooser *c, qd_module *module, qd_choice *choice) {
     const qd_tensor *tensor = module->tensor;
-    const char *wanted = wanted_scheme(c, tensor, choice);
-    bool is_wanted = qd_matches_any(wanted, qd_compressed_schemes);
+    const qd_spec *wanted = wanted_scheme(c, tensor, choice);
+    bool is_wanted = qd_is_among(wanted, QD_SCALED_SCHEMES);
     module->float_row = qd_find_float_row(&c->family, &module->name, c->packs);
     const char *reason = reason_for_float(c, module);
     module->is_float_by_nature = reason != NULL;
@@ -216,14 +215,15 @@ const char *qd_compressed_find_set(const char *name, size_t *n_common) {
 
 static qd_status refuse_mixed_set(const qd_proposal *p, size_t i, size_t first) {
     const qd_tensor *tensors = p->source->tensors.items;
-    if (strcmp(p->choices[i].scheme, p->choices[first].scheme) == 0)
+    if (qd_same_spec(p->choices[i].scheme, p->choices[first].scheme))
         return qd_fail_usage("tensor '%s': runtimes treat it and '%s' as one, and the groups of %s are wider "
                              "than one of them; use smaller groups, or none",
-                             tensors[i].name, tensors[first].name, p->choices[i].scheme);
+                             tensors[i].name, tensors[first].name, qd_spec_text(p->choices[i].scheme).text);
     return qd_fail_usage(
         "tensor '%s': it would be %s, and '%s' %s, but runtimes treat them as one; "
         "write a --rule that covers q, k and v together, gate and up together, or all experts",
-        tensors[i].name, p->choices[i].scheme, tensors[first].name, p->choices[first].scheme);
+        tensors[i].name, qd_spec_text(p->choices[i].scheme).text, tensors[first].name,
+        qd_spec_text(p->choices[first].scheme).text);
 }
 
 static qd_status join_set(chooser *c, size_t i) {
@@ -266,7 +266,7 @@ static qd_status settle_member(chooser *c, const module_set *set, qd_module *mod
     if (is_asked_for(c, choice) && !set->is_mixed) {
         qd_codec codec;
         qd_mention_add(&c->by_rows, module->tensor->name);
-        return choose_codes(c, module, choice, "fp8", &codec);
+        return choose_codes(c, module, choice, &qd_spec_fp8, &codec);
     }
     qd_mention_add(&c->decoded, module->tensor->name);
     choose_floats(module, choice,
@@ -376,15 +376,16 @@ static qd_status describe(chooser *c) {
 /* Codes decode to whichever type the config names, so a cast of all the rest decides it, however little that
  * is. */
 static qd_status declare_cast(const chooser *c) {
-    static const char *const casts[] = {[QD_F16] = "f16", [QD_BF16] = "bf16", [QD_F32] = "f32"};
+    static const qd_spec *const casts[] = {
+        [QD_F16] = &qd_spec_f16, [QD_BF16] = &qd_spec_bf16, [QD_F32] = &qd_spec_f32};
     const qd_proposal *p = c->proposal;
-    const char *rest = p->scheme;
+    const qd_spec *rest = p->scheme;
     for (size_t i = 0; i < p->source->tensors.count; i++) {
         const qd_choice *choice = &p->choices[i];
         if (choice->glob && strcmp(choice->glob, "*") == 0 && !choice->reason) rest = choice->scheme;
     }
     for (size_t dtype = 0; c->has_quantized && rest && dtype < QD_COUNT(casts); dtype++)
-        if (casts[dtype] && strcmp(rest, casts[dtype]) == 0)
+        if (casts[dtype] && qd_same_spec(rest, casts[dtype]))
             return qd_set_config_dtype(p->target, (qd_dtype)dtype);
     return QD_OK;
 }
@@ -392,10 +393,12 @@ static qd_status declare_cast(const chooser *c) {
 /* Whether any tensor is wanted in packed codes. */
 static bool wants_packing(const chooser *c) {
     const qd_proposal *p = c->proposal;
-    const char *packed = asks_for_activations(c, "int8") ? "int4" : "int";
+    bool packs_int8 = !asks_for_activations(c, "int8");
     for (size_t i = 0; i < p->source->tensors.count; i++) {
-        const char *wanted = wanted_scheme(c, &p->source->tensors.items[i], &p->choices[i]);
-        if (p->choices[i].is_kept && qd_starts_with(wanted, packed)) return true;
+        const qd_spec *wanted = wanted_scheme(c, &p->source->tensors.items[i], &p->choices[i]);
+        const qd_scheme *scheme = qd_scheme_of(wanted);
+        if (p->choices[i].is_kept && (scheme == &qd_scheme_int4 || (packs_int8 && scheme == &qd_scheme_int8)))
+            return true;
     }
     return false;
 }

@@ -6,10 +6,7 @@
 #include "prequantized.h"
 #include "scaled.h"
 
-#include <stdlib.h>
 #include <string.h>
-
-const char *const qd_compressed_schemes[] = {"int[48]", "int[48]:*", "fp8", "fp8:*", NULL};
 
 qd_compression qd_compression_of(const qd_codec *codec, const char *activations) {
     qd_code code = qd_scaled_code(codec);
@@ -17,11 +14,9 @@ qd_compression qd_compression_of(const qd_codec *codec, const char *activations)
     qd_compression c = {code == QD_CODE_INT4 ? 4 : 8, code == QD_CODE_FP8, qd_has_zero_points(codec)};
     uint64_t n_cols = codec->matrix.view.n_cols;
     /* A group that is a whole row stays a group, as it is in the wider modules that may be fused with it. */
-    const char *block = strstr(codec->text, ":block=");
-    if (block)
-        c.block = strtoull(block + strlen(":block="), NULL, 10);
-    else if (per.n_cols < n_cols || code == QD_CODE_INT4 ||
-             (per.n_cols == n_cols && strstr(codec->text, ":group=")))
+    if (codec->spec.block)
+        c.block = codec->spec.block;
+    else if (per.n_cols < n_cols || code == QD_CODE_INT4 || (per.n_cols == n_cols && codec->spec.group))
         c.group = per.n_cols;
     c.has_activations = activations && strcmp(activations, codec->scheme->name) == 0;
     c.is_packed = !c.is_float && !c.has_activations;
@@ -93,7 +88,7 @@ static const qd_format variant = {
     .classify_entry = qd_hf_classify_entry,
     .holds_side_files = true,
     .is_sharded = true,
-    .holds_schemes = qd_compressed_schemes,
+    .holds_schemes = QD_SCALED_SCHEMES,
     .takes_activations = true,
 };
 
@@ -108,11 +103,10 @@ static bool needs_config(const qd_model *source) {
 }
 
 const qd_format *qd_find_compressed_variant(const qd_model *source, const qd_recipe *recipe) {
-    if (qd_recipe_uses(recipe, qd_compressed_schemes)) return &variant;
-    bool keeps_codes =
-        !recipe->decodes && (!recipe->scheme || strcmp(recipe->scheme, qd_scheme_none.name) == 0);
+    if (qd_recipe_uses_family(recipe, QD_SCALED_SCHEMES)) return &variant;
+    bool keeps_codes = !recipe->decodes && (!recipe->scheme || qd_is_none(recipe->scheme));
     for (size_t i = 0; i < source->tensors.count; i++)
-        if (qd_matches_any(source->tensors.items[i].scheme, qd_compressed_schemes))
+        if (qd_is_among(source->tensors.items[i].scheme, QD_SCALED_SCHEMES))
             return qd_model_find_file(source, QD_HF_CONFIG) && (keeps_codes || needs_config(source))
                        ? &variant
                        : NULL;

@@ -53,12 +53,11 @@ static qd_status find_codec(const qd_tensor *codes, const qd_tensor *scales, boo
     uint64_t n_scales = qd_tensor_elements(scales), n_groups = qd_max(1, n_scales / view.n_rows);
     bool is_int4 = codes->dtype == QD_I32 && codes->shape[1] == qd_ceil_div(view.n_cols, 8);
     if (view.n_cols % n_groups != 0 || !qd_kernels_take(scales->dtype)) return refuse_layout();
-    char text[QD_SCHEME_TEXT_BYTES] = "int8";
+    qd_spec spec = is_int4 ? qd_spec_int4 : qd_spec_int8;
     if (is_int4 || n_groups > 1)
-        snprintf(text, sizeof text, "int%d:group=%" PRIu64 "%s", is_int4 ? 4 : 8,
-                 n_groups > 1 ? view.n_cols / n_groups : qd_round_up(view.n_cols, 2),
-                 is_int4 && has_zero_points ? ":asym" : "");
-    return qd_codec_open(codec, text, (qd_matrix){scales->dtype, view}) == QD_OK &&
+        spec.group = n_groups > 1 ? view.n_cols / n_groups : qd_round_up(view.n_cols, 2);
+    spec.is_asymmetric = is_int4 && has_zero_points;
+    return qd_codec_open(codec, &spec, (qd_matrix){scales->dtype, view}) == QD_OK &&
                    qd_has_zero_points(codec) == has_zero_points
                ? QD_OK
                : refuse_layout();
@@ -80,7 +79,7 @@ static qd_status join_integers(joiner *j, const qd_tensor *codes, const char *we
                           2,
                           qd_arena_copy(&j->model->arena, shape, sizeof shape),
                           codec.matrix.view,
-                          "",
+                          &qd_spec_none,
                           .shard = codes->shard,
                           .mean_row_error = codes->mean_row_error,
                           .tied_to = QD_UNTIED};
@@ -90,8 +89,7 @@ static qd_status join_integers(joiner *j, const qd_tensor *codes, const char *we
     for (size_t i = 0; i < tensor->n_parts && stored[i]; i++) {
         qd_array *part = &tensor->parts[i];
         part->arrangement = qd_compressed_arrangement(how, i);
-        if (strcmp(stored[i]->scheme, qd_scheme_none.name) != 0 ||
-            (qd_is_arranged(part) && stored[i]->dtype != QD_I32) ||
+        if (!qd_is_none(stored[i]->scheme) || (qd_is_arranged(part) && stored[i]->dtype != QD_I32) ||
             qd_expr_spread(&j->model->arena, stored[i]->parts, *part, part) != QD_OK)
             return refuse_layout();
     }

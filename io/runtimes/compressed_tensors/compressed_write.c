@@ -47,7 +47,7 @@ static qd_status add_parts(qd_model *folder, const qd_model *model, qd_tensor *t
 static bool has_only_our_codes(const qd_model *model) {
     for (size_t i = 0; i < model->tensors.count; i++) {
         const qd_tensor *tensor = &model->tensors.items[i];
-        if (qd_matches_any(tensor->scheme, qd_compressed_schemes) && !tensor->is_our_rounding) return false;
+        if (qd_is_among(tensor->scheme, QD_SCALED_SCHEMES) && !tensor->is_our_rounding) return false;
     }
     return true;
 }

@@ -7,18 +7,12 @@
 #include <inttypes.h>
 #include <string.h>
 
-static qd_status check_scheme(const char *text) {
-    qd_scheme_list list;
-    QD_TRY(qd_split_schemes(text, &list));
-    for (size_t i = 0; i < list.count; i++) {
-        qd_codec codec;
-        if (qd_matches_any(list.texts[i], qd_gguf_block_schemes) ||
-            (qd_codec_open(&codec, list.texts[i], (qd_matrix){QD_F32, {1, 1}}) == QD_OK &&
-             codec.scheme->is_plain))
-            continue;
+static qd_status check_scheme(const qd_spec *list) {
+    for (const qd_spec *spec = list; spec; spec = spec->next) {
+        if (qd_scheme_of(spec)->is_plain || qd_is_among(spec, QD_BLOCK_SCHEMES)) continue;
         return qd_fail_usage("GGUF cannot hold the scheme %s; choose q4_k_m, q5_k_m, q6_k, q8_0 or another "
                              "of its types, which `qdist --help` lists",
-                             list.texts[i]);
+                             qd_spec_text(spec).text);
     }
     return QD_OK;
 }
@@ -28,14 +22,14 @@ static qd_status choose_type(const qd_proposal *proposal, const qd_tensor *tenso
     bool is_float = qd_dtype_is_wide_float(tensor->dtype);
     if (reason || !is_float) {
         bool was_asked = proposal->scheme || choice->has_rule,
-             is_kept_as_it_is = !is_float || (!tensor->alias && strcmp(tensor->scheme, "none") == 0 &&
-                                              tensor->dtype != QD_F64);
-        qd_choose(choice, is_kept_as_it_is ? "none" : "f32", was_asked ? reason : NULL);
+             is_kept_as_it_is =
+                 !is_float || (!tensor->alias && qd_is_none(tensor->scheme) && tensor->dtype != QD_F64);
+        qd_choose(choice, is_kept_as_it_is ? &qd_spec_none : &qd_spec_f32, was_asked ? reason : NULL);
         return QD_OK;
     }
     bool takes_scheme = proposal->scheme && !choice->has_rule && !choice->decision;
-    const char *scheme = takes_scheme ? proposal->scheme : choice->scheme;
-    if (strcmp(scheme, "none") == 0 && tensor->dtype == QD_F64) scheme = "f32";
+    const qd_spec *scheme = takes_scheme ? proposal->scheme : choice->scheme;
+    if (qd_is_none(scheme) && tensor->dtype == QD_F64) scheme = &qd_spec_f32;
     qd_choose(choice, scheme, choice->decision ? choice->reason : NULL);
     return check_scheme(scheme);
 }

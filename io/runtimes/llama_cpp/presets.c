@@ -53,24 +53,25 @@ static bool gets_more_bits(uint64_t index, uint64_t count) {
     return index < count / 8 || index >= 7 * count / 8 || (index - count / 8) % 3 == 2;
 }
 
-static const char *type_for(const outline *o, const qd_gguf_name *name, const char *base) {
-    bool is_4_bits = strcmp(base, "q4_k") == 0, is_mixtral = o->n_experts == MIXTRAL_EXPERTS;
+static const qd_spec *type_for(const outline *o, const qd_gguf_name *name, const qd_spec *base) {
+    bool is_4_bits = qd_same_spec(base, &qd_spec_q4_k), is_mixtral = o->n_experts == MIXTRAL_EXPERTS;
     if (strcmp(name->text, "output.weight") == 0 ||
         (!o->has_head && strcmp(name->text, "token_embd.weight") == 0))
-        return o->is_falcon ? "q8_0" : "q6_k";
+        return o->is_falcon ? &qd_spec_q8_0 : &qd_spec_q6_k;
     if (is_values(name->text)) {
         /* In a hybrid model, only the layers with attention count. */
         bool is_wide = o->n_values == o->n_layers ? gets_more_bits(name->layer, o->n_layers)
                                                   : gets_more_bits(o->n_values_seen, o->n_values);
         bool is_70b = o->n_layers == LAYERS_OF_70B && o->value_rows < o->query_rows;
-        return is_mixtral ? "q8_0" : is_wide ? "q6_k" : is_70b ? "q5_k" : base;
+        return is_mixtral ? &qd_spec_q8_0 : is_wide ? &qd_spec_q6_k : is_70b ? &qd_spec_q5_k : base;
     }
-    if (qd_ends_with(name->text, "attn_k.weight")) return is_mixtral ? "q8_0" : base;
-    if (qd_ends_with(name->text, "attn_output.weight")) return is_mixtral ? "q5_k" : base;
+    if (qd_ends_with(name->text, "attn_k.weight")) return is_mixtral ? &qd_spec_q8_0 : base;
+    if (qd_ends_with(name->text, "attn_output.weight")) return is_mixtral ? &qd_spec_q5_k : base;
     if (!strstr(name->text, "ffn_down")) return base;
     bool is_wide = gets_more_bits(name->layer, o->n_layers);
-    if (o->is_falcon && is_4_bits) return name->layer < o->n_layers / 16 ? "q6_k" : is_wide ? "q5_k" : base;
-    return is_wide ? "q6_k" : base;
+    if (o->is_falcon && is_4_bits)
+        return name->layer < o->n_layers / 16 ? &qd_spec_q6_k : is_wide ? &qd_spec_q5_k : base;
+    return is_wide ? &qd_spec_q6_k : base;
 }
 
 static qd_status mix(const qd_proposal *proposal) {
@@ -79,7 +80,7 @@ static qd_status mix(const qd_proposal *proposal) {
     for (size_t i = 0; i < proposal->source->tensors.count; i++) {
         qd_gguf_name name = qd_gguf_name_for(proposal->source->tensors.items[i].name);
         qd_choice *choice = &proposal->choices[i];
-        if (!choice->has_rule && strcmp(choice->scheme, proposal->scheme) == 0)
+        if (!choice->has_rule && qd_same_spec(choice->scheme, proposal->scheme))
             choice->scheme = type_for(&o, &name, proposal->scheme);
         o.n_values_seen += is_values(name.text);
     }
@@ -87,11 +88,11 @@ static qd_status mix(const qd_proposal *proposal) {
     return qd_model_note(
         proposal->target,
         "the mix goes by Llama's names for attention and FFN, which this model lacks, so they get %s",
-        proposal->scheme);
+        qd_spec_text(proposal->scheme).text);
 }
 
 const qd_preset qd_gguf_presets[] = {
-    {"q4_k_m", "llama.cpp's mix of q4_k and q6_k; for --scheme only", "q4_k", mix},
-    {"q5_k_m", "llama.cpp's mix of q5_k and q6_k; for --scheme only", "q5_k", mix},
+    {"q4_k_m", "llama.cpp's mix of q4_k and q6_k; for --scheme only", &qd_spec_q4_k, mix},
+    {"q5_k_m", "llama.cpp's mix of q5_k and q6_k; for --scheme only", &qd_spec_q5_k, mix},
     {0},
 };

@@ -61,8 +61,8 @@ static qd_status check_matrices(checker *c) {
     for (size_t i = 0; i < source->tensors.count; i++) {
         const qd_tensor *tensor = &source->tensors.items[i];
         const qd_choice *choice = &c->proposal->choices[i];
-        if (!choice->is_kept || !qd_ends_with(choice->scheme, ":transposed")) continue;
-        bool is_int16 = qd_starts_with(choice->scheme, "intgemm16");
+        if (!choice->is_kept || !choice->scheme->is_transposed) continue;
+        bool is_int16 = qd_scheme_of(choice->scheme) == &qd_scheme_intgemm16;
         c->has_int16 |= is_int16;
         QD_TRY_IN(check_shape(c, tensor, is_int16 ? 2 : 1), "tensor '%s'", tensor->name);
         if (!is_int16) QD_TRY_IN(check_alpha(c, tensor->name), "tensor '%s'", tensor->name);

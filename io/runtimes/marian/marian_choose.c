@@ -31,15 +31,15 @@ static qd_status read_config(chooser *c) {
 /* With no scheme given, what is in one of Marian's types stays in it. */
 static qd_status find_wanted_type(const chooser *c, const qd_tensor *tensor, const qd_choice *choice,
                                   const qd_marian_type **type) {
-    const char *scheme =
+    const qd_spec *scheme =
         choice->has_rule || choice->decision || !c->proposal->scheme ? choice->scheme : c->proposal->scheme;
-    if (strcmp(scheme, "none") == 0)
-        scheme = qd_marian_type_of(tensor->scheme, QD_F32) ? tensor->scheme : "f32";
+    if (qd_is_none(scheme))
+        scheme = qd_marian_type_of(tensor->scheme, QD_F32) ? tensor->scheme : &qd_spec_f32;
     if ((*type = qd_marian_type_of(scheme, QD_F32))) return QD_OK;
     return qd_fail_usage(
-        "Marian cannot load the scheme '%s'; choose one of f32, intgemm8, intgemm16, packed16, "
+        "Marian cannot load the scheme '%s%s'; choose one of f32, intgemm8, intgemm16, packed16, "
         "packed8avx2 and packed8avx512",
-        scheme);
+        qd_spec_text(scheme).text, scheme->next ? ",..." : "");
 }
 
 static const char *reason_for_float(const chooser *c, const qd_tensor *tensor, const qd_marian_type *type) {
@@ -47,7 +47,7 @@ static const char *reason_for_float(const chooser *c, const qd_tensor *tensor, c
     if (qd_tensor_elements(tensor) == 0) return "empty";
     /* Rounding an alpha to 8 bits keeps it exactly, but 16 bits would saturate. */
     if (qd_ends_with(name, QD_ALPHA_SUFFIX) &&
-        !(qd_marian_is_embedding(name) && strcmp(type->scheme, "intgemm8") == 0))
+        !(qd_marian_is_embedding(name) && type->scheme == &qd_spec_intgemm8))
         return "alpha";
     if (qd_marian_is_embedding(name))
         return c->form == QD_MARIAN_FORK && type->family == QD_MARIAN_INTGEMM ? NULL : "embedding";
@@ -60,15 +60,18 @@ static qd_status choose(chooser *c, const qd_tensor *tensor, qd_choice *choice) 
     choice->is_kept &= !qd_starts_with(tensor->name, "special:");
     if (!choice->is_kept) return QD_OK;
     QD_TRY(find_wanted_type(c, tensor, choice, &type));
-    if (!qd_dtype_is_wide_float(tensor->dtype)) return qd_choose(choice, "none", NULL), QD_OK;
-    if (type->family == QD_MARIAN_PLAIN)
-        return qd_choose(choice, "f32", choice->decision ? choice->reason : NULL), QD_OK;
-    const char *reason = reason_for_float(c, tensor, type);
-    qd_choose(choice,
-              reason                                 ? "f32"
-              : qd_marian_is_embedding(tensor->name) ? type->scheme
-                                                     : type->matrix_scheme,
-              reason);
+    const char *reason = type->family == QD_MARIAN_PLAIN ? NULL : reason_for_float(c, tensor, type);
+    if (!qd_dtype_is_wide_float(tensor->dtype)) {
+        qd_choose(choice, &qd_spec_none, NULL);
+    } else if (type->family == QD_MARIAN_PLAIN) {
+        qd_choose(choice, &qd_spec_f32, choice->decision ? choice->reason : NULL);
+    } else if (reason) {
+        qd_choose(choice, &qd_spec_f32, reason);
+    } else {
+        qd_spec spec = qd_marian_spec(type, !qd_marian_is_embedding(tensor->name));
+        qd_choose(choice, qd_arena_copy(&c->proposal->target->arena, &spec, sizeof spec), NULL);
+        QD_NEED(choice->scheme);
+    }
     return QD_OK;
 }
 
