@@ -137,7 +137,7 @@ static qd_status compare_with_existing(converter *c) {
         /* A sink makes the CRCs that the stream did not by reading the parts back. */
         for (size_t j = 0;
              task->target && c->format->needs_crcs && !task->makes_crc && j < task->target->n_parts; j++)
-            QD_TRY(qd_output_mirror_part(&task->target->parts[j]));
+            QD_TRY(qd_output_fetch_part(&task->target->parts[j]));
     }
     if (c->format->finish) QD_TRY(c->format->finish(&c->sink));
     return qd_output_compare_frames(c->job->output, &plan->target);
@@ -147,7 +147,7 @@ static qd_status finish(converter *c) {
     QD_TRY(qd_record_results(&c->job->plan, c->job->pass.results));
     c->job->has_measured = true;
     QD_TRY(qd_plan_note_fits(&c->job->plan));
-    if (c->job->output_mode == QD_MIRROR) return compare_with_existing(c);
+    if (c->job->output_mode == QD_VERIFY_ONLY) return compare_with_existing(c);
     if (c->job->is_afresh)
         QD_TRY(qd_model_note(&c->job->plan.target, "started afresh, since what an earlier run left was of "
                                                    "another input or other options"));
@@ -166,17 +166,17 @@ static qd_status run(converter *c) {
     if (c->conversion->is_dry_run) return QD_OK;
     QD_TRY(qd_check_same_files(job));
     if (qd_largest(job->world, job->plan.undecided.count) > 0) QD_TRY(decide(c));
-    bool mirrors = job->output_mode == QD_MIRROR;
-    if (mirrors) qd_output_aim(job->output, true);
+    bool is_comparing = job->output_mode == QD_VERIFY_ONLY;
+    if (is_comparing) qd_output_aim(job->output, true);
     qd_status status = qd_job_survey(job, &job->plan, 0, c->conversion->recipe);
     if (status == QD_OK) status = qd_job_stream(job, &job->plan, 0, c->conversion->recipe);
-    if (mirrors) qd_output_aim(job->output, false);
+    if (is_comparing) qd_output_aim(job->output, false);
     QD_TRY(status);
     QD_TRY(qd_agree(job->world, c->format ? finish(c) : QD_OK));
     /* Only now, because a sink may read side files to the last. */
     QD_TRY(qd_check_inputs(job));
     qd_watch_stop();
-    return qd_agree(job->world, c->format && !mirrors ? qd_output_commit(job->output) : QD_OK);
+    return qd_agree(job->world, c->format && !is_comparing ? qd_output_commit(job->output) : QD_OK);
 }
 
 /* Work is kept if the same command could finish it: after a stop or a failure of the system, but not after a
@@ -185,7 +185,7 @@ static void settle(const converter *c, qd_status status, bool blames_system) {
     qd_job *job = c->job;
     bool has_earlier_work = c->is_rereading ? c->has_earlier_work : job->journal.has_marks;
     bool has_other_output =
-        status == QD_FAILED && job->output_mode == QD_MIRROR && !blames_system && !job->input_change;
+        status == QD_FAILED && job->output_mode == QD_VERIFY_ONLY && !blames_system && !job->input_change;
     bool could_finish = status == QD_STOPPED || blames_system || job->has_measured ||
                         job->journal.has_marks || !job->journal.path || job->input_change;
     if (job->input_change == QD_CHANGED) could_finish = has_earlier_work || !job->journal.path;
@@ -205,7 +205,7 @@ static qd_status attempt(converter c) {
         status == QD_FAILED && qd_largest(job->world, qd_count_system_failures() > n_system_failures);
     if (status == QD_FAILED) qd_blame_changed_inputs(job);
     qd_watch_stop();
-    if (c.is_rereading && qd_largest(job->world, job->is_stale && job->output_mode != QD_MIRROR)) {
+    if (c.is_rereading && qd_largest(job->world, job->is_stale && job->output_mode != QD_VERIFY_ONLY)) {
         job->input_change = QD_CHANGED;
         qd_set_message(
             "%s: it was rewritten during the run, so what was read is a mix of two checkpoints; run "
@@ -239,7 +239,7 @@ qd_status qd_job_convert(qd_job *job, const qd_conversion *conversion) {
     qd_status status = attempt_until_untouched((converter){.job = job, .conversion = conversion});
     if (status != QD_FAILED || !conversion->force || !qd_largest(job->world, job->is_stale)) return status;
     /* Where only the output was another's, the trials that led to that finding still hold. */
-    bool drops_work = job->output_mode != QD_MIRROR;
+    bool drops_work = job->output_mode != QD_VERIFY_ONLY;
     qd_job_reset(job);
     job->is_afresh = true;
     return attempt_until_untouched(

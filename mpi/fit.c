@@ -161,7 +161,7 @@ static qd_status run(fitting *f) {
     *f->finding = (qd_finding){.mean_row_error = NAN};
     if (codec->is_open) return search(f, codec);
     f->finding->scheme = codec->spec;
-    if (f->worker->mirrors) return measure_existing(f, codec);
+    if (f->worker->is_comparing) return measure_existing(f, codec);
     QD_TRY(fit_and_measure(f, codec));
     if (task->is_trial || f->team->index > 0) return QD_OK;
     return qd_loaded_write(&f->worker->loaded[0], f->worker->access, task->target, &f->results->written);

@@ -65,7 +65,7 @@ static uint64_t fingerprint_layout(const qd_job *job) {
 qd_status qd_resume_refuse(qd_job *job) {
     const char *path = qd_output_path(job->output);
     job->is_stale = true;
-    if (job->output_mode == QD_MIRROR)
+    if (job->output_mode == QD_VERIFY_ONLY)
         return qd_fail(
             "%s: the output exists, and is not what this command writes: %s; add --force to replace "
             "it, or choose another path",
@@ -92,7 +92,7 @@ qd_status qd_resume_begin(qd_job *job, const qd_conversion *conversion) {
         job->output_mode = QD_CONTINUE;
     } else {
         bool may_be_complete = conversion->resumes && !job->is_afresh && qd_output_exists(job->output);
-        job->output_mode = may_be_complete ? QD_MIRROR : QD_CREATE;
+        job->output_mode = may_be_complete ? QD_VERIFY_ONLY : QD_CREATE;
         QD_TRY(qd_journal_set_layout(&job->journal, 0));
     }
     return qd_output_begin(job->output, job->output_mode);

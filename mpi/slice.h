@@ -32,7 +32,7 @@ typedef struct {
     qd_access *access;
     const qd_recipe *recipe; /* for the way out of a failed encoding; may be NULL if nothing is encoded */
     uint64_t memory_bytes;
-    bool mirrors;            /* the output exists, and is compared instead of written */
+    bool is_comparing;       /* the output exists, and is compared instead of written */
     const qd_store *indexed; /* see qd_wire */
     char *buffer;
     uint64_t buffer_bytes;

@@ -32,7 +32,7 @@ static void announce_stores(const qd_job *job, qd_wire *wire) {
         }
     }
     const qd_output_file *file;
-    bool writes = job->output && job->output_mode != QD_REHEARSE && job->output_mode != QD_MIRROR;
+    bool writes = job->output && job->output_mode != QD_REHEARSE && job->output_mode != QD_VERIFY_ONLY;
     for (size_t i = 0; writes && (file = qd_output_file_at(job->output, i)); i++)
         if (qd_access_is_shared(&file->store)) qd_wire_store(wire, &file->store);
 }
@@ -79,12 +79,13 @@ static qd_status open_stores(streamer *s, qd_text *stores) {
 
 static qd_status open_pass(streamer *s, uint64_t number) {
     qd_job *job = s->job;
-    bool has_journal = job->journal.path && (number > 0 || !s->worker.mirrors);
+    bool has_journal = job->journal.path && (number > 0 || !s->worker.is_comparing);
     qd_plan_share_fits(s->plan, (uint64_t)job->world->size);
     qd_pass_close(&job->pass);
     job->pass = (qd_pass){s->plan, number, has_journal ? &job->journal : NULL, job->output};
     QD_TRY(qd_pass_open(&job->pass));
-    return qd_access_open(&s->worker.access, job->memory_bytes, s->worker.mirrors, job->world->size == 1);
+    return qd_access_open(&s->worker.access, job->memory_bytes, s->worker.is_comparing,
+                          job->world->size == 1);
 }
 
 static qd_status join_writers(streamer *s) {
@@ -126,7 +127,7 @@ static qd_status run_tasks(streamer *s) {
     snprintf(trial, sizeof trial, "trial %" PRIu64, pass->number);
     job->progress.announce(job->progress.context, pass->number >= QD_SURVEY_PASS ? "surveying"
                                                   : pass->number                 ? trial
-                                                  : s->worker.mirrors            ? "comparing"
+                                                  : s->worker.is_comparing       ? "comparing"
                                                                                  : NULL);
     qd_stage stage = {job->progress, 0, shared_cost > 0 ? 1 - shared_cost / cost : 1,
                       bytes_of(pass, pass->n_slices - pass->n_earlier)};
@@ -151,10 +152,10 @@ static qd_status stream(streamer *s, uint64_t number, qd_text *stores) {
 }
 
 qd_status qd_job_stream(qd_job *job, qd_plan *plan, uint64_t number, const qd_recipe *recipe) {
-    bool mirrors = qd_largest(job->world, job->output_mode == QD_MIRROR);
+    bool is_comparing = qd_largest(job->world, job->output_mode == QD_VERIFY_ONLY);
     streamer s = {job,
                   plan,
-                  {.recipe = recipe, .memory_bytes = job->memory_bytes, .mirrors = mirrors},
+                  {.recipe = recipe, .memory_bytes = job->memory_bytes, .is_comparing = is_comparing},
                   .writers_fd = -1};
     qd_text stores = {0};
     qd_status status = stream(&s, number, &stores);

@@ -137,8 +137,8 @@ bool qd_output_exists(const qd_output *output) {
     return output->exists;
 }
 
-bool qd_output_is_mirror(const qd_output *output) {
-    return output->mode == QD_MIRROR;
+bool qd_output_is_comparing(const qd_output *output) {
+    return output->mode == QD_VERIFY_ONLY;
 }
 
 bool qd_output_was_begun(const qd_output *output) {
@@ -319,10 +319,10 @@ static qd_status claim_space(qd_output *output) {
 }
 
 qd_status qd_output_reserve(qd_output *output) {
-    for (size_t i = 0; (output->mode == QD_MIRROR || output->mode == QD_CONTINUE) && i < output->files.count;
-         i++)
+    for (size_t i = 0;
+         (output->mode == QD_VERIFY_ONLY || output->mode == QD_CONTINUE) && i < output->files.count; i++)
         QD_TRY(allocate(output->files.items[i], false));
-    if (output->mode == QD_MIRROR) return QD_OK;
+    if (output->mode == QD_VERIFY_ONLY) return QD_OK;
     if (output->folder_exists) QD_TRY(qd_output_find_leaving(output));
     if (output->mode != QD_CREATE) return QD_OK;
     QD_TRY(claim_space(output));

@@ -59,8 +59,8 @@ qd_status qd_output_open(qd_output **opened, qd_output_request request);
 typedef enum {
     QD_REHEARSE, /* the files are sparse ones in memory */
     QD_CREATE,
-    QD_CONTINUE, /* they take no tensors, and only serve to mend those of an earlier run */
-    QD_MIRROR,   /* the output exists: the files take no tensors, and are only compared with it */
+    QD_CONTINUE,    /* they take no tensors, and only serve to mend those of an earlier run */
+    QD_VERIFY_ONLY, /* the output exists: the files take no tensors, and are only compared with it */
 } qd_output_mode;
 
 /* Before a sink lays it out. It forgets the files of any earlier call. */
@@ -72,7 +72,7 @@ bool qd_output_exists(const qd_output *output);
 bool qd_output_was_begun(const qd_output *output);
 
 /* If so, nothing will be replaced. */
-bool qd_output_is_mirror(const qd_output *output);
+bool qd_output_is_comparing(const qd_output *output);
 
 /* `name` is NULL for an output that is one file. *created is open, and lives as long as the output. */
 qd_status qd_output_create(qd_output *output, const char *name, qd_store_kind kind, qd_output_file **created);
@@ -102,17 +102,17 @@ uint64_t qd_output_stripe_bytes(const qd_output *output);
 /* NULL past the last. */
 const qd_output_file *qd_output_file_at(const qd_output *output, size_t index);
 
-/* For QD_MIRROR. Fails unless the files to compare with are there. */
+/* For QD_VERIFY_ONLY. Fails unless the files to compare with are there. */
 qd_status qd_output_find_files(const qd_output *output);
 
 /* For QD_CONTINUE. Makes an earlier run's files what was just laid out, in all but the model's tensors, and
  * points the stores at them. What a file has lost of its tensors reads as zeros. */
 qd_status qd_output_mend(qd_output *output, const qd_model *model);
 
-/* For QD_MIRROR. The first points the stores at the existing files, or back. The second copies one part from
- * there, for a sink that reads it back. The third compares all but the model's tensors. */
+/* For QD_VERIFY_ONLY. The first points the stores at the existing files, or back. The second copies one part
+ * from there, for a sink that reads it back. The third compares all but the model's tensors. */
 void qd_output_aim(qd_output *output, bool at_existing);
-qd_status qd_output_mirror_part(const qd_array *part);
+qd_status qd_output_fetch_part(const qd_array *part);
 qd_status qd_output_compare_frames(qd_output *output, const qd_model *model);
 
 /* Every rank that writes holds this file locked, shared, so that a later job waits for the stragglers of one

@@ -42,7 +42,7 @@ struct qd_access {
     open_file files[MAX_OPEN_FILES]; /* outputs, and the inputs of datasets */
     open_file shared;
     uint64_t clock, memory_bytes;
-    bool mirrors, is_alone;
+    bool is_comparing, is_alone;
     read_ahead ahead;
     char staging[QD_STAGING_BYTES];
 };
@@ -52,10 +52,10 @@ void qd_access_start_libraries(void) {
     qd_h5_start();
 }
 
-qd_status qd_access_open(qd_access **access, uint64_t memory_bytes, bool mirrors, bool is_alone) {
+qd_status qd_access_open(qd_access **access, uint64_t memory_bytes, bool is_comparing, bool is_alone) {
     QD_NEED(*access = calloc(1, sizeof **access));
     (*access)->memory_bytes = memory_bytes;
-    (*access)->mirrors = mirrors;
+    (*access)->is_comparing = is_comparing;
     (*access)->is_alone = is_alone;
     return QD_OK;
 }
@@ -83,14 +83,14 @@ static qd_status open_store(const qd_access *access, open_file *file, const qd_s
     file->fd = -1;
     if (status == QD_OK && !is_output) status = qd_open_input(store->path, &file->fd, &(uint64_t){0});
     if (status == QD_OK && is_output)
-        file->fd = open(store->path, (access->mirrors ? O_RDONLY : O_RDWR) | O_CLOEXEC);
+        file->fd = open(store->path, (access->is_comparing ? O_RDONLY : O_RDWR) | O_CLOEXEC);
     if (status == QD_OK && file->fd < 0) status = qd_fail_errno("%s: cannot open it", store->label);
     if (status != QD_OK) forget(file);
     return status;
 }
 
 static qd_status find_file(qd_access *access, const qd_store *store, bool is_output, open_file **found) {
-    if (qd_access_is_shared(store) && !access->mirrors) {
+    if (qd_access_is_shared(store) && !access->is_comparing) {
         *found = &access->shared;
         return access->shared.path ? QD_OK
                                    : qd_fail("%s: the ranks have not opened it together", store->label);
@@ -106,7 +106,7 @@ static qd_status find_file(qd_access *access, const qd_store *store, bool is_out
     }
     QD_TRY(retire(oldest));
     QD_TRY(open_store(access, oldest, store, is_output));
-    qd_status status = !is_output || access->mirrors || access->is_alone
+    qd_status status = !is_output || access->is_comparing || access->is_alone
                            ? QD_OK
                            : qd_nfs_bypass_cache(oldest->fd, store->label);
     if (status != QD_OK) return forget(oldest), status;
@@ -224,7 +224,7 @@ static qd_status compare(qd_access *access, const qd_array *array, uint64_t offs
 static qd_status write_unarranged(void *context, const qd_array *array, uint64_t offset_bytes,
                                   uint64_t n_bytes, void *bytes) {
     qd_access *access = context;
-    if (access->mirrors) return compare(access, array, offset_bytes, n_bytes, bytes);
+    if (access->is_comparing) return compare(access, array, offset_bytes, n_bytes, bytes);
     open_file *file;
     QD_TRY(find_file(access, array->store, true, &file));
     file->is_dirty = true;
@@ -237,7 +237,7 @@ static qd_status write_unarranged(void *context, const qd_array *array, uint64_t
 
 qd_status qd_access_write(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
                           const void *bytes) {
-    qd_activity earlier = qd_turn_to(access->mirrors ? QD_READING : QD_WRITING);
+    qd_activity earlier = qd_turn_to(access->is_comparing ? QD_READING : QD_WRITING);
     qd_status status = qd_is_arranged(array)
                            ? qd_arranged_write(write_unarranged, access, array, offset_bytes, n_bytes, bytes)
                            : write_unarranged(access, array, offset_bytes, n_bytes, (void *)bytes);

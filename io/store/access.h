@@ -8,9 +8,9 @@
 
 typedef struct qd_access qd_access;
 
-/* With `mirrors`, outputs are only read, and a write fails unless they hold its bytes already. Unless it
+/* With `is_comparing`, outputs are only read, and a write fails unless they hold its bytes already. Unless it
  * `is_alone`, other ranks write the same files. */
-qd_status qd_access_open(qd_access **access, uint64_t memory_bytes, bool mirrors, bool is_alone);
+qd_status qd_access_open(qd_access **access, uint64_t memory_bytes, bool is_comparing, bool is_alone);
 
 /* Says that the reads which follow go through this array, up to the horizon. It holds until the next call,
  * whose array may be NULL. */

@@ -82,7 +82,7 @@ static void add_members(qd_text *out, outcome o) {
     if (plan->undecided.count) qd_text_add(out, ",\"is_upper_bound\":true");
     qd_text_format(out, ",\"slices\":%" PRIu64 ",\"resumed_slices\":%" PRIu64 ",\"was_complete\":%s",
                    o.job->pass.n_slices, o.job->pass.n_earlier,
-                   o.job->output_mode == QD_MIRROR ? "true" : "false");
+                   o.job->output_mode == QD_VERIFY_ONLY ? "true" : "false");
     qd_json_add_member(out, "blas", qd_blas_kernels());
     qd_text_format(out,
                    ",\"input_bytes\":%" PRIu64 ",\"output_bytes\":%" PRIu64 ",\"memory_bytes\":%" PRIu64
@@ -121,9 +121,9 @@ static void add_text(qd_text *out, outcome o, bool is_verbose) {
     const qd_plan *plan = &o.job->plan;
     bool is_dry_run = o.conversion->is_dry_run;
     if (is_verbose || is_dry_run) qd_report_tensors(out, &plan->target);
-    qd_text_add(out, is_dry_run                        ? "Would write "
-                     : o.job->output_mode == QD_MIRROR ? "Already complete: "
-                                                       : "Wrote ");
+    qd_text_add(out, is_dry_run                             ? "Would write "
+                     : o.job->output_mode == QD_VERIFY_ONLY ? "Already complete: "
+                                                            : "Wrote ");
     qd_text_add_printable(out, o.conversion->output);
     qd_text_format(out, " (%s): %s%s", plan->target.format, plan->undecided.count ? "at most " : "",
                    qd_size_figure(o.job->output_bytes).text);

@@ -34,7 +34,7 @@ static qd_status lay_out_folder(qd_sink *sink, qd_distributed_kind kind) {
     const qd_model *model = sink->model;
     const char *path = qd_output_path(sink->output);
     qd_distributed_kind older =
-        qd_output_is_mirror(sink->output) ? QD_NOT_DISTRIBUTED : qd_distributed_kind_at(path);
+        qd_output_is_comparing(sink->output) ? QD_NOT_DISTRIBUTED : qd_distributed_kind_at(path);
     /* A zarr tensor's folder may have any name, so it cannot be told from the user's own. */
     if (older == QD_DISTRIBUTED_ZARR || (older == QD_DISTRIBUTED_DCP && kind != older))
         return qd_fail(

@@ -218,7 +218,7 @@ static qd_status check_older_config(const qd_model *model, const char *folder, c
 }
 
 static qd_status check_older_files(const folder_writer *w) {
-    if (qd_output_is_mirror(w->sink->output)) return QD_OK;
+    if (qd_output_is_comparing(w->sink->output)) return QD_OK;
     const char *folder = qd_output_path(w->sink->output);
     const char *weights_name = w->index_name ? w->index_name : w->shards.items[0];
     QD_TRY(qd_check_older_adapter(w->model, folder, weights_name));

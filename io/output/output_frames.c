@@ -24,7 +24,8 @@ void qd_output_aim(qd_output *output, bool at_existing) {
 }
 
 /* Compares the staged file's bytes with the existing one's, or copies the existing ones into it. */
-static qd_status mirror_range(qd_output_file *file, int existing, uint64_t at, uint64_t end, bool copies) {
+static qd_status compare_or_fetch_range(qd_output_file *file, int existing, uint64_t at, uint64_t end,
+                                        bool copies) {
     char ours[BUFFER_BYTES], theirs[BUFFER_BYTES];
     for (uint64_t n; at < end; at += n) {
         QD_TRY(qd_check_stop());
@@ -38,18 +39,20 @@ static qd_status mirror_range(qd_output_file *file, int existing, uint64_t at, u
     return QD_OK;
 }
 
-static qd_status mirror_file(qd_output_file *file, const qd_range *holes, size_t n_holes, bool copies_holes) {
+static qd_status compare_or_fetch(qd_output_file *file, const qd_range *holes, size_t n_holes,
+                                  bool copies_holes) {
     int existing;
     uint64_t size_bytes, at = 0;
     QD_TRY(qd_open_input(file->store.label, &existing, &size_bytes));
     qd_status status = qd_output_reopen(file);
     for (size_t i = 0; status == QD_OK && i < n_holes; i++) {
         uint64_t start = holes[i].offset_bytes, end = start + holes[i].size_bytes;
-        status = copies_holes ? mirror_range(file, existing, start, end, true)
-                              : mirror_range(file, existing, at, start, false);
+        status = copies_holes ? compare_or_fetch_range(file, existing, start, end, true)
+                              : compare_or_fetch_range(file, existing, at, start, false);
         at = qd_max(at, end);
     }
-    if (status == QD_OK && !copies_holes) status = mirror_range(file, existing, at, size_bytes, false);
+    if (status == QD_OK && !copies_holes)
+        status = compare_or_fetch_range(file, existing, at, size_bytes, false);
     close(existing);
     return status == QD_OK ? qd_output_seal(file, file->store.size_bytes) : status;
 }
@@ -58,9 +61,9 @@ static qd_range range_of(const qd_array *array) {
     return (qd_range){array->store, array->offset_bytes, qd_arranged_bytes(array)};
 }
 
-qd_status qd_output_mirror_part(const qd_array *part) {
+qd_status qd_output_fetch_part(const qd_array *part) {
     qd_range range = range_of(part);
-    return mirror_file((qd_output_file *)part->store, &range, 1, true);
+    return compare_or_fetch((qd_output_file *)part->store, &range, 1, true);
 }
 
 typedef QD_LIST(qd_range) range_list;
@@ -106,7 +109,7 @@ static qd_status each_frame(qd_output *output, const qd_model *model, frame_visi
 static qd_status compare_frame(qd_output *output, qd_output_file *file, const qd_range *holes,
                                size_t n_holes) {
     (void)output;
-    return mirror_file(file, holes, n_holes, false);
+    return compare_or_fetch(file, holes, n_holes, false);
 }
 
 qd_status qd_output_compare_frames(qd_output *output, const qd_model *model) {
