@@ -11,7 +11,6 @@
 #include "checksum.h"
 #include "crc.h"
 #include "file.h"
-#include "narrow_floats.h"
 #include "stop.h"
 #include "values.h"
 

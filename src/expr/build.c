@@ -1,7 +1,6 @@
 #include "expr.h"
 
 #include "arithmetic.h"
-#include "narrow_floats.h"
 #include "simplify.h"
 #include "stored.h"
 #include "values.h"

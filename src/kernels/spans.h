@@ -25,7 +25,7 @@ typedef struct {
     int furthest_multiple;
     /* Large weights matter more to a model than their squared error says. So an error counts in proportion to
      * this plus the value's share of its group's largest magnitude, unless there is a measured importance. */
-    float evenness;
+    float base_weight;
     size_t n_trials;
     qd_overhang trials[QD_MAX_SPAN_TRIALS];
 } qd_span_search;

@@ -1,5 +1,15 @@
-/* See spans.h. Trials run on 16-bit integers, two values of a group to a lane. Each yields the sums from
- * which least squares give its best step and offset, and their error. */
+/* The search that spans.h declares. It minimises a weighted squared error, for one span in each lane:
+ *
+ *   1. fix_group scales a group's values to 12-bit integers about its centre, and gives each a 16-bit weight,
+ * which grows with its magnitude and its importance. Two values share a lane.
+ *   2. fit_group runs the trials. Each puts the group's ends near the lowest and highest levels and rounds
+ * every value. Its integer sums give, by least squares, the best step and offset for those levels, and the
+ * error that they remove. The trial that removes most wins.
+ *   3. round_fits rounds the steps to what the block stores, refits each offset to its rounded step, and
+ * rounds those. In a K-quant both are multiples of a super-block's unit: fit_unit tries eight units, and
+ * weighs each group's miss by the error that it would add.
+ *   4. round_values gives each value its nearest level under the stored steps and offsets, and sums the plain
+ * error. */
 #include "template_encode.h"
 
 enum { MAX_GROUP = 32, FIXED_REACH = 2047, N_UNIT_TRIALS = 8 };
@@ -11,7 +21,7 @@ _Static_assert((int64_t)INT16_MAX *FIXED_REACH *MAX_GROUP <= INT32_MAX, "a group
 /* Pulls least squares towards the trial's own step, which decides where the levels are all alike. */
 #define PRIOR_WEIGHT 8.0F
 /* A measured importance leaves little to guess from the magnitudes. */
-#define EVENNESS_WITH_IMPORTANCE 3.0F
+#define BASE_WEIGHT_WITH_IMPORTANCE 3.0F
 
 INLINE floats magnitude_of(floats values) {
     return from_bits(bits_of(values) & ~QD_F32_SIGN);
@@ -106,9 +116,9 @@ INLINE void fix_group(size_t n, bool has_offsets, const fixed_search *search, co
     group->importance = splat(importance ? LEAST_IMPORTANCE : 1);
     for (size_t i = 0; importance && i < n; i++)
         group->importance = greater(group->importance, importance[i]);
-    float evenness = importance ? EVENNESS_WITH_IMPORTANCE : search->of->evenness;
-    floats slope = search->heaviest / (evenness + 1) / group->importance;
-    floats least = slope * evenness;
+    float base_weight = importance ? BASE_WEIGHT_WITH_IMPORTANCE : search->of->base_weight;
+    floats slope = search->heaviest / (base_weight + 1) / group->importance;
+    floats least = slope * base_weight;
     slope /= peak;
     for (size_t i = 0; i < n; i += 2) {
         floats weights[2];

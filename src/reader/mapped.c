@@ -5,8 +5,8 @@
 #include "checksum.h"
 #include "file.h"
 #include "isa.h"
-#include "narrow_floats.h"
 #include "scheme.h"
+#include "values.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

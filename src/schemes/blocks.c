@@ -1,3 +1,16 @@
+/* The encoder and decoder of all GGUF's block types. In each group of a block, value = step * level + offset.
+ *
+ * Rows are whole blocks, so the encoder takes a region as one long row, in batches of 16 spans of 256 values:
+ *
+ *   1. It pads a short batch with zeros and, if there is an imatrix, gives each value its column's
+ * importance.
+ *   2. The kernel search_spans chooses steps, offsets and levels, and sums the error. template_spans.h says
+ * how.
+ *   3. The steps and offsets, or a super-block's units, become F16. One that overflows refuses the tensor.
+ *   4. The type packs each block's bits.
+ *
+ * The decoder unpacks one block at a time. So does round_again, which rounds other values with the stored
+ * scales. */
 #include "blocks.h"
 
 #include "arithmetic.h"
@@ -15,38 +28,39 @@ qd_status qd_blocks_configure(qd_codec *codec) {
     qd_extent view = codec->matrix.view;
     codec->cell = (qd_extent){1, codec->scheme->block_cols};
     codec->parts[codec->n_parts++] =
-        (qd_part_layout){"blocks",
-                         QD_U8,
-                         {view.n_rows, view.n_cols / codec->cell.n_cols * type->n_bytes},
-                         codec->cell,
-                         type->n_bytes};
+        (qd_part_layout){.name = "blocks",
+                         .dtype = QD_U8,
+                         .extent = {view.n_rows, view.n_cols / codec->cell.n_cols * type->n_bytes},
+                         .per = codec->cell,
+                         .width = type->n_bytes};
     return qd_require_floats(codec);
 }
 
 /* The values of a group's levels. */
 typedef struct {
     float step, offset;
-} ladder;
+} group_scale;
 
-static inline ladder ladder_of(const qd_span_search *search, const qd_block *block, float first, float second,
-                               size_t group) {
-    ladder l = {.step = search->furthest_multiple ? first * (float)block->steps[group] : first,
-                .offset = search->furthest_multiple ? -second * (float)block->offsets[group] : second};
-    if (!search->has_offsets) l.offset = -0.0F; /* keeps the sign of a zero */
-    return l;
+static inline group_scale scale_of(const qd_span_search *search, const qd_block *block, float first,
+                                   float second, size_t group) {
+    group_scale scale = {.step = search->furthest_multiple ? first * (float)block->steps[group] : first,
+                         .offset =
+                             search->furthest_multiple ? -second * (float)block->offsets[group] : second};
+    if (!search->has_offsets) scale.offset = -0.0F; /* keeps the sign of a zero */
+    return scale;
 }
 
 static void decode_block(const qd_block_type *type, const uint8_t *bytes, size_t n_values,
                          float *restrict values) {
     const qd_span_search *search = &type->search;
     uint8_t levels[QD_SPAN];
-    qd_block block = {levels, search->lowest};
+    qd_block block = {.levels = levels, .lowest = search->lowest};
     type->unpack(bytes, &block);
     float first = qd_f16_to_float(block.halves[0]), second = qd_f16_to_float(block.halves[1]);
     for (size_t at = 0; at < n_values; at += QD_MAX_SPAN_GROUPS) {
-        ladder l = ladder_of(search, &block, first, second, at / search->group);
+        group_scale scale = scale_of(search, &block, first, second, at / search->group);
         for (size_t i = at; i < at + QD_MAX_SPAN_GROUPS; i++)
-            values[i] = l.step * (float)(levels[i] + block.lowest) + l.offset;
+            values[i] = scale.step * (float)(levels[i] + block.lowest) + scale.offset;
     }
 }
 
@@ -65,7 +79,8 @@ static void decode_run(const qd_held *held, uint64_t row, uint64_t col, size_t n
 
 void qd_blocks_decode(const qd_codec *codec, qd_region region, const void *const parts[], void *values,
                       qd_dtype dtype) {
-    qd_decode_by_runs(&(qd_held){codec, region, parts}, decode_run, values, dtype);
+    qd_decode_by_runs(&(qd_held){.codec = codec, .region = region, .parts = parts}, decode_run, values,
+                      dtype);
 }
 
 bool qd_blocks_round_again(const qd_codec *codec, qd_region region, const void *const parts[],
@@ -80,13 +95,13 @@ bool qd_blocks_round_again(const qd_codec *codec, qd_region region, const void *
         type->unpack(bytes, &block);
         float first = qd_f16_to_float(block.halves[0]), second = qd_f16_to_float(block.halves[1]);
         for (size_t g = 0; g < codec->cell.n_cols / search->group; g++) {
-            ladder l = ladder_of(search, &block, first, second, g);
-            float inverse = l.step != 0 ? 1 / l.step : 0;
+            group_scale scale = scale_of(search, &block, first, second, g);
+            float inverse = scale.step != 0 ? 1 / scale.step : 0;
             for (uint64_t end = done + search->group; done < end; done++) {
-                float level = (values[done] - l.offset) * inverse - lowest;
+                float level = (values[done] - scale.offset) * inverse - lowest;
                 level = level > 0 ? level : 0;
                 level = level < n_steps ? level : n_steps;
-                nearest[done] = l.step * ((float)(int)(level + 0.5F) + lowest) + l.offset;
+                nearest[done] = scale.step * ((float)(int)(level + 0.5F) + lowest) + scale.offset;
             }
         }
     }
@@ -129,9 +144,9 @@ static bool pack_batch(const qd_scheme *scheme, qd_span_codes *codes, size_t n_v
         for (size_t i = 0; i < n_across && done < n_values;
              i++, done += scheme->block_cols, bytes += type->n_bytes) {
             size_t at = i * QD_BATCH_SPANS + span;
-            qd_block block = {codes->levels[span] + i * scheme->block_cols,
-                              type->search.lowest,
-                              {halves[0][at], halves[1][at]}};
+            qd_block block = {.levels = codes->levels[span] + i * scheme->block_cols,
+                              .lowest = type->search.lowest,
+                              .halves = {halves[0][at], halves[1][at]}};
             for (size_t g = 0; has_units && g * type->search.group < QD_SPAN; g++) {
                 block.steps[g] = (int8_t)codes->steps[g][span];
                 block.offsets[g] = (int8_t)codes->offsets[g][span];
@@ -178,6 +193,7 @@ qd_status qd_blocks_encode(const qd_codec *codec, qd_region region, const void *
                         (uint8_t *)parts[0] + first / codec->cell.n_cols * type->n_bytes))
             return refuse(codec, region, values, dtype);
     }
-    return qd_measure_by_runs(&(qd_held){codec, region, (const void *const *)parts}, decode_run, values,
-                              dtype, &quick, sums);
+    return qd_measure_by_runs(
+        &(qd_held){.codec = codec, .region = region, .parts = (const void *const *)parts}, decode_run, values,
+        dtype, &quick, sums);
 }

@@ -125,7 +125,7 @@ void qd_leave_open(qd_codec *codec, uint64_t max_bytes, double max_error) {
     codec->is_open = true;
     codec->max_error = max_error;
     codec->n_parts = 1;
-    codec->parts[0] = (qd_part_layout){"open", QD_U8, {1, max_bytes}};
+    codec->parts[0] = (qd_part_layout){.name = "open", .dtype = QD_U8, .extent = {1, max_bytes}};
 }
 
 void qd_print_option(qd_scheme_text *text, const char *format, ...) {

@@ -1,5 +1,5 @@
-#include "plain.h"
-
+/* The schemes whose one part is an ordinary tensor: `none`, which keeps the source's own bytes, and the casts
+ * `f32`, `f16` and `bf16`, which round the values to another float type. */
 #include "arithmetic.h"
 #include "floats.h"
 #include "kernels.h"
@@ -7,8 +7,9 @@
 
 #include <math.h>
 
-void qd_plain_layout(qd_codec *codec, qd_dtype stored_dtype) {
-    qd_part_layout part = {"values", stored_dtype, codec->matrix.view, {1, 1}, 1};
+static void lay_out(qd_codec *codec, qd_dtype stored_dtype) {
+    qd_part_layout part = {
+        .name = "values", .dtype = stored_dtype, .extent = codec->matrix.view, .per = {1, 1}, .width = 1};
     unsigned bits = qd_dtype_bits(stored_dtype);
     if (bits < 8) {
         part.dtype = QD_U8;
@@ -44,8 +45,8 @@ static size_t find_overflow(const void *values, qd_dtype dtype, const void *stor
     return n_values;
 }
 
-qd_status qd_plain_encode(const qd_codec *codec, qd_region region, const void *values, qd_dtype dtype,
-                          void *const parts[], qd_error_sums *sums) {
+static qd_status encode(const qd_codec *codec, qd_region region, const void *values, qd_dtype dtype,
+                        void *const parts[], qd_error_sums *sums) {
     qd_dtype stored_dtype = codec->parts[0].dtype;
     size_t n_values = qd_area(region);
     if (is_stored_as(codec, dtype)) {
@@ -65,10 +66,47 @@ qd_status qd_plain_encode(const qd_codec *codec, qd_region region, const void *v
     return QD_OK;
 }
 
-void qd_plain_decode(const qd_codec *codec, qd_region region, const void *const parts[], void *values,
-                     qd_dtype dtype) {
+/* Values of under 8 bits come out as the whole bytes that hold them. */
+static void decode(const qd_codec *codec, qd_region region, const void *const parts[], void *values,
+                   qd_dtype dtype) {
     if (is_stored_as(codec, dtype))
         copy_part(codec, region, parts[0], values);
     else
         qd_convert_values(parts[0], codec->parts[0].dtype, values, dtype, qd_area(region));
 }
+
+static qd_status configure_none(qd_codec *codec) {
+    lay_out(codec, codec->matrix.dtype);
+    return QD_OK;
+}
+
+static qd_status configure_cast(qd_codec *codec) {
+    lay_out(codec, *(const qd_dtype *)codec->scheme->details);
+    return qd_require_floats(codec);
+}
+
+const qd_scheme qd_scheme_none = {
+    .name = "none",
+    .options_help = "",
+    .summary = "lossless: the source's own bytes",
+    .is_plain = true,
+    .configure = configure_none,
+    .encode = encode,
+    .decode = decode,
+};
+
+#define CAST_SCHEME(NAME, DTYPE, SUMMARY)                                                                    \
+    const qd_scheme qd_scheme_##NAME = {                                                                     \
+        .name = #NAME,                                                                                       \
+        .options_help = "",                                                                                  \
+        .summary = (SUMMARY),                                                                                \
+        .is_plain = true,                                                                                    \
+        .details = &(const qd_dtype){DTYPE},                                                                 \
+        .configure = configure_cast,                                                                         \
+        .encode = encode,                                                                                    \
+        .decode = decode,                                                                                    \
+    }
+
+CAST_SCHEME(f32, QD_F32, "32-bit floats");
+CAST_SCHEME(f16, QD_F16, "16-bit floats, up to 65504");
+CAST_SCHEME(bf16, QD_BF16, "16-bit floats with the range of f32");

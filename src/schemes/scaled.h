@@ -14,23 +14,10 @@ enum { QD_CODES, QD_SCALES, QD_ZERO_POINTS };
 /* A cell's limit, and that of a group within a column, for which a slice must hold as many rows. */
 enum { QD_MAX_GROUP = 1 << 20, QD_MAX_COLUMN_GROUP = QD_MAX_RUN };
 
-/* `group=` and `axis=`. */
-qd_status qd_parse_group(qd_options *options, qd_spec *spec);
-
-void qd_scaled_print(const qd_spec *spec, qd_scheme_text *text);
-
-/* Settles the spec's group and axis. A default length of 0 is the whole row. */
-qd_extent qd_choose_group(qd_codec *codec, uint64_t default_length);
-
-qd_status qd_scaled_layout(qd_codec *codec, qd_code code, qd_extent group, bool has_zero_points);
-
 qd_code qd_scaled_code(const qd_codec *codec);
 
 qd_status qd_scaled_encode(const qd_codec *codec, qd_region region, const void *values, qd_dtype dtype,
                            void *const parts[], qd_error_sums *sums);
-
-void qd_scaled_decode(const qd_codec *codec, qd_region region, const void *const parts[], void *values,
-                      qd_dtype dtype);
 
 static inline bool qd_has_zero_points(const qd_codec *codec) {
     return codec->n_parts > QD_ZERO_POINTS;

@@ -163,7 +163,9 @@ static qd_status add_parts(qd_codec *codec, const qd_tt_layout *layout) {
         return qd_fail("the cores would pass the limit of 16 TiB; lower the rank");
     for (qd_tt_role role = 0; role < QD_TT_N_ROLES; role++) {
         qd_tt_part part = qd_tt_part_of(layout, role);
-        if (part.name) codec->parts[codec->n_parts++] = (qd_part_layout){part.name, part.dtype, part.extent};
+        if (part.name)
+            codec->parts[codec->n_parts++] =
+                (qd_part_layout){.name = part.name, .dtype = part.dtype, .extent = part.extent};
     }
     codec->state_bytes = qd_tt_state_bytes(layout);
     codec->scratch_bytes = qd_tt_scratch_bytes(layout);

@@ -4,7 +4,17 @@
 
 #include "scheme.h"
 
-/* Fails unless the codec's matrix is of such a type. */
+static inline bool qd_dtype_is_f8(qd_dtype dtype) {
+    return dtype >= QD_F8_E4M3 && dtype <= QD_F8_E8M0;
+}
+
+/* The values of all 256 encodings. */
+const float *qd_f8_values(qd_dtype dtype);
+
+/* Rounds to nearest even and saturates. Infinity becomes NaN in the types that lack it. */
+uint8_t qd_f8_nearest(qd_dtype dtype, float value);
+
+/* Fails unless the codec's matrix is of a float type of 8 bits or more. */
 qd_status qd_require_floats(const qd_codec *codec);
 
 static inline size_t qd_value_bytes(qd_dtype dtype) {

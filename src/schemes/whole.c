@@ -15,7 +15,8 @@ void qd_decode_whole(qd_whole_decoder with, qd_row_list rows, uint64_t col, uint
     bool is_direct = dtype == QD_F32 && n_cols == n_view_cols;
     for (uint64_t done = 0, n; done < rows.n_rows; done += n) {
         n = is_direct ? rows.n_rows : qd_min(rows.n_rows - done, with.n_room_rows);
-        qd_row_list some = {rows.ids ? rows.ids + done : NULL, rows.first + done, n};
+        qd_row_list some = {
+            .ids = rows.ids ? rows.ids + done : NULL, .first = rows.first + done, .n_rows = n};
         with.codec->scheme->decode_rows(with.state, some, is_direct ? values : with.room, with.scratch);
         for (uint64_t i = 0; !is_direct && i < n; i++)
             qd_convert_values(with.room + i * n_view_cols + col, QD_F32,
@@ -78,9 +79,13 @@ qd_status qd_loaded_prepare_read(qd_loaded *loaded, const qd_store *store, const
 
 void qd_loaded_decode(const qd_loaded *loaded, qd_region region, void *values, qd_dtype dtype) {
     const qd_codec *codec = &loaded->codec;
-    qd_decode_whole(
-        (qd_whole_decoder){codec, loaded->state, loaded->scratch, loaded->rows, qd_loaded_rows(codec)},
-        (qd_row_list){NULL, region.row, region.n_rows}, region.col, region.n_cols, values, dtype);
+    qd_decode_whole((qd_whole_decoder){.codec = codec,
+                                       .state = loaded->state,
+                                       .scratch = loaded->scratch,
+                                       .room = loaded->rows,
+                                       .n_room_rows = qd_loaded_rows(codec)},
+                    (qd_row_list){.first = region.row, .n_rows = region.n_rows}, region.col, region.n_cols,
+                    values, dtype);
 }
 
 void qd_loaded_free(qd_loaded *loaded) {

@@ -2,7 +2,6 @@
 #include "bundle.h"
 
 #include "arithmetic.h"
-#include "narrow_floats.h"
 #include "qdist.h"
 #include "values.h"
 

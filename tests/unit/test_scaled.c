@@ -2,7 +2,6 @@
 #include "arithmetic.h"
 #include "floats.h"
 #include "harness.h"
-#include "narrow_floats.h"
 #include "samples.h"
 #include "scaled.h"
 #include "values.h"
