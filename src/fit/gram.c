@@ -22,7 +22,9 @@ uint64_t qd_gram_bytes(uint64_t order, uint64_t n_vectors) {
 }
 
 qd_status qd_gram_open(qd_gram *gram, size_t order) {
-    *gram = (qd_gram){order, calloc(order * order, sizeof(double)), calloc(order * order, sizeof(float))};
+    *gram = (qd_gram){.order = order,
+                      .sums = calloc(order * order, sizeof(double)),
+                      .piece = calloc(order * order, sizeof(float))};
     QD_NEED(gram->sums && gram->piece);
     return QD_OK;
 }

@@ -12,7 +12,7 @@ static qd_status read_from_memory(const qd_table *table, uint64_t first_row, uin
 }
 
 qd_table qd_table_in_memory(qd_extent extent, float *values) {
-    return (qd_table){extent, read_from_memory, values};
+    return (qd_table){.extent = extent, .read = read_from_memory, .context = values};
 }
 
 qd_status qd_read_picked(qd_picked_rows picked, uint64_t n_rows, float *values) {
@@ -26,11 +26,13 @@ qd_status qd_read_picked(qd_picked_rows picked, uint64_t n_rows, float *values) 
 
 static qd_status read_picked(const qd_table *table, uint64_t first_row, uint64_t n_rows, float *values) {
     const qd_picked_rows *picked = table->context;
-    return qd_read_picked((qd_picked_rows){picked->source, picked->rows + first_row}, n_rows, values);
+    return qd_read_picked((qd_picked_rows){.source = picked->source, .rows = picked->rows + first_row},
+                          n_rows, values);
 }
 
 qd_table qd_table_of_picked(qd_picked_rows *picked, uint64_t n_rows) {
-    return (qd_table){{n_rows, picked->source->extent.n_cols}, read_picked, picked};
+    return (qd_table){
+        .extent = {n_rows, picked->source->extent.n_cols}, .read = read_picked, .context = picked};
 }
 
 void qd_normalize(float *values, uint64_t n_values) {

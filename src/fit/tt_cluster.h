@@ -1,7 +1,4 @@
-/* An order of a table's rows in which rows that share leading digits are alike.
- *
- * The table is bisected, at the digits' boundaries, into regions that fit in memory. One member then orders
- * each region alone. Nothing here depends on the team's size or on the memory given. */
+/* An order of a table's rows in which rows that share leading digits are alike. */
 #ifndef QD_TT_CLUSTER_H
 #define QD_TT_CLUSTER_H
 

@@ -1,29 +1,18 @@
 /* The fitter of the scheme `tt`. */
 #include "fitter.h"
 
-#include "arithmetic.h"
-#include "tt_candidates.h"
 #include "tt_fit.h"
 #include "tt_search.h"
 
 #include <inttypes.h>
 
-static uint64_t smallest_train_bytes(const qd_tt_request *request, uint64_t max_bytes) {
-    qd_tt_candidates candidates;
-    qd_tt_list_candidates(request, max_bytes, &candidates);
-    uint64_t n_bytes = UINT64_MAX;
-    for (size_t i = 0; i < candidates.count; i++)
-        n_bytes = qd_min(n_bytes, qd_tt_stored_bytes(&candidates.items[i]));
-    return n_bytes;
-}
-
 static qd_status check_ratio(const qd_codec *codec, const qd_tt_request *request) {
-    uint64_t max_bytes = qd_codec_bytes(codec), least_bytes = smallest_train_bytes(request, max_bytes);
+    uint64_t max_bytes = qd_codec_bytes(codec), least_bytes = qd_tt_smallest_train_bytes(request, max_bytes);
     if (least_bytes <= max_bytes) return QD_OK;
     uint64_t source_bytes = qd_dtype_bytes(codec->matrix.dtype, qd_area(qd_whole(codec->matrix.view)));
     /* Another ratio has other candidates. */
     for (uint64_t ratio; (ratio = source_bytes / least_bytes) > 0;) {
-        least_bytes = smallest_train_bytes(request, source_bytes / ratio);
+        least_bytes = qd_tt_smallest_train_bytes(request, source_bytes / ratio);
         if (least_bytes <= source_bytes / ratio)
             return qd_fail("ratio=%.12g leaves %" PRIu64 " bytes, and its smallest train takes %" PRIu64
                            "; ratio=%" PRIu64 " would do",
@@ -60,7 +49,8 @@ static qd_status check(const qd_codec *codec, qd_fit_needs *needs) {
 
 static qd_status search(qd_fitting fitting, const qd_codec *codec, double error, qd_spec *spec) {
     qd_tt_request request = qd_tt_request_of(codec);
-    qd_tt_goal goal = {qd_codec_bytes(codec), fitting.memory_bytes, error};
+    qd_tt_goal goal = {
+        .max_bytes = qd_codec_bytes(codec), .memory_bytes = fitting.memory_bytes, .error = error};
     qd_tt_estimate best;
     *spec = qd_spec_none;
     QD_TRY(qd_tt_search(fitting, &request, &goal, &best));

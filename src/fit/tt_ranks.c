@@ -1,9 +1,41 @@
+/* Chooses the ranks for given factors, from the singular values that a TT-SVD meets.
+ *
+ * Each cut drops the energy beyond its rank, and the errors add in squares. So a cut is solved once, at
+ * the highest rank that can be afforded, and that solution serves every lower rank. The ranks are chosen
+ * from the last to the first. The first follows from its cut's energies alone. For any other, each value
+ * that is tried repeats the choice of those before it, so few values are tried: they double while that
+ * helps, and then close in on the best. */
 #include "tt_ranks.h"
 
 #include "arithmetic.h"
-#include "tt_cut.h"
+#include "rows.h"
+#include "tt_fit.h"
+#include "tt_svd.h"
 
 #include <math.h>
+
+bool qd_tt_is_better(const qd_tt_goal *goal, const qd_tt_estimate *a, const qd_tt_estimate *b) {
+    if (!a->n_bytes || !b->n_bytes) return a->n_bytes > 0;
+    bool both_do = a->error <= goal->error && b->error <= goal->error;
+    return both_do || a->error == b->error ? a->n_bytes < b->n_bytes : a->error < b->error;
+}
+
+uint64_t qd_tt_loaded_bytes(const qd_tt_layout *layout) {
+    uint64_t n_bytes = qd_tt_stored_bytes(layout);
+    if (n_bytes > QD_TT_MAX_SEARCHED_BYTES) return UINT64_MAX;
+    return n_bytes + qd_tt_state_bytes(layout) + qd_tt_scratch_bytes(layout);
+}
+
+uint64_t qd_tt_memory_bytes(const qd_tt_layout *layout) {
+    uint64_t n_bytes = qd_tt_loaded_bytes(layout);
+    if (n_bytes == UINT64_MAX) return UINT64_MAX;
+    return qd_add(n_bytes, qd_tt_fit_needs(layout).memory_bytes, &n_bytes) ? n_bytes : UINT64_MAX;
+}
+
+bool qd_tt_is_affordable(const qd_tt_goal *goal, const qd_tt_layout *layout) {
+    return qd_tt_stored_bytes(layout) <= goal->max_bytes && qd_tt_memory_bytes(layout) < UINT64_MAX &&
+           qd_tt_memory_bytes(layout) <= goal->memory_bytes;
+}
 
 /* Of the table's squared norm. A cut that seems to drop less than this shows only its own rounding. */
 #define UNRESOLVED 1e-7
@@ -85,11 +117,13 @@ static qd_status try_rank(choice *c, uint64_t rank, uint64_t held_bytes, qd_tt_e
                           bool *is_better) {
     c->cut.rank = rank;
     qd_table rest = qd_tt_cut_rest(&c->cut);
-    choice next = {{c->fitting.team, &rest, c->fitting.memory_bytes - held_bytes},
-                   c->goal,
-                   with_rank(c, rank),
-                   c->total,
-                   dropped_at(c, rank)};
+    choice next = {.fitting = {.team = c->fitting.team,
+                               .table = &rest,
+                               .memory_bytes = c->fitting.memory_bytes - held_bytes},
+                   .goal = c->goal,
+                   .layout = with_rank(c, rank),
+                   .total = c->total,
+                   .dropped = dropped_at(c, rank)};
     qd_tt_estimate found;
     QD_TRY(choose(&next, qd_tt_cut_rest_shape(&c->cut), &found));
     *is_better = qd_tt_is_better(c->goal, &found, best);
@@ -105,10 +139,12 @@ static qd_status try_ranks(choice *c, qd_tt_estimate *best) {
     while (!above && rank < c->most) {
         uint64_t next = qd_min(2 * rank, c->most);
         QD_TRY(try_rank(c, next, held_bytes, best, &is_better));
-        if (is_better)
-            below = rank, rank = next;
-        else
+        if (is_better) {
+            below = rank;
+            rank = next;
+        } else {
             above = next;
+        }
     }
     for (above = qd_max(above, rank);
          qd_max(above - rank, rank - below) > qd_max(1, rank / RANK_PRECISION);) {
@@ -135,7 +171,8 @@ static qd_status choose_from_energies(choice *c, qd_tt_estimate *best) {
     }
     qd_tt_layout layout = with_rank(c, enough);
     if (qd_tt_is_affordable(c->goal, &layout))
-        *best = (qd_tt_estimate){layout, qd_tt_stored_bytes(&layout), error_at(c, enough)};
+        *best = (qd_tt_estimate){
+            .layout = layout, .n_bytes = qd_tt_stored_bytes(&layout), .error = error_at(c, enough)};
     return QD_OK;
 }
 
@@ -155,5 +192,5 @@ static qd_status choose(choice *c, qd_tt_shape sample, qd_tt_estimate *best) {
 
 qd_status qd_tt_choose_ranks(qd_fitting fitting, const qd_tt_shape *sample, const qd_tt_layout *layout,
                              const qd_tt_goal *goal, qd_tt_estimate *best) {
-    return choose(&(choice){fitting, goal, *layout}, *sample, best);
+    return choose(&(choice){.fitting = fitting, .goal = goal, .layout = *layout}, *sample, best);
 }

@@ -1,13 +1,13 @@
-/* Settles the factors and ranks of a request with a ratio or an error.
- *
- * Members take turns at the candidates, and each is judged by one member alone on a sample. So the choice
- * does not depend on the team's size. */
+/* Settles the factors and ranks of a request with a ratio or an error. */
 #ifndef QD_TT_SEARCH_H
 #define QD_TT_SEARCH_H
 
 #include "fitter.h"
 #include "tt.h"
-#include "tt_goal.h"
+#include "tt_ranks.h"
+
+/* The size of the smallest candidate, at rank 1. The candidates depend on `max_bytes`, but may pass it. */
+uint64_t qd_tt_smallest_train_bytes(const qd_tt_request *request, uint64_t max_bytes);
 
 /* Local. The memory covers the search, and the parts and fit of what it settles on. It is UINT64_MAX if no
  * candidate can be solved. */

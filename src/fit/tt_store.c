@@ -1,3 +1,6 @@
+/* The cores are first scaled to the same largest value. An int8 core then gets a scale for each index of
+ * its left rank and one for each of its right rank, so that value = code * left * right. Those are
+ * diagonal matrices between the cores, and each two neighbours are stored as their product. */
 #include "tt_store.h"
 
 #include "arena.h"
@@ -88,13 +91,13 @@ static qd_status store_int8(const qd_tt_layout *layout, float *const cores[], vo
     double *room = calloc(2 * (size_t)QD_TT_MAX_RANK, sizeof *room);
     QD_NEED(room);
     for (size_t k = 0; k < shape->n_cores; k++) {
-        core_scales c = {cores[k],
-                         shape->p[k] * shape->r[k] * shape->q[k],
-                         shape->r[k],
-                         shape->q[k],
-                         shape->r[k + 1],
-                         room,
-                         room + QD_TT_MAX_RANK};
+        core_scales c = {.values = cores[k],
+                         .n_lines = shape->p[k] * shape->r[k] * shape->q[k],
+                         .n_left = shape->r[k],
+                         .q = shape->q[k],
+                         .n_right = shape->r[k + 1],
+                         .left = room,
+                         .right = room + QD_TT_MAX_RANK};
         find_scales(&c);
         round_to_codes(&c, parts[k]);
         bool is_last = k + 1 == shape->n_cores;

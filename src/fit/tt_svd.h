@@ -1,11 +1,26 @@
-/* Cuts the last core off a table, with the Gram matrix of its unfolding's shorter side.
- *
- * What remains is again a table, whose last column factor includes the new rank: read through the core if the
- * Gram matrix was of the columns, and small enough to keep if it was of the rows. */
-#ifndef QD_TT_CUT_H
-#define QD_TT_CUT_H
+/* TT-SVD of a table that no member holds whole. A sweep makes all the cores; a cut is one step of it,
+ * which the choice of ranks also takes by itself. */
+#ifndef QD_TT_SVD_H
+#define QD_TT_SVD_H
 
-#include "tt_unfolding.h"
+#include "fitter.h"
+#include "train.h"
+
+/* The ranks are within qd_tt_limit_ranks. Saturates. */
+uint64_t qd_tt_sweep_bytes(const qd_tt_shape *shape);
+
+double qd_tt_sweep_passes(const qd_tt_shape *shape);
+
+/* Collective. The cores start as zeros. All but the first get orthonormal rows. */
+qd_status qd_tt_sweep(qd_fitting fitting, const qd_tt_shape *shape, bool is_sampled, float *const cores[]);
+
+/* A table as the matrix that its last core is cut from. */
+typedef struct {
+    const qd_table *table;
+    uint64_t p, q, n_blocks, n_outer;
+    uint64_t n_staged_rows;
+    float *staged; /* room for that many of the table's rows, with their padding */
+} qd_unfolding;
 
 typedef struct {
     qd_tt_shape shape;
