@@ -1,4 +1,6 @@
-/* A row's id chooses a set of WAYS places. Each place counts its hits, and a newcomer takes the one with the
+/* A set-associative cache that evicts the least frequently used row.
+ *
+ * A row's id chooses a set of WAYS places. Each place counts its hits, and a newcomer takes the one with the
  * fewest. Only one miss in ADMISSION_ODDS is let in, so a row that comes once rarely costs a copy or a place,
  * and a frequent one soon gets in. A set halves its counts after every AGING_PERIOD newcomers, and so forgets
  * rows that are no longer asked for as fast as misses arrive.
@@ -58,8 +60,12 @@ qd_status qd_cache_open(uint64_t budget_bytes, uint64_t n_table_rows, uint64_t r
     ask_for_huge_pages((char *)*cache, n_bytes);
     char *start = (char *)(*cache + 1);
     word *rows = (word *)(start + -(uintptr_t)start % LINE_BYTES);
-    **cache = (qd_cache){
-        (row_set *)(rows + n_sets * WAYS * row_words), rows, n_sets, row_bytes, row_words, n_bytes};
+    **cache = (qd_cache){.sets = (row_set *)(rows + n_sets * WAYS * row_words),
+                         .rows = rows,
+                         .n_sets = n_sets,
+                         .row_bytes = row_bytes,
+                         .row_words = row_words,
+                         .n_bytes = n_bytes};
     return QD_OK;
 }
 
@@ -68,7 +74,8 @@ void qd_cache_close(qd_cache *cache) {
 }
 
 qd_cache_size qd_cache_measure(const qd_cache *cache) {
-    return (qd_cache_size){LOAD(cache->n_rows), cache->n_sets * WAYS, cache->n_bytes};
+    return (qd_cache_size){
+        .n_rows = LOAD(cache->n_rows), .max_rows = cache->n_sets * WAYS, .n_bytes = cache->n_bytes};
 }
 
 /* Fibonacci hashing. */
@@ -141,7 +148,7 @@ size_t qd_cache_find(qd_cache *cache, const uint64_t *ids, size_t n_ids, void *r
             if (i + AHEAD_IDS < n_ids) qd_prefetch(set_of(cache, ids[i + AHEAD_IDS]), sizeof(row_set));
             row_set *set = set_of(cache, ids[i]);
             size_t way = way_of(set, ids[i] + 1);
-            hits[n_hits] = (hit){set, (uint32_t)way, (uint32_t)i};
+            hits[n_hits] = (hit){.set = set, .way = (uint32_t)way, .place = (uint32_t)i};
             missed[n_missed] = (uint32_t)i;
             n_hits += way < WAYS;
             n_missed += way == WAYS;
@@ -182,12 +189,14 @@ static void admit(qd_cache *cache, row_set *set, uint64_t id, const char *row) {
     atomic_store_explicit(&set->version, version + 2, memory_order_release);
 }
 
-void qd_cache_offer(qd_cache *cache, const uint64_t *ids, size_t n_ids, const void *rows, uint64_t *dice) {
+void qd_cache_offer(qd_cache *cache, const uint64_t *ids, size_t n_ids, const void *rows,
+                    uint64_t *random_state) {
     bool has_room = LOAD(cache->n_rows) < cache->n_sets * WAYS;
     for (size_t i = 0; i < n_ids; i++) {
         row_set *set = set_of(cache, ids[i]);
         /* A set fills in order. */
-        if (qd_scramble(++*dice) % ADMISSION_ODDS == 0 || (has_room && LOAD(set->keys[WAYS - 1]) == 0))
+        if (qd_scramble(++*random_state) % ADMISSION_ODDS == 0 ||
+            (has_room && LOAD(set->keys[WAYS - 1]) == 0))
             admit(cache, set, ids[i], (const char *)rows + i * cache->row_bytes);
     }
 }

@@ -23,7 +23,9 @@ qd_cache_size qd_cache_measure(const qd_cache *cache);
  * in `missed`, which has room for all, in any order. */
 size_t qd_cache_find(qd_cache *cache, const uint64_t *ids, size_t n_ids, void *rows, uint32_t *missed);
 
-/* Shows it rows that it lacked, of which it keeps some. *dice is any number that belongs to the thread. */
-void qd_cache_offer(qd_cache *cache, const uint64_t *ids, size_t n_ids, const void *rows, uint64_t *dice);
+/* Shows it rows that it lacked, of which it keeps some. *random_state is any number that belongs to the
+ * thread. */
+void qd_cache_offer(qd_cache *cache, const uint64_t *ids, size_t n_ids, const void *rows,
+                    uint64_t *random_state);
 
 #endif

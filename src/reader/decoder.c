@@ -102,17 +102,21 @@ uint64_t qd_decoder_scratch_bytes(const qd_decoder *decoder) {
 }
 
 static qd_whole_decoder whole_decoder(const qd_decoder *decoder, char *scratch) {
-    return (qd_whole_decoder){&decoder->codec, decoder->state, scratch,
-                              (float *)(scratch + qd_round_up(decoder->codec.scratch_bytes, ALIGNMENT)),
-                              qd_batch_rows(decoder->tensor->view.n_cols)};
+    return (qd_whole_decoder){.codec = &decoder->codec,
+                              .state = decoder->state,
+                              .scratch = scratch,
+                              .room =
+                                  (float *)(scratch + qd_round_up(decoder->codec.scratch_bytes, ALIGNMENT)),
+                              .n_room_rows = qd_batch_rows(decoder->tensor->view.n_cols)};
 }
 
 /* The region lies in one row of the view or is as wide as the view, so each part holds it densely. */
 static qd_status read_region(const qd_decoder *decoder, qd_region region, void *values, void *scratch) {
     const qd_codec *codec = &decoder->codec;
     if (qd_is_whole(codec)) {
-        qd_decode_whole(whole_decoder(decoder, scratch), (qd_row_list){NULL, region.row, region.n_rows},
-                        region.col, region.n_cols, values, decoder->dtype);
+        qd_decode_whole(whole_decoder(decoder, scratch),
+                        (qd_row_list){.ids = NULL, .first = region.row, .n_rows = region.n_rows}, region.col,
+                        region.n_cols, values, decoder->dtype);
         return QD_OK;
     }
     if (decoder->is_verified) QD_TRY(verify_region(decoder, region));
@@ -129,9 +133,14 @@ static qd_status read_range(const qd_decoder *decoder, uint64_t first_row, uint6
                             void *scratch) {
     uint64_t n_cols = decoder->tensor->view.n_cols;
     if (decoder->row_values == n_cols)
-        return read_region(decoder, (qd_region){first_row, 0, n_rows, n_cols}, values, scratch);
+        return read_region(decoder,
+                           (qd_region){.row = first_row, .col = 0, .n_rows = n_rows, .n_cols = n_cols},
+                           values, scratch);
     for (uint64_t at = first_row * decoder->row_values, end = at + n_rows * decoder->row_values; at < end;) {
-        qd_region region = {at / n_cols, at % n_cols, 1, qd_min(n_cols - at % n_cols, end - at)};
+        qd_region region = {.row = at / n_cols,
+                            .col = at % n_cols,
+                            .n_rows = 1,
+                            .n_cols = qd_min(n_cols - at % n_cols, end - at)};
         if (region.n_cols == n_cols) region.n_rows = (end - at) / n_cols;
         QD_TRY(read_region(decoder, region, values, scratch));
         values += qd_dtype_bytes(decoder->dtype, qd_area(region));

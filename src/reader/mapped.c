@@ -86,7 +86,10 @@ qdist_status qdist_open(const char *path, const qdist_open_options *options, qdi
     qdist_archive *opened = calloc(1, sizeof *opened);
     if (!opened) return (qdist_status)qd_fail_memory();
     atomic_init(&opened->n_users, 1);
-    if (open_archive(opened, path, chosen.flags) != QD_OK) return qdist_close(opened), QDIST_FAILED;
+    if (open_archive(opened, path, chosen.flags) != QD_OK) {
+        qdist_close(opened);
+        return QDIST_FAILED;
+    }
     *archive = opened;
     return QDIST_OK;
 }
@@ -164,8 +167,11 @@ qdist_status qdist_find_file(const qdist_archive *archive, const char *name, siz
     QD_REQUIRE(archive);
     QD_REQUIRE(name);
     QD_REQUIRE(index);
-    for (size_t i = 0; i < archive->user_files.count; i++)
-        if (strcmp(archive->user_files.items[i]->name, name) == 0) return *index = i, QDIST_OK;
+    for (size_t i = 0; i < archive->user_files.count; i++) {
+        if (strcmp(archive->user_files.items[i]->name, name) != 0) continue;
+        *index = i;
+        return QDIST_OK;
+    }
     return qd_refuse(QDIST_NOT_FOUND, "%s: there is no side file '%s'; `qdist inspect` lists them",
                      archive->model.path, name);
 }

@@ -1,3 +1,6 @@
+/* Idle workspaces wait in lanes, one in each. A call takes one by an atomic exchange, from its thread's
+ * own lane if it can, and puts it back in the first empty lane. If it finds none it makes one, and if
+ * every lane is full it frees its own, so no call waits for another. */
 #include "workspace.h"
 
 #include <stdlib.h>

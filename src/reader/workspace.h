@@ -16,7 +16,7 @@ typedef struct {
     qd_buffer scratch;                                /* the decoder's */
     qd_buffer missed_places, missed_ids, missed_rows; /* of one batch that went through the cache */
     qd_buffer bag_rows;
-    uint64_t dice;
+    uint64_t random_state;
 } qd_workspace;
 
 /* Each thread has a lane that it tries first, so that threads do not fight over one cache line. */

@@ -31,20 +31,31 @@ static qd_tt_part describe_part(const qd_tt_layout *layout, qd_tt_role role) {
     const qd_tt_shape *shape = &layout->shape;
     size_t k = role - QD_TT_CORE;
     if (role < QD_TT_SCALES && k < shape->n_cores)
-        return (qd_tt_part){
-            core_names[k], 0, layout->core_dtype, {shape->p[k], shape->r[k] * shape->q[k] * shape->r[k + 1]}};
+        return (qd_tt_part){.name = core_names[k],
+                            .index = 0,
+                            .dtype = layout->core_dtype,
+                            .extent = {shape->p[k], shape->r[k] * shape->q[k] * shape->r[k + 1]}};
     if (role == QD_TT_SCALES && layout->core_dtype == QD_I8) {
         uint64_t n_scales = 0;
         for (k = 1; k < shape->n_cores; k++) n_scales += shape->r[k];
-        return (qd_tt_part){"scales", 0, QD_F32, {1, n_scales}};
+        return (qd_tt_part){.name = "scales", .index = 0, .dtype = QD_F32, .extent = {1, n_scales}};
     }
     if (role == QD_TT_ORDER && layout->is_reordered)
-        return (qd_tt_part){
-            "order", 0, QD_U8, {1, qd_ceil_div(layout->view.n_rows * qd_tt_order_bits(shape), 8)}};
+        return (qd_tt_part){.name = "order",
+                            .index = 0,
+                            .dtype = QD_U8,
+                            .extent = {1, qd_ceil_div(layout->view.n_rows * qd_tt_order_bits(shape), 8)}};
     if (role < QD_TT_PATCH_ROWS || layout->n_patch_slots == 0) return (qd_tt_part){0};
-    if (role == QD_TT_PATCH_ROWS) return (qd_tt_part){"patch_rows", 0, QD_I64, {1, layout->n_patch_slots}};
-    if (role == QD_TT_PATCH_LINES) return (qd_tt_part){"patch_lines", 0, QD_I32, {1, layout->n_patch_slots}};
-    return (qd_tt_part){"patch_values", 0, QD_F32, {layout->n_patch_lines, layout->view.n_cols}};
+    if (role == QD_TT_PATCH_ROWS)
+        return (qd_tt_part){
+            .name = "patch_rows", .index = 0, .dtype = QD_I64, .extent = {1, layout->n_patch_slots}};
+    if (role == QD_TT_PATCH_LINES)
+        return (qd_tt_part){
+            .name = "patch_lines", .index = 0, .dtype = QD_I32, .extent = {1, layout->n_patch_slots}};
+    return (qd_tt_part){.name = "patch_values",
+                        .index = 0,
+                        .dtype = QD_F32,
+                        .extent = {layout->n_patch_lines, layout->view.n_cols}};
 }
 
 qd_tt_part qd_tt_part_of(const qd_tt_layout *layout, qd_tt_role role) {
@@ -70,7 +81,10 @@ static uint64_t root_below(uint64_t n, size_t degree) {
 
 /* Tries the most even first. No factor is below `least` or above `most`. */
 static bool factor_exactly(uint64_t n, size_t n_factors, uint64_t least, uint64_t most, uint64_t *factors) {
-    if (n_factors == 1) return factors[0] = n, least <= n && n <= most;
+    if (n_factors == 1) {
+        factors[0] = n;
+        return least <= n && n <= most;
+    }
     for (uint64_t first = qd_min(root_below(n, n_factors), most); first >= least && first > 0; first--) {
         factors[0] = first;
         if (n % first == 0 && factor_exactly(n / first, n_factors - 1, first, most, factors + 1)) return true;
@@ -99,7 +113,7 @@ void qd_tt_suggest_shape(qd_tt_shape *shape, qd_extent view) {
 
 qd_status qd_tt_check_factors(const qd_tt_shape *shape, qd_extent view) {
     size_t n_cores = shape->n_cores;
-    qd_tt_shape usual = {n_cores};
+    qd_tt_shape usual = {.n_cores = n_cores};
     qd_tt_suggest_shape(&usual, view);
     const struct {
         const char *key, *things;

@@ -1,7 +1,7 @@
 /* Rows of tensor trains against the definition, in double precision. */
 #include "arithmetic.h"
-#include "contraction.h"
 #include "floats.h"
+#include "halves.h"
 #include "harness.h"
 #include "samples.h"
 #include "tt.h"
