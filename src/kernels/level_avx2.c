@@ -111,8 +111,8 @@ INLINE greatest_encodings find_greatest(const uint8_t *values, size_t value_byte
                                      : _mm256_max_epi32(as_signed, _mm256_max_epi32(a, b));
         as_unsigned = greater_unsigned_256(as_unsigned, greater_unsigned_256(a, b, value_bytes), value_bytes);
     }
-    return (greatest_encodings){(int32_t)greatest_lane_256(as_signed, value_bytes),
-                                greatest_lane_256(as_unsigned, value_bytes)};
+    return (greatest_encodings){.as_signed = (int32_t)greatest_lane_256(as_signed, value_bytes),
+                                .as_unsigned = greatest_lane_256(as_unsigned, value_bytes)};
 }
 
 INLINE void round_to_shorts(shorts to[], const floats block[]) {

@@ -113,8 +113,8 @@ INLINE greatest_encodings find_greatest(const uint8_t *values, size_t value_byte
         as_unsigned =
             value_bytes == 2 ? _mm512_max_epu16(as_unsigned, next) : _mm512_max_epu32(as_unsigned, next);
     }
-    return (greatest_encodings){(int32_t)greatest_lane(as_signed, value_bytes),
-                                greatest_lane(as_unsigned, value_bytes)};
+    return (greatest_encodings){.as_signed = (int32_t)greatest_lane(as_signed, value_bytes),
+                                .as_unsigned = greatest_lane(as_unsigned, value_bytes)};
 }
 
 INLINE void round_to_shorts(shorts to[], const floats block[]) {

@@ -78,7 +78,7 @@ INLINE void store_nibbles(uint8_t *to, const words block[]) {
 
 /* Of whole blocks, and never below 0. */
 INLINE greatest_encodings find_greatest(const uint8_t *values, size_t value_bytes, size_t n_values) {
-    greatest_encodings greatest = {0, 0};
+    greatest_encodings greatest = {.as_signed = 0, .as_unsigned = 0};
     for (size_t i = 0; i < n_values; i++) {
         uint32_t encoding = value_bytes == 4 ? bits_of(load_values(values, QD_F32, i))
                                              : bits_of(load_values(values, QD_BF16, i));

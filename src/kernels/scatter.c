@@ -63,7 +63,8 @@ static void copy_planes(const char *from, char *to, const qd_axis *axes, size_t 
 }
 
 void qd_scatter(const void *from, void *to, const qd_axis *axes, size_t n_axes, size_t width) {
-    qd_axis ordered[MAX_AXES + 2] = {{1, 0, UINT64_MAX}, {1, 0, UINT64_MAX}};
+    qd_axis ordered[MAX_AXES + 2] = {{.count = 1, .from = 0, .to = UINT64_MAX},
+                                     {.count = 1, .from = 0, .to = UINT64_MAX}};
     size_t n = qd_max(n_axes, 2);
     memcpy(ordered + n - n_axes, axes, n_axes * sizeof *axes);
     /* The innermost plane pairs the axis that is read fastest with the one that is written fastest. */

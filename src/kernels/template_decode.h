@@ -38,8 +38,8 @@ INLINE void decode_group(qd_dtype dtype, qd_code code, qd_step step, const uint8
 
 INLINE void decode_as(qd_dtype dtype, qd_code code, qd_coded_run run, uint8_t *values) {
     for (size_t i = 0, first = 0; first < run.n_values; i++, first += run.group) {
-        qd_step step = {qd_load_float(run.scales, run.scale_dtype, i),
-                        run.zeros ? run.zeros[i] : QD_MIDDLE_ZERO};
+        qd_step step = {.scale = qd_load_float(run.scales, run.scale_dtype, i),
+                        .zero = run.zeros ? run.zeros[i] : QD_MIDDLE_ZERO};
         size_t n_left = run.n_values - first;
         decode_group(dtype, code, step, run.codes + qd_code_bytes(code, first),
                      n_left < run.group ? n_left : run.group, values + first * qd_float_size(dtype));

@@ -84,7 +84,8 @@ INLINE qd_squares encode_as(qd_dtype dtype, qd_code code, encoder with, const ui
 
 static qd_squares encode(const void *values, qd_dtype dtype, size_t n_values, qd_code code, qd_step step,
                          uint8_t *codes) {
-    encoder with = {step.scale, step.scale > 0 ? 1 / step.scale : 0, (float)step.zero};
+    encoder with = {
+        .scale = step.scale, .inverse = step.scale > 0 ? 1 / step.scale : 0, .zero = (float)step.zero};
     return FOR_DTYPE_AND_CODE(dtype, code, encode_as, with, values, n_values, codes);
 }
 

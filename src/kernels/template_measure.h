@@ -23,7 +23,8 @@ INLINE float sum_by_halves(floats sums[]) {
 }
 
 INLINE qd_squares total_squares(lane_squares *squares) {
-    return (qd_squares){sum_by_halves(squares->difference), sum_by_halves(squares->source)};
+    return (qd_squares){.difference = sum_by_halves(squares->difference),
+                        .source = sum_by_halves(squares->source)};
 }
 
 INLINE void measure_block(qd_dtype source_dtype, qd_dtype decoded_dtype, const uint8_t *source,

@@ -65,8 +65,11 @@ INLINE void multiply_narrow(qd_dtype dtype, size_t n_rows, const qd_product *pro
     spare_block last;
     pad_with_zeros(&last, b + n_safe * row_bytes, n_last * row_bytes);
     for (size_t row = 0; row < n_rows; row++) sums[row] = splat(0);
-    add_terms(dtype, n_rows, 1, product, (tile_place){first_row, 0, 0, n_safe}, b, sums);
-    add_terms(dtype, n_rows, 1, product, (tile_place){first_row, 0, n_safe, n_terms}, last.bytes, sums);
+    add_terms(dtype, n_rows, 1, product,
+              (tile_place){.row = first_row, .col = 0, .first_term = 0, .end_term = n_safe}, b, sums);
+    add_terms(dtype, n_rows, 1, product,
+              (tile_place){.row = first_row, .col = 0, .first_term = n_safe, .end_term = n_terms}, last.bytes,
+              sums);
     for (size_t row = 0; row < n_rows; row++) {
         floats values = saturate_sums(sums[row]);
         memcpy(product->c_rows[first_row + row], &values, n_cols * sizeof(float));
@@ -90,18 +93,23 @@ INLINE void multiply_ends(qd_dtype dtype, size_t n_rows, const qd_product *produ
     if (product->n_cols < LANES)
         multiply_narrow(dtype, n_rows, product, row);
     else
-        multiply_tile(dtype, n_rows, 1, product,
-                      (tile_place){row, product->n_cols - LANES, 0, product->n_terms});
+        multiply_tile(
+            dtype, n_rows, 1, product,
+            (tile_place){
+                .row = row, .col = product->n_cols - LANES, .first_term = 0, .end_term = product->n_terms});
 }
 
 INLINE void multiply_as(qd_dtype dtype, qd_product product) {
     size_t n_rows = product.n_rows, n_terms = product.n_terms, row = 0;
     size_t band = n_terms * product.n_cols * factor_bytes(dtype) > LARGE_B_BYTES ? BAND_TERMS : n_terms;
     for (size_t term = 0; term < n_terms; term += band) {
-        tile_place at = {0, 0, term, qd_min(term + band, n_terms)};
+        tile_place at = {.row = 0, .col = 0, .first_term = term, .end_term = qd_min(term + band, n_terms)};
         for (; at.row + TILE_ROWS <= n_rows; at.row += TILE_ROWS)
             multiply_strip(dtype, TILE_ROWS, &product, at);
-        if (at.row + 2 <= n_rows) multiply_strip(dtype, 2, &product, at), at.row += 2;
+        if (at.row + 2 <= n_rows) {
+            multiply_strip(dtype, 2, &product, at);
+            at.row += 2;
+        }
         if (at.row < n_rows) multiply_strip(dtype, 1, &product, at);
     }
     if (product.n_cols % LANES == 0) return;

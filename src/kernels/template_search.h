@@ -1,4 +1,13 @@
-/* What choosing a scale needs to know about the values. */
+/* The two passes from which the quantizer chooses a group's scale.
+ *
+ * `reach` finds the extremes without converting anything. Encodings of floats with one sign order as
+ * integers do, so the greatest signed integer is the highest value, and the greatest unsigned one is the
+ * lowest, if that is negative.
+ *
+ * `try_scales` turns the values into 16-bit fixed point once, and rounds them to 4-bit levels at four
+ * scales in one loop. It yields each trial's sums of q * x and q * q. The least-squares scale for those
+ * levels is their quotient, and it removes sum(q * x)^2 / sum(q * q) from the squared error, so the caller
+ * can rank the trials without decoding any. */
 
 INLINE qd_reach reach_of(qd_dtype dtype, const uint8_t *values, size_t n_values) {
     size_t value_bytes = qd_float_size(dtype), n_whole = n_values / BLOCK * BLOCK;
@@ -12,8 +21,8 @@ INLINE qd_reach reach_of(qd_dtype dtype, const uint8_t *values, size_t n_values)
     }
     uint32_t below = greatest.as_unsigned & QD_F32_SIGN ? greatest.as_unsigned & ~QD_F32_SIGN : 0;
     size_t shift = 32 - 8 * value_bytes;
-    return (qd_reach){qd_float_of_encoding(below >> shift, dtype),
-                      qd_float_of_encoding((uint32_t)greatest.as_signed >> shift, dtype)};
+    return (qd_reach){.below = qd_float_of_encoding(below >> shift, dtype),
+                      .above = qd_float_of_encoding((uint32_t)greatest.as_signed >> shift, dtype)};
 }
 
 static qd_reach reach(const void *values, qd_dtype dtype, size_t n_values) {

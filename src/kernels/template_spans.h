@@ -1,15 +1,15 @@
-/* The search that spans.h declares. It minimises a weighted squared error, for one span in each lane:
+/* The search for the steps and offsets of GGUF's block types. spans.h has the terms.
  *
- *   1. fix_group scales a group's values to 12-bit integers about its centre, and gives each a 16-bit weight,
- * which grows with its magnitude and its importance. Two values share a lane.
- *   2. fit_group runs the trials. Each puts the group's ends near the lowest and highest levels and rounds
- * every value. Its integer sums give, by least squares, the best step and offset for those levels, and the
- * error that they remove. The trial that removes most wins.
- *   3. round_fits rounds the steps to what the block stores, refits each offset to its rounded step, and
- * rounds those. In a K-quant both are multiples of a super-block's unit: fit_unit tries eight units, and
- * weighs each group's miss by the error that it would add.
- *   4. round_values gives each value its nearest level under the stored steps and offsets, and sums the plain
- * error. */
+ *  1. As many spans as there are lanes are transposed, so that vector i holds value i of each.
+ *  2. Each group's values and the weights of their errors become 16-bit integers, two to a lane (fix_group).
+ *  3. Each trial stretches the group over the levels a little differently, and rounds it. The weighted sums
+ *     of q, q * q and q * x then give, by least squares, the best step and offset for those levels and how
+ *     much error they remove. The best trial wins (fit_group).
+ *  4. Steps and offsets are rounded to what the block can store: F16 values, or multiples of a unit for
+ *     which several are tried. A miss costs what the group's fit says it does (round_fits).
+ *  5. The values are rounded once more, in floats, with the stored steps and offsets (round_values).
+ *
+ * No branch depends on the values: masks make every choice. */
 #include "template_encode.h"
 
 enum { MAX_GROUP = 32, FIXED_REACH = 2047, N_UNIT_TRIALS = 8 };
@@ -81,8 +81,11 @@ typedef struct {
 
 static fixed_search fix_search(const qd_span_search *of) {
     int middle = of->has_offsets ? (of->highest + 1) / 2 : 0, heaviest = INT16_MAX / (middle - of->lowest);
-    fixed_search search = {of, (int16_t)middle, (int16_t)(of->lowest - middle),
-                           (int16_t)(of->highest - middle), (float)heaviest};
+    fixed_search search = {.of = of,
+                           .middle = (int16_t)middle,
+                           .lowest = (int16_t)(of->lowest - middle),
+                           .highest = (int16_t)(of->highest - middle),
+                           .heaviest = (float)heaviest};
     for (size_t t = 0; t < of->n_trials; t++) {
         float low = (float)search.lowest - of->trials[t].below;
         float high = of->has_offsets ? (float)search.highest + of->trials[t].above : -low;
@@ -102,7 +105,10 @@ typedef struct {
 INLINE void fix_group(size_t n, bool has_offsets, const fixed_search *search, const floats x[],
                       const floats *importance, fixed_group *group) {
     floats low = x[0], high = x[0];
-    for (size_t i = 1; i < n; i++) low = lesser(low, x[i]), high = greater(high, x[i]);
+    for (size_t i = 1; i < n; i++) {
+        low = lesser(low, x[i]);
+        high = greater(high, x[i]);
+    }
     floats peak = greater(greater(high, -low), splat(LEAST_REACH));
     if (has_offsets && search->of->furthest_multiple) low = lesser(low, splat(0));
     group->centre = splat(0);
@@ -148,7 +154,8 @@ INLINE group_fit fit_group(size_t n, bool has_offsets, const fixed_search *searc
         wx += add_pair_products(group->weights[i], group->fixed[i]);
     }
     floats weight = from_integers(w), per_weight = inverse_of(weight), mean = from_integers(wx) * per_weight;
-    group_fit best = {splat(0), splat(0), mean, splat(0), weight};
+    group_fit best = {
+        .step = splat(0), .spread = splat(0), .mean = mean, .mean_level = splat(0), .weight = weight};
     floats best_gain = splat(-0x1p100F);
     for (size_t t = 0; t < search->of->n_trials; t++) {
         words wq = zeros, wqq = zeros, wqx = zeros;
@@ -164,7 +171,10 @@ INLINE group_fit fit_group(size_t n, bool has_offsets, const fixed_search *searc
         float pull = PRIOR_WEIGHT * search->steps[t];
         floats mean_level = from_integers(wq) * per_weight;
         floats spread = from_integers(wqq) + PRIOR_WEIGHT, covariance = from_integers(wqx) + pull;
-        if (has_offsets) spread -= from_integers(wq) * mean_level, covariance -= from_integers(wq) * mean;
+        if (has_offsets) {
+            spread -= from_integers(wq) * mean_level;
+            covariance -= from_integers(wq) * mean;
+        }
         floats step = covariance / spread, gain = step * covariance - pull * search->steps[t];
         words is_better = is_less(best_gain, gain);
         best_gain = greater(best_gain, gain);
@@ -172,9 +182,11 @@ INLINE group_fit fit_group(size_t n, bool has_offsets, const fixed_search *searc
         best.spread = pick(is_better, spread, best.spread);
         if (has_offsets) best.mean_level = pick(is_better, mean_level, best.mean_level);
     }
-    return (group_fit){best.step * group->unit, best.spread * group->importance,
-                       group->centre + mean * group->unit, best.mean_level + (float)search->middle,
-                       weight * group->importance};
+    return (group_fit){.step = best.step * group->unit,
+                       .spread = best.spread * group->importance,
+                       .mean = group->centre + mean * group->unit,
+                       .mean_level = best.mean_level + (float)search->middle,
+                       .weight = weight * group->importance};
 }
 
 /* Chooses the F16 unit whose multiples come closest to what is wanted, and replaces that with the multiples.
@@ -183,7 +195,10 @@ static floats fit_unit(floats wanted[], const floats costs[], size_t n_groups, i
     float lowest = furthest < 0 ? (float)furthest : 0,
           highest = (float)(furthest < 0 ? -furthest - 1 : furthest);
     floats low = splat(0), high = splat(0), best = splat(0), least_cost = splat(0);
-    for (size_t g = 0; g < n_groups; g++) low = lesser(low, wanted[g]), high = greater(high, wanted[g]);
+    for (size_t g = 0; g < n_groups; g++) {
+        low = lesser(low, wanted[g]);
+        high = greater(high, wanted[g]);
+    }
     floats peak = furthest < 0 ? pick(is_less(-low, high), high, low) : high;
     for (int t = 0; t < N_UNIT_TRIALS; t++) {
         floats unit = nearest_f16(peak * (1 / (float)(furthest < 0 ? furthest + t : furthest - t)));
