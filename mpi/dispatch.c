@@ -1,3 +1,21 @@
+/* Dynamic load balancing by guided self-scheduling, with rank 0 as the dealer.
+ *
+ * Rank 0 walks the pass's slices in order and cuts them into runs (pass.h). A run is a fraction of the
+ * work that is left, so runs are long while messages would be a waste, and short at the end, when the
+ * ranks should finish together. An assignment carries all that its run needs (wire.h), so only rank 0
+ * holds the plan.
+ *
+ * Every worker starts with RUNS_AHEAD assignments, and gets another for each report that it sends back, so
+ * its next run has arrived before it needs it. An empty assignment dismisses it. Between reports rank 0
+ * works on short runs of its own, unless there are many ranks or it finds that it keeps them waiting.
+ *
+ * A report holds the slices' results, and says whether the rank has synced all that it wrote. Rank 0 keeps
+ * each rank's finished runs in a ledger until then, and only then marks them in the journal. So a mark
+ * never promises bytes that a crash could lose.
+ *
+ * Every assignment is answered exactly once, even by a rank that has failed. After a failure or a stop,
+ * rank 0 deals only dismissals and waits for the answers that are due. No message is left in flight, and
+ * the caller's agreement on the outcome cannot hang. */
 #include "dispatch.h"
 
 #include "arithmetic.h"
@@ -29,40 +47,40 @@ typedef struct {
     qd_slice_result results[QD_MAX_RUN_SLICES];
 } report;
 
-/* One rank's work. */
+/* A rank's own worker, outcome and times of syncing. */
 typedef struct {
     qd_worker *worker;
     qd_status status;
     double start_seconds, next_sync_seconds;
-} labourer;
+} rank_state;
 
 /* After a failure it is not known what reached the storage, whatever a later sync says. */
-static bool sync_if_due(labourer *l, bool is_last) {
+static bool sync_if_due(rank_state *self, bool is_last) {
     double now = qd_now_seconds();
-    if (l->status != QD_OK && l->status != QD_STOPPED) return false;
-    bool is_due = now >= l->next_sync_seconds || is_last;
+    if (self->status != QD_OK && self->status != QD_STOPPED) return false;
+    bool is_due = now >= self->next_sync_seconds || is_last;
     qd_activity earlier = qd_turn_to(QD_WRITING);
-    if (!is_due) qd_access_start_syncing(l->worker->access);
-    qd_status status = is_due ? qd_access_sync(l->worker->access) : QD_OK;
+    if (!is_due) qd_access_start_syncing(self->worker->access);
+    qd_status status = is_due ? qd_access_sync(self->worker->access) : QD_OK;
     qd_turn_to(earlier);
     if (!is_due) return false;
-    if (status != QD_OK) l->status = status;
+    if (status != QD_OK) self->status = status;
     now = qd_now_seconds();
-    l->next_sync_seconds =
-        now + fmin(fmax((now - l->start_seconds) / 10, MIN_SYNC_SECONDS), MAX_SYNC_SECONDS);
+    self->next_sync_seconds =
+        now + fmin(fmax((now - self->start_seconds) / 10, MIN_SYNC_SECONDS), MAX_SYNC_SECONDS);
     return status == QD_OK;
 }
 
 /* Returns how many results it added to the report. */
-static uint64_t work_on(labourer *l, const qd_span *span, report *answer, uint64_t n_results) {
-    if (l->status != QD_OK) return 0;
+static uint64_t work_on(rank_state *self, const qd_span *span, report *answer, uint64_t n_results) {
+    if (self->status != QD_OK) return 0;
     qd_slice_result *results = answer->results + n_results;
     qd_activity earlier = qd_turn_to(QD_ENCODING);
-    l->status = span->task.action == QD_FIT && !span->rechecks
-                    ? qd_fit_alone(l->worker, &span->task, results, &answer->finding)
-                    : qd_worker_run(l->worker, span, results);
+    self->status = span->task.action == QD_FIT && !span->rechecks
+                       ? qd_fit_alone(self->worker, &span->task, results, &answer->finding)
+                       : qd_worker_run(self->worker, span, results);
     qd_turn_to(earlier);
-    return l->status == QD_OK ? span->n_slices : 0;
+    return self->status == QD_OK ? span->n_slices : 0;
 }
 
 /* A receive into no room fails, but takes the message. */
@@ -74,19 +92,20 @@ static void discard_assignment(const qd_world *world) {
 
 /* Returns whether more will come. Without memory for the message, it is left empty and the rank has failed.
  */
-static bool receive(const qd_world *world, labourer *l, qd_text *message) {
+static bool receive(const qd_world *world, rank_state *self, qd_text *message) {
     int has_arrived, n_bytes;
     MPI_Status envelope;
-    for (unsigned n_turns = 0;
-         MPI_Iprobe(0, TAG_ASSIGNMENT, world->comm, &has_arrived, &envelope), !has_arrived;)
-        qd_pause(&n_turns);
+    for (unsigned n_turns = 0;; qd_pause(&n_turns)) {
+        MPI_Iprobe(0, TAG_ASSIGNMENT, world->comm, &has_arrived, &envelope);
+        if (has_arrived) break;
+    }
     MPI_Get_count(&envelope, MPI_BYTE, &n_bytes);
     message->length = 0;
     qd_text_repeat(message, '\0', (size_t)n_bytes);
     if (message->failed) {
         discard_assignment(world);
         message->length = 0;
-        if (l->status == QD_OK || l->status == QD_STOPPED) l->status = qd_fail_memory();
+        if (self->status == QD_OK || self->status == QD_STOPPED) self->status = qd_fail_memory();
     } else {
         MPI_Recv(message->data, n_bytes, MPI_BYTE, 0, TAG_ASSIGNMENT, world->comm, MPI_STATUS_IGNORE);
     }
@@ -95,23 +114,23 @@ static bool receive(const qd_world *world, labourer *l, qd_text *message) {
 
 /* After a failure it still answers each message, so that rank 0 can count on a report for each. Even a small
  * send may not complete before rank 0 next looks for messages, so work goes on meanwhile. */
-static void follow(const qd_world *world, labourer *l) {
+static void work_until_dismissed(const qd_world *world, rank_state *self) {
     qd_text message = {0};
     report answers[RUNS_AHEAD];
     MPI_Request sends[RUNS_AHEAD];
     for (size_t i = 0; i < RUNS_AHEAD; i++) sends[i] = MPI_REQUEST_NULL;
     bool has_more = true;
     for (size_t turn = 0; has_more; turn = (turn + 1) % RUNS_AHEAD) {
-        has_more = receive(world, l, &message);
+        has_more = receive(world, self, &message);
         qd_wait(&sends[turn]);
         report *answer = &answers[turn];
         *answer = (report){0};
         uint64_t n_results = 0;
-        for (qd_wire wire = {.in = message.data, .indexed = l->worker->indexed};
+        for (qd_wire wire = {.in = message.data, .indexed = self->worker->indexed};
              message.length > 0 && wire.in < message.data + message.length;)
-            n_results += work_on(l, qd_wire_span(&wire, NULL), answer, n_results);
-        answer->has_synced = sync_if_due(l, !has_more);
-        answer->is_done = l->status == QD_OK;
+            n_results += work_on(self, qd_wire_span(&wire, NULL), answer, n_results);
+        answer->has_synced = sync_if_due(self, !has_more);
+        answer->is_done = self->status == QD_OK;
         MPI_Isend(answer, (int)(offsetof(report, results) + n_results * sizeof *answer->results), MPI_BYTE, 0,
                   TAG_REPORT, world->comm, &sends[turn]);
     }
@@ -125,20 +144,20 @@ typedef struct {
     qd_stretch stretch;
 } assignment;
 
-/* Rank 0's books on one rank. */
+/* What rank 0 has dealt to one rank, and what that rank has done but not yet synced. */
 typedef struct {
     assignment ring[RUNS_AHEAD];
     uint64_t n_sent, n_answered;
     bool is_dismissed;
     QD_LIST(qd_stretch) unsynced;
-} account;
+} rank_ledger;
 
 typedef struct {
     const qd_world *world;
-    labourer *own;
+    rank_state *own;
     qd_pass *pass;
     qd_cursor cursor;
-    account *accounts;
+    rank_ledger *ledgers;
     uint64_t n_done_elements, n_outstanding;
     bool has_stopped;
 } dealer;
@@ -163,41 +182,41 @@ static void cut_run(dealer *d, uint64_t n_wanted, qd_run *run) {
 }
 
 static void deal(dealer *d, int rank) {
-    account *books = &d->accounts[rank];
-    if (books->is_dismissed) return;
+    rank_ledger *ledger = &d->ledgers[rank];
+    if (ledger->is_dismissed) return;
     uint64_t share = d->cursor.n_elements_left / (uint64_t)d->world->size / RUNS_PER_RANK;
     qd_run run;
     cut_run(d, qd_min(qd_max(share, MIN_RUN_ELEMENTS), MAX_RUN_ELEMENTS), &run);
-    assignment *a = &books->ring[books->n_sent++ % RUNS_AHEAD];
+    assignment *a = &ledger->ring[ledger->n_sent++ % RUNS_AHEAD];
     a->message.length = 0;
     for (size_t i = 0; i < run.n_spans; i++) qd_wire_span(&(qd_wire){.out = &a->message}, &run.spans[i]);
     if (is_sound(d)) stop_on_failure(d, qd_text_status(&a->message));
-    books->is_dismissed = run.n_spans == 0 || a->message.failed;
-    a->stretch = books->is_dismissed ? (qd_stretch){0} : run.stretch;
-    MPI_Isend(a->message.data, books->is_dismissed ? 0 : (int)a->message.length, MPI_BYTE, rank,
+    ledger->is_dismissed = run.n_spans == 0 || a->message.failed;
+    a->stretch = ledger->is_dismissed ? (qd_stretch){0} : run.stretch;
+    MPI_Isend(a->message.data, ledger->is_dismissed ? 0 : (int)a->message.length, MPI_BYTE, rank,
               TAG_ASSIGNMENT, d->world->comm, &a->request);
     d->n_outstanding++;
 }
 
-static qd_status enter_results(dealer *d, account *books, qd_stretch stretch, const report *answer) {
+static qd_status record_results(dealer *d, rank_ledger *ledger, qd_stretch stretch, const report *answer) {
     d->n_done_elements += stretch.n_elements;
     if (d->cursor.rechecks) return qd_pass_recheck(d->pass, stretch, answer->results);
     memcpy(d->pass->results + stretch.first, answer->results, stretch.n_slices * sizeof *answer->results);
     const qd_task *task = &d->pass->plan->tasks.items[stretch.task];
     if (task->action == QD_FIT) *task->finding = answer->finding;
-    QD_APPEND(books->unsynced, stretch);
+    QD_APPEND(ledger->unsynced, stretch);
     return QD_OK;
 }
 
-static void enter_report(dealer *d, int rank, qd_stretch stretch, const report *answer) {
-    account *books = &d->accounts[rank];
+static void record_report(dealer *d, int rank, qd_stretch stretch, const report *answer) {
+    rank_ledger *ledger = &d->ledgers[rank];
     d->has_stopped |= !answer->is_done;
     if (is_sound(d) && answer->is_done && stretch.n_slices > 0)
-        stop_on_failure(d, enter_results(d, books, stretch, answer));
+        stop_on_failure(d, record_results(d, ledger, stretch, answer));
     if (!is_sound(d) || !answer->has_synced) return;
     /* The journal itself is synced at rank 0's pace. */
-    stop_on_failure(d, qd_pass_mark(d->pass, books->unsynced.items, books->unsynced.count, rank == 0));
-    books->unsynced.count = 0;
+    stop_on_failure(d, qd_pass_mark(d->pass, ledger->unsynced.items, ledger->unsynced.count, rank == 0));
+    ledger->unsynced.count = 0;
 }
 
 /* Returns whether there was a report. */
@@ -211,10 +230,10 @@ static bool take_report(dealer *d) {
     int rank = envelope.MPI_SOURCE;
     report answer;
     MPI_Recv(&answer, sizeof answer, MPI_BYTE, rank, TAG_REPORT, d->world->comm, MPI_STATUS_IGNORE);
-    assignment *a = &d->accounts[rank].ring[d->accounts[rank].n_answered++ % RUNS_AHEAD];
+    assignment *a = &d->ledgers[rank].ring[d->ledgers[rank].n_answered++ % RUNS_AHEAD];
     qd_wait(&a->request);
     d->n_outstanding--;
-    enter_report(d, rank, a->stretch, &answer);
+    record_report(d, rank, a->stretch, &answer);
     deal(d, rank);
     return true;
 }
@@ -226,7 +245,7 @@ static void take_own_turn(dealer *d, const qd_run *run, bool is_last) {
     answer.has_synced = (run->n_spans > 0 || is_last || qd_now_seconds() >= d->own->next_sync_seconds) &&
                         sync_if_due(d->own, is_last);
     answer.is_done = d->own->status == QD_OK;
-    enter_report(d, 0, run->stretch, &answer);
+    record_report(d, 0, run->stretch, &answer);
 }
 
 static void deal_all(dealer *d, qd_progress progress) {
@@ -240,7 +259,7 @@ static void deal_all(dealer *d, qd_progress progress) {
         if (d->n_done_elements < n_elements)
             progress.update(progress.context, (double)d->n_done_elements / (double)n_elements, 0);
         /* Rank 0 syncs its last run while the others sync theirs. */
-        take_own_turn(d, &own, own.n_spans == 0 && d->accounts[0].unsynced.count > 0 && is_sound(d));
+        take_own_turn(d, &own, own.n_spans == 0 && d->ledgers[0].unsynced.count > 0 && is_sound(d));
         uint64_t n_reports = 0;
         while (d->n_outstanding > 0 && take_report(d)) n_reports++;
         /* If every worker ran dry meanwhile, rank 0 is too slow to do both. */
@@ -255,18 +274,24 @@ static void deal_all(dealer *d, qd_progress progress) {
 qd_status qd_dispatch(const qd_world *world, qd_worker *worker, qd_pass *pass, bool rechecks,
                       qd_progress progress) {
     double now = qd_now_seconds();
-    labourer own = {worker, QD_OK, now, now + MIN_SYNC_SECONDS};
-    account *accounts = calloc(world->rank == 0 ? (size_t)world->size : 1, sizeof *accounts);
-    qd_status status = qd_agree(world, accounts ? QD_OK : qd_fail_memory());
-    if (status == QD_OK && world->rank != 0) follow(world, &own);
-    if (status == QD_OK && accounts && world->rank == 0) {
-        deal_all(&(dealer){world, &own, pass, qd_cursor_start(pass, rechecks), accounts}, progress);
+    rank_state own = {
+        .worker = worker, .status = QD_OK, .start_seconds = now, .next_sync_seconds = now + MIN_SYNC_SECONDS};
+    rank_ledger *ledgers = calloc(world->rank == 0 ? (size_t)world->size : 1, sizeof *ledgers);
+    qd_status status = qd_agree(world, ledgers ? QD_OK : qd_fail_memory());
+    if (status == QD_OK && world->rank != 0) work_until_dismissed(world, &own);
+    if (status == QD_OK && ledgers && world->rank == 0) {
+        deal_all(&(dealer){.world = world,
+                           .own = &own,
+                           .pass = pass,
+                           .cursor = qd_cursor_start(pass, rechecks),
+                           .ledgers = ledgers},
+                 progress);
         if (rechecks) qd_pass_forget_damaged(pass);
-        for (account *books = accounts; books < accounts + world->size; books++) {
-            for (int i = 0; i < RUNS_AHEAD; i++) qd_text_free(&books->ring[i].message);
-            free(books->unsynced.items);
+        for (rank_ledger *ledger = ledgers; ledger < ledgers + world->size; ledger++) {
+            for (int i = 0; i < RUNS_AHEAD; i++) qd_text_free(&ledger->ring[i].message);
+            free(ledger->unsynced.items);
         }
     }
-    free(accounts);
+    free(ledgers);
     return status == QD_OK ? own.status : status;
 }

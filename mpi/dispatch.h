@@ -1,6 +1,4 @@
-/* Sharing slices among the ranks, by messages. Rank 0 deals runs of slices to whoever has finished one, and
- * each worker holds one run ahead, so that it never waits for rank 0. Each rank syncs what it wrote now and
- * then, and only then are its slices marked in the journal. */
+/* Shares the slices of a pass among the ranks, and gathers their results on rank 0. */
 #ifndef QD_DISPATCH_H
 #define QD_DISPATCH_H
 

@@ -1,3 +1,14 @@
+/* The journal is a log of records that only grows:
+ *
+ *     JOB            comes first, with the job's fingerprint. Marks under another fingerprint are refused.
+ *     LAYOUT         says that the output's files were laid out and synced. Earlier marks of pass 0 are void.
+ *     SLICES         marks consecutive slices of a pass as done and synced, with their results.
+ *     FITTED_SLICES  does the same for a fit, and adds what the fit found.
+ *
+ * Each record ends in a checksum. Opening reads up to the first that is short or wrong, and cuts the file
+ * there, so a kill at any instant costs at most the records being written. A mark that is lost only means
+ * that its slices are done again. Records are structs as they lie in memory, since only the same version
+ * of qdist reads them. */
 #include "journal.h"
 
 #include "arithmetic.h"
@@ -73,7 +84,7 @@ qd_status qd_journal_open(qd_journal *journal, const char *path, uint64_t finger
         *is_foreign = journal->has_marks;
         if (*is_foreign) return QD_FAILED;
         journal->earlier.length = journal->layout = journal->layout_at = 0;
-        add_record(journal, (record){JOB, fingerprint}, NULL, NULL);
+        add_record(journal, (record){.kind = JOB, .value = fingerprint}, NULL, NULL);
     }
     journal->size_bytes = journal->earlier.length;
     if (ftruncate(journal->fd, (off_t)journal->size_bytes) != 0)
@@ -93,9 +104,12 @@ bool qd_journal_next(const qd_journal *journal, uint64_t pass, size_t *at, qd_ma
     for (const record *r; (r = take_record(&journal->earlier, at));) {
         if (r->n_slices == 0 || r->value != pass) continue;
         const qd_slice_result *results = (const void *)(r + 1);
-        *mark = (qd_mark){
-            pass,    r->first, r->n_slices,
-            r->task, results,  r->kind == FITTED_SLICES ? (const void *)(results + r->n_slices) : NULL};
+        *mark = (qd_mark){.pass = pass,
+                          .first = r->first,
+                          .n_slices = r->n_slices,
+                          .task = r->task,
+                          .results = results,
+                          .finding = r->kind == FITTED_SLICES ? (const void *)(results + r->n_slices) : NULL};
         return true;
     }
     return false;
@@ -105,12 +119,16 @@ qd_status qd_journal_set_layout(qd_journal *journal, uint64_t layout) {
     if (journal->layout == layout) return QD_OK;
     journal->layout = layout;
     journal->layout_at = journal->earlier.length;
-    add_record(journal, (record){LAYOUT, layout}, NULL, NULL);
+    add_record(journal, (record){.kind = LAYOUT, .value = layout}, NULL, NULL);
     return qd_journal_flush(journal, true);
 }
 
 void qd_journal_add(qd_journal *journal, qd_mark mark) {
-    record r = {mark.finding ? FITTED_SLICES : SLICES, mark.pass, mark.first, mark.n_slices, mark.task};
+    record r = {.kind = mark.finding ? FITTED_SLICES : SLICES,
+                .value = mark.pass,
+                .first = mark.first,
+                .n_slices = mark.n_slices,
+                .task = mark.task};
     add_record(journal, r, mark.results, mark.finding);
 }
 

@@ -1,8 +1,5 @@
-/* What a job has finished, kept in its staging folder so that a later run can go on from there. Rank 0 only.
- *
- * The file is a list of records that only grows. Each has a checksum, and reading ends at the first that is
- * wrong, so a kill at any instant costs at most the record at hand. Only the same version of qdist reads it.
- */
+/* What a job has finished, kept in its staging folder so that a later run can go on from there. Rank 0
+ * only. */
 #ifndef QD_JOURNAL_H
 #define QD_JOURNAL_H
 

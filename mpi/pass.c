@@ -42,9 +42,12 @@ qd_status qd_pass_mark(qd_pass *pass, const qd_stretch *stretches, size_t n_stre
     for (size_t i = 0; i < n_stretches; i++) {
         qd_stretch s = stretches[i];
         const qd_task *task = &pass->plan->tasks.items[s.task];
-        qd_journal_add(pass->journal,
-                       (qd_mark){pass->number, s.first, s.n_slices, s.task, pass->results + s.first,
-                                 task->action == QD_FIT ? task->finding : NULL});
+        qd_journal_add(pass->journal, (qd_mark){.pass = pass->number,
+                                                .first = s.first,
+                                                .n_slices = s.n_slices,
+                                                .task = s.task,
+                                                .results = pass->results + s.first,
+                                                .finding = task->action == QD_FIT ? task->finding : NULL});
         n_slices += s.n_slices;
     }
     QD_TRY(qd_journal_flush(pass->journal, syncs));
@@ -103,7 +106,7 @@ static uint64_t step(qd_cursor *c) {
 }
 
 qd_cursor qd_cursor_start(const qd_pass *pass, bool rechecks) {
-    qd_cursor start = {pass, rechecks};
+    qd_cursor start = {.pass = pass, .rechecks = rechecks};
     for (qd_cursor c = start; task_at(&c);) {
         bool counts = is_wanted(&c);
         start.n_elements_left += step(&c) * counts;
@@ -147,8 +150,11 @@ void qd_cursor_cut(qd_cursor *cursor, uint64_t n_wanted, qd_run *run) {
         if (run->n_spans == 0 || cursor->slice == 0) {
             bool expects = qd_task_keeps_slices(task) && !cursor->rechecks;
             run->spans[run->n_spans++] =
-                (qd_span){*task, cursor->slice, 0, expects ? task->source->checksums + cursor->slice : NULL,
-                          cursor->rechecks};
+                (qd_span){.task = *task,
+                          .first_slice = cursor->slice,
+                          .n_slices = 0,
+                          .expected = expects ? task->source->checksums + cursor->slice : NULL,
+                          .rechecks = cursor->rechecks};
         }
         run->spans[run->n_spans - 1].n_slices++;
         s->n_elements += step(cursor);

@@ -1,4 +1,4 @@
-/* Rank 0's books on one pass over a plan's tasks. Slices are numbered through all tasks, in order. */
+/* Rank 0's record of one pass over a plan's tasks. Slices are numbered through all tasks, in order. */
 #ifndef QD_PASS_H
 #define QD_PASS_H
 

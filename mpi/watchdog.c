@@ -1,3 +1,11 @@
+/* When a collective call of MPI-IO fails on one rank, that rank or the others may wait for ever, inside
+ * the library or in the agreement that follows. No message can reach them there, so each rank watches
+ * itself from a second thread.
+ *
+ * The thread wakes every second and looks for a sign of failure: the call's own status, an error that
+ * MPI-IO gave to the file error handler, or the calling thread's errno. If the sign lasts for some seconds
+ * and the ranks still have not agreed, it abandons the job with that error. With no sign it waits for an
+ * hour. Agreement ends the watch, so a failure that all ranks survive takes the usual way out. */
 #include "watchdog.h"
 
 #include <errno.h>
@@ -30,7 +38,8 @@ static void note_failure(void) {
 
 /* The caller of MPI-IO may never return the error, but it shows here first. */
 static void on_file_error(MPI_File *file, int *code, ...) {
-    (void)file, (void)code;
+    (void)file;
+    (void)code;
     if (!watch.label) return;
     int error = errno;
     if (error == 0) errno = EIO;
