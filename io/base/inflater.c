@@ -1,3 +1,11 @@
+/* Random access to deflated data. Deflate can only be decoded forward, since a block may start at any bit and
+ * copy from the 32 KiB before it. So a gzip file is inflated once when it is opened, and at block boundaries
+ * about evenly apart an access point is kept: the compressed position to the bit, and that window.
+ *
+ * A read goes on from where the inflater stands if that is nearer than the last point before it. Otherwise it
+ * starts a raw stream at the point, primed with the odd bits and the window. Either way, what comes before
+ * the wanted offset is inflated and discarded. A zip's member has no points, so a step back starts it anew.
+ */
 #include "inflater.h"
 
 #include "arithmetic.h"

@@ -103,7 +103,10 @@ qd_status qd_range_read(qd_reader *reader, qd_range range, uint64_t at, uint64_t
         return qd_fail("%s: truncated, or its headers are damaged; copy or download it again", store->label);
     if (n_bytes == 0) return QD_OK;
     at += range.offset_bytes;
-    if (store->kind == QD_STORE_MEMORY) return memcpy(bytes, (const char *)store->bytes + at, n_bytes), QD_OK;
+    if (store->kind == QD_STORE_MEMORY) {
+        memcpy(bytes, (const char *)store->bytes + at, n_bytes);
+        return QD_OK;
+    }
     if (!reader->state) QD_NEED(reader->state = calloc(1, sizeof *reader->state));
     struct qd_reader_state *state = reader->state;
     if (store->kind != QD_STORE_DEFLATE) {

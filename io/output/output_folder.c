@@ -1,5 +1,13 @@
 /* Replacing the checkpoint in a folder that exists. Files are exchanged one by one, so that those which are
- * not the checkpoint's are never moved, whenever the job is killed. */
+ * not the checkpoint's are never moved, whenever the job is killed:
+ *
+ *   1. The new files' names are written to `incoming`, and synced.
+ *   2. The older checkpoint's files move to `old`.
+ *   3. The new files move in, the index last.
+ *   4. `old` is renamed `replaced`. That one rename is the commit.
+ *
+ * While `old` exists, this job or the next can undo it all: the files of `incoming` that `new` lacks go back
+ * there, and then those of `old` return. */
 #include "output_internal.h"
 
 #include "file.h"
@@ -200,7 +208,8 @@ static qd_status take_back_file(qd_output *output, const char *name) {
     QD_TRY(qd_examine(staged, &staged_mode));
     QD_TRY(qd_examine(moved, &moved_mode));
     if (moved_mode && !staged_mode) QD_TRY(move(output, output->folder, output->new_path, name));
-    return remove_empty_parents(output, name), QD_OK;
+    remove_empty_parents(output, name);
+    return QD_OK;
 }
 
 /* The last to arrive, which is the index, goes first. */

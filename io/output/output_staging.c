@@ -1,4 +1,13 @@
-/* The staging folder: its name, its locks, and what a killed job leaves in it. */
+/* The staging folder, in which an output grows. output_internal.h lists its entries. A job claims it thus:
+ *
+ *   1. It makes the folder if there is none, and locks `lock`, which keeps other jobs out. If the holder has
+ *      removed that file meanwhile, it starts again.
+ *   2. It waits until it can lock `writers`, which the ranks of a killed job hold for as long as they live.
+ *   3. It repairs what a killed job left. `old` means that an exchange was under way, which is undone.
+ *      `replaced` means that one was complete, so only its remains are removed. `new` is work to resume.
+ *
+ * At the end the folder is removed, unless it is kept for resuming or still holds files of the older output.
+ */
 #include "output_internal.h"
 
 #include "checksum.h"
@@ -96,14 +105,18 @@ static qd_status lock_staging(qd_output *output, bool *is_new, bool *is_gone) {
     int lock = open(output->lock_path, flags, 0666);
     if (lock < 0) {
         qd_set_errno_message("%s: cannot write there", path);
-        return rmdir(output->staging), QD_FAILED;
+        rmdir(output->staging);
+        return QD_FAILED;
     }
     unsigned long n_failures = qd_count_system_failures();
     int writers = open(output->writers_path, flags, 0666);
     qd_status status = writers < 0 ? qd_fail_errno("%s: cannot write there", path)
                                    : take_locks(output, lock, writers, is_gone);
     if (writers >= 0) close(writers);
-    if (status == QD_OK) return output->lock_fd = lock, QD_OK;
+    if (status == QD_OK) {
+        output->lock_fd = lock;
+        return QD_OK;
+    }
     if (*is_new && qd_count_system_failures() > n_failures) {
         unlink(output->writers_path);
         unlink(output->lock_path);

@@ -5,13 +5,13 @@
 #include "evaluate.h"
 #include "file.h"
 #include "gather.h"
+#include "gaussian.h"
 #include "h5.h"
 #include "h5_child.h"
 #include "h5_read.h"
 #include "h5_shared.h"
 #include "leaves.h"
 #include "nfs.h"
-#include "synth.h"
 #include "timesheet.h"
 
 #include <fcntl.h>
@@ -109,7 +109,10 @@ static qd_status find_file(qd_access *access, const qd_store *store, bool is_out
     qd_status status = !is_output || access->is_comparing || access->is_alone
                            ? QD_OK
                            : qd_nfs_bypass_cache(oldest->fd, store->label);
-    if (status != QD_OK) return forget(oldest), status;
+    if (status != QD_OK) {
+        forget(oldest);
+        return status;
+    }
     oldest->last_use = ++access->clock;
     *found = oldest;
     return QD_OK;
@@ -143,8 +146,10 @@ static qd_status read_directly(qd_access *access, const qd_array *array, uint64_
         return qd_gather(&(qd_gatherer){&access->reader, access->staging, crc}, array, offset_bytes / width,
                          n_bytes / width, bytes);
     }
-    if (store->kind == QD_STORE_GAUSSIAN)
-        return qd_synth_read(store, array->offset_bytes + offset_bytes, n_bytes, bytes), QD_OK;
+    if (store->kind == QD_STORE_GAUSSIAN) {
+        qd_gaussian_read(store, array->offset_bytes + offset_bytes, n_bytes, bytes);
+        return QD_OK;
+    }
     if (array->dataset) return read_dataset(access, array, offset_bytes, n_bytes, bytes);
     return qd_range_read(&access->reader, (qd_range){store, 0, store->size_bytes},
                          array->offset_bytes + offset_bytes, n_bytes, bytes);

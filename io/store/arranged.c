@@ -1,3 +1,7 @@
+/* Some runtimes flip a code's bits, pad rows to whole words, or pack the nibbles of several rows into each
+ * word. A range in C order is cut into runs whose stored bytes are contiguous and fit one buffer: as many
+ * whole bands as there are, or else a part of one row. Each run is moved in one call, and rearranged in that
+ * buffer. */
 #include "arranged.h"
 
 #include "arithmetic.h"

@@ -1,3 +1,12 @@
+/* A box is a rectangular part of an array that lies in a file with strides of its own: a torch view, a chunk
+ * of a distributed checkpoint, a rank's share. The wanted run of elements is not rectangular, so:
+ *
+ *   1. It is cut into blocks that are: the rest of a row, then whole rows, then whole planes, and down again.
+ *   2. Each block is intersected with each box. The boxes tile the array, so each element is found once.
+ *   3. An overlap is a count and two strides for each axis, which qd_strided_copy reads in long runs.
+ *
+ * As bytes arrive, their share of the storage's CRC is taken. Only then are they swapped, negated or
+ * conjugated, as the box's flags say. */
 #include "gather.h"
 
 #include "arithmetic.h"

@@ -1,7 +1,14 @@
-/* The child is a copy of the program, so a task travels as its address. Over a socket go a call's head with
- * its descriptors and then its request; back come the answer's head, the reply or a message, and the data.
+/* Each rank forks one child before MPI starts, and calls on it over a socket, one task at a time:
  *
- *   a crash or an abort   closes the socket
+ *   1. The parent sends a head, with the task and copies of its descriptors, and then the request. The child
+ *      is a copy of the program, so a task travels as its address.
+ *   2. The child runs the task, which sets its limits by the size of the file and reports each step.
+ *   3. It answers with a head, then the reply and the data, or else a message.
+ *
+ * The parent waits in poll, so that it can still be stopped. What HDF5 does over a damaged file becomes a
+ * failure of that call, and a child that has died is not replaced, since it is too late to fork:
+ *
+ *   a crash or an abort   closes the socket, and waitpid tells the cause
  *   an endless loop       runs out of CPU time between two steps; waiting for slow storage uses none
  *   a giant allocation    meets RLIMIT_DATA */
 #include "h5_child.h"

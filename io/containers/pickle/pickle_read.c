@@ -1,4 +1,14 @@
-/* A pickle is a program for a stack machine. This one only records what the program would have built. */
+/* A pickle is a program for a stack machine. This one only records what the program would have built.
+ *
+ * Each opcode pushes a value, or pops some and pushes what they make. A mark notes the stack's height, so
+ * that a later opcode can take everything above it, and nothing below a mark can be popped. The memo numbers
+ * values for later use, which is how a graph comes to share values or have cycles. STOP gives the top value.
+ *
+ * Where Python would import a class, call it or set an object's state, this keeps the name, the arguments or
+ * the state in a node. A persistent id, which is how torch refers to a storage, stays a node too.
+ *
+ * A few bytes can ask for much work, so steps, the stack, marks and the memo all have limits, and no string
+ * is allocated before the file is known to hold it. */
 #include "pickle.h"
 
 #include "arithmetic.h"

@@ -157,13 +157,17 @@ static qd_status put_contents(writer *w, const qd_py *object) {
 static qd_status put_new(writer *w, qd_py *value) {
     switch ((qd_py_kind)value->kind) {
     case QD_PY_NONE:
-        return put_op(w, OP_NONE), QD_OK;
+        put_op(w, OP_NONE);
+        return QD_OK;
     case QD_PY_BOOL:
-        return put_op(w, value->integer ? OP_NEWTRUE : OP_NEWFALSE), QD_OK;
+        put_op(w, value->integer ? OP_NEWTRUE : OP_NEWFALSE);
+        return QD_OK;
     case QD_PY_INT:
-        return put_int(w, value->integer), QD_OK;
+        put_int(w, value->integer);
+        return QD_OK;
     case QD_PY_FLOAT:
-        return put(w, OP_BINFLOAT, __builtin_bswap64((uint64_t)value->integer), 8), QD_OK;
+        put(w, OP_BINFLOAT, __builtin_bswap64((uint64_t)value->integer), 8);
+        return QD_OK;
     case QD_PY_LIST:
         return put_mutable(w, value, OP_EMPTY_LIST, OP_APPENDS);
     case QD_PY_DICT:
@@ -219,7 +223,10 @@ static qd_status put_new(writer *w, qd_py *value) {
 }
 
 static qd_status put_value(writer *w, qd_py *value) {
-    if (value->memo) return put_reference(w, value), QD_OK;
+    if (value->memo) {
+        put_reference(w, value);
+        return QD_OK;
+    }
     if (w->depth >= MAX_DEPTH) return qd_pickle_fail_depth();
     if (w->out->length > QD_PICKLE_MAX_BYTES)
         return qd_fail("its pickle would pass the limit of 2 GiB; choose another format");

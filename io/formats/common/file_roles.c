@@ -2,7 +2,6 @@
 
 #include "arithmetic.h"
 #include "file.h"
-#include "nemo.h"
 
 #include <fnmatch.h>
 #include <limits.h>

@@ -18,6 +18,8 @@ typedef enum {
 /* The form files that hold what an earlier save left among a DCP's files. They count as other weights. */
 #define QD_LEFTOVER_FORM QD_FORM_PREFIX "dcp-unlisted/"
 
+#define QD_MEGATRON_TRACKER "latest_checkpointed_iteration.txt"
+
 /* The folder that Megatron-LM's tracker file points to, with its slash; or empty. */
 typedef struct {
     char name[32];

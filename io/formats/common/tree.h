@@ -1,8 +1,9 @@
 /* A tree of named byte ranges: a folder's files or a tar's members, so that one reader serves both. Names are
- * relative and have no leading "./". A `prefix` is empty or ends in a slash. tree_writer.h is its twin. */
+ * relative and have no leading "./". A `prefix` is empty or ends in a slash. */
 #ifndef QD_TREE_H
 #define QD_TREE_H
 
+#include "format.h"
 #include "reader.h"
 
 typedef struct {
@@ -50,5 +51,43 @@ qd_status qd_tree_keep(qd_tree *tree, qd_tree_member *member, const char *name);
 
 /* Keeps every member that is still unused, under its own name. In a folder, side_files.h has the rules. */
 qd_status qd_tree_keep_unused(qd_tree *tree);
+
+/* Writing a tree of named members as a folder or as one plain tar, so that one sink serves both. A tar gets
+ * "./" names and folder entries, and is written only in `finish`, so a dry run costs nothing. */
+
+/* Lives in the arena of the sink's model. */
+typedef struct qd_tree_writer qd_tree_writer;
+
+/* Where a member's bytes go. Parts are given `&file->store`. */
+typedef struct {
+    qd_output_file *file;
+    uint64_t offset_bytes;
+} qd_place;
+
+/* During lay_out. Names are relative, without "./", and are copied. */
+
+qd_status qd_tree_writer_start(qd_sink *sink, bool is_tar, qd_tree_writer **writer);
+
+/* A member whose size follows from what is placed in it. It starts on a page. End it before adding another.
+ */
+qd_status qd_tree_begin_member(qd_tree_writer *writer, const char *name, qd_place *place);
+qd_status qd_tree_end_member(qd_tree_writer *writer, uint64_t size_bytes);
+
+/* A member with a side file's content. The descriptor is copied, but what it points to must last. */
+qd_status qd_tree_add_file(qd_tree_writer *writer, const char *name, const qd_side_file *content);
+
+/* A member with a copy of these bytes. */
+qd_status qd_tree_add_bytes(qd_tree_writer *writer, const char *name, const void *bytes, size_t n_bytes);
+
+qd_status qd_tree_writer_end(qd_tree_writer *writer);
+
+/* During finish. */
+
+/* Calls `write` with the place's file open. */
+qd_status qd_tree_write_at(qd_place place, qd_status (*write)(const void *context, int fd),
+                           const void *context);
+
+/* Writes a tar's headers and the members that were added whole. */
+qd_status qd_tree_writer_finish(const qd_tree_writer *writer);
 
 #endif

@@ -1,8 +1,6 @@
 #include "dcp.h"
 
 #include "arithmetic.h"
-#include "chunks.h"
-#include "dcp_index.h"
 #include "file.h"
 #include "file_roles.h"
 #include "names.h"

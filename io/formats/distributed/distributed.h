@@ -4,7 +4,6 @@
 #define QD_DISTRIBUTED_H
 
 #include "tree.h"
-#include "tree_writer.h"
 
 typedef enum { QD_NOT_DISTRIBUTED, QD_DISTRIBUTED_DCP, QD_DISTRIBUTED_ZARR } qd_distributed_kind;
 
@@ -24,6 +23,11 @@ qd_status qd_distributed_read(qd_tree *tree, const char *prefix);
 
 /* The kind whose form files the model has. */
 qd_distributed_kind qd_distributed_kind_of(const qd_model *model);
+
+/* Gives the tensor's array at least one piece, and the caller places each. A loading rank reads each chunk
+ * that it needs any part of, and Megatron does so once for every layer, so a stack of layers must not be one
+ * chunk. */
+qd_status qd_cut_into_chunks(qd_model *model, qd_tensor *tensor);
 
 /* Lives in the arena of the sink's model. */
 typedef struct qd_distributed_writer qd_distributed_writer;

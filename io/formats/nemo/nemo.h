@@ -7,13 +7,13 @@
 #ifndef QD_NEMO_H
 #define QD_NEMO_H
 
+#include "file_roles.h"
 #include "format.h"
 #include "tree.h"
 
 #define QD_NEMO_CONFIG "model_config.yaml"
 #define QD_NEMO_WEIGHTS "model_weights.ckpt"
 #define QD_NEMO_DISTRIBUTED "model_weights/"
-#define QD_MEGATRON_TRACKER "latest_checkpointed_iteration.txt"
 
 /* A line for each torch file, or one for the distributed checkpoint's folder, which ends in a slash. */
 #define QD_NEMO_LAYOUT_FILE QD_FORM_PREFIX "nemo/layout"

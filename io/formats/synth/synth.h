@@ -9,7 +9,4 @@
 
 qd_status qd_synth_open(qd_model *model, uint64_t n_parameters, uint64_t seed);
 
-/* The bytes of a Gaussian store. */
-void qd_synth_read(const qd_store *store, uint64_t offset_bytes, uint64_t n_bytes, void *bytes);
-
 #endif

@@ -7,8 +7,21 @@
 #ifndef QD_TORCH_CONTAINER_H
 #define QD_TORCH_CONTAINER_H
 
+#include "dtype.h"
 #include "pickle.h"
-#include "torch_dtypes.h"
+#include "status.h"
+
+typedef struct {
+    const char *dtype_name;
+    unsigned n_bytes;
+    unsigned n_number_bytes; /* what byte order applies to: half of a complex element */
+} qd_torch_element;
+
+/* From a global such as "torch.FloatStorage". It knows those of dtypes that qdist does not read, too. */
+qd_status qd_torch_storage_element(const char *global, qd_torch_element *element);
+
+/* "FloatStorage", or NULL for a dtype that needs an untyped storage. */
+const char *qd_torch_storage_class(qd_dtype dtype);
 
 /* A persistent id is a tuple of these. Only the legacy format has the last. */
 enum { QD_ID_TAG, QD_ID_CLASS, QD_ID_KEY, QD_ID_DEVICE, QD_ID_COUNT, QD_ID_VIEW };

@@ -76,7 +76,10 @@ static qd_status name_unit_after(editor *e, size_t tensor) {
     const char *name = e->edit->names[tensor], *tail = e->steps[tensor].name + strlen(e->steps[unit].name);
     own->has_tensors = true;
     if (!name) return QD_OK;
-    if (!qd_ends_with(name, tail)) return e->fits = false, QD_OK;
+    if (!qd_ends_with(name, tail)) {
+        e->fits = false;
+        return QD_OK;
+    }
     const char *head = *tail ? qd_arena_copy(e->edit->arena, name, strlen(name) - strlen(tail)) : name;
     QD_NEED(head);
     e->fits &= !own->name || strcmp(own->name, head) == 0;

@@ -174,7 +174,10 @@ static qd_status walk_object(walker *w, uint32_t parent, qd_py *object) {
 
 static qd_status walk_below(walker *w, uint32_t parent, qd_py *value) {
     /* Protocols spell a set in two ways, and it has no order to name its items by. */
-    if (value->kind > QD_PY_LIST && qd_py_length(value)) return w->paths->has_objects = true, QD_OK;
+    if (value->kind > QD_PY_LIST && qd_py_length(value)) {
+        w->paths->has_objects = true;
+        return QD_OK;
+    }
     if (qd_py_is_object(value)) return walk_object(w, parent, value);
     if (value->kind == QD_PY_DICT) return walk_entries(w, parent, value, false, NULL);
     return walk_items(w, parent, value, &(size_t){0});
@@ -188,7 +191,10 @@ static qd_status walk(walker *w, qd_torch_step step) {
     if (step.is_tensor || step.is_extra_state) QD_TRY(keep_name(w, &step));
     QD_APPEND(w->paths->steps, step);
     w->paths->has_objects |= step.is_tensor && qd_torch_has_attributes(value);
-    if (step.is_tensor) return w->n_tensors++, QD_OK;
+    if (step.is_tensor) {
+        w->n_tensors++;
+        return QD_OK;
+    }
     if (may_hold_tensors(value)) {
         value->marks |= OPEN;
         QD_TRY(walk_below(w, (uint32_t)index, value));

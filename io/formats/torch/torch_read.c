@@ -126,7 +126,10 @@ static qd_status keep_storage(void *context, qd_py *persistent) {
     qd_range bytes;
     QD_TRY(qd_torch_container_find(&r->container, persistent, &storage, &bytes));
     bool is_whole = bytes.size_bytes == storage->bytes.size_bytes;
-    if (is_whole && storage->saved_id) return persistent->items[0] = storage->saved_id, QD_OK;
+    if (is_whole && storage->saved_id) {
+        persistent->items[0] = storage->saved_id;
+        return QD_OK;
+    }
 
     const char *key = qd_arena_format(arena, "unnamed%zu", r->n_unnamed++);
     qd_py *id = qd_torch_new_id(arena, qd_py_item(persistent->items[0], QD_ID_CLASS), key,

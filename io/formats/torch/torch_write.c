@@ -149,7 +149,10 @@ static qd_status add_unnamed(void *context, qd_py *persistent) {
     const char *key = qd_py_string(qd_py_item(id, QD_ID_KEY));
     const qd_side_file *file = NULL;
     if (key) QD_TRY(find_form_file(l, QD_TORCH_STORAGE_ENDING, key, &file));
-    if (!file) return l->lacks_storage = true, QD_OK;
+    if (!file) {
+        l->lacks_storage = true;
+        return QD_OK;
+    }
     unnamed_storage *storage;
     QD_NEW(&l->model->arena, storage, 1);
     *storage = (unnamed_storage){l->zip->unnamed, key, *file, {file->size_bytes, &storage->crc}};

@@ -1,7 +1,6 @@
 /* Fits a vocabulary of SentencePiece's kind to llama.cpp, whose two algorithms for it each lack something:
  * its BPE cannot normalize and aborts at a character without byte pieces, and its Unigram never falls back to
  * bytes. Neither splits a text first. */
-#include "charsmap.h"
 #include "entries.h"
 #include "tokenizer_parts.h"
 

@@ -1,10 +1,15 @@
 /* The tokens that have a role. llama.cpp can put only its BOS before a text and its EOS after it, so the
  * tokens that the tokenizer puts there get those roles, whatever the configs call them. */
 #include "entries.h"
+
+#include "arithmetic.h"
 #include "file.h"
+#include "hf_config.h"
 #include "tokenizer_parts.h"
 
 #include <inttypes.h>
+#include <math.h>
+#include <string.h>
 
 typedef struct {
     uint64_t id;
@@ -127,5 +132,160 @@ qd_status qd_describe_special_tokens(qd_tokenizer *t, qd_text *entries) {
            or_configured(t, find_named(t, "pad_token", NULL), "pad_token_id"));
     qd_gguf_put(entries, "tokenizer.ggml.add_bos_token", QD_GGUF_BOOL, &(bool){w.before.count});
     qd_gguf_put(entries, "tokenizer.ggml.add_eos_token", QD_GGUF_BOOL, &(bool){w.after.count});
+    return QD_OK;
+}
+
+/* Where generation stops. llama.cpp reads no list: it stops at the tokens under six keys, and at those with
+ * certain texts. Ollama's own engine stops at the EOS and at the list eos_token_ids. */
+
+/* Those with the fewest other uses come first. The last two are also parts of a prompt for infilling. */
+static const char *const keys[] = {"tokenizer.ggml.eos_token_id",     "tokenizer.ggml.eom_token_id",
+                                   "tokenizer.ggml.eot_token_id",     "tokenizer.ggml.fim_pad_token_id",
+                                   "tokenizer.ggml.fim_rep_token_id", "tokenizer.ggml.fim_sep_token_id"};
+enum { N_INFILL_KEYS = 2, MAX_STOPS = 32 };
+
+static const char *const known_texts[] = {"<|eot_id|>",      "<|eom_id|>",    "<|im_end|>", "<|endoftext|>",
+                                          "<|end_of_text|>", "<end_of_turn>", "<EOT>",      "<eos>",
+                                          "<|return|>",      "<|call|>"};
+
+typedef struct {
+    const qd_tokenizer *tokenizer;
+    int32_t ids[MAX_STOPS];
+    size_t count;
+    int32_t keyed[QD_COUNT(keys)];
+    size_t n_keyed, n_keys;
+} stop_list;
+
+_Static_assert(QD_COUNT(keys) + QD_COUNT(known_texts) <= MAX_STOPS, "each stop has a key or a known text");
+
+static bool is_known(const qd_token *token) {
+    for (size_t i = 0; token->text && i < QD_COUNT(known_texts); i++)
+        if (strcmp(token->text, known_texts[i]) == 0) return true;
+    return false;
+}
+
+/* llama.cpp takes a token with such a text for a stop, whatever its type, and cuts it out of prompts. Qwen
+ * has an ordinary "</s>". Every splitting rule cuts through these texts, so a filler can stand in. */
+void qd_hide_false_stops(qd_tokenizer *t) {
+    static const char *const more_texts[] = {"</s>", "<|end|>", NULL};
+    for (qd_token *token = t->tokens; token < t->tokens + t->n_tokens; token++)
+        if (token->type == QD_PIECE_NORMAL && (is_known(token) || qd_matches_any(token->text, more_texts)))
+            *token = (qd_token){0};
+}
+
+static bool can_infill(const qd_tokenizer *t) {
+    for (const qd_token *token = t->tokens; token < t->tokens + t->n_tokens; token++)
+        if (token->text && token->type != QD_PIECE_NORMAL && strstr(token->text, "fim")) return true;
+    return false;
+}
+
+/* False if there is no room for it. The model cannot produce an id beyond its own. */
+static bool add_stop(stop_list *s, uint64_t id) {
+    if (id >= s->tokenizer->n_tokens) return true;
+    for (size_t i = 0; i < s->count; i++)
+        if ((uint64_t)s->ids[i] == id) return true;
+    if (s->count == 0 || !is_known(&s->tokenizer->tokens[id])) {
+        if (s->n_keyed == s->n_keys) return false;
+        s->keyed[s->n_keyed++] = (int32_t)id;
+    }
+    s->ids[s->count++] = (int32_t)id;
+    return true;
+}
+
+/* transformers takes one value or a list wherever these are used. */
+static size_t n_items(const json_object *value) {
+    return json_object_is_type(value, json_type_array) ? qd_json_length(value) : value != NULL;
+}
+
+static json_object *item_at(json_object *value, size_t index) {
+    return json_object_is_type(value, json_type_array) ? json_object_array_get_idx(value, index) : value;
+}
+
+static qd_status add_needed_stop(stop_list *s, uint64_t id) {
+    if (add_stop(s, id)) return QD_OK;
+    return qd_fail("llama.cpp can be given only %zu stop tokens, and would run on past the token %" PRIu64
+                   "; list only those that the model needs",
+                   s->n_keys, id);
+}
+
+static qd_status add_ids(stop_list *s, json_object *ids) {
+    for (size_t i = 0; i < n_items(ids); i++) {
+        json_object *id = item_at(ids, i);
+        bool is_whole = json_object_is_type(id, json_type_double) &&
+                        json_object_get_double(id) == floor(json_object_get_double(id));
+        if (!is_whole && !json_object_is_type(id, json_type_int))
+            return qd_fail(
+                "its eos_token_id is not a whole number or a list of them; write the ids without quotes");
+        QD_TRY(add_needed_stop(s, (uint64_t)json_object_get_int64(id)));
+    }
+    return QD_OK;
+}
+
+static bool is_added(const qd_tokenizer *t, uint64_t id) {
+    return id < t->n_tokens &&
+           (t->tokens[id].type == QD_PIECE_CONTROL || t->tokens[id].type == QD_PIECE_USER);
+}
+
+static qd_status add_strings(stop_list *s, json_object *strings) {
+    for (size_t i = 0; i < n_items(strings); i++) {
+        uint64_t id = qd_find_token(s->tokenizer, qd_json_as_string(item_at(strings, i)));
+        if (is_added(s->tokenizer, id)) QD_TRY(add_needed_stop(s, id));
+    }
+    return QD_OK;
+}
+
+static bool holds_stop(const stop_list *s, const char *text) {
+    for (size_t i = 0; i < s->count; i++)
+        if (is_added(s->tokenizer, (uint64_t)s->ids[i]) && strstr(text, s->tokenizer->tokens[s->ids[i]].text))
+            return true;
+    return false;
+}
+
+/* Generation cannot get past a string that has a stop token in it. */
+static qd_status check_strings(const stop_list *s, json_object *strings) {
+    for (size_t i = 0; i < n_items(strings); i++) {
+        const char *text = qd_json_as_string(item_at(strings, i));
+        if (text && *text && !holds_stop(s, text))
+            return qd_fail(
+                "GGUF can stop only at a token, so llama.cpp would run on past '%s'; take it out of "
+                "stop_strings, and give it to llama.cpp as --reverse-prompt or a request's stop",
+                text);
+    }
+    return QD_OK;
+}
+
+/* transformers reads config.json's only if generation_config.json has none. Otherwise they may be stale, so
+ * they count only if they are no ordinary text and there is room. */
+static qd_status collect(stop_list *s) {
+    const qd_tokenizer *t = s->tokenizer;
+    json_object *generated = json_object_object_get(t->generation, "eos_token_id"),
+                *configured = json_object_object_get(t->config, "eos_token_id"),
+                *strings = json_object_object_get(t->generation, "stop_strings");
+    add_stop(s, t->eos_id);
+    QD_TRY_IN(add_ids(s, generated ? generated : configured), "%s",
+              generated ? QD_GENERATION_CONFIG : QD_HF_CONFIG);
+    QD_TRY_IN(add_strings(s, strings), QD_GENERATION_CONFIG);
+    add_stop(s, qd_find_token(t, qd_named_token(t, "eos_token")));
+    for (size_t i = 0; i < n_items(configured); i++) {
+        json_object *id = item_at(configured, i);
+        if (json_object_is_type(id, json_type_int) && is_added(t, (uint64_t)json_object_get_int64(id)))
+            add_stop(s, (uint64_t)json_object_get_int64(id));
+    }
+    QD_TRY_IN(check_strings(s, strings), QD_GENERATION_CONFIG);
+    /* Without the key, llama.cpp would stop at a fixed id, which is a comma in many vocabularies. */
+    if (!s->count) add_stop(s, qd_find_spare_token(t));
+    if (s->count) return QD_OK;
+    return qd_fail("it has no special token, so llama.cpp would stop at an ordinary one; set eos_token_id "
+                   "in " QD_HF_CONFIG);
+}
+
+qd_status qd_describe_stop_tokens(qd_tokenizer *t, qd_text *entries) {
+    stop_list s = {.tokenizer = t, .n_keys = QD_COUNT(keys) - (can_infill(t) ? N_INFILL_KEYS : 0)};
+    QD_TRY(collect(&s));
+    t->eos_id = (uint64_t)s.ids[0];
+    for (size_t i = 0; i < s.n_keyed; i++) qd_gguf_put_count(entries, keys[i], (uint32_t)s.keyed[i]);
+    if (s.count == 1) return QD_OK;
+    qd_gguf_put_array(entries, "tokenizer.ggml.eos_token_ids", QD_GGUF_I32, s.count);
+    qd_text_append(entries, s.ids, s.count * sizeof *s.ids);
     return QD_OK;
 }
