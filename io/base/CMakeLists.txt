@@ -1,4 +1,3 @@
-pkg_check_modules(JSON_C REQUIRED IMPORTED_TARGET GLOBAL json-c>=0.15)
 pkg_check_modules(LIBARCHIVE REQUIRED IMPORTED_TARGET GLOBAL libarchive)
 pkg_check_modules(LIBDEFLATE REQUIRED IMPORTED_TARGET GLOBAL libdeflate)
 pkg_check_modules(ZLIB REQUIRED IMPORTED_TARGET GLOBAL zlib)
@@ -9,4 +8,4 @@ file(GLOB sources CONFIGURE_DEPENDS *.c ../containers/tar/*.c ../containers/zip/
 qdist_layer(qd_io_base ${sources})
 target_include_directories(qd_io_base PUBLIC ../containers/tar ../containers/zip ../store ../formats/archive)
 target_link_libraries(qd_io_base
-  PUBLIC qd_expr PkgConfig::JSON_C PkgConfig::LIBDEFLATE PkgConfig::ZLIB PRIVATE PkgConfig::LIBARCHIVE)
+  PUBLIC qd_expr qd_json PkgConfig::LIBDEFLATE PkgConfig::ZLIB PRIVATE PkgConfig::LIBARCHIVE)

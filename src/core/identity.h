@@ -19,6 +19,8 @@ typedef enum {
     QD_ROLE_Q,
     QD_ROLE_K,
     QD_ROLE_V,
+    QD_ROLE_QKV,
+    QD_ROLE_LATENT_KV, /* expands a latent vector to keys and values */
     QD_ROLE_ATTENTION_OUTPUT,
     QD_ROLE_Q_NORM,
     QD_ROLE_K_NORM,
@@ -41,6 +43,7 @@ typedef enum {
     /* A guess may tell no more than this. */
     QD_ROLE_SOME_NORM,
     QD_ROLE_SOME_EMBEDDING,
+    QD_ROLE_UNMULTIPLIED, /* a kernel, a table of positions or the like, which no matrix product takes */
 
     QD_N_ROLES
 } qd_role;

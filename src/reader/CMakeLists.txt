@@ -15,7 +15,7 @@ set_target_properties(qdist_shared PROPERTIES VERSION ${PROJECT_VERSION} SOVERSI
                       LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
 add_library(qdist_static STATIC)
-foreach(layer qd_reader qd_io_base qd_expr qd_schemes qd_tt qd_kernels qd_core)
+foreach(layer qd_reader qd_io_base qd_json qd_expr qd_schemes qd_tt qd_kernels qd_core)
   target_sources(qdist_static PRIVATE $<TARGET_OBJECTS:${layer}>)
 endforeach()
 target_link_libraries(qdist_static PRIVATE

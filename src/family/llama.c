@@ -1,0 +1,54 @@
+/* Llama, and the two that GGUF counts as Llama. */
+#include "family.h"
+
+/* llama.cpp rotates adjacent rows of a head, and transformers its two halves. */
+static const qd_tensor_row gguf_tensors[] = {
+    {.pattern = QD_GGUF_LAYER "attn_q", .role = QD_ROLE_Q, .form = QD_PAIRED_HALVES},
+    {.pattern = QD_GGUF_LAYER "attn_k", .role = QD_ROLE_K, .form = QD_PAIRED_HALVES},
+    {0},
+};
+
+static const qd_dialect gguf = {.base = &qd_standard_gguf, .tensors = gguf_tensors};
+
+const qd_architecture qd_architecture_llama = {
+    .name = "llama",
+    .dialect = &gguf,
+    .activations = qd_silu,
+    .normalizes_experts = true,
+    .takes_rope_factors = true,
+};
+
+// clang-format off
+const qd_family qd_family_llama = {
+    .model_type = "llama",
+    .base_class = "LlamaModel",
+    .groups = QD_HAS_BASICS | QD_HAS_DENSE_FFN,
+    .optional_groups = QD_HAS_QKV_BIASES | QD_HAS_OUTPUT_BIAS | QD_HAS_FFN_BIASES,
+    .hf = &qd_standard_hf,
+    .gguf = &qd_architecture_llama,
+    .defaults = QD_JSON({"max_position_embeddings": 2048}),
+    .fixed = QD_JSON({"use_sliding_window": false, "layer_types": null, "qkv_bias": false}),
+};
+
+const qd_family qd_family_mistral = {
+    .model_type = "mistral",
+    .base_class = "MistralModel",
+    .groups = QD_HAS_BASICS | QD_HAS_DENSE_FFN,
+    .hf = &qd_standard_hf,
+    .gguf = &qd_architecture_llama,
+    .defaults = QD_JSON({"max_position_embeddings": 131072, "num_key_value_heads": 8}),
+    .fixed = QD_JSON({"use_sliding_window": true, "max_window_layers": 0}),
+};
+
+const qd_family qd_family_mixtral = {
+    .model_type = "mixtral",
+    .base_class = "MixtralModel",
+    .groups = QD_HAS_BASICS | QD_HAS_EXPERTS,
+    .hf = &qd_standard_hf,
+    .gguf = &qd_architecture_llama,
+    .defaults = QD_JSON({"max_position_embeddings": 131072, "num_key_value_heads": 8, "rope_theta": 1e6,
+                         "rms_norm_eps": 1e-5, "sliding_window": null, "num_experts_per_tok": 2}),
+    .fixed = QD_JSON({"use_sliding_window": true, "max_window_layers": 0, "layer_types": null,
+                      "norm_topk_prob": true, "moe_intermediate_size": null}),
+};
+// clang-format on

@@ -1,0 +1,36 @@
+/* Qwen3 and its mixture: each head's queries and keys have a norm. */
+#include "family.h"
+
+static const qd_architecture qwen3 = {
+    .name = "qwen3",
+    .dialect = &qd_standard_gguf,
+    .activations = qd_silu,
+};
+
+static const qd_architecture qwen3moe = {
+    .name = "qwen3moe",
+    .dialect = &qd_standard_gguf,
+    .activations = qd_silu,
+    .normalizes_experts = true,
+};
+
+// clang-format off
+const qd_family qd_family_qwen3 = {
+    .model_type = "qwen3",
+    .base_class = "Qwen3Model",
+    .groups = QD_HAS_BASICS | QD_HAS_DENSE_FFN | QD_HAS_QK_NORMS,
+    .hf = &qd_standard_hf,
+    .gguf = &qwen3,
+    .defaults = QD_JSON({"num_key_value_heads": 32, "head_dim": 128}),
+};
+
+const qd_family qd_family_qwen3_moe = {
+    .model_type = "qwen3_moe",
+    .base_class = "Qwen3MoeModel",
+    .groups = QD_HAS_BASICS | QD_HAS_EXPERTS | QD_HAS_QK_NORMS,
+    .hf = &qd_standard_hf,
+    .gguf = &qwen3moe,
+    .defaults = QD_JSON({"num_key_value_heads": 4, "num_experts_per_tok": 8}),
+    .fixed = QD_JSON({"max_window_layers": 0, "layer_types": null}),
+};
+// clang-format on
