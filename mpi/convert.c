@@ -1,13 +1,16 @@
-/* Convert, restore and synth: one pipeline with different ends. */
+/* Convert, restore and synth: one engine with different ends.
+ *
+ * Rank 0 has the ends paired and planned, and lays the output out. If trials must decide some schemes, that
+ * was only a rehearsal: all ranks run the trials in rounds, and rank 0 plans and lays out again. All ranks
+ * then survey and stream, and rank 0 finishes the files and commits them.
+ *
+ * That is one attempt. Another follows if an input was touched meanwhile, or if --force lets it drop an
+ * earlier run's work that proved useless. */
 #include "job.h"
 
-#include "bad_values.h"
 #include "inputs.h"
-#include "pairing.h"
 #include "results.h"
 #include "resume.h"
-#include "side_files.h"
-#include "stop.h"
 #include "survey.h"
 #include "trials.h"
 #include "visibility.h"
@@ -21,23 +24,12 @@ typedef struct {
     bool drops_work;       /* of earlier runs */
     bool is_rereading;     /* the work is this run's own, and is checked against an input that was touched */
     bool has_earlier_work; /* if so, whether some of it is an earlier run's after all */
-    const qd_format *format;
+    qd_destination destination; /* zeros on the other ranks */
     qd_sink sink;
 } converter;
 
-/* HDF5's structures, alignment and the manifest for the parts that a placeholder lacks. */
+/* A format's headers, indexes and alignment for the parts that a placeholder lacks. */
 enum { UNDECIDED_SLACK_BYTES = 8192 * QD_MAX_PARTS };
-
-static qd_status plan(converter *c, const qd_plan *first) {
-    qd_job *job = c->job;
-    const char *input = job->source.path ? job->source.path : c->conversion->output;
-    QD_TRY_IN(qd_plan_conversion(&job->plan, &job->source, c->conversion->recipe, qd_holds_of(c->format),
-                                 job->memory_bytes, first),
-              "%s", input);
-    qd_plan_refuse_bad_values(&job->plan, c->conversion->recipe);
-    QD_TRY_IN(qd_revise_side_files(&job->plan, c->format), "%s", input);
-    return QD_OK;
-}
 
 /* While tensors are undecided, the output is only rehearsed, so that whatever can be refused is refused
  * before the trials. */
@@ -46,10 +38,13 @@ static qd_status lay_out(converter *c) {
     const qd_conversion *conversion = c->conversion;
     bool is_rehearsal = conversion->is_dry_run || job->plan.undecided.count > 0;
     QD_TRY(is_rehearsal ? qd_output_begin(job->output, QD_REHEARSE) : qd_resume_begin(job, conversion));
-    c->sink = (qd_sink){&job->plan.target, job->output, conversion->shard_bytes, conversion->recipe_json,
-                        .restores_form = !conversion->format};
-    c->sink.is_provisional = job->plan.undecided.count > 0;
-    QD_TRY(qd_sink_lay_out(c->format, &c->sink));
+    c->sink = (qd_sink){.model = &job->plan.target,
+                        .output = job->output,
+                        .shard_bytes = conversion->shard_bytes,
+                        .recipe_json = conversion->recipe_json,
+                        .restores_form = !conversion->format,
+                        .is_provisional = job->plan.undecided.count > 0};
+    QD_TRY(qd_lay_out(&c->destination, &c->sink));
     job->output_bytes = qd_output_bytes(job->output) + job->plan.undecided.count * UNDECIDED_SLACK_BYTES;
     QD_TRY(qd_output_reserve(job->output));
     return is_rehearsal ? QD_OK : qd_resume_lay_out(job);
@@ -58,21 +53,15 @@ static qd_status lay_out(converter *c) {
 static qd_status prepare(converter *c) {
     qd_job *job = c->job;
     const qd_conversion *conversion = c->conversion;
-    qd_status status = conversion->open_source(conversion->context, &job->source);
-    /* A format may have put a stop in words of its own. */
-    QD_TRY(qd_check_stop());
-    QD_TRY(status);
-    c->format = conversion->format;
-    QD_TRY(qd_pair_with_sink(&job->source, conversion->recipe, conversion->shard_bytes > 0, &c->format));
-    QD_TRY(qd_choose_side_files(&job->source, conversion->recipe, c->format, conversion->shard_bytes > 0,
-                                conversion->output));
-    QD_TRY(plan(c, NULL));
+    QD_TRY(conversion->pair(conversion, job->memory_bytes, &job->source, &c->destination, &job->plan));
+    const qd_format *format = c->destination.format;
     /* The files of an older output are no inputs. */
     qd_watch_close();
-    qd_striping striping = {job->hints->stripe_bytes, job->hints->list.count ? qd_hints_create_file : NULL,
-                            job->hints};
-    bool has_siblings = conversion->shard_bytes && c->format->classify_sibling;
-    qd_entry_classifier classify = has_siblings ? c->format->classify_sibling : c->format->classify_entry;
+    qd_striping striping = {.stripe_bytes = job->hints->stripe_bytes,
+                            .create = job->hints->list.count ? qd_hints_create_file : NULL,
+                            .context = job->hints};
+    bool has_siblings = conversion->shard_bytes && format->classify_sibling;
+    qd_entry_classifier classify = has_siblings ? format->classify_sibling : format->classify_entry;
     QD_TRY(qd_output_open(&job->output, (qd_output_request){.path = conversion->output,
                                                             .classify_entry = classify,
                                                             .force = conversion->force,
@@ -125,9 +114,12 @@ static qd_status decide(converter *c) {
     }
     qd_plan first = job->plan;
     job->plan = (qd_plan){0};
-    qd_status status = c->format ? plan(c, &first) : QD_OK;
+    qd_status status = c->destination.format
+                           ? qd_choose_schemes(c->conversion, job->memory_bytes, &job->source,
+                                               &c->destination, &first, &job->plan)
+                           : QD_OK;
     qd_plan_free(&first);
-    return qd_agree(job->world, status == QD_OK && c->format ? lay_out(c) : status);
+    return qd_agree(job->world, status == QD_OK && c->destination.format ? lay_out(c) : status);
 }
 
 static qd_status compare_with_existing(converter *c) {
@@ -135,11 +127,12 @@ static qd_status compare_with_existing(converter *c) {
     for (size_t i = 0; i < plan->tasks.count; i++) {
         const qd_task *task = &plan->tasks.items[i];
         /* A sink makes the CRCs that the stream did not by reading the parts back. */
-        for (size_t j = 0;
-             task->target && c->format->needs_crcs && !task->makes_crc && j < task->target->n_parts; j++)
+        for (size_t j = 0; task->target && c->destination.format->needs_crcs && !task->makes_crc &&
+                           j < task->target->n_parts;
+             j++)
             QD_TRY(qd_output_fetch_part(&task->target->parts[j]));
     }
-    if (c->format->finish) QD_TRY(c->format->finish(&c->sink));
+    if (c->destination.format->finish) QD_TRY(c->destination.format->finish(&c->sink));
     return qd_output_compare_frames(c->job->output, &plan->target);
 }
 
@@ -156,7 +149,7 @@ static qd_status finish(converter *c) {
                              "%" PRIu64 " of the slices that an earlier run had finished were "
                              "damaged or lost since, and were done again",
                              c->job->pass.n_damaged));
-    if (c->format->finish) QD_TRY(c->format->finish(&c->sink));
+    if (c->destination.format->finish) QD_TRY(c->destination.format->finish(&c->sink));
     return qd_output_note_locks(c->job->output, &c->job->plan.target);
 }
 
@@ -172,11 +165,12 @@ static qd_status run(converter *c) {
     if (status == QD_OK) status = qd_job_stream(job, &job->plan, 0, c->conversion->recipe);
     if (is_comparing) qd_output_aim(job->output, false);
     QD_TRY(status);
-    QD_TRY(qd_agree(job->world, c->format ? finish(c) : QD_OK));
+    QD_TRY(qd_agree(job->world, c->destination.format ? finish(c) : QD_OK));
     /* Only now, because a sink may read side files to the last. */
     QD_TRY(qd_check_inputs(job));
     qd_watch_stop();
-    return qd_agree(job->world, c->format && !is_comparing ? qd_output_commit(job->output) : QD_OK);
+    return qd_agree(job->world,
+                    c->destination.format && !is_comparing ? qd_output_commit(job->output) : QD_OK);
 }
 
 /* Work is kept if the same command could finish it: after a stop or a failure of the system, but not after a

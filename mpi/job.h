@@ -1,11 +1,11 @@
-/* The pipeline: open, plan, lay out, stream, commit. Every function here is collective, takes the same
+/* The engine: plan, lay out, stream, commit. Every function here is collective, takes the same
  * arguments on all ranks and returns the same status and message on all. Only rank 0 has the models and the
  * results. */
 #ifndef QD_JOB_H
 #define QD_JOB_H
 
 #include "dispatch.h"
-#include "format.h"
+#include "ends.h"
 #include "hints.h"
 #include "watch.h"
 
@@ -30,30 +30,11 @@ typedef struct {
     qd_change input_change; /* that made it fail */
 } qd_job;
 
-typedef struct {
-    /* Rank 0 fills in the source with this. */
-    qd_status (*open_source)(const void *context, qd_model *source);
-    const void *context;
-    const qd_recipe *recipe;
-    const char *recipe_json;
-    const char *output;
-    const qd_format *format; /* NULL for the form that the source had at first */
-    uint64_t shard_bytes;
-    bool force, resumes, is_dry_run;
-} qd_conversion;
-
 /* Afterwards plan.target describes the output. */
 qd_status qd_job_convert(qd_job *job, const qd_conversion *conversion);
 
-typedef struct {
-    const char *archive, *original;
-    const qd_source_options *options; /* of the original */
-    const qd_recipe
-        *recipe; /* its globs and renames, if it has any, stand for those that an archive records */
-} qd_verification;
-
-/* Without an `original`, it takes only archives. Afterwards `source` describes what was verified, with any
- * errors just measured. */
+/* Without an `original`, it takes only checkpoints with checksums. Afterwards `source` describes what was
+ * verified, with any errors just measured. */
 qd_status qd_job_verify(qd_job *job, const qd_verification *verification);
 
 /* The main pass has the number 0, and rounds of trials count from 1. A pass's survey adds this. */
@@ -71,8 +52,5 @@ void qd_job_reset(qd_job *job);
 
 /* Local. */
 void qd_job_free(qd_job *job);
-
-/* Local. Fails unless the model is of a format with checksums. */
-qd_status qd_require_archive(const qd_model *model);
 
 #endif

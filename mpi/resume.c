@@ -47,7 +47,7 @@ static qd_status fingerprint_job(const qd_job *job, const qd_conversion *convers
     return QD_OK;
 }
 
-/* Another build of HDF5 may place the same tensors elsewhere. */
+/* Another build of a format's library may place the same tensors elsewhere. */
 static uint64_t fingerprint_layout(const qd_job *job) {
     const qd_model *target = &job->plan.target;
     qd_checksum checksum;

@@ -1,42 +1,12 @@
+/* Verifying: one pass reads the copy, and its original if there is one. Rank 0 then judges each tensor by
+ * what its slices found. */
 #include "job.h"
 
 #include "dictionary.h"
 #include "inputs.h"
 #include "names.h"
-#include "original.h"
 #include "results.h"
 #include "visibility.h"
-
-qd_status qd_require_archive(const qd_model *model) {
-    if (qd_format_named(model->format)->holds_checksums) return QD_OK;
-    return qd_fail(
-        "%s: not a .qd archive, but in the %s format; `qdist convert` and `qdist inspect` read that",
-        model->path, model->format);
-}
-
-static qd_status plan_against(qd_job *job, const qd_recipe *given, qd_recipe *recorded) {
-    qd_filter filter = {.recipe = given};
-    if (!given->includes.count && !given->excludes.count && !given->renames.count) {
-        QD_TRY(qd_read_recorded_filter(&job->source, recorded));
-        filter = (qd_filter){.recipe = recorded, .is_recorded = true};
-    }
-    QD_TRY(qd_pair_with_original(&job->source, &job->original, filter.recipe));
-    return qd_plan_comparison(&job->plan, &job->source, &job->original, filter, job->memory_bytes);
-}
-
-static qd_status prepare(qd_job *job, const qd_verification *v) {
-    QD_TRY(qd_source_open(v->archive, &job->source));
-    if (!v->original && qd_require_archive(&job->source) != QD_OK)
-        return qd_fail("%s. It has no checksums, so verify needs --against", qd_message());
-    if (!v->original)
-        return qd_plan_comparison(&job->plan, &job->source, NULL, (qd_filter){0}, job->memory_bytes);
-    QD_TRY(qd_source_open(v->original, &job->original));
-    QD_TRY(qd_source_interpret(&job->original, v->options));
-    qd_recipe recorded = {0};
-    qd_status status = plan_against(job, v->recipe, &recorded);
-    qd_recipe_free(&recorded);
-    return status;
-}
 
 static qd_case gather_case(const qd_task *task, const qd_slice_result *results) {
     uint64_t n_slices = qd_tensor_slices(task->source);
@@ -70,18 +40,16 @@ static qd_status judge_tensor(const qd_task *task, const qd_slice_result *result
         bool is_ours = qd_dictionary_find(our_schemes, qd_spec_text(stored->scheme).text, &(uint64_t){0});
         return qd_judge(task, &c, (qd_encoder){.is_ours = is_ours, .only_rounds = was_only_rounded});
     }
-    /* The original's values may have another checksum and still be what the archive holds: in another dtype,
+    /* The original's values may have another checksum and still be what the copy holds: in another dtype,
      * say. */
     for (uint64_t i = 0; i < qd_tensor_slices(stored); i++)
         if (results[i].checksums.source != stored->checksums[i].source && results[i].error.difference != 0)
-            return qd_fail("the archive records another checksum for its source");
+            return qd_fail("it records another checksum for its source");
     return QD_OK;
 }
 
-static qd_status judge_tensors(qd_job *job, const qd_dictionary *our_schemes) {
+static qd_status judge_tensors(qd_job *job, const qd_dictionary *our_schemes, bool was_only_rounded) {
     const qd_slice_result *results = job->pass.results;
-    bool was_only_rounded;
-    QD_TRY(qd_was_only_rounded(&job->source, &was_only_rounded));
     qd_text first = {0};
     size_t n_wrong = 0;
     for (size_t i = 0; i < job->plan.tasks.count; i++) {
@@ -118,23 +86,29 @@ static qd_status refuse_lacking(const qd_job *job, qd_status status) {
         job->source.path, n_lacking, job->original.path, names.text, more);
 }
 
-static qd_status judge(qd_job *job) {
-    const qd_format *format = qd_format_named(job->source.format);
+static qd_status judge(qd_job *job, const qd_provenance *provenance) {
+    const qd_format *format = provenance->format;
     if (format->check_frame) QD_TRY(format->check_frame(&job->source));
     qd_dictionary our_schemes = {0};
     qd_status status = find_our_schemes(job, &our_schemes);
-    if (status == QD_OK) status = refuse_lacking(job, judge_tensors(job, &our_schemes));
+    if (status == QD_OK)
+        status = refuse_lacking(job, judge_tensors(job, &our_schemes, provenance->was_only_rounded));
     qd_dictionary_free(&our_schemes);
     return status;
 }
 
 static qd_status run(qd_job *job, const qd_verification *verification) {
     bool is_root = job->world->rank == 0;
-    QD_TRY(qd_agree(job->world, is_root ? prepare(job, verification) : QD_OK));
+    qd_provenance provenance = {0};
+    qd_status status = QD_OK;
+    if (is_root)
+        status = verification->pair(verification, job->memory_bytes, &job->source, &job->original,
+                                    &provenance, &job->plan);
+    QD_TRY(qd_agree(job->world, status));
     QD_TRY(qd_check_same_files(job));
     QD_TRY(qd_job_survey(job, &job->plan, 0, NULL));
     QD_TRY(qd_job_stream(job, &job->plan, 0, NULL));
-    QD_TRY(qd_agree(job->world, is_root ? judge(job) : QD_OK));
+    QD_TRY(qd_agree(job->world, provenance.format ? judge(job, &provenance) : QD_OK));
     return qd_check_inputs(job);
 }
 

@@ -79,7 +79,7 @@ static bool is_read_by_all(const qd_model *model, const qd_store *store) {
     for (size_t i = 0; i < model->files.count; i++)
         if (model->files.items[i].store == store && model->files.items[i].size_bytes == store->size_bytes)
             return false;
-    return store->kind == QD_STORE_FILE || store->kind == QD_STORE_HDF5;
+    return qd_is_whole_file(store);
 }
 
 /* Every file with its samples, or else the first with its identity. */

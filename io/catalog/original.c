@@ -1,6 +1,6 @@
-#include "original.h"
+/* Making an original fit the copy that `verify` compares with it. */
+#include "catalog.h"
 
-#include "format.h"
 #include "hf_config.h"
 #include "json_text.h"
 #include "prequantized.h"
@@ -20,7 +20,8 @@ static qd_status read_texts(const json_object *object, const char *key, qd_arena
     return QD_OK;
 }
 
-qd_status qd_read_recorded_filter(const qd_model *copy, qd_recipe *recipe) {
+/* Adds the globs and renames that the copy records, if it does, to an empty recipe. */
+static qd_status read_recorded_filter(const qd_model *copy, qd_recipe *recipe) {
     if (!copy->recipe_json) return QD_OK;
     json_object *object;
     QD_TRY_IN(qd_json_parse(copy->recipe_json, strlen(copy->recipe_json), &object), "%s", copy->path);
@@ -56,18 +57,44 @@ static qd_status mark_spares(qd_model *original) {
     return QD_OK;
 }
 
-qd_status qd_pair_with_original(qd_model *copy, qd_model *original, const qd_recipe *recipe) {
+/* Gives both the same order and kind of tensors, and marks as spare those that the copy can do without. */
+static qd_status align(qd_model *copy, qd_model *original, const qd_recipe *recipe) {
     /* An archive of packed tensors as they were is compared with those. */
-    if (!copy->format_version) QD_TRY(qd_source_join_parts(copy));
-    if (!qd_has_bare_codes(copy)) QD_TRY(qd_source_join_parts(original));
-    const qd_format *format = qd_format_named(copy->format);
-    if (format->adapts_new_names && strcmp(original->source_format, format->name) != 0)
+    if (!copy->format_version) QD_TRY(qd_source_unpack(copy));
+    if (!qd_has_bare_codes(copy)) QD_TRY(qd_source_unpack(original));
+    const qd_runtime *runtime = qd_runtime_of(qd_format_named(copy->format));
+    if (runtime->lowers_new_names && strcmp(original->source_format, copy->format) != 0)
         QD_TRY(qd_rename_source(recipe, original));
-    if (format->align) QD_TRY_IN(format->align(copy, original), "%s", copy->path);
+    if (runtime->align) QD_TRY_IN(runtime->align(copy, original), "%s", copy->path);
     return mark_spares(original);
 }
 
-qd_status qd_was_only_rounded(const qd_model *copy, bool *was_rounded) {
-    *was_rounded = qd_format_named(copy->format)->only_rounds;
-    return *was_rounded ? QD_OK : qd_safetensors_is_marked_rounded(copy, was_rounded);
+static qd_status plan_against(qd_model *copy, qd_model *original, const qd_recipe *given,
+                              uint64_t memory_bytes, qd_plan *plan) {
+    qd_recipe recorded = {0};
+    bool is_given = given->includes.count || given->excludes.count || given->renames.count;
+    qd_filter filter = {.recipe = is_given ? given : &recorded, .is_recorded = !is_given};
+    qd_status status = is_given ? QD_OK : read_recorded_filter(copy, &recorded);
+    if (status == QD_OK) status = align(copy, original, filter.recipe);
+    if (status == QD_OK) status = qd_plan_comparison(plan, copy, original, filter, memory_bytes);
+    qd_recipe_free(&recorded);
+    return status;
+}
+
+qd_status qd_pair_with_original(const qd_verification *verification, uint64_t memory_bytes, qd_model *copy,
+                                qd_model *original, qd_provenance *provenance, qd_plan *plan) {
+    QD_TRY(qd_source_open(verification->copy, copy));
+    const qd_format *format = qd_format_named(copy->format);
+    *provenance = (qd_provenance){.format = format, .was_only_rounded = qd_runtime_of(format)->only_rounds};
+    if (!verification->original) {
+        if (qd_require_archive(copy) != QD_OK)
+            return qd_fail("%s. It has no checksums, so verify needs --against", qd_message());
+        return qd_plan_comparison(plan, copy, NULL, (qd_filter){0}, memory_bytes);
+    }
+    QD_TRY(qd_source_open(verification->original, original));
+    QD_TRY(qd_source_interpret(original, verification->options));
+    QD_TRY(plan_against(copy, original, verification->recipe, memory_bytes, plan));
+    return provenance->was_only_rounded
+               ? QD_OK
+               : qd_safetensors_is_marked_rounded(copy, &provenance->was_only_rounded);
 }

@@ -3,12 +3,13 @@
  * folders, and a quantized or cast one the trainer's files too.
  *
  * The members of a .nemo or a .keras are all the model's own, so any output takes what an archive does. */
-#include "side_files.h"
+#include "side_file_choice.h"
 
 #include "file.h"
 #include "file_roles.h"
 #include "names.h"
 #include "nemo.h"
+#include "side_files.h"
 
 #include <limits.h>
 #include <stdio.h>
@@ -28,14 +29,14 @@ static bool is_from_folder(const qd_model *source) {
     return (original && original->classify_entry) || qd_model_find_file(source, QD_MEGATRON_TRACKER);
 }
 
-static qd_file_role last_taken(const qd_model *source, const qd_recipe *recipe, const qd_format *format,
-                               bool wants_shards) {
-    const qd_format *original = qd_format_named(source->source_format);
-    bool is_quantizing_variant = format != qd_format_named(format->name);
-    if (qd_recipe_may_round(recipe) || is_quantizing_variant) return QD_FILE_PLAIN;
+static qd_file_role last_taken(const qd_model *source, const qd_conversion *conversion,
+                               const qd_destination *destination) {
+    const qd_recipe *recipe = conversion->recipe;
+    const qd_format *format = destination->format, *original = qd_format_named(source->source_format);
+    if (qd_recipe_may_round(recipe) || destination->runtime->packs_schemes) return QD_FILE_PLAIN;
     /* Other weights would still hold the tensors that a filter drops. */
     if (recipe->includes.count || recipe->excludes.count) return QD_FILE_TRAINING;
-    bool restores = source->format_version && format == original && !wants_shards;
+    bool restores = source->format_version && format == original && !conversion->shard_bytes;
     return format->holds_any_form || restores ? QD_FILE_HIDDEN : QD_FILE_TRAINING;
 }
 
@@ -58,8 +59,7 @@ static bool is_in_output(const chooser *c, const char *name, const struct stat *
     char path[PATH_MAX];
     if (!S_ISDIR(output->st_mode)) {
         snprintf(path, sizeof path, "%s/%s", c->model->folder, name);
-        return qd_format_for_suffix(name) == qd_format_named(c->format->name) &&
-               qd_is_same_file(path, output);
+        return qd_format_for_suffix(name) == c->format && qd_is_same_file(path, output);
     }
     for (const char *slash = name; (slash = strchr(slash + 1, '/'));) {
         snprintf(path, sizeof path, "%s/%.*s", c->model->folder, (int)(slash - name), name);
@@ -144,13 +144,13 @@ static qd_status choose(chooser *c, const char *output) {
     return qd_model_note(model, "the archive still holds those, under files/; `tar -xf` takes them out");
 }
 
-qd_status qd_choose_side_files(qd_model *source, const qd_recipe *recipe, const qd_format *format,
-                               bool wants_shards, const char *output) {
-    qd_file_role last = last_taken(source, recipe, format, wants_shards);
+qd_status qd_choose_side_files(qd_model *source, const qd_conversion *conversion,
+                               const qd_destination *destination) {
+    qd_file_role last = last_taken(source, conversion, destination);
     chooser c = {.model = source,
-                 .format = format,
+                 .format = destination->format,
                  .last_taken = is_from_folder(source) ? last : QD_FILE_HIDDEN,
                  .takes_leftovers = last >= QD_FILE_OTHER_WEIGHTS};
     unsigned long n_failures = qd_count_system_failures();
-    return qd_unless_system_failed(n_failures, choose(&c, output));
+    return qd_unless_system_failed(n_failures, choose(&c, conversion->output));
 }

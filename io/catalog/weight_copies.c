@@ -1,7 +1,7 @@
 /* Finding the files that only repeat a model's weights, as pytorch_model.bin often does beside
  * model.safetensors. A name proves nothing, since either may be left from an earlier save, so every byte is
  * compared. That costs less than carrying the file would. Shards and their index stay or go together. */
-#include "side_files.h"
+#include "side_file_choice.h"
 
 #include "access.h"
 #include "arithmetic.h"

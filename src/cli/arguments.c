@@ -44,8 +44,8 @@ static qd_status parse_size(const char *text, uint64_t *n_bytes) {
 static qd_status mention_presets(qd_status status) {
     if (status == QD_OK || !strstr(qd_message(), QD_UNKNOWN_SCHEME)) return status;
     qd_set_message("%s; a lone --scheme may also be one of the mixes", qd_message());
-    for (const qd_format *const *format = qd_formats; *format; format++)
-        for (const qd_preset *preset = (*format)->presets; preset && preset->name; preset++)
+    for (const qd_runtime *const *runtime = qd_runtimes; *runtime; runtime++)
+        for (const qd_preset *preset = (*runtime)->presets; preset && preset->name; preset++)
             qd_set_message("%s %s", qd_message(), preset->name);
     return status;
 }

@@ -2,6 +2,7 @@
 #ifndef QD_COMMAND_H
 #define QD_COMMAND_H
 
+#include "catalog.h"
 #include "job.h"
 
 /* An option belongs to one group, and a command takes whole groups. */

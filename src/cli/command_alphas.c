@@ -14,9 +14,11 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
     if (!qd_has_suffix(output, ".npz")) output = qd_arena_format(&arguments->recipe.arena, "%s.npz", output);
     QD_TRY(qd_agree(world, output ? QD_OK : qd_fail_memory()));
     arguments->force = true;
-    return qd_run_conversion(
-        arguments, world,
-        (qd_conversion){open_source, arguments, .output = output, .format = qd_format_named("npz")});
+    return qd_run_conversion(arguments, world,
+                             (qd_conversion){.open_source = open_source,
+                                             .context = arguments,
+                                             .output = output,
+                                             .format = qd_format_named("npz")});
 }
 
 const qd_command qd_command_alphas = {

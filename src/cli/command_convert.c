@@ -9,8 +9,10 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
     const char *output = arguments->operands[1];
     const qd_format *format = qd_requested_format(arguments, output);
     if (format)
-        return qd_run_conversion(arguments, world,
-                                 (qd_conversion){open_source, arguments, .output = output, .format = format});
+        return qd_run_conversion(
+            arguments, world,
+            (qd_conversion){
+                .open_source = open_source, .context = arguments, .output = output, .format = format});
     qd_text sinks = {0};
     qd_list_sinks(&sinks);
     qd_set_message("%s: its suffix names no format; end it in .qd, or add --to with one of %s", output,

@@ -133,9 +133,11 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
         arguments->recipe.float_scheme = &qd_spec_f32;
     arguments->recipe.way_out = "choose another --gemm-type, or convert an earlier checkpoint";
     arguments->force = true;
-    return qd_run_conversion(
-        arguments, world,
-        (qd_conversion){open_source, input, .output = output, .format = qd_format_named(format)});
+    return qd_run_conversion(arguments, world,
+                             (qd_conversion){.open_source = open_source,
+                                             .context = input,
+                                             .output = output,
+                                             .format = qd_format_named(format)});
 }
 
 const qd_command qd_command_marian_conv = {

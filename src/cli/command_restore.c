@@ -9,7 +9,9 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
     const char *output = arguments->operands[1];
     arguments->recipe.decodes = true;
     return qd_run_conversion(arguments, world,
-                             (qd_conversion){open_archive, arguments->operands[0], .output = output,
+                             (qd_conversion){.open_source = open_archive,
+                                             .context = arguments->operands[0],
+                                             .output = output,
                                              .format = qd_requested_format(arguments, output)});
 }
 

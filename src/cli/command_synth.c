@@ -11,7 +11,9 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
     const char *output = arguments->operands[0];
     if (!arguments->n_parameters) return qd_fail_usage("--params is missing; for example: --params 1.1B");
     return qd_run_conversion(arguments, world,
-                             (qd_conversion){make_source, arguments, .output = output,
+                             (qd_conversion){.open_source = make_source,
+                                             .context = arguments,
+                                             .output = output,
                                              .format = qd_requested_format(arguments, output)});
 }
 

@@ -55,7 +55,8 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
                   .memory_bytes = arguments->memory_bytes,
                   .progress = qd_meter_start(&meter, arguments),
                   .hints = &arguments->hints};
-    qd_status status = qd_job_verify(&job, &(qd_verification){.archive = arguments->operands[0],
+    qd_status status = qd_job_verify(&job, &(qd_verification){.pair = qd_pair_with_original,
+                                                              .copy = arguments->operands[0],
                                                               .original = arguments->against,
                                                               .options = &arguments->source,
                                                               .recipe = recipe});

@@ -1,6 +1,6 @@
 #include "findings.h"
 
-#include "format.h"
+#include "catalog.h"
 #include "json_text.h"
 #include "report.h"
 
@@ -38,10 +38,10 @@ void qd_add_tensor_findings(qd_text *out, const qd_tensor *tensor, const qd_tens
     qd_text_format(out, ",\"source_bytes\":%" PRIu64, source ? qd_tensor_bytes(source) : unquantized);
 }
 
-static void add_rule(qd_text *out, const qd_format *format, const qd_tensor *source) {
+static void add_rule(qd_text *out, const qd_runtime *runtime, const qd_tensor *source) {
     const char *name = source->expert ? source->alias : source->name;
     size_t n_common = strlen(name);
-    const char *rest = format->find_set ? format->find_set(name, &n_common) : NULL;
+    const char *rest = runtime->find_set ? runtime->find_set(name, &n_common) : NULL;
     qd_text rule = {0};
     qd_describe_sparing_rule(&rule, name, n_common, rest ? rest : "");
     out->failed |= rule.failed;
@@ -57,7 +57,8 @@ void qd_add_worst_tensors(qd_text *out, const qd_model *model, const qd_tensor *
         size_t index = (size_t)(worst[i] - model->tensors.items);
         qd_text_format(out, "%s{\"tensor\":%zu", i ? "," : "", index);
         qd_json_add_member(out, "name", worst[i]->name);
-        add_rule(out, qd_format_named(model->format), sources[index] ? sources[index] : worst[i]);
+        add_rule(out, qd_runtime_of(qd_format_named(model->format)),
+                 sources[index] ? sources[index] : worst[i]);
         qd_text_add(out, "}");
     }
     qd_text_add(out, "]");

@@ -21,8 +21,8 @@ static void describe_schemes(qd_text *out) {
             qd_text_format(out, "                %s%s\n", (*scheme)->name, (*scheme)->options_help);
     }
     qd_text_add(out, "\nMixes of schemes:\n");
-    for (const qd_format *const *format = qd_formats; *format; format++)
-        for (const qd_preset *preset = (*format)->presets; preset && preset->name; preset++)
+    for (const qd_runtime *const *runtime = qd_runtimes; *runtime; runtime++)
+        for (const qd_preset *preset = (*runtime)->presets; preset && preset->name; preset++)
             qd_text_format(out, "  %-13s %s\n", preset->name, preset->summary);
 }
 

@@ -54,6 +54,11 @@ struct qd_store {
     bool is_incidental; /* a side file such as a model card, whose permissions bind only its own copy */
 };
 
+/* Whether it is the file at its path, rather than something inside one or made up. */
+static inline bool qd_is_whole_file(const qd_store *store) {
+    return store->kind == QD_STORE_FILE || store->kind == QD_STORE_HDF5;
+}
+
 /* A CRC-32 that the source recorded for some of its bytes. */
 typedef struct {
     qd_range bytes;

@@ -26,7 +26,7 @@ static qd_status open_input(const void *context, qd_model *model) {
     QD_TRY(qd_source_open(FUZZ_INPUT, model));
     *r->opened = format;
     if (r->merges_ranks && format->merge_ranks) QD_TRY(qd_source_merge_ranks(model));
-    if (r->merges_ranks) QD_TRY(qd_source_join_parts(model));
+    if (r->merges_ranks) QD_TRY(qd_source_unpack(model));
     const qd_format *original = qd_format_named(model->source_format);
     if (!r->merges_ranks && (is_hdf5(model->source_format) || (original && original->holds_checksums)))
         return qd_fail("left to HDF5");
@@ -45,15 +45,19 @@ static void require_readable(const char *path) {
 void fuzz_checkpoint(fuzz_bytes input) {
     if (fuzz_write_input(input) != QD_OK) return;
     const qd_format *opened = NULL;
-    qd_conversion restoring = {open_input, &(request){false, &opened}, &(qd_recipe){.decodes = true},
+    qd_conversion restoring = {.open_source = open_input,
+                               .context = &(request){false, &opened},
+                               .recipe = &(qd_recipe){.decodes = true},
                                .output = FUZZ_OUTPUT};
     bool is_restored = fuzz_convert(restoring) == QD_OK;
     if (!opened) return;
     /* Some of an archive's form files are restored as they are, so a forged one gives a wrong output. */
     if (is_restored && !opened->holds_any_form) require_readable(restoring.output);
-    qd_conversion decoding = {open_input, &(request){true, &opened},
-                              &(qd_recipe){.decodes = true, .float_scheme = &qd_spec_f32},
-                              .output = FUZZ_OUTPUT ".safetensors", .format = qd_format_named("safetensors")};
+    qd_conversion decoding = {.open_source = open_input,
+                              .context = &(request){true, &opened},
+                              .recipe = &(qd_recipe){.decodes = true, .float_scheme = &qd_spec_f32},
+                              .output = FUZZ_OUTPUT ".safetensors",
+                              .format = qd_format_named("safetensors")};
     if (fuzz_convert(decoding) == QD_OK) require_readable(decoding.output);
     if (access(FUZZ_INPUT "/tokenizer.json", F_OK) != 0 && access(FUZZ_INPUT "/tokenizer.model", F_OK) != 0)
         return;

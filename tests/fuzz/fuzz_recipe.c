@@ -87,6 +87,7 @@ void fuzz_recipe(fuzz_bytes input) {
     static const qd_format parts = {.name = "parts", .lay_out = lay_out, .holds_any_scheme = true};
     qd_recipe recipe = {0};
     if (parse(input, &recipe) == QD_OK)
-        fuzz_convert((qd_conversion){open_model, .recipe = &recipe, .output = FUZZ_OUTPUT, .format = &parts});
+        fuzz_convert((qd_conversion){
+            .open_source = open_model, .recipe = &recipe, .output = FUZZ_OUTPUT, .format = &parts});
     qd_recipe_free(&recipe);
 }

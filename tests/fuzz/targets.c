@@ -95,6 +95,7 @@ qd_status fuzz_convert(qd_conversion conversion) {
                   {.update = ignore_progress, .announce = ignore_pass},
                   &(qd_hints){.stripe_bytes = 0}};
     qd_set_message("%s", "");
+    conversion.pair = qd_pair_with_sink;
     qd_status status = qd_job_convert(&job, &conversion);
     fuzz_require(status == QD_OK || *qd_message(), "a failure has a message");
     fuzz_require(status == QD_OK || access(conversion.output, F_OK) != 0, "a failure leaves no output");

@@ -2,6 +2,7 @@
 #ifndef FUZZ_TARGETS_H
 #define FUZZ_TARGETS_H
 
+#include "catalog.h"
 #include "job.h"
 
 /* Paths in the scratch folder, which is the current one and is emptied after each input. */

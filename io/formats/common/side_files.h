@@ -11,11 +11,4 @@ qd_status qd_add_folder_side_files(qd_model *model, const char *folder);
 /* Adds those too, with all that their folders hold. */
 qd_status qd_add_spare_files(qd_model *model);
 
-/* Takes out of `spare_files` those whose tensors all equal the model's, bit for bit. It reads them to see. */
-qd_status qd_drop_copies(qd_model *model);
-
-/* Leaves the source with the side files that this output takes, and notes the others. */
-qd_status qd_choose_side_files(qd_model *source, const qd_recipe *recipe, const qd_format *format,
-                               bool wants_shards, const char *output);
-
 #endif

@@ -44,8 +44,7 @@ void qd_fbtt_add_arguments(qd_text *json, const char *module, const char *tensor
  * a module counts. Messages leave the file to the caller. */
 qd_status qd_fbtt_join_keys(qd_model *model, const qd_fbtt_size_list *list);
 
-/* Applies the values of --fbtt, if any, and notes the modules that are left as they are. */
-qd_status qd_fbtt_import(qd_model *model, const char *const *values, size_t n_values);
+extern const qd_format qd_format_fbtt;
 
 qd_status qd_fbtt_lay_out(qd_sink *sink);
 qd_status qd_fbtt_finish(qd_sink *sink);

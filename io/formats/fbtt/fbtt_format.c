@@ -54,10 +54,6 @@ static qd_status open_folder(const char *folder, qd_model *model) {
     return status;
 }
 
-static qd_status interpret(qd_model *model, const qd_source_options *options) {
-    return qd_fbtt_import(model, options->fbtt_values.items, options->fbtt_values.count);
-}
-
 static qd_entry_role classify_entry(const char *name, const char *main_name) {
     (void)main_name;
     return qd_fbtt_is_own_file(name) ? QD_ENTRY_WEIGHTS : QD_ENTRY_FOREIGN;
@@ -68,7 +64,6 @@ const qd_format qd_format_fbtt = {
     .summary = "a folder for FBTT-Embedding: a state dict and its arguments",
     .bid = bid,
     .open = open_folder,
-    .interpret = interpret,
     .lay_out = qd_fbtt_lay_out,
     .finish = qd_fbtt_finish,
     .classify_entry = classify_entry,

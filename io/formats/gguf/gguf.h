@@ -36,6 +36,8 @@ const qd_gguf_type *qd_gguf_type_of(const qd_tensor *tensor);
 /* The general.file_type that describes the model. `earlier` stays if it still does. */
 uint32_t qd_gguf_file_type(const qd_model *model, uint32_t earlier);
 
+extern const qd_format qd_format_gguf;
+
 qd_status qd_gguf_open(const char *path, qd_model *model);
 qd_status qd_gguf_adapt(qd_model *model, const qd_format_options *options);
 qd_status qd_gguf_align(qd_model *model, qd_model *original);

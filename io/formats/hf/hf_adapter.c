@@ -5,7 +5,6 @@
 
 #include <limits.h>
 #include <stdio.h>
-#include <string.h>
 
 #define SAFE_ADAPTER QD_HF_ADAPTER_STEM ".safetensors"
 #define BIN_ADAPTER QD_HF_ADAPTER_STEM ".bin"
@@ -19,34 +18,10 @@ bool qd_has_adapter_tensors(const qd_model *model) {
     return false;
 }
 
-static const qd_side_file *find_adapter(const qd_model *model) {
+const qd_side_file *qd_find_adapter(const qd_model *model) {
     if (!qd_model_find_file(model, QD_HF_ADAPTER_CONFIG)) return NULL;
     const qd_side_file *file = qd_model_find_file(model, SAFE_ADAPTER);
     return file ? file : qd_model_find_file(model, BIN_ADAPTER);
-}
-
-/* PEFT finds no `weight` in a packed module, and cannot compute with FP8 ones. */
-static bool takes_adapter(const qd_recipe *recipe) {
-    const char *activations = recipe->format_options.activations;
-    return activations && strcmp(activations, "int8") == 0 && !qd_recipe_uses(recipe, &qd_scheme_int4) &&
-           !qd_recipe_uses(recipe, &qd_scheme_fp8);
-}
-
-qd_status qd_check_adapter(const qd_model *source, const qd_recipe *recipe, const qd_format *format) {
-    const qd_side_file *adapter = find_adapter(source);
-    if (!adapter || format->holds_any_form) return QD_OK;
-    qd_hf_name name;
-    QD_TRY(qd_hf_original_name(source, &name));
-    /* Then that file is only the same adapter in its other form. */
-    if (strcmp(name.stem, QD_HF_ADAPTER_STEM) == 0) return QD_OK;
-    bool is_folder = format->classify_entry == qd_hf_classify_entry;
-    if (is_folder && (format == qd_format_named(format->name) || takes_adapter(recipe))) return QD_OK;
-    return qd_fail(
-        "transformers applies the adapter beside its weights, %s, and %s%s%s; merge it with PEFT's "
-        "merge_and_unload, or, for the weights without it, %smove " QD_HF_ADAPTER_CONFIG " away",
-        adapter->name, is_folder ? "cannot apply it to a folder quantized like this" : "the ",
-        is_folder ? "" : format->name, is_folder ? "" : " format would drop it",
-        source->format_version ? "restore the archive and " : "");
 }
 
 /* Fails if the folder has this file, and the model brings none to replace it. */

@@ -9,8 +9,8 @@
 /* Whether the tensors are named as in a saved LoRA adapter, whatever file holds them now. */
 bool qd_has_adapter_tensors(const qd_model *model);
 
-/* Fails if an adapter lies beside the source's weights, and would not be applied to this output. */
-qd_status qd_check_adapter(const qd_model *source, const qd_recipe *recipe, const qd_format *format);
+/* The weights of an adapter that lies among the side files, or NULL. */
+const qd_side_file *qd_find_adapter(const qd_model *model);
 
 /* Fails if an adapter in the existing output folder would stay, and be applied to the new weights. */
 qd_status qd_check_older_adapter(const qd_model *model, const char *folder, const char *weights_name);

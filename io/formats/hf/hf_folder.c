@@ -28,7 +28,7 @@ enum { USUAL_INDEX = 1, N_USUAL_NAMES = 2, UNUSUAL_NAME_PENALTY = 2, STRAY_NAME_
 /* Loaders prefer safetensors where a folder has both. */
 const qd_hf_kind qd_hf_safetensors = {
     .format = "hf",
-    .shard_format = "safetensors",
+    .shard_format = &qd_format_safetensors,
     .entry_globs = {"model.safetensors", "model.safetensors.index.json",
                     "diffusion_pytorch_model.safetensors.index.json", "diffusion_pytorch_model.safetensors",
                     "*.safetensors.index*.json", "*.safetensors"},
@@ -37,7 +37,7 @@ const qd_hf_kind qd_hf_safetensors = {
 
 const qd_hf_kind qd_hf_bin = {
     .format = "hf-bin",
-    .shard_format = "pt",
+    .shard_format = &qd_format_torch,
     .entry_globs = {"pytorch_model.bin", "pytorch_model.bin.index.json",
                     "diffusion_pytorch_model.bin.index.json", "diffusion_pytorch_model.bin",
                     "*.bin.index*.json", "*pytorch_model*.bin", "adapter_model.bin"},
@@ -138,10 +138,16 @@ static qd_status read_shard(folder_reader *reader, uint32_t shard) {
         return qd_fail("%s: this shard is missing, though %s lists it; copy or download it", path,
                        reader->index_name);
     const qd_format *format;
-    QD_TRY(qd_format_detect(path, &format));
-    if (strcmp(format->name, reader->kind->shard_format) != 0)
+    QD_TRY(qd_take_bids(path, (const qd_format *const[]){&qd_format_safetensors, &qd_format_torch, NULL},
+                        &format));
+    const char *expected = reader->kind->shard_format->name;
+    if (!format)
+        return qd_fail("%s: not a checkpoint in the %s format, or truncated or damaged at its start; copy or "
+                       "download it again, or convert that file itself",
+                       path, expected);
+    if (format != reader->kind->shard_format)
         return qd_fail("%s: it is in the %s format, not %s; convert that file itself", path, format->name,
-                       reader->kind->shard_format);
+                       expected);
     size_t first = model->tensors.count;
     if (reader->kind == &qd_hf_bin) {
         const char *form = qd_hf_shard_form(model, shard, reader->shards.count);

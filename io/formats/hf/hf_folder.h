@@ -16,13 +16,15 @@
 
 /* The two formats differ in the files that hold their weights. */
 typedef struct {
-    const char *format, *shard_format;
+    const char *format;
+    const qd_format *shard_format;
     /* For the index or the only file, in the loaders' order of preference: transformers' two names, then
      * diffusers', then any. */
     const char *entry_globs[7];
     int bid;
 } qd_hf_kind;
 
+extern const qd_format qd_format_hf, qd_format_hf_bin;
 extern const qd_hf_kind qd_hf_safetensors, qd_hf_bin;
 
 /* From the name of the model's format. */
@@ -40,7 +42,6 @@ qd_status qd_hf_original_name(const qd_model *model, qd_hf_name *name);
 
 int qd_hf_bid(const qd_hf_kind *kind, const qd_probe *probe);
 qd_status qd_hf_open(const char *path, qd_model *model);
-qd_status qd_hf_lay_out(qd_sink *sink);
 qd_entry_role qd_hf_classify_entry(const char *name, const char *main_name);
 
 /* Of all that an index says: each tensor's name, shard and size. */

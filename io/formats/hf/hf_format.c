@@ -1,16 +1,13 @@
 /* Hugging Face folders as formats, and the writing of one. */
 #include "hf_folder.h"
 
-#include "compressed.h"
 #include "file.h"
 #include "hf_adapter.h"
 #include "hf_config.h"
 #include "json_text.h"
 #include "names.h"
-#include "partial.h"
 #include "safetensors.h"
 #include "torch.h"
-#include "wrappers.h"
 
 #include <fnmatch.h>
 #include <inttypes.h>
@@ -227,9 +224,6 @@ static qd_status check_older_files(const folder_writer *w) {
 
 static qd_status write_folder(folder_writer *w) {
     qd_model *model = w->model;
-    const qd_model *source = qd_output_input(w->sink->output);
-    if (!w->sink->restores_form) QD_TRY_IN(qd_refuse_partial(model, source), "%s", source->path);
-    if (!w->sink->restores_form) QD_TRY_IN(qd_refuse_wrappers_in_folder(model), "%s", source->path);
     QD_TRY(qd_safetensors_metadata_load(model, &w->metadata));
     QD_TRY(adopt_original_shards(w));
     if (!w->keeps_shards) QD_TRY(cut_shards(w));
@@ -240,7 +234,7 @@ static qd_status write_folder(folder_writer *w) {
     return w->index_name ? write_index(w) : QD_OK;
 }
 
-qd_status qd_hf_lay_out(qd_sink *sink) {
+static qd_status lay_out(qd_sink *sink) {
     folder_writer w = {.sink = sink, .model = sink->model, .kind = qd_hf_kind_of(sink->model)};
     qd_status status = write_folder(&w);
     qd_safetensors_metadata_free(&w.metadata);
@@ -295,11 +289,7 @@ const qd_format qd_format_hf = {
     .summary = "a Hugging Face folder, of floats or compressed-tensors",
     .bid = bid_for_safetensors,
     .open = qd_hf_open,
-    .join_parts = qd_compressed_join_parts,
-    .align = qd_compressed_align,
-    .find_set = qd_compressed_find_set,
-    .find_variant = qd_find_compressed_variant,
-    .lay_out = qd_hf_lay_out,
+    .lay_out = lay_out,
     .classify_entry = qd_hf_classify_entry,
     .holds_side_files = true,
     .is_sharded = true,
@@ -310,7 +300,7 @@ const qd_format qd_format_hf_bin = {
     .summary = "the same with torch files: pytorch_model.bin or its shards",
     .bid = bid_for_bin,
     .open = qd_hf_open,
-    .lay_out = qd_hf_lay_out,
+    .lay_out = lay_out,
     .finish = finish_torch_files,
     .form_files = SHARD_TREES,
     .form_summary = "the shards' objects that are not tensors",

@@ -55,7 +55,6 @@ uint64_t qd_marian_place(qd_tensor *tensor, const qd_marian_type *type, const qd
 
 int qd_marian_bid(const qd_probe *probe);
 qd_status qd_marian_open(const char *path, qd_model *model);
-qd_status qd_marian_amend(const qd_proposal *proposal, qd_marian_form form);
 qd_status qd_marian_lay_out(qd_sink *sink, qd_marian_form form);
 
 #endif

@@ -17,6 +17,8 @@ enum { QD_SAFETENSORS_MAX_HEADER_BYTES = 100 * 1000 * 1000 };
 /* A form file with a line for each of the original's files: the text of its metadata, or nothing. */
 #define QD_SAFETENSORS_METADATA_FILE QD_FORM_PREFIX "safetensors-metadata.jsonl"
 
+extern const qd_format qd_format_safetensors;
+
 /* Whether it is a map of strings. */
 bool qd_safetensors_is_metadata(json_object *object);
 

@@ -3,6 +3,7 @@
 #ifndef QD_TORCH_H
 #define QD_TORCH_H
 
+#include "format.h"
 #include "output.h"
 #include "pickle.h"
 
@@ -76,5 +77,7 @@ qd_status qd_torch_dtype(const char *global, qd_dtype *dtype);
 
 /* The name within the module `torch`, such as "bfloat16". Fails if torch has no such dtype. */
 qd_status qd_torch_dtype_name(qd_dtype dtype, const char **name);
+
+extern const qd_format qd_format_torch;
 
 #endif

@@ -10,7 +10,7 @@
 #define QD_COMPRESSED_H
 
 #include "compressed_modules.h"
-#include "format.h"
+#include "runtime.h"
 #include "scheme.h"
 
 #define QD_WEIGHT ".weight"
@@ -39,20 +39,19 @@ qd_arrangement qd_compressed_arrangement(qd_compression compression, size_t part
 /* Whether the name is that of a module's weight matrix. */
 bool qd_is_module_weight(const qd_tensor *tensor);
 
-qd_status qd_compressed_join_parts(qd_model *model);
-qd_status qd_compressed_align(qd_model *model, qd_model *original);
-const qd_format *qd_find_compressed_variant(const qd_model *source, const qd_recipe *recipe);
+qd_status qd_compressed_unpack(qd_model *model);
+qd_status qd_compressed_pack(const qd_model *model, qd_tensor *tensor, qd_model *stored);
+
 /* The modules that a runtime multiplies, or decodes, as one. */
 const char *qd_compressed_find_set(const char *name, size_t *n_common);
 
-/* What `amend` leaves for `lay_out`, as the target's format_state. */
+/* What `amend` leaves for `configure` and `pack`, as the target's format_state. */
 typedef struct {
     qd_family family;
     const char *config; /* NULL if nothing is quantized */
 } qd_compressed_state;
 
 qd_status qd_compressed_amend(const qd_proposal *proposal);
-qd_status qd_compressed_lay_out(qd_sink *sink);
 
 /* A tensor of the output, and what becomes of it. */
 typedef struct {

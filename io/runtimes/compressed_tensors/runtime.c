@@ -1,17 +1,22 @@
+/* compressed-tensors as a runtime: the Hugging Face folders that transformers and vLLM load quantized. */
 #include "compressed.h"
 
 #include "experts.h"
 #include "hf_config.h"
 #include "hf_folder.h"
 #include "prequantized.h"
+#include "safetensors.h"
 #include "scaled.h"
+#include "transformers.h"
 
 #include <string.h>
 
 qd_compression qd_compression_of(const qd_codec *codec, const char *activations) {
     qd_code code = qd_scaled_code(codec);
     qd_extent per = codec->parts[QD_SCALES].per;
-    qd_compression c = {code == QD_CODE_INT4 ? 4 : 8, code == QD_CODE_FP8, qd_has_zero_points(codec)};
+    qd_compression c = {.bits = code == QD_CODE_INT4 ? 4 : 8,
+                        .is_float = code == QD_CODE_FP8,
+                        .is_asymmetric = qd_has_zero_points(codec)};
     uint64_t n_cols = codec->matrix.view.n_cols;
     /* A group that is a whole row stays a group, as it is in the wider modules that may be fused with it. */
     if (codec->spec.block)
@@ -56,7 +61,7 @@ bool qd_is_module_weight(const qd_tensor *tensor) {
     return tensor->n_dims == 2 && qd_ends_with(tensor->name, QD_WEIGHT);
 }
 
-static qd_status adapt(qd_model *model, const qd_format_options *options) {
+static qd_status lower(qd_model *model, const qd_format_options *options) {
     (void)options;
     if (!qd_model_find_file(model, QD_HF_CONFIG))
         return qd_fail(
@@ -70,7 +75,7 @@ static qd_status adapt(qd_model *model, const qd_format_options *options) {
     return family.traits & QD_JOINS_EXPERTS ? qd_split_fused_experts(model) : QD_OK;
 }
 
-qd_status qd_compressed_align(qd_model *model, qd_model *original) {
+static qd_status align(qd_model *model, qd_model *original) {
     size_t i = 0;
     while (i < model->tensors.count && !strstr(model->tensors.items[i].name, ".experts.0.")) i++;
     if (i == model->tensors.count) return QD_OK;
@@ -80,17 +85,28 @@ qd_status qd_compressed_align(qd_model *model, qd_model *original) {
                                              : qd_split_fused_experts(original);
 }
 
-static const qd_format variant = {
-    .name = "hf",
-    .adapt = adapt,
-    .amend = qd_compressed_amend,
-    .lay_out = qd_compressed_lay_out,
-    .classify_entry = qd_hf_classify_entry,
-    .holds_side_files = true,
-    .is_sharded = true,
-    .holds_schemes = QD_SCALED_SCHEMES,
-    .takes_activations = true,
-};
+/* PEFT finds no `weight` in a packed module, and cannot compute with FP8 ones. */
+static bool applies_adapter(const qd_recipe *recipe) {
+    const char *activations = recipe->format_options.activations;
+    return activations && strcmp(activations, "int8") == 0 && !qd_recipe_uses(recipe, &qd_scheme_int4) &&
+           !qd_recipe_uses(recipe, &qd_scheme_fp8);
+}
+
+static bool has_only_our_codes(const qd_model *model) {
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        const qd_tensor *tensor = &model->tensors.items[i];
+        if (qd_is_among(tensor->scheme, QD_SCALED_SCHEMES) && !tensor->is_our_rounding) return false;
+    }
+    return true;
+}
+
+static qd_status configure(const qd_sink *sink) {
+    qd_model *model = sink->model;
+    const qd_compressed_state *state = model->format_state;
+    QD_TRY(qd_set_quantization_config(model, state->config, NULL));
+    if (has_only_our_codes(model)) QD_TRY(qd_safetensors_mark_rounded(model));
+    return qd_check_loadable(sink);
+}
 
 /* Experts that load one by one only under a quantization_config cannot go into a plain folder. */
 static bool needs_config(const qd_model *source) {
@@ -102,13 +118,26 @@ static bool needs_config(const qd_model *source) {
     return false;
 }
 
-const qd_format *qd_find_compressed_variant(const qd_model *source, const qd_recipe *recipe) {
-    if (qd_recipe_uses_family(recipe, QD_SCALED_SCHEMES)) return &variant;
+static bool is_wanted(const qd_model *source, const qd_recipe *recipe) {
+    if (qd_recipe_uses_family(recipe, QD_SCALED_SCHEMES)) return true;
     bool keeps_codes = !recipe->decodes && (!recipe->scheme || qd_is_none(recipe->scheme));
     for (size_t i = 0; i < source->tensors.count; i++)
         if (qd_is_among(source->tensors.items[i].scheme, QD_SCALED_SCHEMES))
-            return qd_model_find_file(source, QD_HF_CONFIG) && (keeps_codes || needs_config(source))
-                       ? &variant
-                       : NULL;
-    return NULL;
+            return qd_model_find_file(source, QD_HF_CONFIG) && (keeps_codes || needs_config(source));
+    return false;
 }
+
+const qd_runtime qd_runtime_compressed_tensors = {
+    .format = &qd_format_hf,
+    .is_wanted = is_wanted,
+    .unpack = qd_compressed_unpack,
+    .applies_adapter = applies_adapter,
+    .lower = lower,
+    .amend = qd_compressed_amend,
+    .configure = configure,
+    .pack = qd_compressed_pack,
+    .align = align,
+    .find_set = qd_compressed_find_set,
+    .packs_schemes = QD_SCALED_SCHEMES,
+    .takes_activations = true,
+};

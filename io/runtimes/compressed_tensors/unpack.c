@@ -205,10 +205,10 @@ static qd_status join(joiner *j) {
     return replace_parts(j);
 }
 
-qd_status qd_compressed_join_parts(qd_model *model) {
+qd_status qd_compressed_unpack(qd_model *model) {
     QD_TRY(qd_read_scale_block(model));
     if (!qd_has_bare_codes(model)) return QD_OK;
-    joiner j = {model};
+    joiner j = {.model = model};
     unsigned long n_failures = qd_count_system_failures();
     qd_status status = qd_unless_system_failed(n_failures, join(&j));
     json_object_put(j.config);

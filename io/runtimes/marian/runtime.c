@@ -1,9 +1,10 @@
-/* Marian tells by a tensor's name alone how it is stored. */
+/* The two Marians as runtimes. Marian tells by a tensor's name alone how it is stored. */
 #include "marian.h"
 
 #include "decoder_limits.h"
 #include "file.h"
 #include "padding.h"
+#include "runtime.h"
 #include "small_tensor.h"
 
 #include <string.h>
@@ -86,8 +87,8 @@ static qd_status amend(chooser *c) {
     return qd_add_side_text(proposal->target, QD_MARIAN_CONFIG_FILE, &c->config_text);
 }
 
-qd_status qd_marian_amend(const qd_proposal *proposal, qd_marian_form form) {
-    chooser c = {proposal, form};
+static qd_status amend_for(const qd_proposal *proposal, qd_marian_form form) {
+    chooser c = {.proposal = proposal, .form = form};
     qd_status status = amend(&c);
     qd_names_free(&c.names);
     qd_text_free(&c.stored_config);
@@ -95,3 +96,49 @@ qd_status qd_marian_amend(const qd_proposal *proposal, qd_marian_form form) {
     qd_config_free(&c.config);
     return status;
 }
+
+/* Padding changes the config, so it is not compared. */
+static qd_status align(qd_model *model, qd_model *original) {
+    qd_names names = {0};
+    qd_status status = qd_names_index(model, &names);
+    for (size_t i = 0; status == QD_OK && i < original->tensors.count; i++) {
+        qd_tensor *tensor = &original->tensors.items[i];
+        const qd_tensor *stored = qd_names_find(&names, tensor->name);
+        tensor->is_spare = qd_starts_with(tensor->name, "special:");
+        if (stored && !tensor->is_spare) status = qd_marian_pad_like(original, tensor, stored);
+    }
+    qd_names_free(&names);
+    QD_TRY(status);
+    size_t n_kept = 0;
+    for (size_t i = 0; i < model->tensors.count; i++)
+        if (strcmp(model->tensors.items[i].name, QD_MARIAN_CONFIG) != 0)
+            model->tensors.items[n_kept++] = model->tensors.items[i];
+    model->tensors.count = n_kept;
+    return QD_OK;
+}
+
+static qd_status amend_fork(const qd_proposal *proposal) {
+    return amend_for(proposal, QD_MARIAN_FORK);
+}
+
+static qd_status amend_upstream(const qd_proposal *proposal) {
+    return amend_for(proposal, QD_MARIAN_UPSTREAM);
+}
+
+const qd_runtime qd_runtime_marian = {
+    .format = &qd_format_marian,
+    .amend = amend_fork,
+    .align = align,
+    .pads = true,
+    .refuses_nan = true,
+    .only_rounds = true,
+};
+
+const qd_runtime qd_runtime_marian_upstream = {
+    .format = &qd_format_marian_upstream,
+    .amend = amend_upstream,
+    .align = align,
+    .pads = true,
+    .refuses_nan = true,
+    .only_rounds = true,
+};

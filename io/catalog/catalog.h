@@ -1,0 +1,48 @@
+/* The one place that knows every format and every runtime. It opens sources, and pairs them with their sinks
+ * for the engine. */
+#ifndef QD_CATALOG_H
+#define QD_CATALOG_H
+
+#include "ends.h"
+
+/* Both end with NULL. */
+extern const qd_format *const qd_formats[];
+extern const qd_runtime *const qd_runtimes[];
+
+/* NULL if there is none. A suffix without its dot is a name too. */
+const qd_format *qd_format_named(const char *name);
+const qd_format *qd_format_for_suffix(const char *path);
+
+/* The first runtime that loads the format, and the first that wants this conversion. If there is none, they
+ * give one that demands nothing. */
+const qd_runtime *qd_runtime_of(const qd_format *format);
+const qd_runtime *qd_runtime_for(const qd_format *format, const qd_model *source, const qd_recipe *recipe);
+
+/* NULL if there is none. Case does not matter. */
+const qd_preset *qd_preset_named(const char *name);
+
+/* Recognises a file or folder by its content. */
+qd_status qd_format_detect(const char *path, const qd_format **format);
+
+/* Reads a checkpoint's metadata. Free the model after a failure too. */
+qd_status qd_source_open(const char *path, qd_model *model);
+
+/* --merge-ranks, on a model that has just been opened. */
+qd_status qd_source_merge_ranks(qd_model *model);
+
+/* Applies the options to a model that has just been opened. */
+qd_status qd_source_interpret(qd_model *model, const qd_source_options *options);
+
+/* For whatever needs the values of a quantized checkpoint rather than its bytes. */
+qd_status qd_source_unpack(qd_model *model);
+
+/* Fails unless the model is of a format with checksums. */
+qd_status qd_require_archive(const qd_model *model);
+
+/* The `pair` of a conversion, and that of a verification. */
+qd_status qd_pair_with_sink(const qd_conversion *conversion, uint64_t memory_bytes, qd_model *source,
+                            qd_destination *destination, qd_plan *plan);
+qd_status qd_pair_with_original(const qd_verification *verification, uint64_t memory_bytes, qd_model *copy,
+                                qd_model *original, qd_provenance *provenance, qd_plan *plan);
+
+#endif

@@ -1,0 +1,92 @@
+/* A conversion's steps, from a path to a plan. qd_pair_with_sink, at the end, lists them. The engine then
+ * lays the output out, streams the weights and commits. */
+#include "catalog.h"
+
+#include "imatrix.h"
+#include "prequantized.h"
+#include "rename.h"
+#include "scale_tensors.h"
+#include "side_file_choice.h"
+#include "stop.h"
+#include "transformers.h"
+
+#include <string.h>
+
+static qd_status open_source(const qd_conversion *conversion, qd_model *source) {
+    qd_status status = conversion->open_source(conversion->context, source);
+    /* A format may have put a stop in words of its own. */
+    QD_TRY(qd_check_stop());
+    return status;
+}
+
+static qd_status find_format(const qd_conversion *conversion, const qd_model *source,
+                             qd_destination *destination) {
+    const qd_format *format =
+        conversion->format ? conversion->format : qd_format_named(source->source_format);
+    *destination = (qd_destination){.format = format, .origins = qd_formats};
+    if (!format || !format->lay_out)
+        return qd_fail_usage(
+            "%s: it came from the %s format, which this qdist does not write; choose one with --to",
+            source->path, source->source_format);
+    if (conversion->shard_bytes && !format->is_sharded)
+        return qd_fail_usage("--shard-size does not apply to the %s format; drop it, or use --to hf",
+                             format->name);
+    return QD_OK;
+}
+
+/* A plain copy leaves codes and scales as the tensors that they are. */
+static qd_status unpack(qd_model *source, const qd_recipe *recipe, const qd_format *format) {
+    if (qd_recipe_converts(recipe) || qd_runtime_of(format)->needs_values) {
+        QD_TRY(qd_source_unpack(source));
+        QD_TRY(qd_require_scales(source));
+    }
+    if (qd_recipe_may_round(recipe))
+        QD_TRY_IN(qd_refuse_codes_in_floats(source, recipe->float_scheme || recipe->rules.count), "%s",
+                  source->path);
+    return QD_OK;
+}
+
+static qd_status find_runtime(const qd_model *source, const qd_recipe *recipe, qd_destination *destination) {
+    const qd_format *format = destination->format;
+    const qd_runtime *runtime = destination->runtime = qd_runtime_for(format, source, recipe);
+    const qd_format_options *options = &recipe->format_options;
+    if (options->activations && !runtime->takes_activations)
+        return qd_fail_usage("--activations is for compressed-tensors; add --to hf and --scheme %s",
+                             options->activations);
+    if (options->pre_tokenizer && !runtime->takes_pre_tokenizer)
+        return qd_fail_usage("--pre-tokenizer does not apply to the %s format; drop it", format->name);
+    if (options->keeps_shapes && !runtime->pads)
+        return qd_fail_usage("--no-pad does not apply to the %s format; drop it", format->name);
+    QD_TRY_IN(qd_check_adapter(source, recipe, format, runtime), "%s", source->path);
+    return QD_OK;
+}
+
+/* Other runtimes get their new names, and all get their filters, when the plan is made. */
+static qd_status edit(qd_model *source, const qd_recipe *recipe, const qd_destination *destination) {
+    bool is_foreign = strcmp(source->source_format, destination->format->name) != 0;
+    return destination->runtime->lowers_new_names && is_foreign ? qd_rename_source(recipe, source) : QD_OK;
+}
+
+static qd_status lower(qd_model *source, const qd_recipe *recipe, const qd_runtime *runtime) {
+    if (runtime->lower)
+        QD_TRY_IN(runtime->lower(source, &recipe->format_options), "%s",
+                  source->path ? source->path : "the model");
+    /* A runtime with rules of its own takes values, never bare codes. */
+    QD_TRY_IN(qd_unpack_fp8(source, runtime->amend ? NULL : recipe), "%s", source->path);
+    /* Splitting experts may have parted a weight from its scales. */
+    if (runtime->lower) QD_TRY(qd_require_scales(source));
+    return recipe->imatrix ? qd_read_imatrix(source, recipe->imatrix) : QD_OK;
+}
+
+qd_status qd_pair_with_sink(const qd_conversion *conversion, uint64_t memory_bytes, qd_model *source,
+                            qd_destination *destination, qd_plan *plan) {
+    const qd_recipe *recipe = conversion->recipe;
+    QD_TRY(open_source(conversion, source));
+    QD_TRY(find_format(conversion, source, destination));
+    QD_TRY(unpack(source, recipe, destination->format));
+    QD_TRY(find_runtime(source, recipe, destination));
+    QD_TRY(edit(source, recipe, destination));
+    QD_TRY(lower(source, recipe, destination->runtime));
+    QD_TRY(qd_choose_side_files(source, conversion, destination));
+    return qd_choose_schemes(conversion, memory_bytes, source, destination, NULL, plan);
+}

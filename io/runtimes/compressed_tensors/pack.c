@@ -1,0 +1,42 @@
+/* The plain tensors under which a folder stores the parts of a quantized one. */
+#include "compressed.h"
+
+#include "arithmetic.h"
+#include "reader.h"
+#include "stored.h"
+
+static qd_status add_plain(qd_model *stored, const qd_tensor *tensor, const char *suffix,
+                           const qd_array *like, qd_tensor **added) {
+    const char *name = qd_arena_format(&stored->arena, "%s%s", tensor->name, suffix);
+    QD_NEED(name);
+    QD_TRY(qd_model_add_tensor(stored, name, like->dtype, like->shape, like->n_dims, added));
+    (*added)->shard = tensor->shard;
+    return QD_OK;
+}
+
+qd_status qd_compressed_pack(const qd_model *model, qd_tensor *tensor, qd_model *stored) {
+    const qd_compressed_state *state = model->format_state;
+    qd_codec codec;
+    qd_tensor *added;
+    QD_TRY(qd_tensor_codec(tensor, &codec));
+    if (codec.scheme->is_plain) return add_plain(stored, tensor, "", tensor->parts, &added);
+    qd_module_name module = qd_parse_module_name(tensor->name);
+    qd_compression how = qd_compression_for(&state->family, &module, &codec, model->activations);
+    for (size_t i = 0; i < tensor->n_parts; i++) {
+        qd_array *part = &tensor->parts[i];
+        part->arrangement = qd_compressed_arrangement(how, i);
+        uint64_t n_rows = qd_ceil_div(part->shape[0], part->arrangement.packs_rows ? QD_PACKED_ROWS : 1);
+        qd_array words = {.dtype = QD_I32,
+                          .n_dims = 2,
+                          .shape = (uint64_t[]){n_rows, qd_arranged_bytes(part) / n_rows / sizeof(int32_t)}};
+        QD_TRY(add_plain(stored, tensor, qd_compressed_suffix(how, i), qd_is_arranged(part) ? &words : part,
+                         &added));
+    }
+    if (!how.is_packed) return QD_OK;
+    qd_range shape;
+    QD_TRY(qd_add_memory_range(stored, tensor->name, tensor->shape, 2 * sizeof *tensor->shape, &shape));
+    QD_TRY(add_plain(stored, tensor, "_shape",
+                     &(qd_array){.dtype = QD_I64, .n_dims = 1, .shape = (uint64_t[]){2}}, &added));
+    added->parts->store = shape.store;
+    return QD_OK;
+}
