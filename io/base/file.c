@@ -118,8 +118,9 @@ qd_status qd_add_file_store(qd_model *model, const char *path, qd_store_kind kin
 qd_status qd_add_side_file(qd_model *model, const char *name, const char *path) {
     qd_store *store;
     QD_TRY(qd_add_file_store(model, path, QD_STORE_FILE, &store));
-    QD_TRY_IN(qd_model_add_file(model, (qd_side_file){name, store->size_bytes, .store = store}), "%s",
-              model->path);
+    QD_TRY_IN(qd_model_add_file(
+                  model, (qd_side_file){.name = name, .size_bytes = store->size_bytes, .store = store}),
+              "%s", model->path);
     return QD_OK;
 }
 
@@ -127,7 +128,8 @@ qd_status qd_add_side_text(qd_model *model, const char *name, const qd_text *con
     QD_TRY(qd_text_status(content));
     const void *bytes = qd_arena_copy(&model->arena, content->data, content->length);
     QD_NEED(bytes);
-    return qd_model_add_file(model, (qd_side_file){name, content->length, .bytes = bytes});
+    return qd_model_add_file(model,
+                             (qd_side_file){.name = name, .size_bytes = content->length, .bytes = bytes});
 }
 
 static qd_status stream_range(const qd_side_file *file, qd_reader *reader, void *buffer,
@@ -137,8 +139,11 @@ static qd_status stream_range(const qd_side_file *file, qd_reader *reader, void 
     for (uint64_t done = 0, n; done < file->size_bytes; done += n) {
         if (done > 0) QD_TRY(qd_check_stop());
         n = qd_min(QD_MIB, file->size_bytes - done);
-        QD_TRY(qd_range_read(reader, (qd_range){file->store, file->offset_bytes, file->size_bytes}, done, n,
-                             buffer));
+        QD_TRY(qd_range_read(reader,
+                             (qd_range){.store = file->store,
+                                        .offset_bytes = file->offset_bytes,
+                                        .size_bytes = file->size_bytes},
+                             done, n, buffer));
         qd_checksum_add(&checksum, buffer, n);
         if (consume) QD_TRY(consume(context, buffer, n));
     }

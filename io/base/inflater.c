@@ -144,7 +144,7 @@ static qd_status add_store(qd_model *model, qd_store store, qd_range *range) {
     store.path = store.compressed.store->path;
     store.label = store.compressed.store->label;
     QD_TRY(qd_model_add_store(model, store, &added));
-    *range = (qd_range){added, 0, store.size_bytes};
+    *range = (qd_range){.store = added, .offset_bytes = 0, .size_bytes = store.size_bytes};
     return QD_OK;
 }
 

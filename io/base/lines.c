@@ -56,7 +56,8 @@ qd_status qd_each_line(const char *path, qd_line_visitor visit, void *context) {
     gzbuffer(file, BUFFER_BYTES / 8);
     char *buffer = malloc(BUFFER_BYTES + 1);
     qd_status status =
-        buffer ? read_lines(&(line_reader){path, visit, context}, file, buffer) : qd_fail_memory();
+        buffer ? read_lines(&(line_reader){.path = path, .visit = visit, .context = context}, file, buffer)
+               : qd_fail_memory();
     free(buffer);
     gzclose(file);
     return status;

@@ -133,7 +133,7 @@ qd_status qd_range_load(qd_reader *reader, qd_range range, qd_text *content) {
 qd_status qd_add_file_range(qd_model *model, const char *path, qd_range *range) {
     qd_store *store;
     QD_TRY(qd_add_file_store(model, path, QD_STORE_FILE, &store));
-    *range = (qd_range){store, 0, store->size_bytes};
+    *range = (qd_range){.store = store, .offset_bytes = 0, .size_bytes = store->size_bytes};
     return QD_OK;
 }
 
@@ -142,6 +142,6 @@ qd_status qd_add_memory_range(qd_model *model, const char *label, const void *by
     qd_store *store;
     QD_TRY(
         qd_model_add_store(model, (qd_store){QD_STORE_MEMORY, "", label, n_bytes, .bytes = bytes}, &store));
-    *range = (qd_range){store, 0, n_bytes};
+    *range = (qd_range){.store = store, .offset_bytes = 0, .size_bytes = n_bytes};
     return QD_OK;
 }

@@ -95,7 +95,8 @@ static qd_status add_if_role(void *context, const char *base) {
     mode_t mode;
     QD_TRY(qd_examine(path, &mode));
     if (!S_ISDIR(mode)) return QD_OK;
-    return each_entry(path, add_if_role, &(role_search){output, search->role, folder});
+    return each_entry(path, add_if_role,
+                      &(role_search){.output = output, .role = search->role, .folder = folder});
 }
 
 /* A link among the parents would send the file somewhere else. */
@@ -131,7 +132,8 @@ static int compare_depths(const void *a, const void *b) {
 qd_status qd_output_find_leaving(qd_output *output) {
     const char *path = output->folder;
     output->leaving.count = 0;
-    QD_TRY(each_entry(path, add_if_role, &(role_search){output, QD_ENTRY_WEIGHTS, ""}));
+    QD_TRY(each_entry(path, add_if_role,
+                      &(role_search){.output = output, .role = QD_ENTRY_WEIGHTS, .folder = ""}));
     bool holds_checkpoint = output->leaving.count > 0, brings_companions = false;
     /* Readers of zarr take a missing chunk for zeros, so the files above the chunks leave first. */
     if (holds_checkpoint)
@@ -150,8 +152,10 @@ qd_status qd_output_find_leaving(qd_output *output) {
     }
     /* The old model's tokenizer or generation settings would otherwise be taken for the new one's. */
     if (!holds_checkpoint || !brings_companions) return QD_OK;
-    QD_TRY(each_entry(path, add_if_role, &(role_search){output, QD_ENTRY_COMPANION, ""}));
-    return each_entry(path, add_if_role, &(role_search){output, QD_ENTRY_DEPENDENT, ""});
+    QD_TRY(each_entry(path, add_if_role,
+                      &(role_search){.output = output, .role = QD_ENTRY_COMPANION, .folder = ""}));
+    return each_entry(path, add_if_role,
+                      &(role_search){.output = output, .role = QD_ENTRY_DEPENDENT, .folder = ""});
 }
 
 static qd_status move(qd_output *output, const char *from, const char *to, const char *name) {
@@ -186,8 +190,10 @@ static qd_status put_back(void *context, const char *base) {
 
 /* The deepest files return first. */
 static qd_status put_back_folder(qd_output *output, const char *path, const char *folder) {
-    QD_TRY(each_entry(path, put_back, &(old_folder){output, folder, false}));
-    QD_TRY(each_entry(path, put_back, &(old_folder){output, folder, true}));
+    QD_TRY(
+        each_entry(path, put_back, &(old_folder){.output = output, .folder = folder, .takes_files = false}));
+    QD_TRY(
+        each_entry(path, put_back, &(old_folder){.output = output, .folder = folder, .takes_files = true}));
     return rmdir(path) == 0 ? QD_OK : qd_fail_errno("%s: cannot remove it", path);
 }
 
@@ -218,7 +224,8 @@ static qd_status take_back(qd_output *output, qd_reader *reader, qd_text *names)
     struct stat info;
     if (stat(path, &info) != 0) return errno == ENOENT ? QD_OK : qd_fail_errno("%s: cannot examine it", path);
     qd_store store = {QD_STORE_FILE, path, path, (uint64_t)info.st_size};
-    QD_TRY(qd_range_load(reader, (qd_range){&store, 0, store.size_bytes}, names));
+    QD_TRY(qd_range_load(
+        reader, (qd_range){.store = &store, .offset_bytes = 0, .size_bytes = store.size_bytes}, names));
     for (size_t at = names->length; at-- > 0;)
         if ((at == 0 || names->data[at - 1] == '\0') && qd_is_inner_path(names->data + at))
             QD_TRY(take_back_file(output, names->data + at));

@@ -58,7 +58,8 @@ static qd_status compare_or_fetch(qd_output_file *file, const qd_range *holes, s
 }
 
 static qd_range range_of(const qd_array *array) {
-    return (qd_range){array->store, array->offset_bytes, qd_arranged_bytes(array)};
+    return (qd_range){
+        .store = array->store, .offset_bytes = array->offset_bytes, .size_bytes = qd_arranged_bytes(array)};
 }
 
 qd_status qd_output_fetch_part(const qd_array *part) {
@@ -81,7 +82,7 @@ typedef qd_status (*frame_visitor)(qd_output *output, qd_output_file *file, cons
 static qd_status visit_frames(qd_output *output, const qd_model *model, frame_visitor visit,
                               range_list *holes) {
     for (size_t i = 0; i < output->files.count; i++)
-        QD_APPEND(*holes, (qd_range){&output->files.items[i]->store});
+        QD_APPEND(*holes, (qd_range){.store = &output->files.items[i]->store});
     for (size_t i = 0; i < model->tensors.count; i++) {
         const qd_tensor *tensor = &model->tensors.items[i];
         for (size_t j = 0; tensor->tied_to == QD_UNTIED && j < tensor->n_parts; j++) {

@@ -143,15 +143,16 @@ static qd_status read_directly(qd_access *access, const qd_array *array, uint64_
     if (array->expr) return qd_evaluate(&access->evaluator, array, offset_bytes, n_bytes, bytes, crc);
     if (array->boxes) {
         uint64_t width = qd_dtype_bytes(array->dtype, 1);
-        return qd_gather(&(qd_gatherer){&access->reader, access->staging, crc}, array, offset_bytes / width,
-                         n_bytes / width, bytes);
+        return qd_gather(&(qd_gatherer){.reader = &access->reader, .staging = access->staging, .crc = crc},
+                         array, offset_bytes / width, n_bytes / width, bytes);
     }
     if (store->kind == QD_STORE_GAUSSIAN) {
         qd_gaussian_read(store, array->offset_bytes + offset_bytes, n_bytes, bytes);
         return QD_OK;
     }
     if (array->dataset) return read_dataset(access, array, offset_bytes, n_bytes, bytes);
-    return qd_range_read(&access->reader, (qd_range){store, 0, store->size_bytes},
+    return qd_range_read(&access->reader,
+                         (qd_range){.store = store, .offset_bytes = 0, .size_bytes = store->size_bytes},
                          array->offset_bytes + offset_bytes, n_bytes, bytes);
 }
 

@@ -66,7 +66,8 @@ static qd_status copy_overlap(const box_reader *r, const uint64_t *start, const 
         if (low >= high) return QD_OK;
         first += (low - box->origin[i]) * box->strides[i];
         into += (low - start[i]) * to_stride * r->width;
-        if (high - low > 1) axes[n_axes++] = (qd_axis){high - low, box->strides[i], to_stride};
+        if (high - low > 1)
+            axes[n_axes++] = (qd_axis){.count = high - low, .from = box->strides[i], .to = to_stride};
     }
     qd_strided_source source = {.read = read_elements,
                                 .context = r,
@@ -78,7 +79,8 @@ static qd_status copy_overlap(const box_reader *r, const uint64_t *start, const 
 
 qd_status qd_gather(const qd_gatherer *gatherer, const qd_array *array, uint64_t first, uint64_t n_elements,
                     void *elements) {
-    box_reader r = {gatherer, array, NULL, qd_dtype_bytes(array->dtype, 1)};
+    box_reader r = {
+        .gatherer = gatherer, .array = array, .box = NULL, .width = qd_dtype_bytes(array->dtype, 1)};
     for (uint64_t done = 0, n; done < n_elements; done += n) {
         uint64_t start[QD_MAX_DIMS], count[QD_MAX_DIMS];
         n = qd_leading_block(array->shape, array->n_dims, first + done, n_elements - done, start, count);

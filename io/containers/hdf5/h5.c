@@ -192,7 +192,7 @@ typedef struct {
 } open_attribute;
 
 static open_attribute find_attribute(hid_t object, const char *name, H5T_class_t type_class) {
-    open_attribute found = {-1, -1, -1};
+    open_attribute found = {.id = -1, .type = -1, .n_values = -1};
     if (H5Aexists(object, name) <= 0) return found;
     found.id = H5Aopen(object, name, H5P_DEFAULT);
     found.type = H5Aget_type(found.id);

@@ -50,7 +50,7 @@ static herr_t visit_attribute(hid_t from, const char *name, const H5A_info_t *in
 }
 
 qd_status qd_h5_copy_attributes(qd_h5_copier *copier, hid_t from, hid_t to, const char *skipped) {
-    attribute_walk walk = {copier, to, skipped, QD_OK};
+    attribute_walk walk = {.copier = copier, .to = to, .skipped = skipped, .status = QD_OK};
     H5Aiterate2(from, H5_INDEX_NAME, H5_ITER_INC, NULL, visit_attribute, &walk);
     return qd_h5_leave(&(qd_h5_scope){0}, walk.status);
 }
@@ -131,7 +131,8 @@ static herr_t visit_link(hid_t root, const char *path, const H5L_info_t *link, v
 }
 
 qd_status qd_h5_copy_skeleton(qd_h5_copier *copier) {
-    skeleton_walk walk = {copier, qd_h5_copy_attributes(copier, copier->from, copier->to, NULL)};
+    skeleton_walk walk = {.copier = copier,
+                          .status = qd_h5_copy_attributes(copier, copier->from, copier->to, NULL)};
     if (walk.status == QD_OK) H5Lvisit(copier->from, H5_INDEX_NAME, H5_ITER_INC, visit_link, &walk);
     return qd_h5_leave(&(qd_h5_scope){0}, walk.status);
 }

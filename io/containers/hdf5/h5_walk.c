@@ -45,8 +45,9 @@ static qd_chunking chunking_of(hid_t dataset, const hsize_t *extents, qd_dtype d
     uint64_t n_bytes = n_dims > 0 ? qd_dtype_bytes(dtype, 1) : 0;
     for (int i = 0; i < n_dims; i++) n_bytes *= chunk[i];
     bool cuts_rows = n_dims > 1 && chunk[n_dims - 1] < extents[n_dims - 1];
-    qd_chunking chunking = {(uint32_t)qd_min(n_bytes, UINT32_MAX),
-                            cuts_rows ? (uint32_t)chunk[n_dims - 1] : 0, H5Pget_nfilters(creation) > 0};
+    qd_chunking chunking = {.n_bytes = (uint32_t)qd_min(n_bytes, UINT32_MAX),
+                            .n_cols = cuts_rows ? (uint32_t)chunk[n_dims - 1] : 0,
+                            .is_compressed = H5Pget_nfilters(creation) > 0};
     H5Pclose(creation);
     return chunking;
 }

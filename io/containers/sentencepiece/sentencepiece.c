@@ -33,13 +33,13 @@ static qd_status read_field(bytes *from, field *next) {
     uint64_t length = type == VARINT ? 0 : type == FIXED64 ? 8 : type == FIXED32 ? 4 : UINT64_MAX;
     if (is_valid && type == DELIMITED) length = next->number;
     if (!is_valid || length > (uint64_t)(from->end - from->at)) return FAIL_TO_PARSE();
-    next->content = (bytes){from->at, from->at + length};
+    next->content = (bytes){.at = from->at, .end = from->at + length};
     from->at += length;
     return QD_OK;
 }
 
 static qd_status read_piece(bytes from, qd_piece *piece) {
-    *piece = (qd_piece){"", .type = QD_PIECE_NORMAL};
+    *piece = (qd_piece){.text = "", .type = QD_PIECE_NORMAL};
     for (field next; from.at < from.end;) {
         QD_TRY(read_field(&from, &next));
         if (next.tag == TAG(1, DELIMITED)) piece->text = next.content.at, piece->length = next.number;
@@ -52,7 +52,7 @@ static qd_status read_piece(bytes from, qd_piece *piece) {
 qd_status qd_each_piece(const qd_text *model, qd_status (*visit)(void *context, const qd_piece *piece),
                         void *context) {
     bool has_settings = false; /* they follow the pieces, so a file cut between two pieces lacks them */
-    for (bytes from = {model->data, model->data + model->length}; from.at < from.end;) {
+    for (bytes from = {.at = model->data, .end = model->data + model->length}; from.at < from.end;) {
         field next;
         qd_piece piece;
         QD_TRY(read_field(&from, &next));
@@ -90,7 +90,7 @@ qd_status qd_read_piece_settings(const qd_text *model, qd_piece_settings *settin
                                     .bos_piece = {.data = "<s>", .length = strlen("<s>")},
                                     .eos_piece = {.data = "</s>", .length = strlen("</s>")},
                                     .charsmap = {.data = ""}};
-    for (bytes from = {model->data, model->data + model->length}; from.at < from.end;) {
+    for (bytes from = {.at = model->data, .end = model->data + model->length}; from.at < from.end;) {
         field group, next;
         QD_TRY(read_field(&from, &group));
         bool is_trainer = group.tag == TAG(2, DELIMITED);

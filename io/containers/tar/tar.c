@@ -47,7 +47,9 @@ static qd_status add_member(struct archive *tar, struct archive_entry *entry, ta
                        name);
     if (members->count == MAX_MEMBERS || (target && ++in->n_links > MAX_HARD_LINKS))
         return qd_fail("it passes the limit of %d members or %d hard links", MAX_MEMBERS, MAX_HARD_LINKS);
-    qd_member member = {NULL, (uint64_t)archive_filter_bytes(tar, 0), (uint64_t)archive_entry_size(entry)};
+    qd_member member = {.name = NULL,
+                        .offset_bytes = (uint64_t)archive_filter_bytes(tar, 0),
+                        .size_bytes = (uint64_t)archive_entry_size(entry)};
     for (size_t i = 0; target && i < members->count; i++)
         if (strcmp(members->items[i].name, target) == 0) member = members->items[i];
     if (target && !member.name) return qd_fail("its member '%s' is a link to a file that it lacks", name);

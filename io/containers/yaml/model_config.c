@@ -39,7 +39,7 @@ static qd_status add_setting(qd_model_config *config, qd_setting setting) {
 
 qd_status qd_config_add(qd_model_config *config, const char *key, const char *value) {
     QD_NEED(key = qd_arena_string(&config->arena, key));
-    return add_setting(config, (qd_setting){"", key, value});
+    return add_setting(config, (qd_setting){.section = "", .key = key, .value = value});
 }
 
 static size_t byte_of(yaml_walk *walk, yaml_mark_t mark) {
@@ -51,8 +51,9 @@ static size_t byte_of(yaml_walk *walk, yaml_mark_t mark) {
 
 static qd_status add_value(yaml_walk *walk, const yaml_event_t *event) {
     static const char *const absent[] = {"", "~", "null", "Null", "NULL", "*${*", "[?][?][?]", NULL};
-    qd_setting setting = {walk->depth > 1 ? walk->levels[1].key : "", walk->levels[walk->depth].key,
-                          (const char *)event->data.scalar.value};
+    qd_setting setting = {.section = walk->depth > 1 ? walk->levels[1].key : "",
+                          .key = walk->levels[walk->depth].key,
+                          .value = (const char *)event->data.scalar.value};
     if (!setting.section || !setting.key || qd_matches_any(setting.value, absent)) return QD_OK;
     /* An anchor stays where it is, since other values may refer to it. */
     size_t length = event->data.scalar.length;

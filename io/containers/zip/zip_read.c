@@ -169,7 +169,7 @@ static qd_status read_directory(zip_tail *tail, qd_zip *zip) {
 
 qd_status qd_zip_open(qd_reader *reader, qd_range range, qd_zip *zip) {
     zip->range = range;
-    zip_tail tail = {reader, range};
+    zip_tail tail = {.reader = reader, .range = range};
     qd_status status = read_directory(&tail, zip);
     qd_text_free(&tail.bytes);
     return status == QD_OK ? sort_members(zip) : status;
@@ -182,7 +182,7 @@ void qd_zip_close(qd_zip *zip) {
 }
 
 const qd_zip_member *qd_zip_find(const qd_zip *zip, const char *name) {
-    const qd_zip_member *key = &(qd_zip_member){name};
+    const qd_zip_member *key = &(qd_zip_member){.name = name};
     const qd_zip_member **found =
         zip->sorted ? bsearch(&key, zip->sorted, zip->members.count, sizeof key, compare_names) : NULL;
     return found ? *found : NULL;
@@ -252,7 +252,7 @@ qd_status qd_zip_content(qd_reader *reader, qd_model *model, const qd_zip *zip, 
         QD_TRY(qd_add_deflate_range(model, *content, member->size_bytes, content));
     if (member->crc == 0 || member->size_bytes == 0) return QD_OK;
     QD_NEW(&model->arena, *crc, 1);
-    **crc = (qd_crc){*content, member->crc};
+    **crc = (qd_crc){.bytes = *content, .value = member->crc};
     return QD_OK;
 }
 
@@ -267,7 +267,11 @@ qd_status qd_zip_load(qd_reader *reader, const qd_zip *zip, const qd_zip_member 
                                .compressed = data};
     size_t start = content->length;
     QD_TRY(qd_range_load(
-        reader, member->method == STORED ? data : (qd_range){&inflated, 0, member->size_bytes}, content));
+        reader,
+        member->method == STORED
+            ? data
+            : (qd_range){.store = &inflated, .offset_bytes = 0, .size_bytes = member->size_bytes},
+        content));
     if (member->crc != 0 && member->size_bytes != 0 &&
         member->crc != qd_crc_of(content->data + start, member->size_bytes))
         return fail_crc(member);
@@ -284,7 +288,9 @@ qd_status qd_zip_keep(qd_reader *reader, qd_model *model, const qd_zip *zip, con
     qd_range content;
     qd_crc *recorded;
     QD_TRY(qd_zip_content(reader, model, zip, member, &content, &recorded));
-    qd_side_file file = {name, content.size_bytes, .store = content.store,
+    qd_side_file file = {.name = name,
+                         .size_bytes = content.size_bytes,
+                         .store = content.store,
                          .offset_bytes = content.offset_bytes};
     QD_TRY(qd_model_add_file(model, file));
     if (!recorded) return QD_OK;

@@ -49,7 +49,8 @@ typedef struct {
 } wide_fields;
 
 static wide_fields wide_fields_of(const member *m, bool is_local) {
-    wide_fields wide = {{m->size_bytes, m->size_bytes}, m->size_bytes >= UINT32_MAX ? 2 : 0};
+    wide_fields wide = {.values = {m->size_bytes, m->size_bytes},
+                        .count = m->size_bytes >= UINT32_MAX ? 2 : 0};
     if (!is_local && m->header_offset_bytes >= UINT32_MAX) wide.values[wide.count++] = m->header_offset_bytes;
     return wide;
 }
@@ -99,7 +100,7 @@ qd_status qd_zip_add(qd_zip_writer *writer, const char *name, const void *head, 
                      qd_tensor *tensor) {
     if (!tensor) return qd_zip_add_body(writer, name, head, n_head_bytes, &(qd_zip_body){0});
     qd_array *data = &tensor->parts[0];
-    qd_zip_body body = {qd_array_bytes(data), &data->crc};
+    qd_zip_body body = {.size_bytes = qd_array_bytes(data), .crc = &data->crc};
     QD_TRY(qd_zip_add_body(writer, name, head, n_head_bytes, &body));
     data->store = writer->store;
     data->offset_bytes = body.offset_bytes;
@@ -110,7 +111,8 @@ qd_status qd_zip_add_file(qd_zip_writer *writer, const char *name, const qd_side
     file_copy *copy;
     QD_NEW(writer->arena, copy, 1);
     copy->original = *file;
-    QD_TRY(qd_zip_add_body(writer, name, NULL, 0, &(qd_zip_body){file->size_bytes, &copy->crc}));
+    QD_TRY(qd_zip_add_body(writer, name, NULL, 0,
+                           &(qd_zip_body){.size_bytes = file->size_bytes, .crc = &copy->crc}));
     writer->last->copy = copy;
     return QD_OK;
 }
@@ -137,7 +139,7 @@ static qd_zip_facts facts_of(const member *m, size_t n_extra_bytes) {
 }
 
 static void add_extra_header(qd_text *out, uint16_t id, size_t n_bytes) {
-    qd_zip_extra extra = {id, (uint16_t)n_bytes};
+    qd_zip_extra extra = {.id = id, .size_bytes = (uint16_t)n_bytes};
     qd_text_append(out, &extra, sizeof extra);
 }
 
@@ -153,7 +155,7 @@ static void add_local_header(qd_text *out, const member *m) {
     size_t n_extra_bytes =
         m->data_offset_bytes - m->header_offset_bytes - sizeof(qd_zip_local) - strlen(m->name);
     size_t n_padding_bytes = n_extra_bytes - wide_bytes(wide) - sizeof(qd_zip_extra);
-    qd_zip_local local = {QD_ZIP_LOCAL, facts_of(m, n_extra_bytes)};
+    qd_zip_local local = {.signature = QD_ZIP_LOCAL, .facts = facts_of(m, n_extra_bytes)};
     qd_text_append(out, &local, sizeof local);
     add_name(out, m, wide);
     add_extra_header(out, EXTRA_PADDING, n_padding_bytes);
@@ -162,7 +164,9 @@ static void add_local_header(qd_text *out, const member *m) {
 
 static void add_entry(qd_text *out, const member *m) {
     wide_fields wide = wide_fields_of(m, false);
-    qd_zip_entry entry = {QD_ZIP_ENTRY, MADE_ON_UNIX | VERSION_ZIP64, facts_of(m, wide_bytes(wide)),
+    qd_zip_entry entry = {.signature = QD_ZIP_ENTRY,
+                          .version_made = MADE_ON_UNIX | VERSION_ZIP64,
+                          .facts = facts_of(m, wide_bytes(wide)),
                           .external_attributes = (uint32_t)(S_IFREG | 0644) << 16,
                           .header_offset_bytes = narrow(m->header_offset_bytes)};
     qd_text_append(out, &entry, sizeof entry);
@@ -179,7 +183,10 @@ static void add_end(qd_text *out, const qd_zip_writer *writer) {
                              .n_entries = writer->n_members,
                              .directory_bytes = writer->directory_bytes,
                              .directory_offset_bytes = writer->members_bytes};
-        qd_zip_locator locator = {QD_ZIP_LOCATOR, 0, writer->members_bytes + writer->directory_bytes, 1};
+        qd_zip_locator locator = {.signature = QD_ZIP_LOCATOR,
+                                  .end64_disk = 0,
+                                  .end64_offset_bytes = writer->members_bytes + writer->directory_bytes,
+                                  .n_disks = 1};
         qd_text_append(out, &wide, sizeof wide);
         qd_text_append(out, &locator, sizeof locator);
     }
@@ -226,7 +233,8 @@ static qd_status write_records(const qd_zip_writer *writer, pending_write *pendi
     qd_text *out = &pending->bytes;
     for (const member *m = writer->first; m; m = m->next) {
         if (m->copy) {
-            copy_cursor cursor = {pending, writer->offset_bytes + m->data_offset_bytes};
+            copy_cursor cursor = {.zip = pending,
+                                  .offset_bytes = writer->offset_bytes + m->data_offset_bytes};
             QD_TRY(qd_side_file_stream(&m->copy->original, copy_piece, &cursor));
             m->copy->crc = cursor.crc;
         }

@@ -80,8 +80,12 @@ static qd_status read_checksums(qd_model *model, int fd, archive_state *state, u
 }
 
 static qd_status read_manifest(qd_model *model, const archive_state *state, qd_member member) {
-    qd_side_file file = {QD_MANIFEST_MEMBER, member.size_bytes,   NULL,
-                         state->store,       member.offset_bytes, &state->tail.manifest};
+    qd_side_file file = {.name = QD_MANIFEST_MEMBER,
+                         .size_bytes = member.size_bytes,
+                         .bytes = NULL,
+                         .store = state->store,
+                         .offset_bytes = member.offset_bytes,
+                         .checksum = &state->tail.manifest};
     /* Checked first, so that damage is never reported as an unknown scheme or a wrong field. */
     QD_TRY(qd_side_file_stream(&file, NULL, NULL));
     qd_manifest_reader reader = {.model = model, .store = state->store};
@@ -113,8 +117,9 @@ static qd_status attach_checksums(qd_model *model, const qd_members *members, ui
 static qd_status read_index(qd_model *model, int fd, archive_state *state, qd_members *members) {
     const char *label = state->store->label;
     qd_reader reader = {0};
-    qd_status listed =
-        qd_tar_list(&reader, (qd_range){state->store, 0, state->store->size_bytes}, &model->arena, members);
+    qd_status listed = qd_tar_list(
+        &reader, (qd_range){.store = state->store, .offset_bytes = 0, .size_bytes = state->store->size_bytes},
+        &model->arena, members);
     qd_reader_close(&reader);
     QD_TRY_IN(check_members(members, state->store, listed), "%s", label);
     QD_TRY(check_version(fd, state->store, members->items[MANIFEST]));
@@ -156,10 +161,11 @@ static qd_status checksum_gaps(const qd_model *model, int fd, const qd_store *st
     for (size_t i = 0; i < model->tensors.count; i++) {
         const qd_tensor *tensor = &model->tensors.items[i];
         for (size_t j = 0; tensor->tied_to == QD_UNTIED && j < tensor->n_parts; j++)
-            QD_APPEND(*holes,
-                      (qd_member){NULL, tensor->parts[j].offset_bytes, qd_array_bytes(&tensor->parts[j])});
+            QD_APPEND(*holes, (qd_member){.name = NULL,
+                                          .offset_bytes = tensor->parts[j].offset_bytes,
+                                          .size_bytes = qd_array_bytes(&tensor->parts[j])});
     }
-    QD_APPEND(*holes, (qd_member){NULL, store->size_bytes, 0});
+    QD_APPEND(*holes, (qd_member){.name = NULL, .offset_bytes = store->size_bytes, .size_bytes = 0});
     qsort(holes->items, holes->count, sizeof *holes->items, compare_offsets);
     qd_checksum checksum;
     qd_checksum_start(&checksum);

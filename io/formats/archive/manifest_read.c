@@ -55,7 +55,7 @@ static qd_status read_extent(const json_object *line, const char *key, qd_extent
     uint64_t pair[2];
     size_t n;
     if (!qd_json_get_counts(line, key, pair, 2, &n) || n != 2) return bad_field(key);
-    *extent = (qd_extent){pair[0], pair[1]};
+    *extent = (qd_extent){.n_rows = pair[0], .n_cols = pair[1]};
     return QD_OK;
 }
 

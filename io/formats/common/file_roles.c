@@ -63,7 +63,7 @@ qd_status qd_find_iteration(const qd_model *model, qd_iteration *iteration) {
     qd_status status = qd_side_file_load(tracker, &text);
     /* It holds an iteration's number, or "release". */
     if (status == QD_OK && qd_starts_with(text.data, "release"))
-        *iteration = (qd_iteration){"release/"};
+        *iteration = (qd_iteration){.name = "release/"};
     else if (status == QD_OK)
         snprintf(iteration->name, sizeof iteration->name, "iter_%07llu/", strtoull(text.data, NULL, 10));
     qd_text_free(&text);

@@ -76,7 +76,10 @@ static qd_status list_folder(qd_tree *tree, const char *prefix, size_t depth) {
 qd_status qd_tree_open_folder(qd_model *model, qd_reader *reader, const char *path, qd_tree *tree) {
     size_t length = strlen(path);
     while (length > 1 && path[length - 1] == '/') length--;
-    *tree = (qd_tree){model, reader, qd_arena_copy(&model->arena, path, length), .is_folder = true};
+    *tree = (qd_tree){.model = model,
+                      .reader = reader,
+                      .label = qd_arena_copy(&model->arena, path, length),
+                      .is_folder = true};
     QD_NEED(tree->label);
     QD_TRY(list_folder(tree, "", 0));
     sort_members(tree);
@@ -94,14 +97,15 @@ static qd_status add_tar_members(qd_tree *tree, qd_range range, qd_members *list
         if (!qd_within(member->offset_bytes, member->size_bytes, range.size_bytes))
             return qd_fail("truncated inside its member '%s'; copy or download it again", name);
         QD_APPEND(tree->members,
-                  (qd_tree_member){name, qd_subrange(range, member->offset_bytes, member->size_bytes)});
+                  (qd_tree_member){.name = name,
+                                   .range = qd_subrange(range, member->offset_bytes, member->size_bytes)});
     }
     sort_members(tree);
     return QD_OK;
 }
 
 qd_status qd_tree_open_tar(qd_model *model, qd_reader *reader, qd_range range, qd_tree *tree) {
-    *tree = (qd_tree){model, reader, range.store->label};
+    *tree = (qd_tree){.model = model, .reader = reader, .label = range.store->label};
     qd_members listed = {0};
     qd_status status = add_tar_members(tree, range, &listed);
     free(listed.items);
@@ -141,7 +145,7 @@ qd_tree_member *qd_tree_find(const qd_tree *tree, const char *prefix, const char
 }
 
 qd_tree_span qd_tree_under(const qd_tree *tree, const char *prefix) {
-    return (qd_tree_span){first_from(tree, prefix, ""), first_from(tree, prefix, NULL)};
+    return (qd_tree_span){.first = first_from(tree, prefix, ""), .end = first_from(tree, prefix, NULL)};
 }
 
 qd_status qd_tree_use(qd_tree *tree, qd_tree_member *member) {
@@ -164,7 +168,10 @@ qd_status qd_tree_load(qd_tree *tree, qd_tree_member *member, uint64_t limit_byt
 qd_status qd_tree_keep(qd_tree *tree, qd_tree_member *member, const char *name) {
     QD_TRY(qd_tree_use(tree, member));
     qd_range range = member->range;
-    qd_side_file file = {name, range.size_bytes, .store = range.store, .offset_bytes = range.offset_bytes};
+    qd_side_file file = {.name = name,
+                         .size_bytes = range.size_bytes,
+                         .store = range.store,
+                         .offset_bytes = range.offset_bytes};
     QD_TRY_IN(qd_model_add_file(tree->model, file), "%s", tree->label);
     return QD_OK;
 }
@@ -218,7 +225,7 @@ static qd_status append_entry(qd_tree_writer *writer, const char *name, const qd
     tar_entry *entry;
     QD_NEED(name);
     QD_NEW(writer->arena, entry, 1);
-    *entry = (tar_entry){name, writer->size_bytes, .is_placed = !content};
+    *entry = (tar_entry){.name = name, .offset_bytes = writer->size_bytes, .is_placed = !content};
     if (content) {
         entry->content = *content;
         qd_text header = {0};
@@ -263,10 +270,10 @@ qd_status qd_tree_writer_start(qd_sink *sink, bool is_tar, qd_tree_writer **writ
 qd_status qd_tree_begin_member(qd_tree_writer *writer, const char *name, qd_place *place) {
     if (writer->tar) {
         QD_TRY(add_to_tar(writer, name, NULL));
-        *place = (qd_place){writer->tar, writer->size_bytes};
+        *place = (qd_place){.file = writer->tar, .offset_bytes = writer->size_bytes};
     } else {
         QD_TRY(qd_output_create(writer->output, name, QD_STORE_FILE, &writer->open_file));
-        *place = (qd_place){writer->open_file, 0};
+        *place = (qd_place){.file = writer->open_file, .offset_bytes = 0};
     }
     return QD_OK;
 }
@@ -312,7 +319,7 @@ static qd_status write_entries(const void *context, int fd) {
     qd_text header = {0};
     qd_status status = QD_OK;
     for (const tar_entry *entry = writer->first; entry && status == QD_OK; entry = entry->next) {
-        qd_place place = {writer->tar, entry->offset_bytes};
+        qd_place place = {.file = writer->tar, .offset_bytes = entry->offset_bytes};
         header.length = 0;
         add_header(&header, entry);
         status = qd_text_status(&header);
@@ -325,5 +332,7 @@ static qd_status write_entries(const void *context, int fd) {
 }
 
 qd_status qd_tree_writer_finish(const qd_tree_writer *writer) {
-    return writer->tar ? qd_tree_write_at((qd_place){writer->tar, 0}, write_entries, writer) : QD_OK;
+    return writer->tar
+               ? qd_tree_write_at((qd_place){.file = writer->tar, .offset_bytes = 0}, write_entries, writer)
+               : QD_OK;
 }

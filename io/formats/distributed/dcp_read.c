@@ -72,8 +72,8 @@ qd_status qd_dcp_index_read(qd_reader *reader, qd_range range, qd_dcp_index *ind
 
 qd_dcp_item *qd_dcp_find(const qd_dcp_index *index, const char *name, const uint64_t *origin, size_t n_dims) {
     if (index->n_items == 0) return NULL;
-    return bsearch(&(qd_dcp_item){name, origin, n_dims}, index->items, index->n_items, sizeof *index->items,
-                   compare_items);
+    return bsearch(&(qd_dcp_item){.name = name, .origin = origin, .n_dims = n_dims}, index->items,
+                   index->n_items, sizeof *index->items, compare_items);
 }
 
 bool qd_dcp_is_bytes(const qd_py *entry) {
@@ -243,7 +243,12 @@ static qd_status read_chunk(dcp_reader *r, const piece *chunk, qd_range file) {
         return qd_fail("a chunk's shape is not what " QD_DCP_INDEX
                        " says; the files are of different saves, so "
                        "copy the folder again");
-    *box = (qd_box){bare.box.bytes, box->origin, box->extent, strides, bare.box.flags, bare.box.crc};
+    *box = (qd_box){.bytes = bare.box.bytes,
+                    .origin = box->origin,
+                    .extent = box->extent,
+                    .strides = strides,
+                    .flags = bare.box.flags,
+                    .crc = bare.box.crc};
     return QD_OK;
 }
 
@@ -286,8 +291,9 @@ static qd_status read_pieces(dcp_reader *r) {
                   r->tree->label, r->prefix, pieces[i].item->file, pieces[i].box ? "tensor" : "entry",
                   pieces[i].item->name);
     if (r->n_entries == 0) return QD_OK;
-    return qd_model_add_file(r->model,
-                             (qd_side_file){QD_DCP_BYTES_FORM, r->entry_bytes, .bytes = r->joined_entries});
+    return qd_model_add_file(
+        r->model,
+        (qd_side_file){.name = QD_DCP_BYTES_FORM, .size_bytes = r->entry_bytes, .bytes = r->joined_entries});
 }
 
 static qd_status assemble_tensors(dcp_reader *r, const qd_store *index_store) {

@@ -96,12 +96,16 @@ static qd_status lay_out_chunks(dcp_writer *w, size_t index, data_file *file, qd
         chunks[i] = *tensor;
         chunks[i].parts = &array->pieces[i];
         chunks[i].shape = array->pieces[i].shape;
-        chunks[i].view = (qd_extent){1, qd_shape_elements(chunks[i].shape, tensor->n_dims)};
+        chunks[i].view =
+            (qd_extent){.n_rows = 1, .n_cols = qd_shape_elements(chunks[i].shape, tensor->n_dims)};
         uint64_t at = qd_round_up(*size_bytes, ZIP_ALIGNMENT_BYTES);
         qd_torch_zip **zip = &file->zips[file->n_zips++];
         QD_TRY(qd_torch_lay_out_bare(
-            w->model, (qd_torch_place){file->place.file, file->place.offset_bytes + at}, &chunks[i], zip));
-        w->places[index][i] = (storage_place){file_name, at, qd_torch_zip_bytes(*zip)};
+            w->model,
+            (qd_torch_place){.file = file->place.file, .offset_bytes = file->place.offset_bytes + at},
+            &chunks[i], zip));
+        w->places[index][i] =
+            (storage_place){.file = file_name, .offset_bytes = at, .size_bytes = qd_torch_zip_bytes(*zip)};
         *size_bytes = at + qd_torch_zip_bytes(*zip);
     }
     return QD_OK;
@@ -280,8 +284,11 @@ static qd_status read_original(dcp_writer *w) {
     if (!form) return QD_OK;
     QD_TRY(qd_side_file_load(form, &w->text));
     qd_store store = {QD_STORE_MEMORY, "", form->name, w->text.length, .bytes = w->text.data};
-    QD_TRY_IN(qd_dcp_index_read(&(qd_reader){0}, (qd_range){&store, 0, store.size_bytes}, &w->original), "%s",
-              form->name);
+    QD_TRY_IN(
+        qd_dcp_index_read(&(qd_reader){0},
+                          (qd_range){.store = &store, .offset_bytes = 0, .size_bytes = store.size_bytes},
+                          &w->original),
+        "%s", form->name);
     return QD_OK;
 }
 
@@ -313,7 +320,7 @@ static qd_status lay_out(dcp_writer *w, qd_distributed_writer *writer) {
 
 qd_status qd_dcp_lay_out(qd_sink *sink, qd_tree_writer *tree, const char *prefix,
                          qd_distributed_writer *writer) {
-    dcp_writer w = {sink, sink->model, tree, prefix};
+    dcp_writer w = {.sink = sink, .model = sink->model, .tree = tree, .prefix = prefix};
     w.arena = &w.original.arena;
     qd_status status = lay_out(&w, writer);
     qd_text_free(&w.text);

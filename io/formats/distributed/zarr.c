@@ -105,7 +105,11 @@ static qd_status read_chunk(zarr_reader *r, const char *folder, const array_layo
         return qd_fail("its chunk %s has %" PRIu64 " bytes instead of %" PRIu64
                        ", so it is truncated or damaged; copy it again",
                        name->data, member->range.size_bytes, layout->chunk_bytes);
-    *box = (qd_box){member->range, origin, extent, layout->strides, layout->flags};
+    *box = (qd_box){.bytes = member->range,
+                    .origin = origin,
+                    .extent = extent,
+                    .strides = layout->strides,
+                    .flags = layout->flags};
     return QD_OK;
 }
 
@@ -191,7 +195,7 @@ static qd_status pass_over_consolidated(qd_tree *tree, const char *prefix) {
 }
 
 qd_status qd_zarr_read(qd_tree *tree, const char *prefix) {
-    zarr_reader r = {tree, prefix};
+    zarr_reader r = {.tree = tree, .prefix = prefix};
     qd_tree_span span = qd_tree_under(tree, prefix);
     qd_status status = pass_over_consolidated(tree, prefix);
     for (qd_tree_member *member = span.first; status == QD_OK && member != span.end; member++)
@@ -306,7 +310,9 @@ static qd_status unpack_bundle(zarr_writer *w) {
     w->text.length = 0;
     QD_TRY(qd_side_file_load(form, &w->text));
     qd_store store = {QD_STORE_MEMORY, "", form->name, w->text.length, .bytes = w->text.data};
-    QD_TRY(qd_tree_open_tar(w->model, &(qd_reader){0}, (qd_range){&store, 0, store.size_bytes}, &w->bundle));
+    QD_TRY(qd_tree_open_tar(w->model, &(qd_reader){0},
+                            (qd_range){.store = &store, .offset_bytes = 0, .size_bytes = store.size_bytes},
+                            &w->bundle));
     for (size_t i = 0; i < w->bundle.members.count; i++) {
         const qd_tree_member *member = &w->bundle.members.items[i];
         QD_TRY(set_path(w, member->name, ""));
@@ -317,7 +323,7 @@ static qd_status unpack_bundle(zarr_writer *w) {
 }
 
 qd_status qd_zarr_lay_out(qd_model *model, qd_tree_writer *tree, const char *prefix) {
-    zarr_writer w = {model, tree, prefix};
+    zarr_writer w = {.model = model, .tree = tree, .prefix = prefix};
     qd_status status = qd_names_index(model, &w.names);
     for (size_t i = 0; status == QD_OK && i < model->tensors.count; i++)
         status = lay_out_array(&w, &model->tensors.items[i]);

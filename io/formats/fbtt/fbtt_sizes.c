@@ -48,7 +48,8 @@ static const char *find_glob_end(const char *value) {
 qd_status qd_fbtt_parse_option(qd_model *model, const char *value, qd_fbtt_size_list *list) {
     if (qd_has_suffix(value, ".json")) return qd_fbtt_read_arguments(model, value, list);
     const char *end = find_glob_end(value);
-    qd_fbtt_sizes sizes = {end ? qd_arena_copy(&model->arena, value, (size_t)(end - value)) : "*", true};
+    qd_fbtt_sizes sizes = {.module = end ? qd_arena_copy(&model->arena, value, (size_t)(end - value)) : "*",
+                           .is_glob = true};
     const char *text = qd_arena_format(&model->arena, ":%s", end ? end + 1 : value);
     QD_NEED(sizes.module && text);
     QD_TRY(parse_sizes(text, &sizes));
@@ -93,7 +94,7 @@ static qd_status read_modules(json_object *root, qd_arena *arena, qd_fbtt_size_l
     if (!modules) return qd_fail("it has no \"modules\"");
     struct json_object_iterator at = json_object_iter_begin(modules), end = json_object_iter_end(modules);
     for (; !json_object_iter_equal(&at, &end); json_object_iter_next(&at)) {
-        qd_fbtt_sizes sizes = {qd_arena_string(arena, json_object_iter_peek_name(&at))};
+        qd_fbtt_sizes sizes = {.module = qd_arena_string(arena, json_object_iter_peek_name(&at))};
         QD_NEED(sizes.module);
         QD_TRY_IN(read_module(json_object_iter_peek_value(&at), arena, &sizes), "module '%s'", sizes.module);
         QD_APPEND(*list, sizes);

@@ -38,10 +38,10 @@ typedef struct {
 /* `array` has its dtype and shape. */
 static qd_status add_key(folder_writer *w, const char *module, const char *key, qd_array *array,
                          const void *content) {
-    qd_tensor tensor = {qd_fbtt_key(w->arena, module, key),
-                        array->dtype,
-                        array->n_dims,
-                        array->shape,
+    qd_tensor tensor = {.name = qd_fbtt_key(w->arena, module, key),
+                        .dtype = array->dtype,
+                        .n_dims = array->n_dims,
+                        .shape = array->shape,
                         .scheme = &qd_spec_none,
                         .n_parts = 1,
                         .parts = array,
@@ -51,14 +51,15 @@ static qd_status add_key(folder_writer *w, const char *module, const char *key, 
     QD_TRY(qd_check_name(tensor.name));
     QD_APPEND(w->dict.tensors, tensor);
     QD_NEW(w->arena, added, 1);
-    *added = (module_key){w->layout->keys, array, content};
+    *added = (module_key){.next = w->layout->keys, .array = array, .content = content};
     w->layout->keys = added;
     return QD_OK;
 }
 
 static qd_status reshape(folder_writer *w, qd_array *array, qd_dtype dtype, const uint64_t *shape,
                          uint32_t n_dims) {
-    *array = (qd_array){dtype, n_dims, qd_arena_copy(w->arena, shape, n_dims * sizeof *shape)};
+    *array = (qd_array){
+        .dtype = dtype, .n_dims = n_dims, .shape = qd_arena_copy(w->arena, shape, n_dims * sizeof *shape)};
     QD_NEED(array->shape);
     return QD_OK;
 }
@@ -182,7 +183,7 @@ static qd_status write_folder(folder_writer *w) {
 }
 
 qd_status qd_fbtt_lay_out(qd_sink *sink) {
-    folder_writer w = {sink, &sink->model->arena};
+    folder_writer w = {.sink = sink, .arena = &sink->model->arena};
     qd_status status = write_folder(&w);
     free(w.dict.tensors.items);
     qd_text_free(&w.json);

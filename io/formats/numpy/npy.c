@@ -199,8 +199,8 @@ qd_status qd_npy_read(qd_npy_source *source, const char *name, qd_range content,
                        *name ? name : "the array");
     qd_range data = qd_subrange(content, header.size_bytes, content.size_bytes - header.size_bytes);
     /* Without the header's share, the CRC is one that the ranks can check as they read. */
-    if (crc) *crc = (qd_crc){data, crc->value ^ qd_crc_share(header_crc, data.size_bytes)};
-    QD_TRY_IN(place(source, tensor, &header, (qd_box){data, .crc = crc}), "tensor '%s'", name);
+    if (crc) *crc = (qd_crc){.bytes = data, .value = crc->value ^ qd_crc_share(header_crc, data.size_bytes)};
+    QD_TRY_IN(place(source, tensor, &header, (qd_box){.bytes = data, .crc = crc}), "tensor '%s'", name);
     return QD_OK;
 }
 

@@ -79,7 +79,9 @@ qd_status qd_torch_storage_element(const char *global, qd_torch_element *element
     for (int i = 0; i < QD_N_DTYPES; i++) {
         if (!dtypes[i].storage_class || strcmp(name, dtypes[i].storage_class) != 0) continue;
         unsigned n_bytes = qd_dtype_bits((qd_dtype)i) / 8;
-        *element = (qd_torch_element){dtypes[i].name, n_bytes, i == QD_C64 ? n_bytes / 2 : n_bytes};
+        *element = (qd_torch_element){.dtype_name = dtypes[i].name,
+                                      .n_bytes = n_bytes,
+                                      .n_number_bytes = i == QD_C64 ? n_bytes / 2 : n_bytes};
         return QD_OK;
     }
     for (size_t i = 0; i < QD_COUNT(other_storage_classes); i++)
@@ -183,7 +185,7 @@ static qd_status list_storages(qd_torch_container *container) {
 
 static qd_torch_storage *storage_of(const qd_torch_container *container, const char *key) {
     if (!key || !container->storages.items) return NULL;
-    return bsearch(&(qd_torch_storage){key}, container->storages.items, container->storages.count,
+    return bsearch(&(qd_torch_storage){.key = key}, container->storages.items, container->storages.count,
                    sizeof(qd_torch_storage), compare_keys);
 }
 

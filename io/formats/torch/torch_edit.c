@@ -22,14 +22,14 @@ static qd_status follow(qd_torch_edit *edit, const qd_text *log) {
     name_pair *pairs;
     QD_NEW(edit->arena, pairs, n_names / 2);
     for (size_t i = 0; i < n_names / 2; i++) {
-        pairs[i] = (name_pair){next, next + strlen(next) + 1};
+        pairs[i] = (name_pair){.before = next, .after = next + strlen(next) + 1};
         next = pairs[i].after + strlen(pairs[i].after) + 1;
     }
     qsort(pairs, n_names / 2, sizeof *pairs, compare_pairs);
     for (const char **name = edit->names; name < edit->names + edit->paths.steps.count; name++) {
         if (!*name) continue;
         const name_pair *pair =
-            bsearch(&(name_pair){*name}, pairs, n_names / 2, sizeof *pairs, compare_pairs);
+            bsearch(&(name_pair){.before = *name}, pairs, n_names / 2, sizeof *pairs, compare_pairs);
         *name = pair ? pair->after : NULL;
     }
     return QD_OK;
@@ -107,7 +107,7 @@ static void consider(const editor *e, size_t step, size_t other, relative *best)
     size_t n_shared = 1;
     for (size_t i = 0; a[i] && a[i] == b[i]; i++)
         if (a[i] == '.') n_shared = i + 2;
-    if (n_shared > best->n_shared) *best = (relative){n_shared, other};
+    if (n_shared > best->n_shared) *best = (relative){.n_shared = n_shared, .step = other};
 }
 
 /* A module's tensors stand together, so only the nearest on each side can be the closest relative. */
@@ -225,7 +225,8 @@ static qd_status flatten(const editor *e, qd_py *flat) {
 }
 
 qd_status qd_torch_apply_names(qd_torch_edit *edit, qd_py *flat, qd_torch_outcome *outcome) {
-    editor e = {edit, edit->paths.steps.items, .count = edit->paths.steps.count, .fits = true};
+    editor e = {
+        .edit = edit, .steps = edit->paths.steps.items, .count = edit->paths.steps.count, .fits = true};
     QD_NEW(edit->arena, e.fates, e.count);
     QD_TRY(find_units(&e));
     *outcome = QD_TORCH_UNFIT;

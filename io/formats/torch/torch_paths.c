@@ -207,7 +207,7 @@ static qd_status walk(walker *w, qd_torch_step step) {
 }
 
 qd_status qd_torch_find_paths(qd_py *root, const char *prefix, qd_arena *arena, qd_torch_paths *paths) {
-    walker w = {paths, arena};
+    walker w = {.paths = paths, .arena = arena};
     extend_name(&w, prefix, strlen(prefix));
     paths->has_objects = root->kind < QD_PY_TUPLE;
     return walk(&w, (qd_torch_step){.value = root});

@@ -142,7 +142,9 @@ static qd_status keep_storage(void *context, qd_py *persistent) {
     QD_TRY(qd_torch_check_crc(r->reader, storage->crc));
     storage->crc = NULL;
     if (r->container.is_big_endian) return add_swapped(r, name, bytes, storage->element.n_number_bytes);
-    return qd_model_add_file(r->model, (qd_side_file){name, bytes.size_bytes, .store = bytes.store,
+    return qd_model_add_file(r->model, (qd_side_file){.name = name,
+                                                      .size_bytes = bytes.size_bytes,
+                                                      .store = bytes.store,
                                                       .offset_bytes = bytes.offset_bytes});
 }
 
@@ -181,7 +183,7 @@ static qd_status read_file(file_reader *r, qd_range range, const char *prefix) {
 
 qd_status qd_torch_read(qd_reader *reader, qd_model *model, qd_range range, const char *prefix,
                         const char *form) {
-    file_reader r = {reader, model, form};
+    file_reader r = {.reader = reader, .model = model, .form = form};
     qd_status status = read_file(&r, range, prefix);
     qd_torch_container_close(&r.container);
     free(r.paths.steps.items);

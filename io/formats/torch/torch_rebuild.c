@@ -48,7 +48,8 @@ static qd_status refuse(const char *function) {
 }
 
 static qd_torch_call call_of(qd_py *object) {
-    return (qd_torch_call){&object->items[QD_PY_CALLEE], &object->items[QD_PY_ARGUMENTS]};
+    return (qd_torch_call){.function = &object->items[QD_PY_CALLEE],
+                           .arguments = &object->items[QD_PY_ARGUMENTS]};
 }
 
 qd_status qd_torch_find_call(qd_py *tensor, qd_torch_call *call) {
@@ -63,7 +64,8 @@ qd_status qd_torch_find_call(qd_py *tensor, qd_torch_call *call) {
             return arguments->count > STRIDES ? QD_OK : malformed();
         if (strstr(function, "._rebuild_from_type")) {
             if (arguments->count <= TYPE_ARGUMENTS) break;
-            *call = (qd_torch_call){&arguments->items[TYPE_FUNCTION], &arguments->items[TYPE_ARGUMENTS]};
+            *call = (qd_torch_call){.function = &arguments->items[TYPE_FUNCTION],
+                                    .arguments = &arguments->items[TYPE_ARGUMENTS]};
         } else if (qd_matches_any(function, wrappers)) {
             if (!qd_py_is_object(qd_py_item(arguments, 0))) break;
             *call = call_of(arguments->items[0]);

@@ -58,7 +58,7 @@ static int compare_names(const void *a, const void *b) {
 }
 
 static entry *find_entry(const layout *l, const char *name) {
-    entry *key = &(entry){&(qd_tensor){name}};
+    entry *key = &(entry){.tensor = &(qd_tensor){.name = name}};
     entry **found = name ? bsearch(&key, l->by_name, l->n_entries, sizeof key, compare_names) : NULL;
     return found ? *found : NULL;
 }
@@ -91,7 +91,8 @@ static qd_status make_storage(layout *l, size_t index) {
 static qd_status list_entries(layout *l, qd_tensor *const *tensors) {
     QD_NEW(&l->arena, l->entries, l->n_entries);
     QD_NEW(&l->arena, l->by_name, l->n_entries);
-    for (size_t i = 0; i < l->n_entries; i++) *(l->by_name[i] = &l->entries[i]) = (entry){tensors[i]};
+    for (size_t i = 0; i < l->n_entries; i++)
+        *(l->by_name[i] = &l->entries[i]) = (entry){.tensor = tensors[i]};
     qsort(l->by_name, l->n_entries, sizeof *l->by_name, compare_names);
     for (size_t i = 0; i < l->n_entries; i++) QD_TRY_IN(make_storage(l, i), "tensor '%s'", tensors[i]->name);
     return QD_OK;
@@ -155,7 +156,8 @@ static qd_status add_unnamed(void *context, qd_py *persistent) {
     }
     unnamed_storage *storage;
     QD_NEW(&l->model->arena, storage, 1);
-    *storage = (unnamed_storage){l->zip->unnamed, key, *file, {file->size_bytes, &storage->crc}};
+    *storage = (unnamed_storage){
+        .next = l->zip->unnamed, .key = key, .file = *file, .body = {file->size_bytes, &storage->crc}};
     l->zip->unnamed = storage;
     return QD_OK;
 }
@@ -164,7 +166,9 @@ static qd_status parse_form(layout *l, const qd_side_file *file, qd_py **root) {
     QD_TRY(qd_side_file_load(file, &l->text));
     const qd_store store = {QD_STORE_MEMORY, "", file->name, l->text.length, .bytes = l->text.data};
     qd_reader unused = {0};
-    QD_TRY(qd_pickle_parse(&unused, (qd_range){&store, 0, store.size_bytes}, &l->arena, root, NULL));
+    QD_TRY(qd_pickle_parse(&unused,
+                           (qd_range){.store = &store, .offset_bytes = 0, .size_bytes = store.size_bytes},
+                           &l->arena, root, NULL));
     return qd_torch_find_paths(*root, l->prefix, &l->arena, &l->edit.paths);
 }
 
@@ -274,20 +278,23 @@ qd_status qd_torch_lay_out(qd_model *model, qd_torch_place place, const char *pr
     for (size_t i = 0; i < model->tensors.count; i++)
         if (qd_starts_with(model->tensors.items[i].name, prefix))
             tensors[n_tensors++] = &model->tensors.items[i];
-    qd_status status = lay_out((layout){model, prefix, form, .n_entries = n_tensors}, place, tensors, zip);
+    qd_status status =
+        lay_out((layout){.model = model, .prefix = prefix, .form = form, .n_entries = n_tensors}, place,
+                tensors, zip);
     free(tensors);
     return status;
 }
 
 qd_status qd_torch_lay_out_list(qd_model *model, qd_torch_place place, qd_tensor *const *tensors,
                                 size_t n_tensors, const char *form, qd_torch_zip **zip) {
-    return lay_out((layout){model, "", form, .n_entries = n_tensors}, place, tensors, zip);
+    return lay_out((layout){.model = model, .prefix = "", .form = form, .n_entries = n_tensors}, place,
+                   tensors, zip);
 }
 
 /* With all of its name as the prefix, none is left for a key. */
 qd_status qd_torch_lay_out_bare(qd_model *model, qd_torch_place place, qd_tensor *tensor,
                                 qd_torch_zip **zip) {
-    return lay_out((layout){model, tensor->name, .n_entries = 1}, place, &tensor, zip);
+    return lay_out((layout){.model = model, .prefix = tensor->name, .n_entries = 1}, place, &tensor, zip);
 }
 
 uint64_t qd_torch_zip_bytes(const qd_torch_zip *zip) {
@@ -309,7 +316,7 @@ static qd_status copy_bytes(void *context, const void *bytes, size_t n_bytes) {
 
 qd_status qd_torch_write(const qd_torch_zip *zip) {
     for (unnamed_storage *storage = zip->unnamed; storage; storage = storage->next) {
-        storage_copy copy = {zip->file, storage->body.offset_bytes};
+        storage_copy copy = {.file = zip->file, .offset_bytes = storage->body.offset_bytes};
         QD_TRY(qd_side_file_stream(&storage->file, copy_bytes, &copy));
         storage->crc = copy.crc;
     }
