@@ -171,7 +171,7 @@ static void stop_on_failure(dealer *d, qd_status status) {
     if (status != QD_OK) d->own->status = status;
 }
 
-static void cut_run(dealer *d, uint64_t n_wanted, qd_run *run) {
+static void cut_run(dealer *d, uint64_t n_wanted, qd_slice_run *run) {
     if (d->own->status == QD_OK && d->cursor.n_elements_left > 0) d->own->status = qd_check_stop();
     d->has_stopped |= d->own->status != QD_OK;
     /* Towards the end, even shares matter more than stripes. */
@@ -185,7 +185,7 @@ static void deal(dealer *d, int rank) {
     rank_ledger *ledger = &d->ledgers[rank];
     if (ledger->is_dismissed) return;
     uint64_t share = d->cursor.n_elements_left / (uint64_t)d->world->size / RUNS_PER_RANK;
-    qd_run run;
+    qd_slice_run run;
     cut_run(d, qd_min(qd_max(share, MIN_RUN_ELEMENTS), MAX_RUN_ELEMENTS), &run);
     assignment *a = &ledger->ring[ledger->n_sent++ % RUNS_AHEAD];
     a->message.length = 0;
@@ -238,7 +238,7 @@ static bool take_report(dealer *d) {
     return true;
 }
 
-static void take_own_turn(dealer *d, const qd_run *run, bool is_last) {
+static void take_own_turn(dealer *d, const qd_slice_run *run, bool is_last) {
     report answer;
     for (uint64_t i = 0, n_results = 0; i < run->n_spans; i++)
         n_results += work_on(d->own, &run->spans[i], &answer, n_results);
@@ -251,7 +251,7 @@ static void take_own_turn(dealer *d, const qd_run *run, bool is_last) {
 static void deal_all(dealer *d, qd_progress progress) {
     uint64_t n_elements = d->cursor.n_elements_left, n_workers = (uint64_t)d->world->size - 1;
     uint64_t own_elements = n_workers < MAX_RANKS_TO_SHARE ? MIN_RUN_ELEMENTS : 0;
-    qd_run own;
+    qd_slice_run own;
     cut_run(d, own_elements, &own);
     for (int round = 0; round < RUNS_AHEAD; round++)
         for (int rank = 1; rank < d->world->size; rank++) deal(d, rank);

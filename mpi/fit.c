@@ -1,3 +1,12 @@
+/* Runs a fitter (fitter.h) on one tensor, which it reads as a table through the worker.
+ *
+ * A trial of an open scheme searches for a shape. Any other task fits its scheme, and the result is
+ * measured against the source by the same loop that `verify` uses, each member taking a share of the
+ * slices. The team's first member writes the parts. A fit reads its source many times, so fingerprints
+ * from before and after must agree.
+ *
+ * A small tensor is fitted by whichever rank is dealt it, as a team of one. For a shared one, rank 0
+ * broadcasts the task and all ranks are the team. */
 #include "fit.h"
 
 #include "arithmetic.h"
@@ -35,7 +44,7 @@ typedef struct {
 
 static qd_status read_rows(const qd_table *table, uint64_t first_row, uint64_t n_rows, float *values) {
     fitting *f = table->context;
-    qd_region rows = {first_row, 0, n_rows, table->extent.n_cols};
+    qd_region rows = {.row = first_row, .col = 0, .n_rows = n_rows, .n_cols = table->extent.n_cols};
     f->share += f->share_an_element * (double)qd_area(rows);
     /* The passes are an estimate, so the last stretch is approached but never finished. */
     double share = f->share < 0.9 ? f->share : 1 - 0.01 / (f->share - 0.8);
@@ -50,14 +59,15 @@ static qd_status read_rows(const qd_table *table, uint64_t first_row, uint64_t n
 static qd_fitting fitting_for(fitting *f, const qd_codec *codec) {
     uint64_t held_bytes = qd_max(f->route.buffer_bytes, QD_PREFERRED_BATCH_BYTES) +
                           qd_loaded_bytes(&f->route.to) + qd_loaded_bytes(codec);
-    return (qd_fitting){f->team, &f->table, f->worker->memory_bytes - held_bytes};
+    return (qd_fitting){
+        .team = f->team, .table = &f->table, .memory_bytes = f->worker->memory_bytes - held_bytes};
 }
 
 static qd_status measure(fitting *f) {
     qd_extent view = f->fitted.view;
     uint64_t n_slices = qd_tensor_slices(&f->fitted);
     qd_share mine = qd_team_share(f->team, n_slices);
-    qd_span span = {f->comparison, mine.first, mine.end - mine.first};
+    qd_span span = {.task = f->comparison, .first_slice = mine.first, .n_slices = mine.end - mine.first};
     memset(f->results, 0, n_slices * sizeof *f->results);
     double *sums = f->worker->column_sums = calloc(view.n_cols, sizeof *sums);
     qd_status status = sums ? QD_OK : qd_fail_memory();
@@ -66,7 +76,8 @@ static qd_status measure(fitting *f) {
     status = qd_team_sum(f->team, status, sums, view.n_cols);
     if (status == QD_OK) status = qd_team_merge(f->team, status, f->results, n_slices * sizeof *f->results);
     if (status == QD_OK && sums) {
-        qd_error_sums error = qd_slices_sums(f->results, n_slices), mean_row = {error.source, error.source};
+        qd_error_sums error = qd_slices_sums(f->results, n_slices),
+                      mean_row = {.difference = error.source, .source = error.source};
         for (uint64_t i = 0; i < view.n_cols; i++)
             mean_row.difference -= sums[i] * sums[i] / (double)view.n_rows;
         mean_row.difference = fmax(mean_row.difference, 0);
@@ -108,7 +119,8 @@ static qd_status search(fitting *f, const qd_codec *open) {
 static qd_status take_fingerprints(fitting *f) {
     uint64_t n_slices = qd_tensor_slices(&f->fitted);
     qd_share mine = qd_team_share(f->team, n_slices);
-    qd_span span = {*f->task, mine.first, mine.end - mine.first, .rechecks = true};
+    qd_span span = {
+        .task = *f->task, .first_slice = mine.first, .n_slices = mine.end - mine.first, .rechecks = true};
     span.task.is_trial = true;
     memset(f->results, 0, n_slices * sizeof *f->results);
     qd_status status = span.n_slices ? qd_worker_run(f->worker, &span, f->results + mine.first) : QD_OK;
@@ -147,13 +159,14 @@ static qd_status run(fitting *f) {
     f->fitter = qd_fitter_of(codec->scheme);
     QD_TRY(f->fitter->check(codec, &needs));
     f->share_an_element = (double)f->team->size / (needs.n_passes * (double)qd_tensor_elements(task->source));
-    f->table = (qd_table){task->source->view, read_rows, f};
+    f->table = (qd_table){.extent = task->source->view, .read = read_rows, .context = f};
     f->fitted = *task->source;
     f->fitted.scheme = &codec->spec;
     f->fitted.dtype = task->target->dtype;
     f->fitted.slice = task->target->slice;
     f->fitted.checksums = NULL;
-    f->comparison = (qd_task){QD_COMPARE, &f->fitted, (qd_tensor *)task->source};
+    f->comparison =
+        (qd_task){.action = QD_COMPARE, .source = &f->fitted, .target = (qd_tensor *)task->source};
     QD_TRY(qd_route_open(&f->route, &f->comparison, f->worker->memory_bytes));
 
     QD_TRY(take_fingerprints(f));
@@ -191,7 +204,11 @@ static qd_status fit(fitting f) {
 
 qd_status qd_fit_alone(qd_worker *worker, const qd_task *task, qd_slice_result *results,
                        qd_finding *finding) {
-    return fit((fitting){&(qd_team){.size = 1}, worker, task, results, finding});
+    return fit((fitting){.team = &(qd_team){.size = 1},
+                         .worker = worker,
+                         .task = task,
+                         .results = results,
+                         .finding = finding});
 }
 
 static qd_status agree(const qd_team *team, qd_status status) {
@@ -245,7 +262,8 @@ static qd_status fit_in_turn(const qd_world *world, fitting f, qd_pass *pass, qd
         message->length = 0;
         if (find_shared(pass, &at)) {
             const qd_task *task = &pass->plan->tasks.items[at.task];
-            qd_wire_span(&(qd_wire){.out = message}, &(qd_span){*task, 0, at.n_slices});
+            qd_wire_span(&(qd_wire){.out = message},
+                         &(qd_span){.task = *task, .first_slice = 0, .n_slices = at.n_slices});
             stage.first += stage.length;
             stage.length = (double)qd_tensor_elements(task->source) / (double)pass->plan->n_shared_elements;
         }
@@ -256,9 +274,15 @@ static qd_status fit_in_turn(const qd_world *world, fitting f, qd_pass *pass, qd
 }
 
 qd_status qd_fit_together(const qd_world *world, qd_worker *worker, qd_pass *pass, qd_progress progress) {
-    qd_team team = {(uint64_t)world->rank, (uint64_t)world->size, agree, sum, merge, world};
+    qd_team team = {.index = (uint64_t)world->rank,
+                    .size = (uint64_t)world->size,
+                    .agree = agree,
+                    .sum = sum,
+                    .merge = merge,
+                    .context = world};
     qd_text message = {0};
-    qd_status status = fit_in_turn(world, (fitting){&team, worker}, pass, (qd_stage){progress}, &message);
+    qd_status status = fit_in_turn(world, (fitting){.team = &team, .worker = worker}, pass,
+                                   (qd_stage){.whole = progress}, &message);
     qd_text_free(&message);
     return status;
 }

@@ -35,7 +35,7 @@ qd_status qd_hints_set_stripe(qd_hints *hints, uint64_t n_bytes) {
     if (n_bytes % PAGE_BYTES != 0 || n_bytes > MAX_STRIPE_BYTES)
         return qd_fail_usage("a stripe is a multiple of 4KiB, up to 1GiB, such as 4MiB");
     hints->stripe_bytes = n_bytes;
-    qd_hint hint = {QD_STRIPE_HINT};
+    qd_hint hint = {.key = QD_STRIPE_HINT};
     snprintf(hint.value, sizeof hint.value, "%" PRIu64, n_bytes);
     QD_APPEND(hints->list, hint);
     return QD_OK;

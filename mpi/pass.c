@@ -137,7 +137,7 @@ uint64_t qd_cursor_reach_stripe(const qd_cursor *cursor, uint64_t n_wanted, uint
     return n_wanted;
 }
 
-void qd_cursor_cut(qd_cursor *cursor, uint64_t n_wanted, qd_run *run) {
+void qd_cursor_cut(qd_cursor *cursor, uint64_t n_wanted, qd_slice_run *run) {
     while (cursor->n_elements_left > 0 && !is_wanted(cursor)) step(cursor);
     qd_stretch *s = &run->stretch;
     *s = (qd_stretch){.first = cursor->index, .task = cursor->task};

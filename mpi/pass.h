@@ -52,7 +52,7 @@ typedef struct {
     qd_stretch stretch;
     size_t n_spans;
     qd_span spans[QD_MAX_RUN_SLICES];
-} qd_run;
+} qd_slice_run;
 
 /* Work leaves out shared tasks. */
 qd_cursor qd_cursor_start(const qd_pass *pass, bool rechecks);
@@ -62,6 +62,6 @@ qd_cursor qd_cursor_start(const qd_pass *pass, bool rechecks);
 uint64_t qd_cursor_reach_stripe(const qd_cursor *cursor, uint64_t n_wanted, uint64_t n_most);
 
 /* About as many elements as are wanted, or none at the end. A fit is a run of its own. */
-void qd_cursor_cut(qd_cursor *cursor, uint64_t n_wanted, qd_run *run);
+void qd_cursor_cut(qd_cursor *cursor, uint64_t n_wanted, qd_slice_run *run);
 
 #endif

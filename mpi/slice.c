@@ -1,16 +1,17 @@
-/* A slice is moved in batches and computed in tiles (route.h). For each batch, the source's parts are read;
- * each tile of it is summed, decoded, encoded or compared while it is in cache; and the target's parts are
- * written.
+/* The one loop behind every action: copying, recoding, checking, comparing and surveying.
+ *
+ * A slice is moved in batches, which fit in --memory, and computed in tiles, which fit in the CPU's cache
+ * (route.h). For each batch, the source's parts are read; each tile of it is summed, decoded, encoded or
+ * compared while it is in cache; and the target's parts are written. Checksums and errors are summed over
+ * one slice only, so its result does not depend on which rank had it.
  *
  * A resumed job walks its finished slices in the same way, but only reads and sums: first the input, then
  * what the output holds. */
 #include "slice.h"
 
 #include "arithmetic.h"
-#include "arranged.h"
-#include "checksum.h"
-#include "crc.h"
 #include "file.h"
+#include "side.h"
 #include "stop.h"
 #include "values.h"
 
@@ -20,21 +21,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* One tensor's parts for the current batch. */
 typedef struct {
-    qd_checksum checksums[QD_MAX_PARTS];
-    const qd_tensor *tensor;
-    const qd_codec *codec;
-    const qd_loaded *loaded; /* in place of batches and tiles, for a whole scheme */
-    char *batch[QD_MAX_PARTS];
-    void *tile[QD_MAX_PARTS];
-    void *decoded;   /* room for a tile */
-    uint32_t *crc;   /* of the first part, if one is wanted; see qd_slice_result */
-    bool has_summed; /* a tile of this slice */
-} side;
-
-typedef struct {
-    side from, to;
+    qd_side from, to;
     qd_checksum values_checksum;
     qd_worker *worker;
     const qd_task *task;
@@ -53,107 +41,8 @@ typedef struct {
     qd_status encoding;
 } slice_work;
 
-typedef struct {
-    const void *bytes;
-    qd_dtype dtype;
-} tile_values;
-
-static bool is_raw(const side *s) {
-    return s->codec->scheme == &qd_scheme_none;
-}
-
-typedef enum { READ, WRITE, READ_BACK } direction;
-
-static qd_status read_stored(void *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
-                             void *bytes) {
-    return qd_access_read_back(access, array, offset_bytes, n_bytes, bytes);
-}
-
-static qd_status read_back(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
-                           void *bytes) {
-    if (qd_is_arranged(array))
-        return qd_arranged_read(read_stored, access, array, offset_bytes, n_bytes, bytes);
-    return read_stored(access, array, offset_bytes, n_bytes, bytes);
-}
-
-static qd_status move_output(qd_access *access, direction way, const qd_array *array, uint64_t offset_bytes,
-                             uint64_t n_bytes, char *bytes, uint32_t *crcs) {
-    const qd_array *pieces = array->pieces ? array->pieces : array;
-    uint64_t piece_bytes = qd_array_bytes(pieces);
-    for (uint64_t done = 0, n; done < n_bytes; done += n) {
-        uint64_t index = (offset_bytes + done) / piece_bytes, at = (offset_bytes + done) % piece_bytes;
-        uint64_t n_left = qd_array_bytes(&pieces[index]) - at;
-        n = qd_min(n_bytes - done, n_left);
-        if (crcs) crcs[index % 2] ^= qd_crc_share(qd_crc_of(bytes + done, n), n_left - n);
-        QD_TRY(way == WRITE ? qd_access_write(access, &pieces[index], at, n, bytes + done)
-                            : read_back(access, &pieces[index], at, n, bytes + done));
-    }
-    return QD_OK;
-}
-
-static qd_status transfer(qd_access *access, const side *s, qd_region batch, direction way) {
-    for (size_t i = 0; i < qd_streamed_parts(s->codec); i++) {
-        const qd_part_layout *part = &s->codec->parts[i];
-        qd_region region = qd_part_region(part, batch);
-        if (way == WRITE && part->is_common && batch.row + batch.col > 0) continue;
-        bool is_contiguous = region.n_cols == part->extent.n_cols;
-        uint64_t run_bytes = qd_dtype_bytes(part->dtype, is_contiguous ? qd_area(region) : region.n_cols);
-        for (uint64_t run = 0; run < (is_contiguous ? 1 : region.n_rows); run++) {
-            uint64_t offset =
-                qd_dtype_bytes(part->dtype, (region.row + run) * part->extent.n_cols + region.col);
-            char *bytes = s->batch[i] + run * run_bytes;
-            const qd_array *array = &s->tensor->parts[i];
-            uint32_t *crc = i == 0 ? s->crc : NULL;
-            QD_TRY(way == READ ? qd_access_read(access, array, offset, run_bytes, bytes, crc)
-                               : move_output(access, way, array, offset, run_bytes, bytes, crc));
-        }
-    }
-    return QD_OK;
-}
-
-/* A tile is as wide as its batch or lies in one row, so its bytes are consecutive. */
-static void locate_tile(side *s, qd_region batch, qd_region tile) {
-    for (size_t i = 0; i < qd_streamed_parts(s->codec); i++) {
-        const qd_part_layout *part = &s->codec->parts[i];
-        qd_region outer = qd_part_region(part, batch), inner = qd_part_region(part, tile);
-        s->tile[i] = s->batch[i] + qd_dtype_bytes(part->dtype, (inner.row - outer.row) * outer.n_cols +
-                                                                   inner.col - outer.col);
-    }
-}
-
-static void checksum_tile(side *s, qd_region tile) {
-    for (size_t i = 0; i < qd_streamed_parts(s->codec); i++)
-        if (!s->codec->parts[i].is_common || !s->has_summed)
-            qd_checksum_add(&s->checksums[i], s->tile[i], qd_part_bytes(&s->codec->parts[i], tile));
-    s->has_summed = true;
-}
-
-static uint64_t checksum_of_parts(const side *s) {
-    uint64_t sum = s->loaded ? s->loaded->checksum : 0;
-    for (size_t i = 0; i < qd_streamed_parts(s->codec); i++) sum += qd_checksum_value(&s->checksums[i]);
-    return sum;
-}
-
-/* The first slice alone writes a common part. */
-static uint32_t checksum_of_written(const side *s, qd_region slice) {
-    uint64_t sum = 0;
-    for (size_t i = 0; i < qd_streamed_parts(s->codec); i++)
-        if (!s->codec->parts[i].is_common || slice.row + slice.col == 0)
-            sum += qd_checksum_value(&s->checksums[i]);
-    return (uint32_t)sum;
-}
-
-static tile_values decode_tile(const side *s, qd_region tile, void *into, qd_dtype dtype) {
-    if (is_raw(s)) return (tile_values){s->tile[0], s->tensor->dtype};
-    if (s->loaded)
-        qd_loaded_decode(s->loaded, tile, into, dtype);
-    else
-        s->codec->scheme->decode(s->codec, tile, (const void *const *)s->tile, into, dtype);
-    return (tile_values){into, dtype};
-}
-
 static void survey_tile(slice_work *w, qd_region tile) {
-    tile_values values = decode_tile(&w->from, tile, w->from.decoded, QD_F32);
+    qd_tile_values values = qd_side_decode(&w->from, tile, w->from.decoded, QD_F32);
     w->peak = fmaxf(w->peak, qd_find_peak(values.bytes, values.dtype, qd_area(tile)));
 }
 
@@ -163,7 +52,7 @@ static void look_for_bad_value(slice_work *w, qd_region tile) {
     const qd_task *task = w->task;
     bool is_plain = w->to.codec->scheme->is_plain, has_failed = w->encoding != QD_OK;
     if (has_failed ? task->may_be_spared : !is_plain) return;
-    const side *s = has_failed ? &w->from : &w->to;
+    const qd_side *s = has_failed ? &w->from : &w->to;
     qd_dtype dtype = s->codec->parts[0].dtype;
     if (!s->codec->scheme->is_plain || !(qd_dtype_is_wide_float(dtype) || qd_dtype_is_f8(dtype))) return;
     size_t index = qd_find_outside(s->tile[0], dtype, qd_area(tile),
@@ -180,7 +69,10 @@ static void look_for_bad_value(slice_work *w, qd_region tile) {
 static qd_status read_importance(slice_work *w, qd_region tile) {
     const qd_array *array = w->from.tensor->importance;
     uint64_t set_rows = w->route->view.n_rows / array->shape[0], first = tile.row / set_rows;
-    qd_region wanted = {first, tile.col, (tile.row + tile.n_rows - 1) / set_rows + 1 - first, tile.n_cols};
+    qd_region wanted = {.row = first,
+                        .col = tile.col,
+                        .n_rows = (tile.row + tile.n_rows - 1) / set_rows + 1 - first,
+                        .n_cols = tile.n_cols};
     w->route->to.importance.values = w->importance;
     w->route->to.importance.set_rows = set_rows;
     if (memcmp(&wanted, &w->importance_held, sizeof wanted) != 0) {
@@ -195,23 +87,24 @@ static qd_status read_importance(slice_work *w, qd_region tile) {
 }
 
 static void recode_tile(slice_work *w, qd_region tile) {
-    side *to = &w->to;
+    qd_side *to = &w->to;
     bool is_direct = w->route->decodes_to_target;
-    tile_values values = is_direct ? decode_tile(&w->from, tile, to->tile[0], to->tensor->dtype)
-                                   : decode_tile(&w->from, tile, w->from.decoded, QD_F32);
+    qd_tile_values values = is_direct ? qd_side_decode(&w->from, tile, to->tile[0], to->tensor->dtype)
+                                      : qd_side_decode(&w->from, tile, w->from.decoded, QD_F32);
     if (w->sums_values)
         qd_checksum_add(&w->values_checksum, values.bytes, qd_dtype_bytes(values.dtype, qd_area(tile)));
     if (!is_direct)
         w->encoding =
             to->codec->scheme->encode(to->codec, tile, values.bytes, values.dtype, to->tile, &w->error);
-    if (w->writes && w->encoding == QD_OK) checksum_tile(to, tile);
+    if (w->writes && w->encoding == QD_OK) qd_side_sum_tile(to, tile);
 }
 
 static void compare_tile(slice_work *w, qd_region tile) {
-    tile_values stored = decode_tile(&w->from, tile, w->from.decoded, QD_F32);
+    qd_tile_values stored = qd_side_decode(&w->from, tile, w->from.decoded, QD_F32);
     /* As recode_tile decoded it, if the archive was made from it. */
     bool was_restored = w->route->decodes_to_target;
-    tile_values original = decode_tile(&w->to, tile, w->to.decoded, was_restored ? stored.dtype : QD_F32);
+    qd_tile_values original =
+        qd_side_decode(&w->to, tile, w->to.decoded, was_restored ? stored.dtype : QD_F32);
     uint64_t n_bytes = qd_dtype_bytes(original.dtype, qd_area(tile));
     qd_checksum_add(&w->values_checksum, original.bytes, n_bytes);
     if (stored.dtype != QD_F32 && stored.dtype == original.dtype && !qd_dtype_is_wide_float(stored.dtype)) {
@@ -221,7 +114,7 @@ static void compare_tile(slice_work *w, qd_region tile) {
     if (!qd_dtype_is_wide_float(original.dtype)) {
         w->to.codec->scheme->decode(w->to.codec, tile, (const void *const *)w->to.tile, w->to.decoded,
                                     QD_F32);
-        original = (tile_values){w->to.decoded, QD_F32};
+        original = (qd_tile_values){.bytes = w->to.decoded, .dtype = QD_F32};
     }
     qd_measure_error(original.bytes, original.dtype, stored.bytes, stored.dtype, qd_area(tile), &w->error);
     if (w->task->judges)
@@ -244,52 +137,52 @@ static void compare_tile(slice_work *w, qd_region tile) {
 }
 
 /* A fit, like a comparison, has the job's input as its second side. */
-static side *input_of(slice_work *w) {
+static qd_side *input_of(slice_work *w) {
     return w->action == QD_COMPARE ? &w->to : &w->from;
 }
 
-static qd_status sum_batch(slice_work *w, side *s, direction way, qd_region batch) {
-    QD_TRY(transfer(w->worker->access, s, batch, way));
+static qd_status sum_batch(slice_work *w, qd_side *s, qd_direction way, qd_region batch) {
+    QD_TRY(qd_side_transfer(w->worker->access, s, batch, way));
     for (uint64_t i = 0, n_tiles = qd_grid_count(batch, w->route->tile); i < n_tiles; i++) {
         qd_region tile = qd_grid_at(batch, w->route->tile, i);
-        locate_tile(s, batch, tile);
-        checksum_tile(s, tile);
-        if (way == READ && w->route->importance_bytes) QD_TRY(read_importance(w, tile));
+        qd_side_locate(s, batch, tile);
+        qd_side_sum_tile(s, tile);
+        if (way == QD_READ && w->route->importance_bytes) QD_TRY(read_importance(w, tile));
     }
     return QD_OK;
 }
 
 static qd_status reread_batch(slice_work *w, qd_region batch) {
-    QD_TRY(sum_batch(w, input_of(w), READ, batch));
-    return w->writes ? sum_batch(w, &w->to, READ_BACK, batch) : QD_OK;
+    QD_TRY(sum_batch(w, input_of(w), QD_READ, batch));
+    return w->writes ? sum_batch(w, &w->to, QD_READ_BACK, batch) : QD_OK;
 }
 
 /* A raw input's bytes are its values, which need not be summed twice. */
 static uint64_t fingerprint(slice_work *w) {
-    bool is_summed_as_values = w->action == QD_COMPARE ? is_raw(&w->to) : !w->sums_source;
+    bool is_summed_as_values = w->action == QD_COMPARE ? qd_side_is_raw(&w->to) : !w->sums_source;
     return is_summed_as_values && !w->rechecks ? qd_checksum_value(&w->values_checksum)
-                                               : checksum_of_parts(input_of(w));
+                                               : qd_side_checksum(input_of(w));
 }
 
 static qd_status run_batch(slice_work *w, qd_region batch) {
     qd_access *access = w->worker->access;
     if (w->rechecks) return reread_batch(w, batch);
-    QD_TRY(transfer(access, &w->from, batch, READ));
-    if (w->action == QD_COMPARE) QD_TRY(transfer(access, &w->to, batch, READ));
+    QD_TRY(qd_side_transfer(access, &w->from, batch, QD_READ));
+    if (w->action == QD_COMPARE) QD_TRY(qd_side_transfer(access, &w->to, batch, QD_READ));
     for (uint64_t i = 0, n_tiles = qd_grid_count(batch, w->route->tile); i < n_tiles; i++) {
         qd_region tile = qd_grid_at(batch, w->route->tile, i);
-        locate_tile(&w->from, batch, tile);
-        locate_tile(&w->to, batch, tile);
-        if (w->sums_source) checksum_tile(&w->from, tile);
+        qd_side_locate(&w->from, batch, tile);
+        qd_side_locate(&w->to, batch, tile);
+        if (w->sums_source) qd_side_sum_tile(&w->from, tile);
         if (w->encoding != QD_OK) continue;
         if (w->action == QD_SURVEY) survey_tile(w, tile);
         if (w->route->importance_bytes) QD_TRY(read_importance(w, tile));
         if (w->action == QD_RECODE) recode_tile(w, tile);
         if (w->task->refuses_nan) look_for_bad_value(w, tile);
         if (w->action == QD_COMPARE) compare_tile(w, tile);
-        if (w->action == QD_COMPARE && !is_raw(&w->to)) checksum_tile(&w->to, tile);
+        if (w->action == QD_COMPARE && !qd_side_is_raw(&w->to)) qd_side_sum_tile(&w->to, tile);
     }
-    return w->writes && w->encoding == QD_OK ? transfer(access, &w->to, batch, WRITE) : QD_OK;
+    return w->writes && w->encoding == QD_OK ? qd_side_transfer(access, &w->to, batch, QD_WRITE) : QD_OK;
 }
 
 qd_status qd_worker_refuse(const qd_worker *worker, const qd_tensor *source) {
@@ -319,10 +212,10 @@ static qd_status run_slice(slice_work *w, qd_region slice, const qd_slice_checks
     result->fingerprint = fingerprint(w) + w->importance_sum;
     if (w->writes)
         result->written =
-            checksum_of_written(w->action == QD_COPY && !w->rechecks ? &w->from : &w->to, slice);
+            qd_side_written_checksum(w->action == QD_COPY && !w->rechecks ? &w->from : &w->to, slice);
     if (w->rechecks) return QD_OK;
     const char *label = source->parts[0].store->label;
-    uint64_t read = checksum_of_parts(&w->from);
+    uint64_t read = qd_side_checksum(&w->from);
     if (expected && expected->stored != read)
         return qd_fail("%s: tensor '%s': wrong checksum in rows %" PRIu64 " to %" PRIu64 "; " QD_DAMAGED,
                        label, source->name, slice.row, slice.row + slice.n_rows - 1);
@@ -330,11 +223,11 @@ static qd_status run_slice(slice_work *w, qd_region slice, const qd_slice_checks
         return qd_fail("%s: tensor '%s': %s", label, source->name, qd_message());
     if (w->encoding != QD_OK && !w->task->is_trial) return qd_worker_refuse(w->worker, source);
     if (w->encoding != QD_OK) w->error.difference = INFINITY;
-    result->checksums = (qd_slice_checksums){read, expected ? expected->source : read};
+    result->checksums = (qd_slice_checksums){.stored = read, .source = expected ? expected->source : read};
     result->error = w->error;
     if (w->task->judges) result->evidence = w->evidence;
     if (w->action == QD_SURVEY) result->peak = w->peak;
-    if (w->action == QD_RECODE) result->checksums.stored = checksum_of_parts(&w->to);
+    if (w->action == QD_RECODE) result->checksums.stored = qd_side_checksum(&w->to);
     if (w->action == QD_RECODE || w->action == QD_COMPARE)
         result->checksums.source = qd_checksum_value(&w->values_checksum);
     return QD_OK;
@@ -345,9 +238,12 @@ static char *take(char **next, uint64_t n_bytes) {
     return *next - n_bytes;
 }
 
-static qd_status load_side(qd_worker *worker, size_t index, side *s, bool is_read) {
+static qd_status load_side(qd_worker *worker, size_t index, qd_side *s, bool is_read) {
     qd_loaded *loaded = &worker->loaded[index];
-    if (!is_read || !qd_is_whole(s->codec)) return qd_loaded_free(loaded), QD_OK;
+    if (!is_read || !qd_is_whole(s->codec)) {
+        qd_loaded_free(loaded);
+        return QD_OK;
+    }
     s->loaded = loaded;
     return qd_loaded_read(loaded, worker->access, s->tensor, s->codec, false);
 }
@@ -377,7 +273,7 @@ static qd_status assign_buffers(slice_work *w) {
 }
 
 static void expect_span(slice_work *w, const qd_span *span) {
-    const side *read = input_of(w);
+    const qd_side *read = input_of(w);
     if (read->loaded) return;
     const qd_part_layout *part = &read->codec->parts[0];
     qd_region last =
@@ -425,19 +321,19 @@ qd_status qd_worker_run(qd_worker *worker, const qd_span *span, qd_slice_result 
 }
 
 static qd_status read_batch_as_floats(slice_work *w, qd_region batch, float *values) {
-    side *original = &w->to;
+    qd_side *original = &w->to;
     const qd_array *array = original->tensor->parts;
     qd_dtype dtype = original->tensor->dtype;
     uint64_t first = batch.row * w->route->view.n_cols + batch.col;
-    if (is_raw(original) && dtype == QD_F32)
+    if (qd_side_is_raw(original) && dtype == QD_F32)
         return qd_access_read(w->worker->access, array, first * sizeof *values,
                               qd_area(batch) * sizeof *values, values, NULL);
-    QD_TRY(transfer(w->worker->access, original, batch, READ));
-    locate_tile(original, batch, batch);
-    if (is_raw(original))
+    QD_TRY(qd_side_transfer(w->worker->access, original, batch, QD_READ));
+    qd_side_locate(original, batch, batch);
+    if (qd_side_is_raw(original))
         qd_convert_values(original->tile[0], dtype, values, QD_F32, qd_area(batch));
     else
-        decode_tile(original, batch, values, QD_F32);
+        qd_side_decode(original, batch, values, QD_F32);
     return QD_OK;
 }
 

@@ -26,7 +26,7 @@ static inline void qd_stage_update(void *context, double share, uint64_t total_b
 }
 
 static inline qd_progress qd_stage_progress(qd_stage *stage) {
-    return (qd_progress){qd_stage_update, stage};
+    return (qd_progress){.update = qd_stage_update, .context = stage};
 }
 
 #endif

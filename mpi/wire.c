@@ -117,7 +117,8 @@ static qd_run elements_of(const qd_span *span) {
     const qd_tensor *grid = qd_task_grid(&span->task);
     qd_region first = qd_grid_at(qd_whole(grid->view), grid->slice, span->first_slice);
     qd_region last = qd_grid_at(qd_whole(grid->view), grid->slice, span->first_slice + span->n_slices - 1);
-    return (qd_run){first.row * grid->view.n_cols, (last.row + last.n_rows) * grid->view.n_cols};
+    return (qd_run){.first = first.row * grid->view.n_cols,
+                    .end = (last.row + last.n_rows) * grid->view.n_cols};
 }
 
 const qd_span *qd_wire_span(qd_wire *wire, const qd_span *original) {

@@ -86,7 +86,10 @@ void qd_pause(unsigned *n_turns) {
 
 void qd_wait(MPI_Request *request) {
     int is_done;
-    for (unsigned n_turns = 0; MPI_Test(request, &is_done, MPI_STATUS_IGNORE), !is_done;) qd_pause(&n_turns);
+    for (unsigned n_turns = 0;; qd_pause(&n_turns)) {
+        MPI_Test(request, &is_done, MPI_STATUS_IGNORE);
+        if (is_done) break;
+    }
 }
 
 uint64_t qd_largest(const qd_world *world, uint64_t value) {
