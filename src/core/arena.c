@@ -22,13 +22,19 @@ struct qd_arena_block {
 
 void *qd_arena_allocate(qd_arena *arena, size_t count, size_t size) {
     uint64_t n_bytes;
-    if (!qd_multiply(count, size, &n_bytes) || n_bytes > SIZE_MAX / 2) return (void)qd_fail_memory(), NULL;
+    if (!qd_multiply(count, size, &n_bytes) || n_bytes > SIZE_MAX / 2) {
+        (void)qd_fail_memory();
+        return NULL;
+    }
     n_bytes = qd_round_up(n_bytes, ALIGNMENT_BYTES);
     struct qd_arena_block *block = arena->blocks;
     if (!block || block->capacity - block->used < n_bytes) {
         size_t capacity = qd_max(n_bytes, BLOCK_BYTES);
         block = calloc(1, sizeof *block + capacity);
-        if (!block) return (void)qd_fail_memory(), NULL;
+        if (!block) {
+            (void)qd_fail_memory();
+            return NULL;
+        }
         block->capacity = capacity;
         /* A large request must not strand the room that is left in the current block. */
         struct qd_arena_block **link =

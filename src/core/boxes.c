@@ -18,7 +18,12 @@ static qd_status copy_box(qd_arena *arena, const qd_array *array, const qd_box *
         strides[i] = given->strides && extent[i] > 1 ? given->strides[i] : dense_stride;
         dense_stride *= extent[i];
     }
-    *box = (qd_box){given->bytes, origin, extent, strides, given->flags, given->crc};
+    *box = (qd_box){.bytes = given->bytes,
+                    .origin = origin,
+                    .extent = extent,
+                    .strides = strides,
+                    .flags = given->flags,
+                    .crc = given->crc};
     return QD_OK;
 }
 

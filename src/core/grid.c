@@ -10,8 +10,10 @@ uint64_t qd_grid_count(qd_region region, qd_extent step) {
 qd_region qd_grid_at(qd_region region, qd_extent step, uint64_t index) {
     uint64_t n_across = qd_ceil_div(region.n_cols, step.n_cols);
     uint64_t row = index / n_across * step.n_rows, col = index % n_across * step.n_cols;
-    return (qd_region){region.row + row, region.col + col, qd_min(step.n_rows, region.n_rows - row),
-                       qd_min(step.n_cols, region.n_cols - col)};
+    return (qd_region){.row = region.row + row,
+                       .col = region.col + col,
+                       .n_rows = qd_min(step.n_rows, region.n_rows - row),
+                       .n_cols = qd_min(step.n_cols, region.n_cols - col)};
 }
 
 qd_extent qd_grid_step(qd_extent whole, qd_extent cell, uint64_t max_elements) {

@@ -29,7 +29,7 @@ static inline uint64_t qd_area(qd_region region) {
 }
 
 static inline qd_region qd_whole(qd_extent extent) {
-    return (qd_region){0, 0, extent.n_rows, extent.n_cols};
+    return (qd_region){.row = 0, .col = 0, .n_rows = extent.n_rows, .n_cols = extent.n_cols};
 }
 
 /* How many steps cover `region`. Those on its lower and right edges may be partial. */

@@ -110,7 +110,7 @@ static bool substitute(const renamer *r, const char *name, qd_text *out) {
     regoff_t length = (regoff_t)strlen(name), n_copied = 0;
     bool has_matched = false;
     for (regoff_t at = 0; at <= length;) {
-        regmatch_t groups[MAX_GROUPS] = {{at, length}};
+        regmatch_t groups[MAX_GROUPS] = {{.rm_so = at, .rm_eo = length}};
         if (regexec(&r->regex, name, MAX_GROUPS, groups, REG_STARTEND) != 0) break;
         bool is_empty = groups[0].rm_so == groups[0].rm_eo;
         at = groups[0].rm_eo + is_empty;
@@ -164,8 +164,9 @@ static qd_status log_renames(qd_model *model, const char *const *old_names) {
     qd_text log = {0};
     for (size_t i = 0; i < model->tensors.count; i++)
         qd_text_format(&log, "%s%c%s%c", old_names[i], '\0', model->tensors.items[i].name, '\0');
-    qd_side_file file = {qd_arena_format(&model->arena, QD_RENAMES_PREFIX "%zu", n_logs + 1), log.length,
-                         log.failed ? NULL : qd_arena_copy(&model->arena, log.data, log.length)};
+    qd_side_file file = {.name = qd_arena_format(&model->arena, QD_RENAMES_PREFIX "%zu", n_logs + 1),
+                         .size_bytes = log.length,
+                         .bytes = log.failed ? NULL : qd_arena_copy(&model->arena, log.data, log.length)};
     qd_text_free(&log);
     QD_NEED(file.name && file.bytes);
     return qd_model_add_file(model, file);

@@ -100,7 +100,9 @@ static qd_status open_codecs(qd_route *route, const qd_task *task) {
 static qd_status open_fit(qd_route *route, const qd_task *task, uint64_t memory_bytes) {
     qd_tensor fitted = *task->target;
     fitted.checksums = NULL;
-    return qd_route_open(route, &(qd_task){QD_COMPARE, &fitted, (qd_tensor *)task->source}, memory_bytes);
+    return qd_route_open(
+        route, &(qd_task){.action = QD_COMPARE, .source = &fitted, .target = (qd_tensor *)task->source},
+        memory_bytes);
 }
 
 qd_status qd_route_open(qd_route *route, const qd_task *task, uint64_t memory_bytes) {

@@ -27,12 +27,12 @@ static qd_status add_crc_check(qd_plan *plan, const char *name, qd_crc *crc, uin
     uint64_t n_bytes = crc->bytes.size_bytes;
     check->array = (qd_array){.dtype = QD_U8, .n_dims = 1, .shape = &crc->bytes.size_bytes};
     QD_TRY(qd_array_set_boxes(&owner->arena, &check->array, &(qd_box){.bytes = crc->bytes, .crc = crc}, 1));
-    check->tensor = (qd_tensor){name,
-                                QD_U8,
-                                1,
-                                check->array.shape,
-                                {1, n_bytes},
-                                &qd_spec_none,
+    check->tensor = (qd_tensor){.name = name,
+                                .dtype = QD_U8,
+                                .n_dims = 1,
+                                .shape = check->array.shape,
+                                .view = {1, n_bytes},
+                                .scheme = &qd_spec_none,
                                 .n_parts = 1,
                                 .parts = &check->array,
                                 .slice = {1, qd_min(n_bytes, CHECK_SLICE_BYTES)},
