@@ -1,4 +1,6 @@
-/* The phase in which all ranks touch the files. */
+/* A pass, in which all ranks touch the files. They open the stores that they must share, recheck the slices
+ * that an earlier run finished, run the other tasks as rank 0 deals them, and then do the large fits
+ * together. */
 #include "job.h"
 
 #include "arithmetic.h"
@@ -82,7 +84,10 @@ static qd_status open_pass(streamer *s, uint64_t number) {
     bool has_journal = job->journal.path && (number > 0 || !s->worker.is_comparing);
     qd_plan_share_fits(s->plan, (uint64_t)job->world->size);
     qd_pass_close(&job->pass);
-    job->pass = (qd_pass){s->plan, number, has_journal ? &job->journal : NULL, job->output};
+    job->pass = (qd_pass){.plan = s->plan,
+                          .number = number,
+                          .journal = has_journal ? &job->journal : NULL,
+                          .output = job->output};
     QD_TRY(qd_pass_open(&job->pass));
     return qd_access_open(&s->worker.access, job->memory_bytes, s->worker.is_comparing,
                           job->world->size == 1);
@@ -110,7 +115,7 @@ static qd_status recheck(streamer *s) {
     qd_pass *pass = &job->pass;
     if (qd_largest(job->world, pass->n_earlier) == 0) return QD_OK;
     job->progress.announce(job->progress.context, "rechecking");
-    qd_stage stage = {job->progress, 0, 1, bytes_of(pass, pass->n_earlier)};
+    qd_stage stage = {.whole = job->progress, .length = 1, .total_bytes = bytes_of(pass, pass->n_earlier)};
     qd_status status = qd_dispatch(job->world, &s->worker, pass, true, qd_stage_progress(&stage));
     return qd_agree(job->world, pass->source_differs ? qd_resume_refuse(job) : status);
 }
@@ -129,8 +134,9 @@ static qd_status run_tasks(streamer *s) {
                                                   : pass->number                 ? trial
                                                   : s->worker.is_comparing       ? "comparing"
                                                                                  : NULL);
-    qd_stage stage = {job->progress, 0, shared_cost > 0 ? 1 - shared_cost / cost : 1,
-                      bytes_of(pass, pass->n_slices - pass->n_earlier)};
+    qd_stage stage = {.whole = job->progress,
+                      .length = shared_cost > 0 ? 1 - shared_cost / cost : 1,
+                      .total_bytes = bytes_of(pass, pass->n_slices - pass->n_earlier)};
     QD_TRY(qd_agree(job->world, qd_dispatch(job->world, &s->worker, pass, false, qd_stage_progress(&stage))));
     stage.first = stage.length;
     stage.length = 1 - stage.first;
@@ -153,10 +159,11 @@ static qd_status stream(streamer *s, uint64_t number, qd_text *stores) {
 
 qd_status qd_job_stream(qd_job *job, qd_plan *plan, uint64_t number, const qd_recipe *recipe) {
     bool is_comparing = qd_largest(job->world, job->output_mode == QD_VERIFY_ONLY);
-    streamer s = {job,
-                  plan,
-                  {.recipe = recipe, .memory_bytes = job->memory_bytes, .is_comparing = is_comparing},
-                  .writers_fd = -1};
+    streamer s = {
+        .job = job,
+        .plan = plan,
+        .worker = {.recipe = recipe, .memory_bytes = job->memory_bytes, .is_comparing = is_comparing},
+        .writers_fd = -1};
     qd_text stores = {0};
     qd_status status = stream(&s, number, &stores);
     qd_access_close(s.worker.access);

@@ -1,3 +1,6 @@
+/* Every rank must see the same files. Rank 0 sends the inode and change time of one, and if all ranks find
+ * the same, that settles it. Some file systems give each host its own numbers, so in doubt the ranks compare
+ * samples of each input, and a token that rank 0 leaves beside the output. */
 #include "visibility.h"
 
 #include "arithmetic.h"
@@ -17,17 +20,17 @@ enum { N_SAMPLES = 32, SAMPLE_BYTES = 4096 };
 typedef struct {
     const char *path, *label;
     uint64_t mark;
-} sighting;
+} marked_file;
 
-static void pack(qd_text *list, sighting file) {
+static void pack(qd_text *list, marked_file file) {
     qd_wire wire = {.out = list};
     qd_wire_bytes(&wire, &file.mark, sizeof file.mark);
     qd_wire_bytes(&wire, file.path, strlen(file.path) + 1);
     qd_wire_bytes(&wire, file.label, strlen(file.label) + 1);
 }
 
-static sighting unpack(qd_wire *wire) {
-    sighting file = {.mark = *(uint64_t *)qd_wire_bytes(wire, NULL, sizeof file.mark)};
+static marked_file unpack(qd_wire *wire) {
+    marked_file file = {.mark = *(uint64_t *)qd_wire_bytes(wire, NULL, sizeof file.mark)};
     file.path = qd_wire_bytes(wire, NULL, strlen(wire->in) + 1);
     file.label = qd_wire_bytes(wire, NULL, strlen(wire->in) + 1);
     return file;
@@ -54,7 +57,7 @@ static uint64_t identity_of(const char *path) {
 }
 
 /* Two checkpoints of one training run have the same headers and sizes, so the samples span the file. */
-static qd_status sample(const sighting *file, uint64_t *mark) {
+static qd_status sample(const marked_file *file, uint64_t *mark) {
     int fd;
     uint64_t size_bytes;
     QD_TRY(qd_open_input(file->path, &fd, &size_bytes));
@@ -87,7 +90,7 @@ static qd_status list_files(const qd_model *model, bool samples, qd_text *list) 
     for (size_t i = 0; i < model->stores.count; i++) {
         const qd_store *store = model->stores.items[i];
         if (!is_read_by_all(model, store)) continue;
-        sighting file = {store->path, store->label, identity_of(store->path)};
+        marked_file file = {.path = store->path, .label = store->label, .mark = identity_of(store->path)};
         if (samples) QD_TRY(sample(&file, &file.mark));
         pack(list, file);
         if (!samples) break;
@@ -99,7 +102,7 @@ static qd_status list_files(const qd_model *model, bool samples, qd_text *list) 
 static qd_status find_doubt(const qd_world *world, qd_text *list, int mode, bool *has_doubt) {
     QD_TRY(qd_broadcast(world, list));
     if (list->length == 0) return QD_OK;
-    sighting file = unpack(&(qd_wire){.in = list->data});
+    marked_file file = unpack(&(qd_wire){.in = list->data});
     QD_TRY(qd_agree(world, qd_check_visible(file.path, file.label, mode)));
     *has_doubt = qd_largest(world, identity_of(file.path) != file.mark);
     return QD_OK;
@@ -115,7 +118,7 @@ static qd_status compare_samples(const qd_world *world, const qd_text *list) {
     MPI_Comm_free(&host);
     qd_wire wire = {.in = list->data};
     for (int i = 0; wire.in < list->data + list->length; i++) {
-        sighting file = unpack(&wire);
+        marked_file file = unpack(&wire);
         if (i > 0 && i % size != rank) continue;
         uint64_t mark;
         QD_TRY(sample(&file, &mark));
@@ -149,7 +152,7 @@ static qd_status leave_token(const qd_output *output, qd_text *list) {
     int fd = open(path, O_WRONLY | O_CLOEXEC | O_NOFOLLOW);
     if (fd < 0) return qd_fail_errno("%s: cannot write there", label);
     QD_TRY(qd_sync_and_close(fd, qd_write_at(fd, &now, sizeof now, 0, label), label));
-    sighting file = {path, label};
+    marked_file file = {.path = path, .label = label};
     QD_TRY(sample(&file, &file.mark));
     pack(list, file);
     return QD_OK;
@@ -161,7 +164,7 @@ static qd_status check_output(const qd_world *world, const qd_output *output, qd
     list->length = 0;
     if (output) {
         const char *path = qd_output_writers(output);
-        pack(list, (sighting){path, qd_output_path(output), identity_of(path)});
+        pack(list, (marked_file){.path = path, .label = qd_output_path(output), .mark = identity_of(path)});
     }
     QD_TRY(find_doubt(world, list, R_OK | W_OK, &has_doubt));
     if (!has_doubt) return QD_OK;

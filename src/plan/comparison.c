@@ -24,15 +24,15 @@ static qd_status check_comparable(const qd_tensor *stored, const qd_tensor *orig
     return QD_OK;
 }
 
-static qd_status add_tasks(qd_plan *plan, qd_model *archive, const qd_model *original, const qd_names *names,
+static qd_status add_tasks(qd_plan *plan, qd_model *copy, const qd_model *original, const qd_names *names,
                            qd_filter filter, uint64_t memory_bytes) {
     const qd_tensor **counterparts;
-    QD_NEW(&plan->target.arena, counterparts, archive->tensors.count);
-    if (original) QD_TRY(qd_find_counterparts(plan, archive, original, names, filter, counterparts));
-    for (size_t i = 0; i < archive->tensors.count; i++) {
-        qd_tensor *stored = &archive->tensors.items[i];
+    QD_NEW(&plan->target.arena, counterparts, copy->tensors.count);
+    if (original) QD_TRY(qd_find_counterparts(plan, copy, original, names, filter, counterparts));
+    for (size_t i = 0; i < copy->tensors.count; i++) {
+        qd_tensor *stored = &copy->tensors.items[i];
         if (!stored->checksums) QD_TRY(qd_choose_own_slice(stored));
-        qd_task task = {QD_CHECK, stored};
+        qd_task task = {.action = QD_CHECK, .source = stored};
         if (original) {
             const qd_tensor *found = counterparts[i];
             const qd_tensor *scales =
@@ -41,7 +41,7 @@ static qd_status add_tasks(qd_plan *plan, qd_model *archive, const qd_model *ori
                 QD_TRY(qd_join_scales(&plan->target, found, scales, qd_scale_block_of(original), &found));
             if (check_comparable(stored, found) != QD_OK)
                 return qd_fail("%s: tensor '%s': %s; give --against the checkpoint that %s was made from%s",
-                               original->path, stored->name, qd_message(), archive->path,
+                               original->path, stored->name, qd_message(), copy->path,
                                found ? "" : ", and any --rename that made it");
             task = (qd_task){.action = QD_COMPARE,
                              .source = stored,
@@ -50,15 +50,15 @@ static qd_status add_tasks(qd_plan *plan, qd_model *archive, const qd_model *ori
         }
         if (original || stored->tied_to == QD_UNTIED) QD_TRY(qd_plan_add_task(plan, task, memory_bytes));
     }
-    QD_TRY_IN(qd_plan_check_memory(plan, memory_bytes), "%s", archive->path);
+    QD_TRY_IN(qd_plan_check_memory(plan, memory_bytes), "%s", copy->path);
     return QD_OK;
 }
 
-qd_status qd_plan_comparison(qd_plan *plan, qd_model *archive, const qd_model *original, qd_filter filter,
+qd_status qd_plan_comparison(qd_plan *plan, qd_model *copy, const qd_model *original, qd_filter filter,
                              uint64_t memory_bytes) {
     qd_names names = {0};
     qd_status status = original ? qd_names_index(original, &names) : QD_OK;
-    if (status == QD_OK) status = add_tasks(plan, archive, original, &names, filter, memory_bytes);
+    if (status == QD_OK) status = add_tasks(plan, copy, original, &names, filter, memory_bytes);
     qd_names_free(&names);
     return status;
 }

@@ -1,3 +1,6 @@
+/* The entry of a folder is the file that its loaders would start from: the one that the config names, or else
+ * the first in their order of preference. If that is an index, its shards are read and checked against it.
+ * The names that were found go into a form file, from which a sink can rebuild the folder. */
 #include "hf_folder.h"
 
 #include "arithmetic.h"

@@ -1,8 +1,9 @@
-/* Hugging Face folders as formats, and the writing of one. */
+/* Hugging Face folders as formats, and the writing of one. The source's shards keep their names if the
+ * tensors are still in their order, and its index is copied if it is still true. Otherwise the tensors are
+ * cut into new shards, under the names that the model's library looks for. */
 #include "hf_folder.h"
 
 #include "file.h"
-#include "hf_adapter.h"
 #include "hf_config.h"
 #include "json_text.h"
 #include "names.h"
@@ -11,6 +12,7 @@
 
 #include <fnmatch.h>
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -57,6 +59,16 @@ static qd_status adopt_original_shards(folder_writer *w) {
     return QD_OK;
 }
 
+/* Whether the tensors are named as in a saved LoRA adapter, whatever file holds them now. */
+static bool has_adapter_tensors(const qd_model *model) {
+    /* In memory, the adapter's name follows the letter. */
+    static const char *const globs[] = {"base_model.*.lora_[AB].weight", "base_model.*.lora_embedding_[AB]",
+                                        NULL};
+    for (size_t i = 0; i < model->tensors.count; i++)
+        if (qd_matches_any(model->tensors.items[i].name, globs)) return true;
+    return false;
+}
+
 /* Each library looks for its own stem, such as adapter_model or diffusion_pytorch_model. */
 static qd_status choose_name(const folder_writer *w, qd_hf_name *name) {
     bool is_bin = w->kind == &qd_hf_bin, was_named;
@@ -67,7 +79,7 @@ static qd_status choose_name(const folder_writer *w, qd_hf_name *name) {
     if (name->stem[0] && name->is_bin == is_bin) return QD_OK;
     const char *path = qd_output_input(w->sink->output)->path, *slash = path ? strrchr(path, '/') : NULL;
     if (!name->stem[0] && path && qd_hf_parse_name(slash ? slash + 1 : path, name)) name->variant[0] = '\0';
-    if (qd_has_adapter_tensors(w->model)) *name = (qd_hf_name){.stem = QD_HF_ADAPTER_STEM};
+    if (has_adapter_tensors(w->model)) *name = (qd_hf_name){.stem = QD_HF_ADAPTER_STEM};
     qd_hf_translate_name(name, is_bin);
     return QD_OK;
 }
@@ -214,11 +226,36 @@ static qd_status check_older_config(const qd_model *model, const char *folder, c
                    folder, key);
 }
 
+/* Fails if the folder has this file, and the model brings none to replace it. */
+static qd_status refuse_if_it_stays(const qd_model *model, const char *folder, const char *name) {
+    if (qd_model_find_file(model, name)) return QD_OK;
+    char path[PATH_MAX];
+    mode_t mode;
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    QD_TRY(qd_examine(path, &mode));
+    if (!mode) return QD_OK;
+    return qd_fail(
+        "%s: transformers would apply this older adapter to the new weights, and even --force does "
+        "not remove it; move it away, or choose another output",
+        path);
+}
+
+static qd_status check_older_adapter(const qd_model *model, const char *folder, const char *weights_name) {
+    if (qd_starts_with(weights_name, QD_HF_ADAPTER_STEM ".")) return QD_OK;
+    QD_TRY(refuse_if_it_stays(model, folder, QD_HF_ADAPTER_CONFIG));
+    if (!qd_model_find_file(model, QD_HF_ADAPTER_CONFIG)) return QD_OK;
+    /* PEFT prefers safetensors. */
+    QD_TRY(refuse_if_it_stays(model, folder, QD_HF_SAFE_ADAPTER));
+    return qd_model_find_file(model, QD_HF_SAFE_ADAPTER)
+               ? QD_OK
+               : refuse_if_it_stays(model, folder, QD_HF_BIN_ADAPTER);
+}
+
 static qd_status check_older_files(const folder_writer *w) {
     if (qd_output_is_comparing(w->sink->output)) return QD_OK;
     const char *folder = qd_output_path(w->sink->output);
     const char *weights_name = w->index_name ? w->index_name : w->shards.items[0];
-    QD_TRY(qd_check_older_adapter(w->model, folder, weights_name));
+    QD_TRY(check_older_adapter(w->model, folder, weights_name));
     return check_older_config(w->model, folder, weights_name);
 }
 

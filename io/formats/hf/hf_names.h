@@ -11,7 +11,11 @@
 
 #include <limits.h>
 
+/* A PEFT adapter. Where a folder holds one beside its weights, transformers loads the two as one model. */
 #define QD_HF_ADAPTER_STEM "adapter_model"
+#define QD_HF_SAFE_ADAPTER QD_HF_ADAPTER_STEM ".safetensors"
+#define QD_HF_BIN_ADAPTER QD_HF_ADAPTER_STEM ".bin"
+#define QD_HF_ADAPTER_CONFIG "adapter_config.json"
 
 typedef struct {
     char stem[NAME_MAX + 1], variant[NAME_MAX + 1];

@@ -16,15 +16,9 @@
 #define QD_ALPHA_SUFFIX "_QuantMultA"
 #define QD_SHORTLISTED_ALPHA "none" QD_ALPHA_SUFFIX /* the columns that a shortlist selects have no name */
 
-enum { QD_MARIAN_VERSION = 1, QD_MARIAN_ALIGNMENT = 256 };
-
 typedef enum { QD_MARIAN_FORK, QD_MARIAN_UPSTREAM } qd_marian_form;
 
 extern const qd_format qd_format_marian, qd_format_marian_upstream;
-
-typedef struct {
-    uint64_t name_bytes, type_code, n_dims, data_bytes;
-} qd_marian_item;
 
 typedef enum { QD_MARIAN_PLAIN, QD_MARIAN_INTGEMM, QD_MARIAN_PACKED8, QD_MARIAN_PACKED16 } qd_marian_family;
 
@@ -37,7 +31,6 @@ typedef struct {
 
 /* NULL if there is none. */
 const qd_marian_type *qd_marian_type_of(const qd_spec *scheme, qd_dtype dtype);
-const qd_marian_type *qd_marian_type_coded(uint64_t code);
 
 /* intgemm's matrices of products are transposed, and its embeddings are not. */
 qd_spec qd_marian_spec(const qd_marian_type *type, bool is_for_products);
@@ -48,13 +41,5 @@ bool qd_marian_is_matrix(const char *name, qd_marian_family family);
 
 /* The tensor that the last product uses, or NULL. */
 const qd_tensor *qd_marian_output_layer(const qd_names *names);
-
-/* Places a tensor's parts in the item that starts at `offset_bytes`. Returns its length without padding. */
-uint64_t qd_marian_place(qd_tensor *tensor, const qd_marian_type *type, const qd_store *store,
-                         uint64_t offset_bytes);
-
-int qd_marian_bid(const qd_probe *probe);
-qd_status qd_marian_open(const char *path, qd_model *model);
-qd_status qd_marian_lay_out(qd_sink *sink, qd_marian_form form);
 
 #endif

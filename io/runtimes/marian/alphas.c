@@ -55,7 +55,7 @@ static qd_status take_line(void *context, char *line) {
         return qd_fail("the largest activation of '%s' is %s; the model is unusable, so take an earlier one",
                        name, fields[PEAK_FIELD]);
     uint64_t place = c->alphas.count;
-    if (!qd_dictionary_find(&c->places, name, &place)) QD_TRY(add_alpha(c, (statistics){name}));
+    if (!qd_dictionary_find(&c->places, name, &place)) QD_TRY(add_alpha(c, (statistics){.name = name}));
     statistics *alpha = &c->alphas.items[place];
     double step = peak - alpha->mean;
     alpha->mean += step / ++alpha->count;
@@ -135,7 +135,7 @@ static qd_status add_tensors(collector *c) {
 }
 
 qd_status qd_add_alphas(qd_model *model, const char *log_path) {
-    collector c = {model};
+    collector c = {.model = model};
     qd_status status = qd_each_line(log_path, take_line, &c);
     if (status == QD_OK && (status = add_tensors(&c)) != QD_OK) qd_prefix_message("%s", log_path);
     /* As a store, it cannot be replaced by the output. It may also be a pipe, which has no size. */

@@ -1,3 +1,6 @@
+/* An FFN's hidden units are padded with zero weights and biases, so they add nothing. Words are padded with a
+ * bias so low that none is chosen. Either is done only if the config's size is that of every tensor
+ * concerned, and the config's text is then edited to match. */
 #include "padding.h"
 
 #include "arithmetic.h"
@@ -25,7 +28,7 @@ typedef struct {
 static void edit(padder *p, const char *section, const char *key, uint64_t value) {
     qd_figure *figure = &p->values[p->n_edits];
     snprintf(figure->text, sizeof figure->text, "%" PRIu64, value);
-    p->edits[p->n_edits++] = (qd_config_edit){key, figure->text, section};
+    p->edits[p->n_edits++] = (qd_config_edit){.key = key, .value = figure->text, .section = section};
 }
 
 static void grow(const padder *p, const qd_tensor *tensor, qd_extent extent) {
@@ -64,7 +67,9 @@ static bool pad_layers(const padder *p, const uint64_t widths[2], bool applies) 
             return false;
         width = qd_round_up(width, WIDTH_MULTIPLE);
         if (applies)
-            grow(p, tensor, (qd_extent){has_rows ? width : view.n_rows, has_cols ? width : view.n_cols});
+            grow(p, tensor,
+                 (qd_extent){.n_rows = has_rows ? width : view.n_rows,
+                             .n_cols = has_cols ? width : view.n_cols});
     }
     return true;
 }
@@ -90,11 +95,11 @@ static const struct {
     const char *name;
     bool has_words_in_rows;
     float padding;
-} word_tensors[] = {{"decoder_ff_logit_out_b", false, UNUSED_WORD_BIAS},
-                    {"decoder_ff_logit_out_W", false, 0},
-                    {"decoder_ff_logit_out_Wt", true, 0},
-                    {"decoder_Wemb", true, 0},
-                    {"Wemb", true, 0}};
+} word_tensors[] = {{.name = "decoder_ff_logit_out_b", .padding = UNUSED_WORD_BIAS},
+                    {.name = "decoder_ff_logit_out_W"},
+                    {.name = "decoder_ff_logit_out_Wt", .has_words_in_rows = true},
+                    {.name = "decoder_Wemb", .has_words_in_rows = true},
+                    {.name = "Wemb", .has_words_in_rows = true}};
 
 /* Likewise. A factored vocabulary fails here, since its tensors count factors and its config words. */
 static bool pad_word_tensors(const padder *p, uint64_t n_words, uint64_t n_padded, bool applies) {

@@ -1,6 +1,10 @@
+/* The table is read once, line by line, in memory that does not grow with it. Each source word has a list of
+ * candidate targets. When one holds half as many again as are wanted, a quickselect cuts it back to the best,
+ * and later pairs that are worse than those are dropped at once. */
 #include "shortlist.h"
 
-#include "likeliest.h"
+#include "arena.h"
+#include "arithmetic.h"
 #include "lines.h"
 #include "output.h"
 #include "text.h"
@@ -15,6 +19,124 @@
 
 enum { TARGET, SOURCE, PROBABILITY, N_FIELDS };
 enum { CHECKED_OFFSET = 16, FLUSH_BYTES = 1 << 20 };
+enum { FIRST_CAPACITY = 8 };
+
+/* A key has the probability's bits above the id, so keys order as Marian's pairs do. */
+typedef struct {
+    uint64_t *keys;
+    uint64_t least_key; /* that could still be among the best */
+    uint32_t count, capacity;
+} candidate_list;
+
+typedef struct {
+    candidate_list *sources;
+    uint32_t *places; /* by target, while one list is pruned */
+    uint64_t n_sources, n_best;
+} likeliest_targets;
+
+/* Close it after a failure too. */
+static qd_status likeliest_open(likeliest_targets *likeliest, uint64_t n_sources, uint64_t n_targets,
+                                uint64_t n_best) {
+    QD_NEED(likeliest->sources = calloc(n_sources, sizeof *likeliest->sources));
+    likeliest->n_sources = n_sources;
+    likeliest->n_best = qd_min(n_best, n_targets);
+    QD_NEED(likeliest->places = calloc(n_targets, sizeof *likeliest->places));
+    return QD_OK;
+}
+
+static void likeliest_close(likeliest_targets *likeliest) {
+    for (uint64_t i = 0; i < likeliest->n_sources; i++) free(likeliest->sources[i].keys);
+    free(likeliest->sources);
+    free(likeliest->places);
+}
+
+/* A place that an earlier list left behind does not point at its target, so none need be cleared. */
+static void merge_repeats(candidate_list *list, uint32_t *places) {
+    uint32_t n_kept = 0;
+    for (uint32_t i = 0; i < list->count; i++) {
+        uint64_t key = list->keys[i];
+        uint32_t target = (uint32_t)key, place = places[target];
+        if (place < n_kept && (uint32_t)list->keys[place] == target) {
+            list->keys[place] = qd_max(list->keys[place], key);
+        } else {
+            places[target] = n_kept;
+            list->keys[n_kept++] = key;
+        }
+    }
+    list->count = n_kept;
+}
+
+static void swap(uint64_t *a, uint64_t *b) {
+    uint64_t first = *a;
+    *a = *b;
+    *b = first;
+}
+
+/* Quickselect: afterwards the keys before `place` are greater than the one there. All differ. */
+static void put_greater_first(uint64_t *keys, size_t count, size_t place) {
+    for (size_t start = 0, end = count; end - start > 1;) {
+        swap(&keys[start + qd_scramble(end) % (end - start)], &keys[end - 1]);
+        size_t split = start;
+        for (size_t i = start; i < end - 1; i++) {
+            swap(&keys[i], &keys[split]);
+            split += keys[split] > keys[end - 1];
+        }
+        swap(&keys[split], &keys[end - 1]);
+        if (split == place) return;
+        if (split < place)
+            start = split + 1;
+        else
+            end = split;
+    }
+}
+
+static void prune(const likeliest_targets *likeliest, candidate_list *list) {
+    merge_repeats(list, likeliest->places);
+    if (list->count <= likeliest->n_best) return;
+    put_greater_first(list->keys, list->count, likeliest->n_best);
+    list->count = (uint32_t)likeliest->n_best;
+    list->least_key = list->keys[list->count] + 1;
+}
+
+/* A pair that comes again keeps its highest probability. */
+static qd_status likeliest_add(likeliest_targets *likeliest, uint64_t source, uint64_t target,
+                               float probability) {
+    candidate_list *list = &likeliest->sources[source];
+    uint32_t bits = 0;
+    if (probability > 0) memcpy(&bits, &probability, sizeof bits);
+    uint64_t key = (uint64_t)bits << 32 | target;
+    if (key < list->least_key) return QD_OK;
+    uint64_t most = likeliest->n_best + likeliest->n_best / 2 + FIRST_CAPACITY;
+    if (list->count == most) prune(likeliest, list);
+    if (list->count == list->capacity) {
+        uint64_t capacity = qd_min(most, qd_max(FIRST_CAPACITY, 2 * (uint64_t)list->capacity));
+        uint64_t *keys = realloc(list->keys, capacity * sizeof *keys);
+        QD_NEED(keys);
+        list->keys = keys;
+        list->capacity = (uint32_t)capacity;
+    }
+    list->keys[list->count++] = key;
+    return QD_OK;
+}
+
+static int compare_keys(const void *a, const void *b) {
+    uint64_t x = *(const uint64_t *)a, y = *(const uint64_t *)b;
+    return (x > y) - (x < y);
+}
+
+/* Leaves only the ids of each source's best targets as its keys, rising. Returns how many there are in all.
+ */
+static uint64_t likeliest_finish(likeliest_targets *likeliest) {
+    uint64_t n_kept = 0;
+    for (candidate_list *list = likeliest->sources; list < likeliest->sources + likeliest->n_sources;
+         list++) {
+        prune(likeliest, list);
+        for (uint32_t i = 0; i < list->count; i++) list->keys[i] = (uint32_t)list->keys[i];
+        if (list->count) qsort(list->keys, list->count, sizeof *list->keys, compare_keys);
+        n_kept += list->count;
+    }
+    return n_kept;
+}
 
 typedef struct {
     char text[64]; /* empty if it was too long */
@@ -28,7 +150,7 @@ typedef struct {
     qd_vocabulary vocabularies[2]; /* TARGET and SOURCE */
     uint64_t n_unknown[2];
     known_word last_words[2];
-    qd_likeliest likeliest;
+    likeliest_targets likeliest;
     qd_output *output;
     qd_output_file *file;
     qd_text pending;
@@ -70,7 +192,7 @@ static qd_status take_line(void *context, char *line) {
     uint64_t ids[] = {look_up(b, TARGET, fields[TARGET]), look_up(b, SOURCE, fields[SOURCE])};
     b->outcome->n_pairs_read++;
     if ((double)ids[TARGET] < b->request->threshold) return QD_OK;
-    return qd_likeliest_add(&b->likeliest, ids[SOURCE], ids[TARGET], probability);
+    return likeliest_add(&b->likeliest, ids[SOURCE], ids[TARGET], probability);
 }
 
 /* Until the end, half a word waits for its other half. */
@@ -89,17 +211,17 @@ static qd_status flush(builder *b, bool is_end) {
 }
 
 static qd_status write_file(builder *b) {
-    const qd_candidates *lists = b->likeliest.sources, *end = lists + b->likeliest.n_sources;
+    const candidate_list *lists = b->likeliest.sources, *end = lists + b->likeliest.n_sources;
     uint64_t offset = 0;
     uint64_t sizes[] = {b->request->first, b->request->best, b->likeliest.n_sources + 1,
                         b->outcome->n_pairs_kept, offset};
     b->outcome->n_bytes = CHECKED_OFFSET;
     qd_text_append(&b->pending, sizes, sizeof sizes);
-    for (const qd_candidates *list = lists; list < end; list++) {
+    for (const candidate_list *list = lists; list < end; list++) {
         offset += list->count;
         qd_text_append(&b->pending, &offset, sizeof offset);
     }
-    for (const qd_candidates *list = lists; list < end; list++) {
+    for (const candidate_list *list = lists; list < end; list++) {
         for (uint32_t i = 0; i < list->count; i++)
             qd_text_append(&b->pending, &list->keys[i], sizeof(uint32_t));
         if (b->pending.length >= FLUSH_BYTES) QD_TRY(flush(b, false));
@@ -131,7 +253,7 @@ static qd_status fill_last_word(builder *b) {
     if (b->likeliest.sources[last].count > 0) return QD_OK;
     b->likeliest.sources[last].least_key = 0;
     b->outcome->n_pairs_kept++;
-    return qd_likeliest_add(&b->likeliest, last, 0, 0);
+    return likeliest_add(&b->likeliest, last, 0, 0);
 }
 
 static qd_status build(builder *b) {
@@ -140,14 +262,15 @@ static qd_status build(builder *b) {
     inputs->path = request->table;
     QD_TRY(qd_vocabulary_read(&b->vocabularies[SOURCE], request->source_vocabulary, inputs));
     QD_TRY(qd_vocabulary_read(&b->vocabularies[TARGET], request->target_vocabulary, inputs));
-    QD_TRY(
-        qd_output_open(&b->output, (qd_output_request){request->output, .force = true,
-                                                       .is_dry_run = request->is_dry_run, .input = inputs}));
-    QD_TRY(qd_likeliest_open(&b->likeliest, b->vocabularies[SOURCE].size, b->vocabularies[TARGET].size,
-                             request->best));
+    QD_TRY(qd_output_open(&b->output, (qd_output_request){.path = request->output,
+                                                          .force = true,
+                                                          .is_dry_run = request->is_dry_run,
+                                                          .input = inputs}));
+    QD_TRY(likeliest_open(&b->likeliest, b->vocabularies[SOURCE].size, b->vocabularies[TARGET].size,
+                          request->best));
     QD_TRY(qd_each_line(request->table, take_line, b));
     QD_TRY(check_table(b));
-    b->outcome->n_pairs_kept = qd_likeliest_finish(&b->likeliest);
+    b->outcome->n_pairs_kept = likeliest_finish(&b->likeliest);
     QD_TRY(fill_last_word(b));
     if (request->threshold > 0)
         QD_TRY(qd_model_note(inputs,
@@ -159,10 +282,10 @@ static qd_status build(builder *b) {
 }
 
 qd_status qd_write_shortlist(const qd_shortlist_request *request, qd_shortlist_outcome *outcome) {
-    builder b = {request, outcome};
+    builder b = {.request = request, .outcome = outcome};
     qd_status status = build(&b);
     qd_output_close(b.output);
-    qd_likeliest_close(&b.likeliest);
+    likeliest_close(&b.likeliest);
     qd_dictionary_free(&b.vocabularies[SOURCE].ids);
     qd_dictionary_free(&b.vocabularies[TARGET].ids);
     qd_text_free(&b.pending);

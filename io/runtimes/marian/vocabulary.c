@@ -29,7 +29,10 @@ static qd_status add_line(void *context, char *line) {
     if (*line && vocabulary->has_blank_line)
         return qd_fail("a blank line comes before it, so its id is in doubt; remove that line, or put its "
                        "word back");
-    if (!*line) return vocabulary->has_blank_line = true, QD_OK;
+    if (!*line) {
+        vocabulary->has_blank_line = true;
+        return QD_OK;
+    }
     if (qd_dictionary_find(&vocabulary->ids, line, &id))
         return qd_fail("'%s' is listed twice; give the vocabulary that the model was trained with", line);
     return add_word(vocabulary, line, vocabulary->size);
@@ -157,8 +160,8 @@ static qd_status read_whole(qd_vocabulary *vocabulary, const qd_store *store) {
     if (store->size_bytes > MAX_FILE_MIB * QD_MIB)
         return qd_fail("%s: it passes the limit of %d MiB; give a vocabulary", store->label, MAX_FILE_MIB);
     qd_text text = {0};
-    qd_status status =
-        qd_side_file_load(&(qd_side_file){store->label, store->size_bytes, .store = store}, &text);
+    qd_status status = qd_side_file_load(
+        &(qd_side_file){.name = store->label, .size_bytes = store->size_bytes, .store = store}, &text);
     if (status == QD_OK && (status = parse(vocabulary, store->label, &text)) != QD_OK)
         qd_prefix_message("%s", store->label);
     qd_text_free(&text);
