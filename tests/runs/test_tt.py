@@ -220,7 +220,9 @@ def test_a_read_error_on_one_rank_in_any_pass_stops_all():
     arguments = ["convert", write(trains.noisy_table(8000, 64)), "out.qd", "--scheme", SHARED]
     n_reads = faults.count_calls("in.safetensors", *arguments, ranks=3)["pread", 1]
     Path("out.qd").unlink()
-    for first in (1, n_reads // 2, n_reads):
+    # The last read only looks whether the input has changed.
+    for first in (1, n_reads // 2, n_reads - 1, n_reads):
         outcome = faults.run(Fault("pread", "in.safetensors", 1, first, errno=5), *arguments, ranks=3)
-        qdist.assert_failed(outcome.result, ["in.safetensors", "'w'", "Input/output error"])
+        qdist.assert_failed(outcome.result, ["in.safetensors", "Input/output error"])
+        assert ("'w'" in outcome.result.error) == (first < n_reads)
         assert not Path("out.qd").exists()

@@ -107,7 +107,7 @@ def test_a_search_takes_part_in_a_list(ranks):
     tensors = {
         "train": Tensor.of(trains.exact_table(TRAIN).astype(np.float32)),
         "noise": gaussian(512, 64),
-        "infinite": gaussian(512, 64).with_value((3, 3), np.inf),
+        "infinite_mask": gaussian(512, 64).with_value((3, 3), np.inf),
         "too_small": gaussian(64, 64, dtype="F16"),
     }
     safetensors_files.write("in.safetensors", tensors)
@@ -115,7 +115,7 @@ def test_a_search_takes_part_in_a_list(ranks):
     assert qdist.column(qdist.convert("in.safetensors", "out.qd", *options, ranks=ranks), "scheme") == {
         "train": TRAIN,
         "noise": "int8",
-        "infinite": "none",
+        "infinite_mask": "none",
         "too_small": "int8",
     }
 
