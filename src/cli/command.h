@@ -1,4 +1,4 @@
-/* A command is a file with one descriptor, and a row in main.c. */
+/* A command is a descriptor, and a row in main.c. */
 #ifndef QD_COMMAND_H
 #define QD_COMMAND_H
 
@@ -52,6 +52,9 @@ typedef struct {
     bool takes_many; /* values, up to the next option */
 } qd_cli_option;
 
+/* Those of every group. Ends with zeros. */
+extern const qd_cli_option qd_cli_options[];
+
 #define QD_FIELD(member) .field = offsetof(qd_arguments, member)
 
 typedef struct {
@@ -76,7 +79,6 @@ qd_status qd_parse_arguments(const qd_command *command, char **words, qd_argumen
 
 void qd_free_arguments(qd_arguments *arguments);
 
-void qd_describe_options(qd_text *out, const qd_command *command);
 void qd_describe_program(qd_text *out);
 void qd_describe_command(qd_text *out, const qd_command *command);
 

@@ -36,8 +36,8 @@ static qd_status read_rows(lookup *l, const qd_arguments *arguments) {
     QD_NEED(l->ids = calloc(n_ids, sizeof *l->ids));
     for (size_t i = 0; i < n_ids; i++) QD_TRY(parse_row(arguments->listed.items[i], &l->ids[i]));
 
-    qdist_open_options verified = {sizeof verified, QDIST_VERIFY};
-    qdist_reader_options as_restored = {sizeof as_restored, QDIST_OWN_DTYPE};
+    qdist_open_options verified = {.struct_bytes = sizeof verified, .flags = QDIST_VERIFY};
+    qdist_reader_options as_restored = {.struct_bytes = sizeof as_restored, .flags = QDIST_OWN_DTYPE};
     QD_TRY(from_library(qdist_open(path, &verified, &l->archive)));
     QD_TRY(from_library(qdist_find_tensor(l->archive, name, &index)));
     QD_TRY(from_library(qdist_describe_tensor(l->archive, index, &l->info)));

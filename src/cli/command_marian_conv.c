@@ -48,19 +48,43 @@ static qd_status add_shortlist_value(qd_arguments *a, const char *value) {
 }
 
 static const qd_cli_option options[] = {
-    {0, "--from", "-f", "FILE", "the model; model.npz by default", QD_FIELD(marian.from)},
-    {0, "--to", "-t", "FILE", "the output; model.bin by default", QD_FIELD(marian.to)},
-    {0, "--gemm-type", "-g", "T", "float32 (default), intgemm8, intgemm16, packed16, packed8avx2|avx512",
+    {.name = "--from",
+     .short_name = "-f",
+     .value_name = "FILE",
+     .help = "the model; model.npz by default",
+     QD_FIELD(marian.from)},
+    {.name = "--to",
+     .short_name = "-t",
+     .value_name = "FILE",
+     .help = "the output; model.bin by default",
+     QD_FIELD(marian.to)},
+    {.name = "--gemm-type",
+     .short_name = "-g",
+     .value_name = "T",
+     .help = "float32 (default), intgemm8, intgemm16, packed16, packed8avx2|avx512",
      .set = set_type},
-    {0, "--upstream", NULL, NULL, "write for marian-nmt, not for the Bergamot fork",
+    {.name = "--upstream",
+     .help = "write for marian-nmt, not for the Bergamot fork",
      QD_FIELD(marian.is_upstream)},
-    {0, "--export-as", NULL, "KIND", NULL, .set = check_export},
-    {0, "--shortlist", "-s", "...", "make a shortlist instead: TABLE [FIRST=100 [BEST=100 [THRESHOLD=0]]]",
-     .set = add_shortlist_value, .takes_many = true},
-    {0, "--vocabs", "-V", "...", "its vocabularies: SOURCE TARGET", .set = add_vocabulary,
+    {.name = "--export-as", .value_name = "KIND", .set = check_export},
+    {.name = "--shortlist",
+     .short_name = "-s",
+     .value_name = "...",
+     .help = "make a shortlist instead: TABLE [FIRST=100 [BEST=100 [THRESHOLD=0]]]",
+     .set = add_shortlist_value,
      .takes_many = true},
-    {0, "--dump", "-d", "FILE", "its output; lex.bin by default", QD_FIELD(marian.dump)},
-    {0, "--dump-shortlist", NULL, "FILE", NULL, QD_FIELD(marian.dump)},
+    {.name = "--vocabs",
+     .short_name = "-V",
+     .value_name = "...",
+     .help = "its vocabularies: SOURCE TARGET",
+     .set = add_vocabulary,
+     .takes_many = true},
+    {.name = "--dump",
+     .short_name = "-d",
+     .value_name = "FILE",
+     .help = "its output; lex.bin by default",
+     QD_FIELD(marian.dump)},
+    {.name = "--dump-shortlist", .value_name = "FILE", QD_FIELD(marian.dump)},
     {0},
 };
 
@@ -93,14 +117,14 @@ static qd_status make_shortlist(const qd_arguments *arguments) {
         return qd_fail_usage("--to names a model's output; name a shortlist's with --dump");
     if (arguments->marian.vocabularies.count != 2)
         return qd_fail_usage("a shortlist needs two vocabularies: --vocabs SOURCE TARGET");
-    qd_shortlist_request request = {values[0],
-                                    arguments->marian.vocabularies.items[0],
-                                    arguments->marian.vocabularies.items[1],
-                                    arguments->marian.dump ? arguments->marian.dump : "lex.bin",
-                                    n_values > 1 ? strtoull(values[1], NULL, 10) : DEFAULT_WORDS,
-                                    n_values > 2 ? strtoull(values[2], NULL, 10) : DEFAULT_WORDS,
-                                    n_values > 3 ? strtof(values[3], NULL) : 0,
-                                    arguments->is_dry_run};
+    qd_shortlist_request request = {.table = values[0],
+                                    .source_vocabulary = arguments->marian.vocabularies.items[0],
+                                    .target_vocabulary = arguments->marian.vocabularies.items[1],
+                                    .output = arguments->marian.dump ? arguments->marian.dump : "lex.bin",
+                                    .first = n_values > 1 ? strtoull(values[1], NULL, 10) : DEFAULT_WORDS,
+                                    .best = n_values > 2 ? strtoull(values[2], NULL, 10) : DEFAULT_WORDS,
+                                    .threshold = n_values > 3 ? strtof(values[3], NULL) : 0,
+                                    .is_dry_run = arguments->is_dry_run};
     qd_shortlist_outcome outcome = {0};
     qd_status status = qd_write_shortlist(&request, &outcome);
     if (status == QD_OK) status = report_shortlist(arguments, request.output, &outcome);

@@ -2,7 +2,6 @@
 
 #include "json_text.h"
 #include "print.h"
-#include "progress.h"
 #include "report.h"
 #include "report_file.h"
 

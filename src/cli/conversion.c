@@ -1,11 +1,10 @@
-/* What convert, restore and synth have in common. */
+/* Runs a conversion as the arguments ask, and reports on its outcome. */
 #include "command.h"
 
 #include "fitter.h"
 #include "isa.h"
 #include "json_text.h"
 #include "print.h"
-#include "progress.h"
 #include "report.h"
 #include "report_file.h"
 
@@ -150,8 +149,10 @@ static void add_text(qd_text *out, outcome o, bool is_verbose) {
 }
 
 static qd_status report(const qd_arguments *arguments, const qd_job *job, const qd_conversion *conversion) {
-    outcome o = {job, conversion, qd_largest(job->world, peak_memory_bytes()),
-                 qd_now_seconds() - arguments->start_seconds};
+    outcome o = {.job = job,
+                 .conversion = conversion,
+                 .peak_bytes = qd_largest(job->world, peak_memory_bytes()),
+                 .seconds = qd_now_seconds() - arguments->start_seconds};
     if (!conversion->is_dry_run && write_report(arguments->report, o) != QD_OK)
         return qd_fail("%s. The output itself is complete", qd_message());
     if (job->world->rank != 0) return QD_OK;

@@ -1,12 +1,47 @@
+/* The life of the process: it finds the command, starts MPI if that needs it, and ends with the status
+ * that a shell or a scheduler expects. SIGUSR1, SIGTERM and SIGINT ask a job to stop where it can be
+ * resumed. */
 #include "command.h"
 
 #include "isa.h"
 #include "print.h"
-#include "signals.h"
+#include "stop.h"
 
+#include <signal.h>
+#include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+static volatile sig_atomic_t fatal_signal, has_caught;
+
+static void on_signal(int number) {
+    has_caught = true;
+    if (number != SIGUSR1) fatal_signal = number;
+    qd_request_stop(number == SIGUSR1 ? "on SIGUSR1" : number == SIGTERM ? "on SIGTERM" : "on SIGINT");
+}
+
+static void catch_signals(void) {
+    struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART}, earlier;
+    sigaction(SIGUSR1, &action, NULL);
+    /* A second one ends the process at once. */
+    action.sa_flags |= SA_RESETHAND;
+    sigaction(SIGTERM, &action, NULL);
+    /* A shell has its background jobs ignore Ctrl-C. */
+    if (sigaction(SIGINT, NULL, &earlier) == 0 && earlier.sa_handler != SIG_IGN)
+        sigaction(SIGINT, &action, NULL);
+}
+
+/* What a shell should see of a run with this outcome; or 0 if no signal came. */
+static int status_after_signal(qd_status status) {
+    if (!has_caught) return 0;
+    return status == QD_STOPPED && fatal_signal ? 128 + fatal_signal : (int)status;
+}
+
+/* Ends the process by SIGTERM or SIGINT if one came, as shells and schedulers expect. */
+static void pass_on_signal(void) {
+    if (fatal_signal) raise(fatal_signal);
+}
 
 extern const qd_command qd_command_convert, qd_command_restore, qd_command_inspect, qd_command_verify,
     qd_command_lookup, qd_command_synth, qd_command_marian_conv, qd_command_alphas;
@@ -71,10 +106,10 @@ int main(int argc, char **argv) {
      * alive. */
     bool uses_mpi = command ? command->uses_mpi : status != QD_OK && launcher_rank >= 0;
     if (uses_mpi) {
-        qd_catch_signals();
+        catch_signals();
         qd_status started = qd_world_start(&world);
         /* Again, because MPICH takes SIGUSR1 for news of a lost rank, and alone it hangs asking which. */
-        qd_catch_signals();
+        catch_signals();
         uses_mpi = started == QD_OK;
         status = uses_mpi ? qd_agree(&world, status) : started;
     }
@@ -82,12 +117,12 @@ int main(int argc, char **argv) {
     if (status == QD_OK && !command && world.rank == 0) status = qd_print_rest(&out);
     if (status != QD_OK && world.rank == 0)
         (status == QD_STOPPED ? qd_print_stop : qd_print_error)(qd_message());
-    world.signalled_status = qd_status_after_signal(status);
+    world.signalled_status = status_after_signal(status);
     if (uses_mpi) qd_world_stop(&world);
     /* A launcher kills the job as soon as any rank fails. */
     if (!uses_mpi && status != QD_OK && world.rank != 0) sleep(1);
     qd_text_free(&out);
     qd_free_arguments(&arguments);
-    if (status == QD_STOPPED) qd_pass_on_signal();
+    if (status == QD_STOPPED) pass_on_signal();
     return (int)status;
 }

@@ -1,8 +1,8 @@
-/* Writing to the terminal or the log. */
+/* Writing to the terminal or the log: results, diagnostics and progress. */
 #ifndef QD_PRINT_H
 #define QD_PRINT_H
 
-#include "model.h"
+#include "command.h"
 #include "stop.h"
 #include "text.h"
 
@@ -15,5 +15,18 @@ void qd_print_some(qd_text *out);
 
 /* Writes the rest and frees the text. Fails if any of it was lost. */
 qd_status qd_print_rest(qd_text *out);
+
+/* Progress on stderr: a bar on a terminal, plain lines in a log. */
+typedef struct {
+    qd_progress_mode mode;
+    double start_seconds, next_seconds;
+    bool is_started, has_open_line;
+    char label[24];
+} qd_meter;
+
+qd_progress qd_meter_start(qd_meter *meter, const qd_arguments *arguments);
+
+/* Ends a bar's line, so that what follows starts on its own. */
+void qd_meter_stop(qd_meter *meter);
 
 #endif

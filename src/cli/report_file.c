@@ -136,7 +136,7 @@ qd_status qd_write_report(const qd_job *job, const char *path, const qd_model *m
     double *seconds = NULL;
     qd_status status = qd_gather_timesheets(job->world, &seconds);
     if (status == QD_OK && job->world->rank == 0 && model) {
-        report_writer w = {model, .is_page = has_suffix(path, ".html")};
+        report_writer w = {.model = model, .is_page = has_suffix(path, ".html")};
         status = write_report(&w, job, path, members, seconds);
         qd_output_close(w.output);
         free(w.sources);
