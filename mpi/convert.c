@@ -9,9 +9,7 @@
 #include "job.h"
 
 #include "inputs.h"
-#include "results.h"
 #include "resume.h"
-#include "survey.h"
 #include "trials.h"
 #include "visibility.h"
 

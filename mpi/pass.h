@@ -1,4 +1,5 @@
-/* Rank 0's record of one pass over a plan's tasks. Slices are numbered through all tasks, in order. */
+/* Rank 0's record of one pass over a plan's tasks: what is left to do, and the results of what is done.
+ * Slices are numbered through all tasks, in order. Local. */
 #ifndef QD_PASS_H
 #define QD_PASS_H
 
@@ -63,5 +64,12 @@ uint64_t qd_cursor_reach_stripe(const qd_cursor *cursor, uint64_t n_wanted, uint
 
 /* About as many elements as are wanted, or none at the end. A fit is a run of its own. */
 void qd_cursor_cut(qd_cursor *cursor, uint64_t n_wanted, qd_slice_run *run);
+
+/* The relative error of a task's slices together. */
+double qd_slices_error(const qd_slice_result *results, uint64_t n_slices);
+
+/* Enters errors, peaks, checksums and CRCs in the plan's tasks and tensors. Fails if the source's CRCs are
+ * wrong. */
+qd_status qd_record_results(qd_plan *plan, const qd_slice_result *results);
 
 #endif

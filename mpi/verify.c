@@ -5,7 +5,6 @@
 #include "dictionary.h"
 #include "inputs.h"
 #include "names.h"
-#include "results.h"
 #include "visibility.h"
 
 static qd_case gather_case(const qd_task *task, const qd_slice_result *results) {

@@ -1,5 +1,43 @@
 #include "trials.h"
 
+qd_status qd_plan_survey(qd_plan *survey, qd_plan *plan, uint64_t memory_bytes) {
+    for (size_t i = 0; i < plan->tasks.count; i++) {
+        qd_task *task = &plan->tasks.items[i];
+        if (!task->needs_peak) continue;
+        const qd_tensor *input = task->action == QD_COMPARE ? task->target : task->source;
+        qd_tensor *source = qd_arena_copy(&survey->target.arena, input, sizeof *source);
+        QD_NEED(source);
+        QD_TRY(qd_choose_own_slice(source));
+        QD_TRY(qd_plan_add_task(
+            survey, (qd_task){QD_SURVEY, source, .checks_crcs = task->checks_crcs, .is_trial = true},
+            memory_bytes));
+        task->checks_crcs = false;
+    }
+    return QD_OK;
+}
+
+/* A trial measures the clipping as part of its error. */
+static qd_status check_range(const qd_task *task) {
+    qd_codec codec;
+    QD_TRY(qd_tensor_codec(task->target, &codec));
+    float limit = codec.scheme->saturates_at;
+    if (task->is_trial || limit == 0 || !(task->peak > limit)) return QD_OK;
+    return qd_fail("%s: tensor '%s': its weights reach %g, and %s would clip them at %g; choose a type with "
+                   "scales, or keep it in floats",
+                   task->source->parts->store->label, task->source->name, task->peak, codec.scheme->name,
+                   limit);
+}
+
+qd_status qd_adopt_peaks(qd_plan *plan, const qd_plan *survey) {
+    for (size_t i = 0, n_adopted = 0; i < plan->tasks.count; i++) {
+        qd_task *task = &plan->tasks.items[i];
+        if (!task->needs_peak) continue;
+        task->peak = survey->tasks.items[n_adopted++].peak;
+        QD_TRY(check_range(task));
+    }
+    return QD_OK;
+}
+
 static qd_task *next_trial(const qd_undecided *tensor) {
     return *tensor->decision ? NULL : &tensor->trials[tensor->n_failed];
 }
