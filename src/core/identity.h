@@ -57,6 +57,24 @@ typedef enum {
     QD_PARAMETER_BUFFER
 } qd_parameter;
 
+/* A small module inside a layer, which may have matrices of its own. */
+typedef enum {
+    QD_IN_NO_SUBMODULE,
+    QD_IN_ROUTER,
+    QD_IN_EMBEDDING,
+    QD_IN_HEAD,
+    QD_IN_INDEXER, /* chooses the tokens that sparse attention sees */
+    QD_N_SUBMODULES
+} qd_submodule;
+
+/* What its values do, which tells whether an infinity can be meant. */
+typedef enum {
+    QD_VALUES_UNKNOWN,
+    QD_VALUES_FACTORS,
+    QD_VALUES_MASK_OR_BOUND,
+    QD_VALUES_SCORES /* added before a softmax */
+} qd_value_kind;
+
 /* Zeros mean that nothing is known. */
 typedef struct {
     qd_role role;
@@ -64,6 +82,20 @@ typedef struct {
     bool has_layer, has_expert;
     bool is_known; /* from a family's table, and not guessed from the name */
     uint32_t layer, expert;
+
+    qd_submodule submodule;
+    qd_value_kind values;
+    bool is_in_experts : 1; /* routed ones, whether they come one by one or stacked */
+    bool is_in_shared_expert : 1;
+    bool is_in_side_network : 1; /* beside the language model: a tower, a projector or a prediction layer */
+    bool is_in_prediction_layer : 1;
+    bool is_in_encoder : 1;
+    bool stacks_layers : 1, stacks_experts : 1; /* along its first axis */
+    bool is_inputs_first : 1;                   /* as in GPT-2's Conv1D */
+    bool has_touchy_columns : 1;                /* errors in a few outweigh the rest: GPT-2's tied embedding */
+    bool is_optimizer_state : 1;
+    bool is_static_scale : 1; /* calibrated for activations, so it means nothing once weights are recoded */
+    bool is_recomputed : 1;   /* by every runtime, as rotary tables and causal masks are */
 } qd_identity;
 
 #endif
