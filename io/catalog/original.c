@@ -43,16 +43,13 @@ static qd_status ties_head(const qd_model *model, bool *is_tied) {
 }
 
 static qd_status mark_spares(qd_model *original) {
-    /* Every runtime computes these itself. */
-    static const char *const buffers[] = {"*rotary_emb.*", "*inv_freq", "*position_ids", "*.masked_bias",
-                                          NULL};
     bool is_tied;
     QD_TRY(ties_head(original, &is_tied));
+    QD_TRY(qd_identify_by_config(original));
     for (qd_tensor *t = original->tensors.items; t < original->tensors.items + original->tensors.count; t++) {
-        bool is_causal_mask = t->n_dims == 4 && qd_ends_with(t->name, ".bias");
-        t->is_spare |= is_causal_mask || qd_matches_any(t->name, buffers) ||
-                       qd_matches_any(t->name, qd_static_scales) ||
-                       (is_tied && qd_ends_with(t->name, "lm_head.weight"));
+        qd_identity identity = t->identity;
+        bool is_head = identity.role == QD_ROLE_HEAD && identity.parameter == QD_PARAMETER_WEIGHT;
+        t->is_spare |= identity.is_recomputed || identity.is_static_scale || (is_tied && is_head);
     }
     return QD_OK;
 }

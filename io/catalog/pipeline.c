@@ -2,6 +2,7 @@
  * lays the output out, streams the weights and commits. */
 #include "catalog.h"
 
+#include "hf_config.h"
 #include "imatrix.h"
 #include "prequantized.h"
 #include "rename.h"
@@ -78,6 +79,11 @@ static qd_status lower(qd_model *source, const qd_recipe *recipe, const qd_runti
     return recipe->imatrix ? qd_read_imatrix(source, recipe->imatrix) : QD_OK;
 }
 
+/* This comes after every step that adds tensors to the source, and a plain copy does without it. */
+static qd_status identify(qd_model *source, const qd_recipe *recipe, const qd_runtime *runtime) {
+    return qd_recipe_needs_identities(recipe) || runtime->amend ? qd_identify_by_config(source) : QD_OK;
+}
+
 qd_status qd_pair_with_sink(const qd_conversion *conversion, uint64_t memory_bytes, qd_model *source,
                             qd_destination *destination, qd_plan *plan) {
     const qd_recipe *recipe = conversion->recipe;
@@ -87,6 +93,7 @@ qd_status qd_pair_with_sink(const qd_conversion *conversion, uint64_t memory_byt
     QD_TRY(find_runtime(source, recipe, destination));
     QD_TRY(edit(source, recipe, destination));
     QD_TRY(lower(source, recipe, destination->runtime));
+    QD_TRY(identify(source, recipe, destination->runtime));
     QD_TRY(qd_choose_side_files(source, conversion, destination));
     return qd_choose_schemes(conversion, memory_bytes, source, destination, NULL, plan);
 }

@@ -1,38 +1,25 @@
 #include "findings.h"
 
 #include "catalog.h"
+#include "guess.h"
+#include "identify.h"
 #include "json_text.h"
 #include "report.h"
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
-enum { N_WORST = 20, MAX_INDEX_DIGITS = 9 };
-
-/* The digits of a layer's or an expert's number, as in `h.3.mlp`, `dense_3/kernel`, `encoder_l3_ffn` and
- * `exps[3]`; or 0. After the layer's, a number like that of `ln_1` tells kinds apart. */
-static size_t index_length(const char *name, const char *at, bool is_first) {
-    size_t length = strspn(at, "0123456789");
-    bool starts_word = at == name || strchr(is_first ? "./[_" : "./[", at[-1]) ||
-                       (is_first && at - name >= 2 && qd_starts_with(at - 2, "_l"));
-    return starts_word && length <= MAX_INDEX_DIGITS && strchr("./]_", at[length]) ? length : 0;
-}
+enum { N_WORST = 20 };
 
 void qd_add_tensor_findings(qd_text *out, const qd_tensor *tensor, const qd_tensor *source) {
-    char kind[QD_MAX_NAME_BYTES + 1];
-    const char *layer = NULL;
-    size_t n_bytes = 0;
-    for (const char *at = tensor->name; *at && n_bytes < QD_MAX_NAME_BYTES; at++) {
-        size_t length = index_length(tensor->name, at, !layer);
-        if (length && !layer) layer = at;
-        kind[n_bytes++] = (char)(length ? '*' : *at);
-        if (length) at += length - 1;
-    }
-    kind[n_bytes] = '\0';
-    qd_json_add_member(out, "kind", kind);
-    if (layer) qd_text_format(out, ",\"layer\":%lu", strtoul(layer, NULL, 10));
+    qd_text kind = {0};
+    qd_add_kind(&kind, tensor->name);
+    out->failed |= kind.failed;
+    qd_json_add_member(out, "kind", kind.data ? kind.data : "");
+    qd_text_free(&kind);
+    qd_identity identity = qd_identity_of(tensor);
+    if (identity.has_layer) qd_text_format(out, ",\"layer\":%" PRIu32, identity.layer);
     uint64_t unquantized =
         tensor->tied_to == QD_UNTIED ? qd_dtype_bytes(tensor->dtype, qd_tensor_elements(tensor)) : 0;
     qd_text_format(out, ",\"source_bytes\":%" PRIu64, source ? qd_tensor_bytes(source) : unquantized);
@@ -77,8 +64,10 @@ static const struct {
 /* While rank 0 handles metadata the others wait, so that much of their waiting is put down to it. */
 static void add_bottleneck(qd_text *out, const double *seconds, size_t n_ranks) {
     double totals[QD_N_ACTIVITIES] = {0}, all = 0;
-    for (size_t i = 0; i < n_ranks * QD_N_ACTIVITIES; i++)
-        totals[i % QD_N_ACTIVITIES] += seconds[i], all += seconds[i];
+    for (size_t i = 0; i < n_ranks * QD_N_ACTIVITIES; i++) {
+        totals[i % QD_N_ACTIVITIES] += seconds[i];
+        all += seconds[i];
+    }
     double held_up = seconds[QD_METADATA] * (double)n_ranks - totals[QD_METADATA];
     held_up = fmin(fmax(held_up, 0), totals[QD_WAITING]);
     totals[QD_WAITING] -= held_up;

@@ -92,7 +92,7 @@ typedef struct {
     bool is_in_encoder : 1;
     bool stacks_layers : 1, stacks_experts : 1; /* along its first axis */
     bool is_inputs_first : 1;                   /* as in GPT-2's Conv1D */
-    bool has_touchy_columns : 1;                /* errors in a few outweigh the rest: GPT-2's tied embedding */
+    bool has_touchy_columns : 1; /* errors in a few outweigh the rest: GPT-2's tied embedding */
     bool is_optimizer_state : 1;
     bool is_static_scale : 1; /* calibrated for activations, so it means nothing once weights are recoded */
     bool is_recomputed : 1;   /* by every runtime, as rotary tables and causal masks are */

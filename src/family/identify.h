@@ -1,4 +1,5 @@
-/* Gives tensors their identities: from their family's table where there is one, and from guess.c otherwise. */
+/* Gives tensors their identities: from their family's table where there is one, and from guess.c otherwise.
+ */
 #ifndef QD_IDENTIFY_H
 #define QD_IDENTIFY_H
 

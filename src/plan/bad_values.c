@@ -1,27 +1,14 @@
 #include "bad_values.h"
 
-#include "roles.h"
-
 #include <fnmatch.h>
 #include <string.h>
 
-static bool is_named(const char *name, const char *const *globs) {
-    while (*globs && fnmatch(*globs, name, FNM_CASEFOLD) != 0) globs++;
-    return *globs != NULL;
-}
-
 static qd_infinities legitimate_infinities(const qd_tensor *tensor) {
-    static const char *const factors[] = {"*weight", "*kernel", "*gamma", "*scale", NULL};
-    static const char *const masks_and_bounds[] = {"*mask*",    "*[._/]min", "*[._/]max",
-                                                   "*min_val*", "*max_val*", NULL};
-    static const char *const scores[] = {"*bias*", "*logit*", "*transitions", NULL};
-    static const char *const inner_biases[] = {"*norm*bias",     "*ln[._0-9]*bias", "*proj.bias",
-                                               "*.fc[0-9].bias", "*dense.bias",     NULL};
-    const char *name = tensor->name;
-    if (is_named(name, factors)) return QD_NO_INFINITY;
+    qd_value_kind values = tensor->identity.values;
+    if (values == QD_VALUES_FACTORS) return QD_NO_INFINITY;
     /* A trainer's best loss so far starts as one. */
-    if (qd_tensor_elements(tensor) == 1 || is_named(name, masks_and_bounds)) return QD_ANY_INFINITY;
-    return is_named(name, scores) && !is_named(name, inner_biases) ? QD_NEGATIVE_INFINITY : QD_NO_INFINITY;
+    if (qd_tensor_elements(tensor) == 1 || values == QD_VALUES_MASK_OR_BOUND) return QD_ANY_INFINITY;
+    return values == QD_VALUES_SCORES ? QD_NEGATIVE_INFINITY : QD_NO_INFINITY;
 }
 
 /* As the message for a bad value suggests it. A rule for many tensors says nothing about this one's values.
@@ -49,10 +36,11 @@ void qd_plan_refuse_bad_values(qd_plan *plan, const qd_recipe *recipe) {
         has_quantized = quantizes(&plan->tasks.items[i]);
     for (size_t i = 0; has_quantized && i < plan->tasks.count; i++) {
         qd_task *task = &plan->tasks.items[i];
-        const char *name = task->source->name;
-        if (!task->target || qd_is_optimizer_state(name) || is_spared_by_name(recipe, name)) continue;
+        const qd_tensor *source = task->source;
+        if (!task->target || source->identity.is_optimizer_state || is_spared_by_name(recipe, source->name))
+            continue;
         task->may_be_spared = !task->refuses_nan;
         task->refuses_nan = true;
-        task->infinities = legitimate_infinities(task->source);
+        task->infinities = legitimate_infinities(source);
     }
 }

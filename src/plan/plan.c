@@ -1,6 +1,7 @@
 #include "plan.h"
 
 #include "arithmetic.h"
+#include "identify.h"
 #include "leaves.h"
 #include "names.h"
 #include "rename.h"
@@ -18,7 +19,6 @@ typedef struct {
     const qd_recipe *recipe;
     qd_holds holds;
     uint64_t memory_bytes;
-    bool uses_conv1d;
     qd_mention rounded_twice, fallen_back, unweighted;
     bool uses_importance;
     const qd_spec *last_spec; /* that a target got, for the next to share */
@@ -38,7 +38,7 @@ static bool is_same(const qd_codec *a, const qd_codec *b) {
 /* `none` keeps a tensor as it is stored, provided that the output can hold it so. */
 static qd_status choose_codec(const planner *p, const qd_tensor *source, const qd_codec *from,
                               qd_choice choice, qd_codec *to) {
-    qd_matrix matrix = qd_matrix_of(source, p->uses_conv1d);
+    qd_matrix matrix = qd_matrix_of(source);
     matrix.is_singled_out = choice.has_rule;
     /* FP8 models compute in 16 bits, whatever type their scales have. */
     if (source->has_joined_scales && matrix.dtype == QD_F32) matrix.dtype = QD_BF16;
@@ -209,13 +209,20 @@ static qd_proposal propose(const planner *p, const qd_model *source, qd_choice *
                          recipe->has_max_error};
 }
 
+static bool renames(const planner *p) {
+    return p->recipe->renames.count > 0 && !p->source->is_renamed;
+}
+
 /* A format that goes by names sees those that --rename gives. */
 static qd_status let_format_amend(planner *p, qd_choice *choices) {
     qd_model *target = &p->plan->target;
     size_t n_tensors = p->source->tensors.count;
     if (n_tensors) memcpy(target->tensors.items, p->source->tensors.items, n_tensors * sizeof(qd_tensor));
     target->tensors.count = n_tensors;
-    if (!p->source->is_renamed) QD_TRY(qd_rename_tensors(p->recipe, target));
+    if (renames(p)) {
+        QD_TRY(qd_rename_tensors(p->recipe, target));
+        qd_identify_renamed(target);
+    }
     qd_model renamed = *p->source;
     renamed.tensors = target->tensors;
     target->tensors.count = 0;
@@ -255,6 +262,7 @@ static qd_status plan_tensors(planner *p, qd_choice *choices, size_t *planned) {
         planned[owner] = ++model->tensors.count;
     }
     if (!p->holds.amend) QD_TRY(qd_rename_tensors(p->recipe, model));
+    if (p->holds.amend && renames(p)) qd_identify_renamed(model);
     QD_TRY(qd_plan_check_replaced(p->plan, source, p->memory_bytes));
     return add_notes(p);
 }
@@ -274,7 +282,7 @@ qd_status qd_plan_conversion(qd_plan *plan, const qd_model *source, const qd_rec
     for (size_t i = 0; i < source->files.count; i++) QD_APPEND(model->files, source->files.items[i]);
     for (size_t i = 0; i < source->notes.count; i++) QD_APPEND(model->notes, source->notes.items[i]);
 
-    planner p = {plan, source, recipe, holds, memory_bytes, .uses_conv1d = qd_uses_conv1d(source)};
+    planner p = {plan, source, recipe, holds, memory_bytes};
     qd_choice *choices = calloc(source->tensors.count + 1, sizeof *choices);
     size_t *planned = calloc(source->tensors.count + 1, sizeof *planned);
     qd_status status = choices && planned ? plan_tensors(&p, choices, planned) : qd_fail_memory();

@@ -61,6 +61,10 @@ bool qd_recipe_may_round(const qd_recipe *recipe) {
     return rounds;
 }
 
+bool qd_recipe_needs_identities(const qd_recipe *recipe) {
+    return qd_recipe_may_round(recipe) && (!recipe->float_scheme || recipe->rules.count);
+}
+
 bool qd_recipe_uses(const qd_recipe *recipe, const qd_scheme *scheme) {
     for (size_t i = 0; i <= recipe->rules.count; i++) {
         const qd_spec *list = i < recipe->rules.count ? recipe->rules.items[i].scheme : recipe->scheme;
@@ -210,7 +214,7 @@ qd_status qd_recipe_choose(const qd_recipe *recipe, const qd_model *model, qd_ch
         if (owner == QD_UNTIED) continue;
         if (groups[i].rule < groups[owner].rule) groups[owner].rule = groups[i].rule;
         /* A pickled optimizer lists the model's own parameters. */
-        if (qd_is_optimizer_state(tensors[groups[owner].telling].name)) groups[owner].telling = i;
+        if (tensors[groups[owner].telling].identity.is_optimizer_state) groups[owner].telling = i;
     }
     for (size_t i = 0; i < model->tensors.count; i++) {
         size_t owner = tensors[i].tied_to == QD_UNTIED ? i : tensors[i].tied_to;

@@ -42,6 +42,9 @@ bool qd_recipe_uses_family(const qd_recipe *recipe, qd_scheme_family family);
 /* Whether it names any but `none`. */
 bool qd_recipe_may_round(const qd_recipe *recipe);
 
+/* A copy, or a cast of everything, treats all tensors alike. */
+bool qd_recipe_needs_identities(const qd_recipe *recipe);
+
 /* Once all options are in. */
 qd_status qd_recipe_check(const qd_recipe *recipe);
 

@@ -132,6 +132,7 @@ static qd_status apply(const renamer *r, qd_model *model, qd_text *name) {
         QD_TRY(qd_text_status(name));
         QD_TRY(qd_check_name(name->data));
         QD_NEED(tensor->name = qd_arena_string(&model->arena, name->data));
+        tensor->identity = (qd_identity){0};
         n_renamed++;
     }
     return n_renamed ? QD_OK : qd_fail_usage("it matches no tensor; `qdist inspect` lists the names");

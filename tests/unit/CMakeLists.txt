@@ -29,6 +29,7 @@ target_compile_definitions(test_reader PRIVATE DATA_FOLDER="${PROJECT_SOURCE_DIR
 
 qdist_unit_test(error)
 qdist_unit_test(gather qd_io_base)
+qdist_unit_test(guess qd_family)
 qdist_unit_test(model)
 qdist_unit_test(options)
 qdist_unit_test(pickle qd_io)

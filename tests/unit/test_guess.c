@@ -84,7 +84,7 @@ static void the_shape_of_the_attention_tells_conv1d(void) {
         qd_tensor *added;
         for (size_t i = 0; i < QD_COUNT(names); i++)
             CHECK_OK(qd_model_add_tensor(&model, names[i], QD_F32, shape, 2, &added));
-        CHECK_OK(qd_identify_tensors(&model));
+        qd_identify_tensors(NULL, &model);
         for (size_t i = 0; i < model.tensors.count; i++) {
             CHECK(model.tensors.items[i].identity.has_touchy_columns == (is_conv1d && i == 0));
             CHECK(model.tensors.items[i].identity.is_inputs_first == (is_conv1d && i > 0));

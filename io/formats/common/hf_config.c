@@ -2,6 +2,7 @@
 
 #include "arithmetic.h"
 #include "file.h"
+#include "identify.h"
 #include "json_text.h"
 
 #include <string.h>
@@ -216,4 +217,12 @@ qd_status qd_set_config_dtype(qd_model *model, qd_dtype dtype) {
     qd_status status = config ? set_dtypes(model, config, (section){.depth = 0}, values[dtype]) : QD_OK;
     json_object_put(config);
     return status;
+}
+
+qd_status qd_identify_by_config(qd_model *model) {
+    json_object *config = NULL;
+    unsigned long n_failures = qd_count_system_failures();
+    qd_identify_tensors(qd_load_json_file(model, QD_HF_CONFIG, &config) == QD_OK ? config : NULL, model);
+    json_object_put(config);
+    return qd_unless_system_failed(n_failures, QD_OK);
 }

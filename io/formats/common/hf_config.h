@@ -15,6 +15,9 @@ struct json_object;
 /* Parses a side file. *object is NULL if there is none, and is the caller's to free. */
 qd_status qd_load_json_file(const qd_model *model, const char *name, struct json_object **object);
 
+/* Gives every tensor its identity. A config that cannot be read names no family. */
+qd_status qd_identify_by_config(qd_model *model);
+
 /* NULL if the parsed config has none. */
 struct json_object *qd_quantization_config(struct json_object *config);
 

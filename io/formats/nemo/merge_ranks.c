@@ -123,7 +123,10 @@ static qd_status merge_tensor(merger *m, const qd_tensor *part, const char *name
     const qd_tensor *earlier = find_earlier(m, name);
     if (earlier && qd_compare_copies(earlier, part) == QD_COPIES_DIFFERENT)
         return qd_fail("'%s' would get the same name, and is not a copy of it", earlier->name);
-    if (earlier || repeats_embedding(m, part)) return qd_mention_add(&m->repeated, part->name), QD_OK;
+    if (earlier || repeats_embedding(m, part)) {
+        qd_mention_add(&m->repeated, part->name);
+        return QD_OK;
+    }
     if (!m->embedding && qd_ends_with(name, "embedding.word_embeddings.weight")) m->embedding = part;
     QD_TRY(add_unsplit(m, part, name));
     m->merged[part - m->split.tensors.items] = m->model->tensors.count;

@@ -1,6 +1,7 @@
 #include "split_rules.h"
 
 #include "arithmetic.h"
+#include "identify.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -89,9 +90,9 @@ static qd_status attention_size(const question *q, axis_size size, uint64_t *len
 }
 
 static qd_status mlp_size(const question *q, uint64_t *length) {
-    const char *name = q->part->name;
-    if (strstr(name, ".shared_experts.")) return need(q, "moe_shared_expert_intermediate_size", length);
-    *length = strstr(name, ".experts.") ? count_or(q, "moe_ffn_hidden_size", 0) : 0;
+    qd_identity identity = qd_identity_of(q->part);
+    if (identity.is_in_shared_expert) return need(q, "moe_shared_expert_intermediate_size", length);
+    *length = identity.is_in_experts ? count_or(q, "moe_ffn_hidden_size", 0) : 0;
     return *length ? QD_OK : need(q, "ffn_hidden_size", length);
 }
 
@@ -172,7 +173,7 @@ qd_status qd_choose_split(const qd_model_config *config, const qd_tensor *part, 
     if (!rule || part->n_dims != (is_bias || rule->cols == ANY ? 1 : 2))
         return qd_fail("neither its name nor %s tells along which axis it is split", config->label);
     if (!is_bias || rule->split == QD_SPLIT_ROWS) *split = rule->split;
-    question q = {config, part, qd_config_section_of(part->name)};
+    question q = {.config = config, .part = part, .section = qd_config_section_of(part->name)};
     QD_TRY(confirm_axis(&q, rule->rows, 0, rule->split == QD_SPLIT_ROWS ? n_parts : 1, split));
     if (part->n_dims == 1) return QD_OK;
     return confirm_axis(&q, rule->cols, 1, rule->split == QD_SPLIT_COLUMNS ? n_parts : 1, split);

@@ -1,13 +1,16 @@
 #include "stages.h"
 
 #include "arithmetic.h"
+#include "guess.h"
 #include "split_rules.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_CHUNK_DIGITS = 2, MAX_LAYER_DIGITS = 9 };
+#define STACK ".layers."
+
+enum { MAX_CHUNK_DIGITS = 2 };
 
 typedef struct {
     bool has_chunk;
@@ -17,28 +20,31 @@ typedef struct {
     uint64_t layer;
 } name_parts;
 
-static size_t number_length(const char *text, size_t max_digits) {
-    size_t n_digits = strspn(text, "0123456789");
-    return n_digits <= max_digits && text[n_digits] == '.' ? n_digits : 0;
-}
-
 int qd_chunk_of(const char *name) {
     if (!qd_starts_with(name, "model")) return -1;
     name += strlen("model");
-    return number_length(name, MAX_CHUNK_DIGITS) ? (int)strtol(name, NULL, 10) : -1;
+    size_t n_digits = strspn(name, "0123456789");
+    return n_digits > 0 && n_digits <= MAX_CHUNK_DIGITS && name[n_digits] == '.' ? (int)strtol(name, NULL, 10)
+                                                                                 : -1;
+}
+
+/* Megatron shares out only the lists called `layers` among the stages. */
+static bool counts_shared_layers(const char *path, qd_name_number number) {
+    return number.is_between_dots && number.value != QD_HUGE_NUMBER &&
+           (size_t)(number.start - path) >= strlen(STACK) &&
+           qd_starts_with(number.start - strlen(STACK), STACK);
 }
 
 static name_parts take_apart(const char *name) {
-    name_parts parts = {qd_chunk_of(name) >= 0, name};
+    name_parts parts = {.has_chunk = qd_chunk_of(name) >= 0, .path = name};
     if (parts.has_chunk) parts.path = strchr(name, '.');
-    for (const char *at = parts.path; !parts.rest && (at = strstr(at, ".layers."));) {
-        at += strlen(".layers.");
-        size_t n_digits = number_length(at, MAX_LAYER_DIGITS);
-        if (n_digits == 0) continue;
-        parts.stack_length = (size_t)(at - parts.path);
-        parts.layer = strtoull(at, NULL, 10);
-        parts.rest = at + n_digits;
-    }
+    qd_name_number number = qd_next_number(parts.path, NULL);
+    while (number.start && !counts_shared_layers(parts.path, number))
+        number = qd_next_number(parts.path, number.end);
+    if (!number.start) return parts;
+    parts.stack_length = (size_t)(number.start - parts.path);
+    parts.layer = number.value;
+    parts.rest = number.end;
     return parts;
 }
 
@@ -57,7 +63,8 @@ qd_status qd_stages_see(qd_stages *stages, const char *name) {
     if (i == QD_MAX_LAYER_STACKS)
         return qd_fail("the model passes the limit of %d stacks of layers", QD_MAX_LAYER_STACKS);
     struct qd_layer_stack *stack = &stages->stacks[i];
-    if (i == stages->n_stacks) *stack = (struct qd_layer_stack){parts.path, parts.stack_length};
+    if (i == stages->n_stacks)
+        *stack = (struct qd_layer_stack){.name = parts.path, .length = parts.stack_length};
     stages->n_stacks += i == stages->n_stacks;
     stack->first = stack->end ? qd_min(stack->first, parts.layer) : parts.layer;
     stack->end = qd_max(stack->end, parts.layer + 1);

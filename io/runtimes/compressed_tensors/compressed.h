@@ -28,7 +28,7 @@ typedef struct {
 /* `activations` is "int8", "fp8" or NULL. */
 qd_compression qd_compression_of(const qd_codec *codec, const char *activations);
 /* That, and what the runtimes need of this module in this family. */
-qd_compression qd_compression_for(const qd_family *family, const qd_module_name *module,
+qd_compression qd_compression_for(const qd_loader *loader, const qd_module_name *module,
                                   const qd_codec *codec, const char *activations);
 bool qd_is_same_compression(qd_compression a, qd_compression b);
 
@@ -47,7 +47,7 @@ const char *qd_compressed_find_set(const char *name, size_t *n_common);
 
 /* What `amend` leaves for `configure` and `pack`, as the target's format_state. */
 typedef struct {
-    qd_family family;
+    qd_loader loader;
     const char *config; /* NULL if nothing is quantized */
 } qd_compressed_state;
 
@@ -58,13 +58,13 @@ typedef struct {
     const qd_tensor *tensor;
     qd_module_name name;
     qd_compression how;             /* zeros for floats */
-    const qd_family_row *float_row; /* that keeps it in floats, or NULL */
+    const qd_loader_row *float_row; /* that keeps it in floats, or NULL */
     bool is_float_by_nature;        /* whatever the user asks */
 } qd_module;
 
 /* The text of the quantization_config. It stays empty if nothing is quantized. Fails if no config can tell
  * the modules apart. */
-qd_status qd_describe_compression(const qd_family *family, const qd_module *modules, size_t n_modules,
+qd_status qd_describe_compression(const qd_loader *loader, const qd_module *modules, size_t n_modules,
                                   qd_text *config);
 
 #endif

@@ -28,7 +28,7 @@ typedef struct {
 typedef struct {
     const qd_proposal *proposal;
     const char *activations;
-    qd_family family;
+    qd_loader loader;
     qd_names names;
     qd_module *modules; /* one for each of the source's tensors */
     size_t *set_of;     /* likewise, from 1; or 0 */
@@ -36,8 +36,7 @@ typedef struct {
     qd_dictionary set_index;
     qd_text config;
     const char *spared; /* a module of the language model that could be quantized, and is not */
-    bool uses_conv1d, packs, has_activations, has_quantized, quantizes_side, quantizes_encoder, has_experts,
-        has_rule;
+    bool packs, has_activations, has_quantized, quantizes_side, quantizes_encoder, has_experts, has_rule;
     qd_mention overruled, decoded, slow, left_fused, only_for_vllm, by_rows, given_activations, unnamed,
         early;
 } chooser;
@@ -56,13 +55,15 @@ static const char *reason_for_float(const chooser *c, const qd_module *module) {
     if (!qd_is_module_weight(tensor)) return "not a linear module's weight";
     if (!module->name.layer) return "outside the layers";
     if (module->float_row) return module->float_row->reason;
-    if (qd_matrix_of(tensor, c->uses_conv1d).inputs_first) return "Conv1D";
+    if (tensor->identity.is_inputs_first) return "Conv1D";
     if (is_in_multihead_attention(c, &module->name)) return "read directly by the model";
-    qd_tensor floats = *tensor;
-    floats.dtype = qd_dtype_is_integer(tensor->dtype) ? tensor->dtype : QD_BF16;
-    const char *reason = qd_reason_to_spare(&floats);
-    if (reason && (strcmp(reason, "small") != 0 || qd_tensor_elements(tensor) == 0)) return reason;
-    bool is_unknown = c->family.traits & QD_CUSTOM_CODE && !qd_is_named_like_linear(&module->name);
+    if (qd_dtype_is_integer(tensor->dtype)) return "integer";
+    const char *reason = qd_reason_for_floats(tensor->identity);
+    if (reason) return reason;
+    if (tensor->identity.stacks_layers) return "not a matrix";
+    /* Other small matrices are quantized, since runtimes may fuse them with large ones. */
+    if (qd_tensor_elements(tensor) == 0) return "small";
+    bool is_unknown = c->loader.traits & QD_CUSTOM_CODE && !qd_is_named_like_linear(&module->name);
     return is_unknown ? "not known to be a linear module" : NULL;
 }
 
@@ -79,16 +80,16 @@ static qd_status suggest_sizes(const char *scheme, const char *option, uint64_t 
                    strcmp(scheme, "fp8") == 0 ? scheme : "int8");
 }
 
-static qd_status check_family(const chooser *c, const qd_module *module) {
+static qd_status check_loader(const chooser *c, const qd_module *module) {
     static const char unpacked[] = "use fp8, or int8 with --activations int8";
-    unsigned traits = qd_traits_of(&c->family, &module->name);
+    unsigned traits = qd_traits_of(&c->loader, &module->name);
     qd_compression how = module->how;
-    if (module->name.is_side && traits & QD_FLOAT_TOWER)
+    if (module->name.identity.is_in_side_network && traits & QD_FLOAT_TOWER)
         return qd_fail("transformers loads this model's tower only in floats; use --scheme, which spares it");
     if (how.is_packed && traits & QD_NEEDS_WEIGHT)
         return qd_fail("transformers cannot load this model's modules with packed codes; %s",
                        traits & QD_NOT_IN_VLLM ? "use int8 or fp8" : unpacked);
-    if (how.is_packed && module->name.is_expert && traits & QD_JOINS_FLOATS)
+    if (how.is_packed && module->name.identity.is_in_experts && traits & QD_JOINS_FLOATS)
         return qd_fail("transformers cannot load this model with packed experts; %s", unpacked);
     if (how.block && traits & QD_CUTS_ROWS)
         return qd_fail(
@@ -103,11 +104,12 @@ static qd_status check_codec(const qd_module *module, const qd_codec *codec) {
     if (codec->spec.axis == QD_DOWN_COLUMNS)
         return qd_fail("compressed-tensors has groups only along rows; drop axis=0");
     if (how.block && ((how.has_activations && view.n_cols % how.block != 0) ||
-                      (module->name.is_expert && view.n_rows % how.block != 0))) {
+                      (module->name.identity.is_in_experts && view.n_rows % how.block != 0))) {
         qd_set_message("runtimes need whole blocks for %s, and it has %" PRIu64 " x %" PRIu64 " values;",
-                       module->name.is_expert ? "experts" : "each row of activations", view.n_rows,
-                       view.n_cols);
-        return suggest_sizes(name, "block", module->name.is_expert ? view.n_rows : view.n_cols, view.n_cols);
+                       module->name.identity.is_in_experts ? "experts" : "each row of activations",
+                       view.n_rows, view.n_cols);
+        return suggest_sizes(name, "block", module->name.identity.is_in_experts ? view.n_rows : view.n_cols,
+                             view.n_cols);
     }
     if (how.group && (how.is_float || how.has_activations))
         return qd_fail("vLLM has no kernel for %s in groups%s; use %s, with a scale for each row", name,
@@ -117,7 +119,7 @@ static qd_status check_codec(const qd_module *module, const qd_codec *codec) {
                        how.group, view.n_cols);
         return suggest_sizes(name, "group", view.n_cols, view.n_cols);
     }
-    if (how.is_asymmetric && module->name.is_expert)
+    if (how.is_asymmetric && module->name.identity.is_in_experts)
         return qd_fail("runtimes take experts only in symmetric int4; drop asym for them");
     if (how.is_asymmetric && view.n_cols > MAX_ASYMMETRIC_COLS)
         return qd_fail("asym takes at most %d columns here; drop it", MAX_ASYMMETRIC_COLS);
@@ -141,7 +143,7 @@ static qd_status choose_codes(const chooser *c, qd_module *module, qd_choice *ch
     qd_matrix matrix = {.dtype = module->tensor->has_joined_scales ? QD_BF16 : module->tensor->dtype,
                         .view = module->tensor->view};
     QD_TRY(qd_codec_open(codec, scheme, matrix));
-    module->how = qd_compression_for(&c->family, &module->name, codec, c->activations);
+    module->how = qd_compression_for(&c->loader, &module->name, codec, c->activations);
     return QD_OK;
 }
 
@@ -162,25 +164,23 @@ static const qd_spec *wanted_scheme(const chooser *c, const qd_tensor *tensor, c
 /* transformers decodes the weights in a hook on the outermost `forward`, and `generate` runs towers and
  * encoders before that. */
 static bool is_apart(const chooser *c, const qd_module_name *name) {
-    return name->is_side || qd_is_early_encoder(&c->family, name);
+    return name->identity.is_in_side_network || qd_is_early_encoder(&c->loader, name);
 }
 
 static qd_status choose(chooser *c, qd_module *module, qd_choice *choice) {
     const qd_tensor *tensor = module->tensor;
     const qd_spec *wanted = wanted_scheme(c, tensor, choice);
     bool is_wanted = qd_is_among(wanted, QD_SCALED_SCHEMES);
-    module->float_row = qd_find_float_row(&c->family, &module->name, c->packs);
+    module->float_row = qd_find_float_row(&c->loader, &module->name, c->packs);
     const char *reason = reason_for_float(c, module);
     module->is_float_by_nature = reason != NULL;
     if (reason && is_wanted && choice->has_rule && tensor->n_dims >= 2)
         qd_mention_add(&c->overruled, tensor->name);
     if (!reason && is_wanted && is_apart(c, &module->name) && !qd_names_a_network(choice->glob)) {
-        reason = module->name.is_side ? "not the language model" : "encoder";
+        reason = module->name.identity.is_in_side_network ? "not the language model" : "encoder";
         qd_mention_add(&c->unnamed, tensor->name);
     }
-    if (is_wanted && tensor->n_dims == 3 &&
-        qd_matches_any(tensor->name, (const char *const[]){"*.experts.*", "*moe.*", NULL}))
-        qd_mention_add(&c->left_fused, tensor->name);
+    if (is_wanted && tensor->identity.stacks_experts) qd_mention_add(&c->left_fused, tensor->name);
     if (reason || !is_wanted) {
         choose_floats(module, choice, reason);
         return QD_OK;
@@ -188,10 +188,10 @@ static qd_status choose(chooser *c, qd_module *module, qd_choice *choice) {
     qd_codec codec;
     qd_status status = choose_codes(c, module, choice, wanted, &codec);
     if (status == QD_OK) status = check_codec(module, &codec);
-    if (status == QD_OK) status = check_family(c, module);
+    if (status == QD_OK) status = check_loader(c, module);
     if (status == QD_OK) {
-        c->quantizes_side |= module->name.is_side;
-        c->quantizes_encoder |= module->name.is_in_encoder;
+        c->quantizes_side |= module->name.identity.is_in_side_network;
+        c->quantizes_encoder |= module->name.identity.is_in_encoder;
         return QD_OK;
     }
     if (is_asked_for(c, choice))
@@ -202,15 +202,19 @@ static qd_status choose(chooser *c, qd_module *module, qd_choice *choice) {
     return QD_OK;
 }
 
-const char *qd_compressed_find_set(const char *name, size_t *n_common) {
-    qd_module_name module = qd_parse_module_name(name);
-    if (module.is_expert) {
+static const char *find_set(const qd_module_name *module, size_t *n_common) {
+    if (module->identity.is_in_experts) {
         *n_common = 0;
         return "*.experts.*";
     }
-    const qd_fused_set *set = qd_ends_with(name, QD_WEIGHT) ? qd_find_fused_set(&module) : NULL;
-    if (set) *n_common = (size_t)(module.leaf - 1 - name);
+    const qd_fused_set *set = qd_ends_with(module->name, QD_WEIGHT) ? qd_find_fused_set(module) : NULL;
+    if (set) *n_common = (size_t)(module->leaf - 1 - module->name);
     return set ? set->glob : NULL;
+}
+
+const char *qd_compressed_find_set(const char *name, size_t *n_common) {
+    qd_module_name module = qd_spell_module(name, qd_guess_identity(name, 2));
+    return find_set(&module, n_common);
 }
 
 static qd_status refuse_mixed_set(const qd_proposal *p, size_t i, size_t first) {
@@ -229,11 +233,12 @@ static qd_status refuse_mixed_set(const qd_proposal *p, size_t i, size_t first) 
 static qd_status join_set(chooser *c, size_t i) {
     const qd_proposal *p = c->proposal;
     const qd_module *module = &c->modules[i];
-    if (!p->choices[i].is_kept || module->is_float_by_nature || (module->name.is_side && !c->quantizes_side))
+    if (!p->choices[i].is_kept || module->is_float_by_nature ||
+        (module->name.identity.is_in_side_network && !c->quantizes_side))
         return QD_OK;
-    if (qd_is_early_encoder(&c->family, &module->name) && !c->quantizes_encoder) return QD_OK;
+    if (qd_is_early_encoder(&c->loader, &module->name) && !c->quantizes_encoder) return QD_OK;
     size_t n_common;
-    const char *glob = qd_compressed_find_set(module->tensor->name, &n_common);
+    const char *glob = find_set(&module->name, &n_common);
     if (!glob) return QD_OK;
     char name[QD_MAX_NAME_BYTES + 32];
     snprintf(name, sizeof name, "%.*s%s", (int)n_common, module->tensor->name, glob);
@@ -245,9 +250,9 @@ static qd_status join_set(chooser *c, size_t i) {
     module_set *set = &c->sets.items[index];
     c->set_of[i] = index + 1;
     set->n_members++;
-    if (module->how.block && module->name.is_expert)
+    if (module->how.block && module->name.identity.is_in_experts)
         set->has_unloadable_blocks =
-            !asks_for_activations(c, "fp8") && !(c->family.traits & QD_SPLITS_EXPERTS);
+            !asks_for_activations(c, "fp8") && !(c->loader.traits & QD_SPLITS_EXPERTS);
     else if (module->how.block && module->tensor->shape[0] % module->how.block != 0)
         set->has_ragged_blocks |= !qd_has_leaf(&module->name, qd_find_fused_set(&module->name)->last);
     if (qd_is_same_compression(c->modules[set->first].how, module->how)) return QD_OK;
@@ -278,18 +283,20 @@ static qd_status settle_member(chooser *c, const module_set *set, qd_module *mod
 static void finish_choice(chooser *c, const qd_module *module, qd_choice *choice) {
     const qd_tensor *tensor = module->tensor;
     qd_compression how = module->how;
-    c->has_experts |= module->name.is_expert;
-    if (!how.bits && !module->is_float_by_nature && !module->name.is_side) c->spared = tensor->name;
+    c->has_experts |= module->name.identity.is_in_experts;
+    if (!how.bits && !module->is_float_by_nature && !module->name.identity.is_in_side_network)
+        c->spared = tensor->name;
     if (!how.bits) return;
     c->has_quantized = true;
-    if ((is_apart(c, &module->name) && !strstr(tensor->name, "mtp.")) || c->family.traits & QD_SKIPS_FORWARD)
+    if ((is_apart(c, &module->name) && !tensor->identity.is_in_prediction_layer) ||
+        c->loader.traits & QD_SKIPS_FORWARD)
         qd_mention_add(&c->early, tensor->name);
     c->has_rule |= choice->has_rule;
     bool was_given_activations = how.has_activations && how.is_float && !asks_for_activations(c, "fp8");
     c->has_activations |= how.has_activations && !was_given_activations;
     if (was_given_activations) qd_mention_add(&c->given_activations, tensor->name);
     if (how.is_asymmetric) choice->least_rows = QD_PACKED_ROWS;
-    if (module->name.is_expert && how.block && !(c->family.traits & QD_SPLITS_EXPERTS))
+    if (module->name.identity.is_in_experts && how.block && !(c->loader.traits & QD_SPLITS_EXPERTS))
         qd_mention_add(&c->only_for_vllm, tensor->name);
     bool suits_marlin = tensor->shape[0] % 64 == 0 && tensor->shape[1] % 128 == 0 &&
                         (how.group == 0 || how.group == 32 || how.group == 64 || how.group == 128 ||
@@ -302,20 +309,20 @@ static qd_status check_outcome(const chooser *c) {
     if (c->proposal->options->activations && !c->has_activations)
         return qd_fail_usage("--activations %s needs weights of that type; add --scheme %s", c->activations,
                              c->activations);
-    if (c->has_quantized && c->spared && c->family.traits & QD_CUTS_ROWS)
+    if (c->has_quantized && c->spared && c->loader.traits & QD_CUTS_ROWS)
         return qd_fail_usage("tensor '%s': transformers cuts this model's modules as it loads them, and "
                              "cannot with some in floats; quantize all the layers in one --scheme",
                              c->spared);
-    if (c->has_quantized && (c->family.traits | c->family.side_traits) & QD_UNLOADABLE)
+    if (c->has_quantized && (c->loader.traits | c->loader.side_traits) & QD_UNLOADABLE)
         return qd_fail_usage(
             "transformers rebuilds this model's modules as it loads them, and would lose their "
             "scales; write a .qd archive, or floats with --scheme bf16");
-    if (c->has_quantized && !c->has_rule && c->family.traits & QD_SKIPS_FORWARD &&
-        c->family.traits & QD_NOT_IN_VLLM)
+    if (c->has_quantized && !c->has_rule && c->loader.traits & QD_SKIPS_FORWARD &&
+        c->loader.traits & QD_NOT_IN_VLLM)
         return qd_fail_usage(
             "this model's generate() never decodes quantized weights; write a .qd archive, or floats "
             "with --scheme bf16, or give the scheme as --rule '*=SCHEME' and load with " DEQUANTIZE);
-    if (!c->has_quantized && c->has_experts && c->family.traits & QD_SPLITS_EXPERTS)
+    if (!c->has_quantized && c->has_experts && c->loader.traits & QD_SPLITS_EXPERTS)
         return qd_fail_usage(
             "nothing would be quantized, and transformers loads this model's experts one by one only if "
             "something is; quantize a layer's modules, or cast the float model instead");
@@ -363,10 +370,10 @@ static qd_status describe(chooser *c) {
     size_t n_kept = 0;
     for (size_t i = 0; i < p->source->tensors.count; i++)
         if (p->choices[i].is_kept) c->modules[n_kept++] = c->modules[i];
-    QD_TRY(qd_describe_compression(&c->family, c->modules, n_kept, &c->config));
+    QD_TRY(qd_describe_compression(&c->loader, c->modules, n_kept, &c->config));
     qd_compressed_state *state;
     QD_NEW(&p->target->arena, state, 1);
-    state->family = c->family;
+    state->loader = c->loader;
     if (c->config.length) QD_NEED(state->config = qd_arena_string(&p->target->arena, c->config.data));
     p->target->format_state = state;
     p->target->activations = c->activations;
@@ -409,14 +416,15 @@ static qd_status amend(chooser *c) {
     if (p->has_max_error)
         return qd_fail_usage("--max-error chooses for each tensor, and runtimes need q, k and v in one "
                              "scheme; use --rule, or write a .qd archive");
-    QD_TRY(qd_read_family(p->source, &c->family));
+    QD_TRY(qd_read_loader(p->source, &c->loader));
     QD_TRY(qd_names_index(p->source, &c->names));
     c->packs = wants_packing(c);
     for (size_t i = 0; i < n_tensors; i++) {
         const qd_tensor *tensor = &p->source->tensors.items[i];
-        c->modules[i] = (qd_module){
-            .tensor = tensor, .name = qd_parse_module_name(tensor->name), .is_float_by_nature = true};
-        p->choices[i].is_kept &= !qd_matches_any(tensor->name, qd_static_scales);
+        c->modules[i] = (qd_module){.tensor = tensor,
+                                    .name = qd_spell_module(tensor->name, tensor->identity),
+                                    .is_float_by_nature = true};
+        p->choices[i].is_kept &= !tensor->identity.is_static_scale;
         if (p->choices[i].is_kept) QD_TRY(choose(c, &c->modules[i], &p->choices[i]));
     }
     for (size_t i = 0; i < n_tensors; i++) QD_TRY(join_set(c, i));
@@ -432,9 +440,7 @@ static qd_status amend(chooser *c) {
 }
 
 qd_status qd_compressed_amend(const qd_proposal *proposal) {
-    chooser c = {.proposal = proposal,
-                 .activations = proposal->options->activations,
-                 .uses_conv1d = qd_uses_conv1d(proposal->source)};
+    chooser c = {.proposal = proposal, .activations = proposal->options->activations};
     /* The source's activations go with its own codes. */
     if (!c.activations && !is_asked_for(&c, &(qd_choice){0})) c.activations = proposal->source->activations;
     c.modules = calloc(proposal->source->tensors.count + 1, sizeof *c.modules);

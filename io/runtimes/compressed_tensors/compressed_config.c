@@ -30,13 +30,13 @@ typedef struct {
 } config_group;
 
 typedef struct {
-    const qd_family *family;
+    const qd_loader *loader;
     const qd_module *modules;
     size_t n_modules;
     QD_LIST(config_group) groups;
     const qd_module *expert; /* one of the language model's */
     bool has_stacks, has_side, quantizes_side, quantizes_encoder;
-    QD_LIST(const qd_family_row *) float_rows;
+    QD_LIST(const qd_loader_row *) float_rows;
     QD_LIST(qd_target) targets;
     qd_text *lists, pattern;
 } config_writer;
@@ -53,17 +53,18 @@ static size_t find_group(const config_writer *w, qd_compression how) {
 
 static qd_status survey_module(config_writer *w, const qd_module *module) {
     const qd_module_name *name = &module->name;
-    w->has_stacks |= name->is_expert || (name->layer && module->tensor->n_dims == 3);
+    w->has_stacks |= name->identity.is_in_experts || (name->layer && module->tensor->n_dims == 3);
     if (!name->layer || !qd_is_module_weight(module->tensor)) return QD_OK;
-    w->has_side |= name->is_side;
-    if (name->is_expert && !module->float_row && (module->how.bits || (!w->expert && !name->is_side)))
+    w->has_side |= name->identity.is_in_side_network;
+    if (name->identity.is_in_experts && !module->float_row &&
+        (module->how.bits || (!w->expert && !name->identity.is_in_side_network)))
         w->expert = module;
     if (!module->how.bits) return QD_OK;
-    w->quantizes_side |= name->is_side;
-    w->quantizes_encoder |= name->is_in_encoder;
+    w->quantizes_side |= name->identity.is_in_side_network;
+    w->quantizes_encoder |= name->identity.is_in_encoder;
     size_t i = find_group(w, module->how);
     if (i >= w->groups.count) QD_APPEND(w->groups, (config_group){.how = module->how});
-    w->groups.items[i].n_modules += !name->is_expert;
+    w->groups.items[i].n_modules += !name->identity.is_in_experts;
     return QD_OK;
 }
 
@@ -92,21 +93,23 @@ static qd_status ignore_words(config_writer *w, const char *before, const char *
     return QD_OK;
 }
 
-static qd_status ignore_row(config_writer *w, const qd_family_row *row) {
+static qd_status ignore_row(config_writer *w, const qd_loader_row *row) {
     for (size_t i = 0; i < w->float_rows.count; i++)
         if (w->float_rows.items[i] == row) return QD_OK;
     QD_APPEND(w->float_rows, row);
-    return ignore_words(w, "re:.*\\.\\d+\\.(.*\\.)?", row->floats, "(\\.|$)");
+    const char *words = row->submodule ? qd_submodule_words[row->submodule] : row->floats;
+    return ignore_words(w, "re:.*\\.\\d+\\.(.*\\.)?", words, "(\\.|$)");
 }
 
 static qd_status list_module(config_writer *w, const qd_module *module) {
     const qd_module_name *name = &module->name;
     if (strcmp(name->name, REWARD_HEAD) == 0) add_entry(&w->lists[QD_IGNORED], UNNAMED);
-    if (!name->layer || !qd_is_module_weight(module->tensor) || (name->is_side && !w->quantizes_side))
+    if (!name->layer || !qd_is_module_weight(module->tensor) ||
+        (name->identity.is_in_side_network && !w->quantizes_side))
         return QD_OK;
-    if (qd_is_early_encoder(w->family, name) && !w->quantizes_encoder) return QD_OK;
+    if (qd_is_early_encoder(w->loader, name) && !w->quantizes_encoder) return QD_OK;
     if (module->float_row) return ignore_row(w, module->float_row);
-    if (name->is_expert) return QD_OK;
+    if (name->identity.is_in_experts) return QD_OK;
     QD_APPEND(w->targets,
               (qd_target){.name = *name,
                           .list = module->how.bits ? QD_MAIN_GROUP + find_group(w, module->how) : QD_IGNORED,
@@ -119,15 +122,16 @@ static qd_status make_lists(config_writer *w) {
     add_entry(ignored, "lm_head");
     add_entry(ignored, OUTSIDE_LAYERS);
     add_entry(&w->lists[QD_MAIN_GROUP], "Linear");
-    if (w->has_side && !w->quantizes_side) QD_TRY(ignore_words(w, "re:(.*\\.)?", qd_side_networks, "\\."));
-    if (w->family->traits & QD_ENCODES_FIRST && !w->quantizes_encoder)
-        QD_TRY(ignore_words(w, "re:(?!.*decoder\\.)(.*\\.)?", QD_ENCODERS, "\\."));
+    if (w->has_side && !w->quantizes_side)
+        QD_TRY(ignore_words(w, "re:(.*\\.)?", QD_SIDE_NETWORK_WORDS, "\\."));
+    if (w->loader->traits & QD_ENCODES_FIRST && !w->quantizes_encoder)
+        QD_TRY(ignore_words(w, "re:(?!.*decoder\\.)(.*\\.)?", QD_ENCODER_WORDS, "\\."));
     if (w->expert && w->expert->how.bits)
         add_entry(&w->lists[QD_MAIN_GROUP + find_group(w, w->expert->how)], QD_EXPERTS_TARGET);
     else if (w->has_stacks)
         add_entry(ignored, QD_EXPERTS_TARGET);
     for (size_t i = 0; i < w->n_modules; i++) QD_TRY(list_module(w, &w->modules[i]));
-    QD_TRY(qd_name_targets(w->family, w->targets.items, w->targets.count, w->expert != NULL, w->lists));
+    QD_TRY(qd_name_targets(w->loader, w->targets.items, w->targets.count, w->expert != NULL, w->lists));
     for (size_t i = 0; i < QD_MAIN_GROUP + w->groups.count; i++) QD_TRY(qd_text_status(&w->lists[i]));
     return QD_OK;
 }
@@ -161,7 +165,7 @@ static void add_group(qd_text *out, size_t number, qd_compression how, const cha
 }
 
 static bool needs_fp8_decoder(const config_writer *w) {
-    if (!w->expert) return w->family->traits & (QD_JOINS_FLOATS | QD_CUTS_ROWS);
+    if (!w->expert) return w->loader->traits & (QD_JOINS_FLOATS | QD_CUTS_ROWS);
     return !w->expert->how.is_float && !w->expert->how.is_packed;
 }
 
@@ -190,9 +194,9 @@ static qd_status describe(config_writer *w, qd_text *out) {
     return qd_text_status(out);
 }
 
-qd_status qd_describe_compression(const qd_family *family, const qd_module *modules, size_t n_modules,
+qd_status qd_describe_compression(const qd_loader *loader, const qd_module *modules, size_t n_modules,
                                   qd_text *config) {
-    config_writer w = {.family = family, .modules = modules, .n_modules = n_modules};
+    config_writer w = {.loader = loader, .modules = modules, .n_modules = n_modules};
     qd_status status = describe(&w, config);
     for (size_t i = 0; w.lists && i < QD_MAIN_GROUP + w.groups.count; i++) qd_text_free(&w.lists[i]);
     free(w.lists);

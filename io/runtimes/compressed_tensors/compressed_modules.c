@@ -11,11 +11,11 @@
 
 /* Each model type of transformers that departs from the usual: linear modules that keep their names' tails,
  * and experts that load as they were saved. */
-static const qd_family_row families[] = {
-    {.floats = "gate|router|shared_expert_gate", .reason = "router"},
-    {.floats = "*embed*|*embd*|*_emb|relative_attention_bias|codebook", .reason = "embedding"},
-    {.floats = "eh_proj|shared_head", .reason = "head"},
-    {.floats = "indexer", .reason = "chooses among tokens"},
+static const qd_loader_row model_types[] = {
+    {.submodule = QD_IN_ROUTER, .reason = "router"},
+    {.submodule = QD_IN_EMBEDDING, .reason = "embedding"},
+    {.submodule = QD_IN_HEAD, .reason = "head"},
+    {.submodule = QD_IN_INDEXER, .reason = "chooses among tokens"},
     {.types =
          "afmoe|axk1|axk2|bailing_hybrid|beam|cohere2_moe|deepseek_ocr2|deepseek_v2|deepseek_v3|"
          "deepseek_v32|dots1|ernie4_5_moe|exaone_moe|flex_olmo|flint|glm4_moe|glm4_moe_lite|glm4v_moe|"
@@ -64,10 +64,7 @@ static const qd_family_row families[] = {
          "diffusion_gemma|dinov2*|ergo|ibert|inkling*|qianfan_ocr|rf_detr|shieldgemma2|tipsv2*|wavtokenizer",
      .traits = QD_UNLOADABLE},
 };
-_Static_assert(QD_COUNT(families) <= 64, "qd_family has a bit for each row");
-
-const char qd_side_networks[] = "*visual|*vision_*|*_tower|image_embed|audio_embed|audio_encoder|sound_"
-                                "encoder|sam_model|*projector|bbox_embed|mtp";
+_Static_assert(QD_COUNT(model_types) <= 64, "qd_loader has a bit for each row");
 
 bool qd_names_a_network(const char *glob) {
     static const char *const words[] = {"*encoder*", "*vis*",       "*tower*", "*image*", "*audio*",
@@ -104,51 +101,20 @@ static const qd_fused_set fused_sets[] = {
      .names = {"in_proj_ba"}},
 };
 
-static bool is_listed(const char *word, size_t length, const char *list) {
-    for (const char *entry = list; *entry; entry += *entry == '|') {
-        const char *end = strchrnul(entry, '|');
-        bool is_open_before = *entry == '*', is_open_after = end[-1] == '*';
-        const char *core = entry + is_open_before;
-        size_t n = (size_t)(end - core) - is_open_after;
-        entry = end;
-        if (n > length || (n < length && !is_open_before && !is_open_after)) continue;
-        if (is_open_before && is_open_after ? memmem(word, length, core, n) != NULL
-                                            : memcmp(is_open_before ? word + length - n : word, core, n) == 0)
-            return true;
-    }
-    return false;
-}
-
-bool qd_has_listed_word(const char *text, size_t length, const char *list) {
-    for (size_t start = 0; start < length;) {
-        const char *dot = memchr(text + start, '.', length - start);
-        size_t end = dot ? (size_t)(dot - text) : length;
-        if (is_listed(text + start, end - start, list)) return true;
-        start = end + 1;
-    }
-    return false;
-}
-
 bool qd_has_leaf(const qd_module_name *module, const char *list) {
-    return is_listed(module->leaf, (size_t)(module->end - module->leaf), list);
+    return qd_is_listed_word(module->leaf, (size_t)(module->end - module->leaf), list);
 }
 
-qd_module_name qd_parse_module_name(const char *name) {
+qd_module_name qd_spell_module(const char *name, qd_identity identity) {
     size_t length = strlen(name) - (qd_ends_with(name, QD_WEIGHT) ? strlen(QD_WEIGHT) : 0);
-    qd_module_name module = {.name = name, .leaf = name, .end = name + length};
-    for (const char *at = name; at < module.end; at++) {
-        if (*at != '.') continue;
-        module.leaf = at + 1;
-        const char *after = module.leaf + (module.layer ? 0 : strspn(module.leaf, "0123456789"));
-        if (after == module.leaf || after >= module.end || *after != '.') continue;
-        module.layer = module.leaf;
-        module.tail = after + 1;
-    }
-    size_t n_parents = (size_t)(module.leaf - name);
-    module.is_side = qd_has_listed_word(name, n_parents, qd_side_networks);
-    module.is_in_encoder =
-        qd_has_listed_word(name, n_parents, QD_ENCODERS) && !qd_has_listed_word(name, n_parents, QD_DECODERS);
-    module.is_expert = strstr(name, ".experts.") != NULL;
+    const char *dot = memrchr(name, '.', length);
+    qd_module_name module = {
+        .name = name, .leaf = dot ? dot + 1 : name, .end = name + length, .identity = identity};
+    qd_name_number layer = qd_next_number(name, NULL);
+    while (layer.start && !layer.is_between_dots) layer = qd_next_number(name, layer.end);
+    if (!layer.start || layer.end >= module.end) return module;
+    module.layer = layer.start;
+    module.tail = layer.end + 1;
     return module;
 }
 
@@ -172,18 +138,18 @@ static bool has_tensor(const qd_model *model, const char *list) {
 }
 
 /* json-c limits the depth. */
-static void add_types(const qd_model *model, qd_family *family, json_object *config, bool is_side) {
+static void add_types(const qd_model *model, qd_loader *loader, json_object *config, bool is_side) {
     const char *type = qd_json_get_string(config, "model_type");
-    for (size_t i = 0; type && i < QD_COUNT(families); i++) {
-        if (!families[i].types || !is_listed(type, strlen(type), families[i].types)) continue;
-        if (families[i].if_tensor && !has_tensor(model, families[i].if_tensor)) continue;
-        family->rows |= (uint64_t)1 << i;
-        *(is_side ? &family->side_traits : &family->traits) |= families[i].traits;
+    for (size_t i = 0; type && i < QD_COUNT(model_types); i++) {
+        if (!model_types[i].types || !qd_is_listed_word(type, strlen(type), model_types[i].types)) continue;
+        if (model_types[i].if_tensor && !has_tensor(model, model_types[i].if_tensor)) continue;
+        loader->rows |= (uint64_t)1 << i;
+        *(is_side ? &loader->side_traits : &loader->traits) |= model_types[i].traits;
     }
     json_object_object_foreach(config, key, value) {
         if (json_object_is_type(value, json_type_object))
-            add_types(model, family, value,
-                      is_side || is_listed(key, strlen(key), "vision_config|audio_config"));
+            add_types(model, loader, value,
+                      is_side || qd_is_listed_word(key, strlen(key), "vision_config|audio_config"));
     }
 }
 
@@ -197,24 +163,25 @@ static bool may_generate(json_object *config) {
     return !name || !qd_matches_any(name, others);
 }
 
-qd_status qd_read_family(const qd_model *model, qd_family *family) {
+qd_status qd_read_loader(const qd_model *model, qd_loader *loader) {
     json_object *config;
-    *family = (qd_family){0};
+    *loader = (qd_loader){0};
     QD_TRY(qd_load_json_file(model, QD_HF_CONFIG, &config));
-    if (config) add_types(model, family, config, false);
-    if (qd_json_get(config, "auto_map", json_type_object)) family->traits |= QD_CUSTOM_CODE;
-    if (qd_json_get_flag(config, "is_encoder_decoder", false) && has_tensor(model, QD_DECODERS))
-        family->traits |= QD_ENCODES_FIRST;
-    if (!may_generate(config)) family->traits &= ~(unsigned)(QD_ENCODES_FIRST | QD_SKIPS_FORWARD);
+    if (config) add_types(model, loader, config, false);
+    if (qd_json_get(config, "auto_map", json_type_object)) loader->traits |= QD_CUSTOM_CODE;
+    if (qd_json_get_flag(config, "is_encoder_decoder", false) && has_tensor(model, QD_DECODER_WORDS))
+        loader->traits |= QD_ENCODES_FIRST;
+    if (!may_generate(config)) loader->traits &= ~(unsigned)(QD_ENCODES_FIRST | QD_SKIPS_FORWARD);
     json_object_put(config);
     return QD_OK;
 }
 
-const qd_family_row *qd_find_float_row(const qd_family *family, const qd_module_name *module,
+const qd_loader_row *qd_find_float_row(const qd_loader *loader, const qd_module_name *module,
                                        bool is_packed) {
-    for (size_t i = 0; module->layer && i < QD_COUNT(families); i++) {
-        const qd_family_row *row = &families[i];
-        if (row->floats && (!row->types || family->rows >> i & 1) && (is_packed || !row->only_if_packed) &&
+    for (size_t i = 0; module->layer && i < QD_COUNT(model_types); i++) {
+        const qd_loader_row *row = &model_types[i];
+        if (row->submodule && row->submodule == module->identity.submodule) return row;
+        if (row->floats && (!row->types || loader->rows >> i & 1) && (is_packed || !row->only_if_packed) &&
             qd_has_listed_word(module->tail, (size_t)(module->end - module->tail), row->floats))
             return row;
     }

@@ -1,34 +1,22 @@
-/* What qdist knows of the modules of a model that is written as compressed-tensors.
- *
- * A list of words is text such as "gate|*_emb|vision_*", in which a word may begin or end with a star. */
+/* What transformers and vLLM do with a model's modules as they load compressed-tensors. Lists of words are as
+ * in guess.h. */
 #ifndef QD_COMPRESSED_MODULES_H
 #define QD_COMPRESSED_MODULES_H
 
-#include "model.h"
-#include "text.h"
+#include "guess.h"
 
-/* Whether one of the words between the dots of these bytes is in the list. */
-bool qd_has_listed_word(const char *text, size_t length, const char *list);
-
-/* STACK.LAYER.TAIL, where LAYER is the first number between dots. Loaders change the stack freely, the tail
- * in some families, and the layer never. */
+/* A module as a config must spell it: STACK.LAYER.TAIL, where LAYER is the first number between dots. Loaders
+ * change the stack freely, the tail in some families, and the layer never. */
 typedef struct {
     const char *name, *layer, *tail, *leaf, *end; /* `layer` is NULL outside the layers */
-    bool is_side, is_expert, is_in_encoder;
+    qd_identity identity;
 } qd_module_name;
 
-/* Of a module's name, or of one of its tensors'. */
-qd_module_name qd_parse_module_name(const char *name);
+/* From a module's name, or its weight's. */
+qd_module_name qd_spell_module(const char *name, qd_identity identity);
 
 /* Whether its last word is in the list. */
 bool qd_has_leaf(const qd_module_name *module, const char *list);
-
-/* The words that mark a network beside the language model. */
-extern const char qd_side_networks[];
-
-/* Those that mark an encoder, unless the name has one of a decoder too. */
-#define QD_ENCODERS "encoder|*_encoder"
-#define QD_DECODERS "*decoder"
 
 /* Whether a rule's glob spells out a side network or an encoder, rather than fit it by chance. */
 bool qd_names_a_network(const char *glob);
@@ -62,30 +50,31 @@ enum {
 typedef struct {
     unsigned traits, side_traits;
     uint64_t rows; /* a bit for each row of the table that applies */
-} qd_family;
+} qd_loader;
 
 /* From each model_type in config.json. */
-qd_status qd_read_family(const qd_model *model, qd_family *family);
+qd_status qd_read_loader(const qd_model *model, qd_loader *loader);
 
-static inline unsigned qd_traits_of(const qd_family *family, const qd_module_name *module) {
-    return family->traits | (module->is_side ? family->side_traits : 0);
+static inline unsigned qd_traits_of(const qd_loader *loader, const qd_module_name *module) {
+    return loader->traits | (module->identity.is_in_side_network ? loader->side_traits : 0);
 }
 
-static inline bool qd_is_early_encoder(const qd_family *family, const qd_module_name *module) {
-    return family->traits & QD_ENCODES_FIRST && module->is_in_encoder;
+static inline bool qd_is_early_encoder(const qd_loader *loader, const qd_module_name *module) {
+    return loader->traits & QD_ENCODES_FIRST && module->identity.is_in_encoder;
 }
 
 typedef struct {
     const char *types;     /* NULL for all */
     const char *if_tensor; /* a word that some tensor's name must have; or NULL */
     unsigned traits;
-    const char *floats,
-        *reason; /* modules that are never quantized, by a word of their tail under any loader */
+    /* Modules that are never quantized: a submodule, or those with one of these words in their tail. */
+    qd_submodule submodule;
+    const char *floats, *reason;
     bool only_if_packed;
-} qd_family_row;
+} qd_loader_row;
 
 /* The row that keeps this module in floats, or NULL. */
-const qd_family_row *qd_find_float_row(const qd_family *family, const qd_module_name *module, bool is_packed);
+const qd_loader_row *qd_find_float_row(const qd_loader *loader, const qd_module_name *module, bool is_packed);
 
 /* Whether the module is named as linear modules usually are. */
 bool qd_is_named_like_linear(const qd_module_name *module);

@@ -41,7 +41,7 @@ typedef struct {
 } expression;
 
 typedef struct {
-    const qd_family *family;
+    const qd_loader *loader;
     bool has_experts;
     QD_LIST(qd_target) targets;
     bool *is_settled;
@@ -79,8 +79,8 @@ static qd_status describe(namer *n, const qd_module_name *module, naming way, co
     n->before.length = n->after.length = n->key.length = 0;
     qd_text_add(&n->before, n->has_experts ? "re:(?!.*\\.[e]xperts(\\.|$))" : "re:");
     if (way.scope != EVERYWHERE) {
-        qd_text_format(&n->before, "(?%c(.*\\.)?", module->is_side ? '=' : '!');
-        qd_add_word_pattern(&n->before, qd_side_networks);
+        qd_text_format(&n->before, "(?%c(.*\\.)?", module->identity.is_in_side_network ? '=' : '!');
+        qd_add_word_pattern(&n->before, QD_SIDE_NETWORK_WORDS);
         qd_text_add(&n->before, "\\.)");
     }
     if (way.scope == BY_STACK_WORD) {
@@ -158,7 +158,7 @@ static qd_status try_to_settle(namer *n, size_t i, naming way) {
 }
 
 static bool survives_loading(const namer *n, const qd_target *target, naming way) {
-    unsigned traits = qd_traits_of(n->family, &target->name);
+    unsigned traits = qd_traits_of(n->loader, &target->name);
     bool renames = traits & (QD_RENAMES_LEAVES | QD_RENAMES_PARENTS);
     if (traits & QD_RENAMES_LEAVES && way.scope != EVERYWHERE && !target->is_by_nature) return false;
     /* A target for whole layers also fits their norms, which is harmless but says more than is meant. */
@@ -207,7 +207,7 @@ static qd_status add_fused_names(namer *n, qd_target member) {
     for (size_t i = 0; set && set->names[i]; i++) {
         const char *fused = qd_arena_format(&n->arena, "%.*s%s", n_common, name, set->names[i]);
         QD_NEED(fused);
-        member.name = qd_parse_module_name(fused);
+        member.name = qd_spell_module(fused, member.name.identity);
         QD_APPEND(n->targets, member);
     }
     return QD_OK;
@@ -248,9 +248,9 @@ static qd_status name_targets(namer *n, const qd_target *targets, size_t n_targe
         unsettled->name.name);
 }
 
-qd_status qd_name_targets(const qd_family *family, const qd_target *targets, size_t n_targets,
+qd_status qd_name_targets(const qd_loader *loader, const qd_target *targets, size_t n_targets,
                           bool has_experts, qd_text *lists) {
-    namer n = {.family = family, .has_experts = has_experts};
+    namer n = {.loader = loader, .has_experts = has_experts};
     qd_status status = name_targets(&n, targets, n_targets, lists);
     for (size_t i = 0; i < n.expressions.count; i++) qd_text_free(&n.expressions.items[i].layers);
     free(n.expressions.items);

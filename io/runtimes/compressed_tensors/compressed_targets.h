@@ -15,7 +15,7 @@ typedef struct {
 
 /* Appends to lists[i] a comma and a JSON string for each expression that its modules need. The main group
  * needs none. The modules lie in layers, and are no experts. */
-qd_status qd_name_targets(const qd_family *family, const qd_target *targets, size_t n_targets,
+qd_status qd_name_targets(const qd_loader *loader, const qd_target *targets, size_t n_targets,
                           bool has_experts, qd_text *lists);
 
 /* Appends a list of words as a group of an expression. */

@@ -20,8 +20,8 @@ qd_status qd_compressed_pack(const qd_model *model, qd_tensor *tensor, qd_model 
     qd_tensor *added;
     QD_TRY(qd_tensor_codec(tensor, &codec));
     if (codec.scheme->is_plain) return add_plain(stored, tensor, "", tensor->parts, &added);
-    qd_module_name module = qd_parse_module_name(tensor->name);
-    qd_compression how = qd_compression_for(&state->family, &module, &codec, model->activations);
+    qd_module_name module = qd_spell_module(tensor->name, tensor->identity);
+    qd_compression how = qd_compression_for(&state->loader, &module, &codec, model->activations);
     for (size_t i = 0; i < tensor->n_parts; i++) {
         qd_array *part = &tensor->parts[i];
         part->arrangement = qd_compressed_arrangement(how, i);

@@ -28,12 +28,12 @@ qd_compression qd_compression_of(const qd_codec *codec, const char *activations)
     return c;
 }
 
-qd_compression qd_compression_for(const qd_family *family, const qd_module_name *module,
+qd_compression qd_compression_for(const qd_loader *loader, const qd_module_name *module,
                                   const qd_codec *codec, const char *activations) {
     qd_compression c = qd_compression_of(codec, activations);
     /* vLLM multiplies FP8 experts only by FP8 activations. */
-    c.has_activations |= c.is_float && module->is_expert;
-    if (c.bits == 8 && qd_traits_of(family, module) & QD_NOT_IN_VLLM) c.is_packed = false;
+    c.has_activations |= c.is_float && module->identity.is_in_experts;
+    if (c.bits == 8 && qd_traits_of(loader, module) & QD_NOT_IN_VLLM) c.is_packed = false;
     return c;
 }
 
@@ -69,19 +69,19 @@ static qd_status lower(qd_model *model, const qd_format_options *options) {
             ", where runtimes learn what is quantized; give the Hugging Face folder, or write a .qd archive");
     QD_TRY(qd_refuse_packed_tensors(model));
     QD_TRY(qd_set_quantization_config(model, NULL, NULL));
-    qd_family family;
-    QD_TRY(qd_read_family(model, &family));
-    if (family.traits & QD_SPLITS_EXPERTS) return qd_split_transposed_experts(model);
-    return family.traits & QD_JOINS_EXPERTS ? qd_split_fused_experts(model) : QD_OK;
+    qd_loader loader;
+    QD_TRY(qd_read_loader(model, &loader));
+    if (loader.traits & QD_SPLITS_EXPERTS) return qd_split_transposed_experts(model);
+    return loader.traits & QD_JOINS_EXPERTS ? qd_split_fused_experts(model) : QD_OK;
 }
 
 static qd_status align(qd_model *model, qd_model *original) {
     size_t i = 0;
     while (i < model->tensors.count && !strstr(model->tensors.items[i].name, ".experts.0.")) i++;
     if (i == model->tensors.count) return QD_OK;
-    qd_family family;
-    QD_TRY(qd_read_family(model, &family));
-    return family.traits & QD_SPLITS_EXPERTS ? qd_split_transposed_experts(original)
+    qd_loader loader;
+    QD_TRY(qd_read_loader(model, &loader));
+    return loader.traits & QD_SPLITS_EXPERTS ? qd_split_transposed_experts(original)
                                              : qd_split_fused_experts(original);
 }
 
@@ -111,9 +111,9 @@ static qd_status configure(const qd_sink *sink) {
 /* Experts that load one by one only under a quantization_config cannot go into a plain folder. */
 static bool needs_config(const qd_model *source) {
     for (size_t i = 0; i < source->tensors.count; i++) {
-        qd_family family;
+        qd_loader loader;
         if (strstr(source->tensors.items[i].name, ".experts.0."))
-            return qd_read_family(source, &family) == QD_OK && family.traits & QD_SPLITS_EXPERTS;
+            return qd_read_loader(source, &loader) == QD_OK && loader.traits & QD_SPLITS_EXPERTS;
     }
     return false;
 }

@@ -4,6 +4,7 @@
 #include "arithmetic.h"
 #include "expr.h"
 #include "hf_config.h"
+#include "identify.h"
 #include "json_text.h"
 #include "names.h"
 #include "prequantized.h"
@@ -176,7 +177,7 @@ static qd_status replace_parts(joiner *j) {
     bool *is_replaced;
     QD_NEW(&model->arena, is_replaced, model->tensors.count + j->joined.count);
     for (size_t i = 0; i < model->tensors.count; i++)
-        is_replaced[i] = j->is_used[i] || qd_matches_any(model->tensors.items[i].name, qd_static_scales);
+        is_replaced[i] = j->is_used[i] || qd_identity_of(&model->tensors.items[i]).is_static_scale;
     for (size_t i = 0; i < j->joined.count; i++) QD_APPEND(model->tensors, j->joined.items[i]);
     QD_TRY(qd_model_replace(model, is_replaced));
     QD_TRY(qd_names_check_unique(model));
