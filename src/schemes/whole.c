@@ -28,12 +28,15 @@ uint64_t qd_loaded_rows(const qd_codec *codec) {
     return qd_ceil_div(ROOM_VALUES, codec->cell.n_cols);
 }
 
-uint64_t qd_loaded_bytes(const qd_codec *codec) {
-    if (!qd_is_whole(codec)) return 0;
+static uint64_t room_bytes(const qd_codec *codec) {
     /* A search counts the parts itself. */
     return (codec->is_open ? 0 : qd_codec_bytes(codec)) + codec->state_bytes + codec->scratch_bytes +
            (QD_MAX_PARTS + 3) * QD_BUFFER_ALIGNMENT +
            qd_loaded_rows(codec) * codec->cell.n_cols * sizeof(float);
+}
+
+uint64_t qd_loaded_bytes(const qd_codec *codec) {
+    return qd_is_whole(codec) ? room_bytes(codec) : 0;
 }
 
 static void *take(char **next, uint64_t n_bytes) {
@@ -48,7 +51,7 @@ static uint64_t part_bytes(const qd_codec *codec, size_t index) {
 qd_status qd_loaded_allocate(qd_loaded *loaded, const qd_codec *codec) {
     qd_loaded_free(loaded);
     loaded->codec = *codec;
-    QD_NEED(loaded->memory = calloc(1, qd_loaded_bytes(codec)));
+    QD_NEED(loaded->memory = calloc(1, room_bytes(codec)));
     char *next = loaded->memory;
     next += -(uintptr_t)next % QD_BUFFER_ALIGNMENT;
     for (size_t i = 0; i < codec->n_parts; i++) loaded->parts[i] = take(&next, part_bytes(codec, i));
