@@ -282,7 +282,7 @@ def test_a_replaced_archive_is_never_taken_for_the_old_one(copy, path):
     archive = qdist.open(copy)
     reader = archive.reader("table")
     assert archive.fingerprint == qdist.open(path).fingerprint
-    convert(path.with_suffix(".safetensors"), copy, "--force", "--rule", "table=int4")
+    convert(path.with_suffix(".safetensors"), copy, "--force", "--rule", "table=int4", "--include", "table")
     assert archive.fingerprint != qdist.open(copy).fingerprint
     assert_same(deepcopy(archive)["table"], TABLE)
     assert_same(deepcopy(reader).read(), TABLE)
