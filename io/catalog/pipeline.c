@@ -35,18 +35,6 @@ static qd_status find_format(const qd_conversion *conversion, const qd_model *so
     return QD_OK;
 }
 
-/* A plain copy leaves codes and scales as the tensors that they are. */
-static qd_status unpack(qd_model *source, const qd_recipe *recipe, const qd_format *format) {
-    if (qd_recipe_converts(recipe) || qd_runtime_of(format)->needs_values) {
-        QD_TRY(qd_source_unpack(source));
-        QD_TRY(qd_require_scales(source));
-    }
-    if (qd_recipe_may_round(recipe))
-        QD_TRY_IN(qd_refuse_codes_in_floats(source, recipe->float_scheme || recipe->rules.count), "%s",
-                  source->path);
-    return QD_OK;
-}
-
 static qd_status find_runtime(const qd_model *source, const qd_recipe *recipe, qd_destination *destination) {
     const qd_format *format = destination->format;
     const qd_runtime *runtime = destination->runtime = qd_runtime_for(format, source, recipe);
@@ -62,21 +50,38 @@ static qd_status find_runtime(const qd_model *source, const qd_recipe *recipe, q
     return QD_OK;
 }
 
+/* Joins codes with their scales. A plain copy leaves them as the tensors that they are. Which runtime the
+ * output is for depends on what this finds, and decides in turn which FP8 weights must be joined. */
+static qd_status unpack(qd_model *source, const qd_recipe *recipe, qd_destination *destination) {
+    if (qd_recipe_converts(recipe) || qd_runtime_of(destination->format)->needs_values) {
+        QD_TRY(qd_source_unpack(source));
+        QD_TRY(qd_require_scales(source));
+    }
+    if (qd_recipe_may_round(recipe))
+        QD_TRY_IN(qd_refuse_codes_in_floats(source, recipe->float_scheme || recipe->rules.count), "%s",
+                  source->path);
+    QD_TRY(find_runtime(source, recipe, destination));
+    /* Lowering may cut up stacks of experts, whose FP8 scales fit only the pieces. */
+    if (destination->runtime->lower) return QD_OK;
+    /* A runtime with rules of its own takes values, never bare codes. */
+    QD_TRY_IN(qd_unpack_fp8(source, destination->runtime->amend ? NULL : recipe), "%s", source->path);
+    return QD_OK;
+}
+
 /* Other runtimes get their new names, and all get their filters, when the plan is made. */
 static qd_status edit(qd_model *source, const qd_recipe *recipe, const qd_destination *destination) {
     bool is_foreign = strcmp(source->source_format, destination->format->name) != 0;
     return destination->runtime->lowers_new_names && is_foreign ? qd_rename_source(recipe, source) : QD_OK;
 }
 
+/* A runtime with a dialect of its own lifts the source's tensors by their family, and spells them anew. */
 static qd_status lower(qd_model *source, const qd_recipe *recipe, const qd_runtime *runtime) {
-    if (runtime->lower)
-        QD_TRY_IN(runtime->lower(source, &recipe->format_options), "%s",
-                  source->path ? source->path : "the model");
-    /* A runtime with rules of its own takes values, never bare codes. */
-    QD_TRY_IN(qd_unpack_fp8(source, runtime->amend ? NULL : recipe), "%s", source->path);
+    if (!runtime->lower) return QD_OK;
+    QD_TRY_IN(runtime->lower(source, &recipe->format_options), "%s",
+              source->path ? source->path : "the model");
+    QD_TRY_IN(qd_unpack_fp8(source, NULL), "%s", source->path);
     /* Splitting experts may have parted a weight from its scales. */
-    if (runtime->lower) QD_TRY(qd_require_scales(source));
-    return recipe->imatrix ? qd_read_imatrix(source, recipe->imatrix) : QD_OK;
+    return qd_require_scales(source);
 }
 
 /* This comes after every step that adds tensors to the source, and a plain copy does without it. */
@@ -89,10 +94,10 @@ qd_status qd_pair_with_sink(const qd_conversion *conversion, uint64_t memory_byt
     const qd_recipe *recipe = conversion->recipe;
     QD_TRY(open_source(conversion, source));
     QD_TRY(find_format(conversion, source, destination));
-    QD_TRY(unpack(source, recipe, destination->format));
-    QD_TRY(find_runtime(source, recipe, destination));
+    QD_TRY(unpack(source, recipe, destination));
     QD_TRY(edit(source, recipe, destination));
     QD_TRY(lower(source, recipe, destination->runtime));
+    if (recipe->imatrix) QD_TRY(qd_read_imatrix(source, recipe->imatrix));
     QD_TRY(identify(source, recipe, destination->runtime));
     QD_TRY(qd_choose_side_files(source, conversion, destination));
     return qd_choose_schemes(conversion, memory_bytes, source, destination, NULL, plan);

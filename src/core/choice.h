@@ -1,4 +1,4 @@
-/* What is to become of each tensor. The recipe makes these choices, and the output's format may amend them.
+/* What is to become of each tensor. The recipe makes these choices, and the output's runtime may amend them.
  */
 #ifndef QD_CHOICE_H
 #define QD_CHOICE_H
@@ -12,13 +12,13 @@ typedef struct {
     const qd_spec *scheme; /* may be a list, as may that of --scheme */
     const char *reason;    /* why `--scheme` does not apply, or NULL */
 
-    /* Only a format sets these. */
+    /* Only a runtime sets these. */
     const char *name;        /* in the output, or NULL for its own */
     const qd_tensor *edited; /* what is converted in its place, or NULL */
     uint32_t least_rows;     /* see qd_tensor */
 } qd_choice;
 
-/* The options that only some formats heed. */
+/* The options that only some runtimes heed. */
 typedef struct {
     bool keeps_shapes;
     const char *activations, *pre_tokenizer; /* or NULL */

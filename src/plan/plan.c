@@ -1,3 +1,7 @@
+/* The recipe chooses a scheme for each tensor, and the runtime and then the mix amend those choices. Each
+ * kept tensor then gets a codec, a target and a task: a copy if the codec is the one that it has, and
+ * otherwise a recoding or a fit. Where an error decides among several schemes, the plan holds a trial for
+ * each, and is made again once they are over. */
 #include "plan.h"
 
 #include "arithmetic.h"
@@ -60,7 +64,11 @@ static qd_status make_task(planner *p, const qd_tensor *source, const qd_codec *
                            qd_tensor *target, qd_task *task) {
     qd_arena *arena = &p->plan->target.arena;
     bool is_copy = is_same(from, to);
-    *task = (qd_task){is_copy ? QD_COPY : qd_is_whole(to) ? QD_FIT : QD_RECODE, source, target};
+    *task = (qd_task){.action = is_copy           ? QD_COPY
+                                : qd_is_whole(to) ? QD_FIT
+                                                  : QD_RECODE,
+                      .source = source,
+                      .target = target};
     *target = *source;
     target->dtype = to->matrix.dtype;
     target->tied_to = QD_UNTIED;
@@ -98,7 +106,7 @@ static qd_status plan_trials(planner *p, const qd_tensor *source, const qd_codec
                              qd_codec *to) {
     const qd_spec *list = choice.scheme;
     size_t n_schemes = 0;
-    qd_undecided undecided = {&p->plan->decisions[p->index]};
+    qd_undecided undecided = {.decision = &p->plan->decisions[p->index]};
     for (const qd_spec *spec = list; spec; spec = spec->next) n_schemes++;
     QD_NEW(&p->plan->target.arena, undecided.trials, n_schemes);
     choice.scheme = &qd_spec_none;
@@ -200,21 +208,21 @@ static void forget_planned_crcs(const qd_tensor *tensor) {
 
 static qd_proposal propose(const planner *p, const qd_model *source, qd_choice *choices) {
     const qd_recipe *recipe = p->recipe;
-    return (qd_proposal){source,
-                         choices,
-                         &p->plan->target,
-                         recipe->scheme,
-                         recipe->decodes,
-                         &recipe->format_options,
-                         recipe->has_max_error};
+    return (qd_proposal){.source = source,
+                         .choices = choices,
+                         .target = &p->plan->target,
+                         .scheme = recipe->scheme,
+                         .restores = recipe->decodes,
+                         .options = &recipe->format_options,
+                         .has_max_error = recipe->has_max_error};
 }
 
 static bool renames(const planner *p) {
     return p->recipe->renames.count > 0 && !p->source->is_renamed;
 }
 
-/* A format that goes by names sees those that --rename gives. */
-static qd_status let_format_amend(planner *p, qd_choice *choices) {
+/* A runtime that goes by names sees those that --rename gives. */
+static qd_status let_runtime_amend(planner *p, qd_choice *choices) {
     qd_model *target = &p->plan->target;
     size_t n_tensors = p->source->tensors.count;
     if (n_tensors) memcpy(target->tensors.items, p->source->tensors.items, n_tensors * sizeof(qd_tensor));
@@ -244,7 +252,7 @@ static qd_status plan_tensors(planner *p, qd_choice *choices, size_t *planned) {
     /* Tasks point at the tensors, which therefore must not move. */
     QD_TRY(qd_reserve(&model->tensors.items, &model->tensors.capacity, source->tensors.count,
                       sizeof(qd_tensor)));
-    if (p->holds.amend) QD_TRY(let_format_amend(p, choices));
+    if (p->holds.amend) QD_TRY(let_runtime_amend(p, choices));
     qd_proposal proposal = propose(p, source, choices);
     if (p->recipe->preset) QD_TRY(p->recipe->preset->amend(&proposal));
     QD_TRY(qd_keep_scales_with_weights(p->recipe, source, choices, &p->plan->n_scales_kept));

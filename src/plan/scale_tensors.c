@@ -72,7 +72,8 @@ qd_status qd_require_scales(const qd_model *model) {
 }
 
 qd_extent qd_scale_block_of(const qd_model *model) {
-    return model->scale_block.n_rows ? model->scale_block : (qd_extent){USUAL_BLOCK, USUAL_BLOCK};
+    return model->scale_block.n_rows ? model->scale_block
+                                     : (qd_extent){.n_rows = USUAL_BLOCK, .n_cols = USUAL_BLOCK};
 }
 
 /* Edge blocks are partial, so a block's size cannot be told from the shapes. */
@@ -89,7 +90,7 @@ static bool name_scheme(const qd_tensor *weight, qd_dtype codes, const qd_tensor
     for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++) {
         if (!(*scheme)->name_codes) continue;
         if (is_by_blocks && (*scheme)->name_codes(codes, block, spec)) return true;
-        if ((is_by_rows || n_scales == 1) && (*scheme)->name_codes(codes, (qd_extent){1, 0}, spec))
+        if ((is_by_rows || n_scales == 1) && (*scheme)->name_codes(codes, (qd_extent){.n_rows = 1}, spec))
             return true;
     }
     return false;

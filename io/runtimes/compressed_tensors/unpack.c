@@ -58,7 +58,7 @@ static qd_status find_codec(const qd_tensor *codes, const qd_tensor *scales, boo
     if (is_int4 || n_groups > 1)
         spec.group = n_groups > 1 ? view.n_cols / n_groups : qd_round_up(view.n_cols, 2);
     spec.is_asymmetric = is_int4 && has_zero_points;
-    return qd_codec_open(codec, &spec, (qd_matrix){scales->dtype, view}) == QD_OK &&
+    return qd_codec_open(codec, &spec, (qd_matrix){.dtype = scales->dtype, .view = view}) == QD_OK &&
                    qd_has_zero_points(codec) == has_zero_points
                ? QD_OK
                : refuse_layout();
@@ -74,13 +74,13 @@ static qd_status join_integers(joiner *j, const qd_tensor *codes, const char *we
         return refuse_layout();
     qd_codec codec;
     QD_TRY(find_codec(codes, stored[QD_SCALES], stored[QD_ZERO_POINTS] != NULL,
-                      (qd_extent){shape[0], shape[1]}, &codec));
-    *tensor = (qd_tensor){weight,
-                          codec.matrix.dtype,
-                          2,
-                          qd_arena_copy(&j->model->arena, shape, sizeof shape),
-                          codec.matrix.view,
-                          &qd_spec_none,
+                      (qd_extent){.n_rows = shape[0], .n_cols = shape[1]}, &codec));
+    *tensor = (qd_tensor){.name = weight,
+                          .dtype = codec.matrix.dtype,
+                          .n_dims = 2,
+                          .shape = qd_arena_copy(&j->model->arena, shape, sizeof shape),
+                          .view = codec.matrix.view,
+                          .scheme = &qd_spec_none,
                           .shard = codes->shard,
                           .mean_row_error = codes->mean_row_error,
                           .tied_to = QD_UNTIED};
