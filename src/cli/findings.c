@@ -26,7 +26,7 @@ void qd_add_tensor_findings(qd_text *out, const qd_tensor *tensor, const qd_tens
 }
 
 static void add_rule(qd_text *out, const qd_runtime *runtime, const qd_tensor *source) {
-    const char *name = source->expert ? source->alias : source->name;
+    const char *name = qd_is_in_stack(source) ? source->alias : source->name;
     size_t n_common = strlen(name);
     const char *rest = runtime->find_set ? runtime->find_set(name, &n_common) : NULL;
     qd_text rule = {0};

@@ -141,7 +141,6 @@ typedef struct {
     const char *former_name;    /* if the source was renamed, the name that globs match too; or NULL */
     bool is_spare;              /* the output can do without it */
     bool is_our_rounding;       /* in a plan: qdist chose its codes, now or when it made the archive */
-    uint32_t expert;            /* its place, from 1, among the tensors that have that alias; or 0 */
     bool has_joined_scales;     /* it was an FP8 weight with a tensor of scales: see scale_tensors.h */
     bool is_scales;             /* it was that tensor */
     uint32_t least_rows;        /* that the output takes at once, or 0 */
@@ -238,6 +237,11 @@ uint64_t qd_tensor_bytes(const qd_tensor *tensor);
 
 static inline uint64_t qd_tensor_elements(const qd_tensor *tensor) {
     return tensor->view.n_rows * tensor->view.n_cols;
+}
+
+/* Whether the output stores it together with its layer's other experts, under their one alias. */
+static inline bool qd_is_in_stack(const qd_tensor *tensor) {
+    return tensor->alias && tensor->identity.has_expert;
 }
 
 static inline uint64_t qd_tensor_slices(const qd_tensor *tensor) {

@@ -33,11 +33,6 @@ static const qd_tensor_row hf_tensors[] = {
      .role = QD_ROLE_EXPERT_DOWN,
      .form = QD_STACKED,
      .is_bare = true},
-    /* Mixtral's, which other mixtures have taken over. */
-    {.pattern = QD_HF_LAYER "block_sparse_moe.gate", .role = QD_ROLE_ROUTER},
-    {.pattern = QD_HF_LAYER "block_sparse_moe.experts.{E}.w1", .role = QD_ROLE_EXPERT_GATE},
-    {.pattern = QD_HF_LAYER "block_sparse_moe.experts.{E}.w3", .role = QD_ROLE_EXPERT_UP},
-    {.pattern = QD_HF_LAYER "block_sparse_moe.experts.{E}.w2", .role = QD_ROLE_EXPERT_DOWN},
     {0},
 };
 
@@ -60,8 +55,19 @@ static const qd_setting_row hf_settings[] = {
     {0},
 };
 
+/* Other mixtures have taken these over, so every family reads them. */
+const qd_tensor_row qd_mixtral_tensors[] = {
+    {.pattern = QD_HF_LAYER "block_sparse_moe.gate", .role = QD_ROLE_ROUTER},
+    {.pattern = QD_HF_LAYER "block_sparse_moe.experts.{E}.w1", .role = QD_ROLE_EXPERT_GATE},
+    {.pattern = QD_HF_LAYER "block_sparse_moe.experts.{E}.w3", .role = QD_ROLE_EXPERT_UP},
+    {.pattern = QD_HF_LAYER "block_sparse_moe.experts.{E}.w2", .role = QD_ROLE_EXPERT_DOWN},
+    {0},
+};
+
+static const qd_dialect older_hf = {.tensors = qd_mixtral_tensors};
+
 const qd_dialect qd_standard_hf = {
-    .optional_prefix = "model.", .tensors = hf_tensors, .settings = hf_settings};
+    .base = &older_hf, .optional_prefix = "model.", .tensors = hf_tensors, .settings = hf_settings};
 
 static const qd_tensor_row gguf_tensors[] = {
     {.pattern = "token_embd", .role = QD_ROLE_EMBEDDING},

@@ -98,7 +98,9 @@ qd_spelling qd_spell(const qd_dialect *dialect, qd_identity identity) {
 void qd_identify_by_family(const json_object *config, qd_model *model) {
     const qd_family *family = qd_family_of(config);
     for (size_t i = 0; family && i < model->tensors.count; i++) {
-        qd_identity identity = qd_parse_name(family->hf, model->tensors.items[i].name);
-        if (identity.is_known) model->tensors.items[i].identity = identity;
+        qd_tensor *tensor = &model->tensors.items[i];
+        qd_identity identity = qd_parse_name(family->hf, tensor->name);
+        /* A tensor may have been renamed since it was known. */
+        if (identity.is_known || tensor->identity.is_known) tensor->identity = identity;
     }
 }

@@ -98,6 +98,7 @@ typedef struct qd_dialect {
 
 /* The names that most families share. */
 extern const qd_dialect qd_standard_hf, qd_standard_gguf;
+extern const qd_tensor_row qd_mixtral_tensors[];
 
 typedef struct qd_settings qd_settings;
 
@@ -158,6 +159,10 @@ const qd_tensor_row *qd_row_for(const qd_dialect *dialect, qd_role role);
 
 /* Empty if the dialect has no such tensor. An {E} stays unless the identity has an expert. */
 qd_spelling qd_spell(const qd_dialect *dialect, qd_identity identity);
+
+static inline bool qd_is_weight_of(qd_identity identity, qd_role role) {
+    return identity.role == role && identity.parameter == QD_PARAMETER_WEIGHT;
+}
 
 /* The tensor's identity if it is known, and otherwise what the standard names tell, which is what llama.cpp's
  * own tools go by. Only a whole standard name makes the result known. */

@@ -18,6 +18,8 @@ const qd_architecture qd_architecture_llama = {
     .takes_rope_factors = true,
 };
 
+static const qd_dialect mixtral_hf = {.base = &qd_standard_hf, .tensors = qd_mixtral_tensors};
+
 // clang-format off
 const qd_family qd_family_llama = {
     .model_type = "llama",
@@ -44,7 +46,7 @@ const qd_family qd_family_mixtral = {
     .model_type = "mixtral",
     .base_class = "MixtralModel",
     .groups = QD_HAS_BASICS | QD_HAS_EXPERTS,
-    .hf = &qd_standard_hf,
+    .hf = &mixtral_hf,
     .gguf = &qd_architecture_llama,
     .defaults = QD_JSON({"max_position_embeddings": 131072, "num_key_value_heads": 8, "rope_theta": 1e6,
                          "rms_norm_eps": 1e-5, "sliding_window": null, "num_experts_per_tok": 2}),

@@ -33,6 +33,9 @@ typedef struct {
 const qd_gguf_type *qd_gguf_type_with_id(uint32_t id);
 const qd_gguf_type *qd_gguf_type_of(const qd_tensor *tensor);
 
+/* Why llama.cpp needs the tensor in floats, or NULL. */
+const char *qd_gguf_reason_for_floats(const qd_tensor *tensor);
+
 /* The general.file_type that describes the model. `earlier` stays if it still does. */
 uint32_t qd_gguf_file_type(const qd_model *model, uint32_t earlier);
 

@@ -1,8 +1,8 @@
 #include "gguf.h"
 
 #include "arithmetic.h"
+#include "family.h"
 #include "stored.h"
-#include "tensor_names.h"
 
 enum { SMALLEST_BLOCK = 32 };
 
@@ -45,9 +45,8 @@ uint32_t qd_gguf_file_type(const qd_model *model, uint32_t earlier) {
     for (size_t i = 0; i < model->tensors.count; i++) {
         const qd_tensor *tensor = &model->tensors.items[i];
         const qd_gguf_type *type = qd_gguf_type_of(tensor);
-        const char *name = tensor->alias ? tensor->alias : tensor->name;
-        if (type && !qd_gguf_reason_for_floats(name, tensor))
-            weights[type - types] += qd_starts_with(name, "blk.") ? qd_tensor_elements(tensor) : 1;
+        if (type && !qd_gguf_reason_for_floats(tensor))
+            weights[type - types] += qd_standard_identity(tensor).has_layer ? qd_tensor_elements(tensor) : 1;
     }
     size_t main = 0;
     for (size_t i = 0; i < QD_COUNT(types); i++)

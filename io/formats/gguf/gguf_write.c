@@ -3,7 +3,6 @@
 #include "arithmetic.h"
 #include "entries.h"
 #include "file.h"
-#include "tensor_names.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -32,11 +31,17 @@ static const char *name_of(const qd_tensor *tensor) {
 }
 
 /* Layer by layer, so that a runtime which maps the file reads it in order. */
-static int compare_aliases(const void *left, const void *right) {
+static int compare_places(const void *left, const void *right) {
     const qd_tensor *a = *(qd_tensor *const *)left, *b = *(qd_tensor *const *)right;
-    bool a_is_layer = qd_starts_with(name_of(a), "blk."), b_is_layer = qd_starts_with(name_of(b), "blk.");
-    int order = a_is_layer != b_is_layer ? a_is_layer - b_is_layer : strverscmp(name_of(a), name_of(b));
-    return order ? order : (a->expert > b->expert) - (a->expert < b->expert);
+    int64_t order = a->identity.has_layer - b->identity.has_layer;
+    if (order == 0) order = (int64_t)a->identity.layer - b->identity.layer;
+    if (order == 0) order = strcmp(name_of(a), name_of(b));
+    if (order == 0) order = (int64_t)a->identity.expert - b->identity.expert;
+    return (order > 0) - (order < 0);
+}
+
+static bool continues_stack(const qd_tensor *tensor) {
+    return qd_is_in_stack(tensor) && tensor->identity.expert > 0;
 }
 
 static qd_status check_tensor(const qd_tensor *tensor) {
@@ -54,11 +59,11 @@ static qd_status gather_stacks(gguf_writer *w) {
     qd_tensor **tensors;
     QD_NEW(&w->model->arena, tensors, n_tensors);
     for (size_t i = 0; i < n_tensors; i++) tensors[i] = &w->model->tensors.items[i];
-    if (!qd_is_from_gguf(w->model)) qsort(tensors, n_tensors, sizeof *tensors, compare_aliases);
+    if (!qd_is_from_gguf(w->model)) qsort(tensors, n_tensors, sizeof *tensors, compare_places);
     for (size_t first = 0, n; first < n_tensors; first += n) {
         const qd_tensor *tensor = tensors[first];
         QD_TRY_IN(check_tensor(tensor), "tensor '%s'", tensor->name);
-        for (n = 1; first + n < n_tensors && tensors[first + n]->expert > 1; n++)
+        for (n = 1; first + n < n_tensors && continues_stack(tensors[first + n]); n++)
             if (qd_gguf_type_of(tensors[first + n]) != qd_gguf_type_of(tensor))
                 return qd_fail_usage("tensor '%s': its experts have different types, and GGUF stores them as "
                                      "one; give them one with "
@@ -114,9 +119,9 @@ static qd_status update_entries(gguf_writer *w) {
 static void add_record(qd_text *header, const stack *s, uint64_t offset_bytes) {
     const qd_tensor *tensor = s->members[0];
     qd_gguf_add_string(header, name_of(tensor), strlen(name_of(tensor)));
-    qd_text_append(header, &(uint32_t){tensor->n_dims + (tensor->expert > 0)}, sizeof(uint32_t));
+    qd_text_append(header, &(uint32_t){tensor->n_dims + qd_is_in_stack(tensor)}, sizeof(uint32_t));
     for (size_t i = tensor->n_dims; i-- > 0;) qd_text_append(header, &tensor->shape[i], sizeof(uint64_t));
-    if (tensor->expert) qd_text_append(header, &(uint64_t){s->n_members}, sizeof(uint64_t));
+    if (qd_is_in_stack(tensor)) qd_text_append(header, &(uint64_t){s->n_members}, sizeof(uint64_t));
     qd_text_append(header, &qd_gguf_type_of(tensor)->id, sizeof(uint32_t));
     qd_text_append(header, &offset_bytes, sizeof offset_bytes);
 }

@@ -1,7 +1,8 @@
 /* Which tensors a GGUF file gets, under which names and in which types. */
-#include "tensor_names.h"
-
+#include "family.h"
+#include "gguf.h"
 #include "hf_config.h"
+#include "roles.h"
 #include "stored.h"
 
 #include <inttypes.h>
@@ -17,8 +18,18 @@ static qd_status check_scheme(const qd_spec *list) {
     return QD_OK;
 }
 
+const char *qd_gguf_reason_for_floats(const qd_tensor *tensor) {
+    qd_identity identity = qd_standard_identity(tensor);
+    const char *reason = qd_reason_for_floats(identity);
+    if (reason) return reason;
+    bool is_matrix = tensor->n_dims >= 2 && qd_tensor_elements(tensor) > tensor->shape[tensor->n_dims - 1];
+    if (!is_matrix) return "not a matrix";
+    bool is_multiplied = identity.parameter == QD_PARAMETER_WEIGHT && identity.role != QD_ROLE_UNMULTIPLIED;
+    return is_multiplied ? NULL : "not a product's matrix";
+}
+
 static qd_status choose_type(const qd_proposal *proposal, const qd_tensor *tensor, qd_choice *choice) {
-    const char *reason = qd_gguf_reason_for_floats(tensor->alias ? tensor->alias : tensor->name, tensor);
+    const char *reason = qd_gguf_reason_for_floats(tensor);
     bool is_float = qd_dtype_is_wide_float(tensor->dtype);
     if (reason || !is_float) {
         bool was_asked = proposal->scheme || choice->has_rule,
@@ -37,18 +48,17 @@ static qd_status choose_type(const qd_proposal *proposal, const qd_tensor *tenso
 static qd_status check_dropping(const qd_tensor *tensor) {
     if (tensor->is_spare) return QD_OK;
     return qd_fail_usage("tensor '%s': llama.cpp needs it%s; change --include or --exclude", tensor->name,
-                         tensor->expert ? ", and GGUF stores a layer's experts as one tensor" : "");
+                         qd_is_in_stack(tensor) ? ", and GGUF stores a layer's experts as one tensor" : "");
 }
 
 /* Sets is_kept and the name of a Hugging Face tensor. */
 static qd_status choose_name(const qd_proposal *proposal, const qd_tensor *tensor, qd_choice *choice) {
     if (tensor->alias && !choice->is_kept) return check_dropping(tensor);
-    if (tensor->expert && proposal->has_max_error)
+    if (qd_is_in_stack(tensor) && proposal->has_max_error)
         return qd_fail_usage(
             "--max-error would choose for each expert, and GGUF stores them as one tensor; use --rule");
     /* llama.cpp computes these itself. */
-    choice->is_kept &=
-        !strstr(tensor->name, "rotary_emb.") && !qd_matches_any(tensor->name, qd_static_scales);
+    choice->is_kept &= !tensor->identity.is_recomputed && !tensor->identity.is_static_scale;
     if (!choice->is_kept) return QD_OK;
     if (!tensor->alias)
         return qd_fail("tensor '%s': llama.cpp has no place for it in a model of this " QD_HF_CONFIG
@@ -56,9 +66,9 @@ static qd_status choose_name(const qd_proposal *proposal, const qd_tensor *tenso
                        "model works without it, --exclude it",
                        tensor->name);
     choice->name = tensor->alias;
-    if (tensor->expert)
+    if (qd_is_in_stack(tensor))
         QD_NEED(choice->name = qd_arena_format(&proposal->target->arena, "%s[%" PRIu32 "]", tensor->alias,
-                                               tensor->expert - 1));
+                                               tensor->identity.expert));
     return QD_OK;
 }
 

@@ -9,9 +9,10 @@
 #include "arithmetic.h"
 #include "checksum.h"
 #include "dictionary.h"
+#include "family.h"
 #include "file.h"
+#include "gguf.h"
 #include "reader.h"
-#include "tensor_names.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -90,17 +91,18 @@ static qd_status read_older_form(imatrix_reader *r) {
     return QD_OK;
 }
 
-static qd_status attach(imatrix_reader *r, qd_tensor *tensor, uint32_t expert, qd_range sums) {
+static qd_status attach(imatrix_reader *r, qd_tensor *tensor, qd_identity identity, qd_range sums) {
     uint64_t n_cols = tensor->view.n_cols, row_bytes = n_cols * sizeof(float),
              n_sets = sums.size_bytes / row_bytes;
     uint64_t shape[] = {tensor->n_dims == 3 ? tensor->shape[0] : 1, n_cols};
-    if (sums.size_bytes % row_bytes != 0 || (expert ? expert > n_sets : n_sets != shape[0]) ||
+    if (sums.size_bytes % row_bytes != 0 ||
+        (identity.has_expert ? identity.expert >= n_sets : n_sets != shape[0]) ||
         tensor->view.n_rows % shape[0] != 0)
         return qd_fail("tensor '%s': it has %" PRIu64 " columns, and its entry %" PRIu64
                        " values; use an imatrix of this model",
                        tensor->name, n_cols, sums.size_bytes / sizeof(float));
     qd_array array = {QD_F32, 2, qd_arena_copy(&r->model->arena, shape, sizeof shape), sums.store,
-                      .offset_bytes = sums.offset_bytes + (expert ? expert - 1 : 0) * row_bytes};
+                      .offset_bytes = sums.offset_bytes + identity.expert * row_bytes};
     QD_NEED(array.shape && (tensor->importance = qd_arena_copy(&r->model->arena, &array, sizeof array)));
     r->model->importance_checksum = qd_checksum_value(&r->checksum) | 1;
     return QD_OK;
@@ -112,10 +114,12 @@ static qd_status read_and_attach(imatrix_reader *r, bool is_gguf) {
     if (r->sums.count == 0) return qd_fail(NOT_AN_IMATRIX);
     for (size_t i = 0; i < r->model->tensors.count; i++) {
         qd_tensor *tensor = &r->model->tensors.items[i];
-        qd_gguf_name name = qd_gguf_name_for(tensor->name);
+        qd_identity identity = qd_standard_identity(tensor);
+        qd_spelling standard = qd_spell(&qd_standard_gguf, identity);
+        const char *name = tensor->alias ? tensor->alias : identity.is_known ? standard.text : tensor->name;
         uint64_t index;
-        if (qd_tensor_elements(tensor) > 0 && qd_dictionary_find(&r->indices, name.text, &index))
-            QD_TRY(attach(r, tensor, name.expert, r->sums.items[index]));
+        if (qd_tensor_elements(tensor) > 0 && qd_dictionary_find(&r->indices, name, &index))
+            QD_TRY(attach(r, tensor, identity, r->sums.items[index]));
     }
     return r->model->importance_checksum
                ? QD_OK

@@ -1,10 +1,11 @@
 #include "pooling.h"
 
+#include "architecture.h"
 #include "arithmetic.h"
 #include "file.h"
 #include "hf_config.h"
-#include "settings.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #define MODULES_FILE "modules.json"

@@ -1,11 +1,9 @@
 /* llama.cpp's mixes: a base type, and a wider one for the tensors that matter most. */
-#include "entries.h"
-#include "tensor_names.h"
-
 #include "arithmetic.h"
+#include "entries.h"
+#include "family.h"
 #include "file.h"
-
-#include <string.h>
+#include "gguf.h"
 
 enum { LAYERS_OF_70B = 80, MIXTRAL_EXPERTS = 8 };
 
@@ -14,9 +12,13 @@ typedef struct {
     bool has_head, is_falcon;
 } outline;
 
-static bool is_values(const char *name) {
-    return qd_matches_any(
-        name, (const char *const[]){"*attn_v.weight", "*attn_qkv.weight", "*attn_kv_b.weight", NULL});
+static bool is_values(qd_identity identity) {
+    return qd_is_weight_of(identity, QD_ROLE_V) || qd_is_weight_of(identity, QD_ROLE_QKV) ||
+           qd_is_weight_of(identity, QD_ROLE_LATENT_KV);
+}
+
+static bool is_down(qd_role role) {
+    return role == QD_ROLE_DOWN || role == QD_ROLE_EXPERT_DOWN || role == QD_ROLE_SHARED_DOWN;
 }
 
 static qd_status read_architecture(const qd_model *model, outline *o) {
@@ -37,13 +39,13 @@ static qd_status read_architecture(const qd_model *model, outline *o) {
 static qd_status draw_outline(const qd_model *model, outline *o) {
     for (size_t i = 0; i < model->tensors.count; i++) {
         const qd_tensor *tensor = &model->tensors.items[i];
-        qd_gguf_name name = qd_gguf_name_for(tensor->name);
-        o->n_layers = qd_max(o->n_layers, name.layer + 1);
-        o->n_values += is_values(name.text);
-        o->has_head |= strcmp(name.text, "output.weight") == 0 && tensor->tied_to == QD_UNTIED;
-        if (qd_ends_with(name.text, "ffn_gate_inp.weight")) o->n_experts = tensor->view.n_rows;
-        if (qd_ends_with(name.text, "attn_q.weight")) o->query_rows = tensor->view.n_rows;
-        if (qd_ends_with(name.text, "attn_v.weight")) o->value_rows = tensor->view.n_rows;
+        qd_identity identity = qd_standard_identity(tensor);
+        o->n_layers = qd_max(o->n_layers, identity.layer + 1);
+        o->n_values += is_values(identity);
+        o->has_head |= qd_is_weight_of(identity, QD_ROLE_HEAD) && tensor->tied_to == QD_UNTIED;
+        if (qd_is_weight_of(identity, QD_ROLE_ROUTER)) o->n_experts = tensor->view.n_rows;
+        if (qd_is_weight_of(identity, QD_ROLE_Q)) o->query_rows = tensor->view.n_rows;
+        if (qd_is_weight_of(identity, QD_ROLE_V)) o->value_rows = tensor->view.n_rows;
     }
     return read_architecture(model, o);
 }
@@ -53,24 +55,24 @@ static bool gets_more_bits(uint64_t index, uint64_t count) {
     return index < count / 8 || index >= 7 * count / 8 || (index - count / 8) % 3 == 2;
 }
 
-static const qd_spec *type_for(const outline *o, const qd_gguf_name *name, const qd_spec *base) {
+static const qd_spec *type_for(const outline *o, qd_identity identity, const qd_spec *base) {
     bool is_4_bits = qd_same_spec(base, &qd_spec_q4_k), is_mixtral = o->n_experts == MIXTRAL_EXPERTS;
-    if (strcmp(name->text, "output.weight") == 0 ||
-        (!o->has_head && strcmp(name->text, "token_embd.weight") == 0))
+    if (qd_is_weight_of(identity, QD_ROLE_HEAD) ||
+        (!o->has_head && qd_is_weight_of(identity, QD_ROLE_EMBEDDING)))
         return o->is_falcon ? &qd_spec_q8_0 : &qd_spec_q6_k;
-    if (is_values(name->text)) {
+    if (is_values(identity)) {
         /* In a hybrid model, only the layers with attention count. */
-        bool is_wide = o->n_values == o->n_layers ? gets_more_bits(name->layer, o->n_layers)
+        bool is_wide = o->n_values == o->n_layers ? gets_more_bits(identity.layer, o->n_layers)
                                                   : gets_more_bits(o->n_values_seen, o->n_values);
         bool is_70b = o->n_layers == LAYERS_OF_70B && o->value_rows < o->query_rows;
         return is_mixtral ? &qd_spec_q8_0 : is_wide ? &qd_spec_q6_k : is_70b ? &qd_spec_q5_k : base;
     }
-    if (qd_ends_with(name->text, "attn_k.weight")) return is_mixtral ? &qd_spec_q8_0 : base;
-    if (qd_ends_with(name->text, "attn_output.weight")) return is_mixtral ? &qd_spec_q5_k : base;
-    if (!strstr(name->text, "ffn_down")) return base;
-    bool is_wide = gets_more_bits(name->layer, o->n_layers);
+    if (qd_is_weight_of(identity, QD_ROLE_K)) return is_mixtral ? &qd_spec_q8_0 : base;
+    if (qd_is_weight_of(identity, QD_ROLE_ATTENTION_OUTPUT)) return is_mixtral ? &qd_spec_q5_k : base;
+    if (!is_down(identity.role)) return base;
+    bool is_wide = gets_more_bits(identity.layer, o->n_layers);
     if (o->is_falcon && is_4_bits)
-        return name->layer < o->n_layers / 16 ? &qd_spec_q6_k : is_wide ? &qd_spec_q5_k : base;
+        return identity.layer < o->n_layers / 16 ? &qd_spec_q6_k : is_wide ? &qd_spec_q5_k : base;
     return is_wide ? &qd_spec_q6_k : base;
 }
 
@@ -78,11 +80,11 @@ static qd_status mix(const qd_proposal *proposal) {
     outline o = {0};
     QD_TRY(draw_outline(proposal->source, &o));
     for (size_t i = 0; i < proposal->source->tensors.count; i++) {
-        qd_gguf_name name = qd_gguf_name_for(proposal->source->tensors.items[i].name);
+        qd_identity identity = qd_standard_identity(&proposal->source->tensors.items[i]);
         qd_choice *choice = &proposal->choices[i];
         if (!choice->has_rule && qd_same_spec(choice->scheme, proposal->scheme))
-            choice->scheme = type_for(&o, &name, proposal->scheme);
-        o.n_values_seen += is_values(name.text);
+            choice->scheme = type_for(&o, identity, proposal->scheme);
+        o.n_values_seen += is_values(identity);
     }
     if (o.n_values) return QD_OK;
     return qd_model_note(

@@ -1,8 +1,11 @@
 #include "sampling.h"
 
 #include "arithmetic.h"
+#include "entries.h"
 #include "hf_config.h"
 #include "settings.h"
+
+#include <math.h>
 
 #define SAMPLING "general.sampling."
 

@@ -1,21 +1,19 @@
 /* Pair i of a head's n pairs of rows turns by theta^(-i/n) a token. A scaled rope divides that by up to its
  * factor: linear for all pairs, llama3 and YaRN for the slow ones only, with a ramp between. YaRN also
- * multiplies queries and keys by an attention factor. GGUF has keys for linear and for YaRN's usual ramp, and
- * any other ramp becomes a tensor of divisors. */
+ * multiplies queries and keys by an attention factor. */
 #include "rope.h"
 
 #include "arithmetic.h"
-#include "hf_config.h"
-#include "reader.h"
 #include "settings.h"
 
+#include <math.h>
 #include <string.h>
 
 #define ORIGINAL_CONTEXT "original_max_position_embeddings"
 
 enum { USUAL_BETA_SLOW = 1, USUAL_BETA_FAST = 32 };
 
-static const char *const type_names[] = {
+const char *const qd_rope_names[QD_N_ROPE_TYPES] = {
     [QD_ROPE_DEFAULT] = "default", [QD_ROPE_DYNAMIC] = "dynamic", [QD_ROPE_LINEAR] = "linear",
     [QD_ROPE_YARN] = "yarn",       [QD_ROPE_LLAMA3] = "llama3",
 };
@@ -39,9 +37,9 @@ static qd_status find_parameters(const json_object *config, json_object **parame
 static qd_status read_type(qd_rope *rope, const json_object *parameters) {
     json_object *given = json_object_object_get(parameters, "rope_type");
     if (!given) given = json_object_object_get(parameters, "type");
-    const char *name = given ? qd_json_as_string(given) : type_names[QD_ROPE_DEFAULT];
-    for (size_t i = 0; name && i < QD_COUNT(type_names); i++) {
-        if (strcmp(name, type_names[i]) != 0) continue;
+    const char *name = given ? qd_json_as_string(given) : qd_rope_names[QD_ROPE_DEFAULT];
+    for (size_t i = 0; name && i < QD_COUNT(qd_rope_names); i++) {
+        if (strcmp(name, qd_rope_names[i]) != 0) continue;
         rope->type = (qd_rope_type)i;
         return QD_OK;
     }
@@ -50,7 +48,7 @@ static qd_status read_type(qd_rope *rope, const json_object *parameters) {
                    name ? name : "");
 }
 
-static double yarn_scale(double factor, double mscale) {
+double qd_yarn_scale(double factor, double mscale) {
     return factor <= 1 ? 1 : 1 + mscale * log(factor) / 10;
 }
 
@@ -73,9 +71,10 @@ static qd_status read_yarn(qd_rope *rope, const json_object *parameters, uint64_
     /* A null is false here. */
     rope->truncates = !json_object_object_get_ex(parameters, "truncate", NULL);
     QD_TRY(qd_read_flag(parameters, "truncate", &rope->truncates));
-    rope->attention_factor = mscale > 0 && mscale_all_dim > 0
-                                 ? yarn_scale(rope->factor, mscale) / yarn_scale(rope->factor, mscale_all_dim)
-                                 : yarn_scale(rope->factor, 1);
+    rope->attention_factor =
+        mscale > 0 && mscale_all_dim > 0
+            ? qd_yarn_scale(rope->factor, mscale) / qd_yarn_scale(rope->factor, mscale_all_dim)
+            : qd_yarn_scale(rope->factor, 1);
     return qd_read_positive(parameters, "attention_factor", &rope->attention_factor);
 }
 
@@ -98,9 +97,8 @@ qd_status qd_rope_read(qd_rope *rope, const json_object *config, uint64_t contex
     rope->hides_theta = !has_theta && qd_json_get_number(newer, "rope_theta", rope->theta) != rope->theta;
     /* These families' unscaled rope turns the whole head, whatever partial_rotary_factor says. */
     if (rope->type == QD_ROPE_DEFAULT) return QD_OK;
-    if (qd_setting(parameters, "partial_rotary_factor", qd_setting(config, "partial_rotary_factor", 1)) != 1)
-        return qd_fail(
-            "partial_rotary_factor is not 1, which llama.cpp cannot run for this family; " QD_SERVE_AS_HF);
+    rope->is_partial =
+        qd_setting(parameters, "partial_rotary_factor", qd_setting(config, "partial_rotary_factor", 1)) != 1;
     if (rope->type == QD_ROPE_DYNAMIC) return QD_OK;
     if (rope->type == QD_ROPE_LINEAR) return qd_read_positive(parameters, "factor", &rope->factor);
     QD_TRY(qd_read_positive(parameters, ORIGINAL_CONTEXT, &rope->original_context));
@@ -108,7 +106,7 @@ qd_status qd_rope_read(qd_rope *rope, const json_object *config, uint64_t contex
     return rope->type == QD_ROPE_YARN ? read_yarn(rope, parameters, context) : read_llama3(rope, parameters);
 }
 
-const char *qd_rope_reason_for_factors(const qd_rope *rope) {
+const char *qd_rope_unusual_ramp(const qd_rope *rope) {
     if (rope->type == QD_ROPE_LLAMA3) return "the rope type llama3";
     if (rope->type != QD_ROPE_YARN) return NULL;
     if (rope->low_turns != USUAL_BETA_SLOW || rope->high_turns != USUAL_BETA_FAST)
@@ -131,42 +129,10 @@ static double yarn_share(const qd_rope *rope, double pair, double n_pairs) {
     return 1 - fmin(1, fmax(0, (pair - first) / (last == first ? 0.001 : last - first)));
 }
 
-qd_status qd_rope_add_factors(const qd_rope *rope, uint64_t head_dim, qd_model *model) {
-    uint64_t n_pairs = head_dim / 2;
-    float *divisors;
-    QD_NEW(&model->arena, divisors, n_pairs);
+void qd_rope_divisors(const qd_rope *rope, uint64_t n_pairs, float *divisors) {
     for (uint64_t i = 0; i < n_pairs; i++) {
         double share =
             (rope->type == QD_ROPE_YARN ? yarn_share : llama3_share)(rope, (double)i, (double)n_pairs);
         divisors[i] = (float)(1 / ((1 - share) / rope->factor + share));
     }
-    qd_range range;
-    qd_tensor *tensor;
-    QD_TRY(qd_add_memory_range(model, QD_HF_CONFIG, divisors, n_pairs * sizeof *divisors, &range));
-    QD_TRY(qd_model_add_tensor(model, "rope_freqs.weight", QD_F32, &n_pairs, 1, &tensor));
-    tensor->parts->store = range.store;
-    tensor->alias = tensor->name;
-    return QD_OK;
-}
-
-qd_status qd_rope_describe(const qd_rope *rope, const char *architecture, qd_model *model, qd_text *entries) {
-    bool is_yarn = rope->type == QD_ROPE_YARN && !qd_rope_reason_for_factors(rope);
-    qd_gguf_put_float(entries, qd_key_for(architecture, "rope.freq_base").text, (float)rope->theta);
-    if (is_yarn || rope->type == QD_ROPE_LINEAR) {
-        qd_gguf_put_text(entries, qd_key_for(architecture, "rope.scaling.type").text, type_names[rope->type]);
-        qd_gguf_put_float(entries, qd_key_for(architecture, "rope.scaling.factor").text, (float)rope->factor);
-    }
-    /* llama.cpp multiplies this by YaRN's usual one. */
-    double extra = rope->attention_factor / (is_yarn ? yarn_scale(rope->factor, 1) : 1);
-    if (extra != 1)
-        qd_gguf_put_float(entries, qd_key_for(architecture, "rope.scaling.attn_factor").text, (float)extra);
-    if (is_yarn)
-        qd_gguf_put_count(entries, qd_key_for(architecture, "rope.scaling.original_context_length").text,
-                          (uint32_t)fmin(rope->original_context, INT32_MAX));
-    if (!rope->hides_theta) return QD_OK;
-    return qd_model_note(
-        model,
-        "rope_scaling replaces rope_parameters, as in transformers, so rope_theta is %g; to keep "
-        "the other, move the scaling into rope_parameters",
-        rope->theta);
 }

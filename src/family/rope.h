@@ -1,0 +1,40 @@
+/* Rotary position embedding: what a config means to transformers. */
+#ifndef QD_ROPE_H
+#define QD_ROPE_H
+
+#include "json_text.h"
+
+typedef enum {
+    QD_ROPE_DEFAULT,
+    QD_ROPE_DYNAMIC,
+    QD_ROPE_LINEAR,
+    QD_ROPE_YARN,
+    QD_ROPE_LLAMA3,
+    QD_N_ROPE_TYPES
+} qd_rope_type;
+
+extern const char *const qd_rope_names[QD_N_ROPE_TYPES];
+
+typedef struct {
+    qd_rope_type type;
+    double theta, factor, attention_factor, original_context;
+    /* A pair of rows that turns less often in the original context is slowed by the whole factor, and one
+     * that turns more often is left alone. */
+    double low_turns, high_turns;
+    bool truncates;
+    bool is_partial;  /* it turns only some of a head's rows */
+    bool hides_theta; /* rope_scaling has displaced the rope_parameters that held another theta */
+} qd_rope;
+
+qd_status qd_rope_read(qd_rope *rope, const json_object *config, uint64_t context);
+
+/* The setting that gives it another ramp than YaRN's usual one, or NULL. */
+const char *qd_rope_unusual_ramp(const qd_rope *rope);
+
+/* What divides the speed of each pair of rows, if it has a ramp. */
+void qd_rope_divisors(const qd_rope *rope, uint64_t n_pairs, float *divisors);
+
+/* YaRN's attention factor. The usual one has an mscale of 1. */
+double qd_yarn_scale(double factor, double mscale);
+
+#endif
