@@ -297,7 +297,7 @@ qd_fit_needs qd_tt_search_needs(const qd_tt_request *request, uint64_t max_bytes
 static qd_status judge_reordered(const search *s, qd_fitting alone, const qd_tt_shape *sample, size_t i,
                                  qd_tt_estimate *estimate) {
     uint64_t n_rows = alone.table->extent.n_rows;
-    uint32_t *rows = calloc(n_rows, sizeof *rows);
+    uint32_t *rows = calloc(n_rows + 1, sizeof *rows);
     QD_NEED(rows);
     qd_picked_rows picked = {.source = alone.table, .rows = rows};
     qd_table ordered = qd_table_of_picked(&picked, n_rows);

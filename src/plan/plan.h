@@ -47,7 +47,7 @@ typedef struct {
 
 /* Checks every slice of an archive and, if `original` is not NULL, compares it with that. Any other
  * checkpoint is only compared. */
-qd_status qd_plan_comparison(qd_plan *plan, qd_model *archive, const qd_model *original, qd_filter filter,
+qd_status qd_plan_comparison(qd_plan *plan, qd_model *copy, const qd_model *original, qd_filter filter,
                              uint64_t memory_bytes);
 
 /* Adds a task, unless its tensor is empty. */
