@@ -101,7 +101,7 @@ static void recode_tile(slice_work *w, qd_region tile) {
 
 static void compare_tile(slice_work *w, qd_region tile) {
     qd_tile_values stored = qd_side_decode(&w->from, tile, w->from.decoded, QD_F32);
-    /* As recode_tile decoded it, if the archive was made from it. */
+    /* As recode_tile decoded it, if the copy was made from it. */
     bool was_restored = w->route->decodes_to_target;
     qd_tile_values original =
         qd_side_decode(&w->to, tile, w->to.decoded, was_restored ? stored.dtype : QD_F32);
