@@ -6,10 +6,10 @@
 #include "access.h"
 #include "arithmetic.h"
 #include "hf_names.h"
-#include "join_parts.h"
 #include "names.h"
 #include "safetensors.h"
 #include "stop.h"
+#include "tensor_parallel.h"
 #include "torch.h"
 
 #include <stdlib.h>

@@ -54,11 +54,15 @@ void qd_add_worst_tensors(qd_text *out, const qd_model *model, const qd_tensor *
 static const struct {
     const char *name, *advice;
 } activities[QD_N_ACTIVITIES] = {
-    [QD_METADATA] = {"metadata", "Rank 0 opens, plans and commits alone, so more ranks will not help."},
-    [QD_READING] = {"reading", "Put the input on faster storage, or spread the ranks over more hosts."},
-    [QD_ENCODING] = {"encoding", "The job is bound by its cores, so more ranks will help."},
-    [QD_WRITING] = {"writing", "Put the output on faster storage, or stripe it with --io-hint."},
-    [QD_WAITING] = {"waiting", "The ranks' shares are uneven: look for a slow host, or use fewer ranks."},
+    [QD_METADATA] = {.name = "metadata",
+                     .advice = "Rank 0 opens, plans and commits alone, so more ranks will not help."},
+    [QD_READING] = {.name = "reading",
+                    .advice = "Put the input on faster storage, or spread the ranks over more hosts."},
+    [QD_ENCODING] = {.name = "encoding", .advice = "The job is bound by its cores, so more ranks will help."},
+    [QD_WRITING] = {.name = "writing",
+                    .advice = "Put the output on faster storage, or stripe it with --io-hint."},
+    [QD_WAITING] = {.name = "waiting",
+                    .advice = "The ranks' shares are uneven: look for a slow host, or use fewer ranks."},
 };
 
 /* While rank 0 handles metadata the others wait, so that much of their waiting is put down to it. */

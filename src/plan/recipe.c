@@ -1,3 +1,6 @@
+/* A tensor takes the scheme of the first rule that matches any of its names. Without one it takes --dtype, or
+ * else --scheme unless its identity, type or shape spares it (roles.h). Tied names share one choice. A preset
+ * and a runtime may then amend the choices. */
 #include "recipe.h"
 
 #include "roles.h"

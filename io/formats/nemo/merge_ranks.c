@@ -4,11 +4,10 @@
 
 #include "arithmetic.h"
 #include "file.h"
-#include "join_parts.h"
 #include "names.h"
-#include "rank_grid.h"
-#include "rank_objects.h"
+#include "ranks.h"
 #include "stages.h"
+#include "tensor_parallel.h"
 #include "torch.h"
 
 #include <string.h>
@@ -240,7 +239,7 @@ static qd_status merge(merger *m, const qd_rank_files *ranks) {
 qd_status qd_nemo_merge_ranks(qd_model *model) {
     if (!model->format_state)
         return qd_model_note(model, "--merge-ranks changes nothing, since the input has no rank folders");
-    merger m = {model};
+    merger m = {.model = model};
     qd_status status = merge(&m, model->format_state);
     qd_model_free(&m.split);
     qd_names_free(&m.names);

@@ -1,8 +1,11 @@
 /* NeMo's and Megatron-LM's checkpoints as a tree of files, whether a tar or a folder holds it. The weights
- * are in one of these places, and every other file is a side file: model_weights.ckpt a torch file
- *   mp_rank_TT/, mp_rank_TT_PPP/, tp_rank_TT_pp_rank_PPP/    one for each rank: model_weights.ckpt in NeMo,
- *                                                       model_optim_rng.pt in Megatron-LM
- *   model_weights/, weights/                            a distributed checkpoint
+ * are in one of these places, and every other file is a side file:
+ *
+ *   model_weights.ckpt                                    a torch file
+ *   mp_rank_TT/, mp_rank_TT_PPP/, tp_rank_TT_pp_rank_PPP/ one for each rank: model_weights.ckpt in NeMo,
+ *                                                         model_optim_rng.pt in Megatron-LM
+ *   model_weights/, weights/                              a distributed checkpoint
+ *
  * Megatron-LM's tracker file may name a subfolder to look in. */
 #ifndef QD_NEMO_H
 #define QD_NEMO_H

@@ -75,7 +75,10 @@ static bool is_from_megatron(const qd_model *model) {
 
 static qd_status choose_layout(nemo_writer *w) {
     const qd_side_file *file = qd_model_find_file(w->model, QD_NEMO_LAYOUT_FILE);
-    if (!file && is_from_megatron(w->model)) return w->distributed_folder = QD_NEMO_DISTRIBUTED, QD_OK;
+    if (!file && is_from_megatron(w->model)) {
+        w->distributed_folder = QD_NEMO_DISTRIBUTED;
+        return QD_OK;
+    }
     char *lines = NULL;
     if (file) QD_TRY(load_layout(w->model, file, &lines));
     if (!lines || strcmp(lines, QD_NEMO_WEIGHTS) == 0) return use_one_file(w);
@@ -97,8 +100,9 @@ static qd_status add_side_files(nemo_writer *w) {
 
 static qd_status add_torch_member(nemo_writer *w, torch_member *member) {
     QD_TRY(qd_tree_begin_member(w->tree, member->file.path, &member->place));
-    QD_TRY(qd_torch_lay_out(w->model, (qd_torch_place){member->place.file, member->place.offset_bytes},
-                            member->file.prefix, member->file.form, &member->zip));
+    QD_TRY(qd_torch_lay_out(
+        w->model, (qd_torch_place){.file = member->place.file, .offset_bytes = member->place.offset_bytes},
+        member->file.prefix, member->file.form, &member->zip));
     return qd_tree_end_member(w->tree, qd_torch_zip_bytes(member->zip));
 }
 

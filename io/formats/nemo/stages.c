@@ -2,7 +2,7 @@
 
 #include "arithmetic.h"
 #include "guess.h"
-#include "split_rules.h"
+#include "tensor_parallel.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,4 +1,11 @@
-/* Which weights compressed-tensors gets quantized, and what its runtimes would reject or misread. */
+/* Which weights compressed-tensors gets quantized, and what its runtimes would reject or misread.
+ *
+ * 1. Each module is chosen for alone. It stays in floats if its role says so (roles.h) or a loader demands
+ * it, and otherwise its scheme is checked against what the runtimes have kernels for.
+ * 2. Modules that a runtime treats as one, such as q, k and v, are joined in sets, and must agree.
+ * 3. The whole is checked against the model's loader, and described in a config.
+ *
+ * What the user asked for and cannot have is refused. Codes that only come with the source are decoded. */
 #include "compressed.h"
 
 #include "arithmetic.h"

@@ -4,6 +4,7 @@
 #include "experts.h"
 #include "hf_config.h"
 #include "hf_folder.h"
+#include "identify.h"
 #include "prequantized.h"
 #include "safetensors.h"
 #include "scaled.h"
@@ -75,10 +76,14 @@ static qd_status lower(qd_model *model, const qd_format_options *options) {
     return loader.traits & QD_JOINS_EXPERTS ? qd_split_fused_experts(model) : QD_OK;
 }
 
+static bool has_single_experts(const qd_model *model) {
+    for (size_t i = 0; i < model->tensors.count; i++)
+        if (qd_identity_of(&model->tensors.items[i]).has_expert) return true;
+    return false;
+}
+
 static qd_status align(qd_model *model, qd_model *original) {
-    size_t i = 0;
-    while (i < model->tensors.count && !strstr(model->tensors.items[i].name, ".experts.0.")) i++;
-    if (i == model->tensors.count) return QD_OK;
+    if (!has_single_experts(model)) return QD_OK;
     qd_loader loader;
     QD_TRY(qd_read_loader(model, &loader));
     return loader.traits & QD_SPLITS_EXPERTS ? qd_split_transposed_experts(original)
@@ -110,12 +115,9 @@ static qd_status configure(const qd_sink *sink) {
 
 /* Experts that load one by one only under a quantization_config cannot go into a plain folder. */
 static bool needs_config(const qd_model *source) {
-    for (size_t i = 0; i < source->tensors.count; i++) {
-        qd_loader loader;
-        if (strstr(source->tensors.items[i].name, ".experts.0."))
-            return qd_read_loader(source, &loader) == QD_OK && loader.traits & QD_SPLITS_EXPERTS;
-    }
-    return false;
+    qd_loader loader;
+    return qd_read_loader(source, &loader) == QD_OK && loader.traits & QD_SPLITS_EXPERTS &&
+           has_single_experts(source);
 }
 
 static bool is_wanted(const qd_model *source, const qd_recipe *recipe) {

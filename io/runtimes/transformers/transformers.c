@@ -6,7 +6,7 @@
 #include "arithmetic.h"
 #include "file.h"
 #include "hf_folder.h"
-#include "rank_objects.h"
+#include "ranks.h"
 #include "torch.h"
 #include "wrappers.h"
 

@@ -1,7 +1,6 @@
-/* How Megatron cuts a tensor among its tensor-parallel ranks. The files do not say, so the name proposes a
- * cut and the config's sizes have to confirm it. */
-#ifndef QD_SPLIT_RULES_H
-#define QD_SPLIT_RULES_H
+/* How Megatron cuts a tensor among its tensor-parallel ranks, and the parts described as one tensor again. */
+#ifndef QD_TENSOR_PARALLEL_H
+#define QD_TENSOR_PARALLEL_H
 
 #include "model_config.h"
 
@@ -24,5 +23,16 @@ qd_status qd_choose_split(const qd_model_config *config, const qd_tensor *part, 
 
 /* "encoder" or "decoder" in a model that configures the two apart; otherwise "". */
 const char *qd_config_section_of(const char *name);
+
+/* Adds the tensor to the model. The parts, which have one dtype and shape, must not lie in its list. */
+qd_status qd_join_parts(qd_model *model, const char *name, const qd_tensor *const *parts, size_t n_parts,
+                        qd_split split);
+
+typedef enum { QD_COPIES_UNKNOWN, QD_COPIES_EQUAL, QD_COPIES_DIFFERENT } qd_likeness;
+
+/* What their dtypes, shapes and recorded CRCs tell about two tensors. */
+qd_likeness qd_compare_copies(const qd_tensor *a, const qd_tensor *b);
+
+bool qd_have_one_shape(const qd_tensor *a, const qd_tensor *b);
 
 #endif
