@@ -42,19 +42,7 @@ static qd_status ties_head(const qd_model *model, bool *is_tied) {
     return qd_unless_system_failed(n_failures, QD_OK);
 }
 
-static qd_status mark_spares(qd_model *original) {
-    bool is_tied;
-    QD_TRY(ties_head(original, &is_tied));
-    QD_TRY(qd_identify_by_config(original));
-    for (qd_tensor *t = original->tensors.items; t < original->tensors.items + original->tensors.count; t++) {
-        qd_identity identity = t->identity;
-        bool is_head = identity.role == QD_ROLE_HEAD && identity.parameter == QD_PARAMETER_WEIGHT;
-        t->is_spare |= identity.is_recomputed || identity.is_static_scale || (is_tied && is_head);
-    }
-    return QD_OK;
-}
-
-/* Gives both the same order and kind of tensors, and marks as spare those that the copy can do without. */
+/* Gives both the same order and kind of tensors. */
 static qd_status align(qd_model *copy, qd_model *original, const qd_recipe *recipe) {
     /* An archive of packed tensors as they were is compared with those. */
     if (!copy->format_version) QD_TRY(qd_source_unpack(copy));
@@ -63,7 +51,7 @@ static qd_status align(qd_model *copy, qd_model *original, const qd_recipe *reci
     if (runtime->lowers_new_names && strcmp(original->source_format, copy->format) != 0)
         QD_TRY(qd_rename_source(recipe, original));
     if (runtime->align) QD_TRY_IN(runtime->align(copy, original), "%s", copy->path);
-    return mark_spares(original);
+    return QD_OK;
 }
 
 static qd_status plan_against(qd_model *copy, qd_model *original, const qd_recipe *given,
@@ -73,6 +61,7 @@ static qd_status plan_against(qd_model *copy, qd_model *original, const qd_recip
     qd_filter filter = {.recipe = is_given ? given : &recorded, .is_recorded = !is_given};
     qd_status status = is_given ? QD_OK : read_recorded_filter(copy, &recorded);
     if (status == QD_OK) status = align(copy, original, filter.recipe);
+    if (status == QD_OK) status = ties_head(original, &filter.ties_head);
     if (status == QD_OK) status = qd_plan_comparison(plan, copy, original, filter, memory_bytes);
     qd_recipe_free(&recorded);
     return status;

@@ -78,6 +78,18 @@ qd_name_number qd_next_number(const char *name, const char *after) {
     return (qd_name_number){0};
 }
 
+qd_name_number qd_list_index(const char *name) {
+    qd_name_number number = qd_next_number(name, NULL);
+    while (number.start && !number.is_between_dots) number = qd_next_number(name, number.end);
+    return number;
+}
+
+qd_name_number qd_expert_number(const char *name) {
+    const char *experts = strstr(name, EXPERTS);
+    qd_name_number number = experts ? qd_next_number(name, experts) : (qd_name_number){0};
+    return number.is_between_dots && number.start == experts + strlen(EXPERTS) ? number : (qd_name_number){0};
+}
+
 void qd_add_kind(qd_text *out, const char *name) {
     const char *rest = name;
     for (qd_name_number n = qd_next_number(name, NULL); n.start; n = qd_next_number(name, n.end)) {
@@ -181,15 +193,13 @@ static void guess_place(const char *name, qd_identity *identity) {
     qd_name_number number = qd_next_number(name, NULL);
     identity->has_layer = number.start && number.value != QD_HUGE_NUMBER;
     identity->layer = identity->has_layer ? number.value : 0;
-    while (number.start && !number.is_between_dots) number = qd_next_number(name, number.end);
+    number = qd_list_index(name);
     if (number.start) identity->submodule = guess_submodule(number.end + 1);
 
     identity->is_in_shared_expert = strstr(name, ".shared_experts.") != NULL;
-    const char *experts = strstr(name, EXPERTS);
-    identity->is_in_experts = experts != NULL;
-    if (!experts) return;
-    number = qd_next_number(name, experts);
-    identity->has_expert = number.start == experts + strlen(EXPERTS) && number.value != QD_HUGE_NUMBER;
+    identity->is_in_experts = strstr(name, EXPERTS) != NULL;
+    number = qd_expert_number(name);
+    identity->has_expert = number.start && number.value != QD_HUGE_NUMBER;
     identity->expert = identity->has_expert ? number.value : 0;
 }
 

@@ -23,6 +23,11 @@ typedef struct {
 /* The first, which is the layer's, if `after` is NULL. Otherwise `after` is the end of the one before. */
 qd_name_number qd_next_number(const char *name, const char *after);
 
+/* The first between dots, which is how PyTorch numbers the modules of a list. */
+qd_name_number qd_list_index(const char *name);
+
+qd_name_number qd_expert_number(const char *name);
+
 /* Appends the name with a star for each such number, which is the same for a tensor in every layer. */
 void qd_add_kind(qd_text *out, const char *name);
 

@@ -2,6 +2,7 @@
  * that compares each pair. */
 #include "plan.h"
 
+#include "identify.h"
 #include "names.h"
 #include "rename.h"
 #include "scale_tensors.h"
@@ -64,14 +65,21 @@ static const qd_tensor *claim(const matcher *m, const qd_tensor *stored) {
     return found;
 }
 
+static bool may_be_missing(const matcher *m, const qd_tensor *tensor) {
+    qd_identity identity = qd_identity_of(tensor);
+    bool is_head = identity.role == QD_ROLE_HEAD && identity.parameter == QD_PARAMETER_WEIGHT;
+    return tensor->is_spare || identity.is_recomputed || identity.is_static_scale ||
+           (is_head && m->filter.ties_head);
+}
+
 static qd_status match(matcher *m, qd_plan *plan, const qd_model *copy, const qd_tensor **counterparts) {
     QD_NEED(m->fates = calloc(m->original->tensors.count + 1, sizeof *m->fates));
     QD_TRY(apply_filter(m));
     for (size_t i = 0; i < copy->tensors.count; i++) counterparts[i] = claim(m, &copy->tensors.items[i]);
     for (size_t i = 0; i < m->original->tensors.count; i++) {
         const qd_tensor *tensor = &m->original->tensors.items[i];
-        if (m->fates[i].is_kept && !m->fates[i].is_held && !tensor->is_spare &&
-            !fate_of_owner(m, tensor)->has_held_data)
+        if (m->fates[i].is_kept && !m->fates[i].is_held && !fate_of_owner(m, tensor)->has_held_data &&
+            !may_be_missing(m, tensor))
             QD_APPEND(plan->lacking, tensor->name);
     }
     return QD_OK;

@@ -43,6 +43,7 @@ qd_status qd_plan_conversion(qd_plan *plan, const qd_model *source, const qd_rec
 typedef struct {
     const qd_recipe *recipe;
     bool is_recorded; /* in the copy, and not typed for this original, so one may match nothing */
+    bool ties_head;   /* in the original, so that the copy can do without it */
 } qd_filter;
 
 /* Checks every slice of an archive and, if `original` is not NULL, compares it with that. Any other

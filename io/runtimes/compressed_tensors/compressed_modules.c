@@ -110,8 +110,7 @@ qd_module_name qd_spell_module(const char *name, qd_identity identity) {
     const char *dot = memrchr(name, '.', length);
     qd_module_name module = {
         .name = name, .leaf = dot ? dot + 1 : name, .end = name + length, .identity = identity};
-    qd_name_number layer = qd_next_number(name, NULL);
-    while (layer.start && !layer.is_between_dots) layer = qd_next_number(name, layer.end);
+    qd_name_number layer = qd_list_index(name);
     if (!layer.start || layer.end >= module.end) return module;
     module.layer = layer.start;
     module.tail = layer.end + 1;

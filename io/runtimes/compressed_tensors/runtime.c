@@ -2,9 +2,9 @@
 #include "compressed.h"
 
 #include "experts.h"
+#include "guess.h"
 #include "hf_config.h"
 #include "hf_folder.h"
-#include "identify.h"
 #include "prequantized.h"
 #include "safetensors.h"
 #include "scaled.h"
@@ -78,7 +78,7 @@ static qd_status lower(qd_model *model, const qd_format_options *options) {
 
 static bool has_single_experts(const qd_model *model) {
     for (size_t i = 0; i < model->tensors.count; i++)
-        if (qd_identity_of(&model->tensors.items[i]).has_expert) return true;
+        if (qd_expert_number(model->tensors.items[i].name).start) return true;
     return false;
 }
 
@@ -116,8 +116,8 @@ static qd_status configure(const qd_sink *sink) {
 /* Experts that load one by one only under a quantization_config cannot go into a plain folder. */
 static bool needs_config(const qd_model *source) {
     qd_loader loader;
-    return qd_read_loader(source, &loader) == QD_OK && loader.traits & QD_SPLITS_EXPERTS &&
-           has_single_experts(source);
+    return has_single_experts(source) && qd_read_loader(source, &loader) == QD_OK &&
+           loader.traits & QD_SPLITS_EXPERTS;
 }
 
 static bool is_wanted(const qd_model *source, const qd_recipe *recipe) {
