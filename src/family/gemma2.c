@@ -1,0 +1,82 @@
+/* Gemma 2 has a norm before and after both attention and the FFN, and each multiplies by 1 + its weight.
+ * Every other layer slides. llama.cpp scales the embedding itself. */
+#include "settings.h"
+
+enum { LAYERS_OF_27B = 46, WINDOW_PERIOD = 2 };
+
+static const qd_tensor_row hf_tensors[] = {
+    {.pattern = QD_HF_LAYER "post_attention_layernorm", .role = QD_ROLE_POST_ATTENTION_NORM},
+    {.pattern = QD_HF_LAYER "pre_feedforward_layernorm", .role = QD_ROLE_FFN_NORM},
+    {.pattern = QD_HF_LAYER "post_feedforward_layernorm", .role = QD_ROLE_POST_FFN_NORM},
+    {0},
+};
+
+static const qd_setting_row hf_settings[] = {
+    {.key = "sliding_window", .setting = QD_WINDOW},
+    {.key = "query_pre_attn_scalar", .setting = QD_SCORE_DIVISOR},
+    {.key = "attn_logit_softcapping", .setting = QD_SCORE_CAP, .is_optional = true},
+    {.key = "final_logit_softcapping", .setting = QD_LOGIT_CAP, .is_optional = true},
+    {0},
+};
+
+static const qd_tensor_row gguf_tensors[] = {
+    {.pattern = "output_norm", .role = QD_ROLE_FINAL_NORM, .form = QD_PLUS_ONE},
+    {.pattern = QD_GGUF_LAYER "attn_norm", .role = QD_ROLE_ATTENTION_NORM, .form = QD_PLUS_ONE},
+    {.pattern = QD_GGUF_LAYER "post_attention_norm",
+     .role = QD_ROLE_POST_ATTENTION_NORM,
+     .form = QD_PLUS_ONE},
+    {.pattern = QD_GGUF_LAYER "ffn_norm", .role = QD_ROLE_FFN_NORM, .form = QD_PLUS_ONE},
+    {.pattern = QD_GGUF_LAYER "post_ffw_norm", .role = QD_ROLE_POST_FFN_NORM, .form = QD_PLUS_ONE},
+    {0},
+};
+
+static const qd_setting_row gguf_settings[] = {
+    {.key = "attention.sliding_window", .setting = QD_WINDOW},
+    {.key = "attn_logit_softcapping", .setting = QD_SCORE_CAP},
+    {.key = "final_logit_softcapping", .setting = QD_LOGIT_CAP},
+    {0},
+};
+
+static const qd_dialect hf = {.base = &qd_standard_hf, .tensors = hf_tensors, .settings = hf_settings};
+static const qd_dialect gguf = {
+    .base = &qd_standard_gguf, .tensors = gguf_tensors, .settings = gguf_settings};
+
+/* GGUF has no key for the scores' divisor: llama.cpp tells it from the number of layers. It always caps. */
+static const char *find_misfit(const qd_settings *settings) {
+    uint64_t divisor = qd_count_of(settings, QD_N_LAYERS) == LAYERS_OF_27B
+                           ? qd_count_of(settings, QD_HIDDEN) / qd_count_of(settings, QD_N_HEADS)
+                           : qd_count_of(settings, QD_HEAD_DIM);
+    if (settings->values[QD_SCORE_DIVISOR] != (double)divisor)
+        return "a query_pre_attn_scalar other than head_dim or, with 46 layers, hidden_size / "
+               "num_attention_heads";
+    if (settings->values[QD_SCORE_CAP] == 0) return "a null attn_logit_softcapping";
+    if (settings->values[QD_LOGIT_CAP] == 0) return "a null final_logit_softcapping";
+    bool is_bidirectional =
+        json_object_get_boolean(json_object_object_get(settings->config, "use_bidirectional_attention"));
+    return is_bidirectional ? "use_bidirectional_attention" : NULL;
+}
+
+static const qd_architecture gemma2 = {
+    .name = "gemma2",
+    .dialect = &gguf,
+    .activations = qd_tanh_gelu,
+    .window_period = WINDOW_PERIOD,
+    .logits_from = QD_EMBEDDING_ONLY,
+    .find_misfit = find_misfit,
+};
+
+// clang-format off
+const qd_family qd_family_gemma2 = {
+    .model_type = "gemma2",
+    .base_class = "Gemma2Model",
+    .groups = QD_HAS_BASICS | QD_HAS_DENSE_FFN | QD_HAS_POST_NORMS,
+    .hf = &hf,
+    .gguf = &gemma2,
+    .defaults = QD_JSON({"max_position_embeddings": 8192, "num_key_value_heads": 4, "head_dim": 256,
+                         "tie_word_embeddings": true, "query_pre_attn_scalar": 256,
+                         "attn_logit_softcapping": 50, "final_logit_softcapping": 30}),
+    .fixed = QD_JSON({"use_sliding_window": true, "max_window_layers": 0}),
+    .activation_key = "hidden_activation",
+    .window_period = WINDOW_PERIOD,
+};
+// clang-format on
