@@ -1,6 +1,7 @@
 #include "harness.h"
 
 #include "arithmetic.h"
+#include "identify.h"
 #include "plan.h"
 
 #include <inttypes.h>
@@ -77,6 +78,7 @@ static void gpt2_gets_scales_down_its_columns_and_its_lookalikes_do_not(void) {
         uint64_t shape[] = {is_conv1d ? 256 : 768, is_conv1d ? 768 : 256};
         CHECK_OK(qd_model_add_tensor(&source, "h.0.attn.c_attn.weight", QD_F32, shape, 2, &tensor));
         CHECK_OK(qd_model_add_tensor(&source, "wte.weight", QD_F32, shape, 2, &tensor));
+        qd_identify_tensors(NULL, &source);
         if (plan(&result, &source, "int8")) {
             CHECK(strcmp(qd_spec_text(result.target.tensors.items[0].scheme).text,
                          is_conv1d ? "int8:axis=0" : "int8") == 0);
