@@ -35,3 +35,7 @@ foreach(library ${hdf5_libraries})
                         "${mpi_family}. ${remedy}")
   endif()
 endforeach()
+
+add_library(qd_hdf5_library INTERFACE)
+target_include_directories(qd_hdf5_library SYSTEM INTERFACE ${HDF5_C_INCLUDE_DIRS})
+target_link_libraries(qd_hdf5_library INTERFACE ${HDF5_C_LIBRARIES} MPI::MPI_C)

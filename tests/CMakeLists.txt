@@ -2,7 +2,7 @@ add_subdirectory(unit)
 add_subdirectory(scale)
 
 add_executable(evaluate support/evaluate.c)
-target_link_libraries(evaluate PRIVATE qd_mpi)
+target_link_libraries(evaluate PRIVATE qd_mpi qd_catalog)
 
 find_program(QDIST_PYTHON python3 DOC "The Python that has the packages of tests/requirements.txt")
 find_package(MPI REQUIRED COMPONENTS C)
