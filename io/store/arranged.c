@@ -46,13 +46,15 @@ static run next_run(const shape *s, uint64_t offset_bytes, uint64_t n_bytes) {
     uint64_t n_bands = row + n_rows == s->n_rows ? qd_ceil_div(n_rows, s->band_rows) : n_rows / s->band_rows;
     n_bands = qd_min(n_bands, QD_ARRANGING_BYTES / s->band_bytes);
     if (col == 0 && row % s->band_rows == 0 && n_bands > 0)
-        return (run){.bytes = {row, 0, qd_min(n_rows, n_bands * s->band_rows), s->row_bytes},
-                     .first = place_of(s, row, 0),
-                     .n_stored = n_bands * s->band_bytes,
-                     .has_whole_bands = true};
+        return (run){
+            .bytes = {.row = row, .n_rows = qd_min(n_rows, n_bands * s->band_rows), .n_cols = s->row_bytes},
+            .first = place_of(s, row, 0),
+            .n_stored = n_bands * s->band_bytes,
+            .has_whole_bands = true};
     uint64_t n_cols = qd_min(qd_min(n_bytes, s->row_bytes - col), QD_ARRANGING_BYTES / s->stride);
-    return (run){
-        .bytes = {row, col, 1, n_cols}, .first = place_of(s, row, col), .n_stored = n_cols * s->stride};
+    return (run){.bytes = {.row = row, .col = col, .n_rows = 1, .n_cols = n_cols},
+                 .first = place_of(s, row, col),
+                 .n_stored = n_cols * s->stride};
 }
 
 qd_status qd_arranged_read(qd_mover read, void *context, const qd_array *array, uint64_t offset_bytes,

@@ -110,7 +110,8 @@ static qd_status derive_shape(module_keys *module, const qd_tt_shape *given) {
 
 static qd_status derive_view(qd_tt_layout *layout, uint64_t n_rows) {
     const qd_tt_shape *shape = &layout->shape;
-    qd_extent full = {qd_tt_product(shape->p, shape->n_cores), qd_tt_product(shape->q, shape->n_cores)};
+    qd_extent full = {.n_rows = qd_tt_product(shape->p, shape->n_cores),
+                      .n_cols = qd_tt_product(shape->q, shape->n_cores)};
     bool is_too_large = full.n_rows > QD_TT_MAX_ROWS || full.n_cols > QD_TT_MAX_COLS;
     for (size_t k = 1; k < shape->n_cores; k++) is_too_large |= shape->r[k] > QD_TT_MAX_RANK;
     if (is_too_large)
@@ -119,7 +120,7 @@ static qd_status derive_view(qd_tt_layout *layout, uint64_t n_rows) {
     if (n_rows > full.n_rows)
         return qd_fail("its cores give only %" PRIu64 " rows, not %" PRIu64 "; " CHECK_SIZES, full.n_rows,
                        n_rows);
-    layout->view = (qd_extent){n_rows ? n_rows : full.n_rows, full.n_cols};
+    layout->view = (qd_extent){.n_rows = n_rows ? n_rows : full.n_rows, .n_cols = full.n_cols};
     return QD_OK;
 }
 
@@ -247,7 +248,7 @@ static qd_status add_table(joiner *j, const fate *own, uint64_t table) {
     qd_codec codec;
     qd_tensor *tensor;
     QD_TRY(qd_tt_spec(&(qd_tt_request){.layout = *layout}, &spec));
-    QD_TRY(qd_codec_open(&codec, &spec, (qd_matrix){QD_F32, layout->view}));
+    QD_TRY(qd_codec_open(&codec, &spec, (qd_matrix){.dtype = QD_F32, .view = layout->view}));
     QD_TRY(qd_model_add_tensor(j->model, name, QD_F32, (uint64_t[]){layout->view.n_rows, layout->view.n_cols},
                                2, &tensor));
     QD_TRY(qd_tensor_set_codec(tensor, &codec, &j->model->arena));
@@ -283,7 +284,7 @@ static qd_status join(joiner *j, const qd_fbtt_size_list *list) {
     for (size_t i = 0; i < j->n_originals; i++) {
         const fate *own = &j->fates[i];
         if (!own->is_taken) QD_TRY(keep_tensor(j, i));
-        for (uint64_t table = 0; own->module && table < own->module->n_tables; table++)
+        for (uint64_t table = 0; own->sizes && table < own->module->n_tables; table++)
             QD_TRY_IN(add_table(j, own, table), "FBTT module '%s'", own->module_name);
     }
     QD_TRY_IN(qd_names_check_unique(j->model), "with FBTT's modules as tables");
@@ -294,7 +295,7 @@ static qd_status join(joiner *j, const qd_fbtt_size_list *list) {
 }
 
 qd_status qd_fbtt_join_keys(qd_model *model, const qd_fbtt_size_list *list) {
-    joiner j = {model, model->tensors.items, model->tensors.count};
+    joiner j = {.model = model, .originals = model->tensors.items, .n_originals = model->tensors.count};
     qd_status status = qd_names_index(model, &j.names);
     memset(&model->tensors, 0, sizeof model->tensors);
     model->n_elements = 0;

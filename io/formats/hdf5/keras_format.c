@@ -78,7 +78,7 @@ static int compare_offsets(const void *a, const void *b) {
 /* HDF5 lays the weights file out in a sparse scratch file. What lies between the datasets is copied into the
  * zip, and the ranks write the datasets there as plain bytes. */
 static qd_status embed_weights(keras_writer *w, qd_model *model, int scratch_fd) {
-    qd_output_file scratch = {w->file->store, .fd = scratch_fd};
+    qd_output_file scratch = {.store = w->file->store, .fd = scratch_fd};
     qd_h5_layout layout = {.skeleton = qd_model_find_file(model, QD_H5_SKELETON_FILE)};
     QD_TRY(qd_h5_lay_out(model, &scratch, layout, &w->weights.size_bytes));
     w->weights.crc = &w->crc;

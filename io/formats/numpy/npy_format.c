@@ -14,7 +14,7 @@ static qd_status open_file(const char *path, qd_model *model) {
     qd_range content;
     QD_TRY(qd_add_file_range(model, path, &content));
     qd_reader reader = {0};
-    qd_npy_source source = {&reader, model};
+    qd_npy_source source = {.reader = &reader, .model = model};
     bool is_tensor = false;
     qd_status status = qd_npy_read(&source, "", content, NULL, &is_tensor);
     qd_reader_close(&reader);

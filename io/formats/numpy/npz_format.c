@@ -55,7 +55,7 @@ static qd_status read_array(qd_npy_source *source, const qd_zip *zip, const qd_z
 }
 
 static qd_status read_members(qd_reader *reader, qd_model *model, const qd_zip *zip) {
-    qd_npy_source source = {reader, model};
+    qd_npy_source source = {.reader = reader, .model = model};
     qd_mention others = {0}, secrets = {0};
     bool has_array = zip->members.count == 0;
     for (size_t i = 0; i < zip->members.count; i++) {

@@ -37,7 +37,7 @@ qd_status qd_torch_create_file(qd_model *model, qd_output *output, const char *n
                                qd_tensor *const *tensors, size_t n_tensors, const char *form,
                                qd_torch_file *created) {
     QD_TRY(qd_output_create(output, name, QD_STORE_FILE, &created->file));
-    QD_TRY(qd_torch_lay_out_list(model, (qd_torch_place){created->file}, tensors, n_tensors, form,
+    QD_TRY(qd_torch_lay_out_list(model, (qd_torch_place){.file = created->file}, tensors, n_tensors, form,
                                  &created->zip));
     return qd_output_seal(created->file, qd_torch_zip_bytes(created->zip));
 }

@@ -1,8 +1,8 @@
 /* How a text is normalized: SentencePiece's compiled rules, and its few switches. */
-#include "arithmetic.h"
-
-#include "file.h"
 #include "tokenizer_parts.h"
+
+#include "arithmetic.h"
+#include "file.h"
 
 #include <string.h>
 

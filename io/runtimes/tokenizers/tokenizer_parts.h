@@ -78,26 +78,30 @@ qd_status qd_rename_token(qd_tokenizer *t, uint64_t id, const char *text);
 uint64_t qd_find_spare_token(const qd_tokenizer *t);
 
 qd_status qd_describe_tokens(const qd_tokenizer *t, qd_text *entries);
+
 /* It leaves the tokens indexed. */
 qd_status qd_read_added_tokens(qd_tokenizer *t);
+
+/* What the configs give for a key such as "bos_token": NULL if they lack it, and "" if it is null. */
+const char *qd_named_token(const qd_tokenizer *t, const char *key);
 
 /* tokenizer_files.c. Both set the kind, the rules and the model's own tokens. */
 qd_status qd_read_tokenizer_json(qd_tokenizer *t);
 qd_status qd_read_tokenizer_model(qd_tokenizer *t, const qd_side_file *file);
 
-/* normalizers.c. `encoded` may be NULL. */
+/* normalizers.c */
+
+/* `encoded` may be NULL. */
 qd_status qd_charsmap_from_base64(const char *encoded, qd_text *map);
 
 qd_status qd_charsmap_check(const qd_text *map);
 
 /* What a checked map puts for the longest start of `text` that it has a rule for, or NULL. */
 const char *qd_charsmap_replacement(const qd_text *map, const char *text);
+
 /* tokenizer.json's steps as rules. The second is for a vocabulary of pieces. */
 qd_status qd_read_normalizer(const json_object *step, qd_text_rules *rules);
 qd_status qd_read_piece_splitting(const json_object *step, qd_text_rules *rules);
-
-/* What the configs give for a key such as "bos_token": NULL if they lack it, and "" if it is null. */
-const char *qd_named_token(const qd_tokenizer *t, const char *key);
 
 /* merges.c, for the BPE model of tokenizer.json */
 
