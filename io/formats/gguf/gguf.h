@@ -42,12 +42,7 @@ uint32_t qd_gguf_file_type(const qd_model *model, uint32_t earlier);
 extern const qd_format qd_format_gguf;
 
 qd_status qd_gguf_open(const char *path, qd_model *model);
-qd_status qd_gguf_adapt(qd_model *model, const qd_format_options *options);
-qd_status qd_gguf_align(qd_model *model, qd_model *original);
-qd_status qd_gguf_amend(const qd_proposal *proposal);
 qd_status qd_gguf_lay_out(qd_sink *sink);
-
-extern const qd_preset qd_gguf_presets[];
 
 /* Whether its names, rows and entries are GGUF's already. */
 bool qd_is_from_gguf(const qd_model *model);

@@ -2,6 +2,7 @@
 
 #include "arithmetic.h"
 #include "family.h"
+#include "roles.h"
 #include "stored.h"
 
 enum { SMALLEST_BLOCK = 32 };
@@ -37,6 +38,16 @@ static bool falls_back_on(const qd_gguf_type *type, const qd_gguf_type *other) {
     qd_codec codec;
     return qd_codec_open(&codec, type->scheme, (qd_matrix){QD_F32, {1, SMALLEST_BLOCK}}) == QD_OK &&
            codec.is_fallback && qd_same_spec(&codec.spec, other->scheme);
+}
+
+const char *qd_gguf_reason_for_floats(const qd_tensor *tensor) {
+    qd_identity identity = qd_standard_identity(tensor);
+    const char *reason = qd_reason_for_floats(identity);
+    if (reason) return reason;
+    bool is_matrix = tensor->n_dims >= 2 && qd_tensor_elements(tensor) > tensor->shape[tensor->n_dims - 1];
+    if (!is_matrix) return "not a matrix";
+    bool is_multiplied = identity.parameter == QD_PARAMETER_WEIGHT && identity.role != QD_ROLE_UNMULTIPLIED;
+    return is_multiplied ? NULL : "not a product's matrix";
 }
 
 uint32_t qd_gguf_file_type(const qd_model *model, uint32_t earlier) {

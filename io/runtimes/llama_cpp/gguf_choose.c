@@ -1,8 +1,7 @@
 /* Which tensors a GGUF file gets, under which names and in which types. */
 #include "family.h"
-#include "gguf.h"
 #include "hf_config.h"
-#include "roles.h"
+#include "llama_cpp.h"
 #include "stored.h"
 
 #include <inttypes.h>
@@ -16,16 +15,6 @@ static qd_status check_scheme(const qd_spec *list) {
                              qd_spec_text(spec).text);
     }
     return QD_OK;
-}
-
-const char *qd_gguf_reason_for_floats(const qd_tensor *tensor) {
-    qd_identity identity = qd_standard_identity(tensor);
-    const char *reason = qd_reason_for_floats(identity);
-    if (reason) return reason;
-    bool is_matrix = tensor->n_dims >= 2 && qd_tensor_elements(tensor) > tensor->shape[tensor->n_dims - 1];
-    if (!is_matrix) return "not a matrix";
-    bool is_multiplied = identity.parameter == QD_PARAMETER_WEIGHT && identity.role != QD_ROLE_UNMULTIPLIED;
-    return is_multiplied ? NULL : "not a product's matrix";
 }
 
 static qd_status choose_type(const qd_proposal *proposal, const qd_tensor *tensor, qd_choice *choice) {

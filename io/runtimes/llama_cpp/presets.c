@@ -3,7 +3,7 @@
 #include "entries.h"
 #include "family.h"
 #include "file.h"
-#include "gguf.h"
+#include "llama_cpp.h"
 
 enum { LAYERS_OF_70B = 80, MIXTRAL_EXPERTS = 8 };
 

@@ -1,7 +1,7 @@
 /* llama.cpp, and what is built on it, as a runtime. */
 #include "runtime.h"
 
-#include "gguf.h"
+#include "llama_cpp.h"
 
 const qd_runtime qd_runtime_llama_cpp = {
     .format = &qd_format_gguf,
