@@ -102,8 +102,6 @@ qd_status qd_read_settings(qd_settings *settings, const qd_family *family, json_
     double *values = settings->values;
     if (qd_count_of(settings, QD_HEAD_DIM) % 2 != 0 || values[QD_HEAD_DIM] > MAX_HEAD_DIM)
         return qd_fail("head_dim must be even, and at most %d; mend it", MAX_HEAD_DIM);
-    if (values[QD_N_USED_EXPERTS] > values[QD_N_EXPERTS])
-        return qd_fail("num_experts_per_tok is more than there are experts; mend it");
     values[QD_QUERIES] = values[QD_N_HEADS] * values[QD_HEAD_DIM];
     values[QD_KEYS] = values[QD_N_KEY_HEADS] * values[QD_HEAD_DIM];
     return qd_rope_read(&settings->rope, config, qd_count_of(settings, QD_CONTEXT));

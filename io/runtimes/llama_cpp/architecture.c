@@ -68,10 +68,13 @@ static qd_status check_experts(const qd_llm *llm) {
                        "rules out; " QD_SERVE_AS_HF);
     bool normalizes = false;
     QD_TRY(qd_read_flag(llm->config, "norm_topk_prob", &normalizes));
-    if (normalizes == llm->architecture->normalizes_experts) return QD_OK;
-    return qd_fail(
-        "llama.cpp runs %s only with norm_topk_prob %s, so it would compute another model; " QD_SERVE_AS_HF,
-        llm->architecture->name, llm->architecture->normalizes_experts ? "true" : "false");
+    if (normalizes != llm->architecture->normalizes_experts)
+        return qd_fail("llama.cpp runs %s only with norm_topk_prob %s, so it would compute another "
+                       "model; " QD_SERVE_AS_HF,
+                       llm->architecture->name, llm->architecture->normalizes_experts ? "true" : "false");
+    if (llm->settings.values[QD_N_USED_EXPERTS] > llm->settings.values[QD_N_EXPERTS])
+        return qd_fail("num_experts_per_tok is more than there are experts; mend it");
+    return QD_OK;
 }
 
 static qd_status check_class(const qd_settings *settings) {
