@@ -112,9 +112,9 @@ static void fold(const char *name, folded_name *folded) {
     size_t length = strlen(name);
     folded->length = qd_min(length, QD_MAX_NAME_BYTES);
     folded->parent = folded->last = folded->text;
-    name += length - folded->length;
-    for (size_t i = 0; i <= folded->length; i++) {
-        folded->text[i] = (char)(name[i] == '/' ? '.' : tolower((unsigned char)name[i]));
+    memcpy(folded->text, name + length - folded->length, folded->length + 1);
+    for (size_t i = 0; i < folded->length; i++) {
+        folded->text[i] = (char)(folded->text[i] == '/' ? '.' : tolower((unsigned char)folded->text[i]));
         if (folded->text[i] != '.') continue;
         folded->parent = folded->last;
         folded->last = folded->text + i + 1;

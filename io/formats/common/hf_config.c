@@ -7,14 +7,6 @@
 
 #include <string.h>
 
-const char *const qd_static_scales[] = {"*.input_scale",
-                                        "*.input_zero_point",
-                                        "*.[kv]_scale",
-                                        "*.kv_scale",
-                                        "*.activation_scale",
-                                        "*.input_global_scale",
-                                        NULL};
-
 #define QUANTIZATION "quantization_config"
 
 enum { MAX_SECTION_DEPTH = 4 };

@@ -7,9 +7,6 @@
 #define QD_HF_CONFIG "config.json"
 #define QD_GENERATION_CONFIG "generation_config.json"
 
-/* Globs for the calibrated scales of activations, which mean nothing once the weights are recoded. */
-extern const char *const qd_static_scales[];
-
 struct json_object;
 
 /* Parses a side file. *object is NULL if there is none, and is the caller's to free. */
