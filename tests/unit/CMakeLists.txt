@@ -28,6 +28,7 @@ qdist_unit_test(reader qdist_static)
 target_compile_definitions(test_reader PRIVATE DATA_FOLDER="${PROJECT_SOURCE_DIR}/tests/data")
 
 qdist_unit_test(error)
+qdist_unit_test(families qd_family)
 qdist_unit_test(gather qd_store)
 qdist_unit_test(guess qd_family)
 qdist_unit_test(model)

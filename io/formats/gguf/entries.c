@@ -8,7 +8,7 @@ static const uint8_t value_bytes[] = {1, 1, 2, 2, 4, 4, 4, 1, [QD_GGUF_ARRAY + 1
 
 static qd_gguf_bytes take(qd_gguf_cursor *cursor, uint64_t n_bytes) {
     cursor->has_run_out |= !cursor->is_invalid && n_bytes > (uint64_t)(cursor->end - cursor->at);
-    if (!qd_gguf_is_sound(cursor)) return (qd_gguf_bytes){"", 0};
+    if (!qd_gguf_is_sound(cursor)) return (qd_gguf_bytes){.data = ""};
     cursor->at += n_bytes;
     return (qd_gguf_bytes){cursor->at - n_bytes, n_bytes};
 }
@@ -42,7 +42,7 @@ static qd_gguf_bytes take_values(qd_gguf_cursor *cursor, uint64_t type, uint64_t
 }
 
 qd_gguf_entry qd_gguf_take_entry(qd_gguf_cursor *cursor) {
-    qd_gguf_entry entry = {.whole = {cursor->at}};
+    qd_gguf_entry entry = {.whole = {.data = cursor->at}};
     entry.key = qd_gguf_take_string(cursor);
     entry.type = (uint32_t)qd_gguf_take_number(cursor, sizeof entry.type);
     uint64_t type = entry.type == QD_GGUF_ARRAY ? qd_gguf_take_number(cursor, sizeof entry.type) : entry.type;

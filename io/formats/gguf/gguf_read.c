@@ -36,7 +36,7 @@ typedef struct {
 } tensor_record;
 
 static tensor_record take_tensor(qd_gguf_cursor *cursor) {
-    tensor_record record = {qd_gguf_take_string(cursor)};
+    tensor_record record = {.name = qd_gguf_take_string(cursor)};
     record.n_dims = qd_gguf_take_number(cursor, sizeof(uint32_t));
     cursor->is_invalid |=
         record.n_dims > QD_GGUF_MAX_DIMS || memchr(record.name.data, '\0', record.name.length);
@@ -49,7 +49,7 @@ static tensor_record take_tensor(qd_gguf_cursor *cursor) {
 
 /* Leaves the cursor at the first entry. *is_whole says whether what is loaded holds all of the header. */
 static qd_status skim(gguf_reader *r, bool *is_whole) {
-    qd_gguf_cursor cursor = {r->header.data, r->header.data + r->header.length};
+    qd_gguf_cursor cursor = {.at = r->header.data, .end = r->header.data + r->header.length};
     if (!qd_starts_with(r->header.data, QD_GGUF_MAGIC))
         return qd_fail("not a GGUF file; copy or download it again");
     cursor.at += strlen(QD_GGUF_MAGIC);
@@ -89,14 +89,14 @@ static qd_status load_header(gguf_reader *r) {
 
 static qd_status read_entries(gguf_reader *r) {
     r->alignment = QD_GGUF_ALIGNMENT;
-    r->split = (split){0, 1, r->n_tensors};
+    r->split = (split){.n_files = 1, .n_tensors = r->n_tensors};
     const struct {
         const char *key;
         uint64_t *value;
-    } framing[] = {{"general.alignment", &r->alignment},
-                   {"split.no", &r->split.number},
-                   {"split.count", &r->split.n_files},
-                   {"split.tensors.count", &r->split.n_tensors}};
+    } framing[] = {{.key = "general.alignment", .value = &r->alignment},
+                   {.key = "split.no", .value = &r->split.number},
+                   {.key = "split.count", .value = &r->split.n_files},
+                   {.key = "split.tensors.count", .value = &r->split.n_tensors}};
     for (uint64_t i = 0; i < r->n_entries; i++) {
         qd_gguf_entry entry = qd_gguf_take_entry(&r->cursor);
         size_t j = 0;
@@ -191,7 +191,7 @@ static qd_status read_splits(gguf_reader *r, const char *path) {
 }
 
 qd_status qd_gguf_open(const char *path, qd_model *model) {
-    gguf_reader r = {model};
+    gguf_reader r = {.model = model};
     qd_status status = start_file(&r, path);
     if (status == QD_OK) status = r.split.n_files > 1 ? read_splits(&r, path) : finish_file(&r);
     qd_reader_close(&r.reader);

@@ -8,14 +8,22 @@
 enum { SMALLEST_BLOCK = 32 };
 
 static const qd_gguf_type types[] = {
-    {0, &qd_spec_none, QD_F32, 0, 0},     {1, &qd_spec_none, QD_F16, 1, 1},
-    {30, &qd_spec_none, QD_BF16, 32, 32}, {2, &qd_spec_q4_0, QD_F32, 2, 2},
-    {3, &qd_spec_q4_1, QD_F32, 3, 3},     {6, &qd_spec_q5_0, QD_F32, 8, 8},
-    {7, &qd_spec_q5_1, QD_F32, 9, 9},     {8, &qd_spec_q8_0, QD_F32, 7, 7},
-    {14, &qd_spec_q6_k, QD_F32, 18, 18},  {13, &qd_spec_q5_k, QD_F32, 16, 17},
-    {12, &qd_spec_q4_k, QD_F32, 14, 15},  {24, &qd_spec_none, QD_I8},
-    {25, &qd_spec_none, QD_I16},          {26, &qd_spec_none, QD_I32},
-    {27, &qd_spec_none, QD_I64},          {28, &qd_spec_none, QD_F64},
+    {.id = 0, .scheme = &qd_spec_none, .dtype = QD_F32, .file_type = 0, .mixed_file_type = 0},
+    {.id = 1, .scheme = &qd_spec_none, .dtype = QD_F16, .file_type = 1, .mixed_file_type = 1},
+    {.id = 30, .scheme = &qd_spec_none, .dtype = QD_BF16, .file_type = 32, .mixed_file_type = 32},
+    {.id = 2, .scheme = &qd_spec_q4_0, .dtype = QD_F32, .file_type = 2, .mixed_file_type = 2},
+    {.id = 3, .scheme = &qd_spec_q4_1, .dtype = QD_F32, .file_type = 3, .mixed_file_type = 3},
+    {.id = 6, .scheme = &qd_spec_q5_0, .dtype = QD_F32, .file_type = 8, .mixed_file_type = 8},
+    {.id = 7, .scheme = &qd_spec_q5_1, .dtype = QD_F32, .file_type = 9, .mixed_file_type = 9},
+    {.id = 8, .scheme = &qd_spec_q8_0, .dtype = QD_F32, .file_type = 7, .mixed_file_type = 7},
+    {.id = 14, .scheme = &qd_spec_q6_k, .dtype = QD_F32, .file_type = 18, .mixed_file_type = 18},
+    {.id = 13, .scheme = &qd_spec_q5_k, .dtype = QD_F32, .file_type = 16, .mixed_file_type = 17},
+    {.id = 12, .scheme = &qd_spec_q4_k, .dtype = QD_F32, .file_type = 14, .mixed_file_type = 15},
+    {.id = 24, .scheme = &qd_spec_none, .dtype = QD_I8},
+    {.id = 25, .scheme = &qd_spec_none, .dtype = QD_I16},
+    {.id = 26, .scheme = &qd_spec_none, .dtype = QD_I32},
+    {.id = 27, .scheme = &qd_spec_none, .dtype = QD_I64},
+    {.id = 28, .scheme = &qd_spec_none, .dtype = QD_F64},
 };
 
 const qd_gguf_type *qd_gguf_type_with_id(uint32_t id) {

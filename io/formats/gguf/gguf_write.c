@@ -69,8 +69,9 @@ static qd_status gather_stacks(gguf_writer *w) {
                                      "one; give them one with "
                                      "--rule '%s=SCHEME' before the other rules",
                                      tensor->alias, tensor->alias);
-        QD_APPEND(w->stacks,
-                  (stack){tensors + first, n, qd_round_up(n * qd_tensor_bytes(tensor), QD_GGUF_ALIGNMENT)});
+        QD_APPEND(w->stacks, (stack){.members = tensors + first,
+                                     .n_members = n,
+                                     .n_bytes = qd_round_up(n * qd_tensor_bytes(tensor), QD_GGUF_ALIGNMENT)});
     }
     return QD_OK;
 }
@@ -94,8 +95,8 @@ static qd_status update_entries(gguf_writer *w) {
     bool has_file_type = false, needs_version = false;
     for (size_t i = 0; i < w->model->tensors.count; i++)
         needs_version |= qd_is_among(w->model->tensors.items[i].scheme, QD_BLOCK_SCHEMES);
-    for (qd_gguf_cursor cursor = {w->form.data, w->form.data + w->form.length}; cursor.at < cursor.end;
-         w->n_entries++) {
+    for (qd_gguf_cursor cursor = {.at = w->form.data, .end = w->form.data + w->form.length};
+         cursor.at < cursor.end; w->n_entries++) {
         qd_gguf_entry entry = qd_gguf_take_entry(&cursor);
         if (!qd_gguf_is_sound(&cursor))
             return qd_fail(QD_GGUF_ENTRIES_FILE ": an entry is invalid; " QD_DAMAGED);
@@ -178,7 +179,7 @@ static qd_status write_files(gguf_writer *w) {
 }
 
 qd_status qd_gguf_lay_out(qd_sink *sink) {
-    gguf_writer w = {sink, sink->model};
+    gguf_writer w = {.sink = sink, .model = sink->model};
     qd_status status = write_files(&w);
     free(w.stacks.items);
     free(w.first_stacks.items);

@@ -48,7 +48,8 @@ static qd_status add_entry(imatrix_reader *r, const char *name, uint64_t offset_
     if (qd_dictionary_find(&r->indices, name, &(uint64_t){0}))
         return qd_fail("it has '%s' twice; " QD_DAMAGED, name);
     qd_checksum_add(&r->checksum, name, strlen(name));
-    qd_side_file sums = {name, n_bytes, .store = r->file.store, .offset_bytes = offset_bytes};
+    qd_side_file sums = {
+        .name = name, .size_bytes = n_bytes, .store = r->file.store, .offset_bytes = offset_bytes};
     QD_TRY_IN(qd_side_file_stream(&sums, check_sums, &r->checksum), "tensor '%s'", name);
     QD_TRY(qd_dictionary_add(&r->indices, name, r->sums.count));
     QD_APPEND(r->sums, qd_subrange(r->file, offset_bytes, n_bytes));
@@ -101,7 +102,10 @@ static qd_status attach(imatrix_reader *r, qd_tensor *tensor, qd_identity identi
         return qd_fail("tensor '%s': it has %" PRIu64 " columns, and its entry %" PRIu64
                        " values; use an imatrix of this model",
                        tensor->name, n_cols, sums.size_bytes / sizeof(float));
-    qd_array array = {QD_F32, 2, qd_arena_copy(&r->model->arena, shape, sizeof shape), sums.store,
+    qd_array array = {.dtype = QD_F32,
+                      .n_dims = 2,
+                      .shape = qd_arena_copy(&r->model->arena, shape, sizeof shape),
+                      .store = sums.store,
                       .offset_bytes = sums.offset_bytes + identity.expert * row_bytes};
     QD_NEED(array.shape && (tensor->importance = qd_arena_copy(&r->model->arena, &array, sizeof array)));
     r->model->importance_checksum = qd_checksum_value(&r->checksum) | 1;
@@ -138,7 +142,7 @@ static qd_status read_file(imatrix_reader *r, const char *path) {
 }
 
 qd_status qd_read_imatrix(qd_model *model, const char *path) {
-    imatrix_reader r = {model};
+    imatrix_reader r = {.model = model};
     qd_status status = read_file(&r, path);
     qd_model_free(&r.gguf);
     qd_reader_close(&r.reader);

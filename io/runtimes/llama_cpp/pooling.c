@@ -1,9 +1,9 @@
-#include "pooling.h"
-
+/* How sentence-transformers makes one vector of a text's hidden states. */
 #include "architecture.h"
 #include "arithmetic.h"
 #include "file.h"
 #include "hf_config.h"
+#include "llama_cpp.h"
 
 #include <stdio.h>
 #include <string.h>

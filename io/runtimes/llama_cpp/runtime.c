@@ -1,13 +1,185 @@
-/* llama.cpp, and what is built on it, as a runtime. */
+/* From a Hugging Face model to the tensors and entries of a GGUF file.
+ *
+ * Fused experts are split and FP8 weights joined with their scales, so that each tensor is one matrix of
+ * values. The family's tables then lift the tensors and lower them to GGUF's dialect. They keep their names,
+ * and GGUF's become their aliases. The side files give way to one of entries: settings, sampling and
+ * tokenizer.
+ *
+ * `verify` lowers the original in the same way, and finds each tensor's counterpart by its alias. */
 #include "runtime.h"
-
+#include "architecture.h"
+#include "arithmetic.h"
+#include "experts.h"
+#include "file.h"
+#include "fused.h"
+#include "hf_config.h"
 #include "llama_cpp.h"
+#include "names.h"
+#include "prequantized.h"
+#include "scale_tensors.h"
+#include "tokenizer.h"
+#include "translate.h"
+#include "wrappers.h"
+
+#include <stdlib.h>
+
+#define ABSENT SIZE_MAX
+
+static size_t find_weight(const qd_llm *llm, const qd_model *model, qd_role role) {
+    for (size_t i = model->tensors.count; i-- > 0;)
+        if (qd_is_weight_of(qd_parse_name(llm->settings.family->hf, model->tensors.items[i].name), role))
+            return i;
+    return ABSENT;
+}
+
+static qd_spelling name_of_weight(const qd_llm *llm, qd_role role) {
+    return qd_spell(llm->settings.family->hf, (qd_identity){.role = role, .parameter = QD_PARAMETER_WEIGHT});
+}
+
+/* Most architectures take the embedding for a head that is not there. The others get it twice. */
+static qd_status tie_head(const qd_llm *llm, qd_model *model) {
+    size_t embedding = find_weight(llm, model, QD_ROLE_EMBEDDING),
+           head = find_weight(llm, model, QD_ROLE_HEAD);
+    bool needs_head = llm->architecture->logits_from == QD_HEAD_ONLY;
+    if (embedding == head) return QD_OK;
+    if (head == ABSENT)
+        return needs_head ? qd_model_add_tied_name(model, name_of_weight(llm, QD_ROLE_HEAD).text, embedding)
+                          : QD_OK;
+    if (!llm->settings.is_tied) return QD_OK;
+    /* safetensors' own save_model keeps the head's name. */
+    if (embedding == ABSENT) {
+        embedding = model->tensors.count;
+        QD_TRY(qd_model_add_tied_name(model, name_of_weight(llm, QD_ROLE_EMBEDDING).text, head));
+    }
+    const qd_tensor *tensors = model->tensors.items;
+    if (needs_head || (tensors[head].tied_to != embedding && tensors[embedding].tied_to != head))
+        return QD_OK;
+    bool *is_replaced;
+    QD_NEW(&model->arena, is_replaced, model->tensors.count);
+    is_replaced[head] = true;
+    return qd_model_replace(model, is_replaced);
+}
+
+/* A tensor that the architecture has no place for is left without an alias. */
+static qd_status map_tensors(const qd_llm *llm, qd_model *model) {
+    QD_TRY(qd_refuse_packed_tensors(model));
+    QD_TRY(qd_split_fused_experts(model));
+    QD_TRY(qd_unpack_fp8(model, NULL));
+    QD_TRY(tie_head(llm, model));
+    qd_settings settings = llm->settings;
+    if (llm->architecture->logits_from == QD_EMBEDDING_ONLY) settings.groups &= ~(unsigned)QD_HAS_HEAD;
+    QD_TRY(qd_lift(&settings, model));
+    QD_TRY(qd_lower(&settings, llm->architecture->dialect, model));
+    return qd_llm_add_rope_factors(llm, model);
+}
+
+/* The embedding may stand in for the head of a model that ties the two, or that gives only embeddings. */
+static qd_status check_head(const qd_llm *llm, qd_model *model, qd_pooling pooling) {
+    const qd_settings *settings = &llm->settings;
+    bool can_do_without = settings->is_tied || pooling || qd_is_base_model(settings);
+    if (!can_do_without && llm->architecture->logits_from == QD_EMBEDDING_ONLY)
+        return qd_fail(QD_HF_CONFIG
+                       " does not set tie_word_embeddings, and llama.cpp's %s always takes the embedding "
+                       "for the head; " QD_SERVE_AS_HF,
+                       llm->architecture->name);
+    size_t head = find_weight(llm, model, QD_ROLE_HEAD);
+    if (head != ABSENT) {
+        model->tensors.items[head].is_spare =
+            can_do_without && llm->architecture->logits_from != QD_HEAD_ONLY;
+        return QD_OK;
+    }
+    if (!can_do_without)
+        return qd_fail("it has no %s, and " QD_HF_CONFIG
+                       " does not set tie_word_embeddings; give the whole model, or for embeddings alone "
+                       "name %s in its architectures",
+                       name_of_weight(llm, QD_ROLE_HEAD).text, settings->family->base_class);
+    if (settings->is_tied || pooling) return QD_OK;
+    return qd_model_note(model,
+                         "it has no head, so it gives embeddings and no text; choose llama.cpp's --pooling");
+}
+
+static qd_status translate(qd_llm *llm, qd_model *model, const qd_format_options *options, qd_text *entries) {
+    qd_pooling pooling;
+    QD_TRY(qd_llm_read(llm, model));
+    QD_TRY(qd_llm_check(llm));
+    QD_TRY(qd_read_pooling(model, llm->config, &pooling));
+    qd_status status = check_head(llm, model, pooling);
+    if (status == QD_OK) status = map_tensors(llm, model);
+    /* Wrappers matter only if tensors are missing: a whole model may lie beside a wrapped copy. */
+    if (status != QD_OK) QD_TRY(qd_refuse_wrappers(model));
+    QD_TRY(status);
+    QD_TRY(qd_llm_describe(llm, model, entries));
+    if (pooling)
+        qd_gguf_put_count(entries, qd_key_for(llm->architecture->name, "pooling_type").text, pooling);
+    QD_TRY(qd_describe_sampling(model, llm->config, qd_count_of(&llm->settings, QD_CONTEXT), entries));
+    QD_TRY(qd_describe_tokenizer(model, llm->config, qd_count_of(&llm->settings, QD_VOCABULARY),
+                                 options->pre_tokenizer, entries));
+    model->files.count = 0;
+    return qd_add_side_text(model, QD_GGUF_ENTRIES_FILE, entries);
+}
+
+static qd_status lower(qd_model *model, const qd_format_options *options) {
+    if (qd_is_from_gguf(model) && options->pre_tokenizer)
+        return qd_fail_usage(
+            "--pre-tokenizer is for a Hugging Face folder, and a GGUF file has its own; drop it");
+    if (qd_is_from_gguf(model))
+        return qd_model_find_file(model, QD_GGUF_ENTRIES_FILE)
+                   ? QD_OK
+                   : qd_fail("it has lost its GGUF settings; " QD_DAMAGED);
+    qd_llm llm = {0};
+    qd_text entries = {0};
+    qd_status status = translate(&llm, model, options, &entries);
+    json_object_put(llm.config);
+    qd_text_free(&entries);
+    return status;
+}
+
+/* What stands for each of the original's tensors. */
+static qd_status find_counterparts(qd_model *model, const qd_names *names, const qd_model *original,
+                                   qd_model *found) {
+    for (size_t i = 0; i < original->tensors.count; i++) {
+        const qd_tensor *wanted = &original->tensors.items[i],
+                        *stored = wanted->alias ? qd_names_find(names, wanted->alias) : NULL;
+        if (!stored) continue;
+        qd_tensor tensor = *stored;
+        if (wanted->identity.has_expert)
+            QD_TRY_IN(qd_cut_matrix(&model->arena, stored, wanted->identity.expert, 1, &tensor),
+                      "tensor '%s'", stored->name);
+        tensor.name = wanted->name;
+        QD_APPEND(found->tensors, tensor);
+    }
+    return QD_OK;
+}
+
+static qd_status align(qd_model *model, qd_model *original) {
+    if (qd_is_from_gguf(original) || !qd_model_find_file(original, QD_HF_CONFIG)) return QD_OK;
+    qd_llm llm = {0};
+    qd_names names = {0};
+    qd_model found = {0};
+    qd_status status = qd_llm_read(&llm, original);
+    if (status == QD_OK) status = qd_remove_wrappers(original);
+    if (status == QD_OK) status = map_tensors(&llm, original);
+    if (status != QD_OK) qd_prefix_message("--against %s", original->path);
+    if (status == QD_OK) status = qd_names_index(model, &names);
+    if (status == QD_OK) status = find_counterparts(model, &names, original, &found);
+    uint64_t n_elements = 0;
+    for (size_t i = 0; i < found.tensors.count; i++)
+        n_elements += qd_tensor_elements(&found.tensors.items[i]);
+    if (status == QD_OK && n_elements != model->n_elements)
+        status = qd_fail("it has tensors that %s lacks; give --against the checkpoint that it was made from",
+                         original->path);
+    json_object_put(llm.config);
+    qd_names_free(&names);
+    free(model->tensors.items);
+    model->tensors = found.tensors;
+    return status;
+}
 
 const qd_runtime qd_runtime_llama_cpp = {
     .format = &qd_format_gguf,
-    .lower = qd_gguf_adapt,
+    .lower = lower,
     .amend = qd_gguf_amend,
-    .align = qd_gguf_align,
+    .align = align,
     .presets = qd_gguf_presets,
     .takes_pre_tokenizer = true,
     .needs_values = true,

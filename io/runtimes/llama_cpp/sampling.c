@@ -1,8 +1,8 @@
-#include "sampling.h"
-
+/* The sampling that llama.cpp's programs start from. */
 #include "arithmetic.h"
 #include "entries.h"
 #include "hf_config.h"
+#include "llama_cpp.h"
 #include "settings.h"
 
 #include <math.h>
