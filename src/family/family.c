@@ -29,21 +29,22 @@ const qd_family *qd_family_of(const json_object *config) {
     return NULL;
 }
 
-const char *qd_match_pattern(const char *pattern, const char *name, qd_identity *identity) {
+size_t qd_match_pattern(const char *pattern, const char *name, qd_identity *identity) {
+    const char *start = name;
     while (*pattern) {
         if (*pattern != '{') {
-            if (*pattern++ != *name++) return NULL;
+            if (*pattern++ != *name++) return 0;
             continue;
         }
         size_t n_digits = strspn(name, "0123456789");
-        if (n_digits == 0 || n_digits > MAX_DIGITS) return NULL;
+        if (n_digits == 0 || n_digits > MAX_DIGITS) return 0;
         bool is_layer = pattern[1] == 'L';
         *(is_layer ? &identity->layer : &identity->expert) = (uint32_t)strtoul(name, NULL, 10);
         *(is_layer ? &identity->has_layer : &identity->has_expert) = true;
         pattern += FIELD_BYTES;
         name += n_digits;
     }
-    return name;
+    return (size_t)(name - start);
 }
 
 static const char *skip(const char *prefix, const char *text) {
@@ -62,8 +63,8 @@ qd_identity qd_parse_name(const qd_dialect *dialect, const char *name) {
     for (; dialect; dialect = dialect->base) {
         for (const qd_tensor_row *row = dialect->tensors; row && row->pattern; row++) {
             qd_identity identity = {.role = row->role, .parameter = parameter, .is_known = true};
-            const char *rest = qd_match_pattern(skip(prefix, row->pattern), name, &identity);
-            if (rest && strcmp(rest, ending_of(row, parameter)) == 0) return identity;
+            size_t length = qd_match_pattern(skip(prefix, row->pattern), name, &identity);
+            if (length && strcmp(name + length, ending_of(row, parameter)) == 0) return identity;
         }
     }
     return (qd_identity){0};

@@ -144,8 +144,8 @@ const qd_family *qd_family_of(const struct json_object *config);
  * else, and does not check the settings. */
 void qd_identify_by_family(const struct json_object *config, qd_model *model);
 
-/* What follows the pattern at the name's start, or NULL. It sets the layer and expert that it meets. */
-const char *qd_match_pattern(const char *pattern, const char *name, qd_identity *identity);
+/* The length of the match at the name's start, or 0. It sets the layer and expert that it meets. */
+size_t qd_match_pattern(const char *pattern, const char *name, qd_identity *identity);
 
 /* Zeros if the dialect has no such name. */
 qd_identity qd_parse_name(const qd_dialect *dialect, const char *name);
