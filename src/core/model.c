@@ -119,7 +119,9 @@ qd_status qd_model_replace(qd_model *model, const bool *is_replaced) {
     model->n_elements = 0;
     for (size_t i = 0; i < model->tensors.count; i++) {
         qd_tensor tensor = model->tensors.items[i];
-        if (is_replaced[i] && tensor.tied_to == QD_UNTIED) QD_APPEND(model->replaced, tensor);
+        /* An owner that stays may yet be filtered out, and its checksums with it. */
+        bool needs_check = tensor.tied_to == QD_UNTIED || (tensor.checksums && !is_replaced[tensor.tied_to]);
+        if (is_replaced[i] && needs_check) QD_APPEND(model->replaced, tensor);
         if (is_replaced[i]) continue;
         size_t *first = &kept_as[tensor.tied_to == QD_UNTIED ? i : tensor.tied_to];
         tensor.tied_to = *first ? *first - 1 : QD_UNTIED;
@@ -134,10 +136,10 @@ qd_status qd_model_replace(qd_model *model, const bool *is_replaced) {
 
 qd_status qd_model_substitute(qd_model *model, qd_tensor *tensor, qd_tensor edited) {
     edited.tied_to = tensor->tied_to;
-    if (tensor->tied_to == QD_UNTIED) {
-        if (tensor->checksums) QD_APPEND(model->replaced, *tensor);
-        model->n_elements += qd_tensor_elements(&edited) - qd_tensor_elements(tensor);
-    }
+    const qd_tensor *owner = tensor->tied_to == QD_UNTIED ? tensor : &model->tensors.items[tensor->tied_to];
+    /* An owner that has lost its checksums is among the replaced already. */
+    if (tensor->checksums && owner->checksums) QD_APPEND(model->replaced, *tensor);
+    if (owner == tensor) model->n_elements += qd_tensor_elements(&edited) - qd_tensor_elements(tensor);
     *tensor = edited;
     return QD_OK;
 }

@@ -6,8 +6,8 @@ import gguf
 import numpy as np
 import pytest
 
-from support import gguf_files, hf_folders, llama_folders, qdist, safetensors_files
-from support.folders import file_names
+from support import gguf_files, hf_folders, llama_folders, qdist, safetensors_files, torch_files
+from support.folders import file_names, flip_bit
 from support.gguf_files import BLOCK_SCHEMES
 from support.qdist import WRONG_USAGE
 from support.tensors import Tensor, gaussian, relative_error
@@ -258,6 +258,24 @@ def test_a_tied_model_may_store_either_name():
         assert "output.weight" not in values
         np.testing.assert_array_equal(values["token_embd.weight"], table.cast("F32").array)
     assert gguf_files.entries("out.gguf")["llama.context_length"] == 512
+
+
+@pytest.mark.parametrize("name", [Q, "model.layers.0.mlp.experts.down_proj"])
+def test_a_rearranged_tied_name_is_checked_without_its_owner(name):
+    tensors = llama_folders.fuse_experts(llama_folders.tensors(MIXTRAL))
+    llama_folders.write("model", MIXTRAL, tensors)
+    for path in Path("model").glob("*.safetensors*"):
+        path.unlink()
+    views = {
+        key: torch_files.view(torch_files.storage(key, t.array.size, t.dtype), t.shape, dtype=t.dtype)
+        for key, t in tensors.items()
+    }
+    storages = {key: tensor.data for key, tensor in tensors.items()}
+    torch_files.write_zip("model/pytorch_model.bin", {"ema": views[name]} | views, storages)
+    assert qdist.column(qdist.convert("model", "in.qd"), "tied_to") == {name: "ema"}
+    qdist.convert("in.qd", "whole.gguf", "--exclude", "ema")
+    flip_bit("in.qd", Path("in.qd").read_bytes().index(tensors[name].data[:64]))
+    qdist.refuses("convert", "in.qd", "out.gguf", "--exclude", "ema", saying=[name, "checksum"])
 
 
 def test_a_cut_or_foreign_file_is_refused():

@@ -57,7 +57,10 @@ static qd_status tie_head(const qd_llm *llm, qd_model *model) {
     bool *is_replaced;
     QD_NEW(&model->arena, is_replaced, model->tensors.count);
     is_replaced[head] = true;
-    return qd_model_replace(model, is_replaced);
+    size_t n_replaced = model->replaced.count;
+    QD_TRY(qd_model_replace(model, is_replaced));
+    model->replaced.count = n_replaced; /* the embedding is checked, and has the same bytes */
+    return QD_OK;
 }
 
 /* A tensor that the architecture has no place for is left without an alias. */
