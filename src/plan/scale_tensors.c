@@ -136,13 +136,28 @@ static qd_status join_weight(qd_model *model, qd_tensor *weight, const qd_tensor
     return QD_OK;
 }
 
+static const qd_tensor *owner_of(const qd_model *model, const qd_tensor *tensor) {
+    return tensor && tensor->tied_to != QD_UNTIED ? &model->tensors.items[tensor->tied_to] : tensor;
+}
+
+/* A tied name without scales takes its owner's. With other scales it has other values, and is tied no more.
+ */
 static qd_status join_weights(qd_model *model, const qd_names *names, const qd_recipe *recipe) {
     bool *is_scales;
+    const qd_tensor **applied;
     QD_NEW(&model->arena, is_scales, model->tensors.count);
-    for (qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++) {
+    QD_NEW(&model->arena, applied, model->tensors.count);
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        qd_tensor *t = &model->tensors.items[i];
         const qd_tensor *scales = qd_find_scales(names, t);
-        if (!scales || (recipe && !(qd_recipe_keeps(recipe, t) && qd_recipe_names_scheme(recipe, t))))
-            continue;
+        const qd_tensor *inherited = t->tied_to == QD_UNTIED ? NULL : applied[t->tied_to];
+        if (!scales)
+            scales = inherited;
+        else if (recipe && !(qd_recipe_keeps(recipe, t) && qd_recipe_names_scheme(recipe, t)))
+            scales = NULL;
+        if (owner_of(model, scales) != owner_of(model, inherited)) t->tied_to = QD_UNTIED;
+        applied[i] = scales;
+        if (!scales) continue;
         size_t index = (size_t)(scales - model->tensors.items);
         is_scales[index] = model->tensors.items[index].is_scales = true;
         qd_status status = join_weight(model, t, scales);

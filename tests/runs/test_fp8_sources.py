@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import catalog, hf_folders, llama_folders, qdist, safetensors_files
+from support import catalog, hf_folders, llama_folders, qdist, safetensors_files, torch_files
 from support.folders import flip_bit, snapshot
 from support.tensors import NUMPY_TYPES, Tensor, gaussian, relative_error
 
@@ -146,3 +146,22 @@ def test_fused_experts_are_split_only_between_their_blocks(width, is_split):
     assert safetensors_files.read("out.safetensors")["blk.0.ffn_up_exps.weight"] == Tensor.of(
         values[:, width:]
     )
+
+
+@pytest.mark.parametrize("output", ["out.qd", "out.safetensors"])
+def test_tied_codes_stay_tied_only_under_the_same_scales(output):
+    first, second = scales_of(5, 3), Tensor.of(2 * scales_of(5, 3).array)
+    codes = torch_files.view(torch_files.storage("0", ROWS * COLS, "F8_E4M3"), CODES.shape, dtype="F8_E4M3")
+    root = {f"{module}.weight": codes for module in ("owner", "same", "other", "bare")}
+    for module, key in {"owner": "1", "same": "1", "other": "2"}.items():
+        root[f"{module}.weight_scale_inv"] = torch_files.view(torch_files.storage(key, 15), (5, 3))
+    torch_files.write_zip("in.pt", root, {"0": CODES.data, "1": first.data, "2": second.data})
+    report = qdist.convert("in.pt", output, "--scheme", "f32")
+    if output == "out.qd":
+        assert qdist.column(report, "tied_to") == dict.fromkeys(
+            ["same.weight", "bare.weight"], "owner.weight"
+        )
+        qdist.convert(output, "out.safetensors")
+    values = safetensors_files.read("out.safetensors")
+    for module, scales in {"owner": first, "same": first, "other": second, "bare": first}.items():
+        np.testing.assert_array_equal(values[f"{module}.weight"].array, dequantized(scales, (128, 128)))
