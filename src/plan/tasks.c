@@ -93,15 +93,13 @@ static qd_status count_memory(qd_plan *plan, const qd_task *task, const qd_route
                               uint64_t memory_bytes) {
     qd_fit_needs fit = {0};
     if (task->action == QD_FIT) QD_TRY(check_fit(task, &route->from, &fit));
+    const qd_array *read = &(task->action == QD_COMPARE ? task->target : task->source)->parts[0];
     bool has_one_codec = !task->target || task->action == QD_COPY;
-    uint64_t whole_bytes =
-        fit.memory_bytes + qd_loaded_bytes(&route->from) + (has_one_codec ? 0 : qd_loaded_bytes(&route->to));
-    whole_bytes +=
-        qd_whole_bytes(task->source->parts) + (task->target ? qd_whole_bytes(task->target->parts) : 0);
+    uint64_t whole_bytes = fit.memory_bytes + qd_whole_bytes(read) + qd_loaded_bytes(&route->from) +
+                           (has_one_codec ? 0 : qd_loaded_bytes(&route->to));
     /* Batches shrink to fit --memory, but not to make room for whole parts. */
     uint64_t batch_bytes = route->buffer_bytes;
     if (whole_bytes) batch_bytes = qd_max(batch_bytes, QD_PREFERRED_BATCH_BYTES);
-    const qd_array *read = &(task->action == QD_COMPARE ? task->target : task->source)->parts[0];
     uint64_t chunk_bytes = read->chunk.is_compressed ? read->chunk.n_bytes : 0;
     uint64_t cache_bytes =
         chunk_bytes || qd_is_scattered(read) ? qd_min(memory_bytes / 2, qd_array_bytes(read)) : 0;

@@ -87,7 +87,7 @@ static qd_status join_integers(joiner *j, const qd_tensor *codes, const char *we
     QD_NEED(tensor->shape);
     QD_TRY(qd_tensor_set_codec(tensor, &codec, &j->model->arena));
     qd_compression how = qd_compression_of(&codec, is_packed ? NULL : codec.scheme->name);
-    for (size_t i = 0; i < tensor->n_parts && stored[i]; i++) {
+    for (size_t i = 0; i < tensor->n_parts && i < QD_COUNT(stored) && stored[i]; i++) {
         qd_array *part = &tensor->parts[i];
         part->arrangement = qd_compressed_arrangement(how, i);
         if (!qd_is_none(stored[i]->scheme) || (qd_is_arranged(part) && stored[i]->dtype != QD_I32) ||
