@@ -259,6 +259,11 @@ def recipe_seeds():
     yield b"--scheme tt:rank=2,int4,int8\n--max-error 0.1"
 
 
+def listed_once(sources):
+    return functools.cache(lambda: list(sources()))
+
+
+@listed_once
 def marian_sources():
     arrays = {"Wemb": gaussian(3, 16), "a_ffn_W1": gaussian(16, 16), "a_ffn_W2": gaussian(16, 16)}
     config = {"transformer-dim-ffn": 16, "dim-vocabs": [3, 3]}
@@ -269,6 +274,7 @@ def marian_sources():
         yield f"{kind}.bin"
 
 
+@listed_once
 def gguf_sources():
     llama_folders.write("llama", llama_folders.config(n_layers=1, width=32, ffn=32, vocabulary=4))
     yield "llama"
