@@ -19,6 +19,8 @@ static qd_status open_model(const void *context, qd_model *model) {
                    {"model.norm.weight", 1, {7}},
                    {"empty", 2, {0, 5}},
                    {"é=[*]", 0}};
+    model->path = FUZZ_INPUT;
+    model->format = model->source_format = "safetensors";
     qd_store *store;
     QD_TRY(qd_model_add_store(model, (qd_store){QD_STORE_GAUSSIAN, FUZZ_INPUT}, &store));
     for (size_t i = 0; i < QD_COUNT(tensors); i++) {
