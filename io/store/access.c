@@ -55,6 +55,7 @@ void qd_access_start_libraries(void) {
 qd_status qd_access_open(qd_access **access, uint64_t memory_bytes, bool is_comparing, bool is_alone) {
     QD_NEED(*access = calloc(1, sizeof **access));
     (*access)->memory_bytes = memory_bytes;
+    (*access)->evaluator.memory_bytes = memory_bytes;
     (*access)->is_comparing = is_comparing;
     (*access)->is_alone = is_alone;
     return QD_OK;

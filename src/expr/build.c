@@ -1,6 +1,7 @@
 #include "expr.h"
 
 #include "arithmetic.h"
+#include "node.h"
 #include "simplify.h"
 #include "stored.h"
 #include "values.h"
@@ -36,6 +37,12 @@ static qd_status finish_array(qd_arena *arena, qd_array array, qd_expr expr, qd_
     }
     *result = array;
     return QD_OK;
+}
+
+qd_status qd_expr_node(qd_arena *arena, qd_array form, qd_expr expr, qd_array *result) {
+    qd_array array;
+    QD_TRY(start_array(arena, &form, SIZE_MAX, 0, &array));
+    return finish_array(arena, array, expr, result);
 }
 
 static qd_status require_bytes(qd_dtype dtype) {

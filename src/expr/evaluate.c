@@ -5,6 +5,7 @@
 #include "evaluate.h"
 
 #include "arithmetic.h"
+#include "node.h"
 #include "stored.h"
 #include "strided.h"
 #include "values.h"
@@ -31,15 +32,7 @@ typedef struct {
 _Static_assert(TILE_ROWS <= CHUNK_VALUES / TILE_COLS && TILE_DEPTH <= CHUNK_VALUES / TILE_COLS,
                "a tile must fit in a chunk");
 
-typedef struct {
-    qd_evaluator *evaluator;
-    const qd_array *array;
-    const qd_expr *expr;
-    uint64_t width; /* of an element, in bytes */
-    uint32_t *crc;
-} node;
-
-static qd_status reserve(const node *n, uint64_t n_bytes, void *pointer) {
+qd_status qd_node_reserve(const qd_node *n, uint64_t n_bytes, void *pointer) {
     char **bytes = &n->evaluator->scratch[n->expr->depth].bytes;
     uint64_t *capacity = &n->evaluator->scratch[n->expr->depth].capacity;
     if (*capacity < n_bytes) {
@@ -52,33 +45,27 @@ static qd_status reserve(const node *n, uint64_t n_bytes, void *pointer) {
     return QD_OK;
 }
 
-static qd_status read_input(const node *n, size_t index, uint64_t offset_bytes, uint64_t n_bytes,
-                            void *into) {
-    return n->evaluator->read(n->evaluator->context, &n->expr->inputs[index], offset_bytes, n_bytes, into,
-                              n->crc);
-}
-
 /* Under another dtype, a run may start or end inside one of the input's elements. */
 static qd_status read_viewed(const void *context, uint64_t first, uint64_t n_elements, char *into) {
-    const node *n = context;
+    const qd_node *n = context;
     uint64_t width = qd_max(1, qd_value_bytes(n->expr->inputs->dtype)), start = first * n->width;
     for (uint64_t at = start, end = start + n_elements * n->width, n_bytes; at < end; at += n_bytes) {
         char element[sizeof(uint64_t)];
         bool is_partial = at % width != 0 || end - at < width;
         n_bytes = is_partial ? qd_min(end - at, width - at % width) : (end - at) / width * width;
-        QD_TRY(is_partial ? read_input(n, 0, at - at % width, width, element)
-                          : read_input(n, 0, at, n_bytes, into + (at - start)));
+        QD_TRY(is_partial ? qd_node_read(n, 0, at - at % width, width, element)
+                          : qd_node_read(n, 0, at, n_bytes, into + (at - start)));
         if (is_partial) memcpy(into + (at - start), element + at % width, n_bytes);
     }
     return QD_OK;
 }
 
-static qd_status read_view(const node *n, uint64_t first, uint64_t n_elements, char *into) {
+static qd_status read_view(const qd_node *n, uint64_t first, uint64_t n_elements, char *into) {
     size_t n_dims = n->expr->n_numbers / 2;
     const uint64_t *counts = n->expr->numbers, *strides = counts + n_dims;
     qd_strided_source source = {
         .read = read_viewed, .context = n, .width = n->width, .is_exact = n->crc != NULL};
-    QD_TRY(reserve(n, QD_STAGING_BYTES, &source.staging));
+    QD_TRY(qd_node_reserve(n, QD_STAGING_BYTES, &source.staging));
     for (uint64_t done = 0, n_block; done < n_elements; done += n_block) {
         uint64_t start[QD_MAX_DIMS], count[QD_MAX_DIMS], from = n->expr->offset;
         n_block = qd_leading_block(counts, n_dims, first + done, n_elements - done, start, count);
@@ -107,23 +94,23 @@ static qd_extent fold_at(const qd_array *array, size_t axis) {
 }
 
 /* Reads a region of an input that has `n_cols` columns, into rows that are `pitch` elements apart. */
-static qd_status read_rows(const node *n, size_t index, uint64_t n_cols, qd_region region, char *into,
+static qd_status read_rows(const qd_node *n, size_t index, uint64_t n_cols, qd_region region, char *into,
                            uint64_t pitch) {
     uint64_t width = n->width, row_bytes = region.n_cols * width;
     bool is_staged = region.n_cols == n_cols && row_bytes < QD_STAGING_BYTES / 2 && region.n_rows > 1;
     char *staging = NULL;
-    if (is_staged) QD_TRY(reserve(n, QD_STAGING_BYTES, &staging));
+    if (is_staged) QD_TRY(qd_node_reserve(n, QD_STAGING_BYTES, &staging));
     for (uint64_t row = 0, n_rows; row < region.n_rows; row += n_rows) {
         n_rows = is_staged ? qd_min(region.n_rows - row, QD_STAGING_BYTES / row_bytes) : 1;
-        QD_TRY(read_input(n, index, ((region.row + row) * n_cols + region.col) * width, n_rows * row_bytes,
-                          is_staged ? staging : into + row * pitch * width));
+        QD_TRY(qd_node_read(n, index, ((region.row + row) * n_cols + region.col) * width, n_rows * row_bytes,
+                            is_staged ? staging : into + row * pitch * width));
         for (uint64_t i = 0; is_staged && i < n_rows; i++)
             memcpy(into + (row + i) * pitch * width, staging + i * row_bytes, row_bytes);
     }
     return QD_OK;
 }
 
-static qd_status read_concat(const node *n, qd_region region, char *into) {
+static qd_status read_concat(const qd_node *n, qd_region region, char *into) {
     const uint64_t *starts = n->expr->numbers;
     uint64_t inner = fold_at(n->array, n->expr->axis + 1).n_cols, end = region.col + region.n_cols;
     size_t i = 0;
@@ -142,7 +129,7 @@ static qd_status read_concat(const node *n, qd_region region, char *into) {
 }
 
 /* From the input's row if that is staged, and otherwise with a read for each run of consecutive indices. */
-static qd_status gather_row(const node *n, qd_region row, const char *staged, char *into) {
+static qd_status gather_row(const qd_node *n, qd_region row, const char *staged, char *into) {
     const uint64_t *indices = n->expr->numbers;
     uint64_t inner = fold_at(n->array, n->expr->axis + 1).n_cols, end = row.col + row.n_cols;
     uint64_t row_start = row.row * fold_at(n->expr->inputs, n->expr->axis).n_cols;
@@ -154,20 +141,21 @@ static qd_status gather_row(const node *n, qd_region row, const char *staged, ch
         if (staged)
             memcpy(to, staged + from * n->width, (next - col) * n->width);
         else
-            QD_TRY(read_input(n, 0, (row_start + from) * n->width, (next - col) * n->width, to));
+            QD_TRY(qd_node_read(n, 0, (row_start + from) * n->width, (next - col) * n->width, to));
     }
     return QD_OK;
 }
 
-static qd_status read_gather(const node *n, qd_region region, char *into) {
+static qd_status read_gather(const qd_node *n, qd_region region, char *into) {
     uint64_t row_bytes = fold_at(n->expr->inputs, n->expr->axis).n_cols * n->width;
     bool is_staged = row_bytes <= QD_STAGING_BYTES &&
                      fold_at(n->array, n->expr->axis + 1).n_cols * n->width < LONG_RUN_BYTES;
     char *staging = NULL;
-    if (is_staged) QD_TRY(reserve(n, QD_STAGING_BYTES, &staging));
+    if (is_staged) QD_TRY(qd_node_reserve(n, QD_STAGING_BYTES, &staging));
     for (uint64_t row = 0, n_rows; row < region.n_rows; row += n_rows) {
         n_rows = is_staged ? qd_min(region.n_rows - row, QD_STAGING_BYTES / row_bytes) : 1;
-        if (is_staged) QD_TRY(read_input(n, 0, (region.row + row) * row_bytes, n_rows * row_bytes, staging));
+        if (is_staged)
+            QD_TRY(qd_node_read(n, 0, (region.row + row) * row_bytes, n_rows * row_bytes, staging));
         for (uint64_t i = 0; i < n_rows; i++)
             QD_TRY(gather_row(n, (qd_region){region.row + row + i, region.col, 1, region.n_cols},
                               is_staged ? staging + i * row_bytes : NULL,
@@ -177,18 +165,18 @@ static qd_status read_gather(const node *n, qd_region region, char *into) {
 }
 
 /* Reads a region of an input that has `n_cols` columns, densely and as it is stored. */
-static qd_status read_region(const node *n, size_t index, uint64_t n_cols, qd_region region, void *into) {
+static qd_status read_region(const qd_node *n, size_t index, uint64_t n_cols, qd_region region, void *into) {
     qd_dtype dtype = n->expr->inputs[index].dtype;
     bool is_one_run = region.n_cols == n_cols;
     uint64_t n_bytes = qd_dtype_bytes(dtype, is_one_run ? qd_area(region) : region.n_cols);
     for (uint64_t i = 0; n_bytes && i < (is_one_run ? 1 : region.n_rows); i++)
-        QD_TRY(read_input(n, index, qd_dtype_bytes(dtype, (region.row + i) * n_cols + region.col), n_bytes,
-                          (char *)into + i * n_bytes));
+        QD_TRY(qd_node_read(n, index, qd_dtype_bytes(dtype, (region.row + i) * n_cols + region.col), n_bytes,
+                            (char *)into + i * n_bytes));
     return QD_OK;
 }
 
-static qd_status read_floats(const node *n, size_t index, uint64_t n_cols, qd_region region, float_scratch *s,
-                             float *values) {
+static qd_status read_floats(const qd_node *n, size_t index, uint64_t n_cols, qd_region region,
+                             float_scratch *s, float *values) {
     QD_TRY(read_region(n, index, n_cols, region, s->stored));
     qd_convert_values(s->stored, n->expr->inputs[index].dtype, values, QD_F32, qd_area(region));
     return QD_OK;
@@ -203,9 +191,9 @@ static void apply_map(qd_map map, float *values, uint64_t n_values) {
     for (uint64_t i = 0; map.shift != 0 && i < n_values; i++) values[i] += map.shift;
 }
 
-static qd_status read_elementwise(const node *n, uint64_t first, uint64_t n_elements, char *into) {
+static qd_status read_elementwise(const qd_node *n, uint64_t first, uint64_t n_elements, char *into) {
     float_scratch *s;
-    QD_TRY(reserve(n, sizeof *s, &s));
+    QD_TRY(qd_node_reserve(n, sizeof *s, &s));
     for (uint64_t done = 0, n_values; done < n_elements; done += n_values) {
         n_values = qd_min(n_elements - done, CHUNK_VALUES);
         qd_region run = {0, first + done, 1, n_values};
@@ -227,7 +215,7 @@ static void add_multiple(float *restrict sums, float factor, const float *restri
     for (uint64_t i = 0; i < n_values; i++) sums[i] += factor * values[i];
 }
 
-static qd_status multiply_tile(const node *n, qd_region tile, float_scratch *s) {
+static qd_status multiply_tile(const qd_node *n, qd_region tile, float_scratch *s) {
     uint64_t n_shared = n->expr->inputs[0].shape[1], n_cols = n->array->shape[1];
     memset(s->result, 0, qd_area(tile) * sizeof(float));
     for (uint64_t k = 0, depth; k < n_shared; k += depth) {
@@ -249,10 +237,10 @@ static void place_tile(const float *values, qd_region tile, qd_region region, ch
                tile.n_cols * sizeof *values);
 }
 
-static qd_status read_product(const node *n, qd_region region, char *into) {
+static qd_status read_product(const qd_node *n, qd_region region, char *into) {
     float_scratch *s;
     qd_extent step = {TILE_ROWS, TILE_COLS};
-    QD_TRY(reserve(n, sizeof *s, &s));
+    QD_TRY(qd_node_reserve(n, sizeof *s, &s));
     for (uint64_t i = 0, n_tiles = qd_grid_count(region, step); i < n_tiles; i++) {
         qd_region tile = qd_grid_at(region, step, i);
         QD_TRY(multiply_tile(n, tile, s));
@@ -261,21 +249,21 @@ static qd_status read_product(const node *n, qd_region region, char *into) {
     return QD_OK;
 }
 
-static qd_status load_whole(const node *n, const qd_codec *codec) {
+static qd_status load_whole(const qd_node *n, const qd_codec *codec) {
     qd_loaded *loaded = &n->evaluator->loaded;
     const qd_tensor *coded = n->expr->coded;
     if (qd_loaded_holds(loaded, n->array->store, coded->name)) return QD_OK;
     QD_TRY(qd_loaded_allocate(loaded, codec));
     for (size_t i = 0; i < codec->n_parts; i++)
-        QD_TRY(read_input(n, i, 0, qd_array_bytes(&n->expr->inputs[i]), loaded->parts[i]));
+        QD_TRY(qd_node_read(n, i, 0, qd_array_bytes(&n->expr->inputs[i]), loaded->parts[i]));
     return qd_loaded_prepare_read(loaded, n->array->store, coded->name);
 }
 
-static qd_status decode_tile(const node *n, const qd_codec *codec, qd_region tile, float **values) {
+static qd_status decode_tile(const qd_node *n, const qd_codec *codec, qd_region tile, float **values) {
     uint64_t ends[QD_MAX_PARTS + 1] = {qd_round_up(qd_area(tile) * sizeof(float), QD_BUFFER_ALIGNMENT)};
     for (size_t i = 0; i < qd_streamed_parts(codec); i++)
         ends[i + 1] = ends[i] + qd_round_up(qd_part_bytes(&codec->parts[i], tile), QD_BUFFER_ALIGNMENT);
-    QD_TRY(reserve(n, ends[qd_streamed_parts(codec)], values));
+    QD_TRY(qd_node_reserve(n, ends[qd_streamed_parts(codec)], values));
     if (qd_is_whole(codec)) {
         qd_loaded_decode(&n->evaluator->loaded, tile, *values, QD_F32);
         return QD_OK;
@@ -290,7 +278,7 @@ static qd_status decode_tile(const node *n, const qd_codec *codec, qd_region til
     return QD_OK;
 }
 
-static qd_status read_decoded(const node *n, qd_region region, char *into) {
+static qd_status read_decoded(const qd_node *n, qd_region region, char *into) {
     qd_codec codec;
     QD_TRY(qd_tensor_codec(n->expr->coded, &codec));
     if (qd_is_whole(&codec)) QD_TRY(load_whole(n, &codec));
@@ -308,8 +296,8 @@ static qd_status read_decoded(const node *n, qd_region region, char *into) {
     return QD_OK;
 }
 
-static qd_status read_by_regions(const node *n, qd_extent matrix, uint64_t first, uint64_t n_elements,
-                                 char *into, qd_status (*read)(const node *, qd_region, char *)) {
+static qd_status read_by_regions(const qd_node *n, qd_extent matrix, uint64_t first, uint64_t n_elements,
+                                 char *into, qd_status (*read)(const qd_node *, qd_region, char *)) {
     for (uint64_t done = 0; done < n_elements;) {
         qd_region region = leading_region(matrix, first + done, n_elements - done);
         QD_TRY(read(n, region, into + done * n->width));
@@ -321,7 +309,7 @@ static qd_status read_by_regions(const node *n, qd_extent matrix, uint64_t first
 qd_status qd_evaluate(qd_evaluator *evaluator, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
                       void *bytes, uint32_t *crc) {
     const qd_expr *expr = array->expr;
-    node n = {.evaluator = evaluator, .array = array, .expr = expr, .width = qd_value_bytes(array->dtype)};
+    qd_node n = {.evaluator = evaluator, .array = array, .expr = expr, .width = qd_value_bytes(array->dtype)};
     n.crc = crc;
     uint64_t first = offset_bytes / n.width, count = n_bytes / n.width;
     switch (expr->op) {
@@ -338,6 +326,16 @@ qd_status qd_evaluate(qd_evaluator *evaluator, const qd_array *array, uint64_t o
         return read_by_regions(&n, fold_at(array, 1), first, count, bytes, read_product);
     case QD_DECODE:
         return read_by_regions(&n, expr->coded->view, first, count, bytes, read_decoded);
+    case QD_BANDED:
+        return qd_read_banded(&n, offset_bytes, n_bytes, bytes);
+    case QD_FIELDS:
+        return read_by_regions(&n, fold_at(array, 1), first, count, bytes, qd_read_fields);
+    case QD_GROUPED:
+        return read_by_regions(&n, fold_at(array, 1), first, count, bytes, qd_read_grouped);
+    case QD_GUARDED:
+        return qd_read_guarded(&n, first, count, bytes);
+    case QD_CODEBOOK:
+        return qd_read_codebook(&n, first, count, bytes);
     case QD_FILL:
         for (uint64_t i = 0; i < count; i++) memcpy((char *)bytes + i * n.width, expr->filler, n.width);
     }
@@ -346,5 +344,6 @@ qd_status qd_evaluate(qd_evaluator *evaluator, const qd_array *array, uint64_t o
 
 void qd_evaluator_free(qd_evaluator *evaluator) {
     for (size_t i = 0; i < QD_MAX_EXPR_DEPTH; i++) free(evaluator->scratch[i].bytes);
+    for (size_t i = 0; i < QD_BANDS; i++) free(evaluator->bands[i].bytes);
     qd_loaded_free(&evaluator->loaded);
 }

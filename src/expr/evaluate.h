@@ -5,12 +5,23 @@
 #include "expr.h"
 #include "whole.h"
 
-/* Starts as zeros, but for the first two fields. */
+enum { QD_MAJOR_BANDS = 2, QD_BANDS = 6 };
+
+/* Some rows of a BANDED node. */
+typedef struct {
+    uint64_t serial, offset_bytes, capacity, last_use;
+    char *bytes;
+} qd_band;
+
+/* Starts as zeros, but for the first three fields. */
 typedef struct {
     /* Reads whole elements of an input, and comes back to qd_evaluate for one that is an expression. */
     qd_status (*read)(void *context, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
                       void *bytes, uint32_t *crc);
     void *context;
+    uint64_t memory_bytes; /* of which the bands take less than a sixth */
+    qd_band bands[QD_BANDS];
+    uint64_t clock;
     struct {
         char *bytes;
         uint64_t capacity;
@@ -21,6 +32,9 @@ typedef struct {
 /* The run is of whole elements. `crc` may be set only if qd_reads_crcs_once, and is passed to the leaves. */
 qd_status qd_evaluate(qd_evaluator *evaluator, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
                       void *bytes, uint32_t *crc);
+
+/* About what its bands take under this limit on memory. 0 if it has none. */
+uint64_t qd_banded_bytes(const qd_array *array, uint64_t memory_bytes);
 
 void qd_evaluator_free(qd_evaluator *evaluator);
 

@@ -10,13 +10,38 @@
 
 enum { QD_MAX_EXPR_DEPTH = 16 };
 
-typedef enum { QD_VIEW, QD_CONCAT, QD_FILL, QD_GATHER, QD_MAP, QD_SUM, QD_PRODUCT, QD_DECODE } qd_op;
+typedef enum {
+    QD_VIEW,
+    QD_CONCAT,
+    QD_FILL,
+    QD_GATHER,
+    QD_MAP,
+    QD_SUM,
+    QD_PRODUCT,
+    QD_DECODE,
+    QD_BANDED,
+    QD_FIELDS,
+    QD_GROUPED,
+    QD_GUARDED,
+    QD_CODEBOOK
+} qd_op;
 
 /* scale * function(x) + shift */
 typedef struct {
     enum { QD_IDENTITY, QD_EXP } function;
     float scale, shift;
 } qd_map;
+
+/* How a matrix of 32-bit words holds fields of at most 8 bits. They follow each other from the lowest bits
+ * up, along a row or down a column, and may straddle words. */
+typedef struct {
+    uint8_t bits;
+    bool is_down;
+    bool is_interleaved;  /* down, as in AWQ: a word has the nibbles of rows 0, 2, 4, 6, 1, 3, 5 and 7 */
+    uint32_t word_addend; /* down, where no field straddles: added to each word, with carries */
+    uint8_t wrapped_addend, addend; /* to each field: within its bits, and then within a byte */
+    bool is_paired;                 /* the result has two to a byte, the first in the low half */
+} qd_fields;
 
 /* Immutable. */
 typedef struct qd_expr {
@@ -33,6 +58,17 @@ typedef struct qd_expr {
     qd_map map;              /* MAP */
     const float *weights;    /* SUM */
     const qd_tensor *coded;  /* DECODE: its scheme, dtype and view; its parts are the inputs */
+    union {
+        qd_fields fields; /* FIELDS */
+        struct {
+            uint64_t serial;
+            bool is_minor;
+        } band; /* BANDED */
+        struct {
+            uint64_t length;
+            uint8_t middle;
+        } groups; /* GROUPED, GUARDED, CODEBOOK */
+    };
 } qd_expr;
 
 /* Picks from an array's elements, counted in C order: number offset + sum(i * strides) for each i within
@@ -59,6 +95,12 @@ qd_status qd_expr_spread(qd_arena *arena, const qd_array *input, qd_array form, 
 /* `count` entries of an axis, from `first`. */
 qd_status qd_expr_slice(qd_arena *arena, const qd_array *input, size_t axis, uint64_t first, uint64_t count,
                         qd_array *result);
+
+qd_status qd_expr_transpose(qd_arena *arena, const qd_array *matrix, qd_array *result);
+
+/* The same matrix, of which the evaluator keeps a band of rows, for one that is dear to read a few rows at a
+ * time. A minor one, such as a tensor's scales, gets a smaller band. */
+qd_status qd_expr_banded(qd_arena *arena, const qd_array *matrix, bool is_minor, qd_array *result);
 
 /* The inputs have one dtype, and shapes that differ only on the axis. */
 qd_status qd_expr_concat(qd_arena *arena, const qd_array *inputs, size_t n_inputs, size_t axis,

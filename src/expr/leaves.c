@@ -54,6 +54,7 @@ uint32_t qd_expected_crc(const qd_array *array) {
 
 bool qd_is_scattered(const qd_array *array) {
     const qd_expr *expr = array->expr;
+    if (expr && expr->op == QD_BANDED) return false;
     if (expr && expr->op == QD_VIEW && qd_array_bytes(expr->inputs) > QD_STAGING_BYTES) {
         size_t n_axes = expr->n_numbers / 2;
         uint64_t run = expr->numbers[2 * n_axes - 1] <= 1 ? expr->numbers[n_axes - 1] : 1;
@@ -86,7 +87,8 @@ uint64_t qd_source_bytes(const qd_array *array) {
 }
 
 bool qd_decodes(const qd_array *array) {
-    bool decodes = array->expr && array->expr->op == QD_DECODE;
+    bool decodes = array->expr && (array->expr->op == QD_DECODE || array->expr->op == QD_GROUPED ||
+                                   array->expr->op == QD_CODEBOOK);
     for (size_t i = 0; array->expr && i < array->expr->n_inputs; i++)
         decodes |= qd_decodes(&array->expr->inputs[i]);
     return decodes;

@@ -3,6 +3,7 @@
 
 #include "arithmetic.h"
 #include "boxes.h"
+#include "evaluate.h"
 #include "fitter.h"
 #include "leaves.h"
 
@@ -70,7 +71,8 @@ static qd_status plan_crcs(qd_plan *plan, qd_task *task, bool is_read_once, uint
 
 /* Where starting to read is dear, a rank should go on for long. */
 static uint64_t least_run_elements(const qd_array *array) {
-    uint64_t n_elements = qd_is_scattered(array) ? LONG_RUN_ELEMENTS : 0;
+    uint64_t n_elements =
+        qd_is_scattered(array) || qd_banded_bytes(array, UINT64_MAX) ? LONG_RUN_ELEMENTS : 0;
     const qd_store *store = array->store;
     if (store->kind != QD_STORE_DEFLATE) return n_elements;
     uint64_t run_bytes =
@@ -82,7 +84,8 @@ static qd_status check_fit(const qd_task *task, const qd_codec *codec, qd_fit_ne
     QD_TRY(qd_fitter_of(codec->scheme)->check(codec, needs));
     const qd_array *read = &task->source->parts[0];
     bool is_compressed = read->store->kind == QD_STORE_DEFLATE || read->chunk.is_compressed;
-    if (needs->reads_at_random && (is_compressed || qd_is_scattered(read)))
+    if (needs->reads_at_random &&
+        (is_compressed || qd_is_scattered(read) || qd_banded_bytes(read, UINT64_MAX)))
         return qd_fail("%s reads rows at random, and here they are %s; convert it to a .qd first",
                        qd_spec_text(&codec->spec).text, is_compressed ? "compressed" : "scattered");
     return QD_OK;
@@ -103,7 +106,8 @@ static qd_status count_memory(qd_plan *plan, const qd_task *task, const qd_route
     uint64_t chunk_bytes = read->chunk.is_compressed ? read->chunk.n_bytes : 0;
     uint64_t cache_bytes =
         chunk_bytes || qd_is_scattered(read) ? qd_min(memory_bytes / 2, qd_array_bytes(read)) : 0;
-    uint64_t used_bytes = batch_bytes + whole_bytes + cache_bytes + chunk_bytes;
+    uint64_t used_bytes =
+        batch_bytes + whole_bytes + cache_bytes + chunk_bytes + qd_banded_bytes(read, memory_bytes);
     /* A fitter keeps what it can of the table. */
     if (task->action == QD_FIT)
         used_bytes = qd_max(
