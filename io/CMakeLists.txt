@@ -62,6 +62,7 @@ qdist_folder(formats/nemo        PUBLIC formats/torch containers/yaml PRIVATE fo
 
 # Runtimes: what a consumer demands of the tensors.
 qdist_folder(runtimes/common       PUBLIC formats/common)
+qdist_folder(runtimes/packed       PUBLIC runtimes/common PRIVATE store)
 qdist_folder(runtimes/fbtt         PRIVATE runtimes/common formats/fbtt)
 qdist_folder(runtimes/tokenizers   PRIVATE formats/gguf containers/sentencepiece)
 qdist_folder(runtimes/llama_cpp    PUBLIC runtimes/common PRIVATE formats/gguf runtimes/tokenizers)
@@ -74,4 +75,4 @@ qdist_folder(runtimes/marian
 # The tables of all formats and runtimes, and what chooses among them.
 set(listed ${folders})
 list(FILTER listed INCLUDE REGEX "^(formats|runtimes)/")
-qdist_folder(catalog PUBLIC runtimes/common PRIVATE ${listed} store)
+qdist_folder(catalog PUBLIC runtimes/common runtimes/packed PRIVATE ${listed} store)

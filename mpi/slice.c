@@ -86,14 +86,21 @@ static qd_status read_importance(slice_work *w, qd_region tile) {
     return QD_OK;
 }
 
+static bool repack_tile(slice_work *w, qd_region tile) {
+    qd_held from = {.codec = w->from.codec, .region = tile, .parts = (const void *const *)w->from.tile};
+    return w->route->repack && w->route->repack->move(&from, w->to.tile, &w->error);
+}
+
 static void recode_tile(slice_work *w, qd_region tile) {
     qd_side *to = &w->to;
-    bool is_direct = w->route->decodes_to_target;
-    qd_tile_values values = is_direct ? qd_side_decode(&w->from, tile, to->tile[0], to->tensor->dtype)
-                                      : qd_side_decode(&w->from, tile, w->from.decoded, QD_F32);
+    bool is_direct = w->route->decodes_to_target, is_repacked = repack_tile(w, tile);
+    qd_tile_values values = {0};
+    if (!is_repacked || w->sums_values)
+        values = is_direct ? qd_side_decode(&w->from, tile, to->tile[0], to->tensor->dtype)
+                           : qd_side_decode(&w->from, tile, w->from.decoded, QD_F32);
     if (w->sums_values)
         qd_checksum_add(&w->values_checksum, values.bytes, qd_dtype_bytes(values.dtype, qd_area(tile)));
-    if (!is_direct)
+    if (!is_direct && !is_repacked)
         w->encoding =
             to->codec->scheme->encode(to->codec, tile, values.bytes, values.dtype, to->tile, &w->error);
     if (w->writes && w->encoding == QD_OK) qd_side_sum_tile(to, tile);

@@ -26,6 +26,15 @@ const qd_runtime *const qd_runtimes[] = {
 #include "runtime_table.h"
     NULL};
 
+#define LAYOUT(name) extern const qd_layout qd_layout_##name;
+#include "layout_table.h"
+#undef LAYOUT
+
+static const qd_layout *const layouts[] = {
+#define LAYOUT(name) &qd_layout_##name,
+#include "layout_table.h"
+    NULL};
+
 static const qd_runtime no_demands = {0};
 
 const qd_format *qd_format_named(const char *name) {
@@ -107,7 +116,8 @@ qd_status qd_source_interpret(qd_model *model, const qd_source_options *options)
     return QD_OK;
 }
 
-qd_status qd_source_unpack(qd_model *model) {
+qd_status qd_source_unpack(qd_model *model, qd_wishes wishes) {
+    QD_TRY_IN(qd_unpack(model, layouts, wishes), "%s", model->path);
     for (const qd_runtime *const *runtime = qd_runtimes; *runtime; runtime++)
         if ((*runtime)->unpack) QD_TRY_IN((*runtime)->unpack(model), "%s", model->path);
     return QD_OK;

@@ -4,6 +4,7 @@
 #define QD_CATALOG_H
 
 #include "ends.h"
+#include "packed.h"
 
 /* Both end with NULL. */
 extern const qd_format *const qd_formats[];
@@ -34,7 +35,7 @@ qd_status qd_source_merge_ranks(qd_model *model);
 qd_status qd_source_interpret(qd_model *model, const qd_source_options *options);
 
 /* For whatever needs the values of a quantized checkpoint rather than its bytes. */
-qd_status qd_source_unpack(qd_model *model);
+qd_status qd_source_unpack(qd_model *model, qd_wishes wishes);
 
 /* Fails unless the model is of a format with checksums. */
 qd_status qd_require_archive(const qd_model *model);

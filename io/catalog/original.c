@@ -45,8 +45,8 @@ static qd_status ties_head(const qd_model *model, bool *is_tied) {
 /* Gives both the same order and kind of tensors. */
 static qd_status align(qd_model *copy, qd_model *original, const qd_recipe *recipe) {
     /* An archive of packed tensors as they were is compared with those. */
-    if (!copy->format_version) QD_TRY(qd_source_unpack(copy));
-    if (!qd_has_bare_codes(copy)) QD_TRY(qd_source_unpack(original));
+    if (!copy->format_version) QD_TRY(qd_source_unpack(copy, (qd_wishes){.all = QD_LEAVE_PACKED}));
+    if (!qd_has_bare_codes(copy)) QD_TRY(qd_source_unpack(original, (qd_wishes){.all = QD_JOIN}));
     const qd_runtime *runtime = qd_runtime_of(qd_format_named(copy->format));
     if (runtime->lowers_new_names && strcmp(original->source_format, copy->format) != 0)
         QD_TRY(qd_rename_source(recipe, original));

@@ -50,11 +50,20 @@ static qd_status find_runtime(const qd_model *source, const qd_recipe *recipe, q
     return QD_OK;
 }
 
+/* A weight that gets no scheme stays the tensors that it is. */
+static qd_wish ask_recipe(const void *recipe, const qd_tensor *weight) {
+    if (!qd_recipe_keeps(recipe, weight)) return QD_JOIN_IF_SOUND;
+    return qd_recipe_names_scheme(recipe, weight) ? QD_JOIN : QD_LEAVE_PACKED;
+}
+
 /* Joins codes with their scales. A plain copy leaves them as the tensors that they are. Which runtime the
  * output is for depends on what this finds, and decides in turn which FP8 weights must be joined. */
 static qd_status unpack(qd_model *source, const qd_recipe *recipe, qd_destination *destination) {
     if (qd_recipe_converts(recipe) || qd_runtime_of(destination->format)->needs_values) {
-        QD_TRY(qd_source_unpack(source));
+        bool takes_only_values = qd_runtime_for(destination->format, source, recipe)->amend != NULL;
+        QD_TRY(qd_source_unpack(source, takes_only_values
+                                            ? (qd_wishes){.all = QD_JOIN}
+                                            : (qd_wishes){.ask = ask_recipe, .context = recipe}));
         QD_TRY(qd_require_scales(source));
     }
     if (qd_recipe_may_round(recipe))

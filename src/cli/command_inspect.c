@@ -24,7 +24,7 @@ static qd_status join_parts(qd_model *model) {
     size_t n_bytes = model->files.count * sizeof *model->files.items;
     const void *stored = n_bytes ? qd_arena_copy(&model->arena, model->files.items, n_bytes) : "";
     QD_NEED(stored);
-    QD_TRY(qd_source_unpack(model));
+    QD_TRY(qd_source_unpack(model, (qd_wishes){.all = QD_JOIN_IF_SOUND}));
     if (n_bytes) memcpy(model->files.items, stored, n_bytes);
     /* Only an archive records what its rounding cost. */
     for (size_t i = 0; i < model->tensors.count; i++)

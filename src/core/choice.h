@@ -15,6 +15,7 @@ typedef struct {
     /* Only a runtime sets these. */
     const char *name;        /* in the output, or NULL for its own */
     const qd_tensor *edited; /* what is converted in its place, or NULL */
+    bool keeps_codes;        /* the scheme is an exact repack, which a mix leaves alone */
     uint32_t least_rows;     /* see qd_tensor */
 } qd_choice;
 

@@ -141,9 +141,9 @@ typedef struct {
     const char *former_name;    /* if the source was renamed, the name that globs match too; or NULL */
     bool is_spare;              /* the output can do without it */
     bool is_our_rounding;       /* in a plan: qdist chose its codes, now or when it made the archive */
-    bool has_joined_scales;     /* it was an FP8 weight with a tensor of scales: see scale_tensors.h */
-    bool is_scales;             /* it was that tensor */
-    uint32_t least_rows;        /* that the output takes at once, or 0 */
+    bool has_joined_scales; /* from tensors that no output describes, so `none` decodes it: see packed.h */
+    bool is_scales;         /* it was one of those tensors */
+    uint32_t least_rows;    /* that the output takes at once, or 0 */
 } qd_tensor;
 
 /* Side files under this prefix are not the user's: they let a sink rebuild the original's form. */

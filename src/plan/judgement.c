@@ -87,7 +87,7 @@ static bool encode_again(const qd_tile_pair *p, const float *original, float *de
     qd_codec codec;
     qd_matrix matrix = {.dtype = p->codec->matrix.dtype, .view = {p->tile.n_rows, p->tile.n_cols}};
     qd_region all = qd_whole(matrix.view);
-    if (qd_codec_open(&codec, &p->codec->spec, matrix) != QD_OK) return false;
+    if (qd_codec_open(&codec, &p->codec->spec, matrix) != QD_OK || !codec.scheme->encode) return false;
     codec.peak = p->task->peak;
     void *parts[QD_MAX_PARTS];
     uint64_t n_bytes = 0;

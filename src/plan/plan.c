@@ -30,7 +30,8 @@ typedef struct {
 } planner;
 
 static bool can_hold(const planner *p, const qd_scheme *scheme) {
-    return scheme->is_plain || p->holds.any_scheme || (p->holds.schemes & scheme->family) != 0;
+    return scheme->is_plain || (p->holds.any_scheme && scheme->family) ||
+           (p->holds.schemes & scheme->family) != 0;
 }
 
 static bool is_same(const qd_codec *a, const qd_codec *b) {
@@ -139,6 +140,7 @@ static qd_status choose_or_try(planner *p, const qd_tensor *source, const qd_cod
 }
 
 static void mention_recoding(planner *p, const qd_tensor *source, const qd_codec *from, const qd_codec *to) {
+    if (qd_repack_between(from, to)) return;
     bool was_coded = !from->scheme->is_plain || qd_decodes(source->parts);
     if (was_coded && !to->scheme->is_plain && !source->has_joined_scales)
         qd_mention_add(&p->rounded_twice, source->name);

@@ -108,6 +108,7 @@ static qd_status open_fit(qd_route *route, const qd_task *task, uint64_t memory_
 qd_status qd_route_open(qd_route *route, const qd_task *task, uint64_t memory_bytes) {
     if (task->action == QD_FIT) return open_fit(route, task, memory_bytes);
     QD_TRY(open_codecs(route, task));
+    route->repack = task->action == QD_RECODE ? qd_repack_between(&route->from, &route->to) : NULL;
     if (task->target) route->to.cell.n_rows = qd_max(route->to.cell.n_rows, task->target->least_rows);
     const qd_tensor *source = task->source, *grid = qd_task_grid(task);
     route->view = grid->view;

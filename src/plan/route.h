@@ -6,6 +6,7 @@
 #ifndef QD_ROUTE_H
 #define QD_ROUTE_H
 
+#include "repack.h"
 #include "stored.h"
 #include "whole.h"
 
@@ -49,6 +50,7 @@ typedef struct {
 
 typedef struct {
     qd_codec from, to;
+    const qd_repack *repack; /* that stands in for decoding and encoding, or NULL */
     qd_extent view, slice, tile, batch;
     bool checks_source;     /* the slices are the source's own, so its checksums apply on the way */
     bool decodes_to_target; /* decoding one side gives the other's raw bytes */

@@ -9,24 +9,32 @@ enum {
     ROW_none,
 #define SCHEME(name) ROW_##name,
 #include "scheme_table.h"
+    END_OF_NAMED_ROWS,
+#include "source_scheme_table.h"
 #undef SCHEME
 };
 
 #define SCHEME(name) const qd_spec qd_spec_##name = {.row = ROW_##name};
 #include "scheme_table.h"
+#include "source_scheme_table.h"
 #undef SCHEME
 
 static const qd_spec *const bare_specs[] = {
     &qd_spec_none,
 #define SCHEME(name) &qd_spec_##name,
 #include "scheme_table.h"
+    NULL,
+#include "source_scheme_table.h"
 #undef SCHEME
 };
 
-const qd_scheme *const qd_schemes[] = {&qd_scheme_none,
+const qd_scheme *const qd_schemes[] = {
+    &qd_scheme_none,
 #define SCHEME(name) &qd_scheme_##name,
 #include "scheme_table.h"
-                                       NULL};
+    NULL,
+#include "source_scheme_table.h"
+};
 
 const qd_spec *qd_bare_spec(const qd_spec *spec) {
     return bare_specs[spec->row];

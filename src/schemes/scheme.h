@@ -146,7 +146,7 @@ static inline size_t qd_streamed_parts(const qd_codec *codec) {
     return qd_is_whole(codec) ? 0 : codec->n_parts;
 }
 
-/* Ends with NULL. */
+/* Ends with NULL. Those that only decode lie beyond it, where only a spec's row finds them. */
 extern const qd_scheme *const qd_schemes[];
 #define QD_UNKNOWN_SCHEME "unknown scheme" /* starts the message that lists them */
 
@@ -158,6 +158,7 @@ extern const qd_scheme qd_scheme_none;
     extern const qd_scheme qd_scheme_##name;                                                                 \
     extern const qd_spec qd_spec_##name;
 #include "scheme_table.h"
+#include "source_scheme_table.h"
 #undef SCHEME
 
 static inline const qd_scheme *qd_scheme_of(const qd_spec *spec) {

@@ -26,7 +26,7 @@ static qd_status open_input(const void *context, qd_model *model) {
     QD_TRY(qd_source_open(FUZZ_INPUT, model));
     *r->opened = format;
     if (r->merges_ranks && format->merge_ranks) QD_TRY(qd_source_merge_ranks(model));
-    if (r->merges_ranks) QD_TRY(qd_source_unpack(model));
+    if (r->merges_ranks) QD_TRY(qd_source_unpack(model, (qd_wishes){.all = QD_JOIN_IF_SOUND}));
     const qd_format *original = qd_format_named(model->source_format);
     if (!r->merges_ranks && (is_hdf5(model->source_format) || (original && original->holds_checksums)))
         return qd_fail("left to HDF5");

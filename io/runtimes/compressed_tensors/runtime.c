@@ -124,7 +124,8 @@ static bool is_wanted(const qd_model *source, const qd_recipe *recipe) {
     if (qd_recipe_uses_family(recipe, QD_SCALED_SCHEMES)) return true;
     bool keeps_codes = !recipe->decodes && (!recipe->scheme || qd_is_none(recipe->scheme));
     for (size_t i = 0; i < source->tensors.count; i++)
-        if (qd_is_among(source->tensors.items[i].scheme, QD_SCALED_SCHEMES))
+        if (qd_is_among(source->tensors.items[i].scheme, QD_SCALED_SCHEMES) &&
+            !source->tensors.items[i].has_joined_scales)
             return qd_model_find_file(source, QD_HF_CONFIG) && (keeps_codes || needs_config(source));
     return false;
 }

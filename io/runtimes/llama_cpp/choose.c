@@ -6,6 +6,8 @@
 #include "file.h"
 #include "hf_config.h"
 #include "llama_cpp.h"
+#include "names.h"
+#include "repack.h"
 #include "stored.h"
 
 #include <inttypes.h>
@@ -64,15 +66,39 @@ static qd_status choose_name(const qd_proposal *proposal, const qd_tensor *tenso
     return QD_OK;
 }
 
+/* Codes that GGUF can hold keep their values, unless a rule, floats or a smaller type is asked for. */
+static qd_status keep_codes(const qd_tensor *tensor, qd_choice *choice, qd_mention *kept) {
+    if (choice->has_rule || choice->decision || choice->scheme->next) return QD_OK;
+    qd_codec from, exact, asked;
+    QD_TRY(qd_tensor_codec(tensor, &from));
+    const qd_spec *spec = qd_exact_scheme(&from, QD_BLOCK_SCHEMES);
+    if (!spec) return QD_OK;
+    if (!qd_is_none(choice->scheme)) {
+        QD_TRY(qd_codec_open(&exact, spec, from.matrix));
+        QD_TRY(qd_codec_open(&asked, choice->scheme, from.matrix));
+        if (qd_scheme_of(choice->scheme)->is_plain || qd_codec_bytes(&asked) < qd_codec_bytes(&exact))
+            return QD_OK;
+        if (!qd_same_spec(spec, choice->scheme)) qd_mention_add(kept, tensor->name);
+    }
+    qd_choose(choice, spec, NULL);
+    choice->keeps_codes = true;
+    return QD_OK;
+}
+
 qd_status qd_gguf_amend(const qd_proposal *proposal) {
+    qd_mention kept = {0};
     bool is_adapted = !qd_is_from_gguf(proposal->source);
     for (size_t i = 0; i < proposal->source->tensors.count; i++) {
         const qd_tensor *tensor = &proposal->source->tensors.items[i];
         qd_choice *choice = &proposal->choices[i];
         if (is_adapted) QD_TRY(choose_name(proposal, tensor, choice));
-        if (choice->is_kept) QD_TRY(choose_type(proposal, tensor, choice));
+        if (!choice->is_kept) continue;
+        QD_TRY(choose_type(proposal, tensor, choice));
+        QD_TRY(keep_codes(tensor, choice, &kept));
     }
-    return QD_OK;
+    return qd_mention_note(&kept, proposal->target,
+                           "quantized already, so they keep their exact values in a type that is no larger "
+                           "(a --rule overrides this)");
 }
 
 enum { LAYERS_OF_70B = 80, MIXTRAL_EXPERTS = 8 };
@@ -153,7 +179,7 @@ static qd_status mix(const qd_proposal *proposal) {
     for (size_t i = 0; i < proposal->source->tensors.count; i++) {
         qd_identity identity = qd_standard_identity(&proposal->source->tensors.items[i]);
         qd_choice *choice = &proposal->choices[i];
-        if (!choice->has_rule && qd_same_spec(choice->scheme, proposal->scheme))
+        if (!choice->has_rule && !choice->keeps_codes && qd_same_spec(choice->scheme, proposal->scheme))
             choice->scheme = type_for(&o, identity, proposal->scheme);
         o.n_values_seen += is_values(identity);
     }

@@ -1,0 +1,1 @@
+/* One row a layout of packed weights (io/runtimes/packed/packed.h). The first that claims a key gets it. */

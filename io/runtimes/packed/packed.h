@@ -1,0 +1,69 @@
+/* Checkpoints that are released quantized keep each weight as several plain tensors, such as codes and
+ * scales. A *layout* says which, and makes of them one tensor whose scheme decodes them where they lie. It is
+ * one file here, and one row in the catalog's layout_table.h. */
+#ifndef QD_PACKED_H
+#define QD_PACKED_H
+
+#include "names.h"
+#include "scheme.h"
+
+struct json_object;
+
+typedef struct {
+    qd_model *model;
+    struct json_object *config;       /* or NULL */
+    struct json_object *quantization; /* its quantization_config, or NULL */
+    const char *method;               /* the quant_method of that, or "" */
+    qd_names names;
+    const qd_spec *last_spec;
+    QD_LIST(size_t) taken; /* indices of tensors, with room for those that one more weight takes */
+} qd_unpacker;
+
+/* One of a weight's tensors is its *key*. The weight takes the key's place in the model, and its name but for
+ * the ending. */
+typedef struct {
+    const char *key_ending, *weight_ending;
+
+    /* Optional. Goes by the tensor alone, so that a model without keys costs no config and no index. */
+    bool (*may_be_key)(const qd_tensor *tensor);
+
+    /* Optional. Whether the key is this layout's, even if the weight is damaged. The first row that says so
+     * gets it. */
+    bool (*claims)(const qd_unpacker *unpacker, const qd_tensor *key);
+
+    /* `weight` is the key under the weight's name, until qd_shape_weight. A failure's message gives the cause
+     * alone. */
+    qd_status (*join)(qd_unpacker *unpacker, const qd_tensor *key, qd_tensor *weight);
+} qd_layout;
+
+/* The tensor whose name is this one with `suffix` in the place of `ending`, or NULL. */
+const qd_tensor *qd_find_part(const qd_unpacker *unpacker, const char *name, const char *ending,
+                              const char *suffix);
+
+/* The same, and the tensor leaves the model if the weight is joined. A weight takes at most this many. */
+enum { QD_MAX_TAKEN = 16 };
+const qd_tensor *qd_take_part(qd_unpacker *unpacker, const char *name, const char *ending,
+                              const char *suffix);
+
+/* Gives the weight the type of its values, its shape, and the parts of a scheme whose rows run along the last
+ * axis. The caller says where each part lies, most often with qd_expr_spread. */
+qd_status qd_shape_weight(qd_unpacker *unpacker, qd_dtype dtype, const uint64_t *shape, size_t n_dims,
+                          const qd_spec *spec, qd_tensor *weight);
+
+typedef enum {
+    QD_LEAVE_PACKED,
+    QD_JOIN_IF_SOUND,
+    QD_JOIN,
+} qd_wish;
+
+/* What is to become of each weight, of which `ask` sees only the names. Without `ask`, `all` says. */
+typedef struct {
+    qd_wish all;
+    qd_wish (*ask)(const void *context, const qd_tensor *weight);
+    const void *context;
+} qd_wishes;
+
+/* `layouts` ends with NULL. */
+qd_status qd_unpack(qd_model *model, const qd_layout *const *layouts, qd_wishes wishes);
+
+#endif

@@ -1,0 +1,1 @@
+/* One row an exact repack (repack.h). */
