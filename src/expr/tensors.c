@@ -102,6 +102,60 @@ qd_status qd_tensor_pick_rows(qd_arena *arena, const qd_tensor *input, const qd_
     return qd_tensor_of_values(arena, input, &values, result);
 }
 
+qd_status qd_transpose_stack(qd_arena *arena, const qd_array *input, qd_dtype dtype, qd_extent matrix,
+                             qd_array *result) {
+    uint64_t area = matrix.n_rows * matrix.n_cols;
+    qd_view view = {.n_axes = 3,
+                    .counts = {qd_array_bytes(input) / qd_max(1, qd_dtype_bytes(dtype, area)), matrix.n_cols,
+                               matrix.n_rows},
+                    .strides = {area, 1, matrix.n_cols}};
+    return qd_expr_view(arena, input, &view, (qd_array){.dtype = dtype, .n_dims = 3, .shape = view.counts},
+                        result);
+}
+
+static qd_status transpose_codes(qd_arena *arena, const qd_tensor *input, const qd_codec *from,
+                                 qd_tensor *tensor) {
+    uint64_t n_rows = input->shape[input->n_dims - 2];
+    qd_codec to;
+    tensor->scheme = from->scheme->transposed;
+    tensor->view = (qd_extent){qd_shape_elements(tensor->shape, tensor->n_dims - 1), n_rows};
+    QD_TRY(qd_tensor_codec(tensor, &to));
+    QD_TRY(qd_tensor_set_codec(tensor, &to, arena));
+    for (size_t i = 0; i < from->n_parts; i++) {
+        const qd_part_layout *part = &from->parts[i];
+        qd_array swapped;
+        QD_TRY(qd_transpose_stack(arena, &input->parts[i], part->dtype,
+                                  (qd_extent){n_rows / part->per.n_rows, part->extent.n_cols}, &swapped));
+        QD_TRY(qd_expr_spread(arena, &swapped, tensor->parts[i], &tensor->parts[i]));
+    }
+    return QD_OK;
+}
+
+qd_status qd_tensor_transpose(qd_arena *arena, const qd_tensor *input, qd_tensor *result) {
+    size_t n_dims = input->n_dims;
+    if (n_dims < 2) return qd_fail("it is not a matrix, so it cannot be transposed");
+    qd_extent matrix = {input->shape[n_dims - 2], input->shape[n_dims - 1]};
+    uint64_t shape[QD_MAX_DIMS];
+    memcpy(shape, input->shape, n_dims * sizeof *shape);
+    shape[n_dims - 2] = matrix.n_cols;
+    shape[n_dims - 1] = matrix.n_rows;
+    qd_codec from;
+    QD_TRY(qd_tensor_codec(input, &from));
+    if (from.scheme->transposed) {
+        qd_tensor tensor;
+        QD_TRY(start_tensor(arena, input, shape, n_dims, &tensor));
+        QD_TRY(transpose_codes(arena, input, &from, &tensor));
+        *result = tensor;
+        return QD_OK;
+    }
+    qd_array values;
+    QD_TRY(qd_expr_values(arena, input, &values));
+    QD_TRY(qd_transpose_stack(arena, &values, values.dtype, matrix, &values));
+    qd_array form = {.dtype = values.dtype, .n_dims = (uint32_t)n_dims, .shape = shape};
+    QD_TRY(qd_expr_spread(arena, &values, form, &values));
+    return qd_tensor_of_values(arena, input, &values, result);
+}
+
 qd_status qd_tensor_map(qd_arena *arena, const qd_tensor *input, qd_map map, qd_tensor *result) {
     qd_array values;
     QD_TRY(qd_expr_values(arena, input, &values));

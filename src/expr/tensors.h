@@ -14,6 +14,14 @@
 qd_status qd_tensor_pick_rows(qd_arena *arena, const qd_tensor *input, const qd_view *rows,
                               const uint64_t *shape, size_t n_dims, qd_tensor *result);
 
+/* Swaps the last two axes. Codes stay packed if their scheme has a transposed form. */
+qd_status qd_tensor_transpose(qd_arena *arena, const qd_tensor *input, qd_tensor *result);
+
+/* Swaps the last two axes of an array whose bytes are taken for a stack of matrices of this type and extent.
+ */
+qd_status qd_transpose_stack(qd_arena *arena, const qd_array *input, qd_dtype dtype, qd_extent matrix,
+                             qd_array *result);
+
 /* A tensor like `model` with these values, which may have another shape, or be F32. */
 qd_status qd_tensor_of_values(qd_arena *arena, const qd_tensor *model, const qd_array *values,
                               qd_tensor *result);

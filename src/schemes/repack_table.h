@@ -1,1 +1,3 @@
 /* One row an exact repack (repack.h). */
+REPACK(mxfp4)
+REPACK(nvfp4)

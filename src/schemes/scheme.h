@@ -92,9 +92,10 @@ struct qd_scheme {
     bool needs_peak;          /* to encode, or to tell whether values reach the next figure */
     float saturates_at;       /* if it clips larger magnitudes, or else 0 */
     bool heeds_importance;
-    uint64_t block_cols;     /* if not 0, a matrix whose columns are no multiple of this gets */
-    const qd_spec *fallback; /* this scheme instead */
-    const void *details;     /* for callbacks that several schemes share */
+    uint64_t block_cols;       /* if not 0, a matrix whose columns are no multiple of this gets */
+    const qd_spec *fallback;   /* this scheme instead */
+    const qd_spec *transposed; /* whose parts are these, transposed, for the transposed matrix; or NULL */
+    const void *details;       /* for callbacks that several schemes share */
 
     /* Only for a scheme with options: reads them into a spec that has none yet, and appends their text. */
     qd_status (*parse)(qd_options *options, qd_spec *spec);

@@ -19,6 +19,8 @@ static const qd_gguf_type types[] = {
     {.id = 14, .scheme = &qd_spec_q6_k, .dtype = QD_F32, .file_type = 18, .mixed_file_type = 18},
     {.id = 13, .scheme = &qd_spec_q5_k, .dtype = QD_F32, .file_type = 16, .mixed_file_type = 17},
     {.id = 12, .scheme = &qd_spec_q4_k, .dtype = QD_F32, .file_type = 14, .mixed_file_type = 15},
+    {.id = 39, .scheme = &qd_spec_mxfp4, .dtype = QD_F32, .file_type = 38, .mixed_file_type = 38},
+    {.id = 40, .scheme = &qd_spec_nvfp4, .dtype = QD_F32, .file_type = 39, .mixed_file_type = 39},
     {.id = 24, .scheme = &qd_spec_none, .dtype = QD_I8},
     {.id = 25, .scheme = &qd_spec_none, .dtype = QD_I16},
     {.id = 26, .scheme = &qd_spec_none, .dtype = QD_I32},

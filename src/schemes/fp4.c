@@ -1,0 +1,41 @@
+#include "fp4.h"
+
+#include "arithmetic.h"
+
+#include <string.h>
+
+const float qd_fp4_levels[16] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+
+const qd_spec *qd_without_factors(const qd_spec *spec) {
+    const qd_scheme *scheme = qd_scheme_of(spec);
+    if (scheme != &qd_scheme_nvfp4_scaled && scheme != &qd_scheme_nvfp4_pairs_scaled) return NULL;
+    return ((const qd_fp4_type *)scheme->details)->without_factors;
+}
+
+void qd_fp4_add_factors(qd_codec *codec) {
+    const qd_fp4_type *type = codec->scheme->details;
+    qd_extent view = codec->matrix.view;
+    if (type->without_factors)
+        codec->parts[codec->n_parts++] = (qd_part_layout){.name = "factors",
+                                                          .dtype = QD_F32,
+                                                          .extent = {view.n_rows, 1},
+                                                          .per = {1, qd_max(view.n_cols, 1)},
+                                                          .width = 1};
+}
+
+void qd_fp4_decode_run(const qd_held *held, qd_fp4_groups decode, qd_region run, float *values) {
+    const qd_fp4_type *type = held->codec->scheme->details;
+    for (size_t done = 0, n; done < run.n_cols; done += n) {
+        float whole[QD_MXFP4_GROUP];
+        size_t n_skipped = (run.col + done) % type->group, n_groups = (run.n_cols - done) / type->group;
+        bool is_partial = n_skipped > 0 || n_groups == 0;
+        n = is_partial ? qd_min(type->group - n_skipped, run.n_cols - done) : n_groups * type->group;
+        decode(held, run.row, run.col + done - n_skipped, is_partial ? 1 : n_groups,
+               is_partial ? whole : values + done);
+        if (is_partial) memcpy(values + done, whole + n_skipped, n * sizeof *values);
+    }
+    if (!type->without_factors) return;
+    float factor;
+    memcpy(&factor, qd_held_at(held, held->codec->n_parts - 1, run.row, run.col), sizeof factor);
+    for (size_t i = 0; i < run.n_cols; i++) values[i] *= factor;
+}

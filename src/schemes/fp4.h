@@ -1,0 +1,36 @@
+/* FP4 (E2M1) codes under a scale of one byte for each group:
+ *
+ *   value = level[code] * scale * factor
+ *
+ * MXFP4 has groups of 32 under a power of two (E8M0). NVFP4 has groups of 16 under an E4M3 scale, and often a
+ * factor for the whole matrix. fp4_blocks.c has GGUF's form of both, and fp4_pairs.c that of checkpoints. */
+#ifndef QD_FP4_H
+#define QD_FP4_H
+
+#include "runs.h"
+
+enum { QD_MXFP4_GROUP = 32, QD_NVFP4_GROUP = 16 };
+
+typedef struct {
+    size_t group;
+    qd_dtype scale_dtype;
+    const qd_spec *without_factors; /* in a scheme that has them: the one of its other parts */
+} qd_fp4_type;
+
+extern const float qd_fp4_levels[16];
+
+/* The scheme of the same codes and scales alone, or NULL unless the spec has factors. They are its last part,
+ * with one for each row, which is the same throughout each matrix of the last two axes. */
+const qd_spec *qd_without_factors(const qd_spec *spec);
+
+/* For a scheme whose `details` are a qd_fp4_type. */
+void qd_fp4_add_factors(qd_codec *codec);
+
+/* Decodes `n_groups` whole groups of a row, from `col`, without the factor. */
+typedef void (*qd_fp4_groups)(const qd_held *held, uint64_t row, uint64_t col, size_t n_groups,
+                              float *values);
+
+/* A qd_run_decoder from that. */
+void qd_fp4_decode_run(const qd_held *held, qd_fp4_groups decode, qd_region run, float *values);
+
+#endif

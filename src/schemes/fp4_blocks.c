@@ -1,0 +1,215 @@
+/* GGUF's `mxfp4` and `nvfp4`. A block is the scales of its groups, and then their codes. Byte i of a group
+ * has code i, and above it the code that lies half a group further. GGUF keeps NVFP4's factor in a tensor of
+ * its own; `nvfp4_scaled` is the two together.
+ *
+ * The encoder gives each group the scale that suits its largest magnitude, and each value the nearest level.
+ */
+#include "fp4.h"
+
+#include "arithmetic.h"
+#include "floats.h"
+#include "repack.h"
+#include "values.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+enum {
+    BLOCKS,
+    NVFP4_BLOCK = 64,
+    SIGN = 8,
+    E4M3_NAN = 0x7F,
+    LARGEST_EXPONENT = 252, /* under which every level is a finite F32 */
+};
+
+#define LARGEST_LEVEL 6.0F
+
+static size_t groups_in_block(const qd_fp4_type *type) {
+    return type->group == QD_NVFP4_GROUP ? NVFP4_BLOCK / QD_NVFP4_GROUP : 1;
+}
+
+static qd_status configure(qd_codec *codec) {
+    const qd_fp4_type *type = codec->scheme->details;
+    qd_extent view = codec->matrix.view;
+    uint64_t n_bytes = groups_in_block(type) * (1 + type->group / 2);
+    codec->cell = (qd_extent){1, groups_in_block(type) * type->group};
+    codec->parts[codec->n_parts++] =
+        (qd_part_layout){.name = "blocks",
+                         .dtype = QD_U8,
+                         .extent = {view.n_rows, view.n_cols / codec->cell.n_cols * n_bytes},
+                         .per = codec->cell,
+                         .width = n_bytes};
+    qd_fp4_add_factors(codec);
+    return qd_require_floats(codec);
+}
+
+/* ggml takes no sign from an E4M3 scale, and reads its NaN as 0. */
+static float scale_in_block(const qd_fp4_type *type, const float *scales, uint8_t byte) {
+    if (type->scale_dtype != QD_F8_E4M3) return scales[byte];
+    return (byte & E4M3_NAN) == E4M3_NAN ? 0 : scales[byte & E4M3_NAN];
+}
+
+static void decode_groups(const qd_held *held, uint64_t row, uint64_t col, size_t n_groups, float *values) {
+    const qd_fp4_type *type = held->codec->scheme->details;
+    const float *scales = qd_f8_values(type->scale_dtype);
+    const uint8_t *block = qd_held_at(held, BLOCKS, row, col);
+    size_t n_in_block = groups_in_block(type), half = type->group / 2, at = col / type->group % n_in_block;
+    for (size_t g = 0; g < n_groups; g++, at++, values += type->group) {
+        if (at == n_in_block) {
+            block += n_in_block * (1 + half);
+            at = 0;
+        }
+        const uint8_t *codes = block + n_in_block + at * half;
+        float scale = scale_in_block(type, scales, block[at]);
+        for (size_t i = 0; i < half; i++) {
+            values[i] = qd_fp4_levels[codes[i] & 15] * scale;
+            values[i + half] = qd_fp4_levels[codes[i] >> 4] * scale;
+        }
+    }
+}
+
+static void decode_run(const qd_held *held, uint64_t row, uint64_t col, size_t n_values, float *values) {
+    qd_fp4_decode_run(held, decode_groups, (qd_region){row, col, 1, n_values}, values);
+}
+
+static void decode(const qd_codec *codec, qd_region region, const void *const parts[], void *values,
+                   qd_dtype dtype) {
+    qd_decode_by_runs(&(qd_held){.codec = codec, .region = region, .parts = parts}, decode_run, values,
+                      dtype);
+}
+
+/* The power of two that puts the peak from 3.5 up to 7, where the level 6 still serves it. */
+static uint8_t exponent_for(float peak) {
+    uint32_t rounded = (qd_float_bits(peak) + (1U << 21)) >> 23;
+    return (uint8_t)qd_min(qd_max(rounded, 2) - 2, LARGEST_EXPONENT);
+}
+
+/* A tie goes to the even code. */
+static uint8_t nearest_code(float level) {
+    float size = fabsf(level);
+    int code = (size > 0.25F) + (size >= 0.75F) + (size > 1.25F) + (size >= 1.75F) + (size > 2.5F) +
+               (size >= 3.5F) + (size > 5);
+    return (uint8_t)(code | (level < 0 && code ? SIGN : 0));
+}
+
+static void encode_group(const qd_fp4_type *type, const float *values, float peak, uint8_t *scale,
+                         uint8_t *codes) {
+    *scale = type->scale_dtype == QD_F8_E8M0
+                 ? exponent_for(peak)
+                 : (uint8_t)qd_max(qd_f8_nearest(QD_F8_E4M3, peak / LARGEST_LEVEL), 1);
+    float step = qd_f8_values(type->scale_dtype)[*scale];
+    for (size_t i = 0, half = type->group / 2; i < half; i++)
+        codes[i] = (uint8_t)(nearest_code(values[i] / step) | nearest_code(values[i + half] / step) << 4);
+}
+
+static qd_status encode(const qd_codec *codec, qd_region region, const void *values, qd_dtype dtype,
+                        void *const parts[], qd_error_sums *sums) {
+    const qd_fp4_type *type = codec->scheme->details;
+    float limit =
+        type->scale_dtype == QD_F8_E4M3 ? LARGEST_LEVEL * qd_f8_values(QD_F8_E4M3)[E4M3_NAN - 1] : INFINITY;
+    size_t n_in_block = groups_in_block(type), half = type->group / 2;
+    uint8_t *block = parts[BLOCKS];
+    for (uint64_t first = 0; first < qd_area(region); block += codec->parts[BLOCKS].width) {
+        for (size_t g = 0; g < n_in_block; g++, first += type->group) {
+            float spare[QD_MXFP4_GROUP], peak = 0;
+            const float *group = qd_as_floats(values, dtype, first, type->group, spare);
+            for (size_t i = 0; i < type->group; i++) peak = fabsf(group[i]) > peak ? fabsf(group[i]) : peak;
+            if (isfinite(peak) && peak > limit)
+                return qd_fail("%.9g is too large for the scales of %s, in row %" PRIu64, (double)peak,
+                               codec->scheme->name, region.row + first / region.n_cols);
+            encode_group(type, group, peak, block + g, block + n_in_block + g * half);
+        }
+    }
+    qd_held held = {.codec = codec, .region = region, .parts = (const void *const *)parts};
+    return qd_measure_by_runs(&held, decode_run, values, dtype, NULL, sums);
+}
+
+const qd_scheme qd_scheme_mxfp4 = {
+    .name = "mxfp4",
+    .options_help = "",
+    .summary = "GGUF's 4.25 bits: 4-bit floats, a power of two for each 32",
+    .family = QD_BLOCK_SCHEMES,
+    .block_cols = QD_MXFP4_GROUP,
+    .fallback = &qd_spec_f16,
+    .details = &(const qd_fp4_type){.group = QD_MXFP4_GROUP, .scale_dtype = QD_F8_E8M0},
+    .configure = configure,
+    .encode = encode,
+    .decode = decode,
+};
+
+const qd_scheme qd_scheme_nvfp4 = {
+    .name = "nvfp4",
+    .options_help = "",
+    .summary = "GGUF's 4.5 bits: 4-bit floats, an FP8 scale for each 16",
+    .family = QD_BLOCK_SCHEMES,
+    .block_cols = NVFP4_BLOCK,
+    .fallback = &qd_spec_q4_0,
+    .details = &(const qd_fp4_type){.group = QD_NVFP4_GROUP, .scale_dtype = QD_F8_E4M3},
+    .configure = configure,
+    .encode = encode,
+    .decode = decode,
+};
+
+const qd_scheme qd_scheme_nvfp4_scaled = {
+    .name = "nvfp4_scaled",
+    .details = &(const qd_fp4_type){.group = QD_NVFP4_GROUP,
+                                    .scale_dtype = QD_F8_E4M3,
+                                    .without_factors = &qd_spec_nvfp4},
+    .configure = configure,
+    .decode = decode,
+};
+
+/* The repacks from codes in pairs. */
+
+/* Byte i of each half of the group gives two bytes of the result. Compilers make a few vector instructions of
+ * this. */
+static inline void split_pairs(const uint8_t *restrict pairs, size_t group, uint8_t *restrict codes) {
+    uint16_t words[QD_MXFP4_GROUP / 4];
+#pragma GCC unroll 1
+    for (size_t i = 0; i < group / 4; i++) {
+        uint16_t low = pairs[i], high = pairs[i + group / 4];
+        words[i] = (uint16_t)(((low | low << 4) & 0x0F0F) | ((high << 4 | high << 8) & 0xF0F0));
+    }
+    memcpy(codes, words, group / 2);
+}
+
+static inline bool move_groups(const qd_held *from, size_t group, size_t n_in_block, uint8_t largest_scale,
+                               uint8_t *block) {
+    const uint8_t *pairs = from->parts[0], *scales = from->parts[1];
+    uint64_t n_groups = qd_area(from->region) / group;
+    uint8_t largest = 0;
+    for (uint64_t g = 0; g < n_groups; g++) largest = scales[g] > largest ? scales[g] : largest;
+    if (largest > largest_scale) return false;
+    for (uint64_t g = 0; g < n_groups; g += n_in_block) {
+        memcpy(block, scales + g, n_in_block);
+        block += n_in_block;
+        for (size_t i = 0; i < n_in_block; i++, pairs += group / 2, block += group / 2)
+            split_pairs(pairs, group, block);
+    }
+    return true;
+}
+
+static bool is_mxfp4(const qd_codec *from) {
+    return from->scheme == &qd_scheme_mxfp4_pairs || from->scheme == &qd_scheme_mxfp4;
+}
+
+static bool move_mxfp4(const qd_held *from, void *const parts[], qd_error_sums *sums) {
+    (void)sums;
+    return from->codec->n_parts > 1 && move_groups(from, QD_MXFP4_GROUP, 1, LARGEST_EXPONENT, parts[BLOCKS]);
+}
+
+const qd_repack qd_repack_mxfp4 = {.to = &qd_spec_mxfp4, .takes = is_mxfp4, .move = move_mxfp4};
+
+static bool is_nvfp4(const qd_codec *from) {
+    return from->scheme == &qd_scheme_nvfp4_pairs || from->scheme == &qd_scheme_nvfp4;
+}
+
+/* A scale that is negative or NaN would change its meaning. */
+static bool move_nvfp4(const qd_held *from, void *const parts[], qd_error_sums *sums) {
+    (void)sums;
+    return from->codec->n_parts > 1 &&
+           move_groups(from, QD_NVFP4_GROUP, NVFP4_BLOCK / QD_NVFP4_GROUP, E4M3_NAN - 1, parts[BLOCKS]);
+}
+
+const qd_repack qd_repack_nvfp4 = {.to = &qd_spec_nvfp4, .takes = is_nvfp4, .move = move_nvfp4};
