@@ -73,9 +73,9 @@ REFUSED = {
         ["ignore_merges", "'bab'"],
     ),
     "suffix": ({JSON: byte_level(model=bpe(end_of_word_suffix="</w>"))}, ["end_of_word_suffix"]),
-    "WordPiece": (
+    "WordLevel": (
         {JSON: {"model": {"vocab": {"a": 0}}}, MODEL: sentencepiece()},
-        ["neither BPE nor Unigram"],
+        ["not BPE, Unigram or WordPiece"],
     ),
     "too many": ({JSON: piece_bpe([f"<{i}>" for i in range(30)])}, ["vocab_size of 280"]),
     "twice": ({JSON: byte_level(added_tokens=added("a", first=5))}, ["'a'", "ids 0 and 5"]),
@@ -156,11 +156,11 @@ def test_an_unknown_pre_tokenizer_needs_its_name():
     files = {JSON: tokenizer, CONFIG: {"eos_token": {"content": "<end>"}}}
     tokenizer_files.write("unnamed", files)
     qdist.refuses("convert", "unnamed", "out.gguf", saying=[JSON, "--pre-tokenizer"])
-    entries = convert(files, "--pre-tokenizer", "deepseek-v3")
-    assert (entries["pre"], entries["merges"], entries["eos_token_id"]) == ("deepseek-v3", ["a b"], 3)
+    entries = convert(files, "--pre-tokenizer", "viking")
+    assert (entries["pre"], entries["merges"], entries["eos_token_id"]) == ("viking", ["a b"], 3)
     assert entries["tokens"][2:6] == ["ab", "<end>", "<think>", "[PAD5]"]
     assert entries["token_type"][2:6] == [1, 3, 4, 5]
-    assert "deepseek-v3" in entries["notes"]
+    assert "viking" in entries["notes"]
 
 
 def test_a_placeholder_is_no_word_that_ignore_merges_could_change():

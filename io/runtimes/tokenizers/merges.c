@@ -12,18 +12,19 @@
 enum { MAX_MERGED_BYTES = 2048 }; /* a longer token is not examined, since the time is quadratic */
 
 typedef struct {
-    qd_dictionary ranks; /* of "LEFT RIGHT" */
+    qd_dictionary ranks; /* of "LEFT RIGHT"; or, as tiktoken has them, of "LEFTRIGHT" */
+    const char *between;
     qd_text key;
+    const char *starts[MAX_MERGED_BYTES + 1]; /* of the parts of the last text, and its end */
 } merger;
 
 static size_t n_merges(const qd_tokenizer *t) {
-    return qd_json_length(qd_json_get(qd_json_model(t), "merges", json_type_array));
+    return qd_json_length(t->merges);
 }
 
 /* Sets `text` to the two halves with `between` between them. The file has "LEFT RIGHT" or a pair. */
 static qd_status read_merge(const qd_tokenizer *t, size_t rank, const char *between, qd_text *text) {
-    json_object *item =
-        json_object_array_get_idx(qd_json_get(qd_json_model(t), "merges", json_type_array), rank);
+    json_object *item = json_object_array_get_idx(t->merges, rank);
     bool is_pair = qd_json_length(item) == 2;
     const char *left = qd_json_as_string(is_pair ? json_object_array_get_idx(item, 0) : item);
     const char *end = left ? strchr(left, is_pair ? '\0' : ' ') : NULL;
@@ -70,21 +71,21 @@ static uint64_t rank_of(merger *m, const char *const *starts) {
     uint64_t rank = UINT64_MAX;
     m->key.length = 0;
     qd_text_append(&m->key, starts[0], (size_t)(starts[1] - starts[0]));
-    qd_text_add(&m->key, " ");
+    qd_text_add(&m->key, m->between);
     qd_text_append(&m->key, starts[1], (size_t)(starts[2] - starts[1]));
     if (!m->key.failed) qd_dictionary_find(&m->ranks, m->key.data, &rank);
     return rank;
 }
 
-static size_t count_parts(merger *m, const char *text) {
-    const char *starts[MAX_MERGED_BYTES + 1];
+static size_t count_parts(merger *m, const char *text, size_t least_parts) {
+    const char **starts = m->starts;
     uint64_t ranks[MAX_MERGED_BYTES];
     size_t n = 0;
     for (; *text; text++)
         if (n == 0 || (*text & 0xC0) != 0x80) starts[n++] = text;
     starts[n] = text;
     for (size_t i = 0; i + 1 < n; i++) ranks[i] = rank_of(m, starts + i);
-    while (n > 1) {
+    while (n > least_parts) {
         size_t best = 0;
         for (size_t i = 1; i + 1 < n; i++)
             if (ranks[i] < ranks[best]) best = i;
@@ -98,10 +99,11 @@ static size_t count_parts(merger *m, const char *text) {
     return n;
 }
 
-/* No splitting rule leaves a sign after a letter or a digit, as a placeholder such as <unused1> has it. */
+/* No splitting rule leaves a sign other than the apostrophe after a letter or a digit, as a placeholder such
+ * as <unused1> has it. */
 static bool can_be_word(const char *text) {
     for (const unsigned char *at = (const unsigned char *)text; *at; at++)
-        if (isalnum(at[0]) && ispunct(at[1])) return false;
+        if (isalnum(at[0]) && ispunct(at[1]) && at[1] != '\'') return false;
     return true;
 }
 
@@ -114,16 +116,50 @@ static qd_status find_unmerged(merger *m, const qd_tokenizer *t, size_t most_par
     for (const qd_token *token = t->tokens; token < t->tokens + t->n_tokens && !*text; token++) {
         if (token->type != QD_PIECE_NORMAL || strlen(token->text) > MAX_MERGED_BYTES) continue;
         if (t->kind == QD_BYTE_LEVEL_BPE && !can_be_word(token->text)) continue;
-        size_t n_parts = count_parts(m, token->text);
+        if (t->kind == QD_GEMMA4_BPE && token->text[0] != '\n') continue; /* only those are taken whole */
+        size_t n_parts = count_parts(m, token->text, 1);
         if (n_parts > 1 && n_parts <= most_parts) *text = token->text;
     }
     return qd_text_status(&m->key);
 }
 
 qd_status qd_find_unmerged_token(const qd_tokenizer *t, size_t most_parts, const char **text) {
-    merger m = {0};
+    merger m = {.between = " "};
     *text = NULL;
     qd_status status = find_unmerged(&m, t, most_parts, text);
+    qd_dictionary_free(&m.ranks);
+    qd_text_free(&m.key);
+    return status;
+}
+
+/* tiktoken joins any two neighbours that make a token. By the argument above, only one pair ever makes each:
+ * the two parts that are left of its own text. A token that has no such pair is found only as a whole word.
+ */
+static qd_status recover(merger *m, qd_tokenizer *t) {
+    QD_NEED(t->merges = json_object_new_array());
+    for (uint64_t id = 0; id < t->n_tokens; id++)
+        if (t->tokens[id].type == QD_PIECE_NORMAL)
+            QD_TRY(qd_dictionary_add(&m->ranks, t->tokens[id].text, id));
+    for (const qd_token *token = t->tokens; token < t->tokens + t->n_tokens; token++) {
+        if (token->type != QD_PIECE_NORMAL) continue;
+        if (strlen(token->text) > MAX_MERGED_BYTES)
+            return qd_fail("the token %td is too long for qdist to find its merge; " QD_SAVE_AS_JSON,
+                           token - t->tokens);
+        if (count_parts(m, token->text, 2) != 2) continue;
+        m->key.length = 0;
+        qd_text_format(&m->key, "%.*s %s", (int)(m->starts[1] - token->text), token->text, m->starts[1]);
+        QD_TRY(qd_text_status(&m->key));
+        json_object *merge = json_object_new_string(m->key.data);
+        if (merge && json_object_array_add(t->merges, merge) == 0) continue;
+        json_object_put(merge);
+        return qd_fail_memory();
+    }
+    return qd_text_status(&m->key);
+}
+
+qd_status qd_recover_merges(qd_tokenizer *t) {
+    merger m = {.between = ""};
+    qd_status status = recover(&m, t);
     qd_dictionary_free(&m.ranks);
     qd_text_free(&m.key);
     return status;

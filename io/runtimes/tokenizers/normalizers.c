@@ -20,17 +20,7 @@ static qd_status refuse(void) {
 }
 
 qd_status qd_charsmap_from_base64(const char *encoded, qd_text *map) {
-    static const char digits[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-    unsigned bits = 0, n_bits = 0;
-    for (const char *at = encoded; at && *at && *at != '='; at++) {
-        const char *digit = strchr(digits, *at);
-        if (!digit) return refuse();
-        bits = (bits & 0xFF) << 6 | (unsigned)(digit - digits);
-        n_bits += 6;
-        if (n_bits < 8) continue;
-        n_bits -= 8;
-        qd_text_append(map, &(uint8_t){(uint8_t)(bits >> n_bits)}, 1);
-    }
+    if (encoded && *qd_decode_base64(encoded, map)) return refuse();
     return qd_text_status(map);
 }
 
@@ -113,6 +103,7 @@ static qd_status read_step(const json_object *step, qd_text_rules *rules, const 
     json_object *sequence = qd_json_get(step, "normalizers", json_type_array);
     for (size_t i = 0; i < qd_json_length(sequence); i++)
         QD_TRY(read_step(json_object_array_get_idx(sequence, i), rules, strip));
+    rules->has_nfc |= has_value(step, "type", "NFC");
     /* Text is in NFC already, as keyboards and nearly all programs produce it. */
     if (!step || sequence || has_value(step, "type", "NFC")) return QD_OK;
     if (has_value(step, "type", "Replace") && read_replacement(step, rules)) return QD_OK;
@@ -145,6 +136,8 @@ static bool read_metaspace(const json_object *step, qd_text_rules *rules) {
     if (rules->splits_at_whitespace && (!prepends || has_value(step, "prepend_scheme", "first")))
         return false;
     rules->escapes_spaces = true;
+    if (prepends && !rules->adds_space_prefix)
+        rules->prepend_scheme = has_value(step, "prepend_scheme", "first") ? "first" : "always";
     rules->adds_space_prefix |= prepends;
     rules->splits_at_spaces |= qd_json_get_flag(step, "split", true);
     return has_value(step, "replacement", QD_METASPACE);

@@ -16,8 +16,7 @@ enum {
 /* transformers' class for Llama has its own switch. It loads Mistral's tokenizers without that class. */
 static void read_prefix_override(qd_tokenizer *t) {
     const char *class = qd_json_get_string(t->settings, "tokenizer_class");
-    const char *model_type = qd_json_get_string(t->config, "model_type");
-    if (class && qd_starts_with(class, "LlamaTokenizer") && model_type && strcmp(model_type, "llama") == 0)
+    if (class && qd_starts_with(class, "LlamaTokenizer") && strcmp(qd_model_type(t), "llama") == 0)
         t->rules.adds_space_prefix =
             qd_json_get_flag(t->settings, "add_prefix_space", t->rules.adds_space_prefix);
 }
@@ -85,8 +84,7 @@ static qd_status check_splitting(const qd_tokenizer *t) {
 
 /* llama.cpp joins any two neighbours that make a piece, and nothing else. */
 static qd_status check_merges(const qd_tokenizer *t) {
-    bool takes_words_whole =
-        t->rules.splits_at_spaces && qd_json_get_flag(qd_json_model(t), "ignore_merges", false);
+    bool takes_words_whole = t->rules.splits_at_spaces && t->ignores_merges;
     const char *unmerged;
     QD_TRY(qd_find_unmerged_token(t, takes_words_whole ? SIZE_MAX : 2, &unmerged));
     if (!unmerged) return QD_OK;
@@ -191,6 +189,34 @@ static qd_status unescape_user_pieces(qd_tokenizer *t) {
     return QD_OK;
 }
 
+/* llama.cpp's parser of Gemma 4's answers looks for these, and special tokens are not printed. */
+static void show_gemma4_markers(qd_tokenizer *t) {
+    static const char *const markers[] = {"<|channel>",   "<channel|>",       "<|tool_call>",
+                                          "<tool_call|>", "<|tool_response>", "<tool_response|>",
+                                          "<|\"|>"};
+    for (size_t i = 0; i < QD_COUNT(markers); i++) {
+        uint64_t id = qd_find_token(t, markers[i]);
+        if (id != QD_NO_TOKEN && t->tokens[id].type == QD_PIECE_CONTROL) t->tokens[id].type = QD_PIECE_USER;
+    }
+}
+
+/* llama.cpp's algorithm for Gemma 4 follows the merges themselves. But it always adds a BOS and never a
+ * space, cuts a text at newlines, and takes a run of those whole if that is a token. */
+static qd_status try_gemma4(qd_tokenizer *t) {
+    if (!qd_starts_with(qd_model_type(t), "gemma4") || !t->merges || t->ignores_merges ||
+        t->rules.adds_space_prefix || !qd_json_adds_bos(t))
+        return QD_OK;
+    for (const qd_token *token = t->tokens; token < t->tokens + t->n_tokens; token++)
+        if (token->type == QD_PIECE_NORMAL && strpbrk(token->text, " \n") &&
+            token->text[strspn(token->text, "\n")])
+            return QD_OK;
+    t->kind = QD_GEMMA4_BPE;
+    const char *unmerged;
+    QD_TRY(qd_find_unmerged_token(t, SIZE_MAX, &unmerged));
+    if (unmerged) t->kind = QD_PIECE_BPE;
+    return QD_OK;
+}
+
 qd_status qd_fit_pieces(qd_tokenizer *t) {
     read_prefix_override(t);
     QD_TRY(qd_charsmap_check(&t->rules.charsmap));
@@ -199,6 +225,8 @@ qd_status qd_fit_pieces(qd_tokenizer *t) {
         return qd_fail("llama.cpp cannot %s, so texts would get other tokens; " QD_NOT_IN_GGUF, lacking);
     if (t->rules.user_pieces) QD_TRY(mark_listed_pieces(t));
     QD_TRY(check_splitting(t));
+    show_gemma4_markers(t);
+    QD_TRY(try_gemma4(t));
     if (t->kind == QD_PIECE_BPE && t->json) QD_TRY(check_merges(t));
     QD_TRY(t->kind == QD_UNIGRAM ? replace_byte_fallback(t) : check_byte_pieces(t));
     if (t->rules.adds_space_prefix) QD_TRY(make_user_pieces_normal(t));
@@ -208,6 +236,8 @@ qd_status qd_fit_pieces(qd_tokenizer *t) {
 void qd_describe_text_rules(const qd_tokenizer *t, qd_text *entries) {
     const qd_text_rules *r = &t->rules;
     qd_gguf_put(entries, "tokenizer.ggml.add_space_prefix", QD_GGUF_BOOL, &r->adds_space_prefix);
+    if (r->adds_space_prefix && r->prepend_scheme)
+        qd_gguf_put_text(entries, "tokenizer.ggml.metaspace.prepend_scheme", r->prepend_scheme);
     if (t->kind != QD_UNIGRAM) return;
     qd_gguf_put(entries, "tokenizer.ggml.remove_extra_whitespaces", QD_GGUF_BOOL, &r->removes_extra_spaces);
     if (!r->charsmap.length) return;

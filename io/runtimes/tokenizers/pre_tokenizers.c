@@ -1,35 +1,15 @@
 /* llama.cpp has each splitting rule built in. A wrong name loads, and then tokenizes wrongly. */
-#include "arithmetic.h"
+#include "splitting_rules.h"
 #include "tokenizer_parts.h"
 
+#include <fnmatch.h>
 #include <string.h>
 
-#define WORDS "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|"
-#define SIGNS "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*"
-#define SPACES "|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
-#define NO_WORD "[^\\r\\n\\p{L}\\p{N}]?"
-#define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
-#define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
-
-#define LLAMA_3 "Split " WORDS "\\p{N}{1,3}" SIGNS SPACES ";ByteLevel;"
-
 typedef struct {
-    const char *name;
-    const char *steps;   /* as describe_step writes them */
-    bool ignores_merges; /* a word that is a token is taken whole, whatever the merges make of it */
-} rule;
-
-static const rule rules[] = {
-    {.name = "llama-bpe", .steps = LLAMA_3, .ignores_merges = true},
-    {.name = "dbrx", .steps = LLAMA_3},
-    {.name = "qwen2", .steps = "Split " WORDS "\\p{N}" SIGNS SPACES ";ByteLevel;"},
-    {.name = "tekken",
-     .steps = "Split " NO_WORD UPPER "*" LOWER "+|" NO_WORD UPPER "+" LOWER
-              "*|\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*" SPACES ";ByteLevel;",
-     .ignores_merges = true},
-    {.name = "smollm", .steps = "Digits individual;ByteLevel regex;"},
-    {.name = "gpt-2", .steps = "ByteLevel regex;"},
-};
+    qd_splitting_step steps[QD_MAX_STEPS + 1];
+    size_t count;
+    bool removes_rest; /* a Split keeps only its matches */
+} splitting;
 
 bool qd_has_byte_level_step(const json_object *step) {
     json_object *sequence = qd_json_get(step, "pretokenizers", json_type_array);
@@ -39,55 +19,99 @@ bool qd_has_byte_level_step(const json_object *step) {
     return type && strcmp(type, "ByteLevel") == 0;
 }
 
-/* These patterns match all of a text, so removing what they do not match isolates the matches too. */
-static bool isolates(const json_object *step) {
-    const char *behavior = qd_json_get_string(step, "behavior");
-    return !behavior || strcmp(behavior, "Isolated") == 0 ||
-           (strcmp(behavior, "Removed") == 0 && qd_json_get_flag(step, "invert", false));
+static bool is(const char *text, const char *wanted) {
+    return text && strcmp(text, wanted) == 0;
 }
 
-static void describe_step(const json_object *step, qd_text *steps) {
+static qd_step_kind kind_of(const json_object *step, splitting *s) {
+    const char *type = qd_json_get_string(step, "type"), *behavior = qd_json_get_string(step, "behavior");
+    if (is(type, "ByteLevel") && !qd_json_get_flag(step, "add_prefix_space", false))
+        return qd_json_get_flag(step, "use_regex", true) ? QD_GPT2_BYTES : QD_BYTES;
+    if (is(type, "Digits"))
+        return qd_json_get_flag(step, "individual_digits", false) ? QD_EACH_DIGIT : QD_DIGIT_RUNS;
+    if (is(type, "Punctuation") && is(behavior, "Contiguous")) return QD_PUNCTUATION_RUNS;
+    bool removes_rest = is(behavior, "Removed") && qd_json_get_flag(step, "invert", false);
+    s->removes_rest |= removes_rest;
+    return is(type, "Split") && (!behavior || is(behavior, "Isolated") || removes_rest) ? QD_SPLIT
+                                                                                        : QD_OTHER_STEP;
+}
+
+static void read_steps(const json_object *step, splitting *s) {
     json_object *sequence = qd_json_get(step, "pretokenizers", json_type_array);
     for (size_t i = 0; i < qd_json_length(sequence); i++)
-        describe_step(json_object_array_get_idx(sequence, i), steps);
-    const char *type = qd_json_get_string(step, "type");
-    if (sequence || !type) return;
-    const char *regex = qd_json_get_string(qd_json_get(step, "pattern", json_type_object), "Regex");
-    bool is_byte_level = strcmp(type, "ByteLevel") == 0;
-    qd_text_format(steps, "%s%s%s%s%s%s%s;", type, isolates(step) ? "" : " joining", regex ? " " : "",
-                   regex ? regex : "",
-                   qd_json_get_flag(step, "individual_digits", false) ? " individual" : "",
-                   qd_json_get_flag(step, "use_regex", is_byte_level) ? " regex" : "",
-                   qd_json_get_flag(step, "add_prefix_space", false) ? " prefix" : "");
+        read_steps(json_object_array_get_idx(sequence, i), s);
+    if (!step || sequence || s->count > QD_MAX_STEPS) return;
+    const char *pattern = qd_json_get_string(qd_json_get(step, "pattern", json_type_object), "Regex");
+    qd_step_kind kind = kind_of(step, s);
+    s->steps[s->count++] = (qd_splitting_step){.kind = kind, .pattern = pattern ? pattern : ""};
 }
 
-/* Of two rules with the steps, it takes the one that agrees about the merges. */
-static qd_status find_rule(const qd_tokenizer *t, bool ignores_merges, const rule **found) {
-    qd_text steps = {0};
-    qd_text_add(&steps, "");
-    describe_step(qd_json_get(t->json, "pre_tokenizer", json_type_object), &steps);
-    qd_status status = qd_text_status(&steps);
-    for (const rule *r = rules; status == QD_OK && r < rules + QD_COUNT(rules); r++)
-        if (strcmp(steps.data, r->steps) == 0 && (!*found || r->ignores_merges == ignores_merges)) *found = r;
-    qd_text_free(&steps);
-    return status;
+/* Some files have a newline itself where the table has its escape. */
+static bool is_same_pattern(const char *given, const char *known) {
+    for (; *given; given++) {
+        char itself[] = {*given, '\0'};
+        const char *spelled = *given == '\r' ? "\\r" : *given == '\n' ? "\\n" : itself;
+        if (!qd_starts_with(known, spelled)) return false;
+        known += strlen(spelled);
+    }
+    return !*known;
+}
+
+/* A rule's only pattern matches all of a text, so removing the rest changes nothing. */
+static bool has_steps(const qd_splitting_rule *rule, const splitting *s) {
+    for (size_t i = 0; i <= QD_MAX_STEPS; i++)
+        if (rule->steps[i].kind != s->steps[i].kind ||
+            (s->steps[i].kind == QD_SPLIT && !is_same_pattern(s->steps[i].pattern, rule->steps[i].pattern)))
+            return false;
+    return !s->removes_rest || s->count == 2;
+}
+
+static int agreement(const qd_tokenizer *t, const qd_splitting_rule *rule) {
+    return 2 * (rule->ignores_merges == t->ignores_merges) + (rule->has_nfc == t->rules.has_nfc);
+}
+
+/* The first of the rules with the steps that agree best. */
+static const qd_splitting_rule *find_rule(const qd_tokenizer *t) {
+    splitting s = {0};
+    if (t->pattern)
+        s = (splitting){.steps = {{.kind = QD_SPLIT, .pattern = t->pattern}, {.kind = QD_BYTES}}};
+    else
+        read_steps(qd_json_get(t->json, "pre_tokenizer", json_type_object), &s);
+    const qd_splitting_rule *found = NULL;
+    for (const qd_splitting_rule *r = qd_splitting_rules; r < qd_splitting_rules + qd_n_splitting_rules; r++)
+        if (has_steps(r, &s) && (!found || agreement(t, r) > agreement(t, found))) found = r;
+    return found;
 }
 
 static qd_status refuse_unknown(void) {
     qd_set_message("its pre_tokenizer is none of those that qdist knows:");
-    for (size_t i = 0; i < QD_COUNT(rules); i++)
-        qd_set_message("%s%s %s", qd_message(), i ? "," : "", rules[i].name);
+    for (size_t i = 0; i < qd_n_splitting_rules; i++)
+        qd_set_message("%s%s %s", qd_message(), i ? "," : "", qd_splitting_rules[i].names[0]);
     return qd_fail("%s; add --pre-tokenizer with llama.cpp's name for it, which is tokenizer.ggml.pre in any "
                    "GGUF of this model",
                    qd_message());
 }
 
 static qd_status note_if_unknown(const qd_tokenizer *t) {
-    for (size_t i = 0; i < QD_COUNT(rules); i++)
-        if (strcmp(t->pre_tokenizer, rules[i].name) == 0) return QD_OK;
+    if (qd_find_splitting_rule(t->pre_tokenizer)) return QD_OK;
     return qd_model_note(
         t->model, "qdist does not know the pre-tokenizer '%s'; llama.cpp loads the file only if it does",
         t->pre_tokenizer);
+}
+
+static qd_status check_rule(const qd_tokenizer *t, const qd_splitting_rule *rule) {
+    for (const qd_token *token = t->tokens; rule->uncut && token < t->tokens + t->n_tokens; token++)
+        if (token->type == QD_PIECE_NORMAL && fnmatch(rule->uncut, token->text, 0) == 0)
+            return qd_fail(
+                "its pre_tokenizer cuts through '%s', which llama.cpp's %s would keep whole; " QD_NOT_IN_GGUF,
+                token->text, rule->names[0]);
+    const char *unmerged = NULL;
+    if (rule->ignores_merges != t->ignores_merges) QD_TRY(qd_find_unmerged_token(t, SIZE_MAX, &unmerged));
+    if (!unmerged) return QD_OK;
+    return qd_fail(
+        "its ignore_merges is %s, unlike that of llama.cpp's pre-tokenizer %s, so the word '%s' would "
+        "get other tokens; " QD_NOT_IN_GGUF ", or name a pre-tokenizer with --pre-tokenizer",
+        t->ignores_merges ? "true" : "false", rule->names[0], unmerged);
 }
 
 qd_status qd_choose_pre_tokenizer(qd_tokenizer *t) {
@@ -96,17 +120,8 @@ qd_status qd_choose_pre_tokenizer(qd_tokenizer *t) {
         return qd_fail(
             "it has a normalizer, and llama.cpp applies none to a byte-level BPE; " QD_NOT_IN_GGUF);
     if (t->pre_tokenizer) return note_if_unknown(t);
-    bool ignores_merges = qd_json_get_flag(qd_json_model(t), "ignore_merges", false);
-    const rule *found = NULL;
-    QD_TRY(find_rule(t, ignores_merges, &found));
-    if (!found) return refuse_unknown();
-    const char *unmerged = NULL;
-    if (found->ignores_merges != ignores_merges) QD_TRY(qd_find_unmerged_token(t, SIZE_MAX, &unmerged));
-    if (unmerged)
-        return qd_fail(
-            "its ignore_merges is %s, unlike that of llama.cpp's pre-tokenizer %s, so the word '%s' would "
-            "get other tokens; " QD_NOT_IN_GGUF ", or name a pre-tokenizer with --pre-tokenizer",
-            ignores_merges ? "true" : "false", found->name, unmerged);
-    t->pre_tokenizer = found->name;
-    return QD_OK;
+    const qd_splitting_rule *rule = find_rule(t);
+    if (!rule) return refuse_unknown();
+    t->pre_tokenizer = rule->names[0];
+    return check_rule(t, rule);
 }

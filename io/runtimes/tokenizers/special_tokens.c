@@ -18,6 +18,7 @@ typedef struct {
 
 typedef struct {
     affix before, after;
+    bool doubles_separator; /* between two texts, as RoBERTa does */
 } wrapping;
 
 /* QD_NO_TOKEN unless it is an id. */
@@ -48,6 +49,16 @@ static qd_status read_template(const json_object *processor, const json_object *
                    n_texts);
 }
 
+static size_t count_separators(const json_object *pair) {
+    size_t n_texts = 0, count = 0;
+    for (size_t i = 0; i < qd_json_length(pair); i++) {
+        bool is_text = qd_json_get(json_object_array_get_idx(pair, i), "Sequence", json_type_object);
+        n_texts += is_text;
+        count += !is_text && n_texts == 1;
+    }
+    return count;
+}
+
 static qd_status read_processor(const json_object *processor, wrapping *w) {
     json_object *sequence = qd_json_get(processor, "processors", json_type_array);
     for (size_t i = 0; i < qd_json_length(sequence); i++)
@@ -57,8 +68,17 @@ static qd_status read_processor(const json_object *processor, wrapping *w) {
                 *last = qd_json_get(processor, "sep", json_type_array);
     extend(&w->before, id_in(first, 1), first != NULL);
     extend(&w->after, id_in(last, 1), last != NULL);
+    const char *type = qd_json_get_string(processor, "type");
+    w->doubles_separator |= (type && strcmp(type, "RobertaProcessing") == 0) ||
+                            count_separators(qd_json_get(processor, "pair", json_type_array)) == 2;
     json_object *items = qd_json_get(processor, "single", json_type_array);
     return items ? read_template(processor, items, w) : QD_OK;
+}
+
+bool qd_json_adds_bos(const qd_tokenizer *t) {
+    wrapping w = {0};
+    return read_processor(qd_json_get(t->json, "post_processor", json_type_object), &w) == QD_OK &&
+           w.before.count;
 }
 
 static qd_status check_affix(const qd_tokenizer *t, affix side, const char *where) {
@@ -111,15 +131,38 @@ static void put_id(qd_text *entries, const char *key, uint64_t id) {
     if (id != QD_NO_TOKEN) qd_gguf_put_count(entries, key, (uint32_t)id);
 }
 
+static void extend_by_name(const qd_tokenizer *t, affix *side, const char *key) {
+    uint64_t id = key ? find_named(t, key, NULL) : QD_NO_TOKEN;
+    extend(side, id, id != QD_NO_TOKEN);
+}
+
+/* llama.cpp joins a query and a document with the EOS, and then with the separator if it is to add one. */
+static qd_status describe_encoder_tokens(const qd_tokenizer *t, const wrapping *w, qd_text *entries) {
+    bool is_enclosed = w->before.count && w->after.count;
+    if (t->kind == QD_WORD_PIECE && (!is_enclosed || find_unknown(t) == QD_NO_TOKEN))
+        return qd_fail(
+            "its WordPiece tokenizer lacks an unknown token, or one such as [CLS] before a text or "
+            "[SEP] after it, and llama.cpp always uses all three; " QD_NOT_IN_GGUF);
+    put_id(entries, "tokenizer.ggml.mask_token_id", find_named(t, "mask_token", NULL));
+    if (!is_enclosed) return QD_OK;
+    put_id(entries, "tokenizer.ggml.seperator_token_id", w->after.id);
+    qd_gguf_put(entries, "tokenizer.ggml.add_sep_token", QD_GGUF_BOOL, &w->doubles_separator);
+    return QD_OK;
+}
+
 qd_status qd_describe_special_tokens(qd_tokenizer *t, qd_text *entries) {
     t->bos_id = or_configured(t, find_named(t, "bos_token", t->bos_piece), "bos_token_id");
     t->eos_id = find_named(t, "eos_token", t->eos_piece);
     wrapping w = {0};
     if (t->json) {
         QD_TRY_IN(read_json_wrapping(t, &w), QD_TOKENIZER_JSON);
+    } else if (t->class && t->file == &t->class->file) {
+        extend_by_name(t, &w.before, t->class->before);
+        extend_by_name(t, &w.after, t->class->after);
+        w.doubles_separator = t->class->doubles_separator;
     } else {
         bool has_bos = find_named(t, "bos_token", t->bos_piece) != QD_NO_TOKEN;
-        extend(&w.before, t->bos_id, has_bos && qd_json_get_flag(t->settings, "add_bos_token", true));
+        extend(&w.before, t->bos_id, has_bos && qd_json_get_flag(t->settings, "add_bos_token", t->adds_bos));
         extend(&w.after, t->eos_id,
                t->eos_id != QD_NO_TOKEN && qd_json_get_flag(t->settings, "add_eos_token", false));
     }
@@ -132,7 +175,7 @@ qd_status qd_describe_special_tokens(qd_tokenizer *t, qd_text *entries) {
            or_configured(t, find_named(t, "pad_token", NULL), "pad_token_id"));
     qd_gguf_put(entries, "tokenizer.ggml.add_bos_token", QD_GGUF_BOOL, &(bool){w.before.count});
     qd_gguf_put(entries, "tokenizer.ggml.add_eos_token", QD_GGUF_BOOL, &(bool){w.after.count});
-    return QD_OK;
+    return describe_encoder_tokens(t, &w, entries);
 }
 
 /* Where generation stops. llama.cpp reads no list: it stops at the tokens under six keys, and at those with

@@ -1,4 +1,4 @@
-/* Reading a tokenizer's model, from either of the files that may hold it. */
+/* Reading a tokenizer's model, from tokenizer.json or from SentencePiece's file. */
 #include "tokenizer_parts.h"
 
 #include "arithmetic.h"
@@ -13,7 +13,8 @@
 static void set_token(qd_tokenizer *t, uint64_t id, const char *text, float score) {
     t->n_used = qd_max(t->n_used, id + 1);
     if (id >= t->n_tokens) return;
-    bool is_byte = t->kind != QD_BYTE_LEVEL_BPE && fnmatch("<0x[0-9A-F][0-9A-F]>", text, 0) == 0;
+    bool is_byte = t->kind != QD_BYTE_LEVEL_BPE && t->kind != QD_WORD_PIECE &&
+                   fnmatch("<0x[0-9A-F][0-9A-F]>", text, 0) == 0;
     t->tokens[id] =
         (qd_token){.text = text, .score = score, .type = is_byte ? QD_PIECE_BYTE : QD_PIECE_NORMAL};
 }
@@ -22,14 +23,7 @@ static void mark_unknown(qd_tokenizer *t, uint64_t id) {
     if (id < t->n_tokens && t->kind != QD_BYTE_LEVEL_BPE) t->tokens[id].type = QD_PIECE_UNKNOWN;
 }
 
-static qd_status read_bpe(qd_tokenizer *t, const json_object *model) {
-    static const char *const affixes[] = {"continuing_subword_prefix", "end_of_word_suffix"};
-    for (size_t i = 0; i < QD_COUNT(affixes); i++) {
-        const char *affix = qd_json_get_string(model, affixes[i]);
-        if (affix && *affix)
-            return qd_fail("its model has the %s '%s', which llama.cpp lacks; " QD_NOT_IN_GGUF, affixes[i],
-                           affix);
-    }
+static qd_status read_vocabulary(qd_tokenizer *t, const json_object *model) {
     json_object *vocabulary = qd_json_get(model, "vocab", json_type_object);
     if (!vocabulary) return qd_fail("its model has no vocab; " QD_DAMAGED);
     json_object_object_foreach(vocabulary, text, value) {
@@ -40,6 +34,20 @@ static qd_status read_bpe(qd_tokenizer *t, const json_object *model) {
     const char *unknown = qd_json_get_string(model, "unk_token");
     uint64_t id;
     if (unknown && qd_json_get_count(vocabulary, unknown, &id)) mark_unknown(t, id);
+    return QD_OK;
+}
+
+static qd_status read_bpe(qd_tokenizer *t, const json_object *model) {
+    static const char *const affixes[] = {"continuing_subword_prefix", "end_of_word_suffix"};
+    for (size_t i = 0; i < QD_COUNT(affixes); i++) {
+        const char *affix = qd_json_get_string(model, affixes[i]);
+        if (affix && *affix)
+            return qd_fail("its model has the %s '%s', which llama.cpp lacks; " QD_NOT_IN_GGUF, affixes[i],
+                           affix);
+    }
+    t->merges = json_object_get(qd_json_get(model, "merges", json_type_array));
+    t->ignores_merges = qd_json_get_flag(model, "ignore_merges", false);
+    QD_TRY(read_vocabulary(t, model));
     return t->kind == QD_PIECE_BPE ? qd_score_by_merges(t) : QD_OK;
 }
 
@@ -83,8 +91,13 @@ qd_status qd_read_tokenizer_json(qd_tokenizer *t) {
     json_object *model = qd_json_model(t),
                 *splitting = qd_json_get(t->json, "pre_tokenizer", json_type_object);
     bool is_unigram = qd_json_get(model, "vocab", json_type_array) != NULL;
+    if (qd_json_get(model, "max_input_chars_per_word", json_type_int)) {
+        t->kind = QD_WORD_PIECE;
+        QD_TRY(read_vocabulary(t, model));
+        return check_size(t);
+    }
     if (!is_unigram && !qd_json_get(model, "merges", json_type_array))
-        return qd_fail("its model is neither BPE nor Unigram; " QD_NOT_IN_GGUF);
+        return qd_fail("its model is not BPE, Unigram or WordPiece; " QD_NOT_IN_GGUF);
     QD_TRY(qd_read_normalizer(qd_json_get(t->json, "normalizer", json_type_object), &t->rules));
     t->kind = is_unigram ? QD_UNIGRAM : is_byte_level(t, splitting) ? QD_BYTE_LEVEL_BPE : QD_PIECE_BPE;
     if (t->kind != QD_BYTE_LEVEL_BPE) QD_TRY(qd_read_piece_splitting(splitting, &t->rules));
@@ -110,7 +123,7 @@ static qd_status add_piece(void *context, const qd_piece *piece) {
     return QD_OK;
 }
 
-static qd_status read_model(qd_tokenizer *t, const qd_text *content) {
+qd_status qd_read_sentencepiece(qd_tokenizer *t, const qd_text *content) {
     qd_piece_settings settings;
     QD_TRY(qd_each_piece(content, add_piece, t));
     QD_TRY(qd_read_piece_settings(content, &settings));
@@ -123,18 +136,9 @@ static qd_status read_model(qd_tokenizer *t, const qd_text *content) {
     t->rules = (qd_text_rules){.escapes_spaces = settings.escapes_whitespaces,
                                .adds_space_prefix = settings.adds_dummy_prefix,
                                .removes_extra_spaces = settings.removes_extra_whitespaces};
+    t->adds_bos = true;
     QD_NEED(t->bos_piece = qd_arena_copy(&t->arena, settings.bos_piece.data, settings.bos_piece.length));
     QD_NEED(t->eos_piece = qd_arena_copy(&t->arena, settings.eos_piece.data, settings.eos_piece.length));
     qd_text_append(&t->rules.charsmap, settings.charsmap.data, settings.charsmap.length);
     return qd_text_status(&t->rules.charsmap);
-}
-
-qd_status qd_read_tokenizer_model(qd_tokenizer *t, const qd_side_file *file) {
-    qd_text content = {0};
-    qd_status status = qd_side_file_load(file, &content);
-    if (status == QD_OK) status = qd_check_not_placeholder(content.data, content.length, file->name);
-    if (status == QD_OK && read_model(t, &content) != QD_OK)
-        status = qd_fail("%s: %s", file->name, qd_message());
-    qd_text_free(&content);
-    return status;
 }

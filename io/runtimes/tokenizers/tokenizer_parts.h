@@ -3,7 +3,9 @@
 #ifndef QD_GGUF_TOKENIZER_PARTS_H
 #define QD_GGUF_TOKENIZER_PARTS_H
 
+#include "arithmetic.h"
 #include "dictionary.h"
+#include "entries.h"
 #include "json_text.h"
 #include "names.h"
 #include "sentencepiece.h"
@@ -13,13 +15,27 @@
 #define QD_TOKENIZER_CONFIG "tokenizer_config.json"
 
 #define QD_METASPACE "\xE2\x96\x81" /* U+2581, which stands for a space in a piece */
+#define QD_CONTINUATION "##"        /* before a WordPiece that starts no word */
 #define QD_NO_TOKEN UINT64_MAX
 #define QD_LOWEST_SCORE (-1e9F)
 
 #define QD_NOT_IN_GGUF "keep this model as a folder, with --to hf"
+#define QD_SAVE_AS_JSON                                                                                      \
+    "write a " QD_TOKENIZER_JSON                                                                             \
+    " with transformers' AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
 #define QD_NUL_CAUSE "has a NUL, at which llama.cpp would cut it short"
 
-typedef enum { QD_BYTE_LEVEL_BPE, QD_PIECE_BPE, QD_UNIGRAM } qd_tokenizer_kind;
+typedef enum {
+    QD_BYTE_LEVEL_BPE,
+    QD_PIECE_BPE,  /* by scores */
+    QD_GEMMA4_BPE, /* of pieces too, but by merges */
+    QD_UNIGRAM,
+    QD_WORD_PIECE,
+    QD_N_TOKENIZER_KINDS
+} qd_tokenizer_kind;
+
+/* Their tokenizer.ggml.model. */
+extern const char *const qd_tokenizer_models[QD_N_TOKENIZER_KINDS];
 
 typedef struct {
     const char *text; /* NULL for an id that nothing has */
@@ -27,37 +43,73 @@ typedef struct {
     int32_t type;
     bool is_user_piece; /* kept whole in the normalized text, whereas an added token is cut out of the raw one
                          */
-    bool has_edge_rule; /* lstrip, rstrip or single_word */
-    bool is_named;      /* by a config, which makes it special to transformers */
+    bool is_normalized; /* an added token that is looked for in the normalized text */
+    bool strips_right, has_other_edge_rule; /* rstrip; lstrip or single_word */
+    bool is_named;                          /* by a config, which makes it special to transformers */
 } qd_token;
 
 /* What happens to a text before a vocabulary of pieces is applied to it. */
 typedef struct {
     bool escapes_spaces, adds_space_prefix, removes_extra_spaces;
     bool splits_at_spaces, splits_at_whitespace, splits_digits;
-    const char *user_pieces; /* a regular expression that lists them, or NULL */
+    bool has_nfc;
+    const char *prepend_scheme; /* of a Metaspace step that adds the prefix, or NULL */
+    const char *user_pieces;    /* a regular expression that lists them, or NULL */
     qd_text charsmap;
 } qd_text_rules;
 
+typedef struct qd_tokenizer qd_tokenizer;
+
+/* A file that stands in for tokenizer.json. Reading it sets the kind, the rules and the model's own tokens.
+ */
 typedef struct {
+    const char *name;
+    qd_status (*read)(qd_tokenizer *t, const qd_text *content);
+} qd_vocabulary_file;
+
+typedef struct {
+    const char *const *classes, *const *model_types; /* globs */
+    const char *const *names; /* a key such as "unk_token", its default, the next key, ... */
+    qd_vocabulary_file file;
+    const char *before, *after; /* with that file: the keys of the tokens around a text, or NULL */
+    bool doubles_separator;     /* between two texts */
+} qd_tokenizer_class;
+
+struct qd_tokenizer {
     qd_model *model;
     const json_object *config;
     json_object *json, *settings, *special_map, *added, *generation, *legacy_template; /* files, or NULL */
     json_object *named; /* the texts of bos_token and its like, by key; null where a usual one is not given */
+    const qd_tokenizer_class *class; /* or NULL */
+    const qd_vocabulary_file *file;  /* NULL if there is a tokenizer.json */
     qd_arena arena;
 
     qd_tokenizer_kind kind;
     const char *pre_tokenizer;
     qd_text_rules rules;
+    const char *pattern; /* that splits a text for tiktoken's ranks, and "" if it is unknown; else NULL */
+    json_object *merges;
+    bool ignores_merges;
     qd_token *tokens;
     uint64_t n_tokens; /* the rows of the embedding */
     uint64_t n_used;   /* one more than the highest id, which may lie beyond them */
     qd_dictionary ids;
     qd_mention beyond;
 
-    const char *bos_piece, *eos_piece; /* tokenizer.model's, or NULL */
+    const char *bos_piece, *eos_piece; /* the file's, or NULL */
+    bool adds_bos;                     /* with that file, unless a config says otherwise */
     uint64_t bos_id, eos_id;           /* as written */
-} qd_tokenizer;
+};
+
+/* tokenizer.c. The whole's data is NULL if there is no such entry. */
+qd_gguf_entry qd_find_entry(const qd_text *entries, const char *key);
+
+/* base64.c. The first gives the end of what it could decode. */
+const char *qd_decode_base64(const char *encoded, qd_text *bytes);
+void qd_encode_base64(const qd_text *bytes, qd_text *encoded);
+
+/* classes.c */
+const qd_tokenizer_class *qd_find_tokenizer_class(const qd_tokenizer *t);
 
 /* tokens.c */
 
@@ -85,9 +137,23 @@ qd_status qd_read_added_tokens(qd_tokenizer *t);
 /* What the configs give for a key such as "bos_token": NULL if they lack it, and "" if it is null. */
 const char *qd_named_token(const qd_tokenizer *t, const char *key);
 
-/* tokenizer_files.c. Both set the kind, the rules and the model's own tokens. */
+/* edge_rules.c. The first may change the general.name that is among the entries. */
+qd_status qd_describe_edge_rules(qd_tokenizer *t, qd_text *entries);
+bool qd_is_phi3_name(const char *name);
+bool qd_strips_in_phi3(const qd_token *token);
+
+/* tokenizer_files.c */
 qd_status qd_read_tokenizer_json(qd_tokenizer *t);
-qd_status qd_read_tokenizer_model(qd_tokenizer *t, const qd_side_file *file);
+qd_status qd_read_sentencepiece(qd_tokenizer *t, const qd_text *content);
+
+/* ranks.c */
+bool qd_is_tiktoken(const qd_text *content);
+qd_status qd_read_tiktoken(qd_tokenizer *t, const qd_text *content);
+qd_status qd_read_tekken(qd_tokenizer *t, const qd_text *content);
+
+/* word_pieces.c. The second leaves the tokens indexed by their new texts. */
+qd_status qd_read_word_list(qd_tokenizer *t, const qd_text *content);
+qd_status qd_fit_word_pieces(qd_tokenizer *t);
 
 /* normalizers.c */
 
@@ -103,7 +169,10 @@ const char *qd_charsmap_replacement(const qd_text *map, const char *text);
 qd_status qd_read_normalizer(const json_object *step, qd_text_rules *rules);
 qd_status qd_read_piece_splitting(const json_object *step, qd_text_rules *rules);
 
-/* merges.c, for the BPE model of tokenizer.json */
+/* merges.c */
+
+/* From the ranks of an indexed tokenizer. */
+qd_status qd_recover_merges(qd_tokenizer *t);
 
 qd_status qd_describe_merges(const qd_tokenizer *t, qd_text *entries);
 qd_status qd_score_by_merges(qd_tokenizer *t);
@@ -115,11 +184,12 @@ qd_status qd_find_unmerged_token(const qd_tokenizer *t, size_t most_parts, const
 bool qd_has_byte_level_step(const json_object *step);
 qd_status qd_choose_pre_tokenizer(qd_tokenizer *t);
 
-/* pieces.c, for the other kinds */
+/* pieces.c, for SentencePiece's kinds. It may find that a BPE can be Gemma 4's. */
 qd_status qd_fit_pieces(qd_tokenizer *t);
 void qd_describe_text_rules(const qd_tokenizer *t, qd_text *entries);
 
-/* special_tokens.c sets bos_id and eos_id. */
+/* special_tokens.c. The second sets bos_id and eos_id. */
+bool qd_json_adds_bos(const qd_tokenizer *t);
 qd_status qd_describe_special_tokens(qd_tokenizer *t, qd_text *entries);
 /* The first is for a byte-level BPE. The second chooses eos_id, if that is QD_NO_TOKEN. */
 void qd_hide_false_stops(qd_tokenizer *t);
@@ -132,8 +202,14 @@ static inline json_object *qd_json_model(const qd_tokenizer *t) {
     return qd_json_get(t->json, "model", json_type_object);
 }
 
-static inline const char *qd_tokenizer_file(const qd_tokenizer *t) {
-    return t->json ? QD_TOKENIZER_JSON : QD_TOKENIZER_MODEL;
+static inline const char *qd_model_type(const qd_tokenizer *t) {
+    const char *type = qd_json_get_string(t->config, "model_type");
+    return type ? type : "";
+}
+
+/* Whether llama.cpp cuts it out of a text before anything else. */
+static inline bool qd_is_added(const qd_token *token) {
+    return token->type == QD_PIECE_CONTROL || token->type == QD_PIECE_USER || token->type == QD_PIECE_UNKNOWN;
 }
 
 #endif

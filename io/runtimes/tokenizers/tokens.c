@@ -79,7 +79,7 @@ qd_status qd_describe_tokens(const qd_tokenizer *t, qd_text *entries) {
     qd_gguf_put_array(entries, "tokenizer.ggml.token_type", QD_GGUF_I32, t->n_tokens);
     for (const qd_token *token = t->tokens; token < end; token++)
         qd_text_append(entries, &(int32_t){token->text ? token->type : QD_PIECE_UNUSED}, sizeof(int32_t));
-    if (t->kind == QD_BYTE_LEVEL_BPE) return QD_OK;
+    if (t->kind != QD_PIECE_BPE && t->kind != QD_UNIGRAM) return QD_OK;
     qd_gguf_put_array(entries, "tokenizer.ggml.scores", QD_GGUF_F32, t->n_tokens);
     for (const qd_token *token = t->tokens; token < end; token++) {
         bool is_used = token->text && token->type != QD_PIECE_UNUSED;
@@ -140,6 +140,8 @@ static qd_status collect_names(qd_tokenizer *t) {
         if (json_object_object_add(t->named, usual[i], NULL) != 0) return qd_fail_memory();
         if (find_setting(t, usual[i], &token)) QD_TRY(name_token(t, usual[i], token ? text_of(token) : ""));
     }
+    for (const char *const *name = t->class ? t->class->names : NULL; name && *name; name += 2)
+        if (qd_find_token(t, name[1]) != QD_NO_TOKEN) QD_TRY(name_token(t, name[0], name[1]));
     return collect_own_names(t);
 }
 
@@ -166,10 +168,12 @@ static void add_token(qd_tokenizer *t, uint64_t id, const char *text, const json
                       strcmp(text, "</s>") == 0 || token->type == QD_PIECE_CONTROL;
     bool is_new = !is_known || token->type == QD_PIECE_NORMAL;
     /* The last file to give flags wins. */
-    if (flags)
-        token->has_edge_rule = qd_json_get_flag(flags, "lstrip", false) ||
-                               qd_json_get_flag(flags, "rstrip", false) ||
-                               qd_json_get_flag(flags, "single_word", false);
+    if (flags) {
+        token->strips_right = qd_json_get_flag(flags, "rstrip", false);
+        token->has_other_edge_rule =
+            qd_json_get_flag(flags, "lstrip", false) || qd_json_get_flag(flags, "single_word", false);
+    }
+    if (flags || is_new) token->is_normalized = qd_json_get_flag(flags, "normalized", true);
     if (!is_control && !is_new) return;
     /* Raw text has spaces where such a piece has none, so only the normalized text or the model finds it. */
     bool is_spaced_piece =
@@ -179,7 +183,9 @@ static void add_token(qd_tokenizer *t, uint64_t id, const char *text, const json
                         .score = token->text ? token->score : QD_LOWEST_SCORE,
                         .type = is_control ? QD_PIECE_CONTROL : QD_PIECE_USER,
                         .is_user_piece = is_spaced_piece,
-                        .has_edge_rule = token->has_edge_rule};
+                        .is_normalized = token->is_normalized,
+                        .strips_right = token->strips_right,
+                        .has_other_edge_rule = token->has_other_edge_rule};
 }
 
 /* A config may rename a piece of tokenizer.model. Beside a tokenizer.json, transformers would instead give
@@ -244,26 +250,9 @@ static qd_status read_named_tokens(qd_tokenizer *t) {
     return QD_OK;
 }
 
-/* GGUF has no place for them. Ordinary text holds no special token, so it keeps its ids without those. */
-static qd_status check_edge_rules(const qd_tokenizer *t) {
-    qd_mention special = {0};
-    for (const qd_token *token = t->tokens; token < t->tokens + t->n_tokens; token++) {
-        if (!token->has_edge_rule) continue;
-        if (token->type != QD_PIECE_CONTROL && !token->is_named)
-            return qd_fail("the added token '%s' has lstrip, rstrip or single_word, which llama.cpp would "
-                           "ignore, so texts would get other tokens; set them to false in " QD_TOKENIZER_JSON
-                           " and " QD_TOKENIZER_CONFIG " if the model can do without, or " QD_NOT_IN_GGUF,
-                           token->text);
-        qd_mention_add(&special, token->text);
-    }
-    return qd_mention_note(&special, t->model,
-                           "llama.cpp ignores the lstrip, rstrip or single_word of these special tokens");
-}
-
 qd_status qd_read_added_tokens(qd_tokenizer *t) {
     QD_TRY(read_listed_tokens(t));
     QD_TRY(qd_index_tokens(t));
     QD_TRY(read_named_tokens(t));
-    QD_TRY(check_edge_rules(t));
     return qd_mention_note(&t->beyond, t->model, "left out, as added tokens beyond the model's vocab_size");
 }
