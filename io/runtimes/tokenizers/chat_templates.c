@@ -5,6 +5,7 @@
 #include "tokenizer_parts.h"
 
 #include <fnmatch.h>
+#include <limits.h>
 #include <string.h>
 
 #define KEY "tokenizer.chat_template"
@@ -131,4 +132,30 @@ qd_status qd_describe_chat_templates(qd_tokenizer *t, qd_text *entries) {
     json_object_put(s.by_name);
     qd_text_free(&s.text);
     return status;
+}
+
+static qd_status restore_template(qd_model *model, qd_gguf_entry entry) {
+    if (entry.type != QD_GGUF_STRING || entry.key.length > NAME_MAX - strlen(JINJA)) return QD_OK;
+    char key[NAME_MAX + 1] = {0};
+    memcpy(key, entry.key.data, entry.key.length);
+    bool is_named = fnmatch(KEY ".?*", key, FNM_PATHNAME) == 0 && !strchr(key, '\\') && qd_is_utf8(key);
+    if (!is_named && strcmp(key, KEY) != 0) return QD_OK;
+    const char *name = is_named
+                           ? qd_arena_format(&model->arena, MORE_TEMPLATES "%s" JINJA, key + strlen(KEY "."))
+                           : "chat_template" JINJA;
+    QD_NEED(name);
+    if (qd_model_find_file(model, name)) return QD_OK;
+    qd_text text = {0};
+    qd_text_append(&text, entry.value.data, entry.value.length);
+    qd_status status = qd_text_status(&text);
+    if (status == QD_OK) status = qd_add_side_text(model, name, &text);
+    qd_text_free(&text);
+    return status;
+}
+
+qd_status qd_restore_chat_templates(qd_model *model, const qd_text *entries) {
+    qd_gguf_cursor cursor = {.at = entries->data, .end = entries->data + entries->length};
+    while (cursor.at < cursor.end && qd_gguf_is_sound(&cursor))
+        QD_TRY(restore_template(model, qd_gguf_take_entry(&cursor)));
+    return QD_OK;
 }

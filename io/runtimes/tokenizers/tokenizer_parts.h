@@ -197,6 +197,7 @@ qd_status qd_describe_stop_tokens(qd_tokenizer *t, qd_text *entries);
 
 /* chat_templates.c */
 qd_status qd_describe_chat_templates(qd_tokenizer *t, qd_text *entries);
+qd_status qd_restore_chat_templates(qd_model *model, const qd_text *entries);
 
 static inline json_object *qd_json_model(const qd_tokenizer *t) {
     return qd_json_get(t->json, "model", json_type_object);
