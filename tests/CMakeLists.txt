@@ -23,16 +23,23 @@ set(pytest_environment
   QDIST_SANITIZED=$<BOOL:${QDIST_SANITIZE}>
   PYTHONDONTWRITEBYTECODE=1)
 
+function(add_pytest name label)
+  add_test(NAME ${name} COMMAND ${QDIST_PYTHON} -m pytest --color=no ${ARGN})
+  set_tests_properties(${name} PROPERTIES
+    LABELS ${label}
+    ENVIRONMENT "${pytest_environment}"
+    SKIP_REGULAR_EXPRESSION "\n[0-9]+ skipped in "
+    TIMEOUT 1800)
+endfunction()
+
+# These share one process, since importing transformers takes longer than most of their files.
+add_pytest(families families ${CMAKE_CURRENT_SOURCE_DIR}/families)
+
 foreach(label runs interop cluster)
   file(GLOB test_files CONFIGURE_DEPENDS ${label}/test_*.py)
   foreach(test_file ${test_files})
     get_filename_component(topic ${test_file} NAME_WE)
     string(REGEX REPLACE "^test_" "${label}." test_name ${topic})
-    add_test(NAME ${test_name} COMMAND ${QDIST_PYTHON} -m pytest --color=no ${test_file})
-    set_tests_properties(${test_name} PROPERTIES
-      LABELS ${label}
-      ENVIRONMENT "${pytest_environment}"
-      SKIP_REGULAR_EXPRESSION "\n[0-9]+ skipped in "
-      TIMEOUT 1800)
+    add_pytest(${test_name} ${label} ${test_file})
   endforeach()
 endforeach()

@@ -5,33 +5,27 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* The module that a tensor belongs to. src/family/roles.c has a row for each. */
+/* The module that a tensor belongs to. */
 typedef enum {
     QD_ROLE_UNKNOWN,
 
     QD_ROLE_EMBEDDING,
-    QD_ROLE_FINAL_NORM,
     QD_ROLE_HEAD,
     QD_ROLE_ROPE_FACTORS,
 
-    QD_ROLE_ATTENTION_NORM,
-    QD_ROLE_POST_ATTENTION_NORM,
     QD_ROLE_Q,
     QD_ROLE_K,
     QD_ROLE_V,
     QD_ROLE_QKV,
     QD_ROLE_LATENT_KV, /* expands a latent vector to keys and values */
     QD_ROLE_ATTENTION_OUTPUT,
-    QD_ROLE_Q_NORM,
-    QD_ROLE_K_NORM,
 
-    QD_ROLE_FFN_NORM,
-    QD_ROLE_POST_FFN_NORM,
     QD_ROLE_GATE,
     QD_ROLE_UP,
     QD_ROLE_DOWN,
 
     QD_ROLE_ROUTER,
+    QD_ROLE_CHOICE_BIAS, /* counts when experts are chosen, and not when they are weighted */
     QD_ROLE_EXPERT_GATE,
     QD_ROLE_EXPERT_UP,
     QD_ROLE_EXPERT_DOWN,
@@ -40,13 +34,28 @@ typedef enum {
     QD_ROLE_SHARED_UP,
     QD_ROLE_SHARED_DOWN,
 
+    QD_FIRST_NORM,
+    QD_ROLE_FINAL_NORM = QD_FIRST_NORM,
+    QD_ROLE_ATTENTION_NORM,
+    QD_ROLE_POST_ATTENTION_NORM,
+    QD_ROLE_Q_NORM,
+    QD_ROLE_K_NORM,
+    QD_ROLE_FFN_NORM,
+    QD_ROLE_POST_FFN_NORM,
+
     /* A guess may tell no more than this. */
     QD_ROLE_SOME_NORM,
     QD_ROLE_SOME_EMBEDDING,
     QD_ROLE_UNMULTIPLIED, /* a kernel, a table of positions or the like, which no matrix product takes */
 
-    QD_N_ROLES
+    /* A family numbers from here the roles that only its own tables need to tell apart. */
+    QD_OWN_ROLE,
+    QD_N_ROLES = QD_OWN_ROLE + 48
 } qd_role;
+
+static inline bool qd_is_norm(qd_role role) {
+    return role >= QD_FIRST_NORM && role <= QD_ROLE_SOME_NORM;
+}
 
 /* Which of its module's tensors it is. */
 typedef enum {
@@ -97,5 +106,14 @@ typedef struct {
     bool is_static_scale : 1; /* calibrated for activations, so it means nothing once weights are recoded */
     bool is_recomputed : 1;   /* by every runtime, as rotary tables and causal masks are */
 } qd_identity;
+
+/* Orders known ones by layer, and makes a module's experts neighbours. */
+static inline int qd_compare_identities(qd_identity a, qd_identity b) {
+    int64_t order = (int64_t)a.layer - b.layer;
+    if (order == 0) order = (int64_t)a.parameter - b.parameter;
+    if (order == 0) order = (int64_t)a.role - b.role;
+    if (order == 0) order = (int64_t)a.expert - b.expert;
+    return (order > 0) - (order < 0);
+}
 
 #endif

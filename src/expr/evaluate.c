@@ -186,6 +186,8 @@ static void apply_map(qd_map map, float *values, uint64_t n_values) {
     /* In F64, so that the C libraries of unlike hosts round to the same float. */
     for (uint64_t i = 0; map.function == QD_EXP && i < n_values; i++)
         values[i] = (float)exp((double)values[i]);
+    for (uint64_t i = 0; map.function == QD_LOG && i < n_values; i++)
+        values[i] = (float)log((double)values[i]);
     for (uint64_t i = 0; map.function == QD_RECIPROCAL && i < n_values; i++) values[i] = 1 / values[i];
     for (uint64_t i = 0; i < n_values; i++) values[i] *= map.scale;
     /* Adding 0 would lose the sign of a zero. */

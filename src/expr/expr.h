@@ -28,7 +28,7 @@ typedef enum {
 
 /* scale * function(x) + shift */
 typedef struct {
-    enum { QD_IDENTITY, QD_RECIPROCAL, QD_EXP } function;
+    enum { QD_IDENTITY, QD_RECIPROCAL, QD_EXP, QD_LOG } function;
     float scale, shift;
 } qd_map;
 

@@ -3,7 +3,9 @@
 #include "arithmetic.h"
 #include "stored.h"
 
+#include <inttypes.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 static qd_status start_tensor(qd_arena *arena, const qd_tensor *input, const uint64_t *shape, size_t n_dims,
@@ -100,6 +102,85 @@ qd_status qd_tensor_pick_rows(qd_arena *arena, const qd_tensor *input, const qd_
     qd_array form = {.dtype = values.dtype, .n_dims = (uint32_t)n_dims, .shape = shape};
     QD_TRY(qd_expr_view(arena, &values, &view, form, &values));
     return qd_tensor_of_values(arena, input, &values, result);
+}
+
+static uint64_t count_rows(const qd_tensor *tensor) {
+    return qd_shape_elements(tensor->shape, tensor->n_dims > 1 ? tensor->n_dims - 1 : tensor->n_dims);
+}
+
+qd_status qd_tensor_reshape(qd_arena *arena, const qd_tensor *input, const uint64_t *shape, size_t n_dims,
+                            qd_tensor *result) {
+    qd_view rows = qd_run_view(0, count_rows(input));
+    if (n_dims != input->n_dims || memcmp(shape, input->shape, n_dims * sizeof *shape) != 0)
+        return qd_tensor_pick_rows(arena, input, &rows, shape, n_dims, result);
+    *result = *input;
+    return QD_OK;
+}
+
+qd_status qd_tensor_take_entry(qd_arena *arena, const qd_tensor *input, uint64_t index, qd_tensor *result) {
+    if (input->n_dims < 2 || index >= input->shape[0])
+        return qd_fail("it has no entry %" PRIu64 "; use the config that was saved with these weights",
+                       index);
+    uint64_t n_rows = count_rows(input) / input->shape[0];
+    qd_view rows = qd_run_view(index * n_rows, n_rows);
+    return qd_tensor_pick_rows(arena, input, &rows, input->shape + 1, input->n_dims - 1, result);
+}
+
+/* Whether no rows of two inputs would have to share a scale. */
+static bool can_join_codes(const qd_tensor *inputs, size_t n_inputs, const qd_codec *codec) {
+    bool can = !codec->scheme->is_plain && (codec->cell.n_rows == 1 || !codec->scheme->needs_peak);
+    for (size_t i = 0; can && i < n_inputs; i++) {
+        can = qd_same_spec(inputs[i].scheme, &codec->spec) && inputs[i].dtype == inputs->dtype &&
+              inputs[i].view.n_cols == codec->matrix.view.n_cols && inputs[i].n_parts == codec->n_parts;
+        for (const qd_part_layout *part = codec->parts; can && part < codec->parts + codec->n_parts; part++)
+            can = !part->is_common && part->per.n_rows > 0 && inputs[i].view.n_rows % part->per.n_rows == 0;
+    }
+    return can;
+}
+
+static qd_status join_codes(qd_arena *arena, const qd_tensor *inputs, size_t n_inputs, const qd_codec *codec,
+                            qd_array *pieces, qd_tensor *tensor) {
+    QD_TRY(qd_tensor_set_codec(tensor, codec, arena));
+    for (size_t part = 0; part < codec->n_parts; part++) {
+        for (size_t i = 0; i < n_inputs; i++) pieces[i] = inputs[i].parts[part];
+        QD_TRY(qd_expr_concat(arena, pieces, n_inputs, 0, pieces));
+        QD_TRY(qd_expr_spread(arena, pieces, tensor->parts[part], &tensor->parts[part]));
+    }
+    return QD_OK;
+}
+
+static qd_status join_values(qd_arena *arena, const qd_tensor *inputs, size_t n_inputs, qd_array *pieces,
+                             qd_tensor *result) {
+    bool is_mixed = false;
+    for (size_t i = 0; i < n_inputs; i++) {
+        QD_TRY(qd_expr_values(arena, &inputs[i], &pieces[i]));
+        is_mixed |= pieces[i].dtype != pieces->dtype;
+    }
+    for (size_t i = 0; is_mixed && i < n_inputs; i++)
+        QD_TRY(qd_expr_map(arena, &pieces[i], (qd_map){.scale = 1}, QD_F32, &pieces[i]));
+    QD_TRY(qd_expr_concat(arena, pieces, n_inputs, 0, pieces));
+    return qd_tensor_of_values(arena, inputs, pieces, result);
+}
+
+qd_status qd_tensor_join_rows(qd_arena *arena, const qd_tensor *inputs, size_t n_inputs, qd_tensor *result) {
+    qd_tensor tensor = *inputs;
+    if (n_inputs > 1) {
+        uint64_t shape[QD_MAX_DIMS];
+        memcpy(shape, inputs->shape, inputs->n_dims * sizeof *shape);
+        for (size_t i = 1; i < n_inputs; i++) shape[0] += inputs[i].shape[0];
+        QD_TRY(start_tensor(arena, inputs, shape, inputs->n_dims, &tensor));
+        qd_array *pieces = calloc(n_inputs, sizeof *pieces);
+        QD_NEED(pieces);
+        qd_codec codec;
+        qd_status status =
+            qd_tensor_codec(&tensor, &codec) == QD_OK && can_join_codes(inputs, n_inputs, &codec)
+                ? join_codes(arena, inputs, n_inputs, &codec, pieces, &tensor)
+                : join_values(arena, inputs, n_inputs, pieces, &tensor);
+        free(pieces);
+        QD_TRY(status);
+    }
+    *result = tensor;
+    return QD_OK;
 }
 
 qd_status qd_transpose_stack(qd_arena *arena, const qd_array *input, qd_dtype dtype, qd_extent matrix,

@@ -14,6 +14,16 @@
 qd_status qd_tensor_pick_rows(qd_arena *arena, const qd_tensor *input, const qd_view *rows,
                               const uint64_t *shape, size_t n_dims, qd_tensor *result);
 
+/* The same elements under another shape. With the same shape, it is the input itself. */
+qd_status qd_tensor_reshape(qd_arena *arena, const qd_tensor *input, const uint64_t *shape, size_t n_dims,
+                            qd_tensor *result);
+
+/* One entry of the first axis, such as an expert of a stack. */
+qd_status qd_tensor_take_entry(qd_arena *arena, const qd_tensor *input, uint64_t index, qd_tensor *result);
+
+/* The inputs one after another along their first axis. Of one, it is that input itself. */
+qd_status qd_tensor_join_rows(qd_arena *arena, const qd_tensor *inputs, size_t n_inputs, qd_tensor *result);
+
 /* Swaps the last two axes. Codes stay packed if their scheme has a transposed form. */
 qd_status qd_tensor_transpose(qd_arena *arena, const qd_tensor *input, qd_tensor *result);
 

@@ -85,7 +85,7 @@ static qd_status split(const qd_dialect *dialect, qd_tensor stack, qd_fusion fus
         qd_tensor matrix;
         QD_TRY(is_transposed ? cut_transposed(model, &stack, i, n_roles, &matrix)
                              : qd_cut_matrix(&model->arena, &stack, i, n_roles, &matrix));
-        const char *pattern = qd_row_for(dialect, layouts[fusion].roles[i % n_roles])->pattern;
+        const char *pattern = qd_own_row_for(dialect, layouts[fusion].roles[i % n_roles])->pattern;
         const char *module = strstr(pattern, EXPERT_FIELD) + strlen(EXPERT_FIELD);
         QD_NEED(matrix.name =
                     qd_arena_format(&model->arena, "%.*s%" PRIu64 ".%s.weight%s", (int)(rest - stack.name),
@@ -98,7 +98,7 @@ static qd_status split(const qd_dialect *dialect, qd_tensor stack, qd_fusion fus
 
 /* The block that holds the router and the experts may have another name on disk. */
 static qd_status rename_blocks(const qd_dialect *dialect, qd_model *model) {
-    const char *block = strchr(qd_row_for(dialect, QD_ROLE_ROUTER)->pattern, '}') + 1;
+    const char *block = strchr(qd_own_row_for(dialect, QD_ROLE_ROUTER)->pattern, '}') + 1;
     if (qd_starts_with(block, FUSED_BLOCK)) return QD_OK;
     int length = (int)(strrchr(block, '.') + 1 - block);
     for (qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++) {

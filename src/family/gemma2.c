@@ -20,13 +20,13 @@ static const qd_setting_row hf_settings[] = {
 };
 
 static const qd_tensor_row gguf_tensors[] = {
-    {.pattern = "output_norm", .role = QD_ROLE_FINAL_NORM, .form = QD_PLUS_ONE},
-    {.pattern = QD_GGUF_LAYER "attn_norm", .role = QD_ROLE_ATTENTION_NORM, .form = QD_PLUS_ONE},
+    {.pattern = "output_norm", .role = QD_ROLE_FINAL_NORM, .form = &qd_plus_one},
+    {.pattern = QD_GGUF_LAYER "attn_norm", .role = QD_ROLE_ATTENTION_NORM, .form = &qd_plus_one},
     {.pattern = QD_GGUF_LAYER "post_attention_norm",
      .role = QD_ROLE_POST_ATTENTION_NORM,
-     .form = QD_PLUS_ONE},
-    {.pattern = QD_GGUF_LAYER "ffn_norm", .role = QD_ROLE_FFN_NORM, .form = QD_PLUS_ONE},
-    {.pattern = QD_GGUF_LAYER "post_ffw_norm", .role = QD_ROLE_POST_FFN_NORM, .form = QD_PLUS_ONE},
+     .form = &qd_plus_one},
+    {.pattern = QD_GGUF_LAYER "ffn_norm", .role = QD_ROLE_FFN_NORM, .form = &qd_plus_one},
+    {.pattern = QD_GGUF_LAYER "post_ffw_norm", .role = QD_ROLE_POST_FFN_NORM, .form = &qd_plus_one},
     {0},
 };
 
@@ -50,10 +50,7 @@ static const char *find_misfit(const qd_settings *settings) {
         return "a query_pre_attn_scalar other than head_dim or, with 46 layers, hidden_size / "
                "num_attention_heads";
     if (settings->values[QD_SCORE_CAP] == 0) return "a null attn_logit_softcapping";
-    if (settings->values[QD_LOGIT_CAP] == 0) return "a null final_logit_softcapping";
-    bool is_bidirectional =
-        json_object_get_boolean(json_object_object_get(settings->config, "use_bidirectional_attention"));
-    return is_bidirectional ? "use_bidirectional_attention" : NULL;
+    return qd_has(settings, QD_LOGIT_CAP) ? NULL : "a null final_logit_softcapping";
 }
 
 static const qd_architecture gemma2 = {
@@ -68,8 +65,9 @@ static const qd_architecture gemma2 = {
 // clang-format off
 const qd_family qd_family_gemma2 = {
     .model_type = "gemma2",
+    .model_class = "Gemma2ForCausalLM",
     .base_class = "Gemma2Model",
-    .groups = QD_HAS_BASICS | QD_HAS_DENSE_FFN | QD_HAS_POST_NORMS,
+    .values = {[QD_HAS_POST_NORMS] = true, [QD_WINDOW_PERIOD] = WINDOW_PERIOD},
     .hf = &hf,
     .gguf = &gemma2,
     .defaults = QD_JSON({"max_position_embeddings": 8192, "num_key_value_heads": 4, "head_dim": 256,
@@ -77,6 +75,6 @@ const qd_family qd_family_gemma2 = {
                          "attn_logit_softcapping": 50, "final_logit_softcapping": 30}),
     .fixed = QD_JSON({"use_sliding_window": true, "max_window_layers": 0}),
     .activation_key = "hidden_activation",
-    .window_period = WINDOW_PERIOD,
+    .demands = QD_JSON({"use_bidirectional_attention": false}),
 };
 // clang-format on

@@ -7,8 +7,10 @@ qd_identity qd_identity_of(const qd_tensor *tensor) {
     qd_identity known = tensor->identity, identity = qd_guess_identity(tensor->name, tensor->n_dims);
     if (!known.is_known) return identity;
     identity.is_known = true;
-    identity.role = known.role;
-    identity.parameter = known.parameter;
+    if (known.role < QD_OWN_ROLE) {
+        identity.role = known.role;
+        identity.parameter = known.parameter;
+    }
     identity.has_layer = known.has_layer;
     identity.layer = known.layer;
     identity.has_expert = known.has_expert;

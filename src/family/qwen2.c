@@ -16,11 +16,15 @@ static const qd_architecture qwen2moe = {
     .logits_from = QD_HEAD_ONLY,
 };
 
+static const qd_setting_row moe_settings[] = {{.key = "qkv_bias", .setting = QD_HAS_QKV_BIASES}, {0}};
+static const qd_dialect moe_hf = {.base = &qd_standard_hf, .settings = moe_settings};
+
 // clang-format off
 const qd_family qd_family_qwen2 = {
     .model_type = "qwen2",
+    .model_class = "Qwen2ForCausalLM",
     .base_class = "Qwen2Model",
-    .groups = QD_HAS_BASICS | QD_HAS_DENSE_FFN | QD_HAS_QKV_BIASES,
+    .values = {[QD_HAS_QKV_BIASES] = true},
     .hf = &qd_standard_hf,
     .gguf = &qwen2,
     .gguf_fallback = &qd_architecture_llama,
@@ -29,14 +33,14 @@ const qd_family qd_family_qwen2 = {
 
 const qd_family qd_family_qwen2_moe = {
     .model_type = "qwen2_moe",
+    .model_class = "Qwen2MoeForCausalLM",
     .base_class = "Qwen2MoeModel",
-    .groups = QD_HAS_BASICS | QD_HAS_EXPERTS | QD_HAS_SHARED_EXPERT,
-    .optional_groups = QD_HAS_QKV_BIASES,
-    .hf = &qd_standard_hf,
+    .values = {[QD_HAS_EXPERTS] = true, [QD_HAS_SHARED_ROUTER] = true, [QD_WINDOW_PERIOD] = 2},
+    .may_lack_biases = true,
+    .hf = &moe_hf,
     .gguf = &qwen2moe,
     .defaults = QD_JSON({"num_key_value_heads": 16, "num_experts_per_tok": 4, "qkv_bias": true}),
-    .fixed = QD_JSON({"attention_bias": false}),
-    .window_period = 2,
+    .demands = QD_JSON({"norm_topk_prob": false}),
     .slides_first_layers = true,
 };
 // clang-format on

@@ -11,14 +11,14 @@ static const qd_architecture qwen3moe = {
     .name = "qwen3moe",
     .dialect = &qd_standard_gguf,
     .activations = qd_silu,
-    .normalizes_experts = true,
 };
 
 // clang-format off
 const qd_family qd_family_qwen3 = {
     .model_type = "qwen3",
+    .model_class = "Qwen3ForCausalLM",
     .base_class = "Qwen3Model",
-    .groups = QD_HAS_BASICS | QD_HAS_DENSE_FFN | QD_HAS_QK_NORMS,
+    .values = {[QD_HAS_QK_NORMS] = true},
     .hf = &qd_standard_hf,
     .gguf = &qwen3,
     .defaults = QD_JSON({"num_key_value_heads": 32, "head_dim": 128}),
@@ -26,11 +26,13 @@ const qd_family qd_family_qwen3 = {
 
 const qd_family qd_family_qwen3_moe = {
     .model_type = "qwen3_moe",
+    .model_class = "Qwen3MoeForCausalLM",
     .base_class = "Qwen3MoeModel",
-    .groups = QD_HAS_BASICS | QD_HAS_EXPERTS | QD_HAS_QK_NORMS,
+    .values = {[QD_HAS_EXPERTS] = true, [QD_HAS_QK_NORMS] = true},
     .hf = &qd_standard_hf,
     .gguf = &qwen3moe,
-    .defaults = QD_JSON({"num_key_value_heads": 4, "num_experts_per_tok": 8}),
+    .defaults = QD_JSON({"num_key_value_heads": 4, "num_experts_per_tok": 8, "norm_topk_prob": false}),
+    .demands = QD_JSON({"norm_topk_prob": true}),
     .fixed = QD_JSON({"max_window_layers": 0, "layer_types": null}),
 };
 // clang-format on

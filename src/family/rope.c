@@ -95,11 +95,9 @@ qd_status qd_rope_read(qd_rope *rope, const json_object *config, uint64_t contex
     QD_TRY(qd_read_positive(has_theta ? parameters : config, "rope_theta", &rope->theta));
     json_object *newer = qd_json_get(config, "rope_parameters", json_type_object);
     rope->hides_theta = !has_theta && qd_json_get_number(newer, "rope_theta", rope->theta) != rope->theta;
-    /* These families' unscaled rope turns the whole head, whatever partial_rotary_factor says. */
-    if (rope->type == QD_ROPE_DEFAULT) return QD_OK;
-    rope->is_partial =
-        qd_setting(parameters, "partial_rotary_factor", qd_setting(config, "partial_rotary_factor", 1)) != 1;
-    if (rope->type == QD_ROPE_DYNAMIC) return QD_OK;
+    rope->share =
+        qd_setting(parameters, "partial_rotary_factor", qd_setting(config, "partial_rotary_factor", 1));
+    if (rope->type == QD_ROPE_DEFAULT || rope->type == QD_ROPE_DYNAMIC) return QD_OK;
     if (rope->type == QD_ROPE_LINEAR) return qd_read_positive(parameters, "factor", &rope->factor);
     QD_TRY(qd_read_positive(parameters, ORIGINAL_CONTEXT, &rope->original_context));
     QD_TRY(qd_read_positive(config, ORIGINAL_CONTEXT, &rope->original_context));

@@ -22,7 +22,7 @@ typedef struct {
      * that turns more often is left alone. */
     double low_turns, high_turns;
     bool truncates;
-    bool is_partial;  /* it turns only some of a head's rows */
+    double share;     /* of a head's rows that partial_rotary_factor has it turn */
     bool hides_theta; /* rope_scaling has displaced the rope_parameters that held another theta */
 } qd_rope;
 

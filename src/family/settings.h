@@ -5,30 +5,52 @@
 #include "family.h"
 #include "rope.h"
 
+/* Those of a model, or of one of its layers. */
 struct qd_settings {
     const qd_family *family;
-    json_object *config;          /* the caller's, with the family's defaults */
-    unsigned groups;              /* of the tensors that it may have */
-    double values[QD_N_SETTINGS]; /* 0 for one that it lacks */
+    json_object *config; /* the caller's, with the family's defaults, and with any text_config brought up */
+    double values[QD_N_SETTINGS];
     qd_rope rope;
-    bool is_tied;
 };
 
 /* Adds the family's default and fixed settings to the config. Messages give the key; callers add the file. */
 qd_status qd_read_settings(qd_settings *settings, const qd_family *family, json_object *config);
 
+qd_settings qd_settings_of_layer(const qd_settings *settings, uint32_t index);
+
+/* Sets QD_QUERIES, QD_KEYS and QD_QKV. */
+void qd_count_heads_rows(qd_settings *settings);
+
+/* Those of each layer, and then the model's. */
+qd_status qd_list_layers(qd_arena *arena, const qd_settings *settings, const qd_settings **layers);
+
 static inline uint64_t qd_count_of(const qd_settings *settings, qd_setting_id id) {
     return (uint64_t)settings->values[id];
 }
+
+static inline bool qd_has(const qd_settings *settings, qd_setting_id id) {
+    return settings->values[id] != 0;
+}
+
+/* The condition of a row, which may have none. */
+static inline bool qd_holds(const qd_settings *settings, qd_setting_id when) {
+    return when == QD_NO_SETTING || qd_has(settings, when);
+}
+
+/* Whether a layer's flag is on in all layers but the last of each so many. */
+bool qd_has_period(const qd_settings *settings, qd_setting_id flag, uint64_t period);
+
+/* A layer's word in a list of the config such as layer_types, or "". */
+const char *qd_layer_word(const qd_settings *settings, const char *key, uint32_t index);
+
+/* Whether a list of the config such as mlp_only_layers has this number. */
+bool qd_lists_layer(const json_object *object, const char *key, uint32_t index);
 
 /* NULL if the config names none. */
 const char *qd_class_of(const qd_settings *settings);
 
 /* Whether it was saved from the class that has no head. */
 bool qd_is_base_model(const qd_settings *settings);
-
-bool qd_has_dense_layers(const qd_settings *settings);
-bool qd_layer_slides(const qd_settings *settings, uint64_t layer);
 
 /* The sliding window, or 0 if no layer has one that a text within the context could outgrow. */
 qd_status qd_find_window(const qd_settings *settings, uint64_t *window);
@@ -40,6 +62,7 @@ double qd_setting(const json_object *object, const char *key, double otherwise);
 
 /* These keep *value if it is absent. A number must fit a float. */
 qd_status qd_read_positive(const json_object *object, const char *key, double *value);
+qd_status qd_read_count(const json_object *object, const char *key, double *value);
 qd_status qd_read_flag(const json_object *object, const char *key, bool *value);
 
 #endif

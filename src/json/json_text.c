@@ -112,30 +112,6 @@ qd_status qd_json_each_member(const char *text, size_t length,
     return close_scanner(&s, visit_members(&s, visit, context));
 }
 
-static qd_status visit_items(scanner *s, qd_status (*visit)(void *, json_object *), void *context) {
-    if (!accept(s, '[')) return invalid(s, "not a list");
-    while (!accept(s, ']')) {
-        json_object *item = NULL;
-        qd_status status = next_value(s, &item);
-        if (status == QD_OK) status = visit(context, item);
-        json_object_put(item);
-        QD_TRY(status);
-        if (!accept(s, ',')) return accept(s, ']') ? QD_OK : invalid(s, "expected ',' or ']'");
-    }
-    return QD_OK;
-}
-
-qd_status qd_json_each_item(const char *text, size_t length, size_t *at,
-                            qd_status (*visit)(void *context, json_object *item), void *context) {
-    scanner s;
-    QD_TRY(open_scanner(&s, text, length));
-    s.at = *at;
-    qd_status status = visit_items(&s, visit, context);
-    json_tokener_free(s.tokener);
-    *at = s.at;
-    return status;
-}
-
 json_object *qd_json_get(const json_object *object, const char *key, json_type type) {
     json_object *value = NULL;
     return json_object_object_get_ex(object, key, &value) && json_object_is_type(value, type) ? value : NULL;

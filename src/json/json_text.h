@@ -24,10 +24,6 @@ typedef struct {
 qd_status qd_json_each_member(const char *text, size_t length,
                               qd_status (*visit)(void *context, const qd_json_member *member), void *context);
 
-/* The same for the items of the list at byte *at of a longer text. It moves *at past the list. */
-qd_status qd_json_each_item(const char *text, size_t length, size_t *at,
-                            qd_status (*visit)(void *context, json_object *item), void *context);
-
 /* The member if it is there and of this type, else NULL. */
 json_object *qd_json_get(const json_object *object, const char *key, json_type type);
 

@@ -2,24 +2,12 @@
 
 enum { MIN_MATRIX_ELEMENTS = 4096 };
 
-static const char *const reasons[QD_N_ROLES] = {
-    [QD_ROLE_FINAL_NORM] = "norm",
-    [QD_ROLE_ATTENTION_NORM] = "norm",
-    [QD_ROLE_POST_ATTENTION_NORM] = "norm",
-    [QD_ROLE_Q_NORM] = "norm",
-    [QD_ROLE_K_NORM] = "norm",
-    [QD_ROLE_FFN_NORM] = "norm",
-    [QD_ROLE_POST_FFN_NORM] = "norm",
-    [QD_ROLE_SOME_NORM] = "norm",
-    [QD_ROLE_ROUTER] = "router",
-    [QD_ROLE_SHARED_ROUTER] = "router",
-};
-
 const char *qd_reason_for_floats(qd_identity identity) {
     if (identity.is_optimizer_state) return "optimizer state";
     if (identity.parameter == QD_PARAMETER_SCALE) return "scale";
-    if (identity.parameter == QD_PARAMETER_BIAS) return "bias";
-    if (reasons[identity.role]) return reasons[identity.role];
+    if (identity.parameter == QD_PARAMETER_BIAS || identity.role == QD_ROLE_CHOICE_BIAS) return "bias";
+    if (qd_is_norm(identity.role)) return "norm";
+    if (identity.role == QD_ROLE_ROUTER || identity.role == QD_ROLE_SHARED_ROUTER) return "router";
     return identity.parameter == QD_PARAMETER_BUFFER ? "buffer" : NULL;
 }
 

@@ -206,7 +206,7 @@ def test_a_wrong_imatrix_is_refused(sums, saying):
 @pytest.mark.parametrize(
     ("settings", "saying"),
     [
-        ({"model_type": "gemma"}, ["gemma", "qwen3_moe", "convert_hf_to_gguf.py"]),
+        ({"model_type": "whisper"}, ["config.json", "whisper", "qdist families"]),
         ({"hidden_act": "gelu"}, ["gelu", "silu"]),
         ({"rope_scaling": {"type": "longrope"}}, ["longrope", "yarn"]),
         ({"num_hidden_layers": 3}, ["blk.2.", "whole model"]),

@@ -26,9 +26,9 @@ def run(program, *arguments):
     return done
 
 
-def evaluate(path, text):
+def evaluate(path, text, *more):
     """The token ids, and the logits after the last."""
     options = ["-t", 1, "-c", 512, "--no-escape", "--save-logits", "--logits-output-dir", "logits"]
-    run("debug", "-m", path, "-p", text, *options)
+    run("debug", "-m", path, "-p", text, *options, *more)
     stem = f"logits/llamacpp-{Path(path).stem}"
     return np.fromfile(f"{stem}-tokens.bin", np.int32).tolist(), np.fromfile(f"{stem}.bin", np.float32)

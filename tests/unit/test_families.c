@@ -1,37 +1,63 @@
 /* The families' tables agree with themselves, in both directions. */
-#include "family.h"
+#include "forms.h"
 #include "harness.h"
+#include "picks.h"
 
-static void check_round_trip(const qd_dialect *dialect, qd_identity identity) {
-    qd_spelling name = qd_spell(dialect, identity);
-    qd_identity found = qd_parse_name(dialect, name.text);
-    CHECK(found.is_known && found.role == identity.role && found.parameter == identity.parameter);
-    CHECK(found.has_layer == identity.has_layer && found.layer == identity.layer);
-    if (identity.has_expert && qd_row_for(dialect, identity.role)->form != QD_STACKED)
-        CHECK(found.has_expert && found.expert == identity.expert);
-    else
-        CHECK(!found.has_expert);
+#include <stdlib.h>
+#include <string.h>
+
+static void check_row(const qd_dialect *dialect, const qd_tensor_row *row, qd_parameter parameter) {
+    qd_identity identity = {.parameter = parameter, .layer = 41, .has_expert = true, .expert = 255};
+    qd_spelling name = qd_spell_row(row, identity);
+    unit_context("%s", name.text);
+    qd_match match = {.dialect = dialect, .name = name.text};
+    while (qd_next_match(&match) && match.row != row) continue;
+    CHECK(match.row == row && match.identity.parameter == parameter);
+    CHECK(match.identity.layer == (strstr(row->pattern, "{L}") ? 41 : 0));
+    CHECK(match.identity.expert == (strstr(row->pattern, "{E}") ? 255 : 0));
 }
 
-static void check_role(const qd_family *family, qd_role role, qd_parameter parameter) {
-    unit_context("%s, role %d", family->model_type, role);
-    qd_identity identity = {.role = role, .parameter = parameter};
-    identity.has_layer = !qd_roles[role].is_outside_layers;
-    identity.layer = identity.has_layer ? 41 : 0;
-    identity.has_expert = qd_roles[role].is_per_expert;
-    identity.expert = identity.has_expert ? 255 : 0;
-    check_round_trip(family->hf, identity);
-    check_round_trip(family->gguf->dialect, identity);
-    if (family->gguf_fallback) check_round_trip(family->gguf_fallback->dialect, identity);
-}
-
-static void each_tensor_has_a_name_that_leads_back_to_it(void) {
-    for (const qd_family *const *family = qd_families; *family; family++) {
-        unsigned groups = (*family)->groups | (*family)->optional_groups | QD_HAS_HEAD;
-        for (qd_role role = 0; role < QD_N_ROLES; role++) {
-            if (qd_roles[role].weight_group & groups) check_role(*family, role, QD_PARAMETER_WEIGHT);
-            if (qd_roles[role].bias_group & groups) check_role(*family, role, QD_PARAMETER_BIAS);
+static void check_dialect(const qd_dialect *dialect) {
+    for (const qd_dialect *d = dialect; d; d = d->base) {
+        for (const qd_tensor_row *row = d->tensors; row && row->pattern; row++) {
+            check_row(dialect, row, QD_PARAMETER_WEIGHT);
+            check_row(dialect, row, QD_PARAMETER_BIAS);
+            CHECK(row->role < QD_N_ROLES && qd_count_continued(row) <= QD_MAX_CONTINUED);
         }
+    }
+}
+
+static void each_row_has_a_name_that_leads_back_to_it(void) {
+    for (const qd_family *const *family = qd_families; *family; family++) {
+        CHECK((*family)->model_class != NULL);
+        check_dialect((*family)->hf);
+        check_dialect((*family)->gguf->dialect);
+        if ((*family)->gguf_fallback) check_dialect((*family)->gguf_fallback->dialect);
+    }
+}
+
+static void picks_say_any_order_and_a_regular_one_in_one_view(void) {
+    enum { COUNT = 96 };
+    uint64_t order[COUNT], state = 1;
+    for (int trial = 0; trial < 200; trial++) {
+        for (uint64_t i = 0; i < COUNT; i++) {
+            state = state * 6364136223846793005U + 1442695040888963407U;
+            bool is_stray = trial > 0 && (state >> 33) % (uint64_t)trial == 0;
+            order[i] = is_stray ? (state >> 40) % COUNT : i / 8 * 8 + i % 2 * 4 + i % 8 / 2;
+        }
+        qd_picks picks = {0};
+        CHECK(qd_find_picks(order, COUNT, &picks) == QD_OK && (trial > 0 || picks.count == 1));
+        size_t at = 0;
+        for (const qd_view *view = picks.items; view < picks.items + picks.count; view++) {
+            for (uint64_t i = 0; i < qd_shape_elements(view->counts, view->n_axes); i++, at++) {
+                uint64_t index = view->offset, rest = i;
+                for (size_t axis = view->n_axes; axis-- > 0; rest /= view->counts[axis])
+                    index += rest % view->counts[axis] * view->strides[axis];
+                CHECK(at < COUNT && index == order[at]);
+            }
+        }
+        CHECK(at == COUNT);
+        free(picks.items);
     }
 }
 
@@ -58,7 +84,8 @@ static void other_architectures_go_by_the_standard_words(void) {
 }
 
 const unit_case unit_cases[] = {
-    UNIT_CASE(each_tensor_has_a_name_that_leads_back_to_it),
+    UNIT_CASE(each_row_has_a_name_that_leads_back_to_it),
+    UNIT_CASE(picks_say_any_order_and_a_regular_one_in_one_view),
     UNIT_CASE(only_whole_names_are_known),
     UNIT_CASE(other_architectures_go_by_the_standard_words),
     {0},

@@ -38,7 +38,8 @@ static qd_status split_experts(qd_model *model, bool is_transposed) {
     QD_TRY(qd_load_json_file(model, QD_HF_CONFIG, &config));
     const qd_family *family = qd_family_of(config);
     json_object_put(config);
-    return qd_unfuse(family ? family->hf : &qd_standard_hf, fusions, is_transposed, model);
+    bool has_mixtral_names = family && family->hf->tensors == qd_mixtral_tensors;
+    return qd_unfuse(has_mixtral_names ? family->hf : &qd_standard_hf, fusions, is_transposed, model);
 }
 
 qd_status qd_split_fused_experts(qd_model *model) {

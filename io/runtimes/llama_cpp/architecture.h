@@ -23,6 +23,11 @@ qd_status qd_llm_check(const qd_llm *llm);
 /* Adds the tensor of rope factors, if the model needs one. */
 qd_status qd_llm_add_rope_factors(const qd_llm *llm, qd_model *model);
 
+qd_status qd_llm_describe_rope(const qd_llm *llm, qd_model *model, qd_text *entries);
+
+/* Marks as spare the lifted model's tensors that lie outside its language model, and says so in a note. */
+qd_status qd_llm_leave_out(const qd_llm *llm, qd_model *model);
+
 /* Appends the entries that come from the config, once the model is lowered. */
 qd_status qd_llm_describe(const qd_llm *llm, qd_model *model, qd_text *entries);
 

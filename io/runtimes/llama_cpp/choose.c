@@ -51,8 +51,9 @@ static qd_status choose_name(const qd_proposal *proposal, const qd_tensor *tenso
     if (qd_is_in_stack(tensor) && proposal->has_max_error)
         return qd_fail_usage(
             "--max-error would choose for each expert, and GGUF stores them as one tensor; use --rule");
-    /* llama.cpp computes these itself. */
-    choice->is_kept &= !tensor->identity.is_recomputed && !tensor->identity.is_static_scale;
+    /* llama.cpp does without these, or computes them itself. */
+    choice->is_kept &= tensor->alias || !(tensor->is_spare || tensor->identity.is_recomputed ||
+                                          tensor->identity.is_static_scale);
     if (!choice->is_kept) return QD_OK;
     if (!tensor->alias)
         return qd_fail("tensor '%s': llama.cpp has no place for it in a model of this " QD_HF_CONFIG

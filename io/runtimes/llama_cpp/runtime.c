@@ -11,12 +11,12 @@
 #include "arithmetic.h"
 #include "experts.h"
 #include "file.h"
-#include "fused.h"
 #include "hf_config.h"
 #include "llama_cpp.h"
 #include "names.h"
 #include "prequantized.h"
 #include "scale_tensors.h"
+#include "tensors.h"
 #include "tokenizer.h"
 #include "translate.h"
 #include "wrappers.h"
@@ -45,7 +45,7 @@ static qd_status tie_head(const qd_llm *llm, qd_model *model) {
     if (head == ABSENT)
         return needs_head ? qd_model_add_tied_name(model, name_of_weight(llm, QD_ROLE_HEAD).text, embedding)
                           : QD_OK;
-    if (!llm->settings.is_tied) return QD_OK;
+    if (!qd_has(&llm->settings, QD_IS_TIED)) return QD_OK;
     /* safetensors' own save_model keeps the head's name. */
     if (embedding == ABSENT) {
         embedding = model->tensors.count;
@@ -70,8 +70,9 @@ static qd_status map_tensors(const qd_llm *llm, qd_model *model) {
     QD_TRY(qd_unpack_fp8(model, NULL));
     QD_TRY(tie_head(llm, model));
     qd_settings settings = llm->settings;
-    if (llm->architecture->logits_from == QD_EMBEDDING_ONLY) settings.groups &= ~(unsigned)QD_HAS_HEAD;
-    QD_TRY(qd_lift(&settings, model));
+    if (llm->architecture->logits_from == QD_EMBEDDING_ONLY) settings.values[QD_HAS_HEAD] = false;
+    QD_TRY(qd_lift(&settings, settings.family->hf, model));
+    QD_TRY(qd_llm_leave_out(llm, model));
     QD_TRY(qd_lower(&settings, llm->architecture->dialect, model));
     return qd_llm_add_rope_factors(llm, model);
 }
@@ -79,7 +80,7 @@ static qd_status map_tensors(const qd_llm *llm, qd_model *model) {
 /* The embedding may stand in for the head of a model that ties the two, or that gives only embeddings. */
 static qd_status check_head(const qd_llm *llm, qd_model *model, qd_pooling pooling) {
     const qd_settings *settings = &llm->settings;
-    bool can_do_without = settings->is_tied || pooling || qd_is_base_model(settings);
+    bool can_do_without = qd_has(settings, QD_IS_TIED) || pooling || qd_is_base_model(settings);
     if (!can_do_without && llm->architecture->logits_from == QD_EMBEDDING_ONLY)
         return qd_fail(QD_HF_CONFIG
                        " does not set tie_word_embeddings, and llama.cpp's %s always takes the embedding "
@@ -95,8 +96,9 @@ static qd_status check_head(const qd_llm *llm, qd_model *model, qd_pooling pooli
         return qd_fail("it has no %s, and " QD_HF_CONFIG
                        " does not set tie_word_embeddings; give the whole model, or for embeddings alone "
                        "name %s in its architectures",
-                       name_of_weight(llm, QD_ROLE_HEAD).text, settings->family->base_class);
-    if (settings->is_tied || pooling) return QD_OK;
+                       name_of_weight(llm, QD_ROLE_HEAD).text,
+                       settings->family->base_class ? settings->family->base_class : "its base class");
+    if (qd_has(settings, QD_IS_TIED) || pooling) return QD_OK;
     return qd_model_note(model,
                          "it has no head, so it gives embeddings and no text; choose llama.cpp's --pooling");
 }
@@ -146,7 +148,7 @@ static qd_status find_counterparts(qd_model *model, const qd_names *names, const
         if (!stored) continue;
         qd_tensor tensor = *stored;
         if (wanted->identity.has_expert)
-            QD_TRY_IN(qd_cut_matrix(&model->arena, stored, wanted->identity.expert, 1, &tensor),
+            QD_TRY_IN(qd_tensor_take_entry(&model->arena, stored, wanted->identity.expert, &tensor),
                       "tensor '%s'", stored->name);
         tensor.name = wanted->name;
         QD_APPEND(found->tensors, tensor);

@@ -18,56 +18,33 @@ typedef struct {
     const char *starts[MAX_MERGED_BYTES + 1]; /* of the parts of the last text, and its end */
 } merger;
 
-static qd_status add_merge(qd_tokenizer *t, const char *left, const char *end, const char *right) {
-    qd_merge merge = {0};
-    QD_NEED(merge.left = qd_arena_copy(&t->arena, left, (size_t)(end - left)));
-    QD_NEED(merge.right = qd_arena_string(&t->arena, right));
-    QD_APPEND(t->merges, merge);
-    return QD_OK;
+static size_t n_merges(const qd_tokenizer *t) {
+    return qd_json_length(t->merges);
 }
 
-/* The file has "LEFT RIGHT" or a pair. */
-static qd_status read_merge(void *context, json_object *item) {
+/* Sets `text` to the two halves with `between` between them. The file has "LEFT RIGHT" or a pair. */
+static qd_status read_merge(const qd_tokenizer *t, size_t rank, const char *between, qd_text *text) {
+    json_object *item = json_object_array_get_idx(t->merges, rank);
     bool is_pair = qd_json_length(item) == 2;
     const char *left = qd_json_as_string(is_pair ? json_object_array_get_idx(item, 0) : item);
     const char *end = left ? strchr(left, is_pair ? '\0' : ' ') : NULL;
     const char *right = is_pair ? qd_json_as_string(json_object_array_get_idx(item, 1))
                         : end   ? end + 1
                                 : NULL;
-    return end && right ? add_merge(context, left, end, right) : qd_fail("a merge is not two tokens");
-}
-
-/* As a part of the file's tree, Gemma's half a million pairs would take over 200 MB. */
-qd_status qd_take_merges(qd_tokenizer *t, qd_text *json) {
-    static const char key[] = "\"merges\"", blanks[] = " \t\r\n:";
-    for (char *at = json->data; (at = strstr(at, key));) {
-        at += strlen(key);
-        at += strspn(at, blanks);
-        if (*at != '[') continue; /* it is a token */
-        size_t start = (size_t)(at - json->data), end = start;
-        if (qd_json_each_item(json->data, json->length, &end, read_merge, t) != QD_OK)
-            return qd_fail("%s; " QD_DAMAGED, qd_message());
-        memset(at + 1, ' ', end - start - 2);
-        break;
-    }
-    return QD_OK;
-}
-
-/* Sets `text` to the two halves with `between` between them. */
-static qd_status spell_merge(const qd_tokenizer *t, size_t rank, const char *between, qd_text *text) {
+    if (!end || !right) return qd_fail("a merge is not two tokens; " QD_DAMAGED);
     text->length = 0;
-    qd_text_add(text, t->merges.items[rank].left);
+    qd_text_append(text, left, (size_t)(end - left));
     qd_text_add(text, between);
-    qd_text_add(text, t->merges.items[rank].right);
+    qd_text_add(text, right);
     return qd_text_status(text);
 }
 
 qd_status qd_describe_merges(const qd_tokenizer *t, qd_text *entries) {
     qd_text text = {0};
     qd_status status = QD_OK;
-    qd_gguf_put_array(entries, "tokenizer.ggml.merges", QD_GGUF_STRING, t->merges.count);
-    for (size_t rank = 0; rank < t->merges.count && status == QD_OK; rank++) {
-        status = spell_merge(t, rank, " ", &text);
+    qd_gguf_put_array(entries, "tokenizer.ggml.merges", QD_GGUF_STRING, n_merges(t));
+    for (size_t rank = 0, n = n_merges(t); rank < n && status == QD_OK; rank++) {
+        status = read_merge(t, rank, " ", &text);
         if (status == QD_OK) qd_gguf_add_string(entries, text.data, text.length);
     }
     qd_text_free(&text);
@@ -79,9 +56,9 @@ qd_status qd_score_by_merges(qd_tokenizer *t) {
     json_object *vocabulary = qd_json_get(qd_json_model(t), "vocab", json_type_object);
     qd_text text = {0};
     qd_status status = QD_OK;
-    for (size_t rank = t->merges.count; rank-- > 0 && status == QD_OK;) {
+    for (size_t rank = n_merges(t); rank-- > 0 && status == QD_OK;) {
         uint64_t id;
-        status = spell_merge(t, rank, "", &text);
+        status = read_merge(t, rank, "", &text);
         if (status == QD_OK && qd_json_get_count(vocabulary, text.data, &id) && id < t->n_tokens)
             t->tokens[id].score = -(float)rank;
     }
@@ -131,8 +108,8 @@ static bool can_be_word(const char *text) {
 }
 
 static qd_status find_unmerged(merger *m, const qd_tokenizer *t, size_t most_parts, const char **text) {
-    for (size_t rank = 0; rank < t->merges.count; rank++) {
-        QD_TRY(spell_merge(t, rank, " ", &m->key));
+    for (size_t rank = 0, n = n_merges(t); rank < n; rank++) {
+        QD_TRY(read_merge(t, rank, " ", &m->key));
         if (!qd_dictionary_find(&m->ranks, m->key.data, &(uint64_t){0}))
             QD_TRY(qd_dictionary_add(&m->ranks, m->key.data, rank));
     }
@@ -159,6 +136,7 @@ qd_status qd_find_unmerged_token(const qd_tokenizer *t, size_t most_parts, const
  * the two parts that are left of its own text. A token that has no such pair is found only as a whole word.
  */
 static qd_status recover(merger *m, qd_tokenizer *t) {
+    QD_NEED(t->merges = json_object_new_array());
     for (uint64_t id = 0; id < t->n_tokens; id++)
         if (t->tokens[id].type == QD_PIECE_NORMAL)
             QD_TRY(qd_dictionary_add(&m->ranks, t->tokens[id].text, id));
@@ -167,8 +145,14 @@ static qd_status recover(merger *m, qd_tokenizer *t) {
         if (strlen(token->text) > MAX_MERGED_BYTES)
             return qd_fail("the token %td is too long for qdist to find its merge; " QD_SAVE_AS_JSON,
                            token - t->tokens);
-        if (count_parts(m, token->text, 2) == 2)
-            QD_TRY(add_merge(t, token->text, m->starts[1], m->starts[1]));
+        if (count_parts(m, token->text, 2) != 2) continue;
+        m->key.length = 0;
+        qd_text_format(&m->key, "%.*s %s", (int)(m->starts[1] - token->text), token->text, m->starts[1]);
+        QD_TRY(qd_text_status(&m->key));
+        json_object *merge = json_object_new_string(m->key.data);
+        if (merge && json_object_array_add(t->merges, merge) == 0) continue;
+        json_object_put(merge);
+        return qd_fail_memory();
     }
     return qd_text_status(&m->key);
 }

@@ -203,8 +203,8 @@ static void show_gemma4_markers(qd_tokenizer *t) {
 /* llama.cpp's algorithm for Gemma 4 follows the merges themselves. But it always adds a BOS and never a
  * space, cuts a text at newlines, and takes a run of those whole if that is a token. */
 static qd_status try_gemma4(qd_tokenizer *t) {
-    if (!qd_starts_with(qd_model_type(t), "gemma4") || t->kind != QD_PIECE_BPE || !t->json ||
-        t->ignores_merges || t->rules.adds_space_prefix || !qd_json_adds_bos(t))
+    if (!qd_starts_with(qd_model_type(t), "gemma4") || !t->merges || t->ignores_merges ||
+        t->rules.adds_space_prefix || !qd_json_adds_bos(t))
         return QD_OK;
     for (const qd_token *token = t->tokens; token < t->tokens + t->n_tokens; token++)
         if (token->type == QD_PIECE_NORMAL && strpbrk(token->text, " \n") &&

@@ -120,7 +120,7 @@ static qd_status read_tokens(restorer *r) {
     char *name;
     QD_TRY(read_text(r, "general.name", &name));
     bool is_phi3 = qd_is_phi3_name(name);
-    QD_NEED(t->tokens = calloc(t->n_tokens, sizeof *t->tokens));
+    QD_NEW(&t->arena, t->tokens, t->n_tokens);
     for (uint64_t id = 0; id < t->n_tokens; id++) {
         qd_token *token = &t->tokens[id];
         token->type = (int32_t)qd_gguf_take_number(&types, sizeof token->type);
@@ -167,13 +167,13 @@ static const char *find_kept(const qd_tokenizer *t, const char *text) {
 
 /* tokenizers refuses a merge that is not of tokens and into one, as when a filler has taken its place. */
 static qd_status add_merge(restorer *r, const char *whole, size_t cut, float score) {
-    qd_tokenizer *t = &r->restored.tokenizer;
+    const qd_tokenizer *t = &r->restored.tokenizer;
     qd_merge merge = {.right = find_kept(t, whole + cut), .score = score};
     if (!merge.right || !find_kept(t, whole)) return QD_OK;
     r->text.length = 0;
     qd_text_append(&r->text, whole, cut);
     QD_TRY(qd_text_status(&r->text));
-    if ((merge.left = find_kept(t, r->text.data))) QD_APPEND(t->merges, merge);
+    if ((merge.left = find_kept(t, r->text.data))) QD_APPEND(r->restored.merges, merge);
     return QD_OK;
 }
 
@@ -203,14 +203,15 @@ static int compare_merges(const void *first, const void *second) {
 
 /* Any two pieces that make a third are joined, in the order of its score. */
 static qd_status derive_merges(restorer *r) {
-    qd_tokenizer *t = &r->restored.tokenizer;
+    qd_restored_tokenizer *to = &r->restored;
+    const qd_tokenizer *t = &to->tokenizer;
     for (const qd_token *token = t->tokens; token < t->tokens + t->n_used; token++) {
         if (token->type != QD_PIECE_NORMAL) continue;
         if (strlen(token->text) > MAX_PIECE_BYTES)
             return give_up(r, "a piece is too long to find its merges");
         for (size_t cut = 1; token->text[cut]; cut++) QD_TRY(add_merge(r, token->text, cut, token->score));
     }
-    if (t->merges.count) qsort(t->merges.items, t->merges.count, sizeof *t->merges.items, compare_merges);
+    if (to->merges.count) qsort(to->merges.items, to->merges.count, sizeof *to->merges.items, compare_merges);
     return QD_OK;
 }
 
@@ -248,7 +249,11 @@ static qd_status restore(restorer *r, qd_model *model) {
 qd_status qd_restore_tokenizer(qd_model *model, const qd_text *entries) {
     restorer r = {.entries = entries};
     qd_status status = restore(&r, model);
-    qd_tokenizer_free(&r.restored.tokenizer);
+    qd_tokenizer *t = &r.restored.tokenizer;
+    free(r.restored.merges.items);
     qd_text_free(&r.text);
+    qd_text_free(&t->rules.charsmap);
+    qd_dictionary_free(&t->ids);
+    qd_arena_free(&t->arena);
     return status;
 }

@@ -16,8 +16,14 @@ typedef enum {
 } qd_token_role;
 
 typedef struct {
+    const char *left, *right;
+    float score;
+} qd_merge;
+
+typedef struct {
     qd_tokenizer tokenizer; /* with the texts that tokenizer.json has, and without the last fillers */
     const qd_splitting_rule *rule;
+    QD_LIST(qd_merge) merges;
     uint64_t ids[QD_N_TOKEN_ROLES]; /* QD_NO_TOKEN where there is none */
     uint64_t before, after;         /* a text; the same */
     bool doubles_separator, lowers_case, strips_accents;

@@ -179,10 +179,10 @@ static void write_bpe(const qd_restored_tokenizer *r, qd_text *out) {
                    truth(!r->rule), truth(!r->rule), truth(r->rule && r->rule->ignores_merges));
     write_vocabulary(r, out);
     qd_text_add(out, ",\"merges\":[");
-    for (size_t rank = 0; rank < r->tokenizer.merges.count; rank++) {
+    for (size_t rank = 0; rank < r->merges.count; rank++) {
         add_item(out, "\n[");
-        add_string_item(out, r->tokenizer.merges.items[rank].left);
-        add_string_item(out, r->tokenizer.merges.items[rank].right);
+        add_string_item(out, r->merges.items[rank].left);
+        add_string_item(out, r->merges.items[rank].right);
         qd_text_add(out, "]");
     }
     qd_text_add(out, "]");

@@ -42,24 +42,12 @@ static qd_status refuse_nul(const char *json) {
     return QD_OK;
 }
 
-static qd_status load_text(const qd_side_file *file, qd_text *text) {
-    QD_TRY(qd_side_file_load(file, text));
-    return qd_check_not_placeholder(text->data, text->length, file->name);
-}
-
-static qd_status parse(qd_tokenizer *t, qd_text *text, json_object **object) {
-    QD_TRY(refuse_nul(text->data));
-    if (object == &t->json) QD_TRY(qd_take_merges(t, text));
-    if (qd_json_parse(text->data, text->length, object) == QD_OK) return QD_OK;
-    return qd_fail("%s; mend it, or download it again", qd_message());
-}
-
-static qd_status load(qd_tokenizer *t, const char *name, json_object **object) {
-    const qd_side_file *file = qd_model_find_file(t->model, name);
-    if (!file) return QD_OK;
+static qd_status load(const qd_tokenizer *t, const char *name, json_object **object) {
+    QD_TRY(qd_load_json_file(t->model, name, object));
+    if (!*object) return QD_OK;
     qd_text text = {0};
-    qd_status status = load_text(file, &text);
-    if (status == QD_OK && parse(t, &text, object) != QD_OK) status = qd_fail("%s: %s", name, qd_message());
+    qd_status status = qd_side_file_load(qd_model_find_file(t->model, name), &text);
+    if (status == QD_OK && refuse_nul(text.data) != QD_OK) status = qd_fail("%s: %s", name, qd_message());
     qd_text_free(&text);
     return status;
 }
@@ -85,7 +73,8 @@ static const qd_vocabulary_file *find_vocabulary_file(const qd_tokenizer *t) {
 static qd_status read_vocabulary_file(qd_tokenizer *t) {
     const char *name = t->file->name;
     qd_text content = {0};
-    qd_status status = load_text(qd_model_find_file(t->model, name), &content);
+    qd_status status = qd_side_file_load(qd_model_find_file(t->model, name), &content);
+    if (status == QD_OK) status = qd_check_not_placeholder(content.data, content.length, name);
     if (status == QD_OK && t->file->read(t, &content) != QD_OK)
         status = qd_fail("%s: %s", name, qd_message());
     qd_text_free(&content);
@@ -153,17 +142,12 @@ qd_status qd_describe_tokenizer(qd_model *model, const json_object *config, uint
                                 const char *pre_tokenizer, qd_text *entries) {
     qd_tokenizer t = {.model = model, .config = config, .pre_tokenizer = pre_tokenizer, .n_tokens = n_tokens};
     qd_status status = describe(&t, entries);
-    qd_tokenizer_free(&t);
-    return status;
-}
-
-void qd_tokenizer_free(qd_tokenizer *t) {
-    json_object *files[] = {t->json,       t->settings,        t->special_map, t->added,
-                            t->generation, t->legacy_template, t->named};
+    json_object *files[] = {t.json,       t.settings,        t.special_map, t.added,
+                            t.generation, t.legacy_template, t.named,       t.merges};
     for (size_t i = 0; i < QD_COUNT(files); i++) json_object_put(files[i]);
-    qd_text_free(&t->rules.charsmap);
-    qd_dictionary_free(&t->ids);
-    qd_arena_free(&t->arena);
-    free(t->merges.items);
-    free(t->tokens);
+    qd_text_free(&t.rules.charsmap);
+    qd_dictionary_free(&t.ids);
+    qd_arena_free(&t.arena);
+    free(t.tokens);
+    return status;
 }

@@ -45,8 +45,7 @@ static qd_status read_bpe(qd_tokenizer *t, const json_object *model) {
             return qd_fail("its model has the %s '%s', which llama.cpp lacks; " QD_NOT_IN_GGUF, affixes[i],
                            affix);
     }
-    if (qd_json_length(qd_json_get(model, "merges", json_type_array)))
-        return qd_fail("it has two lists of merges; " QD_DAMAGED);
+    t->merges = json_object_get(qd_json_get(model, "merges", json_type_array));
     t->ignores_merges = qd_json_get_flag(model, "ignore_merges", false);
     QD_TRY(read_vocabulary(t, model));
     return t->kind == QD_PIECE_BPE ? qd_score_by_merges(t) : QD_OK;

@@ -48,11 +48,6 @@ typedef struct {
     bool is_named;                          /* by a config, which makes it special to transformers */
 } qd_token;
 
-typedef struct {
-    const char *left, *right;
-    float score; /* of the piece that it makes, where merges are derived from those */
-} qd_merge;
-
 /* What happens to a text before a vocabulary of pieces is applied to it. */
 typedef struct {
     bool escapes_spaces, adds_space_prefix, removes_extra_spaces;
@@ -93,7 +88,7 @@ struct qd_tokenizer {
     const char *pre_tokenizer;
     qd_text_rules rules;
     const char *pattern; /* that splits a text for tiktoken's ranks, and "" if it is unknown; else NULL */
-    QD_LIST(qd_merge) merges;
+    json_object *merges;
     bool ignores_merges;
     qd_token *tokens;
     uint64_t n_tokens; /* the rows of the embedding */
@@ -106,11 +101,7 @@ struct qd_tokenizer {
     uint64_t bos_id, eos_id;           /* as written */
 };
 
-/* tokenizer.c */
-
-void qd_tokenizer_free(qd_tokenizer *t);
-
-/* The whole's data is NULL if there is no such entry. */
+/* tokenizer.c. The whole's data is NULL if there is no such entry. */
 qd_gguf_entry qd_find_entry(const qd_text *entries, const char *key);
 
 /* base64.c. The first gives the end of what it could decode. */
@@ -179,9 +170,6 @@ qd_status qd_read_normalizer(const json_object *step, qd_text_rules *rules);
 qd_status qd_read_piece_splitting(const json_object *step, qd_text_rules *rules);
 
 /* merges.c */
-
-/* Reads those in the text of a tokenizer.json, and blanks them there. */
-qd_status qd_take_merges(qd_tokenizer *t, qd_text *json);
 
 /* From the ranks of an indexed tokenizer. */
 qd_status qd_recover_merges(qd_tokenizer *t);

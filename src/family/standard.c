@@ -29,14 +29,20 @@ static const qd_tensor_row hf_tensors[] = {
     {.pattern = QD_HF_LAYER "mlp.shared_expert.gate_proj", .role = QD_ROLE_SHARED_GATE},
     {.pattern = QD_HF_LAYER "mlp.shared_expert.up_proj", .role = QD_ROLE_SHARED_UP},
     {.pattern = QD_HF_LAYER "mlp.shared_expert.down_proj", .role = QD_ROLE_SHARED_DOWN},
+    {.pattern = QD_HF_LAYER "mlp.gate.e_score_correction_bias", .role = QD_ROLE_CHOICE_BIAS, .is_bare = true},
+    /* As transformers holds them in memory, whatever the family. */
+    {.pattern = QD_HF_LAYER "mlp.experts.gate_up_proj",
+     .role = QD_ROLE_EXPERT_GATE,
+     .with = {QD_ROLE_EXPERT_UP},
+     .is_stacked = true,
+     .is_bare = true},
     {.pattern = QD_HF_LAYER "mlp.experts.down_proj",
      .role = QD_ROLE_EXPERT_DOWN,
-     .form = QD_STACKED,
+     .is_stacked = true,
      .is_bare = true},
     {0},
 };
 
-/* They are read in this order, so a default may follow from an earlier one. */
 static const qd_setting_row hf_settings[] = {
     {.key = "num_hidden_layers", .setting = QD_N_LAYERS},
     {.key = "num_attention_heads", .setting = QD_N_HEADS},
@@ -47,11 +53,12 @@ static const qd_setting_row hf_settings[] = {
     {.key = "intermediate_size", .setting = QD_FFN},
     {.key = "head_dim", .setting = QD_HEAD_DIM},
     {.key = "rms_norm_eps", .setting = QD_NORM_EPSILON},
-    {.key = "num_local_experts", .setting = QD_N_EXPERTS, .group = QD_HAS_EXPERTS, .is_optional = true},
-    {.key = "num_experts", .setting = QD_N_EXPERTS, .group = QD_HAS_EXPERTS},
-    {.key = "num_experts_per_tok", .setting = QD_N_USED_EXPERTS, .group = QD_HAS_EXPERTS},
-    {.key = "moe_intermediate_size", .setting = QD_EXPERT_FFN, .group = QD_HAS_EXPERTS},
-    {.key = "shared_expert_intermediate_size", .setting = QD_SHARED_FFN, .group = QD_HAS_SHARED_EXPERT},
+    {.key = "tie_word_embeddings", .setting = QD_IS_TIED},
+    {.key = "num_local_experts", .setting = QD_N_EXPERTS, .when = QD_HAS_EXPERTS},
+    {.key = "num_experts", .setting = QD_N_EXPERTS, .when = QD_HAS_EXPERTS},
+    {.key = "num_experts_per_tok", .setting = QD_N_USED_EXPERTS, .when = QD_HAS_EXPERTS},
+    {.key = "moe_intermediate_size", .setting = QD_EXPERT_FFN, .when = QD_HAS_EXPERTS},
+    {.key = "shared_expert_intermediate_size", .setting = QD_SHARED_FFN, .when = QD_HAS_SHARED_ROUTER},
     {0},
 };
 
@@ -67,7 +74,11 @@ const qd_tensor_row qd_mixtral_tensors[] = {
 static const qd_dialect older_hf = {.tensors = qd_mixtral_tensors};
 
 const qd_dialect qd_standard_hf = {
-    .base = &older_hf, .optional_prefix = "model.", .tensors = hf_tensors, .settings = hf_settings};
+    .base = &older_hf,
+    .prefixes = QD_WORDS("model.language_model.", "model.", "language_model.model.", "language_model."),
+    .tensors = hf_tensors,
+    .settings = hf_settings,
+};
 
 static const qd_tensor_row gguf_tensors[] = {
     {.pattern = "token_embd", .role = QD_ROLE_EMBEDDING},
@@ -88,9 +99,10 @@ static const qd_tensor_row gguf_tensors[] = {
     {.pattern = QD_GGUF_LAYER "ffn_up", .role = QD_ROLE_UP},
     {.pattern = QD_GGUF_LAYER "ffn_down", .role = QD_ROLE_DOWN},
     {.pattern = QD_GGUF_LAYER "ffn_gate_inp", .role = QD_ROLE_ROUTER},
-    {.pattern = QD_GGUF_LAYER "ffn_gate_exps", .role = QD_ROLE_EXPERT_GATE, .form = QD_STACKED},
-    {.pattern = QD_GGUF_LAYER "ffn_up_exps", .role = QD_ROLE_EXPERT_UP, .form = QD_STACKED},
-    {.pattern = QD_GGUF_LAYER "ffn_down_exps", .role = QD_ROLE_EXPERT_DOWN, .form = QD_STACKED},
+    {.pattern = QD_GGUF_LAYER "exp_probs_b.bias", .role = QD_ROLE_CHOICE_BIAS, .is_bare = true},
+    {.pattern = QD_GGUF_LAYER "ffn_gate_exps", .role = QD_ROLE_EXPERT_GATE, .is_stacked = true},
+    {.pattern = QD_GGUF_LAYER "ffn_up_exps", .role = QD_ROLE_EXPERT_UP, .is_stacked = true},
+    {.pattern = QD_GGUF_LAYER "ffn_down_exps", .role = QD_ROLE_EXPERT_DOWN, .is_stacked = true},
     {.pattern = QD_GGUF_LAYER "ffn_gate_inp_shexp", .role = QD_ROLE_SHARED_ROUTER},
     {.pattern = QD_GGUF_LAYER "ffn_gate_shexp", .role = QD_ROLE_SHARED_GATE},
     {.pattern = QD_GGUF_LAYER "ffn_up_shexp", .role = QD_ROLE_SHARED_UP},
@@ -109,7 +121,7 @@ static const qd_setting_row gguf_settings[] = {
     {.key = "attention.head_count_kv", .setting = QD_N_KEY_HEADS},
     {.key = "attention.key_length", .setting = QD_HEAD_DIM},
     {.key = "attention.value_length", .setting = QD_HEAD_DIM},
-    {.key = "rope.dimension_count", .setting = QD_HEAD_DIM},
+    {.key = "rope.dimension_count", .setting = QD_ROTARY},
     {.key = "expert_count", .setting = QD_N_EXPERTS},
     {.key = "expert_used_count", .setting = QD_N_USED_EXPERTS},
     {.key = "expert_feed_forward_length", .setting = QD_EXPERT_FFN},
@@ -150,9 +162,13 @@ static const struct {
 };
 
 qd_identity qd_standard_identity(const qd_tensor *tensor) {
-    const char *name = tensor->name;
+    const char *name = tensor->alias ? tensor->alias : tensor->name;
     qd_identity identity = tensor->identity;
-    if (!identity.is_known) identity = qd_parse_name(&qd_standard_gguf, name);
+    if (!identity.is_known || tensor->alias) identity = qd_parse_name(&qd_standard_gguf, name);
+    if (qd_is_in_stack(tensor)) {
+        identity.has_expert = true;
+        identity.expert = tensor->identity.expert;
+    }
     if (!identity.is_known) identity = qd_parse_name(&qd_standard_hf, name);
     if (identity.is_known) return identity;
     identity.parameter = qd_ends_with(name, "bias")     ? QD_PARAMETER_BIAS

@@ -1,0 +1,50 @@
+/* GGUF has keys for a linear rope and for YaRN's usual ramp. Any other ramp becomes a tensor of divisors. */
+#include "architecture.h"
+
+#include "hf_config.h"
+#include "reader.h"
+
+#include <math.h>
+
+qd_status qd_llm_add_rope_factors(const qd_llm *llm, qd_model *model) {
+    if (!llm->architecture->takes_rope_factors || !qd_rope_unusual_ramp(&llm->settings.rope)) return QD_OK;
+    uint64_t n_pairs = qd_count_of(&llm->settings, QD_ROTARY) / 2;
+    float *divisors;
+    QD_NEW(&model->arena, divisors, n_pairs);
+    qd_rope_divisors(&llm->settings.rope, n_pairs, divisors);
+    qd_identity identity = {.role = QD_ROLE_ROPE_FACTORS, .parameter = QD_PARAMETER_WEIGHT, .is_known = true};
+    qd_range range;
+    qd_tensor *tensor;
+    QD_TRY(qd_add_memory_range(model, QD_HF_CONFIG, divisors, n_pairs * sizeof *divisors, &range));
+    QD_TRY(qd_model_add_tensor(model, qd_spell(llm->architecture->dialect, identity).text, QD_F32, &n_pairs,
+                               1, &tensor));
+    tensor->parts->store = range.store;
+    tensor->identity = identity;
+    tensor->alias = tensor->name;
+    return QD_OK;
+}
+
+qd_status qd_llm_describe_rope(const qd_llm *llm, qd_model *model, qd_text *entries) {
+    const qd_rope *rope = &llm->settings.rope;
+    const char *architecture = llm->architecture->name;
+    bool is_yarn = rope->type == QD_ROPE_YARN && !qd_rope_unusual_ramp(rope);
+    qd_gguf_put_float(entries, qd_key_for(architecture, "rope.freq_base").text, (float)rope->theta);
+    if (is_yarn || rope->type == QD_ROPE_LINEAR) {
+        qd_gguf_put_text(entries, qd_key_for(architecture, "rope.scaling.type").text,
+                         qd_rope_names[rope->type]);
+        qd_gguf_put_float(entries, qd_key_for(architecture, "rope.scaling.factor").text, (float)rope->factor);
+    }
+    /* llama.cpp multiplies this by YaRN's usual one. */
+    double extra = rope->attention_factor / (is_yarn ? qd_yarn_scale(rope->factor, 1) : 1);
+    if (extra != 1)
+        qd_gguf_put_float(entries, qd_key_for(architecture, "rope.scaling.attn_factor").text, (float)extra);
+    if (is_yarn)
+        qd_gguf_put_count(entries, qd_key_for(architecture, "rope.scaling.original_context_length").text,
+                          (uint32_t)fmin(rope->original_context, INT32_MAX));
+    if (!rope->hides_theta) return QD_OK;
+    return qd_model_note(
+        model,
+        "rope_scaling replaces rope_parameters, as in transformers, so rope_theta is %g; to keep "
+        "the other, move the scaling into rope_parameters",
+        rope->theta);
+}

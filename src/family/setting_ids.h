@@ -1,0 +1,84 @@
+/* The settings that families share. Each is a number, and 0 stands for absent and for false. A family numbers
+ * those that it alone has from QD_OWN_COUNT, QD_OWN_REAL and QD_OWN_FLAG. */
+#ifndef QD_SETTING_IDS_H
+#define QD_SETTING_IDS_H
+
+enum {
+    QD_NO_SETTING,
+
+    /* Counts. They are read in this order, so a default may follow from an earlier one. */
+    QD_ONE,
+    QD_N_LAYERS,
+    QD_N_PREDICTION_LAYERS, /* after those, for speculative decoding */
+    QD_N_HEADS,
+    QD_N_KEY_HEADS,
+    QD_CONTEXT,
+    QD_WINDOW,
+    QD_WINDOW_PERIOD, /* without layer_types, the last of each so many layers never slides */
+    QD_HIDDEN,
+    QD_VOCABULARY,
+    QD_FFN,
+    QD_HEAD_DIM,
+    QD_ROTARY,  /* the rows of a head that the rope turns */
+    QD_QUERIES, /* the rows of all heads */
+    QD_KEYS,
+    QD_QKV, /* the rows of queries, keys and values together */
+
+    QD_N_DENSE_LAYERS, /* with which a mixture starts */
+    QD_N_EXPERTS,
+    QD_N_USED_EXPERTS,
+    QD_EXPERT_FFN,
+    QD_N_SHARED_EXPERTS,
+    QD_SHARED_FFN, /* of them all */
+    QD_N_EXPERT_GROUPS,
+    QD_N_USED_GROUPS,
+    QD_GATING, /* a qd_gating */
+
+    QD_OWN_COUNT,
+
+    /* Numbers above 0. */
+    QD_FIRST_REAL_SETTING = QD_OWN_COUNT + 16,
+    QD_NORM_EPSILON = QD_FIRST_REAL_SETTING,
+    QD_SCORE_DIVISOR, /* attention's scores are divided by its square root */
+    QD_SCORE_CAP,     /* c in c * tanh(x / c) */
+    QD_LOGIT_CAP,
+    QD_EXPERT_SCALE, /* multiplies the routed experts' weights */
+
+    QD_OWN_REAL,
+
+    /* Flags. */
+    QD_FIRST_FLAG = QD_OWN_REAL + 6,
+    QD_IS_TIED = QD_FIRST_FLAG,
+    QD_HAS_HEAD,
+    QD_HAS_NO_ROPE,
+    QD_TURNS_PART, /* it heeds partial_rotary_factor */
+    QD_HAS_QK_NORMS,
+    QD_HAS_POST_NORMS,
+    QD_HAS_NORM_BIASES,
+    QD_HAS_QKV_BIASES,
+    QD_HAS_OUTPUT_BIAS,
+    QD_HAS_FFN_BIASES,
+    QD_HAS_EXPERTS,
+    QD_HAS_EXPERT_BIASES, /* and one in the router's product */
+    QD_HAS_CHOICE_BIAS,
+    QD_HAS_SHARED_ROUTER,
+    QD_NORMALIZES_EXPERTS, /* it scales the chosen experts' weights to a sum of 1 */
+
+    /* What one layer does. */
+    QD_ATTENDS,
+    QD_SLIDES,
+    QD_IS_RECURRENT,
+    QD_IS_DENSE,
+    QD_IS_ROUTED,
+
+    QD_OWN_FLAG,
+
+    QD_N_SETTINGS = QD_OWN_FLAG + 6
+};
+
+typedef unsigned qd_setting_id;
+
+/* What turns a router's scores into weights. The values are GGUF's. */
+typedef enum { QD_SOFTMAX = 1, QD_SIGMOID } qd_gating;
+
+#endif
