@@ -2,22 +2,40 @@
 
 #include "arithmetic.h"
 #include "json_text.h"
+#include "leaves.h"
 #include "names.h"
 #include "print.h"
 #include "scheme.h"
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 
 enum { MAX_NAME_COLUMNS = 64, MAX_GROUPS = 24, N_WORST = 3 };
+
+/* Codes that no scheme holds are known by their values alone. */
+static const char *foreign_packing(const qd_tensor *tensor) {
+    return qd_scheme_of(tensor->scheme)->is_plain ? tensor->packing : NULL;
+}
+
+static uint64_t stored_bytes(const qd_tensor *tensor) {
+    return foreign_packing(tensor) && tensor->tied_to == QD_UNTIED ? qd_source_bytes(tensor->parts)
+                                                                   : qd_tensor_bytes(tensor);
+}
+
+static qd_scheme_text scheme_text(const qd_tensor *tensor) {
+    qd_scheme_text text = qd_spec_text(tensor->scheme);
+    if (foreign_packing(tensor)) snprintf(text.text, sizeof text.text, "%s", tensor->packing);
+    return text;
+}
 
 qd_totals qd_model_totals(const qd_model *model) {
     qd_totals totals = {0};
     for (size_t i = 0; i < model->tensors.count; i++) {
         const qd_tensor *tensor = &model->tensors.items[i];
         if (tensor->tied_to == QD_UNTIED) totals.n_parameters += qd_tensor_elements(tensor);
-        totals.n_bytes += qd_tensor_bytes(tensor);
+        totals.n_bytes += stored_bytes(tensor);
     }
     return totals;
 }
@@ -47,7 +65,7 @@ static column_widths measure_columns(const qd_model *model) {
         widths.name = qd_max(widths.name, qd_min(strlen(qd_shown_name(tensor->name)), MAX_NAME_COLUMNS));
         widths.shape = qd_max(widths.shape, shape.length);
         widths.dtype = qd_max(widths.dtype, strlen(qd_dtype_name(tensor->dtype)));
-        widths.scheme = qd_max(widths.scheme, strlen(qd_spec_text(tensor->scheme).text));
+        widths.scheme = qd_max(widths.scheme, strlen(scheme_text(tensor).text));
     }
     qd_text_free(&shape);
     return widths;
@@ -66,8 +84,7 @@ static void add_row(qd_text *out, const qd_model *model, const qd_tensor *tensor
     qd_text_add_shape(out, tensor->shape, tensor->n_dims);
     end_cell(out, start, widths.shape);
     qd_text_format(out, "%-*s  %-*s  %8s", (int)widths.dtype, qd_dtype_name(tensor->dtype),
-                   (int)widths.scheme, qd_spec_text(tensor->scheme).text,
-                   qd_size_figure(qd_tensor_bytes(tensor)).text);
+                   (int)widths.scheme, scheme_text(tensor).text, qd_size_figure(stored_bytes(tensor)).text);
     if (tensor->rel_error > 0) qd_text_format(out, "  %.3g", tensor->rel_error);
     add_mean_row_error(out, tensor);
     if (tensor->reason) {
@@ -93,18 +110,19 @@ void qd_report_tensors(qd_text *out, const qd_model *model) {
 }
 
 typedef struct {
-    const qd_spec *scheme; /* NULL for the rest, once there are too many groups */
+    const qd_tensor *first; /* NULL for the rest, once there are too many groups */
     const char *reason;
     uint64_t n_tensors, n_bytes;
 } tensor_group;
 
 static bool is_member(const tensor_group *group, const qd_tensor *tensor) {
-    return qd_same_spec(group->scheme, tensor->scheme) &&
+    return qd_same_spec(group->first->scheme, tensor->scheme) &&
+           foreign_packing(group->first) == foreign_packing(tensor) &&
            strcmp(group->reason ? group->reason : "", tensor->reason ? tensor->reason : "") == 0;
 }
 
 static qd_scheme_text label_of(const tensor_group *group) {
-    return group->scheme ? qd_spec_text(group->scheme) : (qd_scheme_text){.text = "others"};
+    return group->first ? scheme_text(group->first) : (qd_scheme_text){.text = "others"};
 }
 
 static void add_groups(qd_text *out, const qd_model *model) {
@@ -113,11 +131,11 @@ static void add_groups(qd_text *out, const qd_model *model) {
     for (size_t i = 0; i < model->tensors.count; i++) {
         const qd_tensor *tensor = &model->tensors.items[i];
         tensor_group *group = groups;
-        while (group < groups + MAX_GROUPS && group->scheme && !is_member(group, tensor)) group++;
-        if (!group->scheme && group < groups + MAX_GROUPS)
-            *group = (tensor_group){.scheme = tensor->scheme, .reason = tensor->reason};
+        while (group < groups + MAX_GROUPS && group->first && !is_member(group, tensor)) group++;
+        if (!group->first && group < groups + MAX_GROUPS)
+            *group = (tensor_group){.first = tensor, .reason = tensor->reason};
         group->n_tensors++;
-        group->n_bytes += qd_tensor_bytes(tensor);
+        group->n_bytes += stored_bytes(tensor);
         width = qd_max(width, strlen(label_of(group).text));
     }
     for (int shows_spared = 0; shows_spared <= 1; shows_spared++) {
@@ -179,8 +197,8 @@ static void add_tensor_json(qd_text *out, const qd_model *model, const qd_tensor
     qd_json_add_member(out, "dtype", qd_dtype_name(tensor->dtype));
     qd_text_add(out, ",\"shape\":");
     qd_text_add_shape(out, tensor->shape, tensor->n_dims);
-    qd_json_add_member(out, "scheme", qd_spec_text(tensor->scheme).text);
-    qd_text_format(out, ",\"bytes\":%" PRIu64 ",\"rel_error\":", qd_tensor_bytes(tensor));
+    qd_json_add_member(out, "scheme", scheme_text(tensor).text);
+    qd_text_format(out, ",\"bytes\":%" PRIu64 ",\"rel_error\":", stored_bytes(tensor));
     if (isfinite(tensor->rel_error))
         qd_text_format(out, "%.17g", tensor->rel_error);
     else

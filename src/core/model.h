@@ -118,6 +118,9 @@ typedef struct {
 
 #define QD_UNTIED SIZE_MAX
 
+/* The packing of a weight whose groups are no runs of columns. */
+#define QD_UNORDERED_GROUPS "g_idx"
+
 typedef struct {
     const char *name;
     qd_dtype dtype; /* of the original values, however they are stored */
@@ -139,6 +142,7 @@ typedef struct {
     const qd_array *importance; /* F32 [sets, columns], each set for an equal share of the rows; or NULL */
     const char *alias;          /* what the output's format calls it, or NULL; globs match this too */
     const char *former_name;    /* if the source was renamed, the name that globs match too; or NULL */
+    const char *packing;        /* of another library's integer codes, such as "nf4", or NULL */
     bool is_spare;              /* the output can do without it */
     bool is_our_rounding;       /* in a plan: qdist chose its codes, now or when it made the archive */
     bool has_joined_scales; /* from tensors that no output describes, so `none` decodes it: see packed.h */

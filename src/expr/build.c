@@ -101,6 +101,7 @@ qd_status qd_expr_spread(qd_arena *arena, const qd_array *input, qd_array form, 
     if (!qd_is_arranged(&form)) return qd_expr_view(arena, input, &view, form, result);
     /* An arrangement reads bytes, which need not have the array's shape. */
     form.store = input->store;
+    QD_NEED(form.shape = qd_arena_copy(arena, form.shape, form.n_dims * sizeof *form.shape));
     uint64_t numbers[] = {qd_array_bytes(input), 1};
     qd_expr bytes = {.op = QD_VIEW, .n_inputs = 1, .inputs = input, .numbers = numbers, .n_numbers = 2};
     return finish_array(arena, form, bytes, result);

@@ -47,6 +47,7 @@ static qd_status choose_codec(const planner *p, const qd_tensor *source, const q
     matrix.is_singled_out = choice.has_rule;
     /* FP8 models compute in 16 bits, whatever type their scales have. */
     if (source->has_joined_scales && matrix.dtype == QD_F32) matrix.dtype = QD_BF16;
+    if (!p->holds.amend) choice.scheme = qd_keeping_groups(source, choice.scheme);
     QD_TRY(qd_codec_open(to, choice.scheme, matrix));
     bool asks_none = qd_scheme_of(choice.scheme) == &qd_scheme_none && !source->has_joined_scales &&
                      !qd_is_computed(source);
@@ -75,6 +76,7 @@ static qd_status make_task(planner *p, const qd_tensor *source, const qd_codec *
     target->tied_to = QD_UNTIED;
     target->view = to->matrix.view;
     target->checksums = NULL;
+    target->packing = NULL;
     target->is_our_rounding = !is_copy || source->rel_error > 0;
     if (!is_copy) {
         bool may_round = to->scheme != &qd_scheme_none || target->dtype != source->dtype;
@@ -142,7 +144,7 @@ static qd_status choose_or_try(planner *p, const qd_tensor *source, const qd_cod
 static void mention_recoding(planner *p, const qd_tensor *source, const qd_codec *from, const qd_codec *to) {
     if (qd_repack_between(from, to)) return;
     bool was_coded = !from->scheme->is_plain || qd_decodes(source->parts);
-    if (was_coded && !to->scheme->is_plain && !source->has_joined_scales)
+    if (was_coded && !to->scheme->is_plain && (!source->has_joined_scales || source->packing))
         qd_mention_add(&p->rounded_twice, source->name);
     if (to->is_fallback) qd_mention_add(&p->fallen_back, source->name);
     if (!to->scheme->heeds_importance || !p->recipe->imatrix) return;

@@ -27,3 +27,10 @@ qd_matrix qd_matrix_of(const qd_tensor *tensor) {
                        .inputs_first = tensor->identity.is_inputs_first,
                        .has_touchy_columns = tensor->identity.has_touchy_columns};
 }
+
+const qd_spec *qd_keeping_groups(const qd_tensor *tensor, const qd_spec *asked) {
+    const qd_spec *own = tensor->scheme;
+    bool is_open =
+        !asked->next && !asked->group && !asked->axis && asked->is_asymmetric <= own->is_asymmetric;
+    return tensor->packing && is_open && asked->row == own->row && !qd_scheme_of(own)->is_plain ? own : asked;
+}

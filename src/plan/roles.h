@@ -13,4 +13,9 @@ const char *qd_reason_to_spare(const qd_tensor *tensor);
 /* The tensor as a matrix, with what its role says about scales. */
 qd_matrix qd_matrix_of(const qd_tensor *tensor);
 
+/* A scheme without a group, for codes of that scheme from GPTQ or AWQ, means their own groups and zero
+ * points.
+ */
+const qd_spec *qd_keeping_groups(const qd_tensor *tensor, const qd_spec *asked);
+
 #endif

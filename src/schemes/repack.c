@@ -22,6 +22,8 @@ const qd_repack *qd_repack_between(const qd_codec *from, const qd_codec *to) {
 
 const qd_spec *qd_exact_scheme(const qd_codec *from, unsigned families) {
     for (const qd_repack *const *repack = repacks; *repack; repack++)
-        if (qd_is_among((*repack)->to, families) && takes(*repack, from)) return (*repack)->to;
+        if (qd_is_among((*repack)->to, families) && takes(*repack, from) &&
+            !((*repack)->rounds_scales && (*repack)->rounds_scales(from)))
+            return (*repack)->to;
     return NULL;
 }

@@ -11,9 +11,14 @@ typedef struct {
     /* Whether that scheme holds the values of this codec. Its blocks are known to fit the rows. */
     bool (*takes)(const qd_codec *from);
 
+    /* Optional. Whether most of its scales would be rounded, so that the repack is used only if the scheme is
+     * asked for. */
+    bool (*rounds_scales)(const qd_codec *from);
+
     /* As a scheme's `encode`, from the parts of a region that is whole cells of the target. Returns false if
      * some scale has no equal in the target; the region is then decoded, encoded and measured like any other.
-     * A repack that sound weights can fail adds the squared norm of what it moved to sums->source. */
+     * A repack that sound weights can fail adds the squared norm of what it moved to sums->source, and one
+     * that rounds a scale and keeps its codes adds what that cost. */
     bool (*move)(const qd_held *from, void *const parts[], qd_error_sums *sums);
 } qd_repack;
 

@@ -33,7 +33,8 @@ def test_the_peaks_of_nibbles_are_never_cast():
     tensors = write(
         {"quant_method": "bitsandbytes"}, {WEIGHT: codes, f"{WEIGHT}.absmax": gaussian(2048, dtype="F32")}
     )
-    qdist.convert("in", "in.qd", "--scheme", "int8")
+    qdist.refuses("convert", "in", "in.qd", "--rule", "*.absmax=f16", saying=[WEIGHT, "bitsandbytes"])
+    qdist.convert("in", "in.qd")
     qdist.refuses("restore", "in.qd", "back", "--dtype", "f16", saying=[WEIGHT, "bitsandbytes"])
     qdist.restore("in.qd", "back")
     assert hf_folders.read("back")[f"{WEIGHT}.absmax"] == tensors[f"{WEIGHT}.absmax"]

@@ -163,16 +163,18 @@ static qd_status set_quantization(qd_model *model, json_object *config, const ch
 }
 
 qd_status qd_set_quantization_config(qd_model *model, const char *object, bool *was_there) {
-    /* ModelOpt's description, which vLLM would go by. */
-    const qd_side_file *other = qd_model_find_file(model, "hf_quant_config.json");
-    if (other) {
-        qd_side_file *files = model->files.items;
-        size_t index = (size_t)(other - files);
-        memmove(&files[index], &files[index + 1], (--model->files.count - index) * sizeof *files);
-    }
+    /* The descriptions of ModelOpt, GPTQ, AWQ and AutoRound, which vLLM and those libraries would go by. */
+    static const char *const others[] = {"hf_quant_config.json", "quantize_config.json", "quant_config.json",
+                                         "quantization_config.json", NULL};
+    qd_side_file *files = model->files.items;
+    size_t n_kept = 0;
+    for (size_t i = 0; i < model->files.count; i++)
+        if (!qd_matches_any(files[i].name, others)) files[n_kept++] = files[i];
+    bool had_other = n_kept < model->files.count;
+    model->files.count = n_kept;
     json_object *config;
     QD_TRY(qd_load_json_file(model, QD_HF_CONFIG, &config));
-    if (was_there) *was_there = other || qd_quantization_config(config);
+    if (was_there) *was_there = had_other || qd_quantization_config(config);
     qd_status status = config ? set_quantization(model, config, object) : QD_OK;
     json_object_put(config);
     return status;

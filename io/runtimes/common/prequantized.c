@@ -1,5 +1,6 @@
 #include "prequantized.h"
 
+#include "gptq_settings.h"
 #include "hf_config.h"
 #include "json_text.h"
 
@@ -26,33 +27,34 @@ static const qd_tensor *find_named(const qd_model *model, const char *const *end
 }
 
 bool qd_has_bare_codes(const qd_model *model) {
-    return find_codes(model, true) || find_named(model, (const char *const[]){".weight_scale", NULL});
-}
-
-static qd_status refuse_module(const qd_tensor *tensor, const char *library) {
-    return qd_fail("tensor '%s': it is quantized by %s, which qdist cannot decode; " WAY_OUT
-                   ", or copy this one as it is",
-                   tensor->name, library);
+    return find_codes(model, true) ||
+           find_named(model, (const char *const[]){".weight_scale", "weight" PEAKS, NULL});
 }
 
 /* Both libraries let FSDP shard their codes by viewing them as floats. */
 qd_status qd_refuse_codes_in_floats(const qd_model *model, bool casts_vectors) {
     const qd_tensor *codes = find_named(model, (const char *const[]){".W_q", NULL});
-    if (codes && qd_dtype_is_wide_float(codes->dtype)) return refuse_module(codes, "HQQ");
+    if (codes && qd_dtype_is_wide_float(codes->dtype))
+        return qd_fail("tensor '%s': it is quantized by HQQ, which qdist cannot decode; " WAY_OUT
+                       ", or copy this one as it is",
+                       codes->name);
     const qd_tensor *peaks = find_named(model, (const char *const[]){"weight" PEAKS, NULL});
     size_t length = peaks ? strlen(peaks->name) - strlen(PEAKS) : 0;
     /* bitsandbytes reads the peaks as F32, whatever their type. */
     for (codes = model->tensors.items; peaks && codes < model->tensors.items + model->tensors.count; codes++)
         if (strncmp(codes->name, peaks->name, length) == 0 && !codes->name[length] &&
             (casts_vectors || qd_dtype_is_wide_float(codes->dtype)))
-            return refuse_module(codes, "bitsandbytes");
+            return qd_fail(
+                "tensor '%s': it is quantized by bitsandbytes, and a rule could round its parts; add a "
+                "--scheme, which decodes it, or copy the model as it is",
+                codes->name);
     return QD_OK;
 }
 
 qd_status qd_check_quantization_method(json_object *quantization) {
     /* In these, a weight is its stored value, times its scale if it is FP8. */
-    static const char *const understood[] = {"fp8",       "fbgemm_fp8", "compressed-tensors",
-                                             "modelopt*", "quark",      NULL};
+    static const char *const understood[] = {
+        "fp8", "fbgemm_fp8", "compressed-tensors", "modelopt*", "quark", "bitsandbytes", NULL};
     const char *method = qd_json_get_string(quantization, "quant_method");
     if (method && !qd_matches_any(method, understood))
         return qd_fail(QD_HF_CONFIG ": the model is quantized by '%s', which qdist cannot decode; " WAY_OUT
@@ -78,7 +80,12 @@ qd_status qd_refuse_packed_tensors(const qd_model *model) {
                        tensor->name);
     json_object *config;
     QD_TRY(qd_load_json_file(model, QD_HF_CONFIG, &config));
-    qd_status status = qd_check_quantization_method(qd_quantization_config(config));
+    json_object *quantization = qd_quantization_config(config);
+    const char *method = qd_json_get_string(quantization, "quant_method");
+    /* Marlin's tensors have other names, and only the config tells of them. */
+    qd_status status = qd_is_gptq_or_awq(model, method ? method : "")
+                           ? qd_read_gptq_settings(model, quantization, &(qd_gptq_settings){0})
+                           : qd_check_quantization_method(quantization);
     json_object_put(config);
     return status;
 }

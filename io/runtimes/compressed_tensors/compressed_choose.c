@@ -136,9 +136,9 @@ static qd_status check_codec(const qd_module *module, const qd_codec *codec) {
 static void choose_floats(qd_module *module, qd_choice *choice, const char *reason) {
     const qd_tensor *tensor = module->tensor;
     module->how = (qd_compression){0};
-    const qd_spec *own = tensor->has_joined_scales || tensor->dtype == QD_BF16 ? &qd_spec_bf16
-                         : tensor->dtype == QD_F16                             ? &qd_spec_f16
-                                                                               : &qd_spec_f32;
+    const qd_spec *own = tensor->dtype == QD_F16                                 ? &qd_spec_f16
+                         : tensor->has_joined_scales || tensor->dtype == QD_BF16 ? &qd_spec_bf16
+                                                                                 : &qd_spec_f32;
     bool is_coded = tensor->has_joined_scales || qd_is_among(tensor->scheme, QD_SCALED_SCHEMES);
     if (qd_is_among(choice->scheme, QD_SCALED_SCHEMES) || (is_coded && qd_is_none(choice->scheme)))
         qd_choose(choice, is_coded ? own : &qd_spec_none, reason);
@@ -163,15 +163,24 @@ static bool asks_for_activations(const chooser *c, const char *type) {
 }
 
 static const qd_spec *wanted_scheme(const chooser *c, const qd_tensor *tensor, const qd_choice *choice) {
-    if (choice->has_rule) return choice->scheme;
-    if (is_asked_for(c, choice)) return c->proposal->scheme;
-    return tensor->has_joined_scales ? &qd_spec_none : tensor->scheme;
+    if (!is_asked_for(c, choice)) return tensor->has_joined_scales ? &qd_spec_none : tensor->scheme;
+    const qd_spec *asked = choice->has_rule ? choice->scheme : c->proposal->scheme;
+    return asks_for_activations(c, qd_scheme_of(asked)->name) ? asked : qd_keeping_groups(tensor, asked);
 }
 
 /* transformers decodes the weights in a hook on the outermost `forward`, and `generate` runs towers and
  * encoders before that. */
 static bool is_apart(const chooser *c, const qd_module_name *name) {
     return name->identity.is_in_side_network || qd_is_early_encoder(&c->loader, name);
+}
+
+/* int4 without a group asks for the source's own codes. */
+static qd_status check_repack(const qd_tensor *tensor, const qd_spec *wanted) {
+    bool is_unordered = tensor->packing && strcmp(tensor->packing, QD_UNORDERED_GROUPS) == 0;
+    if (!is_unordered || qd_scheme_of(wanted) != &qd_scheme_int4 || wanted->group) return QD_OK;
+    return qd_fail(
+        "its g_idx is out of order, which compressed-tensors cannot hold, so its codes cannot be kept; "
+        "round it a second time with int8, or with a group, as in int4:group=32");
 }
 
 static qd_status choose(chooser *c, qd_module *module, qd_choice *choice) {
@@ -195,6 +204,11 @@ static qd_status choose(chooser *c, qd_module *module, qd_choice *choice) {
     qd_codec codec;
     qd_status status = choose_codes(c, module, choice, wanted, &codec);
     if (status == QD_OK) status = check_codec(module, &codec);
+    if (status != QD_OK && tensor->packing && wanted == tensor->scheme)
+        qd_set_message("it is %s already, and %s (a scheme with a group, such as int4:group=32, rounds it a "
+                       "second time)",
+                       qd_spec_text(wanted).text, qd_message());
+    if (status == QD_OK) status = check_repack(tensor, wanted);
     if (status == QD_OK) status = check_loader(c, module);
     if (status == QD_OK) {
         c->quantizes_side |= module->name.identity.is_in_side_network;

@@ -16,6 +16,8 @@ typedef struct {
     const char *method;               /* the quant_method of that, or "" */
     qd_names names;
     const qd_spec *last_spec;
+    const struct qd_gptq_settings *gptq; /* once a weight has needed them */
+    bool has_unordered_groups;           /* a g_idx was found out of order */
     QD_LIST(size_t) taken; /* indices of tensors, with room for those that one more weight takes */
 } qd_unpacker;
 
