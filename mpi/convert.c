@@ -154,6 +154,8 @@ static qd_status finish(converter *c) {
 static qd_status run(converter *c) {
     qd_job *job = c->job;
     QD_TRY(qd_agree(job->world, job->world->rank == 0 ? prepare(c) : QD_OK));
+    if (job->plan.target.warning && c->conversion->warn && !c->is_rereading)
+        c->conversion->warn(job->plan.target.warning);
     if (c->conversion->is_dry_run) return QD_OK;
     QD_TRY(qd_check_same_files(job));
     if (qd_largest(job->world, job->plan.undecided.count) > 0) QD_TRY(decide(c));

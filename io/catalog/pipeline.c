@@ -42,6 +42,9 @@ static qd_status find_runtime(const qd_model *source, const qd_recipe *recipe, q
     if (options->activations && !runtime->takes_activations)
         return qd_fail_usage("--activations is for compressed-tensors; add --to hf and --scheme %s",
                              options->activations);
+    if (options->is_for_vllm && !runtime->takes_activations)
+        return qd_fail_usage(
+            "--runtime is for compressed-tensors; add --to hf and --scheme int4, int8 or fp8");
     if (options->pre_tokenizer && !runtime->takes_pre_tokenizer)
         return qd_fail_usage("--pre-tokenizer does not apply to the %s format; drop it", format->name);
     if (options->keeps_shapes && !runtime->pads)

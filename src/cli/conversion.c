@@ -37,6 +37,7 @@ static void add_recipe(qd_text *out, const qd_recipe *recipe) {
                                              : qd_scheme_none.name);
     if (recipe->imatrix) qd_text_add(out, ",\"imatrix\":true");
     qd_json_add_member(out, "activations", recipe->format_options.activations);
+    if (recipe->format_options.is_for_vllm) qd_json_add_member(out, "runtime", "vllm");
     if (recipe->float_scheme) qd_json_add_member(out, "dtype", qd_spec_text(recipe->float_scheme).text);
     if (recipe->has_max_error) qd_text_format(out, ",\"max_error\":%.12g", recipe->max_error);
     qd_text_add(out, ",\"rules\":[");
@@ -177,6 +178,7 @@ qd_status qd_run_conversion(const qd_arguments *arguments, const qd_world *world
     conversion.force = arguments->force;
     conversion.resumes = arguments->resumes;
     conversion.is_dry_run = arguments->is_dry_run;
+    conversion.warn = arguments->is_quiet ? NULL : qd_print_note;
     qd_meter meter;
     qd_job job = {.world = world,
                   .memory_bytes = arguments->memory_bytes,

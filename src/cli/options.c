@@ -70,6 +70,11 @@ static qd_status set_activations(qd_arguments *a, const char *value) {
     return qd_fail_usage("the choices are int8 and fp8");
 }
 
+static qd_status set_runtime(qd_arguments *a, const char *value) {
+    a->recipe.format_options.is_for_vllm = strcasecmp(value, "vllm") == 0;
+    return a->recipe.format_options.is_for_vllm ? QD_OK : qd_fail_usage("the only choice is vllm");
+}
+
 static qd_status set_max_error(qd_arguments *a, const char *value) {
     char *end;
     a->recipe.has_max_error = true;
@@ -227,6 +232,11 @@ const qd_cli_option qd_cli_options[] = {
      .value_name = "TYPE",
      .help = "int8 or fp8: declare dynamic W8A8, with --to hf",
      .set = set_activations},
+    {.group = QD_SCHEME_OPTIONS,
+     .name = "--runtime",
+     .value_name = "NAME",
+     .help = "vllm: quantize experts that transformers then cannot load",
+     .set = set_runtime},
     {.group = QD_RESTORE_OPTIONS,
      .name = "--dtype",
      .value_name = "TYPE",

@@ -20,8 +20,13 @@ void qd_print_stop(const char *message) {
     print_diagnostic("stopped", message);
 }
 
+void qd_print_note(const char *note) {
+    print_diagnostic("note", note);
+}
+
 void qd_print_notes(const qd_model *model) {
-    for (size_t i = 0; i < model->notes.count; i++) print_diagnostic("note", model->notes.items[i]);
+    for (size_t i = 0; i < model->notes.count; i++)
+        if (model->notes.items[i] != model->warning) qd_print_note(model->notes.items[i]);
 }
 
 static void write_out(qd_text *out) {

@@ -8,6 +8,8 @@
 
 void qd_print_error(const char *message);
 void qd_print_stop(const char *message);
+void qd_print_note(const char *note);
+/* All but the warning, which came before the work. */
 void qd_print_notes(const qd_model *model);
 
 /* Writes the text to stdout and empties it, once it is long enough to be worth it. */

@@ -21,7 +21,7 @@ typedef struct {
 
 /* The options that only some runtimes heed. */
 typedef struct {
-    bool keeps_shapes;
+    bool keeps_shapes, is_for_vllm;
     const char *activations, *pre_tokenizer; /* or NULL */
 } qd_format_options;
 

@@ -178,6 +178,7 @@ typedef struct {
     QD_LIST(const char *) spare_files; /* in it, and unopened: see side_files.h */
     QD_LIST(qd_store *) stores;
     QD_LIST(const char *) notes; /* what the user should know */
+    const char *warning;         /* the one of them to tell before the work; or NULL */
     uint64_t n_elements;
     bool is_renamed;              /* its tensors have the names that --rename gives already */
     bool declares_scales;         /* a config says that FP8 weights have scale tensors */
@@ -210,6 +211,11 @@ qd_status qd_model_add_file(qd_model *model, qd_side_file file);
 const qd_side_file *qd_model_find_file(const qd_model *model, const char *name);
 
 QD_PRINTF(2) qd_status qd_model_note(qd_model *model, const char *format, ...);
+
+/* Makes the last note the warning. */
+static inline void qd_model_stress_note(qd_model *model) {
+    model->warning = model->notes.items[model->notes.count - 1];
+}
 
 /* Against the limits. */
 qd_status qd_check_name(const char *name);

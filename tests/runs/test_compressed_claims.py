@@ -205,8 +205,8 @@ def test_a_folder_with_its_own_code_has_only_usual_names_quantized():
 @pytest.mark.parametrize(
     ("model_type", "options", "saying"),
     [
-        ("t5", "--scheme int4", ["packed", "use int8 or fp8"]),
-        ("modernbert", "--scheme int8", ["packed", "--activations int8"]),
+        ("t5", "--scheme int4 --rule *.fc1.*=int8", ["fc2", "one scheme"]),
+        ("modernbert", "--scheme int8 --rule *.fc1.*=fp8", ["one scheme", "--activations int8"]),
         ("nomic_bert", "--scheme fp8:block=128", ["across their blocks", "each row"]),
         ("gte", "--rule layers.0.*=fp8", ["layers.1", "some in floats"]),
         ("vit", "--scheme int8 --rule *.fc1.*=none", ["fc1", "rename", "whole layers"]),

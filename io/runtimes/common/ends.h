@@ -25,6 +25,7 @@ typedef struct qd_conversion {
     const qd_format *format; /* NULL for the form that the source had at first */
     uint64_t shard_bytes;
     bool force, resumes, is_dry_run;
+    void (*warn)(const char *warning); /* is told the plan's on rank 0, before the work; or NULL */
 } qd_conversion;
 
 /* How a copy came to be. */

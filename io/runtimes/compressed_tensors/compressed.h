@@ -60,11 +60,18 @@ typedef struct {
     qd_compression how;             /* zeros for floats */
     const qd_loader_row *float_row; /* that keeps it in floats, or NULL */
     bool is_float_by_nature;        /* whatever the user asks */
+    bool is_left_fused;             /* a stack of experts that the user wanted quantized */
 } qd_module;
+
+/* What a config says beside its modules' schemes. */
+typedef struct {
+    bool decodes_on_load;  /* transformers is to make float modules, rather than ones that hold codes */
+    bool is_only_for_vllm; /* transformers is to fail */
+} qd_loading;
 
 /* The text of the quantization_config. It stays empty if nothing is quantized. Fails if no config can tell
  * the modules apart. */
-qd_status qd_describe_compression(const qd_loader *loader, const qd_module *modules, size_t n_modules,
-                                  qd_text *config);
+qd_status qd_describe_compression(const qd_loader *loader, qd_loading loading, const qd_module *modules,
+                                  size_t n_modules, qd_text *config);
 
 #endif

@@ -42,10 +42,14 @@ typedef struct {
     QD_LIST(module_set) sets;
     qd_dictionary set_index;
     qd_text config;
-    const char *spared; /* a module of the language model that could be quantized, and is not */
-    bool packs, has_activations, has_quantized, quantizes_side, quantizes_encoder, has_experts, has_rule;
-    qd_mention overruled, decoded, slow, left_fused, only_for_vllm, by_rows, given_activations, unnamed,
-        early;
+    const char *spared;         /* a module of the language model that could be quantized, and is not */
+    const qd_module *quantized; /* the first that is */
+    const char *unlike;         /* a module with another scheme than that */
+    qd_loading loading;
+    uint64_t source_bytes, output_bytes, stack_bytes; /* the last of the experts that stay fused */
+    bool had_coded_stacks;
+    bool packs, has_activations, quantizes_side, quantizes_encoder, has_experts, has_rule;
+    qd_mention overruled, decoded, slow, only_for_vllm, by_rows, given_activations, unnamed, early;
 } chooser;
 
 /* nn.MultiheadAttention multiplies by the weight of its out_proj, and never calls the module. */
@@ -87,17 +91,21 @@ static qd_status suggest_sizes(const char *scheme, const char *option, uint64_t 
                    strcmp(scheme, "fp8") == 0 ? scheme : "int8");
 }
 
+static bool joins_packed_experts(const chooser *c, const qd_module *module) {
+    return module->how.is_packed && module->name.identity.is_in_experts && c->loader.traits & QD_JOINS_FLOATS;
+}
+
 static qd_status check_loader(const chooser *c, const qd_module *module) {
     static const char unpacked[] = "use fp8, or int8 with --activations int8";
     unsigned traits = qd_traits_of(&c->loader, &module->name);
     qd_compression how = module->how;
     if (module->name.identity.is_in_side_network && traits & QD_FLOAT_TOWER)
         return qd_fail("transformers loads this model's tower only in floats; use --scheme, which spares it");
-    if (how.is_packed && traits & QD_NEEDS_WEIGHT)
-        return qd_fail("transformers cannot load this model's modules with packed codes; %s",
-                       traits & QD_NOT_IN_VLLM ? "use int8 or fp8" : unpacked);
-    if (how.is_packed && module->name.identity.is_in_experts && traits & QD_JOINS_FLOATS)
-        return qd_fail("transformers cannot load this model with packed experts; %s", unpacked);
+    if (how.is_packed && traits & QD_CUTS_ROWS)
+        return qd_fail("transformers cannot load this model's modules with packed codes; %s", unpacked);
+    if (joins_packed_experts(c, module) && !c->proposal->options->is_for_vllm)
+        return qd_fail("transformers cannot load this model with packed experts; %s, or add --runtime vllm",
+                       unpacked);
     if (how.block && traits & QD_CUTS_ROWS)
         return qd_fail(
             "transformers cuts this model's modules across their blocks; use fp8, with a scale for each row");
@@ -144,12 +152,14 @@ static void choose_floats(qd_module *module, qd_choice *choice, const char *reas
         qd_choose(choice, is_coded ? own : &qd_spec_none, reason);
 }
 
+static qd_matrix matrix_of(const qd_tensor *tensor) {
+    return (qd_matrix){.dtype = tensor->has_joined_scales ? QD_BF16 : tensor->dtype, .view = tensor->view};
+}
+
 static qd_status choose_codes(const chooser *c, qd_module *module, qd_choice *choice, const qd_spec *scheme,
                               qd_codec *codec) {
     qd_choose(choice, scheme, NULL);
-    qd_matrix matrix = {.dtype = module->tensor->has_joined_scales ? QD_BF16 : module->tensor->dtype,
-                        .view = module->tensor->view};
-    QD_TRY(qd_codec_open(codec, scheme, matrix));
+    QD_TRY(qd_codec_open(codec, scheme, matrix_of(module->tensor)));
     module->how = qd_compression_for(&c->loader, &module->name, codec, c->activations);
     return QD_OK;
 }
@@ -187,6 +197,7 @@ static qd_status choose(chooser *c, qd_module *module, qd_choice *choice) {
     const qd_tensor *tensor = module->tensor;
     const qd_spec *wanted = wanted_scheme(c, tensor, choice);
     bool is_wanted = qd_is_among(wanted, QD_SCALED_SCHEMES);
+    module->is_left_fused = is_wanted && tensor->identity.stacks_experts;
     module->float_row = qd_find_float_row(&c->loader, &module->name, c->packs);
     const char *reason = reason_for_float(c, module);
     module->is_float_by_nature = reason != NULL;
@@ -196,7 +207,6 @@ static qd_status choose(chooser *c, qd_module *module, qd_choice *choice) {
         reason = module->name.identity.is_in_side_network ? "not the language model" : "encoder";
         qd_mention_add(&c->unnamed, tensor->name);
     }
-    if (is_wanted && tensor->identity.stacks_experts) qd_mention_add(&c->left_fused, tensor->name);
     if (reason || !is_wanted) {
         choose_floats(module, choice, reason);
         return QD_OK;
@@ -301,6 +311,39 @@ static qd_status settle_member(chooser *c, const module_set *set, qd_module *mod
     return QD_OK;
 }
 
+/* A scheme that does not fit its tensor is the plan's to refuse. */
+static void count_bytes(chooser *c, const qd_module *module, const qd_choice *choice) {
+    const qd_tensor *tensor = module->tensor;
+    uint64_t n_bytes = qd_tensor_bytes(tensor);
+    qd_codec codec;
+    c->source_bytes += n_bytes;
+    if (!qd_is_none(choice->scheme) && qd_codec_open(&codec, choice->scheme, matrix_of(tensor)) == QD_OK)
+        n_bytes = qd_codec_bytes(&codec);
+    c->output_bytes += n_bytes;
+    if (!module->is_left_fused) return;
+    c->stack_bytes += n_bytes;
+    c->had_coded_stacks |= tensor->has_joined_scales;
+}
+
+/* Follows what the module means for each runtime's loader. */
+static qd_status heed_loaders(chooser *c, const qd_module *module, const qd_choice *choice) {
+    const qd_tensor *tensor = module->tensor;
+    bool is_single_expert = choice->is_kept && tensor->identity.has_expert && qd_is_module_weight(tensor);
+    if (is_single_expert && c->loader.experts && c->loader.experts->packed_up && !module->how.is_packed)
+        return qd_fail_usage(
+            "tensor '%s': vLLM takes this model's experts one by one only in int4, or in int8 "
+            "without --activations; use one of those, or start from fused experts and drop --runtime",
+            tensor->name);
+    c->loading.is_only_for_vllm |=
+        (is_single_expert && c->loader.traits & QD_KEEPS_STACKS) || joins_packed_experts(c, module);
+    c->loading.decodes_on_load |=
+        module->how.is_packed && qd_traits_of(&c->loader, &module->name) & QD_NEEDS_WEIGHT;
+    if (!module->how.bits) return QD_OK;
+    if (!c->quantized) c->quantized = module;
+    if (!qd_is_same_compression(c->quantized->how, module->how)) c->unlike = tensor->name;
+    return QD_OK;
+}
+
 static void finish_choice(chooser *c, const qd_module *module, qd_choice *choice) {
     const qd_tensor *tensor = module->tensor;
     qd_compression how = module->how;
@@ -308,7 +351,6 @@ static void finish_choice(chooser *c, const qd_module *module, qd_choice *choice
     if (!how.bits && !module->is_float_by_nature && !module->name.identity.is_in_side_network)
         c->spared = tensor->name;
     if (!how.bits) return;
-    c->has_quantized = true;
     if ((is_apart(c, &module->name) && !tensor->identity.is_in_prediction_layer) ||
         c->loader.traits & QD_SKIPS_FORWARD)
         qd_mention_add(&c->early, tensor->name);
@@ -330,32 +372,71 @@ static qd_status check_outcome(const chooser *c) {
     if (c->proposal->options->activations && !c->has_activations)
         return qd_fail_usage("--activations %s needs weights of that type; add --scheme %s", c->activations,
                              c->activations);
-    if (c->has_quantized && c->spared && c->loader.traits & QD_CUTS_ROWS)
+    if (c->quantized && c->spared && c->loader.traits & QD_CUTS_ROWS)
         return qd_fail_usage("tensor '%s': transformers cuts this model's modules as it loads them, and "
                              "cannot with some in floats; quantize all the layers in one --scheme",
                              c->spared);
-    if (c->has_quantized && (c->loader.traits | c->loader.side_traits) & QD_UNLOADABLE)
+    if (c->quantized && (c->loader.traits | c->loader.side_traits) & QD_UNLOADABLE)
         return qd_fail_usage(
             "transformers rebuilds this model's modules as it loads them, and would lose their "
             "scales; write a .qd archive, or floats with --scheme bf16");
-    if (c->has_quantized && !c->has_rule && c->loader.traits & QD_SKIPS_FORWARD &&
+    if (c->quantized && !c->has_rule && c->loader.traits & QD_SKIPS_FORWARD &&
         c->loader.traits & QD_NOT_IN_VLLM)
         return qd_fail_usage(
             "this model's generate() never decodes quantized weights; write a .qd archive, or floats "
             "with --scheme bf16, or give the scheme as --rule '*=SCHEME' and load with " DEQUANTIZE);
-    if (!c->has_quantized && c->has_experts && c->loader.traits & QD_SPLITS_EXPERTS)
+    if (c->loading.decodes_on_load && c->unlike)
+        return qd_fail_usage(
+            "tensor '%s': transformers loads this model's packed codes only if all modules have "
+            "one scheme, and '%s' has another; use one --scheme, or only fp8 and int8 with "
+            "--activations int8",
+            c->unlike, c->quantized->tensor->name);
+    if (!c->quantized && c->loading.is_only_for_vllm)
+        return qd_fail_usage(
+            "nothing would be quantized, and transformers would run this model with random "
+            "experts, since they come one by one; quantize them, or start from fused experts");
+    if (!c->quantized && c->has_experts && c->loader.traits & QD_SPLITS_EXPERTS)
         return qd_fail_usage(
             "nothing would be quantized, and transformers loads this model's experts one by one only if "
             "something is; quantize a layer's modules, or cast the float model instead");
     return QD_OK;
 }
 
-static qd_status add_notes(const chooser *c) {
+static qd_status note_stacks(const chooser *c) {
+    const qd_expert_layout *layout = c->loader.traits & QD_KEEPS_STACKS ? c->loader.experts : NULL;
+    return qd_model_note(
+        c->proposal->target,
+        "the experts stay in floats, as transformers loads this model's only so, fused. They take %s of the "
+        "output's %s, which is %.0f%% of the source's size. For a smaller model, %swrite GGUF or a .qd "
+        "archive%s%s",
+        qd_size_figure(c->stack_bytes).text, qd_size_figure(c->output_bytes).text,
+        100.0 * (double)c->output_bytes / (double)c->source_bytes,
+        c->had_coded_stacks ? "keep the source, whose experts are quantized, or " : "",
+        layout ? ", or add --runtime vllm for a folder that only vLLM loads" : "",
+        layout && layout->packed_up ? ", in int4 or int8" : "");
+}
+
+/* What would make the user wish that the job had not run. */
+static qd_status warn(const chooser *c) {
     qd_model *target = c->proposal->target;
-    if (!c->has_quantized && !c->unnamed.count)
+    if (c->loading.is_only_for_vllm)
+        QD_TRY(qd_model_note(target, "only vLLM loads this folder; transformers cannot take its experts, and "
+                                     "stops with an error"));
+    else if (c->stack_bytes)
+        QD_TRY(note_stacks(c));
+    else if (!c->quantized && !c->unnamed.count)
         QD_TRY(qd_model_note(target,
                              "nothing is quantized, since compressed-tensors holds only the layers' linear "
                              "modules; a .qd archive takes any matrix"));
+    else
+        return QD_OK;
+    qd_model_stress_note(target);
+    return QD_OK;
+}
+
+static qd_status add_notes(const chooser *c) {
+    qd_model *target = c->proposal->target;
+    QD_TRY(warn(c));
     QD_TRY(qd_mention_note(
         &c->overruled, target,
         "left in floats despite a --rule, as runtimes quantize only the layers' linear modules"));
@@ -363,12 +444,11 @@ static qd_status add_notes(const chooser *c) {
         &c->unnamed, target,
         "left in floats, as towers, encoders and prediction layers are unless a --rule names them, "
         "such as '*encoder.*=int8'"));
-    QD_TRY(qd_mention_note(&c->early, target,
-                           "generate() in transformers runs these before it decodes them, unless they are "
-                           "loaded with " DEQUANTIZE));
-    QD_TRY(qd_mention_note(
-        &c->left_fused, target,
-        "left in floats, as transformers loads this model's experts only as they are, fused"));
+    if (!c->loading.decodes_on_load)
+        QD_TRY(
+            qd_mention_note(&c->early, target,
+                            "generate() in transformers runs these before it decodes them, unless they are "
+                            "loaded with " DEQUANTIZE));
     QD_TRY(
         qd_mention_note(&c->by_rows, target,
                         "given a scale for each row, as runtimes do not load them in blocks, but for vLLM's "
@@ -391,7 +471,7 @@ static qd_status describe(chooser *c) {
     size_t n_kept = 0;
     for (size_t i = 0; i < p->source->tensors.count; i++)
         if (p->choices[i].is_kept) c->modules[n_kept++] = c->modules[i];
-    QD_TRY(qd_describe_compression(&c->loader, c->modules, n_kept, &c->config));
+    QD_TRY(qd_describe_compression(&c->loader, c->loading, c->modules, n_kept, &c->config));
     qd_compressed_state *state;
     QD_NEW(&p->target->arena, state, 1);
     state->loader = c->loader;
@@ -412,7 +492,7 @@ static qd_status declare_cast(const chooser *c) {
         const qd_choice *choice = &p->choices[i];
         if (choice->glob && strcmp(choice->glob, "*") == 0 && !choice->reason) rest = choice->scheme;
     }
-    for (size_t dtype = 0; c->has_quantized && rest && dtype < QD_COUNT(casts); dtype++)
+    for (size_t dtype = 0; c->quantized && rest && dtype < QD_COUNT(casts); dtype++)
         if (casts[dtype] && qd_same_spec(rest, casts[dtype]))
             return qd_set_config_dtype(p->target, (qd_dtype)dtype);
     return QD_OK;
@@ -453,6 +533,8 @@ static qd_status amend(chooser *c) {
         if (c->set_of[i])
             QD_TRY(settle_member(c, &c->sets.items[c->set_of[i] - 1], &c->modules[i], &p->choices[i]));
         finish_choice(c, &c->modules[i], &p->choices[i]);
+        QD_TRY(heed_loaders(c, &c->modules[i], &p->choices[i]));
+        if (p->choices[i].is_kept) count_bytes(c, &c->modules[i], &p->choices[i]);
     }
     QD_TRY(check_outcome(c));
     QD_TRY(describe(c));

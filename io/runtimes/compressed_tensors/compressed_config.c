@@ -24,6 +24,10 @@
  * targets no module selects that. */
 #define NO_MODULE "re:no_module_but_unpacked_experts$"
 
+/* transformers only logs the weights that it misses, and runs with random ones. It does fail, quoting the
+ * value, if this field is no number, and vLLM never reads it. */
+#define ONLY_FOR_VLLM "\"global_compression_ratio\": \"only vLLM loads these quantized experts\""
+
 typedef struct {
     qd_compression how;
     size_t n_modules; /* without the experts */
@@ -31,6 +35,7 @@ typedef struct {
 
 typedef struct {
     const qd_loader *loader;
+    qd_loading loading;
     const qd_module *modules;
     size_t n_modules;
     QD_LIST(config_group) groups;
@@ -190,13 +195,16 @@ static qd_status describe(config_writer *w, qd_text *out) {
         add_group(out, number++, (qd_compression){.bits = 8, .is_float = true}, "\"" NO_MODULE "\"");
     for (size_t i = 0; i < w->groups.count; i++)
         add_group(out, number++, groups[i].how, w->lists[QD_MAIN_GROUP + i].data + strlen(", "));
-    qd_text_add(out, "\n    }\n  }");
+    qd_text_add(out, "\n    }");
+    if (w->loading.decodes_on_load) qd_text_add(out, ",\n    \"dequantize\": true");
+    if (w->loading.is_only_for_vllm) qd_text_add(out, ",\n    " ONLY_FOR_VLLM);
+    qd_text_add(out, "\n  }");
     return qd_text_status(out);
 }
 
-qd_status qd_describe_compression(const qd_loader *loader, const qd_module *modules, size_t n_modules,
-                                  qd_text *config) {
-    config_writer w = {.loader = loader, .modules = modules, .n_modules = n_modules};
+qd_status qd_describe_compression(const qd_loader *loader, qd_loading loading, const qd_module *modules,
+                                  size_t n_modules, qd_text *config) {
+    config_writer w = {.loader = loader, .loading = loading, .modules = modules, .n_modules = n_modules};
     qd_status status = describe(&w, config);
     for (size_t i = 0; w.lists && i < QD_MAIN_GROUP + w.groups.count; i++) qd_text_free(&w.lists[i]);
     free(w.lists);

@@ -9,6 +9,19 @@
 
 #define READ_DIRECTLY "read directly by the model"
 
+static const qd_expert_layout usual_experts = {.gate = "gate_proj", .up = "up_proj", .down = "down_proj"};
+static const qd_expert_layout transposed_experts = {
+    .gate = "gate_proj", .up = "up_proj", .down = "down_proj", .may_be_transposed = true};
+static const qd_expert_layout numbered_experts = {.gate = "w1", .up = "w3", .down = "w2"};
+static const qd_expert_layout mixtral_experts = {
+    .gate = "w1", .up = "w3", .down = "w2", .block = "block_sparse_moe"};
+/* The rows of the gate and of the rest alternate, and stay so. */
+static const qd_expert_layout gpt_oss_experts = {.up = "gate_up_proj",
+                                                 .down = "down_proj",
+                                                 .may_be_transposed = true,
+                                                 .packed_up = "w13_weight_packed",
+                                                 .packed_down = "w2_weight_packed"};
+
 /* Each model type of transformers that departs from the usual: linear modules that keep their names' tails,
  * and experts that load as they were saved. */
 static const qd_loader_row model_types[] = {
@@ -19,13 +32,29 @@ static const qd_loader_row model_types[] = {
     {.types =
          "afmoe|axk1|axk2|bailing_hybrid|beam|cohere2_moe|deepseek_ocr2|deepseek_v2|deepseek_v3|"
          "deepseek_v32|dots1|ernie4_5_moe|exaone_moe|flex_olmo|flint|glm4_moe|glm4_moe_lite|glm4v_moe|"
-         "glm5_next*|glm_moe_dsa|hunyuan_v1_moe|hy_v3|jamba|kimi_k25|kolibri1*|laguna|longcat_flash|"
-         "mellum|mimo_v2_flash|minicpm5_moe|mixtral|olmoe|param2moe|qwen2_moe|qwen3_5_moe_text|qwen3_moe|"
+         "glm5_next*|glm_moe_dsa|hunyuan_v1_moe|hy_v3|jamba|kimi_k2|kimi_k25|kolibri1*|laguna|longcat_flash|"
+         "mellum|mimo_v2_flash|minicpm5_moe|nemotron_h|olmoe|param2moe|qwen2_moe|qwen3_5_moe_text|qwen3_moe|"
          "qwen3_next|qwen3_omni_moe*|qwen4_exp_text|qwen4_moe_text|sarvam_mla|sarvam_moe|solar_open|"
          "unlimited_ocr*",
-     .traits = QD_JOINS_EXPERTS},
-    {.types = "llama4_text", .traits = QD_SPLITS_EXPERTS},
-    {.types = "bailing_hybrid|glm5_next*|kimi_linear|olmo_hybrid|ovis2_5|step3p7", .traits = QD_JOINS_FLOATS},
+     .experts = &usual_experts},
+    {.types = "kimi_linear|minimax_m2|mixtral", .experts = &mixtral_experts},
+    {.types = "deepseek_v4", .experts = &numbered_experts},
+    {.types = "llama4_text", .traits = QD_SPLITS_EXPERTS, .experts = &transposed_experts},
+    {.types = "gemma4|gemma4_text|granitemoe|qwen3_vl_moe|qwen3_vl_moe_text",
+     .traits = QD_KEEPS_STACKS,
+     .experts = &transposed_experts,
+     .limit = "experts only with --runtime vllm"},
+    {.types = "gpt_oss",
+     .traits = QD_KEEPS_STACKS,
+     .experts = &gpt_oss_experts,
+     .limit = "experts only with --runtime vllm, in int4 or int8"},
+    {.types = "mistral4", .traits = QD_KEEPS_STACKS, .limit = "experts stay in floats"},
+    {.types = "gpt2", .limit = "stays in floats"},
+    {.types = "bailing_hybrid|glm5_next*|olmo_hybrid|ovis2_5|step3p7", .traits = QD_JOINS_FLOATS},
+    {.types = "kimi_linear",
+     .if_tensor = "q_conv1d",
+     .traits = QD_JOINS_FLOATS,
+     .limit = "fp8 or W8A8; int4 and int8 with --runtime vllm"},
     {.types = "qwen4_exp_text|qwen4_moe_text", .if_tensor = "shard_*", .traits = QD_JOINS_FLOATS},
     {.types = "t5|mt5|umt5|longt5|pop2piano|udop|switch_transformers|pix2struct_*",
      .traits = QD_NEEDS_WEIGHT | QD_NOT_IN_VLLM,
@@ -129,6 +158,16 @@ bool qd_is_named_like_linear(const qd_module_name *module) {
                        "w*|W*|q|k|v|o");
 }
 
+static bool lists_type(const qd_loader_row *row, const char *type) {
+    return row->types && qd_is_listed_word(type, strlen(type), row->types);
+}
+
+const char *qd_compressed_limit(const char *model_type) {
+    for (size_t i = 0; i < QD_COUNT(model_types); i++)
+        if (model_types[i].limit && lists_type(&model_types[i], model_type)) return model_types[i].limit;
+    return NULL;
+}
+
 static bool has_tensor(const qd_model *model, const char *list) {
     for (size_t i = 0; i < model->tensors.count; i++)
         if (qd_has_listed_word(model->tensors.items[i].name, strlen(model->tensors.items[i].name), list))
@@ -140,9 +179,10 @@ static bool has_tensor(const qd_model *model, const char *list) {
 static void add_types(const qd_model *model, qd_loader *loader, json_object *config, bool is_side) {
     const char *type = qd_json_get_string(config, "model_type");
     for (size_t i = 0; type && i < QD_COUNT(model_types); i++) {
-        if (!model_types[i].types || !qd_is_listed_word(type, strlen(type), model_types[i].types)) continue;
+        if (!lists_type(&model_types[i], type)) continue;
         if (model_types[i].if_tensor && !has_tensor(model, model_types[i].if_tensor)) continue;
         loader->rows |= (uint64_t)1 << i;
+        if (model_types[i].experts) loader->experts = model_types[i].experts;
         *(is_side ? &loader->side_traits : &loader->traits) |= model_types[i].traits;
     }
     json_object_object_foreach(config, key, value) {

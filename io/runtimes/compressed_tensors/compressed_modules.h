@@ -3,6 +3,7 @@
 #ifndef QD_COMPRESSED_MODULES_H
 #define QD_COMPRESSED_MODULES_H
 
+#include "compressed_experts.h"
 #include "guess.h"
 
 /* A module as a config must spell it: STACK.LAYER.TAIL, where LAYER is the first number between dots. Loaders
@@ -32,8 +33,8 @@ const qd_fused_set *qd_find_fused_set(const qd_module_name *module);
 
 /* What transformers does with a family while it loads. */
 enum {
-    QD_JOINS_EXPERTS = 1 << 0,   /* stacks experts that come one by one, so fused ones may be split */
-    QD_SPLITS_EXPERTS = 1 << 1,  /* takes a quantized model's experts only one by one, and transposed */
+    QD_KEEPS_STACKS = 1 << 0,    /* takes experts only fused and in floats, and makes up any others */
+    QD_SPLITS_EXPERTS = 1 << 1,  /* takes a quantized model's experts only one by one */
     QD_JOINS_FLOATS = 1 << 2,    /* joins other float weights, through the decoder of the experts */
     QD_NEEDS_WEIGHT = 1 << 3,    /* looks for each module's `weight`, which packed codes do not have */
     QD_CUTS_ROWS = 1 << 4,       /* cuts or joins modules by rows, scales included */
@@ -50,6 +51,7 @@ enum {
 typedef struct {
     unsigned traits, side_traits;
     uint64_t rows; /* a bit for each row of the table that applies */
+    const qd_expert_layout *experts;
 } qd_loader;
 
 /* From each model_type in config.json. */
@@ -67,6 +69,8 @@ typedef struct {
     const char *types;     /* NULL for all */
     const char *if_tensor; /* a word that some tensor's name must have; or NULL */
     unsigned traits;
+    const qd_expert_layout *experts; /* in which a runtime takes them quantized; or NULL */
+    const char *limit;               /* what the row means to users of the families that qdist lists */
     /* Modules that are never quantized: a submodule, or those with one of these words in their tail. */
     qd_submodule submodule;
     const char *floats, *reason;
@@ -75,6 +79,9 @@ typedef struct {
 
 /* The row that keeps this module in floats, or NULL. */
 const qd_loader_row *qd_find_float_row(const qd_loader *loader, const qd_module_name *module, bool is_packed);
+
+/* What limits the folder of a model of this type, as short text; or NULL if nothing does. */
+const char *qd_compressed_limit(const char *model_type);
 
 /* Whether the module is named as linear modules usually are. */
 bool qd_is_named_like_linear(const qd_module_name *module);

@@ -3,6 +3,7 @@
 
 #include "arithmetic.h"
 #include "reader.h"
+#include "scaled.h"
 #include "stored.h"
 
 static qd_status add_plain(qd_model *stored, const qd_tensor *tensor, const char *suffix,
@@ -11,6 +12,18 @@ static qd_status add_plain(qd_model *stored, const qd_tensor *tensor, const char
     QD_NEED(name);
     QD_TRY(qd_model_add_tensor(stored, name, like->dtype, like->shape, like->n_dims, added));
     (*added)->shard = tensor->shard;
+    return QD_OK;
+}
+
+static qd_status rename_expert_codes(qd_model *stored, const qd_expert_layout *layout,
+                                     const qd_module_name *module, qd_tensor *codes) {
+    if (!layout || !layout->packed_up || !module->identity.has_expert) return QD_OK;
+    const char *leaf = qd_has_leaf(module, layout->up)     ? layout->packed_up
+                       : qd_has_leaf(module, layout->down) ? layout->packed_down
+                                                           : NULL;
+    if (leaf)
+        QD_NEED(codes->name = qd_arena_format(&stored->arena, "%.*s%s", (int)(module->leaf - module->name),
+                                              module->name, leaf));
     return QD_OK;
 }
 
@@ -31,6 +44,7 @@ qd_status qd_compressed_pack(const qd_model *model, qd_tensor *tensor, qd_model 
                           .shape = (uint64_t[]){n_rows, qd_arranged_bytes(part) / n_rows / sizeof(int32_t)}};
         QD_TRY(add_plain(stored, tensor, qd_compressed_suffix(how, i), qd_is_arranged(part) ? &words : part,
                          &added));
+        if (i == QD_CODES) QD_TRY(rename_expert_codes(stored, state->loader.experts, &module, added));
     }
     if (!how.is_packed) return QD_OK;
     qd_range shape;

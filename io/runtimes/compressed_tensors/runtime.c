@@ -1,8 +1,6 @@
 /* compressed-tensors as a runtime: the Hugging Face folders that transformers and vLLM load quantized. */
 #include "compressed.h"
 
-#include "experts.h"
-#include "guess.h"
 #include "hf_config.h"
 #include "hf_folder.h"
 #include "prequantized.h"
@@ -63,7 +61,6 @@ bool qd_is_module_weight(const qd_tensor *tensor) {
 }
 
 static qd_status lower(qd_model *model, const qd_format_options *options) {
-    (void)options;
     if (!qd_model_find_file(model, QD_HF_CONFIG))
         return qd_fail(
             "it has no " QD_HF_CONFIG
@@ -72,22 +69,15 @@ static qd_status lower(qd_model *model, const qd_format_options *options) {
     QD_TRY(qd_set_quantization_config(model, NULL, NULL));
     qd_loader loader;
     QD_TRY(qd_read_loader(model, &loader));
-    if (loader.traits & QD_SPLITS_EXPERTS) return qd_split_transposed_experts(model);
-    return loader.traits & QD_JOINS_EXPERTS ? qd_split_fused_experts(model) : QD_OK;
-}
-
-static bool has_single_experts(const qd_model *model) {
-    for (size_t i = 0; i < model->tensors.count; i++)
-        if (qd_expert_number(model->tensors.items[i].name).start) return true;
-    return false;
+    bool splits = loader.experts && (options->is_for_vllm || !(loader.traits & QD_KEEPS_STACKS));
+    return splits ? qd_split_expert_stacks(model, loader.experts) : QD_OK;
 }
 
 static qd_status align(qd_model *model, qd_model *original) {
-    if (!has_single_experts(model)) return QD_OK;
+    if (!qd_has_single_experts(model)) return QD_OK;
     qd_loader loader;
     QD_TRY(qd_read_loader(model, &loader));
-    return loader.traits & QD_SPLITS_EXPERTS ? qd_split_transposed_experts(original)
-                                             : qd_split_fused_experts(original);
+    return loader.experts ? qd_split_expert_stacks(original, loader.experts) : QD_OK;
 }
 
 /* PEFT finds no `weight` in a packed module, and cannot compute with FP8 ones. */
@@ -113,11 +103,12 @@ static qd_status configure(const qd_sink *sink) {
     return qd_check_loadable(sink);
 }
 
-/* Experts that load one by one only under a quantization_config cannot go into a plain folder. */
+/* Experts that load one by one only under a quantization_config, or only in vLLM, cannot go into a plain
+ * folder. */
 static bool needs_config(const qd_model *source) {
     qd_loader loader;
-    return has_single_experts(source) && qd_read_loader(source, &loader) == QD_OK &&
-           loader.traits & QD_SPLITS_EXPERTS;
+    return qd_has_single_experts(source) && qd_read_loader(source, &loader) == QD_OK &&
+           loader.traits & (QD_SPLITS_EXPERTS | QD_KEEPS_STACKS);
 }
 
 static bool is_wanted(const qd_model *source, const qd_recipe *recipe) {
