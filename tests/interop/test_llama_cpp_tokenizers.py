@@ -1,7 +1,9 @@
 """llama.cpp gives a text the ids that transformers or SentencePiece gives it, and stops where they stop."""
 
 import io
+import itertools
 import json
+import random
 import re
 import shutil
 from pathlib import Path
@@ -9,12 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import sentencepiece
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer
 
-from support import llama_cpp, qdist, tokenizer_files
-from support.hub import download
+from support import gguf_files, llama_cpp, qdist, tokenizer_files
+from support.hub import download_file
 from support.small_models import CORPUS, PATTERNS, TEXTS
+from support.splitting_rules import KIMI_PARTS, RULES
 
 pytestmark = llama_cpp.needed
 
@@ -182,13 +185,135 @@ def test_user_defined_pieces_as_transformers_saves_them():
         ("openai-community/gpt2", 50257),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", 49152),
         ("google-t5/t5-small", 32128),
+        ("EleutherAI/pythia-160m", 50304),
     ],
 )
 def test_real_tokenizers(name, rows):
-    write("tokenizer.json", Path(download(name), "tokenizer.json").read_bytes())
+    write("tokenizer.json", download_file(name, "tokenizer.json"))
     write("tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
     convert(rows)
     assert_same_ids(TEXT + UNSEEN, "  a</s>b <|endoftext|> c \n")
+
+
+UNMARKED = TEXT.replace("नमस्ते", "")  # llama.cpp has its own ways with combining marks
+
+
+@pytest.mark.parametrize("has_json", [True, False])
+@pytest.mark.parametrize(
+    ("name", "rows", "kind", "file"),
+    [
+        ("sentence-transformers/all-MiniLM-L6-v2", 30522, "BertTokenizer", "vocab.txt"),
+        ("google/flan-t5-small", 32128, "T5Tokenizer", "spiece.model"),
+        ("FacebookAI/xlm-roberta-base", 250002, "XLMRobertaTokenizer", "sentencepiece.bpe.model"),
+    ],
+)
+def test_real_encoders_from_either_file(name, rows, kind, file, has_json):
+    content = download_file(name, "tokenizer.json")
+    write(*("tokenizer.json", content) if has_json else (file, download_file(name, file)))
+    write("tokenizer_config.json", {"tokenizer_class": kind})
+    convert(rows)
+    original = Tokenizer.from_str(content.decode())
+    original.no_padding()
+    original.no_truncation()
+    text = (UNMARKED if kind == "BertTokenizer" else TEXT) + UNSEEN + " [MASK] <mask><extra_id_7> ##a"
+    assert llama_ids(text) == original.encode(text).ids
+
+
+def entry(key):
+    return gguf_files.entries("out.gguf")[key]
+
+
+def across_words(splitter=None, **options):
+    """Without a splitter its tokens span a rule's cuts, so that a cut in another place gives other ids."""
+    tokenizer = Tokenizer(models.BPE(**options))
+    tokenizer.pre_tokenizer = splitter or pre_tokenizers.ByteLevel(False, use_regex=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=700, special_tokens=SPECIALS, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator([SPLIT_TEXT[i : i + 6] for i in range(len(SPLIT_TEXT))] + CUTS * 9, trainer)
+    return tokenizer
+
+
+CUTS = ["lC", "n'", "\n/", "語a", "34", "45", "56", ".b", " 1", "स्"]  # that some rules make and others do not
+SPLIT_TEXT = "\n".join(TEXTS).replace("नमस्ते", "") + " a.b;\n/c  \r\n 日本語abc1234 ٣٤"
+
+
+def with_rule(name):
+    rule = RULES[name]
+    splitter = pre_tokenizers.Sequence(rule.steps)
+    tokenizer = across_words(splitter if rule.needs_own_tokens else None, ignore_merges=rule.ignores_merges)
+    tokenizer.pre_tokenizer = splitter
+    if rule.has_nfc:
+        tokenizer.normalizer = normalizers.NFC()
+    return tokenizer
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_each_splitting_rule_is_known_and_cuts_where_llama_cpp_does(name):
+    save(with_rule(name))
+    convert()
+    assert entry("tokenizer.ggml.pre") == name
+    # llama.cpp 9222 makes no cut at a capital for some rules, and one at each combining mark for some.
+    text = SPLIT_TEXT.replace("camelCase", "camel") if name in ("kimi-k2", "tiny_aya") else SPLIT_TEXT
+    assert_same_ids(text if name in ("kimi-k2", "tekken", "gpt-4o", "minimax-m2") else text + " नमस्ते")
+
+
+_PRINTED = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _PRINTED}
+_BYTES |= {chr(0x100 + i): byte for i, byte in enumerate(sorted({*range(256)} - {*_PRINTED}))}
+
+
+def by_ranks(word, ranks):
+    """tiktoken's algorithm."""
+    parts = [word] if word in ranks else list(word)
+    while pairs := [
+        (ranks[a + b], i) for i, (a, b) in enumerate(itertools.pairwise(parts)) if a + b in ranks
+    ]:
+        i = min(pairs)[1]
+        parts[i : i + 2] = [parts[i] + parts[i + 1]]
+    return [ranks[part] for part in parts]
+
+
+@pytest.mark.parametrize(
+    ("file", "rule"),
+    [("tiktoken.model", "kimi-k2"), ("tokenizer.model", "llama-bpe"), ("tekken.json", "tekken")],
+)
+def test_ranks_give_tiktokens_ids(file, rule):
+    splitter = pre_tokenizers.Sequence(RULES[rule].steps)
+    vocabulary = across_words(splitter).get_vocab(with_added_tokens=False)
+    texts = sorted(vocabulary.keys() - SPECIALS, key=vocabulary.get)
+    if rule != "kimi-k2":  # Llama 3 has tokens that rank before their parts
+        random.Random(0).shuffle(texts)
+    tokens = [bytes(map(_BYTES.get, text)) for text in texts]
+    first, before, end = 0, [], len(texts)
+    special = {end: {"content": "[INST]", "special": True}, end + 1: {"content": "[BOS]", "special": True}}
+    if file == "tekken.json":
+        write(file, tokenizer_files.tekken(PATTERNS[rule], tokens, n_specials=30))
+        first, before, end = 30, [1], 3
+    else:
+        write(file, tokenizer_files.tiktoken(tokens))
+        write("tokenizer_config.json", {"added_tokens_decoder": special, "bos_token": "[BOS]"})
+        before = [end + 1] * (rule == "llama-bpe")
+    if rule == "kimi-k2":
+        parts = "".join(f'        r"""{part}""",\n' for part in KIMI_PARTS)
+        write("tokenization_kimi.py", f'class T:\n    pat_str = "|".join(\n    [\n{parts}    ])\n'.encode())
+    convert()
+    ranks = {text: first + rank for rank, text in enumerate(texts)}
+    text = SPLIT_TEXT + "\n".join(CORPUS[:20])
+    ids = [found for word, _ in splitter.pre_tokenize_str(text) for found in by_ranks(word, ranks)]
+    assert llama_ids(text + "[INST]") == [*before, *ids, end]
+
+
+@pytest.mark.parametrize("strips", [True, False])
+def test_phi_3s_tokens_take_the_spaces_after_them(strips):
+    tokenizer = bpe_of(pieces())
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), ESCAPE])
+    marks = [AddedToken(text, rstrip=strips, normalized=False) for text in ("</s>", "<|user|>", "<|end|>")]
+    tokenizer.add_special_tokens(["<|endoftext|>", *marks])
+    save(tokenizer)
+    assert not convert()["notes"]
+    assert_same_ids("<|user|>\n the end<|end|>\n<|endoftext|>\na</s> b")
 
 
 @pytest.mark.parametrize("ignores", [False, True])

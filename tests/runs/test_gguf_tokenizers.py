@@ -12,10 +12,14 @@ from support.tokenizer_files import (
     byte_level,
     piece_bpe,
     sentencepiece,
+    tekken,
+    tiktoken,
     unigram,
+    word_piece,
 )
 
 JSON, MODEL, CONFIG = "tokenizer.json", "tokenizer.model", "tokenizer_config.json"
+RANKS, TEKKEN = "tiktoken.model", "tekken.json"
 GENERATION, JINJA = "generation_config.json", "chat_template.jinja"
 
 
@@ -77,6 +81,45 @@ REFUSED = {
         {JSON: {"model": {"vocab": {"a": 0}}}, MODEL: sentencepiece()},
         ["not BPE, Unigram or WordPiece"],
     ),
+    "cased": (
+        {JSON: word_piece(normalizer={"type": "BertNormalizer", "lowercase": False})},
+        ["do_lower_case", "lower case"],
+    ),
+    "accents": ({JSON: word_piece(), CONFIG: {"strip_accents": False}}, ["strip_accents"]),
+    "other words": ({JSON: word_piece(pre_tokenizer={"type": "Whitespace"})}, ["BertPreTokenizer"]),
+    "no CLS": ({JSON: word_piece(post_processor=None)}, ["[CLS]"]),
+    "any case": (
+        {JSON: word_piece(added_tokens=added("covid", first=6, special=False))},
+        ["'covid'", "case"],
+    ),
+    "space and digit": (
+        {
+            JSON: byte_level(
+                model=bpe(["Ġ", "1", "Ġ1"], [("Ġ", "1")]),
+                pre_tokenizer={
+                    "pretokenizers": [
+                        {"type": "Punctuation", "behavior": "Contiguous"},
+                        {"type": "ByteLevel"},
+                        {"type": "Digits"},
+                        {"type": "Split", "pattern": {"Regex": "[0-9][0-9][0-9]"}},
+                    ]
+                },
+            )
+        },
+        ["cuts through 'Ġ1'", "falcon"],
+    ),
+    "half a merge": ({JSON: byte_level(model=bpe(merges=["a"]))}, [JSON, "not two tokens"]),
+    "no rank": ({RANKS: tiktoken() + b"YQ==\n"}, [RANKS, "line at byte 35"]),
+    "no base64": ({RANKS: tiktoken() + b"Y!== 5\n"}, [RANKS, "line at byte 35"]),
+    "rank twice": ({RANKS: tiktoken() + b"Yw== 4\n"}, [RANKS, "rank 4"]),
+    "high rank": ({RANKS: tiktoken() + b"Yw== 99999999999999999999999\n"}, [RANKS, "vocab_size"]),
+    "long token": ({RANKS: tiktoken([b"a", b"a" * 3000])}, [RANKS, "too long"]),
+    "other code": (
+        {RANKS: tiktoken(), "tokenization_x.py": b'pat_str = r"\\w+"'},
+        [RANKS, "--pre-tokenizer"],
+    ),
+    "other pattern": ({TEKKEN: tekken(r"\w+")}, [TEKKEN, "--pre-tokenizer"]),
+    "many specials": ({TEKKEN: tekken("", n_specials=1000)}, [TEKKEN, "vocab_size"]),
     "too many": ({JSON: piece_bpe([f"<{i}>" for i in range(30)])}, ["vocab_size of 280"]),
     "twice": ({JSON: byte_level(added_tokens=added("a", first=5))}, ["'a'", "ids 0 and 5"]),
     "two names": (
@@ -143,9 +186,10 @@ def test_what_llama_cpp_would_get_wrong_is_refused(files, saying):
     qdist.refuses("convert", "model", "out.gguf", saying=saying)
 
 
-@pytest.mark.parametrize(
-    ("files", "kind"), list(zip(tokenizer_files.SAMPLES, ["gpt2", "llama", "t5", "llama", "t5"], strict=True))
-)
+KINDS = ["gpt2", "llama", "t5", "llama", "t5", "bert", "bert", "t5", "t5", "gpt2", "gpt2", "gpt2"]
+
+
+@pytest.mark.parametrize(("files", "kind"), list(zip(tokenizer_files.SAMPLES, KINDS, strict=True)))
 def test_each_kind_gets_its_algorithm(files, kind):
     assert convert(files)["model"] == kind
 
@@ -161,6 +205,26 @@ def test_an_unknown_pre_tokenizer_needs_its_name():
     assert entries["tokens"][2:6] == ["ab", "<end>", "<think>", "[PAD5]"]
     assert entries["token_type"][2:6] == [1, 3, 4, 5]
     assert "viking" in entries["notes"]
+
+
+def test_a_contraction_is_a_word_that_ignore_merges_could_change():
+    tokenizer_files.write("model", {JSON: byte_level(model=bpe(["a", "b", "ab", "a's"], ignore_merges=True))})
+    qdist.refuses("convert", "model", "out.gguf", saying=["ignore_merges"])
+
+
+@pytest.mark.parametrize(("processor", "doubles"), [("BertProcessing", False), ("RobertaProcessing", True)])
+def test_an_encoder_gets_its_separator_and_segments(processor, doubles):
+    around = {"type": processor, "cls": ["<0>", 10], "sep": ["<1>", 11]}
+    entries = convert(
+        {JSON: byte_level(post_processor=around), CONFIG: {"mask_token": "<2>"}}, type_vocab_size=1
+    )
+    keys = ["seperator_token_id", "add_sep_token", "mask_token_id", "token_type_count"]
+    assert [entries[key] for key in keys] == [11, doubles, 12, 1]
+
+
+def test_the_markers_that_llama_cpp_parses_in_gemma_4s_answers_are_printed():
+    entries = convert({JSON: piece_bpe(added_tokens=added("<|turn>", "<|channel>", '<|"|>', first=261))})
+    assert entries["token_type"][261:264] == [3, 4, 4]
 
 
 def test_a_placeholder_is_no_word_that_ignore_merges_could_change():

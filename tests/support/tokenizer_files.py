@@ -35,6 +35,27 @@ def unigram(**members):
     return {"model": model, "pre_tokenizer": METASPACE} | members
 
 
+def word_piece(tokens=("[UNK]", "[CLS]", "[SEP]", "a", "##b", "###"), **members):
+    model = {"vocab": {text: i for i, text in enumerate(tokens)}, "unk_token": "[UNK]"}
+    return {
+        "model": model | {"max_input_chars_per_word": 100},
+        "normalizer": {"type": "BertNormalizer"},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": {"cls": ["[CLS]", 1], "sep": ["[SEP]", 2]},
+        "added_tokens": added(*tokens[:3]),
+    } | members
+
+
+def tiktoken(tokens=(b"a", b"b", b" ", b"ab", b" ab")):
+    return b"".join(b"%s %d\n" % (b64encode(token), rank) for rank, token in enumerate(tokens))
+
+
+def tekken(pattern, tokens=(b"a", b"b", b"ab"), n_specials=4):
+    sizes = {"default_vocab_size": n_specials + len(tokens), "default_num_special_tokens": n_specials}
+    ranks = [{"token_bytes": b64encode(token).decode()} for token in [*tokens, b"spare"]]
+    return {"config": {"pattern": pattern} | sizes, "vocab": ranks}
+
+
 def _varint(number):
     return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
 
@@ -78,6 +99,9 @@ _CONFIGS = {
     },
     "generation_config.json": {"eos_token_id": [1, 2], "stop_strings": ["<x>"]},
 }
+_SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_CODE = f'pat_str = "|".join([\n    r"""{_SPLIT}""",\n    r"{_SPACES}",\n])'.encode()
 SAMPLES = [
     _CONFIGS | {"tokenizer.json": byte_level(post_processor={"cls": ["<0>", 10], "sep": ["<1>", 11]})},
     _CONFIGS | {"tokenizer.json": piece_bpe(normalizer={"type": "Prepend", "prepend": "▁"})},
@@ -88,4 +112,20 @@ SAMPLES = [
     },
     _CONFIGS | {"tokenizer.model": sentencepiece([("▁▁", 4), ("<a▁b>", 4)]), "chat_template.jinja": b"a\r\n"},
     {"tokenizer.model": sentencepiece([("ab", 4)], trainer={3: UNIGRAM}, normalizer={2: _CHARSMAP, 4: 1})},
+    {"tokenizer.json": word_piece()},
+    {
+        "vocab.txt": b"[UNK]\r\n[CLS]\n[SEP]\na\n##b",
+        "tokenizer_config.json": {"tokenizer_class": "BertTokenizer"},
+    },
+    {
+        "spiece.model": sentencepiece(trainer={3: UNIGRAM}),
+        "tokenizer_config.json": {"tokenizer_class": "T5Tokenizer", "extra_ids": 2},
+    },
+    {
+        "sentencepiece.bpe.model": sentencepiece(trainer={3: UNIGRAM}),
+        "tokenizer_config.json": {"tokenizer_class": "XLMRobertaTokenizer"},
+    },
+    _CONFIGS | {"tiktoken.model": tiktoken(), "tokenization_x.py": _CODE},
+    {"tokenizer.model": tiktoken()},
+    {"tekken.json": tekken(f"{_SPLIT}|{_SPACES}") | {"special_tokens": [{"token_str": "</s>"}]}},
 ]
