@@ -7,6 +7,20 @@
 
 enum { MAX_ELEMENTS = 1 << 18 };
 
+static bool has_tokenizer(void) {
+    static const char *const paths[] = {FUZZ_INPUT "/tokenizer.json",
+                                        FUZZ_INPUT "/tokenizer.model",
+                                        FUZZ_INPUT "/tiktoken.model",
+                                        FUZZ_INPUT "/tekken.json",
+                                        FUZZ_INPUT "/vocab.txt",
+                                        FUZZ_INPUT "/spiece.model",
+                                        FUZZ_INPUT "/sentencepiece.bpe.model",
+                                        NULL};
+    for (const char *const *path = paths; *path; path++)
+        if (access(*path, F_OK) == 0) return true;
+    return false;
+}
+
 /* Their parser is HDF5's own, which damaged files can crash. */
 static bool is_hdf5(const char *format) {
     const qd_format *named = qd_format_named(format);
@@ -59,8 +73,7 @@ void fuzz_checkpoint(fuzz_bytes input) {
                               .output = FUZZ_OUTPUT ".safetensors",
                               .format = qd_format_named("safetensors")};
     if (fuzz_convert(decoding) == QD_OK) require_readable(decoding.output);
-    if (access(FUZZ_INPUT "/tokenizer.json", F_OK) != 0 && access(FUZZ_INPUT "/tokenizer.model", F_OK) != 0)
-        return;
+    if (!has_tokenizer()) return;
     qd_conversion describing = {.open_source = open_input,
                                 .context = &(request){.opened = &opened},
                                 .recipe = &(qd_recipe){0},
