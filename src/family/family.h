@@ -25,12 +25,18 @@ typedef struct {
 /* Llama's, and those that the shared flags add. It ends with zeros. */
 extern const qd_weight qd_standard_weights[];
 
+/* For a family whose up projection has the gate's rows first, in every dialect. */
+extern const qd_weight qd_joint_gate_weights[];
+
 /* GGUF's general.architecture stands for a dialect, and for the computation that goes with it. */
 typedef struct {
     const char *name;
     const qd_dialect *dialect;
     const char *const *activations; /* transformers' names for the one that it computes, or NULL */
     uint32_t window_period;         /* all layers slide but the last of each so many; with 0, none does */
+    /* The file may give another period, or a flag for each layer. */
+    enum { QD_FIXED_WINDOWS, QD_PERIODIC_WINDOWS, QD_LISTED_WINDOWS } windows;
+    bool takes_longrope, takes_yarn_betas;
     bool takes_rope_factors, needs_square_queries;
     bool has_dense_layers_anywhere; /* in a mixture, and not only at its start */
     enum { QD_HEAD_OR_EMBEDDING, QD_HEAD_ONLY, QD_EMBEDDING_ONLY } logits_from;
@@ -42,6 +48,9 @@ extern const char *const qd_silu[], *const qd_tanh_gelu[];
 
 /* Several families are written as this one. */
 extern const qd_architecture qd_architecture_llama;
+
+/* The standard ones, with attention_bias and mlp_bias, and with paired halves in queries and keys. */
+extern const qd_dialect qd_llama_hf, qd_llama_gguf;
 
 enum { QD_MAX_WEIGHT_LISTS = 3 };
 

@@ -66,6 +66,14 @@ bool qd_has_period(const qd_settings *settings, qd_setting_id flag, uint64_t per
     return true;
 }
 
+qd_status qd_derive_window_period(qd_settings *settings) {
+    uint32_t n_sliding = 0;
+    while (n_sliding < qd_count_of(settings, QD_N_LAYERS) && slides(settings, n_sliding)) n_sliding++;
+    settings->values[QD_WINDOW_PERIOD] = n_sliding + 1;
+    if (n_sliding == 0) settings->values[QD_WINDOW] = 0;
+    return QD_OK;
+}
+
 static qd_status check_layer_types(const qd_settings *settings) {
     const char *const *own = settings->family->layer_types;
     for (uint32_t i = 0; i < qd_json_length(qd_json_get(settings->config, LAYER_TYPES, json_type_array));

@@ -8,11 +8,11 @@ static const qd_tensor_row gguf_tensors[] = {
     {0},
 };
 
-static const qd_dialect gguf = {.base = &qd_standard_gguf, .tensors = gguf_tensors};
+const qd_dialect qd_llama_gguf = {.base = &qd_standard_gguf, .tensors = gguf_tensors};
 
 const qd_architecture qd_architecture_llama = {
     .name = "llama",
-    .dialect = &gguf,
+    .dialect = &qd_llama_gguf,
     .activations = qd_silu,
     .takes_rope_factors = true,
 };
@@ -24,7 +24,7 @@ static const qd_setting_row llama_settings[] = {
     {0},
 };
 
-static const qd_dialect llama_hf = {.base = &qd_standard_hf, .settings = llama_settings};
+const qd_dialect qd_llama_hf = {.base = &qd_standard_hf, .settings = llama_settings};
 static const qd_dialect mixtral_hf = {.base = &qd_standard_hf, .tensors = qd_mixtral_tensors};
 
 // clang-format off
@@ -33,7 +33,7 @@ const qd_family qd_family_llama = {
     .model_class = "LlamaForCausalLM",
     .base_class = "LlamaModel",
     .may_lack_biases = true,
-    .hf = &llama_hf,
+    .hf = &qd_llama_hf,
     .gguf = &qd_architecture_llama,
     .defaults = QD_JSON({"max_position_embeddings": 2048}),
     .fixed = QD_JSON({"use_sliding_window": false, "layer_types": null}),
@@ -41,6 +41,7 @@ const qd_family qd_family_llama = {
 
 const qd_family qd_family_mistral = {
     .model_type = "mistral",
+    .wrappers = QD_WORDS("mistral3"),
     .model_class = "MistralForCausalLM",
     .base_class = "MistralModel",
     .hf = &qd_standard_hf,

@@ -22,7 +22,8 @@ enum {
     QD_ROTARY,  /* the rows of a head that the rope turns */
     QD_QUERIES, /* the rows of all heads */
     QD_KEYS,
-    QD_QKV, /* the rows of queries, keys and values together */
+    QD_QKV,         /* the rows of queries, keys and values together */
+    QD_GATE_AND_UP, /* likewise */
 
     QD_N_DENSE_LAYERS, /* with which a mixture starts */
     QD_N_EXPERTS,
@@ -42,7 +43,8 @@ enum {
     QD_SCORE_DIVISOR, /* attention's scores are divided by its square root */
     QD_SCORE_CAP,     /* c in c * tanh(x / c) */
     QD_LOGIT_CAP,
-    QD_EXPERT_SCALE, /* multiplies the routed experts' weights */
+    QD_SLIDING_THETA, /* the rope_theta of sliding layers, where they have their own */
+    QD_EXPERT_SCALE,  /* multiplies the routed experts' weights */
 
     QD_OWN_REAL,
 
@@ -51,7 +53,8 @@ enum {
     QD_IS_TIED = QD_FIRST_FLAG,
     QD_HAS_HEAD,
     QD_HAS_NO_ROPE,
-    QD_TURNS_PART, /* it heeds partial_rotary_factor */
+    QD_TURNS_PART,    /* it heeds partial_rotary_factor */
+    QD_HAS_TWO_ROPES, /* one for each type of layer; `rope` is that of the layers that do not slide */
     QD_HAS_QK_NORMS,
     QD_HAS_POST_NORMS,
     QD_HAS_NORM_BIASES,

@@ -37,7 +37,7 @@ qd_status qd_read_count(const json_object *object, const char *key, double *valu
     return qd_fail("%s is missing, or not a count from 1 to %d; mend it", key, MAX_COUNT);
 }
 
-static qd_status add_members(json_object *config, json_object *members, const char *const *kept) {
+qd_status qd_add_members(json_object *config, json_object *members, const char *const *kept) {
     for (struct lh_entry *entry = json_object_get_object(members)->head; entry; entry = entry->next) {
         const char *key = lh_entry_k(entry);
         if (qd_matches_any(key, kept) && json_object_object_get_ex(config, key, NULL)) continue;
@@ -51,7 +51,7 @@ static qd_status add_text(json_object *config, const char *text, bool replaces) 
     if (!text) return QD_OK;
     json_object *members;
     QD_TRY(qd_json_parse(text, strlen(text), &members));
-    qd_status status = add_members(config, members, replaces ? QD_WORDS(NULL) : QD_WORDS("*"));
+    qd_status status = qd_add_members(config, members, replaces ? QD_WORDS(NULL) : QD_WORDS("*"));
     json_object_put(members);
     return status;
 }
@@ -60,8 +60,8 @@ static qd_status add_text(json_object *config, const char *text, bool replaces) 
 static qd_status bring_up_text_config(json_object *config) {
     json_object *inner = qd_json_get(config, "text_config", json_type_object);
     if (!inner || !qd_is_wrapper(config)) return QD_OK;
-    return add_members(config, inner,
-                       QD_WORDS("model_type", "architectures", "text_config", "tie_word_embeddings"));
+    return qd_add_members(config, inner,
+                          QD_WORDS("model_type", "architectures", "text_config", "tie_word_embeddings"));
 }
 
 /* 0 for a setting that must be given. */
@@ -105,6 +105,7 @@ static qd_status read_rows(qd_settings *settings) {
 
 static qd_status read_rope(qd_settings *settings) {
     double *values = settings->values;
+    if (qd_has(settings, QD_HAS_TWO_ROPES)) QD_TRY(qd_keep_full_layers_rope(settings->config));
     QD_TRY(qd_rope_read(&settings->rope, settings->config, qd_count_of(settings, QD_CONTEXT)));
     double share = qd_has(settings, QD_TURNS_PART) ? settings->rope.share : 1;
     if (values[QD_ROTARY] == 0) values[QD_ROTARY] = floor(values[QD_HEAD_DIM] * share);
@@ -113,7 +114,7 @@ static qd_status read_rope(qd_settings *settings) {
     if (!(values[QD_ROTARY] >= 2 && values[QD_ROTARY] <= values[QD_HEAD_DIM]) ||
         qd_count_of(settings, QD_ROTARY) % 2 != 0)
         return qd_fail("the rope must turn an even number of a head's rows; mend partial_rotary_factor");
-    return QD_OK;
+    return qd_rope_check_lists(&settings->rope, qd_count_of(settings, QD_ROTARY) / 2);
 }
 
 void qd_count_heads_rows(qd_settings *settings) {
@@ -121,6 +122,7 @@ void qd_count_heads_rows(qd_settings *settings) {
     values[QD_QUERIES] = values[QD_N_HEADS] * values[QD_HEAD_DIM];
     values[QD_KEYS] = values[QD_N_KEY_HEADS] * values[QD_HEAD_DIM];
     values[QD_QKV] = values[QD_QUERIES] + 2 * values[QD_KEYS];
+    values[QD_GATE_AND_UP] = 2 * values[QD_FFN];
 }
 
 qd_status qd_read_settings(qd_settings *settings, const qd_family *family, json_object *config) {

@@ -18,7 +18,7 @@ qd_status qd_read_settings(qd_settings *settings, const qd_family *family, json_
 
 qd_settings qd_settings_of_layer(const qd_settings *settings, uint32_t index);
 
-/* Sets QD_QUERIES, QD_KEYS and QD_QKV. */
+/* Sets QD_QUERIES, QD_KEYS, QD_QKV and QD_GATE_AND_UP. */
 void qd_count_heads_rows(qd_settings *settings);
 
 /* Those of each layer, and then the model's. */
@@ -40,6 +40,10 @@ static inline bool qd_holds(const qd_settings *settings, qd_setting_id when) {
 /* Whether a layer's flag is on in all layers but the last of each so many. */
 bool qd_has_period(const qd_settings *settings, qd_setting_id flag, uint64_t period);
 
+/* A `derive` for QD_PERIODIC_WINDOWS: the period ends with the first layer that does not slide. Where none
+ * slides, there is no window. */
+qd_status qd_derive_window_period(qd_settings *settings);
+
 /* A layer's word in a list of the config such as layer_types, or "". */
 const char *qd_layer_word(const qd_settings *settings, const char *key, uint32_t index);
 
@@ -54,6 +58,9 @@ bool qd_is_base_model(const qd_settings *settings);
 
 /* The sliding window, or 0 if no layer has one that a text within the context could outgrow. */
 qd_status qd_find_window(const qd_settings *settings, uint64_t *window);
+
+/* Replaces the config's own members, but for those whose keys match one of the `kept` globs. */
+qd_status qd_add_members(json_object *config, json_object *members, const char *const *kept);
 
 /* These read one key. A value of the wrong type must not pass for one that is absent, as a null does. */
 

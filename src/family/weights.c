@@ -45,3 +45,9 @@ const qd_weight qd_standard_weights[] = {
     {0},
 };
 // clang-format on
+
+const qd_weight qd_joint_gate_weights[] = {
+    {.role = QD_ROLE_GATE},
+    {.role = QD_ROLE_UP, .shape = {QD_GATE_AND_UP, QD_HIDDEN}},
+    {0},
+};

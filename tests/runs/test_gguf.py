@@ -208,7 +208,8 @@ def test_a_wrong_imatrix_is_refused(sums, saying):
     [
         ({"model_type": "whisper"}, ["config.json", "whisper", "qdist families"]),
         ({"hidden_act": "gelu"}, ["gelu", "silu"]),
-        ({"rope_scaling": {"type": "longrope"}}, ["longrope", "yarn"]),
+        ({"rope_scaling": {"type": "axial"}}, ["axial", "yarn"]),
+        ({"rope_scaling": {"type": "longrope"}}, ["longrope", "long_factor"]),
         ({"num_hidden_layers": 3}, ["blk.2.", "whole model"]),
         ({"num_hidden_layers": 1}, ["layers.1.", "--exclude"]),
         ({"num_key_value_heads": 4}, ["k_proj", "[128,256]", "[256,256]"]),

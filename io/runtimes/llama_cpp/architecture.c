@@ -7,9 +7,12 @@
 
 #include <string.h>
 
-static bool slides_alike(const qd_settings *settings, uint32_t period) {
+static bool slides_alike(const qd_settings *settings, const qd_architecture *architecture) {
+    if (architecture->windows == QD_LISTED_WINDOWS) return true;
+    if (architecture->windows == QD_PERIODIC_WINDOWS)
+        return qd_has_period(settings, QD_SLIDES, qd_count_of(settings, QD_WINDOW_PERIOD));
     return settings->values[QD_WINDOW] >= settings->values[QD_CONTEXT] ||
-           qd_has_period(settings, QD_SLIDES, period);
+           qd_has_period(settings, QD_SLIDES, architecture->window_period);
 }
 
 /* What its architecture cannot follow, or NULL. */
@@ -18,9 +21,8 @@ static const char *find_misfit(const qd_llm *llm) {
     const qd_settings *settings = &llm->settings;
     if (architecture->needs_square_queries && settings->values[QD_QUERIES] != settings->values[QD_HIDDEN])
         return "a head_dim other than hidden_size / num_attention_heads";
-    if (!architecture->takes_rope_factors && qd_rope_unusual_ramp(&settings->rope))
-        return qd_rope_unusual_ramp(&settings->rope);
-    if (architecture->window_period && !slides_alike(settings, architecture->window_period))
+    if (qd_llm_find_rope_misfit(llm)) return qd_llm_find_rope_misfit(llm);
+    if (architecture->window_period && !slides_alike(settings, architecture))
         return "layer_types other than the family's usual ones";
     if (architecture->window_period && !qd_json_get_flag(llm->config, "is_causal", true))
         return "is_causal false";

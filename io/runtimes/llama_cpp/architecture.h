@@ -20,7 +20,10 @@ qd_status qd_llm_read(qd_llm *llm, const qd_model *model);
 /* Refuses what llama.cpp would compute otherwise. */
 qd_status qd_llm_check(const qd_llm *llm);
 
-/* Adds the tensor of rope factors, if the model needs one. */
+/* What of its rope the architecture cannot follow, or NULL. */
+const char *qd_llm_find_rope_misfit(const qd_llm *llm);
+
+/* Adds the tensors of rope factors, if the model needs any. */
 qd_status qd_llm_add_rope_factors(const qd_llm *llm, qd_model *model);
 
 qd_status qd_llm_describe_rope(const qd_llm *llm, qd_model *model, qd_text *entries);

@@ -1,4 +1,5 @@
-/* GGUF has keys for a linear rope and for YaRN's usual ramp. Any other ramp becomes a tensor of divisors. */
+/* GGUF has keys for a linear rope and for YaRN's usual ramp. Any other ramp becomes a tensor of divisors, and
+ * longrope two, between which llama.cpp chooses by the context that it is run with. */
 #include "architecture.h"
 
 #include "hf_config.h"
@@ -6,13 +7,28 @@
 
 #include <math.h>
 
-qd_status qd_llm_add_rope_factors(const qd_llm *llm, qd_model *model) {
-    if (!llm->architecture->takes_rope_factors || !qd_rope_unusual_ramp(&llm->settings.rope)) return QD_OK;
+/* The setting that gives it a ramp that the architecture's keys cannot describe, or NULL. */
+static const char *find_ramp_without_keys(const qd_llm *llm) {
+    qd_rope rope = llm->settings.rope;
+    if (llm->architecture->takes_yarn_betas) {
+        rope.low_turns = QD_USUAL_BETA_SLOW;
+        rope.high_turns = QD_USUAL_BETA_FAST;
+    }
+    return qd_rope_unusual_ramp(&rope);
+}
+
+const char *qd_llm_find_rope_misfit(const qd_llm *llm) {
+    if (llm->settings.rope.type == QD_ROPE_LONGROPE && !llm->architecture->takes_longrope)
+        return "the rope type longrope";
+    return llm->architecture->takes_rope_factors ? NULL : find_ramp_without_keys(llm);
+}
+
+static qd_status add_divisors(const qd_llm *llm, qd_role role, qd_model *model) {
     uint64_t n_pairs = qd_count_of(&llm->settings, QD_ROTARY) / 2;
     float *divisors;
     QD_NEW(&model->arena, divisors, n_pairs);
-    qd_rope_divisors(&llm->settings.rope, n_pairs, divisors);
-    qd_identity identity = {.role = QD_ROLE_ROPE_FACTORS, .parameter = QD_PARAMETER_WEIGHT, .is_known = true};
+    qd_rope_divisors(&llm->settings.rope, n_pairs, role == QD_ROLE_LONG_ROPE_FACTORS, divisors);
+    qd_identity identity = {.role = role, .parameter = QD_PARAMETER_WEIGHT, .is_known = true};
     qd_range range;
     qd_tensor *tensor;
     QD_TRY(qd_add_memory_range(model, QD_HF_CONFIG, divisors, n_pairs * sizeof *divisors, &range));
@@ -24,10 +40,18 @@ qd_status qd_llm_add_rope_factors(const qd_llm *llm, qd_model *model) {
     return QD_OK;
 }
 
+qd_status qd_llm_add_rope_factors(const qd_llm *llm, qd_model *model) {
+    if (qd_llm_find_rope_misfit(llm)) return QD_OK;
+    if (find_ramp_without_keys(llm)) return add_divisors(llm, QD_ROLE_ROPE_FACTORS, model);
+    if (llm->settings.rope.type != QD_ROPE_LONGROPE) return QD_OK;
+    QD_TRY(add_divisors(llm, QD_ROLE_LONG_ROPE_FACTORS, model));
+    return add_divisors(llm, QD_ROLE_SHORT_ROPE_FACTORS, model);
+}
+
 qd_status qd_llm_describe_rope(const qd_llm *llm, qd_model *model, qd_text *entries) {
     const qd_rope *rope = &llm->settings.rope;
     const char *architecture = llm->architecture->name;
-    bool is_yarn = rope->type == QD_ROPE_YARN && !qd_rope_unusual_ramp(rope);
+    bool is_yarn = rope->type == QD_ROPE_YARN && !find_ramp_without_keys(llm);
     qd_gguf_put_float(entries, qd_key_for(architecture, "rope.freq_base").text, (float)rope->theta);
     if (is_yarn || rope->type == QD_ROPE_LINEAR) {
         qd_gguf_put_text(entries, qd_key_for(architecture, "rope.scaling.type").text,
@@ -38,7 +62,13 @@ qd_status qd_llm_describe_rope(const qd_llm *llm, qd_model *model, qd_text *entr
     double extra = rope->attention_factor / (is_yarn ? qd_yarn_scale(rope->factor, 1) : 1);
     if (extra != 1)
         qd_gguf_put_float(entries, qd_key_for(architecture, "rope.scaling.attn_factor").text, (float)extra);
-    if (is_yarn)
+    if (is_yarn && llm->architecture->takes_yarn_betas) {
+        qd_gguf_put_float(entries, qd_key_for(architecture, "rope.scaling.yarn_beta_fast").text,
+                          (float)rope->high_turns);
+        qd_gguf_put_float(entries, qd_key_for(architecture, "rope.scaling.yarn_beta_slow").text,
+                          (float)rope->low_turns);
+    }
+    if (is_yarn || rope->type == QD_ROPE_LONGROPE)
         qd_gguf_put_count(entries, qd_key_for(architecture, "rope.scaling.original_context_length").text,
                           (uint32_t)fmin(rope->original_context, INT32_MAX));
     if (!rope->hides_theta) return QD_OK;
