@@ -101,7 +101,7 @@ _CONFIGS = {
 }
 _SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_CODE = f'pat_str = "|".join([\n    r"""{_SPLIT}""",\n    r"{_SPACES}",\n])'.encode()
+_CODE = f'# pat_str splits.\npat_str = "|".join([\n    r"""{_SPLIT}""",\n    r"{_SPACES}",\n])'.encode()
 SAMPLES = [
     _CONFIGS | {"tokenizer.json": byte_level(post_processor={"cls": ["<0>", 10], "sep": ["<1>", 11]})},
     _CONFIGS | {"tokenizer.json": piece_bpe(normalizer={"type": "Prepend", "prepend": "▁"})},

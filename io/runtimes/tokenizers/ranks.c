@@ -9,6 +9,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define PATTERN_NAME "pat_str"
+
 /* GPT-2's alphabet: a byte that prints in Latin-1 is that character, and the others count up from U+0100. */
 static void add_character(qd_text *text, unsigned byte) {
     unsigned code = byte <= 0x20                   ? 0x100 + byte
@@ -40,10 +42,7 @@ static qd_status add_token(qd_tokenizer *t, uint64_t id, const char **encoded) {
 
 /* The rule is in the folder's Python code, which is only read: pat_str is a raw string, or a list of them
  * that is joined with "|". */
-static void find_pattern(const char *code, qd_text *pattern) {
-    const char *at = strstr(code, "pat_str");
-    if (!at) return;
-    at += strlen("pat_str");
+static void read_assignment(const char *at, qd_text *pattern) {
     at += strspn(at, " =");
     if (qd_starts_with(at, "\"|\".join(")) at += strlen("\"|\".join(");
     for (at += strspn(at, " \t\r\n["); qd_starts_with(at, "r\""); at += strspn(at, " \t\r\n,")) {
@@ -60,7 +59,10 @@ static qd_status read_code(qd_tokenizer *t, const qd_side_file *file) {
     qd_text code = {0}, pattern = {0};
     qd_text_add(&pattern, "");
     qd_status status = qd_side_file_load(file, &code);
-    if (status == QD_OK) find_pattern(code.data, &pattern);
+    for (const char *at = code.data; status == QD_OK && !pattern.length && (at = strstr(at, PATTERN_NAME));) {
+        at += strlen(PATTERN_NAME);
+        read_assignment(at, &pattern);
+    }
     if (status == QD_OK) status = qd_text_status(&pattern);
     if (status == QD_OK && !(t->pattern = qd_arena_string(&t->arena, pattern.data)))
         status = qd_fail_memory();
