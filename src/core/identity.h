@@ -36,6 +36,13 @@ typedef enum {
     QD_ROLE_SHARED_UP,
     QD_ROLE_SHARED_DOWN,
 
+    QD_ROLE_SSM_IN,
+    QD_ROLE_SSM_CONV,
+    QD_ROLE_SSM_STEP_BIAS,
+    QD_ROLE_SSM_DECAY, /* A, as its logarithm */
+    QD_ROLE_SSM_SKIP,  /* D */
+    QD_ROLE_SSM_OUT,
+
     QD_FIRST_NORM,
     QD_ROLE_FINAL_NORM = QD_FIRST_NORM,
     QD_ROLE_ATTENTION_NORM,
@@ -44,6 +51,7 @@ typedef enum {
     QD_ROLE_K_NORM,
     QD_ROLE_FFN_NORM,
     QD_ROLE_POST_FFN_NORM,
+    QD_ROLE_SSM_NORM,
 
     /* A guess may tell no more than this. */
     QD_ROLE_SOME_NORM,

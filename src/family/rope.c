@@ -47,6 +47,8 @@ static qd_status read_type(qd_rope *rope, const json_object *parameters) {
     json_object *given = json_object_object_get(parameters, "rope_type");
     if (!given) given = json_object_object_get(parameters, "type");
     const char *name = given ? qd_json_as_string(given) : qd_rope_names[QD_ROPE_DEFAULT];
+    /* Qwen2-VL's older name for an unscaled rope with sections. */
+    if (name && strcmp(name, "mrope") == 0) name = qd_rope_names[QD_ROPE_DEFAULT];
     /* The first Phi-3 models had other names for longrope. */
     if (name && qd_matches_any(name, QD_WORDS("su", "yarn")) &&
         json_object_object_get(parameters, "long_factor"))
@@ -122,6 +124,7 @@ qd_status qd_rope_read(qd_rope *rope, const json_object *config, uint64_t contex
     *rope = (qd_rope){.attention_factor = 1, .original_context = (double)context};
     QD_TRY(find_parameters(config, &parameters));
     QD_TRY(read_type(rope, parameters));
+    rope->sections = json_object_object_get(parameters, "mrope_section");
     bool has_theta = json_object_object_get(parameters, "rope_theta") != NULL;
     QD_TRY(qd_read_positive(has_theta ? parameters : config, "rope_theta", &rope->theta));
     json_object *newer = qd_json_get(config, "rope_parameters", json_type_object);

@@ -24,6 +24,7 @@ typedef struct {
      * that turns more often is left alone. */
     double low_turns, high_turns;
     bool truncates;
+    const json_object *sections; /* mrope_section, or NULL */
     /* Longrope's lists of divisors, for a text within the original context and for a longer one. */
     const json_object *short_factors, *long_factors;
     double moving_share; /* of a proportional rope's pairs; the slower ones stand still */

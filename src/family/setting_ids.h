@@ -35,6 +35,21 @@ enum {
     QD_N_USED_GROUPS,
     QD_GATING, /* a qd_gating */
 
+    /* Of a recurrent layer. A delta net's value heads are its heads, and its key heads its groups. */
+    QD_CONV_KERNEL,
+    QD_SSM_STATE,
+    QD_SSM_GROUPS,
+    QD_SSM_HEADS,
+    QD_SSM_HEAD_DIM,
+    QD_SSM_INNER,      /* the rows of all heads */
+    QD_SSM_GROUP_ROWS, /* those of one group's */
+    QD_SSM_CHANNELS,   /* those that pass through the convolution */
+    QD_SSM_INPUTS,     /* those of the first projection */
+
+    /* Four counts: the pairs of a head's rows that turn with time, with height, with width, and not at all. */
+    QD_ROPE_SECTIONS,
+    QD_LAST_ROPE_SECTION = QD_ROPE_SECTIONS + 3,
+
     QD_OWN_COUNT,
 
     /* Numbers above 0. */
@@ -55,6 +70,7 @@ enum {
     QD_HAS_NO_ROPE,
     QD_TURNS_PART,    /* it heeds partial_rotary_factor */
     QD_HAS_TWO_ROPES, /* one for each type of layer; `rope` is that of the layers that do not slide */
+    QD_INTERLEAVES_SECTIONS,
     QD_HAS_QK_NORMS,
     QD_HAS_POST_NORMS,
     QD_HAS_NORM_BIASES,

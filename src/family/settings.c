@@ -114,6 +114,7 @@ static qd_status read_rope(qd_settings *settings) {
     if (!(values[QD_ROTARY] >= 2 && values[QD_ROTARY] <= values[QD_HEAD_DIM]) ||
         qd_count_of(settings, QD_ROTARY) % 2 != 0)
         return qd_fail("the rope must turn an even number of a head's rows; mend partial_rotary_factor");
+    QD_TRY(qd_read_rope_sections(settings));
     return qd_rope_check_lists(&settings->rope, qd_count_of(settings, QD_ROTARY) / 2);
 }
 

@@ -16,6 +16,9 @@ struct qd_settings {
 /* Adds the family's default and fixed settings to the config. Messages give the key; callers add the file. */
 qd_status qd_read_settings(qd_settings *settings, const qd_family *family, json_object *config);
 
+/* One of its steps. A family with sections presets transformers' default ones, or QD_INTERLEAVES_SECTIONS. */
+qd_status qd_read_rope_sections(qd_settings *settings);
+
 qd_settings qd_settings_of_layer(const qd_settings *settings, uint32_t index);
 
 /* Sets QD_QUERIES, QD_KEYS, QD_QKV and QD_GATE_AND_UP. */
@@ -30,6 +33,12 @@ static inline uint64_t qd_count_of(const qd_settings *settings, qd_setting_id id
 
 static inline bool qd_has(const qd_settings *settings, qd_setting_id id) {
     return settings->values[id] != 0;
+}
+
+/* llama.cpp has one epsilon for all norms. Released models' own differ from that by up to 1e-5. */
+static inline bool qd_is_near_epsilon(const qd_settings *settings, double epsilon) {
+    double gap = settings->values[QD_NORM_EPSILON] - epsilon;
+    return gap >= -1.01e-5 && gap <= 1.01e-5;
 }
 
 /* The condition of a row, which may have none. */
