@@ -44,6 +44,9 @@ static bool fits(qd_match *match) {
     size_t length = qd_match_pattern(skip(match->prefixes, row->pattern), match->name, &identity);
     if (length == 0) return false;
     const char *ending = match->name + length;
+    /* As the first BERTs have them. */
+    if (strcmp(ending, ".gamma") == 0 && qd_ends_with(row->pattern, "LayerNorm")) ending = ".weight";
+    if (strcmp(ending, ".beta") == 0 && qd_ends_with(row->pattern, "LayerNorm")) ending = ".bias";
     bool is_bias = strcmp(ending, ending_of(row, QD_PARAMETER_BIAS)) == 0;
     identity.parameter = is_bias ? QD_PARAMETER_BIAS : QD_PARAMETER_WEIGHT;
     match->identity = identity;

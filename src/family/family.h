@@ -38,10 +38,14 @@ typedef struct {
     enum { QD_FIXED_WINDOWS, QD_PERIODIC_WINDOWS, QD_LISTED_WINDOWS } windows;
     bool takes_longrope, takes_yarn_betas;
     bool takes_rope_factors, needs_square_queries;
+    bool rounds_yarn_ramp;          /* even without `truncate`, as in its released models, which get a note */
     bool has_dense_layers_anywhere; /* in a mixture, and not only at its start */
-    enum { QD_HEAD_OR_EMBEDDING, QD_HEAD_ONLY, QD_EMBEDDING_ONLY } logits_from;
+    enum { QD_HEAD_OR_EMBEDDING, QD_HEAD_ONLY, QD_EMBEDDING_ONLY, QD_NO_LOGITS } logits_from;
     /* The rare exception: names a setting that it cannot follow, or returns NULL. */
     const char *(*find_misfit)(const qd_settings *settings);
+    /* Likewise for a setting that matters only in longer texts. It cuts the context to where the two agree.
+     */
+    const char *(*find_shorter_context)(const qd_settings *settings, double *context);
 } qd_architecture;
 
 extern const char *const qd_silu[], *const qd_tanh_gelu[];
@@ -60,12 +64,14 @@ typedef struct {
     const char *const *synonyms; /* other model types that are the same */
     const char *const
         *wrappers; /* multimodal ones, whose text_config is of this family unless it names another */
-    const char *model_class;    /* in `architectures`; the one that predicts tokens, if there is one */
-    const char *base_class;     /* the one without a head, or NULL */
-    bool is_released_with_code; /* so an auto_map need not mean another computation */
+    const char *model_class;          /* in `architectures`; the one that predicts tokens, if there is one */
+    const char *base_class;           /* the one without a head, or NULL */
+    const char *const *other_classes; /* globs of those that convert too */
+    bool is_released_with_code;       /* so an auto_map need not mean another computation */
 
     const qd_weight *weights[QD_MAX_WEIGHT_LISTS]; /* that come before the standard ones */
     bool may_lack_biases;                          /* transformers and llama.cpp then take zeros */
+    bool repeats_embedding;                        /* under several names */
     const char *const *left_out;                   /* globs of tensors that the language model does not use */
 
     const qd_dialect *hf;

@@ -28,6 +28,7 @@ const qd_form qd_transposed = {.transposes = true};
 
 static qd_form form_of(qd_use use) {
     qd_form form = use.row->form ? *use.row->form : (qd_form){0};
+    if (form.factor) form.map.scale = (float)use.settings->values[form.factor];
     return use.parameter == QD_PARAMETER_BIAS ? (qd_form){.rows = form.rows, .drops_rows = form.drops_rows}
                                               : form;
 }

@@ -177,7 +177,8 @@ qd_identity qd_standard_identity(const qd_tensor *tensor) {
     identity.parameter = qd_ends_with(name, "bias")     ? QD_PARAMETER_BIAS
                          : qd_ends_with(name, "weight") ? QD_PARAMETER_WEIGHT
                                                         : QD_PARAMETER_OTHER;
-    static const char *const layers[] = {QD_GGUF_LAYER, QD_HF_LAYER, "layers.{L}."};
+    static const char *const layers[] = {QD_GGUF_LAYER, "enc." QD_GGUF_LAYER, "dec." QD_GGUF_LAYER,
+                                         QD_HF_LAYER, "layers.{L}."};
     for (size_t i = 0; i < QD_COUNT(layers); i++) qd_match_pattern(layers[i], name, &identity);
     for (size_t i = 0; i < QD_COUNT(gguf_words) && !identity.role; i++)
         if (fnmatch(gguf_words[i].glob, name, 0) == 0) identity.role = gguf_words[i].role;

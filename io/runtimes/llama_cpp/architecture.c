@@ -77,6 +77,8 @@ static qd_status check_class(const qd_settings *settings) {
     const char *name = qd_class_of(settings);
     const char *ending =
         qd_is_wrapper(settings->config) ? "ForConditionalGeneration" : settings->family->model_class;
+    const char *const *others = settings->family->other_classes;
+    if (name && others && qd_matches_any(name, others)) return QD_OK;
     if (!name || qd_ends_with(name, "ForCausalLM") || qd_ends_with(name, ending) ||
         qd_is_base_model(settings))
         return QD_OK;

@@ -22,6 +22,10 @@ static qd_status limit_context(const qd_llm *llm, qd_model *model, double *conte
         *context = (double)window;
         lacking = "sliding window";
     }
+    if (llm->architecture->find_shorter_context) {
+        const char *setting = llm->architecture->find_shorter_context(&llm->settings, context);
+        if (setting) lacking = setting;
+    }
     if (!lacking) return QD_OK;
     return qd_model_note(model, "llama.cpp has no %s for %s, so the file's context ends at %.0f tokens",
                          lacking, llm->architecture->name, *context);

@@ -109,19 +109,29 @@ static qd_status check_overrides(json_object *overrides, const char *key, const 
     return QD_OK;
 }
 
-static qd_status check_input_settings(const json_object *input, const json_object *config) {
+/* BERT's tokenizer is converted only if it puts texts in lower case itself. */
+static qd_status check_lower_case(const qd_model *model) {
+    json_object *tokenizer;
+    QD_TRY(qd_load_json_file(model, "tokenizer_config.json", &tokenizer));
+    const char *name = qd_json_get_string(tokenizer, "tokenizer_class");
+    bool is_bert = name && qd_starts_with(name, "BertTokenizer");
+    json_object_put(tokenizer);
+    return is_bert ? QD_OK : qd_fail("llama.cpp would ignore do_lower_case; " WAY_OUT);
+}
+
+static qd_status check_input_settings(const qd_model *model, const json_object *input,
+                                      const json_object *config) {
     static const char *const keys[] = {"config_kwargs", "config_args", "processor_kwargs", "tokenizer_args"};
     for (size_t i = 0; i < QD_COUNT(keys); i++)
         QD_TRY(check_overrides(qd_json_get(input, keys[i], json_type_object), keys[i],
                                qd_starts_with(keys[i], "config") ? config : NULL));
-    if (!qd_json_get_flag(input, "do_lower_case", false)) return QD_OK;
-    return qd_fail("llama.cpp would ignore do_lower_case; " WAY_OUT);
+    return qd_json_get_flag(input, "do_lower_case", false) ? check_lower_case(model) : QD_OK;
 }
 
 static qd_status check_input(const qd_model *model, const json_object *config) {
     json_object *input;
     QD_TRY(qd_load_json_file(model, INPUT_FILE, &input));
-    qd_status status = check_input_settings(input, config);
+    qd_status status = check_input_settings(model, input, config);
     json_object_put(input);
     QD_TRY_IN(status, INPUT_FILE);
     return QD_OK;

@@ -14,6 +14,7 @@ static const char *find_ramp_without_keys(const qd_llm *llm) {
         rope.low_turns = QD_USUAL_BETA_SLOW;
         rope.high_turns = QD_USUAL_BETA_FAST;
     }
+    rope.truncates |= llm->architecture->rounds_yarn_ramp;
     return qd_rope_unusual_ramp(&rope);
 }
 
@@ -71,6 +72,13 @@ qd_status qd_llm_describe_rope(const qd_llm *llm, qd_model *model, qd_text *entr
     if (is_yarn || rope->type == QD_ROPE_LONGROPE)
         qd_gguf_put_count(entries, qd_key_for(architecture, "rope.scaling.original_context_length").text,
                           (uint32_t)fmin(rope->original_context, INT32_MAX));
+    if (is_yarn && !rope->truncates) {
+        qd_gguf_put(entries, qd_key_for(architecture, "rope.scaling.yarn_truncate").text, QD_GGUF_BOOL,
+                    &rope->truncates);
+        QD_TRY(qd_model_note(model,
+                             "llama.cpp rounds the ends of YaRN's ramp though truncate is false, so its "
+                             "logits differ a little from transformers', as with every GGUF of this model"));
+    }
     if (!rope->hides_theta) return QD_OK;
     return qd_model_note(
         model,
