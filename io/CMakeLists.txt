@@ -68,7 +68,7 @@ qdist_folder(runtimes/tokenizers   PRIVATE formats/gguf containers/sentencepiece
 qdist_folder(runtimes/llama_cpp    PUBLIC runtimes/common PRIVATE formats/gguf runtimes/tokenizers)
 qdist_folder(runtimes/transformers PUBLIC runtimes/common PRIVATE formats/hf formats/nemo)
 qdist_folder(runtimes/compressed_tensors
-  PRIVATE runtimes/transformers formats/hf formats/safetensors store)
+  PRIVATE runtimes/packed runtimes/transformers formats/hf formats/safetensors store)
 qdist_folder(runtimes/marian
   PUBLIC base PRIVATE runtimes/common formats/marian containers/sentencepiece containers/yaml store PkgConfig::YAML)
 

@@ -118,8 +118,6 @@ qd_status qd_source_interpret(qd_model *model, const qd_source_options *options)
 
 qd_status qd_source_unpack(qd_model *model, qd_wishes wishes) {
     QD_TRY_IN(qd_unpack(model, layouts, wishes), "%s", model->path);
-    for (const qd_runtime *const *runtime = qd_runtimes; *runtime; runtime++)
-        if ((*runtime)->unpack) QD_TRY_IN((*runtime)->unpack(model), "%s", model->path);
     return QD_OK;
 }
 

@@ -1,6 +1,7 @@
 /* Making an original fit the copy that `verify` compares with it. */
 #include "catalog.h"
 
+#include "gguf.h"
 #include "hf_config.h"
 #include "json_text.h"
 #include "prequantized.h"
@@ -42,11 +43,44 @@ static qd_status ties_head(const qd_model *model, bool *is_tied) {
     return qd_unless_system_failed(n_failures, QD_OK);
 }
 
+typedef struct {
+    qd_names names;
+    bool has_bare_codes;
+    const qd_recipe *filter;
+} copy_summary;
+
+static bool has_factors_apart(const copy_summary *copy, const qd_tensor *held) {
+    const qd_unpacker lookup = {.names = copy->names};
+    return qd_same_spec(held->scheme, &qd_spec_nvfp4) &&
+           qd_find_part(&lookup, held->name, ".weight", ".scale");
+}
+
+/* What the copy holds packed as it was is compared as those tensors. */
+static qd_wish ask_copy(const void *context, const qd_tensor *weight) {
+    const copy_summary *copy = context;
+    const qd_tensor *held = qd_names_find(&copy->names, weight->name);
+    if (!held && copy->has_bare_codes) return QD_LEAVE_PACKED;
+    if (held && (!qd_dtype_is_wide_float(held->dtype) || has_factors_apart(copy, held)))
+        return QD_LEAVE_PACKED;
+    return qd_recipe_keeps(copy->filter, weight) ? QD_JOIN : QD_JOIN_IF_SOUND;
+}
+
+static qd_status unpack_both(qd_model *copy, qd_model *original, const qd_recipe *filter) {
+    if (!copy->format_version)
+        QD_TRY(
+            qd_source_unpack(copy, (qd_wishes){.all = qd_is_from_gguf(copy) ? QD_JOIN : QD_JOIN_IF_WHOLE}));
+    copy_summary summary = {.has_bare_codes = qd_has_bare_codes(copy), .filter = filter};
+    qd_wishes wishes = {
+        .all = summary.has_bare_codes ? QD_LEAVE_PACKED : QD_JOIN, .ask = ask_copy, .context = &summary};
+    qd_status status = qd_names_index(copy, &summary.names);
+    if (status == QD_OK) status = qd_source_unpack(original, wishes);
+    qd_names_free(&summary.names);
+    return status;
+}
+
 /* Gives both the same order and kind of tensors. */
 static qd_status align(qd_model *copy, qd_model *original, const qd_recipe *recipe) {
-    /* An archive of packed tensors as they were is compared with those. */
-    if (!copy->format_version) QD_TRY(qd_source_unpack(copy, (qd_wishes){.all = QD_LEAVE_PACKED}));
-    if (!qd_has_bare_codes(copy)) QD_TRY(qd_source_unpack(original, (qd_wishes){.all = QD_JOIN}));
+    QD_TRY(unpack_both(copy, original, recipe));
     const qd_runtime *runtime = qd_runtime_of(qd_format_named(copy->format));
     if (runtime->lowers_new_names && strcmp(original->source_format, copy->format) != 0)
         QD_TRY(qd_rename_source(recipe, original));

@@ -2,11 +2,11 @@
  * lays the output out, streams the weights and commits. */
 #include "catalog.h"
 
+#include "gguf.h"
 #include "hf_config.h"
 #include "imatrix.h"
 #include "prequantized.h"
 #include "rename.h"
-#include "scale_tensors.h"
 #include "side_file_choice.h"
 #include "stop.h"
 #include "transformers.h"
@@ -59,25 +59,29 @@ static qd_wish ask_recipe(const void *recipe, const qd_tensor *weight) {
     return qd_recipe_names_scheme(recipe, weight) ? QD_JOIN : QD_LEAVE_PACKED;
 }
 
-/* Joins codes with their scales. A plain copy leaves them as the tensors that they are. Which runtime the
- * output is for depends on what this finds, and decides in turn which FP8 weights must be joined. */
-static qd_status unpack(qd_model *source, const qd_recipe *recipe, qd_destination *destination) {
-    if (qd_recipe_converts(recipe) || qd_runtime_of(destination->format)->needs_values) {
-        bool takes_only_values = qd_runtime_for(destination->format, source, recipe)->amend != NULL;
-        QD_TRY(qd_source_unpack(source, takes_only_values
-                                            ? (qd_wishes){.all = QD_JOIN}
-                                            : (qd_wishes){.ask = ask_recipe, .context = recipe}));
-        QD_TRY(qd_require_scales(source));
+static qd_wishes choose_wishes(const qd_model *source, const qd_recipe *recipe, const qd_format *format) {
+    qd_wishes by_recipe = {.all = QD_JOIN_IF_WHOLE, .ask = ask_recipe, .context = recipe};
+    /* GGUF's blocks stay beside their factors only where they stay blocks. */
+    if (qd_is_from_gguf(source)) {
+        bool stays =
+            format->holds_schemes & QD_BLOCK_SCHEMES || (format->holds_any_scheme && !recipe->decodes);
+        return stays ? by_recipe : (qd_wishes){.all = QD_JOIN};
     }
+    if (!qd_recipe_converts(recipe) && !qd_runtime_of(format)->needs_values)
+        return (qd_wishes){.all = QD_LEAVE_PACKED};
+    /* A runtime with rules of its own takes values, never bare codes. */
+    return qd_runtime_for(format, source, recipe)->amend ? (qd_wishes){.all = QD_JOIN} : by_recipe;
+}
+
+/* Joins codes with their scales. A plain copy leaves them as the tensors that they are. Which runtime the
+ * output is for depends on what this finds. */
+static qd_status unpack(qd_model *source, const qd_recipe *recipe, qd_destination *destination) {
+    qd_wishes wishes = choose_wishes(source, recipe, destination->format);
+    if (wishes.all != QD_LEAVE_PACKED) QD_TRY(qd_source_unpack(source, wishes));
     if (qd_recipe_may_round(recipe))
         QD_TRY_IN(qd_refuse_codes_in_floats(source, recipe->float_scheme || recipe->rules.count), "%s",
                   source->path);
-    QD_TRY(find_runtime(source, recipe, destination));
-    /* Lowering may cut up stacks of experts, whose FP8 scales fit only the pieces. */
-    if (destination->runtime->lower) return QD_OK;
-    /* A runtime with rules of its own takes values, never bare codes. */
-    QD_TRY_IN(qd_unpack_fp8(source, destination->runtime->amend ? NULL : recipe), "%s", source->path);
-    return QD_OK;
+    return find_runtime(source, recipe, destination);
 }
 
 /* Other runtimes get their new names, and all get their filters, when the plan is made. */
@@ -91,9 +95,7 @@ static qd_status lower(qd_model *source, const qd_recipe *recipe, const qd_runti
     if (!runtime->lower) return QD_OK;
     QD_TRY_IN(runtime->lower(source, &recipe->format_options), "%s",
               source->path ? source->path : "the model");
-    QD_TRY_IN(qd_unpack_fp8(source, NULL), "%s", source->path);
-    /* Splitting experts may have parted a weight from its scales. */
-    return qd_require_scales(source);
+    return QD_OK;
 }
 
 /* This comes after every step that adds tensors to the source, and a plain copy does without it. */

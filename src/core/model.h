@@ -147,6 +147,7 @@ typedef struct {
     bool is_our_rounding;       /* in a plan: qdist chose its codes, now or when it made the archive */
     bool has_joined_scales; /* from tensors that no output describes, so `none` decodes it: see packed.h */
     bool is_scales;         /* it was one of those tensors */
+    uint32_t factor_tensor; /* the index of the one in which GGUF keeps its global scale, or 0 */
     uint32_t least_rows;    /* that the output takes at once, or 0 */
 } qd_tensor;
 
@@ -180,9 +181,8 @@ typedef struct {
     QD_LIST(const char *) notes; /* what the user should know */
     const char *warning;         /* the one of them to tell before the work; or NULL */
     uint64_t n_elements;
-    bool is_renamed;              /* its tensors have the names that --rename gives already */
-    bool declares_scales;         /* a config says that FP8 weights have scale tensors */
-    qd_extent scale_block;        /* of FP8 weights with scale tensors, if a config gives it */
+    bool is_renamed;      /* its tensors have the names that --rename gives already */
+    size_t n_left_packed; /* weights whose codes and scales stay apart, as the recipe gives them no scheme */
     const char *activations;      /* the type to which its config has a runtime round them, or NULL */
     uint64_t importance_checksum; /* 0 if no tensor has an importance */
     qd_arena arena;

@@ -11,7 +11,6 @@
 #include <string.h>
 
 typedef struct {
-    bool is_kept;       /* by the filter */
     bool is_held;       /* by the copy, in any form */
     bool has_held_data; /* under any of its tied names */
 } fate;
@@ -21,7 +20,8 @@ typedef struct {
     const qd_names *names;
     qd_filter filter;
     fate *fates;
-    qd_model renamed; /* the kept tensors */
+    qd_choice *choices; /* of the filter */
+    qd_model renamed;   /* the kept tensors */
     qd_names new_names;
 } matcher;
 
@@ -38,15 +38,11 @@ static qd_status apply_filter(matcher *m) {
     const qd_tensor *tensors = m->original->tensors.items;
     size_t n_tensors = m->original->tensors.count;
     if (!m->filter.is_recorded) QD_TRY(qd_recipe_check_globs(recipe, m->original));
-    for (size_t i = 0; i < n_tensors; i++) m->fates[i].is_kept = qd_recipe_keeps(recipe, &tensors[i]);
-    for (size_t i = 0; i < n_tensors; i++) {
-        const qd_tensor *scales = qd_find_scales(m->names, &tensors[i]);
-        if (scales && (recipe->includes.count || !m->fates[i].is_kept))
-            fate_of(m, scales)->is_kept = m->fates[i].is_kept;
-    }
+    for (size_t i = 0; i < n_tensors; i++) m->choices[i].is_kept = qd_recipe_keeps(recipe, &tensors[i]);
+    QD_TRY(qd_keep_scales_with_weights(recipe, m->original, m->choices));
     if (recipe->renames.count == 0 || m->original->is_renamed) return QD_OK;
     for (size_t i = 0; i < n_tensors; i++)
-        if (m->fates[i].is_kept) QD_APPEND(m->renamed.tensors, tensors[i]);
+        if (m->choices[i].is_kept) QD_APPEND(m->renamed.tensors, tensors[i]);
     unsigned long n_failures = qd_count_system_failures();
     qd_status status = qd_rename_source(recipe, &m->renamed);
     /* An archive may be compared with weights that have its new names already. */
@@ -60,8 +56,6 @@ static const qd_tensor *claim(const matcher *m, const qd_tensor *stored) {
     if (!found) return NULL;
     fate_of(m, found)->is_held = true;
     fate_of_owner(m, found)->has_held_data = true;
-    const qd_tensor *scales = qd_dtype_is_wide_float(stored->dtype) ? qd_find_scales(m->names, found) : NULL;
-    if (scales) fate_of(m, scales)->is_held = true;
     return found;
 }
 
@@ -74,11 +68,12 @@ static bool may_be_missing(const matcher *m, const qd_tensor *tensor) {
 
 static qd_status match(matcher *m, qd_plan *plan, const qd_model *copy, const qd_tensor **counterparts) {
     QD_NEED(m->fates = calloc(m->original->tensors.count + 1, sizeof *m->fates));
+    QD_NEED(m->choices = calloc(m->original->tensors.count + 1, sizeof *m->choices));
     QD_TRY(apply_filter(m));
     for (size_t i = 0; i < copy->tensors.count; i++) counterparts[i] = claim(m, &copy->tensors.items[i]);
     for (size_t i = 0; i < m->original->tensors.count; i++) {
         const qd_tensor *tensor = &m->original->tensors.items[i];
-        if (m->fates[i].is_kept && !m->fates[i].is_held && !fate_of_owner(m, tensor)->has_held_data &&
+        if (m->choices[i].is_kept && !m->fates[i].is_held && !fate_of_owner(m, tensor)->has_held_data &&
             !may_be_missing(m, tensor))
             QD_APPEND(plan->lacking, tensor->name);
     }
@@ -94,6 +89,7 @@ static qd_status find_counterparts(qd_plan *plan, const qd_model *copy, const qd
     qd_names_free(&m.new_names);
     qd_model_free(&m.renamed);
     free(m.fates);
+    free(m.choices);
     return status;
 }
 
@@ -126,10 +122,6 @@ static qd_status add_tasks(qd_plan *plan, qd_model *copy, const qd_model *origin
         qd_task task = {.action = QD_CHECK, .source = stored};
         if (original) {
             const qd_tensor *found = counterparts[i];
-            const qd_tensor *scales =
-                found && qd_dtype_is_wide_float(stored->dtype) ? qd_find_scales(names, found) : NULL;
-            if (scales)
-                QD_TRY(qd_join_scales(&plan->target, found, scales, qd_scale_block_of(original), &found));
             if (check_comparable(stored, found) != QD_OK)
                 return qd_fail("%s: tensor '%s': %s; give --against the checkpoint that %s was made from%s",
                                original->path, stored->name, qd_message(), copy->path,

@@ -87,7 +87,7 @@ static bool encode_again(const qd_tile_pair *p, const float *original, float *de
     qd_codec codec;
     qd_matrix matrix = {.dtype = p->codec->matrix.dtype, .view = {p->tile.n_rows, p->tile.n_cols}};
     qd_region all = qd_whole(matrix.view);
-    if (qd_codec_open(&codec, &p->codec->spec, matrix) != QD_OK || !codec.scheme->encode) return false;
+    if (qd_codec_open(&codec, &p->codec->spec, matrix) != QD_OK) return false;
     codec.peak = p->task->peak;
     void *parts[QD_MAX_PARTS];
     uint64_t n_bytes = 0;
@@ -202,7 +202,10 @@ static void examine_codes(const qd_tile_pair *p, qd_evidence *evidence) {
     float *original = p->room, *ours = p->room + n_values;
     if (p->original != original)
         qd_convert_values(p->original, p->original_dtype, original, QD_F32, n_values);
-    if (!encode_again(p, original, ours)) {
+    if (!p->codec->scheme->encode) {
+        /* qdist makes such codes only by moving them. */
+        memcpy(ours, original, n_values * sizeof *ours);
+    } else if (!encode_again(p, original, ours)) {
         /* Only a type with scales refuses values; one of floats may refuse a tile that is narrower than its
          * own. */
         for (uint64_t i = 0; i < n_values; i++) ours[i] = original[i] * (float)(1 + BF16_DETOUR);

@@ -144,7 +144,8 @@ static qd_status choose_or_try(planner *p, const qd_tensor *source, const qd_cod
 static void mention_recoding(planner *p, const qd_tensor *source, const qd_codec *from, const qd_codec *to) {
     if (qd_repack_between(from, to)) return;
     bool was_coded = !from->scheme->is_plain || qd_decodes(source->parts);
-    if (was_coded && !to->scheme->is_plain && (!source->has_joined_scales || source->packing))
+    if (was_coded && !to->scheme->is_plain &&
+        (!source->has_joined_scales || source->packing || !from->scheme->encode))
         qd_mention_add(&p->rounded_twice, source->name);
     if (to->is_fallback) qd_mention_add(&p->fallen_back, source->name);
     if (!to->scheme->heeds_importance || !p->recipe->imatrix) return;
@@ -259,7 +260,7 @@ static qd_status plan_tensors(planner *p, qd_choice *choices, size_t *planned) {
     if (p->holds.amend) QD_TRY(let_runtime_amend(p, choices));
     qd_proposal proposal = propose(p, source, choices);
     if (p->recipe->preset) QD_TRY(p->recipe->preset->amend(&proposal));
-    QD_TRY(qd_keep_scales_with_weights(p->recipe, source, choices, &p->plan->n_scales_kept));
+    QD_TRY(qd_keep_scales_with_weights(p->recipe, source, choices));
     for (size_t i = 0; i < source->tensors.count; i++) {
         const qd_tensor *tensor = &source->tensors.items[i];
         if (!choices[i].is_kept) continue;
@@ -291,6 +292,7 @@ qd_status qd_plan_conversion(qd_plan *plan, const qd_model *source, const qd_rec
     model->path = source->path;
     model->format = holds.format;
     model->source_format = source->source_format;
+    model->n_left_packed = source->n_left_packed;
     for (size_t i = 0; i < source->files.count; i++) QD_APPEND(model->files, source->files.items[i]);
     for (size_t i = 0; i < source->notes.count; i++) QD_APPEND(model->notes, source->notes.items[i]);
 

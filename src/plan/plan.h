@@ -28,7 +28,7 @@ typedef struct {
     const qd_spec **decisions;     /* one for each tensor of the source */
     QD_LIST(const char *) lacking; /* of a comparison: the original's tensors that should be there */
     uint64_t n_shared_elements;
-    size_t n_scales_applied, n_scales_kept; /* of FP8 weights with scale tensors */
+    size_t n_scales_applied; /* weights that have joined scales */
     uint64_t input_bytes;
     uint64_t buffer_bytes;       /* the most that a rank uses */
     uint64_t least_memory_bytes; /* for --memory */

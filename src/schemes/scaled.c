@@ -254,16 +254,6 @@ static qd_status configure_fp8(qd_codec *codec) {
     return lay_out(codec, QD_CODE_FP8, group, false);
 }
 
-static bool name_codes(qd_dtype codes, qd_extent group, qd_spec *spec) {
-    bool is_square = group.n_rows == group.n_cols;
-    *spec = qd_spec_fp8;
-    if (is_square)
-        spec->block = (uint32_t)qd_min(group.n_cols, UINT32_MAX);
-    else
-        spec->group = group.n_cols;
-    return codes == QD_F8_E4M3 && (is_square || group.n_rows <= 1);
-}
-
 const qd_scheme qd_scheme_fp8 = {
     .name = "fp8",
     .options_help = "[:group=N][:axis=0|1][:block=N]",
@@ -274,5 +264,4 @@ const qd_scheme qd_scheme_fp8 = {
     .configure = configure_fp8,
     .encode = qd_scaled_encode,
     .decode = decode,
-    .name_codes = name_codes,
 };

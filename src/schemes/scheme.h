@@ -122,11 +122,6 @@ struct qd_scheme {
     bool (*round_again)(const qd_codec *codec, qd_region region, const void *const parts[],
                         const float *values, float *nearest);
 
-    /* Optional, for checkpoints that keep codes and scales as plain tensors: the spec under which those are
-     * its two parts, where `group` shares a scale and has 0 columns for a whole row. Returns false if there
-     * is none. */
-    bool (*name_codes)(qd_dtype codes, qd_extent group, qd_spec *spec);
-
     /* A whole scheme has these two in place of `encode` and `decode`. `prepare` fills in `state`, which may
      * point into the parts, and fails on parts that contradict each other. The parts need no alignment. */
     qd_status (*prepare)(const qd_codec *codec, const void *const parts[], void *state);

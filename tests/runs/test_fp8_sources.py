@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import catalog, hf_folders, llama_folders, qdist, safetensors_files, torch_files
+from support import catalog, gguf_files, hf_folders, llama_folders, qdist, safetensors_files, torch_files
 from support.folders import flip_bit, snapshot
 from support.tensors import NUMPY_TYPES, Tensor, gaussian, relative_error
 
@@ -38,6 +38,8 @@ def write_folder(scales, block=None, name="weight_scale_inv"):
         (scales_of(5, 3, dtype="BF16"), None, (128, 128), "weight_scale"),
         (scales_of(ROWS, 1, dtype="BF16"), None, (1, COLS), "weight_scale"),
         (scales_of(), None, (ROWS, COLS), "weight_scale"),
+        (scales_of(), None, (ROWS, COLS), "qscale_weight"),
+        (scales_of(9, 3), [64, 128], (64, 128), "weight_scale_inv"),
     ],
 )
 def test_any_other_scheme_applies_the_scales(scales, configured, block, name):
@@ -91,13 +93,14 @@ def test_scales_that_fit_no_block_are_refused():
 
 
 @pytest.mark.parametrize(
-    ("configured", "block"), [([128, 128], (128, 128)), ([1, 30], (1, 30)), (None, (ROWS, COLS))]
+    ("configured", "block"), [([128, 128], (128, 128)), ([1, 30], (1, 30)), (None, (1, 32)), (None, (ROWS, COLS))]
 )
-def test_scales_may_be_bare_exponents(configured, block):
+@pytest.mark.parametrize("dtype", ["F8_E8M0", "U8"])
+def test_scales_may_be_bare_exponents(configured, block, dtype):
     shape = -(-ROWS // block[0]), -(-COLS // block[1])
     exponents = np.random.default_rng(0).integers(100, 140, shape, np.uint8)
     exponents.flat[1:2] = 0
-    scales = Tensor.of(exponents.view(NUMPY_TYPES["F8_E8M0"]))
+    scales = Tensor.of(exponents.view(NUMPY_TYPES[dtype]))
     write_folder(scales, configured, "scale")
     expected = Tensor.of(dequantized(Tensor.of(np.ldexp(1.0, exponents.astype(int) - 127)), block))
     qdist.convert("in", "in.qd")
@@ -129,23 +132,41 @@ def test_a_config_cannot_describe_weights_that_are_partly_decoded(output):
     assert set(safetensors_files.read("out.safetensors")) == {"a.weight", "b.weight", "b.scale"}
 
 
-@pytest.mark.parametrize(("width", "is_split"), [(128, True), (200, False)])
-def test_fused_experts_are_split_only_between_their_blocks(width, is_split):
+@pytest.mark.parametrize(
+    ("width", "suffix", "shape", "block"),
+    [
+        (128, "_scale_inv", (3, 2, 2), (128, 128)),
+        (200, "_scale_inv", (3, 4, 2), (128, 128)),
+        (200, "_scale", (3, 400, 1), (1, 256)),
+        (200, "_scale_inv", (3, 1, 1), (400, 256)),
+        (200, "_weight_scale", (3,), (400, 256)),
+        (200, "_weight_scale", (), (400, 256)),
+    ],
+)
+def test_fused_experts_are_joined_with_their_scales_and_then_split(width, suffix, shape, block):
     settings = llama_folders.config(1, ffn=width, model_type="mixtral", num_local_experts=3)
     tensors = llama_folders.fuse_experts(llama_folders.tensors(settings))
     name = "model.layers.0.mlp.experts.gate_up_proj"
     tensors[name] = Tensor.of(tensors[name].array.astype(NUMPY_TYPES["F8_E4M3"]))
-    tensors[f"{name}_scale_inv"] = scales = scales_of(3, -(-2 * width // 128), 2)
+    tensors[name + suffix] = scales = scales_of(*shape)
+    tensors[f"{name}_activation_scale"] = scales_of(3)
     llama_folders.write("in", settings | {"quantization_config": {"quant_method": "fp8"}}, tensors)
-    if not is_split:
-        qdist.refuses("convert", "in", "out.gguf", saying=[name, "cannot be split"])
-        return
     qdist.convert("in", "out.gguf", "--scheme", "f32")
-    qdist.convert("out.gguf", "out.safetensors")
-    values = tensors[name].array.astype(np.float32) * scales.array.repeat(128, 1).repeat(128, 2)
-    assert safetensors_files.read("out.safetensors")["blk.0.ffn_up_exps.weight"] == Tensor.of(
-        values[:, width:]
-    )
+    grid = scales.array.reshape(shape + (1,) * (3 - len(shape)))
+    values = tensors[name].array.astype(np.float32) * grid.repeat(block[0], 1).repeat(block[1], 2)[:, : 2 * width]
+    np.testing.assert_array_equal(gguf_files.values("out.gguf")["blk.0.ffn_up_exps.weight"], values[:, width:])
+    assert qdist.verify("out.gguf", "--against", "in")["ok"]
+
+
+@pytest.mark.parametrize(("method", "shape"), [("fbgemm_fp8", (3, 1, 64)), ("fbgemm_fp8", (3, 64, 1)), ("fp8", (3, 1, 64))])
+def test_experts_that_are_inputs_by_outputs_have_a_scale_for_each_column(method, shape):
+    codes, scales = Tensor.of(CODES.array[:192, :64].reshape(3, 64, 64)), scales_of(*shape)
+    config = json.dumps({"quantization_config": {"quant_method": method}}).encode()
+    tensors = {"experts.down_proj": codes, "experts.down_proj_scale": scales}
+    hf_folders.write("in", tensors, side_files={"config.json": config})
+    qdist.convert("in", "out.safetensors", "--rule", "*=f32")
+    values = codes.array.astype(np.float32) * scales.array.reshape(3, 1, 64)
+    assert safetensors_files.read("out.safetensors") == {"experts.down_proj": Tensor.of(values)}
 
 
 @pytest.mark.parametrize("output", ["out.qd", "out.safetensors"])

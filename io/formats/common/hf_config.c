@@ -69,24 +69,6 @@ void qd_read_block(const json_object *object, const char *key, qd_extent *extent
         *extent = (qd_extent){block[0], block[1]};
 }
 
-qd_status qd_read_scale_block(qd_model *model) {
-    bool has_fp8 = false;
-    for (size_t i = 0; i < model->tensors.count; i++) has_fp8 |= model->tensors.items[i].dtype == QD_F8_E4M3;
-    json_object *config = NULL;
-    if (has_fp8) QD_TRY(qd_load_json_file(model, QD_HF_CONFIG, &config));
-    json_object *quantization = qd_quantization_config(config);
-    model->declares_scales = quantization != NULL;
-    model->scale_block = (qd_extent){0};
-    qd_read_block(quantization, "weight_block_size", &model->scale_block);
-    json_object *groups = qd_json_get(quantization, "config_groups", json_type_object);
-    for (struct lh_entry *group = groups ? json_object_get_object(groups)->head : NULL; group;
-         group = group->next)
-        qd_read_block(qd_json_get(lh_entry_v(group), "weights", json_type_object), "block_structure",
-                      &model->scale_block);
-    json_object_put(config);
-    return QD_OK;
-}
-
 static qd_status search_object(member_search *search, const char *text, size_t length);
 
 static qd_status visit_member(void *context, const qd_json_member *member) {
@@ -164,7 +146,7 @@ static qd_status set_quantization(qd_model *model, json_object *config, const ch
 
 qd_status qd_set_quantization_config(qd_model *model, const char *object, bool *was_there) {
     /* The descriptions of ModelOpt, GPTQ, AWQ and AutoRound, which vLLM and those libraries would go by. */
-    static const char *const others[] = {"hf_quant_config.json", "quantize_config.json", "quant_config.json",
+    static const char *const others[] = {QD_MODELOPT_CONFIG, "quantize_config.json", "quant_config.json",
                                          "quantization_config.json", NULL};
     qd_side_file *files = model->files.items;
     size_t n_kept = 0;

@@ -5,6 +5,7 @@
 #include "model.h"
 
 #define QD_HF_CONFIG "config.json"
+#define QD_MODELOPT_CONFIG "hf_quant_config.json" /* which vLLM takes for a quantization_config */
 #define QD_GENERATION_CONFIG "generation_config.json"
 
 struct json_object;
@@ -20,9 +21,6 @@ struct json_object *qd_quantization_config(struct json_object *config);
 
 /* Leaves `extent` alone unless the member is a block's rows and columns. */
 void qd_read_block(const struct json_object *object, const char *key, qd_extent *extent);
-
-/* Sets the model's scale_block, if it has FP8 tensors and the config gives one. */
-qd_status qd_read_scale_block(qd_model *model);
 
 /* Replaces the object in the config's text, or cuts it out if `object` is NULL, and leaves the rest as it was
  * written. *was_there may be NULL. */

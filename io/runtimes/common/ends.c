@@ -22,16 +22,16 @@ static qd_holds holds_of(const qd_format *format, const qd_runtime *runtime) {
 /* The config would have loaders look for scales that are gone. */
 static qd_status revise_quantization(qd_plan *plan) {
     if (!plan->n_scales_applied) return QD_OK;
-    QD_TRY(qd_refuse_packed_tensors(&plan->target));
+    qd_model *target = &plan->target;
+    if (!target->n_left_packed) QD_TRY(qd_refuse_packed_tensors(target));
     bool had_config = false;
-    QD_TRY(qd_set_quantization_config(&plan->target, NULL, &had_config));
+    QD_TRY(qd_set_quantization_config(target, NULL, &had_config));
     if (!had_config) return QD_OK;
-    if (plan->n_scales_kept)
-        return qd_fail_usage("only %zu of its %zu FP8 weights would be decoded, and " QD_HF_CONFIG
+    if (target->n_left_packed)
+        return qd_fail_usage("only %zu of its %zu quantized weights would be decoded, and " QD_HF_CONFIG
                              " cannot describe such a mix; give the others a scheme too, such as bf16",
-                             plan->n_scales_applied, plan->n_scales_applied + plan->n_scales_kept);
-    return qd_model_note(&plan->target,
-                         "the FP8 scales are applied, so config.json loses its quantization_config");
+                             plan->n_scales_applied, plan->n_scales_applied + target->n_left_packed);
+    return qd_model_note(target, "the scales are applied, so config.json loses its quantization_config");
 }
 
 /* The float type of most values. For codes it is the type that they decode to. */

@@ -3,22 +3,6 @@
 #include "fused.h"
 #include "hf_config.h"
 #include "json_text.h"
-#include "scale_tensors.h"
-
-/* Codes and scales are cut apart, which is right only where no scale serves both the gate and the rest. */
-static qd_status check_scales(const qd_model *model, const qd_names *names, const qd_tensor *stack,
-                              bool is_transposed) {
-    const qd_tensor *scales = qd_find_scales(names, stack);
-    size_t axis = is_transposed ? 2 : 1;
-    uint64_t block = is_transposed ? qd_scale_block_of(model).n_cols : qd_scale_block_of(model).n_rows;
-    if (!scales || (scales->n_dims == 3 &&
-                    (scales->shape[axis] == stack->shape[axis] || stack->shape[axis] / 2 % block == 0)))
-        return QD_OK;
-    return qd_fail(
-        "tensor '%s': its scales '%s' cannot be split between its gate and up projections; convert it "
-        "with --to hf --scheme bf16 first",
-        stack->name, scales->name);
-}
 
 static qd_status split_experts(qd_model *model, bool is_transposed) {
     qd_fusion *fusions;
@@ -29,8 +13,6 @@ static qd_status split_experts(qd_model *model, bool is_transposed) {
     for (size_t i = 0; status == QD_OK && i < model->tensors.count; i++) {
         fusions[i] = qd_find_fusion(&names, &model->tensors.items[i], is_transposed);
         has_any |= fusions[i] != QD_NOT_FUSED;
-        if (fusions[i] == QD_FUSED_GATE_AND_UP)
-            status = check_scales(model, &names, &model->tensors.items[i], is_transposed);
     }
     qd_names_free(&names);
     if (status != QD_OK || !has_any) return status;

@@ -54,7 +54,7 @@ qd_status qd_refuse_codes_in_floats(const qd_model *model, bool casts_vectors) {
 qd_status qd_check_quantization_method(json_object *quantization) {
     /* In these, a weight is its stored value, times its scale if it is FP8. */
     static const char *const understood[] = {
-        "fp8", "fbgemm_fp8", "compressed-tensors", "modelopt*", "quark", "bitsandbytes", NULL};
+        "fp8", "fbgemm_fp8", "compressed-tensors", "modelopt*", "quark", "mxfp4", "mxfp8", "bitsandbytes", NULL};
     const char *method = qd_json_get_string(quantization, "quant_method");
     if (method && !qd_matches_any(method, understood))
         return qd_fail(QD_HF_CONFIG ": the model is quantized by '%s', which qdist cannot decode; " WAY_OUT

@@ -17,10 +17,9 @@ typedef struct {
     /* Whether a conversion to that format is for this runtime. If not, it is for one in a later row. */
     bool (*is_wanted)(const qd_model *source, const qd_recipe *recipe);
 
-    /* Reading. These two see a source of any format, which may hold this runtime's tensors as plain ones. The
-     * first follows the user's options. The second makes one tensor of each set of codes and scales. */
+    /* Reading: follows the user's options in a source of any format, which may hold this runtime's tensors as
+     * plain ones. */
     qd_status (*interpret)(qd_model *model, const qd_source_options *options);
-    qd_status (*unpack)(qd_model *model);
 
     /* Writing, in the order of the calls. */
 

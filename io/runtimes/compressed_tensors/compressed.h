@@ -39,7 +39,6 @@ qd_arrangement qd_compressed_arrangement(qd_compression compression, size_t part
 /* Whether the name is that of a module's weight matrix. */
 bool qd_is_module_weight(const qd_tensor *tensor);
 
-qd_status qd_compressed_unpack(qd_model *model);
 qd_status qd_compressed_pack(const qd_model *model, qd_tensor *tensor, qd_model *stored);
 
 /* The modules that a runtime multiplies, or decodes, as one. */

@@ -124,7 +124,6 @@ static bool is_wanted(const qd_model *source, const qd_recipe *recipe) {
 const qd_runtime qd_runtime_compressed_tensors = {
     .format = &qd_format_hf,
     .is_wanted = is_wanted,
-    .unpack = qd_compressed_unpack,
     .applies_adapter = applies_adapter,
     .lower = lower,
     .amend = qd_compressed_amend,

@@ -2,6 +2,7 @@
  * wider type than their base to the tensors that matter most. */
 #include "arithmetic.h"
 #include "entries.h"
+#include "factors.h"
 #include "family.h"
 #include "file.h"
 #include "hf_config.h"
@@ -69,12 +70,14 @@ static qd_status choose_name(const qd_proposal *proposal, const qd_tensor *tenso
 
 /* Codes that GGUF can hold keep their values, unless a rule, floats or a smaller type is asked for. */
 static qd_status keep_codes(const qd_tensor *tensor, qd_choice *choice, qd_mention *kept) {
-    if (choice->has_rule || choice->decision || choice->scheme->next) return QD_OK;
+    if (choice->decision || choice->scheme->next) return QD_OK;
+    qd_tensor written = tensor->factor_tensor ? qd_without_its_factor(tensor) : *tensor;
     qd_codec from, exact, asked;
-    QD_TRY(qd_tensor_codec(tensor, &from));
+    QD_TRY(qd_tensor_codec(&written, &from));
     const qd_spec *spec = qd_exact_scheme(&from, QD_BLOCK_SCHEMES);
     if (!spec) return QD_OK;
     if (!qd_is_none(choice->scheme)) {
+        if (choice->has_rule && !qd_same_spec(spec, choice->scheme)) return QD_OK;
         QD_TRY(qd_codec_open(&exact, spec, from.matrix));
         QD_TRY(qd_codec_open(&asked, choice->scheme, from.matrix));
         if (qd_scheme_of(choice->scheme)->is_plain || qd_codec_bytes(&asked) < qd_codec_bytes(&exact))
@@ -97,6 +100,7 @@ qd_status qd_gguf_amend(const qd_proposal *proposal) {
         QD_TRY(choose_type(proposal, tensor, choice));
         QD_TRY(keep_codes(tensor, choice, &kept));
     }
+    QD_TRY(qd_choose_factor_tensors(proposal));
     return qd_mention_note(&kept, proposal->target,
                            "quantized already, so they keep their exact values in a type that is no larger "
                            "(a --rule overrides this)");

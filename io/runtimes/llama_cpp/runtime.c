@@ -1,6 +1,6 @@
 /* From a Hugging Face model to the tensors and entries of a GGUF file.
  *
- * Fused experts are split and FP8 weights joined with their scales, so that each tensor is one matrix of
+ * Fused experts are split, so that each tensor is one matrix of
  * values. The family's tables then lift the tensors and lower them to GGUF's dialect. They keep their names,
  * and GGUF's become their aliases. The side files give way to one of entries: settings, sampling and
  * tokenizer.
@@ -10,12 +10,12 @@
 #include "architecture.h"
 #include "arithmetic.h"
 #include "experts.h"
+#include "factors.h"
 #include "file.h"
 #include "hf_config.h"
 #include "llama_cpp.h"
 #include "names.h"
 #include "prequantized.h"
-#include "scale_tensors.h"
 #include "tensors.h"
 #include "tokenizer.h"
 #include "translate.h"
@@ -67,7 +67,6 @@ static qd_status tie_head(const qd_llm *llm, qd_model *model) {
 static qd_status map_tensors(const qd_llm *llm, qd_model *model) {
     QD_TRY(qd_refuse_packed_tensors(model));
     QD_TRY(qd_split_fused_experts(model));
-    QD_TRY(qd_unpack_fp8(model, NULL));
     QD_TRY(tie_head(llm, model));
     qd_settings settings = llm->settings;
     if (llm->architecture->logits_from == QD_EMBEDDING_ONLY) settings.values[QD_HAS_HEAD] = false;
@@ -114,6 +113,7 @@ static qd_status translate(qd_llm *llm, qd_model *model, const qd_format_options
     if (status != QD_OK) QD_TRY(qd_refuse_wrappers(model));
     QD_TRY(status);
     QD_TRY(qd_llm_describe(llm, model, entries));
+    QD_TRY(qd_add_factor_tensors(model, llm->architecture->name));
     if (pooling)
         qd_gguf_put_count(entries, qd_key_for(llm->architecture->name, "pooling_type").text, pooling);
     QD_TRY(qd_describe_sampling(model, llm->config, qd_count_of(&llm->settings, QD_CONTEXT), entries));
@@ -129,7 +129,7 @@ static qd_status lower(qd_model *model, const qd_format_options *options) {
             "--pre-tokenizer is for a Hugging Face folder, and a GGUF file has its own; drop it");
     if (qd_is_from_gguf(model))
         return qd_model_find_file(model, QD_GGUF_ENTRIES_FILE)
-                   ? QD_OK
+                   ? qd_add_factor_tensors(model, NULL)
                    : qd_fail("it has lost its GGUF settings; " QD_DAMAGED);
     qd_llm llm = {0};
     qd_text entries = {0};

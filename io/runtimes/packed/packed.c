@@ -6,6 +6,7 @@
 #include "hf_config.h"
 #include "identify.h"
 #include "json_text.h"
+#include "prequantized.h"
 #include "stored.h"
 
 #include <stdio.h>
@@ -23,7 +24,8 @@ typedef struct {
     qd_wishes wishes;
     QD_LIST(joined_weight) joined;
     size_t *joined_as; /* for each tensor that is a key, its place in that list plus one */
-    size_t n_left;
+    size_t n_unsound;
+    bool is_abandoned; /* a model that is joined whole or not at all */
 } unpacking;
 
 const qd_tensor *qd_find_part(const qd_unpacker *unpacker, const char *name, const char *ending,
@@ -34,12 +36,27 @@ const qd_tensor *qd_find_part(const qd_unpacker *unpacker, const char *name, con
     return qd_names_find(&unpacker->names, wanted);
 }
 
+static qd_status add_taken(qd_unpacker *unpacker, const qd_tensor *part) {
+    QD_APPEND(unpacker->taken, (size_t)(part - unpacker->model->tensors.items));
+    return QD_OK;
+}
+
+const qd_tensor *qd_take(qd_unpacker *unpacker, const qd_tensor *part) {
+    if (part && unpacker->taking == QD_OK) unpacker->taking = add_taken(unpacker, part);
+    return part;
+}
+
 const qd_tensor *qd_take_part(qd_unpacker *unpacker, const char *name, const char *ending,
                               const char *suffix) {
-    const qd_tensor *part = qd_find_part(unpacker, name, ending, suffix);
-    if (part && unpacker->taken.count < unpacker->taken.capacity)
-        unpacker->taken.items[unpacker->taken.count++] = (size_t)(part - unpacker->model->tensors.items);
-    return part;
+    return qd_take(unpacker, qd_find_part(unpacker, name, ending, suffix));
+}
+
+void qd_take_input_scales(qd_unpacker *unpacker, const char *weight) {
+    static const char *const modules[] = {".input_scale", ".qscale_act", ".scale_input"};
+    static const char *const stacks[] = {"_input_scale", "_activation_scale"};
+    bool is_module = qd_ends_with(weight, ".weight");
+    for (size_t i = 0; i < (is_module ? QD_COUNT(modules) : QD_COUNT(stacks)); i++)
+        qd_take_part(unpacker, weight, is_module ? ".weight" : "", is_module ? modules[i] : stacks[i]);
 }
 
 qd_status qd_shape_weight(qd_unpacker *unpacker, qd_dtype dtype, const uint64_t *shape, size_t n_dims,
@@ -52,6 +69,7 @@ qd_status qd_shape_weight(qd_unpacker *unpacker, qd_dtype dtype, const uint64_t 
     if (shape != weight->shape) QD_NEED(weight->shape = qd_arena_copy(arena, shape, n_dims * sizeof *shape));
     weight->n_dims = (uint32_t)n_dims;
     weight->dtype = dtype;
+    const qd_store *store = weight->parts->store;
     weight->view = (qd_extent){.n_rows = qd_shape_elements(shape, n_dims - 1), .n_cols = shape[n_dims - 1]};
     qd_codec codec;
     QD_TRY(qd_codec_open(&codec, spec, (qd_matrix){.dtype = dtype, .view = weight->view}));
@@ -59,6 +77,7 @@ qd_status qd_shape_weight(qd_unpacker *unpacker, qd_dtype dtype, const uint64_t 
     if (unpacker->last_spec) weight->scheme = unpacker->last_spec;
     QD_TRY(qd_tensor_set_codec(weight, &codec, arena));
     unpacker->last_spec = weight->scheme;
+    for (size_t i = 0; i < weight->n_parts; i++) weight->parts[i].store = store;
     return QD_OK;
 }
 
@@ -76,7 +95,8 @@ static bool may_have_keys(const qd_model *model, const qd_layout *const *layouts
 
 static const qd_layout *find_layout(const unpacking *u, const qd_tensor *key) {
     for (const qd_layout *const *layout = u->layouts; *layout; layout++)
-        if (may_be_key(*layout, key) && (!(*layout)->claims || (*layout)->claims(&u->unpacker, key)))
+        if ((*layout)->join && may_be_key(*layout, key) &&
+            (!(*layout)->claims || (*layout)->claims(&u->unpacker, key)))
             return *layout;
     return NULL;
 }
@@ -106,16 +126,24 @@ static qd_status add_joined(unpacking *u, size_t index, joined_weight joined) {
 }
 
 static qd_status check_taken(const qd_unpacker *unpacker, const qd_tensor *key, const joined_weight *joined) {
+    const qd_tensor *namesake =
+        joined->weight.name == key->name ? NULL : qd_names_find(&unpacker->names, joined->weight.name);
     for (size_t i = 0; i < joined->n_taken; i++) {
         const qd_tensor *part =
             &unpacker->model->tensors.items[unpacker->taken.items[joined->first_taken + i]];
+        if (part == namesake) namesake = NULL;
         if (!qd_is_none(part->scheme))
             return qd_fail("its part '%s' has been rounded to %s; start from the released checkpoint",
                            part->name, qd_spec_text(part->scheme).text);
     }
-    if (strcmp(key->name, joined->weight.name) != 0 && qd_names_find(&unpacker->names, joined->weight.name))
-        return qd_fail("it is there twice, once as '%s'; remove one", key->name);
-    return QD_OK;
+    return namesake ? qd_fail("it is there twice, once as '%s'; remove one", key->name) : QD_OK;
+}
+
+/* After a failure, in a model that is joined whole or not at all. */
+static qd_status abandon(unpacking *u, bool is_needed) {
+    u->is_abandoned = true;
+    if (is_needed || u->wishes.all == QD_JOIN) return QD_FAILED;
+    return qd_model_note(u->unpacker.model, "the packed tensors stay as they are: %s", qd_message());
 }
 
 static qd_status join_weight(unpacking *u, const qd_layout *layout, size_t index) {
@@ -130,22 +158,21 @@ static qd_status join_weight(unpacking *u, const qd_layout *layout, size_t index
     weight->checksums = NULL;
     weight->has_joined_scales = true;
     qd_wish wish = u->wishes.ask ? u->wishes.ask(u->wishes.context, weight) : u->wishes.all;
-    if (wish == QD_LEAVE_PACKED) {
-        u->n_left++;
+    if (wish < QD_JOIN_IF_SOUND && !unpacker->is_whole) {
+        unpacker->model->n_left_packed++;
         return QD_OK;
     }
-    QD_TRY(qd_reserve(&unpacker->taken.items, &unpacker->taken.capacity, joined.first_taken + QD_MAX_TAKEN,
-                      sizeof *unpacker->taken.items));
-    unsigned long n_failures = qd_count_system_failures();
     qd_status status = layout->join(unpacker, key, weight);
+    QD_TRY(unpacker->taking);
     joined.n_taken = unpacker->taken.count - joined.first_taken;
     if (status == QD_OK) status = check_taken(unpacker, key, &joined);
-    if (status != QD_OK && wish == QD_JOIN_IF_SOUND) {
+    if (status != QD_OK) {
+        qd_prefix_message("tensor '%s'", weight->name);
         unpacker->taken.count = joined.first_taken;
-        u->n_left++;
-        return qd_unless_system_failed(n_failures, QD_OK);
+        u->n_unsound++;
+        if (unpacker->is_whole) return abandon(u, wish == QD_JOIN && !layout->may_stay);
+        return wish == QD_JOIN ? status : QD_OK;
     }
-    QD_TRY_IN(status, "tensor '%s'", weight->name);
     /* The same codes under other scales are other values. */
     if (!have_same_parts(unpacker, &joined, joined_at(u, key->tied_to))) weight->tied_to = QD_UNTIED;
     return add_joined(u, index, joined);
@@ -176,10 +203,17 @@ static qd_status replace_parts(unpacking *u) {
         }
         if (joined_at(u, tensor->tied_to)) tensor->tied_to = QD_UNTIED;
         /* The scales of activations and of the cache serve only a runtime that computes with the codes. */
-        if (!is_replaced[i] && u->n_left == 0) is_replaced[i] = qd_identity_of(tensor).is_static_scale;
+        if (!is_replaced[i] && u->n_unsound + model->n_left_packed == 0)
+            is_replaced[i] = qd_identity_of(tensor).is_static_scale;
         tensor->is_scales = is_replaced[i];
     }
     return qd_model_replace(model, is_replaced);
+}
+
+static const qd_layout *find_whole(const qd_layout *const *layouts, const char *method) {
+    while (*layouts && !((*layouts)->whole_method && strcmp((*layouts)->whole_method, method) == 0))
+        layouts++;
+    return *layouts;
 }
 
 static qd_status unpack(unpacking *u) {
@@ -189,6 +223,10 @@ static qd_status unpack(unpacking *u) {
     unpacker->quantization = qd_quantization_config(unpacker->config);
     const char *method = qd_json_get_string(unpacker->quantization, "quant_method");
     unpacker->method = method ? method : "";
+    const qd_layout *whole = find_whole(u->layouts, unpacker->method);
+    unpacker->is_whole = whole != NULL;
+    if (whole && u->wishes.all == QD_LEAVE_PACKED) return QD_OK;
+    if (whole && qd_check_quantization_method(unpacker->quantization) != QD_OK) return abandon(u, false);
     QD_TRY(qd_names_index(model, &unpacker->names));
     QD_NEED(u->joined_as = calloc(model->tensors.count, sizeof *u->joined_as));
     for (size_t i = 0; i < model->tensors.count; i++) {
@@ -198,14 +236,18 @@ static qd_status unpack(unpacking *u) {
             QD_TRY(join_weight(u, layout, i));
         else if (joined_at(u, tensor->tied_to))
             QD_TRY(follow_owner(u, i));
+        if (u->is_abandoned) return QD_OK;
     }
-    return u->joined.count ? replace_parts(u) : QD_OK;
+    if (whole) QD_TRY(whole->finish(unpacker));
+    QD_TRY(unpacker->taking);
+    return whole || u->joined.count ? replace_parts(u) : QD_OK;
 }
 
 qd_status qd_unpack(qd_model *model, const qd_layout *const *layouts, qd_wishes wishes) {
     if (!may_have_keys(model, layouts)) return QD_OK;
     unpacking u = {.unpacker = {.model = model}, .layouts = layouts, .wishes = wishes};
-    qd_status status = unpack(&u);
+    unsigned long n_failures = qd_count_system_failures();
+    qd_status status = qd_unless_system_failed(n_failures, unpack(&u));
     json_object_put(u.unpacker.config);
     qd_names_free(&u.unpacker.names);
     free(u.unpacker.taken.items);
