@@ -114,6 +114,7 @@ TEXT = {
     "gpt_neox": _PLAIN,
     "falcon": _STACK | {"num_attention_heads": 4, "max_position_embeddings": 512},
     "mamba": _STACK,
+    "falcon_mamba": _STACK,
     "mamba2": _STACK
     | {"num_heads": 8, "head_dim": 32, "n_groups": 2, "state_size": 16, "chunk_size": WINDOW},
     "bert": _PLAIN,
@@ -179,6 +180,11 @@ MULTIMODAL = {
         _VIT | {"model_type": "pixtral"},
         image_token_index=IMAGE_TOKEN,
         tie_word_embeddings=False,
+    ),
+    "qwen2_vl": _wrapper(
+        _DENSE | _rope(mrope_section=[4, 6, 6]),
+        {"depth": 2, "embed_dim": 96, "num_heads": 3, "hidden_size": WIDTH, "patch_size": 8},
+        **_QWEN_IMAGE,
     ),
     "qwen2_5_vl": _wrapper(
         _DENSE | _rope(mrope_section=[4, 6, 6]),
