@@ -5,6 +5,9 @@
 
 #include "model.h"
 
+#define QD_GPT_OSS_UP_CODES "w13_weight_packed"
+#define QD_GPT_OSS_DOWN_CODES "w2_weight_packed"
+
 typedef struct {
     /* The modules of one expert. `gate` is NULL if it has none, or if that stays in `up`. */
     const char *gate, *up, *down;

@@ -19,8 +19,8 @@ static const qd_expert_layout mixtral_experts = {
 static const qd_expert_layout gpt_oss_experts = {.up = "gate_up_proj",
                                                  .down = "down_proj",
                                                  .may_be_transposed = true,
-                                                 .packed_up = "w13_weight_packed",
-                                                 .packed_down = "w2_weight_packed"};
+                                                 .packed_up = QD_GPT_OSS_UP_CODES,
+                                                 .packed_down = QD_GPT_OSS_DOWN_CODES};
 
 /* Each model type of transformers that departs from the usual: linear modules that keep their names' tails,
  * and experts that load as they were saved. */

@@ -95,6 +95,18 @@ const qd_layout qd_layout_compressed_bytes = {.key_ending = QD_WEIGHT,
                                               .join = join_integers,
                                               .may_stay = true};
 
+const qd_layout qd_layout_compressed_gpt_oss_up = {.key_ending = "." QD_GPT_OSS_UP_CODES,
+                                                   .weight_ending = ".gate_up_proj" QD_WEIGHT,
+                                                   .may_be_key = is_integer_matrix,
+                                                   .claims = claims,
+                                                   .join = join_integers};
+
+const qd_layout qd_layout_compressed_gpt_oss_down = {.key_ending = "." QD_GPT_OSS_DOWN_CODES,
+                                                     .weight_ending = ".down_proj" QD_WEIGHT,
+                                                     .may_be_key = is_integer_matrix,
+                                                     .claims = claims,
+                                                     .join = join_integers};
+
 static const char *dynamic_activations(json_object *groups) {
     if (!groups) return NULL;
     json_object_object_foreach(groups, name, group) {
