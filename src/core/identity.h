@@ -19,6 +19,9 @@ typedef enum {
     QD_ROLE_K,
     QD_ROLE_V,
     QD_ROLE_QKV,
+    QD_ROLE_Q_DOWN, /* these two give latent vectors */
+    QD_ROLE_KV_DOWN,
+    QD_ROLE_LATENT_Q,
     QD_ROLE_LATENT_KV, /* expands a latent vector to keys and values */
     QD_ROLE_ATTENTION_OUTPUT,
 
@@ -49,6 +52,8 @@ typedef enum {
     QD_ROLE_POST_ATTENTION_NORM,
     QD_ROLE_Q_NORM,
     QD_ROLE_K_NORM,
+    QD_ROLE_LATENT_Q_NORM,
+    QD_ROLE_LATENT_KV_NORM,
     QD_ROLE_FFN_NORM,
     QD_ROLE_POST_FFN_NORM,
     QD_ROLE_SSM_NORM,

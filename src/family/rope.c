@@ -74,7 +74,7 @@ static qd_status read_unless_zero(const json_object *parameters, const char *key
 }
 
 static qd_status read_yarn(qd_rope *rope, const json_object *parameters, uint64_t context) {
-    double mscale = 0, mscale_all_dim = 0;
+    double mscale = 0, mscale_all_dim = rope->mscale_all_dim;
     rope->low_turns = QD_USUAL_BETA_SLOW;
     rope->high_turns = QD_USUAL_BETA_FAST;
     if (json_object_object_get_ex(parameters, "factor", NULL))
@@ -83,7 +83,6 @@ static qd_status read_yarn(qd_rope *rope, const json_object *parameters, uint64_
     QD_TRY(read_unless_zero(parameters, "beta_slow", &rope->low_turns));
     QD_TRY(read_unless_zero(parameters, "beta_fast", &rope->high_turns));
     QD_TRY(read_unless_zero(parameters, "mscale", &mscale));
-    QD_TRY(read_unless_zero(parameters, "mscale_all_dim", &mscale_all_dim));
     /* A null is false here. */
     rope->truncates = !json_object_object_get_ex(parameters, "truncate", NULL);
     QD_TRY(qd_read_flag(parameters, "truncate", &rope->truncates));
@@ -131,7 +130,9 @@ qd_status qd_rope_read(qd_rope *rope, const json_object *config, uint64_t contex
     rope->hides_theta = !has_theta && qd_json_get_number(newer, "rope_theta", rope->theta) != rope->theta;
     rope->share =
         qd_setting(parameters, "partial_rotary_factor", qd_setting(config, "partial_rotary_factor", 1));
-    if (rope->type == QD_ROPE_DEFAULT || rope->type == QD_ROPE_DYNAMIC) return QD_OK;
+    if (rope->type == QD_ROPE_DEFAULT) return QD_OK;
+    QD_TRY(read_unless_zero(parameters, "mscale_all_dim", &rope->mscale_all_dim));
+    if (rope->type == QD_ROPE_DYNAMIC) return QD_OK;
     if (rope->type == QD_ROPE_LINEAR) return qd_read_positive(parameters, "factor", &rope->factor);
     if (rope->type == QD_ROPE_PROPORTIONAL) return read_proportional(rope, parameters);
     QD_TRY(qd_read_positive(parameters, ORIGINAL_CONTEXT, &rope->original_context));
@@ -193,7 +194,9 @@ const char *qd_rope_unusual_ramp(const qd_rope *rope) {
     if (rope->type == QD_ROPE_LLAMA3) return "the rope type llama3";
     if (rope->type != QD_ROPE_YARN) return NULL;
     if (rope->low_turns != QD_USUAL_BETA_SLOW || rope->high_turns != QD_USUAL_BETA_FAST)
-        return "YaRN's beta_fast and beta_slow";
+        return "YaRN's beta_fast and beta_slow in a file (remove them, and run llama.cpp with their values "
+               "as "
+               "--yarn-beta-fast and --yarn-beta-slow)";
     return rope->truncates ? NULL : "YaRN's truncate";
 }
 

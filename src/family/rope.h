@@ -23,6 +23,7 @@ typedef struct {
     /* A pair of rows that turns less often in the original context is slowed by the whole factor, and one
      * that turns more often is left alone. */
     double low_turns, high_turns;
+    double mscale_all_dim; /* latent attention multiplies its scores by the square of this one's YaRN scale */
     bool truncates;
     const json_object *sections; /* mrope_section, or NULL */
     /* Longrope's lists of divisors, for a text within the original context and for a longer one. */

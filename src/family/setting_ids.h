@@ -25,6 +25,15 @@ enum {
     QD_QKV,         /* the rows of queries, keys and values together */
     QD_GATE_AND_UP, /* likewise */
 
+    /* Latent attention. A head of queries has unturned rows, and then turned ones. */
+    QD_UNTURNED,
+    QD_VALUE_DIM,
+    QD_QUERY_RANK, /* the lengths of the latent vectors */
+    QD_KV_RANK,
+    QD_LATENT_KEY, /* that of keys and values, with the turned rows of the key */
+    QD_EXPANDED,   /* the unturned keys and the values of all heads */
+    QD_ALL_VALUES,
+
     QD_N_DENSE_LAYERS, /* with which a mixture starts */
     QD_N_EXPERTS,
     QD_N_USED_EXPERTS,
@@ -46,14 +55,15 @@ enum {
     QD_SSM_CHANNELS,   /* those that pass through the convolution */
     QD_SSM_INPUTS,     /* those of the first projection */
 
-    /* Four counts: the pairs of a head's rows that turn with time, with height, with width, and not at all. */
+    /* Four counts: the pairs of a head's rows that turn with time, with height, with width, and not at all.
+     */
     QD_ROPE_SECTIONS,
     QD_LAST_ROPE_SECTION = QD_ROPE_SECTIONS + 3,
 
     QD_OWN_COUNT,
 
     /* Numbers above 0. */
-    QD_FIRST_REAL_SETTING = QD_OWN_COUNT + 16,
+    QD_FIRST_REAL_SETTING = QD_OWN_COUNT + 20,
     QD_NORM_EPSILON = QD_FIRST_REAL_SETTING,
     QD_SCORE_DIVISOR, /* attention's scores are divided by its square root */
     QD_SCORE_CAP,     /* c in c * tanh(x / c) */
@@ -71,6 +81,7 @@ enum {
     QD_TURNS_PART,    /* it heeds partial_rotary_factor */
     QD_HAS_TWO_ROPES, /* one for each type of layer; `rope` is that of the layers that do not slide */
     QD_INTERLEAVES_SECTIONS,
+    QD_TURNS_HALVES, /* latent attention pairs a row with one of the other half, and not with its neighbour */
     QD_HAS_QK_NORMS,
     QD_HAS_POST_NORMS,
     QD_HAS_NORM_BIASES,
@@ -98,6 +109,6 @@ enum {
 typedef unsigned qd_setting_id;
 
 /* What turns a router's scores into weights. The values are GGUF's. */
-typedef enum { QD_SOFTMAX = 1, QD_SIGMOID } qd_gating;
+typedef enum { QD_SOFTMAX = 1, QD_SIGMOID, QD_ROOT_OF_SOFTPLUS = 4 } qd_gating;
 
 #endif

@@ -49,6 +49,24 @@ qd_status qd_llm_add_rope_factors(const qd_llm *llm, qd_model *model) {
     return add_divisors(llm, QD_ROLE_SHORT_ROPE_FACTORS, model);
 }
 
+/* DeepSeek multiplies the turned rows by the attention factor, and the scores by the square of the YaRN scale
+ * of mscale_all_dim. llama.cpp multiplies the scores by the square of: its factor for the turned rows, times
+ * the YaRN scale of yarn_log_multiplier's mscale, times the usual scale if the rope is linear. This solves
+ * for that mscale, which for the released models is mscale_all_dim. */
+static double find_score_mscale(const qd_llm *llm) {
+    const qd_rope *rope = &llm->settings.rope;
+    if (!llm->architecture->log_multiplier || rope->factor <= 1) return 0;
+    double given = rope->type == QD_ROPE_YARN ? rope->attention_factor : qd_yarn_scale(rope->factor, 1);
+    return 10 * (qd_yarn_scale(rope->factor, rope->mscale_all_dim) / given - 1) / log(rope->factor);
+}
+
+/* What llama.cpp multiplies a YaRN rope's attn_factor by. */
+static double find_built_in_scale(const qd_llm *llm, double score_mscale) {
+    double factor = llm->settings.rope.factor;
+    if (score_mscale != 0 && llm->architecture->log_multiplier == QD_REPLACES_YARN_SCALE) return 1;
+    return qd_yarn_scale(factor, 1) / qd_yarn_scale(factor, score_mscale);
+}
+
 qd_status qd_llm_describe_rope(const qd_llm *llm, qd_model *model, qd_text *entries) {
     const qd_rope *rope = &llm->settings.rope;
     const char *architecture = llm->architecture->name;
@@ -59,9 +77,12 @@ qd_status qd_llm_describe_rope(const qd_llm *llm, qd_model *model, qd_text *entr
                          qd_rope_names[rope->type]);
         qd_gguf_put_float(entries, qd_key_for(architecture, "rope.scaling.factor").text, (float)rope->factor);
     }
-    /* llama.cpp multiplies this by YaRN's usual one. */
-    double extra = rope->attention_factor / (is_yarn ? qd_yarn_scale(rope->factor, 1) : 1);
-    if (extra != 1)
+    double score_mscale = find_score_mscale(llm);
+    if (score_mscale != 0)
+        qd_gguf_put_float(entries, qd_key_for(architecture, "rope.scaling.yarn_log_multiplier").text,
+                          (float)(score_mscale / 10));
+    double extra = rope->attention_factor / (is_yarn ? find_built_in_scale(llm, score_mscale) : 1);
+    if ((float)extra != 1)
         qd_gguf_put_float(entries, qd_key_for(architecture, "rope.scaling.attn_factor").text, (float)extra);
     if (is_yarn && llm->architecture->takes_yarn_betas) {
         qd_gguf_put_float(entries, qd_key_for(architecture, "rope.scaling.yarn_beta_fast").text,
