@@ -1,6 +1,6 @@
 /* Gemma 2 has a norm before and after both attention and the FFN, and each multiplies by 1 + its weight.
  * Every other layer slides. llama.cpp scales the embedding itself. */
-#include "settings.h"
+#include "gemma.h"
 
 enum { LAYERS_OF_27B = 46, WINDOW_PERIOD = 2 };
 
@@ -37,16 +37,22 @@ static const qd_setting_row gguf_settings[] = {
     {0},
 };
 
-static const qd_dialect hf = {.base = &qd_standard_hf, .tensors = hf_tensors, .settings = hf_settings};
-static const qd_dialect gguf = {
-    .base = &qd_standard_gguf, .tensors = gguf_tensors, .settings = gguf_settings};
+const qd_dialect qd_gemma_norms_hf = {.base = &qd_standard_hf, .tensors = hf_tensors};
+const qd_dialect qd_gemma_norms_gguf = {.base = &qd_standard_gguf, .tensors = gguf_tensors};
 
-/* GGUF has no key for the scores' divisor: llama.cpp tells it from the number of layers. It always caps. */
-static const char *find_misfit(const qd_settings *settings) {
-    uint64_t divisor = qd_count_of(settings, QD_N_LAYERS) == LAYERS_OF_27B
+static const qd_dialect hf = {.base = &qd_gemma_norms_hf, .settings = hf_settings};
+static const qd_dialect gguf = {.base = &qd_gemma_norms_gguf, .settings = gguf_settings};
+
+bool qd_has_gemma_scores(const qd_settings *settings, uint64_t layers_of_27b) {
+    uint64_t divisor = qd_count_of(settings, QD_N_LAYERS) == layers_of_27b
                            ? qd_count_of(settings, QD_HIDDEN) / qd_count_of(settings, QD_N_HEADS)
                            : qd_count_of(settings, QD_HEAD_DIM);
-    if (settings->values[QD_SCORE_DIVISOR] != (double)divisor)
+    return settings->values[QD_SCORE_DIVISOR] == (double)divisor;
+}
+
+/* llama.cpp always caps. */
+static const char *find_misfit(const qd_settings *settings) {
+    if (!qd_has_gemma_scores(settings, LAYERS_OF_27B))
         return "a query_pre_attn_scalar other than head_dim or, with 46 layers, hidden_size / "
                "num_attention_heads";
     if (settings->values[QD_SCORE_CAP] == 0) return "a null attn_logit_softcapping";

@@ -97,7 +97,7 @@ TEXT = {
     "gemma3_text": _WIDE_HEADS | _ONE_GLOBAL_IN_6 | {"query_pre_attn_scalar": 64},
     "gemma4_text": _GEMMA4
     | _layers("sliding", "sliding", "full", "sliding", "sliding", "full")
-    | {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    | {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 3, "use_double_wide_mlp": True},
     "phi3": _DENSE,
     "ministral3": _WIDE_HEADS | {"max_position_embeddings": 262144},
     "granite": _DENSE
@@ -245,6 +245,9 @@ def build(name, dtype=torch.float32, **overrides):
             tensor.data = torch.rand(len(tensor), settings.n_routed_experts).topk(tensor.shape[1]).indices
         elif tensor.is_floating_point():
             _perturb(key, tensor.data)
+            if name.startswith("gemma4") and key.endswith("k_norm.weight"):
+                # Its scores are not divided, and would be so large that any rounding changes the logits.
+                tensor.data *= 0.25
             # Not model.to(), which would also round the rotary tables that no checkpoint holds.
             tensor.data = tensor.data.to(dtype)
     return model.eval()

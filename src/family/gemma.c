@@ -1,0 +1,25 @@
+/* The first Gemma is a Llama with GELU, whose norms multiply by 1 + their weight. llama.cpp scales the
+ * embedding itself. */
+#include "gemma.h"
+
+/* The releases say "gelu" and mean its approximation, which is how transformers reads them. */
+static const qd_architecture gemma = {
+    .name = "gemma",
+    .dialect = &qd_gemma_norms_gguf,
+    .activations = QD_WORDS("gelu_pytorch_tanh", "gelu", "gelu_python_tanh", "gelu_new", "gelu_fast"),
+    .logits_from = QD_EMBEDDING_ONLY,
+};
+
+// clang-format off
+const qd_family qd_family_gemma = {
+    .model_type = "gemma",
+    .model_class = "GemmaForCausalLM",
+    .base_class = "GemmaModel",
+    .hf = &qd_standard_hf,
+    .gguf = &gemma,
+    .defaults = QD_JSON({"max_position_embeddings": 8192, "num_key_value_heads": 16, "head_dim": 256,
+                         "tie_word_embeddings": true}),
+    .fixed = QD_JSON({"use_sliding_window": false, "layer_types": null}),
+    .demands = QD_JSON({"use_bidirectional_attention": false, "attention_bias": false}),
+};
+// clang-format on

@@ -1,0 +1,49 @@
+/* Ministral 3 and Devstral 2 are Llamas whose queries grow with the logarithm of the position, counted in
+ * YaRN's original contexts. */
+#include "settings.h"
+
+enum { QUERY_GROWTH = QD_OWN_REAL };
+
+static const qd_setting_row hf_settings[] = {
+    {.key = "rope_parameters.llama_4_scaling_beta", .setting = QUERY_GROWTH, .is_optional = true},
+    {.key = "rope_scaling.llama_4_scaling_beta", .setting = QUERY_GROWTH, .is_optional = true},
+    {0},
+};
+
+static const qd_setting_row gguf_settings[] = {
+    {.key = "attention.temperature_scale", .setting = QUERY_GROWTH},
+    {0},
+};
+
+static const qd_dialect hf = {.base = &qd_standard_hf, .settings = hf_settings};
+static const qd_dialect gguf = {.base = &qd_llama_gguf, .settings = gguf_settings};
+
+static const char *find_misfit(const qd_settings *settings) {
+    bool is_counted = !qd_has(settings, QUERY_GROWTH) || settings->rope.type == QD_ROPE_YARN;
+    return is_counted ? NULL : "llama_4_scaling_beta without YaRN";
+}
+
+static const qd_architecture mistral3 = {
+    .name = "mistral3",
+    .dialect = &gguf,
+    .activations = qd_silu,
+    .takes_yarn_betas = true,
+    .find_misfit = find_misfit,
+};
+
+// clang-format off
+const qd_family qd_family_ministral3 = {
+    .model_type = "ministral3",
+    .wrappers = QD_WORDS("mistral3"),
+    .model_class = "Ministral3ForCausalLM",
+    .base_class = "Ministral3Model",
+    .hf = &hf,
+    .gguf = &mistral3,
+    .defaults = QD_JSON({"max_position_embeddings": 262144, "num_key_value_heads": 8, "head_dim": 128,
+                         "rms_norm_eps": 1e-5, "sliding_window": null,
+                         "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16,
+                                             "original_max_position_embeddings": 16384, "mscale": 1,
+                                             "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1}}),
+    .fixed = QD_JSON({"use_sliding_window": true, "max_window_layers": 0, "layer_types": null}),
+};
+// clang-format on

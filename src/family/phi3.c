@@ -1,0 +1,63 @@
+/* Phi-3 and Phi-4 have one matrix for queries, keys and values, and one for the gate and up projections, as
+ * GGUF does. */
+#include "family.h"
+
+static const qd_weight weights[] = {
+    {.role = QD_ROLE_Q},
+    {.role = QD_ROLE_K},
+    {.role = QD_ROLE_V},
+    {.role = QD_ROLE_QKV, .shape = {QD_QKV, QD_HIDDEN}},
+    {0},
+};
+
+static const qd_tensor_row hf_tensors[] = {
+    {.pattern = QD_HF_LAYER "self_attn.qkv_proj", .role = QD_ROLE_QKV},
+    {.pattern = QD_HF_LAYER "mlp.gate_up_proj", .role = QD_ROLE_UP},
+    {0},
+};
+
+static const qd_setting_row hf_settings[] = {
+    {.key = "sliding_window", .setting = QD_WINDOW, .is_optional = true},
+    {0},
+};
+
+static const qd_tensor_row gguf_tensors[] = {
+    {.pattern = QD_GGUF_LAYER "attn_qkv", .role = QD_ROLE_QKV},
+    {0},
+};
+
+/* llama.cpp reads the window, and has switched it off. */
+static const qd_setting_row gguf_settings[] = {
+    {.key = "attention.sliding_window", .setting = QD_WINDOW, .keeps_zero = true},
+    {0},
+};
+
+static const qd_dialect hf = {.base = &qd_standard_hf, .tensors = hf_tensors, .settings = hf_settings};
+static const qd_dialect gguf = {
+    .base = &qd_standard_gguf, .tensors = gguf_tensors, .settings = gguf_settings};
+
+static const qd_architecture phi3 = {
+    .name = "phi3",
+    .dialect = &gguf,
+    .activations = qd_silu,
+    .takes_longrope = true,
+    .needs_square_queries = true,
+};
+
+// clang-format off
+const qd_family qd_family_phi3 = {
+    .model_type = "phi3",
+    .model_class = "Phi3ForCausalLM",
+    .base_class = "Phi3Model",
+    .is_released_with_code = true,
+    .weights = {weights, qd_joint_gate_weights},
+    .values = {[QD_TURNS_PART] = true},
+    .hf = &hf,
+    .gguf = &phi3,
+    .defaults = QD_JSON({"max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
+                         "rms_norm_eps": 1e-5, "sliding_window": null}),
+    .fixed = QD_JSON({"use_sliding_window": true, "max_window_layers": 0, "layer_types": null}),
+    .limits = "the context ends at the sliding window; llama.cpp takes longrope's long factors for every text "
+              "once its -c is above the original context",
+};
+// clang-format on

@@ -1,0 +1,47 @@
+/* SmolLM3 is a Llama in which every fourth layer has no rope. Only those layers can slide by default. */
+#include "settings.h"
+
+#include <math.h>
+#include <string.h>
+
+enum { HAS_ROPE = QD_OWN_FLAG };
+enum { ROPE_PERIOD = 4 };
+
+/* Despite its name, no_rope_layers has a 1 for each layer with a rope. */
+static void describe_layer(qd_settings *layer, uint32_t index) {
+    json_object *ropes = qd_json_get(layer->config, "no_rope_layers", json_type_array);
+    bool has_rope =
+        ropes ? json_object_get_boolean(json_object_array_get_idx(ropes, index))
+              : fmod(index + 1, qd_setting(layer->config, "no_rope_layer_interval", ROPE_PERIOD)) != 0;
+    const char *type = qd_layer_word(layer, "layer_types", index);
+    layer->values[HAS_ROPE] = has_rope;
+    layer->values[QD_SLIDES] =
+        *type ? strcmp(type, "sliding_attention") == 0 : qd_has(layer, QD_SLIDES) && !has_rope;
+}
+
+static const char *find_misfit(const qd_settings *settings) {
+    if (qd_has_period(settings, HAS_ROPE, ROPE_PERIOD)) return NULL;
+    return "no_rope_layers or a no_rope_layer_interval other than every fourth layer";
+}
+
+static const qd_architecture smollm3 = {
+    .name = "smollm3",
+    .dialect = &qd_llama_gguf,
+    .activations = qd_silu,
+    .find_misfit = find_misfit,
+};
+
+// clang-format off
+const qd_family qd_family_smollm3 = {
+    .model_type = "smollm3",
+    .model_class = "SmolLM3ForCausalLM",
+    .base_class = "SmolLM3Model",
+    .hf = &qd_standard_hf,
+    .gguf = &smollm3,
+    .defaults = QD_JSON({"num_key_value_heads": 4, "rope_theta": 2e6, "sliding_window": null,
+                         "tie_word_embeddings": true}),
+    .fixed = QD_JSON({"max_window_layers": 0}),
+    .describe_layer = describe_layer,
+    .demands = QD_JSON({"attention_bias": false, "mlp_bias": false}),
+};
+// clang-format on
