@@ -13,6 +13,7 @@ EXPECTED_SKIPS = [
     "this MPI |its proxy hides the terminal",
     "only root can|namespaces are not allowed",
     "this torch has no",
+    "this llama.cpp has no",
     "cannot download",  # support/hub.py fails for the models that CI must have
 ]
 

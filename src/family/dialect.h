@@ -21,10 +21,11 @@ typedef uint64_t qd_order(const qd_settings *settings, uint64_t i);
  * them. */
 typedef struct {
     qd_order *rows, *columns;
-    bool transposes;      /* the last two axes */
-    qd_map map;           /* unless its scale is 0 */
-    qd_setting_id factor; /* where that is not 0, it is the map's scale */
-    bool drops_rows;      /* that no tensor of the dialect keeps; they come back as zeros */
+    bool transposes;       /* the last two axes */
+    qd_map map;            /* unless its scale is 0 */
+    qd_setting_id factor;  /* where that is not 0, it is the map's scale */
+    bool drops_rows;       /* that no tensor of the dialect keeps; they come back as zeros */
+    bool narrows_integers; /* to 32 bits, as they stay on the way back */
 } qd_form;
 
 extern const qd_form qd_paired_halves; /* in each head, the two halves of the turned rows alternate */

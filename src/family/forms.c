@@ -154,10 +154,25 @@ static qd_status order_rows(qd_arena *arena, qd_use use, qd_tensor *tensor) {
     return status;
 }
 
+/* The low half of each. */
+static qd_status narrow_integers(qd_arena *arena, qd_tensor *tensor) {
+    if (tensor->dtype == QD_I32) return QD_OK;
+    if (tensor->dtype != QD_I64)
+        return qd_fail("it must hold integers of 32 or 64 bits; give the model as it was saved");
+    qd_view halves = {.n_axes = 1, .counts = {qd_tensor_elements(tensor)}, .strides = {2}};
+    qd_array values;
+    QD_TRY(qd_expr_values(arena, tensor, &values));
+    qd_array narrow = values;
+    narrow.dtype = tensor->dtype = QD_I32;
+    QD_TRY(qd_expr_view(arena, &values, &halves, narrow, &narrow));
+    return qd_tensor_of_values(arena, tensor, &narrow, tensor);
+}
+
 qd_status qd_give_form(qd_arena *arena, qd_use use, const qd_tensor *weights, qd_tensor *result) {
     qd_form form = form_of(use);
     qd_shape shape = qd_shape_in_dialect(use);
     QD_TRY(qd_tensor_join_rows(arena, weights, qd_count_roles(use.row), result));
+    if (form.narrows_integers) QD_TRY(narrow_integers(arena, result));
     if (form.rows) QD_TRY(order_rows(arena, use, result));
     if (form.columns) QD_TRY(order_columns(arena, use, false, result));
     QD_TRY(reshape(arena, form.transposes ? swap_last_axes(shape) : shape, result));

@@ -147,6 +147,8 @@ static const struct {
     {.glob = "*.position_embd.*", .role = QD_ROLE_UNMULTIPLIED},
     {.glob = "*conv*", .role = QD_ROLE_UNMULTIPLIED},
     {.glob = "*attn_rel_b.*", .role = QD_ROLE_UNMULTIPLIED},
+    {.glob = "*_compressor_ape.*", .role = QD_ROLE_UNMULTIPLIED},
+    {.glob = "*hc_*fn.weight", .role = QD_ROLE_ROUTER}, /* among residual streams */
     {.glob = "*altup*", .role = QD_ROLE_UNMULTIPLIED},
     {.glob = "*laurel*", .role = QD_ROLE_UNMULTIPLIED},
     {.glob = "per_layer_token_embd.*", .role = QD_ROLE_EMBEDDING},

@@ -1,12 +1,16 @@
 """llama.cpp's programs."""
 
+import functools
 import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+
+from support import gguf_files
 
 PATH = os.pathsep.join([os.environ.get("QDIST_LLAMA_CPP", ""), os.environ["PATH"]])
 needed = pytest.mark.skipif(
@@ -24,6 +28,20 @@ def run(program, *arguments):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     return done
+
+
+@functools.cache
+def _knows(architecture):
+    with tempfile.TemporaryDirectory() as folder:
+        gguf_files.write(f"{folder}/empty.gguf", {}, architecture)
+        command = [shutil.which("llama-tokenize", path=PATH), "-m", f"{folder}/empty.gguf", "-p", "a"]
+        return b"unknown model architecture" not in subprocess.run(command, capture_output=True).stderr
+
+
+def require(architecture):
+    """Skips the test on a build that is too old for it."""
+    if not _knows(architecture):
+        pytest.skip(f"this llama.cpp has no {architecture}")
 
 
 def evaluate(path, text, *more):

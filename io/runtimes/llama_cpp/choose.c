@@ -110,7 +110,7 @@ enum { LAYERS_OF_70B = 80, MIXTRAL_EXPERTS = 8 };
 
 typedef struct {
     uint64_t n_layers, n_experts, n_values, n_values_seen, query_rows, value_rows;
-    bool has_head, is_falcon;
+    bool has_head, has_down, is_falcon;
 } outline;
 
 static bool is_values(qd_identity identity) {
@@ -144,6 +144,7 @@ static qd_status draw_outline(const qd_model *model, outline *o) {
         qd_identity identity = qd_standard_identity(tensor);
         o->n_layers = qd_max(o->n_layers, identity.layer + 1);
         o->n_values += is_values(identity);
+        o->has_down |= is_down(identity.role);
         o->has_head |= qd_is_weight_of(identity, QD_ROLE_HEAD) && tensor->tied_to == QD_UNTIED;
         if (qd_is_weight_of(identity, QD_ROLE_ROUTER)) o->n_experts = tensor->view.n_rows;
         if (qd_is_weight_of(identity, QD_ROLE_Q)) o->query_rows = tensor->view.n_rows;
@@ -188,7 +189,7 @@ static qd_status mix(const qd_proposal *proposal) {
             choice->scheme = type_for(&o, identity, proposal->scheme);
         o.n_values_seen += is_values(identity);
     }
-    if (o.n_values) return QD_OK;
+    if (o.n_values || o.has_down) return QD_OK;
     return qd_model_note(
         proposal->target,
         "the mix goes by Llama's names for attention and FFN, which this model lacks, so they get %s",
