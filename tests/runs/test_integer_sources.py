@@ -6,25 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import gguf_files, hf_folders, integer_folders, llama_folders, qdist, safetensors_files
-from support.integer_folders import AWQ, GPTQ
+from support import gguf_files, hf_folders, integer_folders, llama_folders, qdist
+from support.integer_folders import AWQ, GPTQ, write_sample
 from support.tensors import Tensor, gaussian, relative_error
 
-SAMPLES = Path(__file__).parents[1] / "data" / "integers"
 DOWN = "model.layers.0.mlp.down_proj"
 ASYMMETRIC, ORDERED = GPTQ | {"sym": False}, GPTQ | {"desc_act": True}
 GGUF_NAMES = {"q": "attn_q", "k": "attn_k", "v": "attn_v", "o": "attn_output"}
-
-
-def write_sample(name, edit=None, **config):
-    path = SAMPLES / f"{name}.safetensors"
-    tensors = safetensors_files.read(path)
-    expected = tensors.pop("expected")
-    if edit:
-        edit(tensors)
-    config["quantization_config"] = json.loads(safetensors_files.read_metadata(path)["quantization_config"])
-    hf_folders.write("in", tensors, 1, {"config.json": json.dumps(config).encode()})
-    return expected
 
 
 def assert_decodes(source, values, *options, **how):
@@ -51,7 +39,7 @@ def layer_types(path="out.gguf"):
     return {kind for name, kind in gguf_files.types(path).items() if "blk" in name and "norm" not in name}
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in SAMPLES.glob("*.safetensors")))
+@pytest.mark.parametrize("name", integer_folders.SAMPLES)
 def test_values_are_those_of_the_library_that_packed_them(name):
     expected = write_sample(name)
     qdist.convert("in", "out", "--to", "hf", "--rule", f"m.weight={expected.dtype}")
@@ -236,6 +224,41 @@ def test_groups_out_of_order_are_rounded_again_only_on_request():
     assert all(
         np.array_equal(found, values[name].astype("f2")) for name, found in gguf_values(values).items()
     )
+
+
+def test_compressed_tensors_out_of_order_stay_packed_without_a_scheme():
+    write_sample("compressed-act-order")
+    qdist.convert("in", "out", "--to", "hf", "--scheme", "none")
+    assert hf_folders.read("out") == hf_folders.read("in")
+    assert Path("out/config.json").read_text() == Path("in/config.json").read_text()
+
+
+@pytest.mark.parametrize("g_idx", [np.arange(96) // 32, np.full(96, -1)])
+def test_compressed_tensors_in_order_keep_their_codes(g_idx):
+    write_sample(
+        "compressed-act-order", lambda t: t.update({"m.weight_g_idx": Tensor.of(g_idx.astype("i4"))})
+    )
+    assert qdist.column(qdist.inspect("in"), "scheme") == {"m.weight": "int4:group=32"}
+
+
+def test_only_zero_biases_that_the_model_lacks_are_dropped():
+    def add_biases(tensors):
+        for name in [name for name in tensors if name.endswith(".scales")]:
+            tensors[name.replace("scales", "bias")] = Tensor.of(np.zeros(tensors[name].shape[1], "f2"))
+        tensors[f"{DOWN}.bias"] = tensors[f"{DOWN}.bias"].with_value(-1, 1)
+
+    values = integer_folders.llama("in", GPTQ, add_biases, sizes={"model_type": "qwen2"})
+    kept = {name.split(".")[-2] for name in assert_decodes("in", values) if name.endswith(".bias")}
+    assert kept == {"q_proj", "k_proj", "v_proj", "down_proj"}
+    qdist.verify("values", "--against", "in")
+
+
+def test_a_rule_for_some_modules_is_refused_and_one_for_none_copies_them():
+    integer_folders.llama("in", GPTQ)
+    arguments = ["in", "out", "--to", "hf", "--rule"]
+    qdist.refuses("convert", *arguments, "*.mlp.*=f16", saying="3 of its 7", status=qdist.WRONG_USAGE)
+    qdist.convert(*arguments, "lm_head.*=bf16")
+    assert hf_folders.read("out").keys() == hf_folders.read("in").keys()
 
 
 def changed(suffix, change):

@@ -1,12 +1,14 @@
-"""Folders of GPTQ and AWQ, with random codes."""
+"""Folders of GPTQ and AWQ with random codes, and of the modules that other libraries packed."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 
-from support import llama_folders, tokenizer_files
+from support import hf_folders, llama_folders, safetensors_files, tokenizer_files
 from support.tensors import NUMPY_TYPES, Tensor
 
+SAMPLES = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("data/integers/*.safetensors"))}
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": True, "desc_act": False}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True, "version": "gemm"}
@@ -72,3 +74,16 @@ def llama(folder, settings, edit=None, declared=None, side_files=None, sizes=Non
         folder, config, tensors, {name: json.dumps(text).encode() for name, text in files.items()}
     )
     return values
+
+
+def write_sample(name, edit=None, folder="in", **config):
+    """Gives the tensor that its library decodes it to."""
+    tensors = safetensors_files.read(SAMPLES[name])
+    expected = tensors.pop("expected")
+    if edit:
+        edit(tensors)
+    config["quantization_config"] = json.loads(
+        safetensors_files.read_metadata(SAMPLES[name])["quantization_config"]
+    )
+    hf_folders.write(folder, tensors, 1, {"config.json": json.dumps(config).encode()})
+    return expected

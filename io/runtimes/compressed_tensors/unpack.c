@@ -4,6 +4,7 @@
 
 #include "arithmetic.h"
 #include "expr.h"
+#include "groups.h"
 #include "hf_config.h"
 #include "json_text.h"
 #include "packed.h"
@@ -17,7 +18,7 @@
 static qd_status refuse_layout(void) {
     return qd_fail(
         "it is quantized in a way that qdist cannot decode: it takes int4 and symmetric int8, with whole "
-        "groups in their natural order; start from the float model");
+        "groups; start from the float model");
 }
 
 static qd_status read_shape(const qd_tensor *stored, uint64_t shape[2]) {
@@ -46,6 +47,22 @@ static qd_status find_codec(const qd_tensor *codes, const qd_tensor *scales, boo
                : refuse_layout();
 }
 
+/* Its earlier releases could group the columns by their activations. */
+static qd_status heed_order(qd_unpacker *unpacker, const qd_codec *codec, qd_tensor *weight) {
+    const qd_tensor *g_idx = qd_take_part(unpacker, weight->name, "", "_g_idx");
+    if (!g_idx) return QD_OK;
+    qd_grouped grouped = {.extent = weight->view,
+                          .codes = weight->parts[QD_CODES],
+                          .scales = weight->parts[QD_SCALES],
+                          .zeros = qd_has_zero_points(codec) ? &weight->parts[QD_ZERO_POINTS] : NULL,
+                          .g_idx = g_idx->parts,
+                          .group = codec->parts[QD_SCALES].per.n_cols};
+    bool is_in_order;
+    QD_TRY(qd_require_part(g_idx, "weight_g_idx", QD_I32, &weight->view.n_cols, 1));
+    QD_TRY(qd_is_in_order(g_idx, grouped.group, true, &is_in_order));
+    return is_in_order ? QD_OK : qd_decode_groups(unpacker, &grouped, QD_UNORDERED_GROUPS, weight);
+}
+
 static qd_status join_integers(qd_unpacker *unpacker, const qd_tensor *codes, qd_tensor *weight) {
     const char *name = weight->name;
     bool is_packed = codes->dtype == QD_I32;
@@ -53,8 +70,8 @@ static qd_status join_integers(qd_unpacker *unpacker, const qd_tensor *codes, qd
     const qd_tensor *scales = qd_take_part(unpacker, name, "", "_scale");
     const qd_tensor *stored[] = {codes, scales, qd_take_part(unpacker, name, "", "_zero_point")};
     if (is_packed) QD_TRY(read_shape(qd_take_part(unpacker, name, "", "_shape"), shape));
-    if (!scales || qd_find_part(unpacker, name, "", "_g_idx") || (!is_packed && codes->dtype != QD_I8) ||
-        shape[0] != codes->shape[0] || shape[0] == 0 || shape[1] == 0 || shape[1] > 8 * codes->shape[1])
+    if (!scales || (!is_packed && codes->dtype != QD_I8) || shape[0] != codes->shape[0] || shape[0] == 0 ||
+        shape[1] == 0 || shape[1] > 8 * codes->shape[1])
         return refuse_layout();
     qd_codec codec;
     QD_TRY(find_codec(codes, scales, stored[QD_ZERO_POINTS] != NULL,
@@ -69,7 +86,7 @@ static qd_status join_integers(qd_unpacker *unpacker, const qd_tensor *codes, qd
             qd_expr_spread(&unpacker->model->arena, stored[i]->parts, *part, part) != QD_OK)
             return refuse_layout();
     }
-    return QD_OK;
+    return heed_order(unpacker, &codec, weight);
 }
 
 static bool is_integer_matrix(const qd_tensor *tensor) {

@@ -125,7 +125,7 @@ static qd_status find_order(const module *m, bool *is_in_order) {
     bool must_look = m->g_idx && m->settings->may_be_ordered && m->n_groups > 1;
     *is_in_order = !must_look;
     if (!must_look || m->unpacker->has_unordered_groups) return QD_OK;
-    QD_TRY(qd_is_in_order(m->g_idx, m->group, is_in_order));
+    QD_TRY(qd_is_in_order(m->g_idx, m->group, false, is_in_order));
     m->unpacker->has_unordered_groups = !*is_in_order;
     return QD_OK;
 }
@@ -197,7 +197,8 @@ static qd_status join(qd_unpacker *unpacker, const qd_tensor *key, qd_tensor *we
     QD_TRY(find_extent(&m));
     find_groups(&m);
     QD_TRY(check_shapes(&m));
-    return describe(&m, weight);
+    QD_TRY(describe(&m, weight));
+    return qd_take_idle_bias(unpacker, weight->name);
 }
 
 const qd_layout qd_layout_gptq = {

@@ -25,17 +25,19 @@ qd_status qd_require_part(const qd_tensor *part, const char *label, qd_dtype dty
     return QD_FAILED;
 }
 
-qd_status qd_is_in_order(const qd_tensor *g_idx, uint64_t group, bool *is_in_order) {
+qd_status qd_is_in_order(const qd_tensor *g_idx, uint64_t group, bool may_be_unset, bool *is_in_order) {
     *is_in_order = false;
     if (qd_tensor_bytes(g_idx) > QD_MIB) return QD_OK;
     qd_text bytes = {0};
     qd_status status = qd_load_small_tensor(g_idx, &bytes);
-    uint64_t col = 0, n_cols = bytes.length / sizeof(uint32_t);
-    for (uint32_t index; status == QD_OK && col < n_cols; col++) {
+    uint64_t n_cols = bytes.length / sizeof(uint32_t), n_in_order = 0, n_unset = 0;
+    for (uint64_t col = 0; col < n_cols; col++) {
+        uint32_t index;
         memcpy(&index, bytes.data + col * sizeof index, sizeof index);
-        if (col - index * group >= group) break;
+        n_in_order += col - index * group < group;
+        n_unset += index == UINT32_MAX;
     }
-    *is_in_order = col == n_cols;
+    *is_in_order = n_in_order == n_cols || (may_be_unset && n_unset == n_cols);
     qd_text_free(&bytes);
     return status;
 }

@@ -11,8 +11,9 @@
 qd_status qd_require_part(const qd_tensor *part, const char *label, qd_dtype dtype, const uint64_t *shape,
                           size_t n_dims);
 
-/* Reads g_idx, to tell whether it names runs of `group` columns. One that is too long to load does not. */
-qd_status qd_is_in_order(const qd_tensor *g_idx, uint64_t group, bool *is_in_order);
+/* Reads g_idx, to tell whether it names runs of `group` columns. One that is too long to load does not. If it
+ * may be unset, it is then all -1. */
+qd_status qd_is_in_order(const qd_tensor *g_idx, uint64_t group, bool may_be_unset, bool *is_in_order);
 
 /* Makes the weight these F32 values, which stand for values of `dtype`. Reports call its scheme `packing`. */
 qd_status qd_compute_weight(qd_unpacker *unpacker, const qd_array *values, qd_dtype dtype,
@@ -25,5 +26,8 @@ qd_status qd_decode_groups(qd_unpacker *unpacker, const qd_grouped *grouped, con
 /* GPTQ, AWQ and bitsandbytes put a linear module in the place of GPT-2's Conv1D, whose own weight is the
  * transpose. This turns such a weight back, and leaves any other alone. */
 qd_status qd_restore_conv1d(qd_unpacker *unpacker, qd_tensor *weight);
+
+/* Takes the bias of the weight of this name, if it is zeros and the model has none. */
+qd_status qd_take_idle_bias(qd_unpacker *unpacker, const char *weight);
 
 #endif

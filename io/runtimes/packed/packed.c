@@ -165,6 +165,8 @@ static qd_status join_weight(unpacking *u, const qd_layout *layout, size_t index
     qd_status status = layout->join(unpacker, key, weight);
     QD_TRY(unpacker->taking);
     joined.n_taken = unpacker->taken.count - joined.first_taken;
+    if (status == QD_OK && wish < QD_JOIN_IF_SOUND && weight->packing)
+        status = qd_fail("it has no scheme, and qdist could write it only as floats");
     if (status == QD_OK) status = check_taken(unpacker, key, &joined);
     if (status != QD_OK) {
         qd_prefix_message("tensor '%s'", weight->name);
@@ -249,6 +251,7 @@ qd_status qd_unpack(qd_model *model, const qd_layout *const *layouts, qd_wishes 
     unsigned long n_failures = qd_count_system_failures();
     qd_status status = qd_unless_system_failed(n_failures, unpack(&u));
     json_object_put(u.unpacker.config);
+    json_object_put(u.unpacker.full_config);
     qd_names_free(&u.unpacker.names);
     free(u.unpacker.taken.items);
     free(u.joined.items);

@@ -17,6 +17,8 @@ typedef struct {
     qd_names names;
     const qd_spec *last_spec;
     const struct qd_gptq_settings *gptq; /* once a weight has needed them */
+    const struct qd_settings *settings;  /* likewise, of the model's family, which is NULL if it has none */
+    struct json_object *full_config;     /* that those point into */
     bool has_unordered_groups;           /* a g_idx was found out of order */
     bool is_whole;                       /* the method is a layout's `whole_method` */
     QD_LIST(size_t) taken;               /* indices of tensors */
