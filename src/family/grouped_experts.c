@@ -48,6 +48,11 @@ qd_status qd_derive_grouped_experts(qd_settings *settings) {
         while (strcmp(qd_layer_word(settings, "mlp_layer_types", n_dense), "dense") == 0) n_dense++;
         values[QD_N_DENSE_LAYERS] = n_dense;
     }
+    return qd_derive_groups(settings);
+}
+
+qd_status qd_derive_groups(qd_settings *settings) {
+    double *values = settings->values;
     /* llama.cpp aborts if all of several groups are used. */
     if (values[QD_N_EXPERT_GROUPS] <= 1 || values[QD_N_USED_GROUPS] == values[QD_N_EXPERT_GROUPS]) {
         values[QD_N_EXPERT_GROUPS] = values[QD_N_USED_GROUPS] = 1;

@@ -12,4 +12,7 @@ extern const qd_dialect qd_grouped_experts_hf, qd_grouped_experts_gguf;
 
 qd_status qd_derive_grouped_experts(qd_settings *settings);
 
+/* Its last step, which checks the groups alone. */
+qd_status qd_derive_groups(qd_settings *settings);
+
 #endif

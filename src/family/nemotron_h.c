@@ -3,6 +3,7 @@
 #include "recurrent.h"
 
 #include "arithmetic.h"
+#include "grouped_experts.h"
 
 #include <math.h>
 #include <string.h>
@@ -53,10 +54,10 @@ static const qd_setting_row hf_settings[] = {
     {.key = "max_position_embeddings", .setting = QD_CONTEXT},
     {.key = "intermediate_size", .setting = QD_FFN},
     {.key = "head_dim", .setting = QD_HEAD_DIM},
-    {.key = "n_routed_experts", .setting = QD_N_EXPERTS, .is_optional = true},
-    {.key = "num_experts_per_tok", .setting = QD_N_USED_EXPERTS, .is_optional = true},
-    {.key = "moe_intermediate_size", .setting = QD_EXPERT_FFN, .is_optional = true},
-    {.key = "moe_shared_expert_intermediate_size", .setting = QD_SHARED_FFN, .is_optional = true},
+    {.key = "n_routed_experts", .setting = QD_N_EXPERTS},
+    {.key = "num_experts_per_tok", .setting = QD_N_USED_EXPERTS},
+    {.key = "moe_intermediate_size", .setting = QD_EXPERT_FFN},
+    {.key = "moe_shared_expert_intermediate_size", .setting = QD_SHARED_FFN},
     {.key = "moe_latent_size", .setting = LATENT, .is_optional = true},
     {.key = "n_group", .setting = QD_N_EXPERT_GROUPS, .is_optional = true},
     {.key = "topk_group", .setting = QD_N_USED_GROUPS, .is_optional = true},
@@ -150,12 +151,11 @@ static qd_status derive(qd_settings *settings) {
     values[QD_N_LAYERS] = (double)n_layers;
     values[QD_ROTARY] = values[QD_HEAD_DIM] - fmod(values[QD_HEAD_DIM], 2);
     values[EXPERT_WIDTH] = values[qd_has(settings, LATENT) ? LATENT : QD_HIDDEN];
+    QD_TRY(qd_derive_mamba2(settings));
+    if (qd_has(settings, QD_HAS_EXPERTS)) return qd_derive_groups(settings);
     /* A dense model's config has the defaults of a mixture. */
-    if (!qd_has(settings, QD_HAS_EXPERTS))
-        values[QD_N_EXPERTS] = values[QD_N_USED_EXPERTS] = values[QD_EXPERT_FFN] = values[QD_SHARED_FFN] = 0;
-    if (!qd_has(settings, QD_HAS_EXPERTS) || values[QD_N_USED_GROUPS] >= values[QD_N_EXPERT_GROUPS])
-        values[QD_N_EXPERT_GROUPS] = values[QD_N_USED_GROUPS] = 0;
-    return qd_derive_mamba2(settings);
+    for (qd_setting_id id = QD_N_EXPERTS; id <= QD_N_USED_GROUPS; id++) values[id] = 0;
+    return QD_OK;
 }
 
 static const char *find_dense_misfit(const qd_settings *settings) {

@@ -1,4 +1,4 @@
-"""Delta nets and state spaces: Qwen3-Next, Qwen3.5, the Mambas and Nemotron-H."""
+"""Delta nets and state spaces: Qwen3-Next, Qwen3.5, Kimi Linear, the Mambas and Nemotron-H."""
 
 import gguf
 import pytest
@@ -13,6 +13,16 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 OWN_CODE = {"auto_map": {"AutoModelForCausalLM": "modeling.Model"}}
 RELEASED_NEXT = {"layer_types": ..., "full_attention_interval": 4, "rope_parameters": ..., "rope_theta": 1e3}
 RELEASED_NEMOTRON = OWN_CODE | {"layers_block_type": ..., "time_step_limit": [0.0, float("inf")]}
+RELEASED_KIMI = OWN_CODE | dict.fromkeys(
+    ["layer_types", "mlp_layer_types", "linear_head_dim", "linear_num_heads"], ...
+)
+RELEASED_KIMI |= {"first_k_dense_replace": 1, "head_dim": 72, "mla_use_nope": True}
+RELEASED_KIMI["linear_attn_config"] = {
+    "full_attn_layers": [4],
+    "kda_layers": [1, 2, 3, 5],
+    "head_dim": 64,
+    "num_heads": 4,
+}
 
 
 def add_prediction_layer():
@@ -36,6 +46,8 @@ def case(label, name, changes=None, **settings):
         case("equal-heads", "qwen3_5_text", linear_num_value_heads=2),
         case("released", "qwen3_5_moe", {"text_config": {"intermediate_size": ...}}, fused=True),
         case("yarn", "qwen3_5_moe_text", rope_parameters=YARN | {"mrope_section": [4, 2, 2]}),
+        case("released", "kimi_linear", RELEASED_KIMI),
+        case("groups", "kimi_linear", fused=True, n_group=2, tie_word_embeddings=True, linear_head_dim=32),
         case("tied", "mamba", {"intermediate_size": ..., "time_step_rank": ..., "tie_word_embeddings": ...}),
         case("released", "falcon_mamba", {"expand": 16}, tie_word_embeddings=False, mixer_rms_eps=1e-5),
         case("groups", "mamba2"),
@@ -57,7 +69,9 @@ def test_llama_cpp_computes_the_same(name, changes, settings):
     families.check(name)
 
 
-@pytest.mark.parametrize("name", ["qwen3_next", "qwen3_5_moe_text", "mamba", "mamba2", "nemotron_h"])
+@pytest.mark.parametrize(
+    "name", ["qwen3_next", "qwen3_5_moe_text", "kimi_linear", "mamba", "mamba2", "nemotron_h"]
+)
 def test_quantizing_leaves_the_recurrence_in_floats(name):
     """Every expert is used, since a rounding that changes the choice would swamp the other errors."""
     families.save(name, dtype=torch.bfloat16, num_experts_per_tok=8)
@@ -66,8 +80,9 @@ def test_quantizing_leaves_the_recurrence_in_floats(name):
     # In transformers too, rounding a random delta net's weights to 8 bits moves its logits by 8%.
     families.check(name, "--scheme", "q8_0", tolerance=0.1 if "mamba" in name or "nemotron" in name else 0.25)
     types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader("out.gguf").tensors}
-    assert types["blk.0.ssm_out.weight"] == "Q8_0"
-    assert types["blk.0.ssm_a"] == types["blk.0.ssm_conv1d.weight"] == types["blk.0.ssm_dt.bias"] == "F32"
+    assert types["blk.0.attn_output.weight" if name == "kimi_linear" else "blk.0.ssm_out.weight"] == "Q8_0"
+    floats = ("blk.0.ssm_a", "blk.0.ssm_dt.bias")
+    assert {kind for key, kind in types.items() if key in floats or "conv1d" in key} == {"F32"}
 
 
 def test_norms_and_decay_rates_are_not_rounded_to_bf16_again():
@@ -85,6 +100,9 @@ def test_norms_and_decay_rates_are_not_rounded_to_bf16_again():
         ("qwen3_5_text", {"linear_value_head_dim": 64}, "linear_value_head_dim"),
         ("qwen3_5_text", {"attention_bias": True}, "attention_bias"),
         ("qwen3_5_text", {"rms_norm_eps": 1e-3}, "rms_norm_eps"),
+        ("kimi_linear", {"linear_num_heads": 2}, "linear_num_heads"),
+        ("kimi_linear", {"q_lora_rank": 96}, "q_lora_rank"),
+        ("kimi_linear", {"moe_renormalize": False}, "moe_renormalize"),
         ("mamba", {"intermediate_size": 384}, "expand"),
         ("mamba", {"use_conv_bias": False}, "use_conv_bias"),
         ("mamba", {"hidden_act": "gelu"}, "hidden_act"),
@@ -95,6 +113,7 @@ def test_norms_and_decay_rates_are_not_rounded_to_bf16_again():
         ("nemotron_h", {"layers_block_type": ["mamba", "moe", "mamba", "attention", "mlp"]}, "mlp and moe"),
         ("nemotron_h", {"layers_block_type": ..., "hybrid_override_pattern": "MEM?E"}, "layer 3"),
         ("nemotron_h", {"mlp_bias": True}, "mlp_bias"),
+        ("nemotron_h", {"n_group": 3}, "n_group"),
         ("nemotron_h_dense", {"mlp_hidden_act": "silu"}, "mlp_hidden_act"),
         ("nemotron_h_dense", {"time_step_limit": [0.0, 0.1]}, "time_step_limit"),
     ],

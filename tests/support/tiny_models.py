@@ -75,7 +75,7 @@ TEXT = {
     "kimi_linear": _MLA
     | _ROUTED
     | _layers("linear", "linear", "linear", "full", "linear")
-    | {"num_experts": 8, "q_lora_rank": None, "linear_head_dim": 32, "linear_num_heads": 6},
+    | {"num_experts": 8, "q_lora_rank": None, "linear_head_dim": 64, "linear_num_heads": 4},
     "llama4_text": _WIDE_HEADS
     | _LOCAL_EXPERTS
     | {"num_hidden_layers": 6, "intermediate_size_mlp": 320, "num_experts_per_tok": 1}
