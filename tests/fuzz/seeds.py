@@ -24,6 +24,7 @@ import torch.distributed.checkpoint
 from support import (
     catalog,
     fbtt_files,
+    fp4_files,
     gguf_files,
     hf_folders,
     llama_folders,
@@ -280,12 +281,22 @@ def gguf_sources():
     yield "llama"
     qdist.convert("llama", "floats.gguf")
     yield "floats.gguf"
-    for scheme in gguf_files.BLOCK_SCHEMES:
+    for scheme in gguf_files.BLOCK_SCHEMES + gguf_files.FP4_SCHEMES:
         gguf_files.write(
             "in.gguf", {"a": gaussian(2, 256, dtype="F32").array}, prepare=lambda w: w.add_array("b", ["c"])
         )
         qdist.convert("in.gguf", f"{scheme}.gguf", "--rule", f"a={scheme}")
         yield f"{scheme}.gguf"
+    for number, layout in enumerate(fp4_files.LAYOUTS):
+        settings = llama_folders.config(n_layers=1, width=64, ffn=64, vocabulary=4)
+        llama_folders.write(f"fp4-{number}", *fp4_files.packed_llama(layout, settings)[0])
+        qdist.convert(f"fp4-{number}", f"fp4-{number}.gguf")
+        yield from (f"fp4-{number}", f"fp4-{number}.gguf")
+    stack, _ = fp4_files.gpt_oss_experts("experts.down_proj", 2, 32, 3, np.random.default_rng(0))
+    stack["experts.gate_up_proj"] = random_bits("F8_E4M3", 2, 3, 5)
+    stack["experts.gate_up_proj_scale_inv"] = random_bits("U8", 2, 2, 3)
+    hf_folders.write("stacks", stack, 1, FP8_CONFIG)
+    yield "stacks"
     for number, scheme in enumerate(["int8", "int4:group=16:asym", "fp8"]):
         qdist.convert("llama", f"compressed-{number}", "--to", "hf", "--scheme", scheme)
         yield f"compressed-{number}"

@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 
 BLOCK_SCHEMES = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k"]
+FP4_SCHEMES = ["mxfp4", "nvfp4"]
 
 
 def type_of(scheme):

@@ -31,6 +31,8 @@ static const struct {
     {"q4_k", 0x2bbb8ff3b8dc220dU},
     {"q5_k", 0x91d5f205b5fc99e5U},
     {"q6_k", 0xd914017ef9dec452U},
+    {"mxfp4", 0x6ce90647253e60cdU},
+    {"nvfp4", 0x9774d051e73b32c9U},
     {"intgemm8:transposed", 0xb70ad3b7905ba81cU},
     {"intgemm16", 0xd1b1d19913dc5599U},
     {"packed16", 0x1f102bc7e2c983a9U},

@@ -33,7 +33,8 @@ static void for_matrices_of(const char *scheme, matrix_check check) {
         qd_matrix matrix = {dtypes[i % QD_COUNT(dtypes)], views[i / QD_COUNT(dtypes)], false};
         qd_codec codec;
         /* Some take only whole blocks of columns. */
-        if (open_codec(&codec, scheme, matrix) != QD_OK || (*scheme == 'q' && *codec.scheme->name != 'q'))
+        if (open_codec(&codec, scheme, matrix) != QD_OK ||
+            (codec.is_fallback && *codec.scheme->name != *scheme))
             matrix.view.n_cols = qd_round_up(matrix.view.n_cols, 256) % 4096;
         unit_context("%s on %" PRIu64 " x %" PRIu64 " %s, seed %zu", scheme, matrix.view.n_rows,
                      matrix.view.n_cols, qd_dtype_name(matrix.dtype), i);
