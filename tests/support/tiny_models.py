@@ -80,6 +80,7 @@ TEXT = {
     | _LOCAL_EXPERTS
     | {"num_hidden_layers": 6, "intermediate_size_mlp": 320, "num_experts_per_tok": 1}
     | {"interleave_moe_layer_step": 2, "attention_chunk_size": WINDOW},
+    "llama": _DENSE,
     "minimax_m2": _WIDE_HEADS | _LOCAL_EXPERTS | _rope(partial_rotary_factor=0.5),
     "mistral4": _DEEPSEEK | {"max_position_embeddings": 1048576},
     "nemotron_h": _TOKENS
@@ -89,6 +90,10 @@ TEXT = {
     | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
     | {"mamba_num_heads": 8, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 16, "chunk_size": WINDOW}
     | {"moe_shared_expert_intermediate_size": 160},
+    "mixtral": _DENSE | _LOCAL_EXPERTS,
+    "qwen2": _DENSE,
+    "qwen3": _WIDE_HEADS,
+    "qwen3_moe": _WIDE_HEADS | _QWEN_EXPERTS,
     "qwen3_next": _DELTA_NET | _QWEN_SHARED,
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe_text": _QWEN3_5 | _QWEN_SHARED,
