@@ -45,6 +45,12 @@ static qd_status gather_weights(lowerer *l, const qd_tensor_row *row, qd_tensor 
     return QD_OK;
 }
 
+/* A short last axis would pass for a kernel's, and a block of codes would then span several rows. */
+static void view_as_rows(qd_tensor *tensor) {
+    size_t last = tensor->n_dims - 1;
+    tensor->view = (qd_extent){qd_shape_elements(tensor->shape, last), tensor->shape[last]};
+}
+
 static qd_status lower_weight(lowerer *l, qd_use use, size_t index) {
     qd_model *model = l->model;
     qd_tensor weights[QD_MAX_FUSED_ROLES] = {model->tensors.items[index]};
@@ -53,6 +59,7 @@ static qd_status lower_weight(lowerer *l, qd_use use, size_t index) {
     for (size_t i = 0; i < n_parts; i++, use.row++) {
         qd_tensor tensor;
         QD_TRY(qd_give_form(&model->arena, use, weights, &tensor));
+        if (tensor.n_dims > 2 && tensor.parts != weights->parts) view_as_rows(&tensor);
         QD_NEED(tensor.alias = qd_arena_string(&model->arena, qd_spell_row(use.row, tensor.identity).text));
         if (n_parts > 1) {
             tensor.former_name = weights->former_name ? weights->former_name : weights->name;

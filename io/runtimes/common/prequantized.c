@@ -7,6 +7,7 @@
 #include <string.h>
 
 #define PEAKS ".absmax"
+#define EXPERT_TABLE "tid2eid.weight" /* DeepSeek V4's in a GGUF, which has numbers of experts */
 #define WAY_OUT "start from the float model"
 
 static const qd_tensor *find_codes(const qd_model *model, bool counts_fp8) {
@@ -14,7 +15,8 @@ static const qd_tensor *find_codes(const qd_model *model, bool counts_fp8) {
     for (const qd_tensor *tensor = model->tensors.items; tensor < model->tensors.items + model->tensors.count;
          tensor++)
         if ((qd_dtype_is_integer(tensor->dtype) || (counts_fp8 && tensor->dtype == QD_F8_E4M3)) &&
-            tensor->n_dims >= 2 && qd_matches_any(tensor->name, endings))
+            tensor->n_dims >= 2 && qd_matches_any(tensor->name, endings) &&
+            !qd_ends_with(tensor->name, EXPERT_TABLE))
             return tensor;
     return NULL;
 }
@@ -53,8 +55,9 @@ qd_status qd_refuse_codes_in_floats(const qd_model *model, bool casts_vectors) {
 
 qd_status qd_check_quantization_method(json_object *quantization) {
     /* In these, a weight is its stored value, times its scale if it is FP8. */
-    static const char *const understood[] = {
-        "fp8", "fbgemm_fp8", "compressed-tensors", "modelopt*", "quark", "mxfp4", "mxfp8", "bitsandbytes", NULL};
+    static const char *const understood[] = {"fp8",       "fbgemm_fp8",   "compressed-tensors",
+                                             "modelopt*", "quark",        "mxfp4",
+                                             "mxfp8",     "bitsandbytes", NULL};
     const char *method = qd_json_get_string(quantization, "quant_method");
     if (method && !qd_matches_any(method, understood))
         return qd_fail(QD_HF_CONFIG ": the model is quantized by '%s', which qdist cannot decode; " WAY_OUT
