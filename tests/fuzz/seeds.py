@@ -27,6 +27,7 @@ from support import (
     fp4_files,
     gguf_files,
     hf_folders,
+    integer_folders,
     llama_folders,
     marian_files,
     nemo_files,
@@ -300,6 +301,14 @@ def gguf_sources():
     for number, scheme in enumerate(["int8", "int4:group=16:asym", "fp8"]):
         qdist.convert("llama", f"compressed-{number}", "--to", "hf", "--scheme", scheme)
         yield f"compressed-{number}"
+    for name in integer_folders.SAMPLES:
+        integer_folders.write_sample(name, folder=name)
+        yield name
+    for settings in integer_folders.GPTQ, integer_folders.AWQ:
+        name = settings["quant_method"]
+        sizes = {"width": 64, "ffn": 32, "vocabulary": 4}
+        integer_folders.llama(name, settings, sizes=sizes, side_files={"quantize_config.json": settings})
+        yield name
     for number, files in enumerate(tokenizer_files.SAMPLES):
         tokenizer_files.write(f"tokenizer-{number}", files)
         yield f"tokenizer-{number}"

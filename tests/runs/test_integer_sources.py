@@ -261,6 +261,15 @@ def test_a_rule_for_some_modules_is_refused_and_one_for_none_copies_them():
     assert hf_folders.read("out").keys() == hf_folders.read("in").keys()
 
 
+def test_decoded_weights_lose_the_file_name_of_autogptq():
+    write_sample("gptq-4")
+    name = "gptq_model-4bit-32g.safetensors"
+    Path("in/model.safetensors").rename(Path("in", name))
+    qdist.convert("in", "copy", "--to", "hf")
+    qdist.convert("in", "out", "--to", "hf", "--scheme", "f16")
+    assert Path("copy", name).exists() and list(hf_folders.read("out")) == ["m.weight"]
+
+
 def changed(suffix, change):
     def edit(tensors):
         name = f"{DOWN}.{suffix}"

@@ -33,6 +33,14 @@ typedef struct {
     bool keeps_shards, keeps_index;
 } folder_writer;
 
+/* Such as gptq_model-4bit-128g, which only AutoGPTQ looks for. */
+static bool is_stale_gptq_name(const qd_model *model, const qd_hf_name *name) {
+    bool is_stale = strcasestr(name->stem, "gptq") && !qd_model_find_file(model, "quantize_config.json");
+    for (size_t i = 0; is_stale && i < model->tensors.count; i++)
+        is_stale = !qd_ends_with(model->tensors.items[i].name, ".qweight");
+    return is_stale;
+}
+
 static qd_status adopt_original_shards(folder_writer *w) {
     const qd_side_file *file = qd_model_find_file(w->model, QD_HF_FORM_FILE);
     if (!file || strcmp(w->model->source_format, w->kind->format) != 0) return QD_OK;
@@ -46,15 +54,19 @@ static qd_status adopt_original_shards(folder_writer *w) {
         n_seen = shard + (size_t)1;
     }
     if (w->sink->shard_bytes || n_seen > n_shards || n_shards == 0) return QD_OK;
+    qd_hf_name original;
+    uint64_t fingerprint;
+    bool is_unchanged =
+        qd_json_get_count(w->form, "fingerprint", &fingerprint) && fingerprint == qd_hf_fingerprint(w->model);
+    QD_TRY(qd_hf_original_name(w->model, &original));
+    if (!is_unchanged && is_stale_gptq_name(w->model, &original)) return QD_OK;
     for (size_t i = 0; i < n_shards; i++) {
         const char *name = qd_json_as_string(json_object_array_get_idx(shards, i));
         if (!name) return qd_fail("%s: a shard has no name; " QD_DAMAGED, file->name);
         QD_APPEND(w->shards, name);
     }
-    uint64_t fingerprint;
     w->keeps_shards = true;
-    w->keeps_index =
-        qd_json_get_count(w->form, "fingerprint", &fingerprint) && fingerprint == qd_hf_fingerprint(w->model);
+    w->keeps_index = is_unchanged;
     w->index_name = qd_json_get_string(w->form, "index");
     return QD_OK;
 }
@@ -75,7 +87,7 @@ static qd_status choose_name(const folder_writer *w, qd_hf_name *name) {
     QD_TRY(qd_hf_original_name(w->model, name));
     /* The file that the config names is no more. */
     QD_TRY(qd_cut_config_member(w->model, QD_HF_WEIGHTS_KEY, &was_named));
-    if (was_named) *name = (qd_hf_name){.stem = "model"};
+    if (was_named || is_stale_gptq_name(w->model, name)) *name = (qd_hf_name){.stem = "model"};
     if (name->stem[0] && name->is_bin == is_bin) return QD_OK;
     const char *path = qd_output_input(w->sink->output)->path, *slash = path ? strrchr(path, '/') : NULL;
     if (!name->stem[0] && path && qd_hf_parse_name(slash ? slash + 1 : path, name)) name->variant[0] = '\0';
