@@ -170,11 +170,11 @@ qd_identity qd_standard_identity(const qd_tensor *tensor) {
     const char *name = tensor->alias ? tensor->alias : tensor->name;
     qd_identity identity = tensor->identity;
     if (!identity.is_known || tensor->alias) identity = qd_parse_name(&qd_standard_gguf, name);
+    if (!identity.is_known) identity = qd_parse_name(&qd_standard_hf, name);
     if (qd_is_in_stack(tensor)) {
         identity.has_expert = true;
         identity.expert = tensor->identity.expert;
     }
-    if (!identity.is_known) identity = qd_parse_name(&qd_standard_hf, name);
     if (identity.is_known) return identity;
     identity.parameter = qd_ends_with(name, "bias")     ? QD_PARAMETER_BIAS
                          : qd_ends_with(name, "weight") ? QD_PARAMETER_WEIGHT

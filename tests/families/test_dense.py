@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -246,6 +247,22 @@ def test_the_unused_keys_and_values_of_gemma4_are_left_out():
         tensors[name.format(4)] = -tensors[name.format(0)]
     safetensors.torch.save_file(tensors, path)
     check("gemma4_text")
+
+
+def test_each_of_gemma4s_fused_experts_gets_its_own_row_of_an_imatrix():
+    families.save("gemma4_moe", hidden_size=256)
+    name, sums = "blk.1.ffn_gate_up_exps.weight", np.exp(2 * np.random.default_rng(0).normal(size=(8, 256)))
+    gguf_files.write_imatrix("sums.gguf", {name: sums})
+    qdist.convert("model", "plain.gguf", "--scheme", "q4_k_m")
+    qdist.convert("model", "out.gguf", "--scheme", "q4_k_m", "--imatrix", "sums.gguf")
+    source = safetensors.torch.load_file("model/model.safetensors")[
+        "model.layers.1.experts.gate_up_proj"
+    ].numpy()
+    plain, weighted = (
+        ((gguf_files.values(path)[name] - source) ** 2 * sums[:, None]).sum((1, 2))
+        for path in ["plain.gguf", "out.gguf"]
+    )
+    assert (weighted < 0.8 * plain).all()
 
 
 @pytest.fixture(scope="module")

@@ -218,7 +218,10 @@ def test_a_wrong_imatrix_is_refused(sums, saying):
         ({"max_position_embeddings": "512"}, ["max_position_embeddings"]),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 0}}, ["factor", "above 0"]),
         ({"model_type": "qwen3_moe", "num_experts": 2}, ["norm_topk_prob"]),
-        ({"model_type": "qwen3_moe", "num_experts": 2, "mlp_only_layers": [0]}, ["mlp_only_layers"]),
+        (
+            {"model_type": "qwen3_moe", "num_experts": 2, "norm_topk_prob": True, "mlp_only_layers": [0]},
+            ["mlp_only_layers"],
+        ),
     ],
 )
 def test_a_model_that_llama_cpp_would_get_wrong_is_refused(settings, saying):
