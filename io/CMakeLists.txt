@@ -65,7 +65,7 @@ qdist_folder(runtimes/common       PUBLIC formats/common)
 qdist_folder(runtimes/packed       PUBLIC runtimes/common PRIVATE store)
 qdist_folder(runtimes/fbtt         PRIVATE runtimes/common formats/fbtt)
 qdist_folder(runtimes/tokenizers   PRIVATE formats/gguf containers/sentencepiece)
-qdist_folder(runtimes/llama_cpp    PUBLIC runtimes/common PRIVATE formats/gguf runtimes/tokenizers)
+qdist_folder(runtimes/llama_cpp    PUBLIC runtimes/common PRIVATE formats/gguf runtimes/tokenizers store)
 qdist_folder(runtimes/transformers PUBLIC runtimes/common PRIVATE formats/hf formats/nemo)
 qdist_folder(runtimes/compressed_tensors
   PRIVATE runtimes/packed runtimes/transformers formats/hf formats/safetensors store)

@@ -121,6 +121,16 @@ qd_status qd_source_unpack(qd_model *model, qd_wishes wishes) {
     return QD_OK;
 }
 
+qd_status qd_source_lift(qd_model *model, const qd_format *target) {
+    if (!qd_runtime_of(target)->takes_families) return QD_OK;
+    for (const qd_runtime *const *runtime = qd_runtimes; *runtime; runtime++) {
+        if (!(*runtime)->lift || (*runtime)->format == target || !(*runtime)->is_in_dialect(model)) continue;
+        QD_TRY(qd_source_unpack(model, (qd_wishes){.all = QD_JOIN}));
+        QD_TRY_IN((*runtime)->lift(model), "%s", model->path);
+    }
+    return QD_OK;
+}
+
 qd_status qd_require_archive(const qd_model *model) {
     if (qd_format_named(model->format)->holds_checksums) return QD_OK;
     return qd_fail(

@@ -37,6 +37,9 @@ qd_status qd_source_interpret(qd_model *model, const qd_source_options *options)
 /* For whatever needs the values of a quantized checkpoint rather than its bytes. */
 qd_status qd_source_unpack(qd_model *model, qd_wishes wishes);
 
+/* Makes a Hugging Face model of one in a runtime's own dialect, if the target's consumers go by families. */
+qd_status qd_source_lift(qd_model *model, const qd_format *target);
+
 /* Fails unless the model is of a format with checksums. */
 qd_status qd_require_archive(const qd_model *model);
 

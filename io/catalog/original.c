@@ -113,6 +113,7 @@ qd_status qd_pair_with_original(const qd_verification *verification, uint64_t me
     }
     QD_TRY(qd_source_open(verification->original, original));
     QD_TRY(qd_source_interpret(original, verification->options));
+    if (qd_model_find_file(copy, QD_HF_CONFIG)) QD_TRY(qd_source_lift(original, format));
     QD_TRY(plan_against(copy, original, verification->recipe, memory_bytes, plan));
     return provenance->was_only_rounded
                ? QD_OK

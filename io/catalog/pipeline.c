@@ -45,8 +45,9 @@ static qd_status find_runtime(const qd_model *source, const qd_recipe *recipe, q
     if (options->is_for_vllm && !runtime->takes_activations)
         return qd_fail_usage(
             "--runtime is for compressed-tensors; add --to hf and --scheme int4, int8 or fp8");
-    if (options->pre_tokenizer && !runtime->takes_pre_tokenizer)
-        return qd_fail_usage("--pre-tokenizer does not apply to the %s format; drop it", format->name);
+    if ((options->pre_tokenizer || options->entries.count) && !runtime->takes_entries)
+        return qd_fail_usage("%s does not apply to the %s format; drop it",
+                             options->pre_tokenizer ? "--pre-tokenizer" : "--set", format->name);
     if (options->keeps_shapes && !runtime->pads)
         return qd_fail_usage("--no-pad does not apply to the %s format; drop it", format->name);
     QD_TRY_IN(qd_check_adapter(source, recipe, format, runtime), "%s", source->path);
@@ -108,6 +109,7 @@ qd_status qd_pair_with_sink(const qd_conversion *conversion, uint64_t memory_byt
     const qd_recipe *recipe = conversion->recipe;
     QD_TRY(open_source(conversion, source));
     QD_TRY(find_format(conversion, source, destination));
+    QD_TRY(qd_source_lift(source, destination->format));
     QD_TRY(unpack(source, recipe, destination));
     QD_TRY(edit(source, recipe, destination));
     QD_TRY(lower(source, recipe, destination->runtime));

@@ -44,12 +44,14 @@ static void pass_on_signal(void) {
 }
 
 extern const qd_command qd_command_convert, qd_command_restore, qd_command_inspect, qd_command_verify,
-    qd_command_lookup, qd_command_synth, qd_command_marian_conv, qd_command_alphas;
+    qd_command_lookup, qd_command_families, qd_command_synth, qd_command_marian_conv, qd_command_alphas;
 
 const qd_command *const qd_commands[] = {
-    &qd_command_convert,     &qd_command_restore, &qd_command_inspect,
-    &qd_command_verify,      &qd_command_lookup,  &qd_command_synth,
-    &qd_command_marian_conv, &qd_command_alphas,  NULL,
+    &qd_command_convert, &qd_command_restore,
+    &qd_command_inspect, &qd_command_verify,
+    &qd_command_lookup,  &qd_command_families,
+    &qd_command_synth,   &qd_command_marian_conv,
+    &qd_command_alphas,  NULL,
 };
 
 static const qd_command *find_command(const char *name) {

@@ -101,6 +101,12 @@ static qd_status add_rename(qd_arguments *a, const char *value) {
     return qd_recipe_add_rename(&a->recipe, value);
 }
 
+static qd_status add_entry(qd_arguments *a, const char *value) {
+    if (!strchr(value, '=')) return qd_fail_usage("not KEY=VALUE, such as general.name=Mine");
+    QD_APPEND(a->recipe.format_options.entries, value);
+    return QD_OK;
+}
+
 static qd_status add_fbtt(qd_arguments *a, const char *value) {
     QD_APPEND(a->source.fbtt_values, value);
     return QD_OK;
@@ -296,6 +302,11 @@ const qd_cli_option qd_cli_options[] = {
      .value_name = "NAME",
      .help = "GGUF's tokenizer.ggml.pre, where qdist cannot tell it",
      QD_FIELD(recipe.format_options.pre_tokenizer)},
+    {.group = QD_OUTPUT_OPTIONS,
+     .name = "--set",
+     .value_name = "KEY=VALUE",
+     .help = "set an entry of GGUF's metadata",
+     .set = add_entry},
     {.group = QD_PADDING_OPTIONS,
      .name = "--no-pad",
      .help = "keep a Marian model's FFN width and vocabulary size",

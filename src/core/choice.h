@@ -23,6 +23,7 @@ typedef struct {
 typedef struct {
     bool keeps_shapes, is_for_vllm;
     const char *activations, *pre_tokenizer; /* or NULL */
+    QD_LIST(const char *) entries;           /* KEY=VALUE */
 } qd_format_options;
 
 typedef struct {

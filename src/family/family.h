@@ -91,6 +91,9 @@ typedef struct {
     void (*describe_layer)(qd_settings *layer, uint32_t index);
 
     const qd_architecture *gguf, *gguf_fallback; /* the second, or NULL, if the first cannot run a model */
+    /* On the way back, the reverse of `derive`. The settings have what the entries and tensors tell. What it
+     * suggests to their config wins over the rows. */
+    qd_status (*recall)(qd_settings *settings, const struct json_object *entries);
     const char *demands; /* JSON: the only value of a setting that llama.cpp can follow, or a list of such */
     const char *limits;  /* of its GGUF, in a few words for `qdist families`; or NULL */
 } qd_family;

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { MAX_COUNT = 1 << 24, MAX_HEAD_DIM = 1 << 14, MAX_LAYERS = 1 << 14 };
+enum { MAX_COUNT = 1 << 24, MAX_HEAD_DIM = 1 << 14 };
 
 // clang-format off
 static const char common_defaults[] = QD_JSON({
@@ -136,8 +136,8 @@ qd_status qd_read_settings(qd_settings *settings, const qd_family *family, json_
     QD_TRY(add_text(config, common_defaults, false));
     QD_TRY(read_rows(settings));
     if (family->derive) QD_TRY(family->derive(settings));
-    if (settings->values[QD_N_LAYERS] > MAX_LAYERS)
-        return qd_fail("it gives more layers than the limit of %d; mend it", MAX_LAYERS);
+    if (settings->values[QD_N_LAYERS] > QD_MAX_LAYERS)
+        return qd_fail("it gives more layers than the limit of %d; mend it", QD_MAX_LAYERS);
     qd_count_heads_rows(settings);
     return qd_has(settings, QD_HAS_NO_ROPE) ? QD_OK : read_rope(settings);
 }

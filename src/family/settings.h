@@ -5,6 +5,8 @@
 #include "family.h"
 #include "rope.h"
 
+enum { QD_MAX_LAYERS = 1 << 14 };
+
 /* Those of a model, or of one of its layers. */
 struct qd_settings {
     const qd_family *family;
@@ -70,6 +72,22 @@ qd_status qd_find_window(const qd_settings *settings, uint64_t *window);
 
 /* Replaces the config's own members, but for those whose keys match one of the `kept` globs. */
 qd_status qd_add_members(json_object *config, json_object *members, const char *const *kept);
+
+/* These write a config from GGUF's `entries`, whose keys lack the architecture's name. */
+
+/* Gives the key this JSON, unless the config has the key. Dots in it lead into objects. */
+QD_PRINTF(3) qd_status qd_suggest(const qd_settings *settings, const char *key, const char *format, ...);
+
+/* The same for a list with some JSON for each layer. */
+typedef const char *qd_layer_value(const qd_settings *settings, const json_object *entries, uint32_t index);
+qd_status qd_suggest_layers(const qd_settings *settings, const char *key, qd_layer_value *value,
+                            const json_object *entries);
+
+/* An entry that is a number, or a list with one for each layer. */
+double qd_layer_entry(const json_object *entries, const char *key, uint32_t index);
+
+/* The shortest JSON that is the same F32, and that Python takes for a float. */
+qd_figure qd_float_figure(double number);
 
 /* These read one key. A value of the wrong type must not pass for one that is absent, as a null does. */
 

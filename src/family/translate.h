@@ -14,4 +14,10 @@ qd_status qd_lift(const qd_settings *settings, const qd_dialect *dialect, qd_mod
  * stacks stay tensors of their own, under one alias. */
 qd_status qd_lower(const qd_settings *settings, const qd_dialect *dialect, qd_model *model);
 
+/* Adds to a lifted model those biases that its settings ask for and it may lack. */
+qd_status qd_add_zero_biases(const qd_settings *settings, qd_model *model);
+
+/* Makes a lowered model's aliases its names, and one tensor of the experts that share one. */
+qd_status qd_take_aliases(const qd_dialect *dialect, qd_model *model);
+
 #endif

@@ -181,3 +181,10 @@ void qd_json_add_member(qd_text *text, const char *key, const char *string) {
     qd_text_format(text, ",\"%s\":", key);
     qd_json_add_string(text, string);
 }
+
+void qd_json_add_file(qd_text *text, json_object *object) {
+    const char *json = json_object_to_json_string_ext(
+        object, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE);
+    text->failed |= !json;
+    if (json) qd_text_format(text, "%s\n", json);
+}

@@ -46,6 +46,9 @@ size_t qd_json_length(const json_object *list);
 /* Appends a quoted string. Bytes that are not UTF-8 appear as \xNN. */
 void qd_json_add_string(qd_text *text, const char *string);
 
+/* Appends the object, indented, and a newline. */
+void qd_json_add_file(qd_text *text, json_object *object);
+
 /* Appends ,"key":"string" unless the string is NULL. */
 void qd_json_add_member(qd_text *text, const char *key, const char *string);
 

@@ -124,6 +124,7 @@ void qd_recipe_free(qd_recipe *recipe) {
     free(recipe->includes.items);
     free(recipe->excludes.items);
     free(recipe->renames.items);
+    free(recipe->format_options.entries.items);
     qd_arena_free(&recipe->arena);
 }
 

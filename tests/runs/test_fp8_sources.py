@@ -93,7 +93,8 @@ def test_scales_that_fit_no_block_are_refused():
 
 
 @pytest.mark.parametrize(
-    ("configured", "block"), [([128, 128], (128, 128)), ([1, 30], (1, 30)), (None, (1, 32)), (None, (ROWS, COLS))]
+    ("configured", "block"),
+    [([128, 128], (128, 128)), ([1, 30], (1, 30)), (None, (1, 32)), (None, (ROWS, COLS))],
 )
 @pytest.mark.parametrize("dtype", ["F8_E8M0", "U8"])
 def test_scales_may_be_bare_exponents(configured, block, dtype):
@@ -153,12 +154,18 @@ def test_fused_experts_are_joined_with_their_scales_and_then_split(width, suffix
     llama_folders.write("in", settings | {"quantization_config": {"quant_method": "fp8"}}, tensors)
     qdist.convert("in", "out.gguf", "--scheme", "f32")
     grid = scales.array.reshape(shape + (1,) * (3 - len(shape)))
-    values = tensors[name].array.astype(np.float32) * grid.repeat(block[0], 1).repeat(block[1], 2)[:, : 2 * width]
-    np.testing.assert_array_equal(gguf_files.values("out.gguf")["blk.0.ffn_up_exps.weight"], values[:, width:])
+    values = (
+        tensors[name].array.astype(np.float32) * grid.repeat(block[0], 1).repeat(block[1], 2)[:, : 2 * width]
+    )
+    np.testing.assert_array_equal(
+        gguf_files.values("out.gguf")["blk.0.ffn_up_exps.weight"], values[:, width:]
+    )
     assert qdist.verify("out.gguf", "--against", "in")["ok"]
 
 
-@pytest.mark.parametrize(("method", "shape"), [("fbgemm_fp8", (3, 1, 64)), ("fbgemm_fp8", (3, 64, 1)), ("fp8", (3, 1, 64))])
+@pytest.mark.parametrize(
+    ("method", "shape"), [("fbgemm_fp8", (3, 1, 64)), ("fbgemm_fp8", (3, 64, 1)), ("fp8", (3, 1, 64))]
+)
 def test_experts_that_are_inputs_by_outputs_have_a_scale_for_each_column(method, shape):
     codes, scales = Tensor.of(CODES.array[:192, :64].reshape(3, 64, 64)), scales_of(*shape)
     config = json.dumps({"quantization_config": {"quant_method": method}}).encode()

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+import transformers
 
 from support import llama_cpp, qdist, small_models, tiny_models
 from support.tensors import relative_error
@@ -44,18 +45,23 @@ def save(name, changes=None, *, fused=False, dtype=torch.float32, tokenizer="lla
 def logits_of(name, ids, folder="model", **changes):
     """After the last token. Only the eager attention has every cap and sink."""
     options = {"attn_implementation": "eager", "dtype": torch.float32, "output_loading_info": True}
-    model, info = tiny_models.auto_class(name).from_pretrained(folder, **options | changes)
+    loader = tiny_models.auto_class(name) if isinstance(name, str) else name
+    model, info = loader.from_pretrained(folder, **options | changes)
     assert not info["missing_keys"]
     return tiny_models.outputs(model, tiny_models.text_inputs(model, ids))[-1]
 
 
 def check(name, *options, tolerance=1e-3, text=TEXT):
-    """Converts `model` to `out.gguf` and compares the logits. Returns the ids and llama.cpp's logits."""
+    """Converts `model` to `out.gguf` and that to the folder `back`, and compares the logits of all three.
+    Returns the ids and llama.cpp's logits."""
     qdist.convert("model", "out.gguf", *options)
     ids, logits = llama_cpp.evaluate("out.gguf", text, *EXACTLY)
     assert len(ids) > 3 * tiny_models.WINDOW
     assert relative_error(logits, logits_of(name, ids)) < tolerance
     qdist.verify("out.gguf", "--against", "model")
+    qdist.convert("out.gguf", "back", "--to", "hf", "--force")
+    restored = json.loads(Path("back/config.json").read_text())["architectures"][0]
+    assert relative_error(logits, logits_of(getattr(transformers, restored), ids, "back")) < tolerance
     return ids, logits
 
 

@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-static const uint8_t value_bytes[] = {1, 1, 2, 2, 4, 4, 4, 1, [QD_GGUF_ARRAY + 1] = 8, 8, 8};
+static const uint8_t value_bytes[] = {1, 1, 2, 2, 4, 4, 4, 1, [QD_GGUF_U64] = 8, 8, 8};
 
 static qd_gguf_bytes take(qd_gguf_cursor *cursor, uint64_t n_bytes) {
     cursor->has_run_out |= !cursor->is_invalid && n_bytes > (uint64_t)(cursor->end - cursor->at);
@@ -52,12 +52,65 @@ qd_gguf_entry qd_gguf_take_entry(qd_gguf_cursor *cursor) {
     return entry;
 }
 
+static bool is_signed(uint32_t type) {
+    return type == QD_GGUF_I8 || type == QD_GGUF_I16 || type == QD_GGUF_I32 || type == QD_GGUF_I64;
+}
+
+double qd_gguf_take_value(qd_gguf_cursor *cursor, uint32_t type) {
+    union {
+        uint64_t bits;
+        float f32;
+        double f64;
+    } value = {.bits = number_in(take_values(cursor, type, 1))};
+    if (type == QD_GGUF_F32 || type == QD_GGUF_F64) return type == QD_GGUF_F32 ? value.f32 : value.f64;
+    if (!is_signed(type)) return (double)value.bits;
+    uint64_t sign = (uint64_t)1 << (8 * value_bytes[type] - 1);
+    return (double)(int64_t)((value.bits ^ sign) - sign);
+}
+
+qd_gguf_entry qd_gguf_find_entry(const qd_text *entries, const char *key) {
+    if (!entries->length) return (qd_gguf_entry){0};
+    qd_gguf_cursor cursor = {.at = entries->data, .end = entries->data + entries->length};
+    while (cursor.at < cursor.end) {
+        qd_gguf_entry entry = qd_gguf_take_entry(&cursor);
+        if (!qd_gguf_is_sound(&cursor)) break;
+        if (qd_gguf_equals(entry.key, key)) return entry;
+    }
+    return (qd_gguf_entry){0};
+}
+
+double qd_gguf_find_number(const qd_text *entries, const char *key, double otherwise) {
+    qd_gguf_entry entry = qd_gguf_find_entry(entries, key);
+    if (!entry.key.length || entry.type == QD_GGUF_STRING || entry.type == QD_GGUF_ARRAY) return otherwise;
+    return qd_gguf_take_value(
+        &(qd_gguf_cursor){.at = entry.value.data, .end = entry.value.data + entry.value.length}, entry.type);
+}
+
+qd_gguf_list qd_gguf_list_of(qd_gguf_entry entry) {
+    qd_gguf_list list = {0};
+    if (entry.type != QD_GGUF_ARRAY) return list;
+    list.cursor = (qd_gguf_cursor){.at = entry.key.data + entry.key.length + sizeof entry.type,
+                                   .end = entry.whole.data + entry.whole.length};
+    list.type = (uint32_t)qd_gguf_take_number(&list.cursor, sizeof list.type);
+    list.count = qd_gguf_take_number(&list.cursor, sizeof list.count);
+    return list;
+}
+
 bool qd_gguf_equals(qd_gguf_bytes bytes, const char *text) {
     return bytes.length == strlen(text) && memcmp(bytes.data, text, bytes.length) == 0;
 }
 
 uint64_t qd_gguf_number_of(qd_gguf_entry entry) {
     return number_in(entry.value);
+}
+
+void qd_gguf_add_number(qd_text *out, qd_gguf_value_type type, double number) {
+    if (type == QD_GGUF_F32)
+        qd_text_append(out, &(float){(float)number}, sizeof(float));
+    else if (type == QD_GGUF_F64)
+        qd_text_append(out, &number, sizeof number);
+    else
+        qd_text_append(out, &(int64_t){(int64_t)number}, value_bytes[type]);
 }
 
 void qd_gguf_add_string(qd_text *out, const char *text, uint64_t length) {
@@ -68,7 +121,7 @@ void qd_gguf_add_string(qd_text *out, const char *text, uint64_t length) {
 void qd_gguf_put(qd_text *out, const char *key, qd_gguf_value_type type, const void *value) {
     qd_gguf_add_string(out, key, strlen(key));
     qd_text_append(out, &(uint32_t){type}, sizeof(uint32_t));
-    qd_text_append(out, value, value_bytes[type]);
+    if (value) qd_text_append(out, value, value_bytes[type]);
 }
 
 void qd_gguf_put_count(qd_text *out, const char *key, uint32_t count) {
@@ -80,12 +133,12 @@ void qd_gguf_put_float(qd_text *out, const char *key, float value) {
 }
 
 void qd_gguf_put_text(qd_text *out, const char *key, const char *text) {
-    qd_gguf_put(out, key, QD_GGUF_STRING, "");
+    qd_gguf_put(out, key, QD_GGUF_STRING, NULL);
     qd_gguf_add_string(out, text, strlen(text));
 }
 
 void qd_gguf_put_array(qd_text *out, const char *key, qd_gguf_value_type type, uint64_t count) {
-    qd_gguf_put(out, key, QD_GGUF_ARRAY, "");
+    qd_gguf_put(out, key, QD_GGUF_ARRAY, NULL);
     qd_text_append(out, &(uint32_t){type}, sizeof(uint32_t));
     qd_text_append(out, &count, sizeof count);
 }

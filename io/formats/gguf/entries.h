@@ -7,13 +7,18 @@
 
 typedef enum {
     QD_GGUF_U8,
-    QD_GGUF_U16 = 2,
-    QD_GGUF_U32 = 4,
+    QD_GGUF_I8,
+    QD_GGUF_U16,
+    QD_GGUF_I16,
+    QD_GGUF_U32,
     QD_GGUF_I32,
     QD_GGUF_F32,
     QD_GGUF_BOOL,
     QD_GGUF_STRING,
     QD_GGUF_ARRAY,
+    QD_GGUF_U64,
+    QD_GGUF_I64,
+    QD_GGUF_F64,
 } qd_gguf_value_type;
 
 typedef struct {
@@ -41,18 +46,37 @@ uint64_t qd_gguf_take_number(qd_gguf_cursor *cursor, size_t n_bytes);
 qd_gguf_bytes qd_gguf_take_string(qd_gguf_cursor *cursor);
 qd_gguf_entry qd_gguf_take_entry(qd_gguf_cursor *cursor);
 
+/* A number or a flag of this type. */
+double qd_gguf_take_value(qd_gguf_cursor *cursor, uint32_t type);
+
+/* Zeros if there is none. */
+qd_gguf_entry qd_gguf_find_entry(const qd_text *entries, const char *key);
+
+/* `otherwise` unless that entry is a number or a flag. */
+double qd_gguf_find_number(const qd_text *entries, const char *key, double otherwise);
+
+typedef struct {
+    uint32_t type;
+    uint64_t count;        /* 0 if the entry is no array */
+    qd_gguf_cursor cursor; /* at the first element */
+} qd_gguf_list;
+
+qd_gguf_list qd_gguf_list_of(qd_gguf_entry entry);
+
 bool qd_gguf_equals(qd_gguf_bytes bytes, const char *text);
 
 /* The value as an unsigned integer, or UINT64_MAX if it is longer than one. */
 uint64_t qd_gguf_number_of(qd_gguf_entry entry);
 
-/* These append one entry. An array's elements follow. */
+/* These append one entry. An array's elements follow, and so does a value that is NULL here. */
 void qd_gguf_put(qd_text *out, const char *key, qd_gguf_value_type type, const void *value);
 void qd_gguf_put_count(qd_text *out, const char *key, uint32_t count);
 void qd_gguf_put_float(qd_text *out, const char *key, float value);
 void qd_gguf_put_text(qd_text *out, const char *key, const char *text);
 void qd_gguf_put_array(qd_text *out, const char *key, qd_gguf_value_type type, uint64_t count);
 
+/* The number must fit the type. */
+void qd_gguf_add_number(qd_text *out, qd_gguf_value_type type, double number);
 void qd_gguf_add_string(qd_text *out, const char *text, uint64_t length);
 
 #endif

@@ -20,6 +20,9 @@ typedef struct {
     /* Reading: follows the user's options in a source of any format, which may hold this runtime's tensors as
      * plain ones. */
     qd_status (*interpret)(qd_model *model, const qd_source_options *options);
+    /* The second gives a model in this runtime's own dialect Hugging Face's names, values and side files. */
+    bool (*is_in_dialect)(const qd_model *model);
+    qd_status (*lift)(qd_model *model);
 
     /* Writing, in the order of the calls. */
 
@@ -45,7 +48,8 @@ typedef struct {
 
     const qd_preset *presets; /* its mixes; ends with zeros */
     unsigned packs_schemes;   /* the families that `pack` adds to those that the format holds */
-    bool takes_activations, takes_pre_tokenizer, pads; /* which of qd_format_options apply */
+    bool takes_activations, takes_entries, pads; /* which of qd_format_options apply */
+    bool takes_families;                         /* it starts from a model in Hugging Face's dialect */
     bool needs_values;     /* the source is unpacked even if the recipe asks for no scheme */
     bool lowers_new_names; /* `lower` sees another format's tensors as --rename names them */
     bool refuses_nan;

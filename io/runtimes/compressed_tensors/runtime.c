@@ -123,6 +123,7 @@ static bool is_wanted(const qd_model *source, const qd_recipe *recipe) {
 
 const qd_runtime qd_runtime_compressed_tensors = {
     .format = &qd_format_hf,
+    .takes_families = true,
     .is_wanted = is_wanted,
     .applies_adapter = applies_adapter,
     .lower = lower,

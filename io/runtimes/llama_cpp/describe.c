@@ -61,12 +61,7 @@ static void put_list(const entry_writer *w, const qd_setting_row *row, const cha
         double value = !row->is_per_layer                   ? w->settings->values[row->setting + i]
                        : qd_holds(&w->layers[i], row->when) ? w->layers[i].values[row->setting]
                                                             : 0;
-        if (type == QD_GGUF_BOOL)
-            qd_text_append(w->entries, &(bool){value != 0}, sizeof(bool));
-        else if (type == QD_GGUF_F32)
-            qd_text_append(w->entries, &(float){(float)value}, sizeof(float));
-        else
-            qd_text_append(w->entries, &(int32_t){(int32_t)value}, sizeof(int32_t));
+        qd_gguf_add_number(w->entries, type, type == QD_GGUF_BOOL ? value != 0 : value);
     }
 }
 

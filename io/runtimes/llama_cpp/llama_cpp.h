@@ -19,4 +19,11 @@ qd_status qd_read_pooling(const qd_model *model, const json_object *config, qd_p
 qd_status qd_describe_sampling(const qd_model *model, const json_object *config, uint64_t context,
                                qd_text *entries);
 
+/* The reverse of those two: they add a folder's side files, if there is anything to say. */
+qd_status qd_restore_pooling(qd_model *model, qd_pooling pooling, uint64_t width);
+qd_status qd_restore_sampling(qd_model *model, const qd_text *entries);
+
+/* Applies --set. */
+qd_status qd_override_entries(qd_model *model, const qd_format_options *options, qd_text *entries);
+
 #endif

@@ -5,6 +5,7 @@
 #include "hf_config.h"
 #include "llama_cpp.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -151,4 +152,26 @@ qd_status qd_read_pooling(const qd_model *model, const json_object *config, qd_p
     json_object_put(modules);
     qd_text_free(&text);
     return status;
+}
+
+static qd_status add_file(qd_model *model, const char *name, qd_text *content) {
+    qd_status status = qd_add_side_text(model, name, content);
+    qd_text_free(content);
+    return status;
+}
+
+qd_status qd_restore_pooling(qd_model *model, qd_pooling pooling, uint64_t width) {
+    if (pooling == QD_POOLING_NONE || pooling > QD_POOLING_LAST) return QD_OK;
+    qd_text text = {0};
+    qd_text_format(&text, "{\n  \"word_embedding_dimension\": %" PRIu64, width);
+    for (size_t i = 0; i < QD_COUNT(modes); i++)
+        qd_text_format(&text, ",\n  \"%s\": %s", modes[i].flag,
+                       modes[i].pooling == pooling ? "true" : "false");
+    qd_text_add(&text, "\n}\n");
+    QD_TRY(add_file(model, "1_Pooling/" QD_HF_CONFIG, &text));
+    qd_text_add(&text, "[\n  {\"idx\": 0, \"name\": \"0\", \"path\": \"\", "
+                       "\"type\": \"sentence_transformers.models.Transformer\"},\n"
+                       "  {\"idx\": 1, \"name\": \"1\", \"path\": \"1_Pooling\", "
+                       "\"type\": \"sentence_transformers.models.Pooling\"}\n]\n");
+    return add_file(model, MODULES_FILE, &text);
 }

@@ -1,21 +1,19 @@
 /* From a Hugging Face model to the tensors and entries of a GGUF file.
  *
- * Fused experts are split, so that each tensor is one matrix of
- * values. The family's tables then lift the tensors and lower them to GGUF's dialect. They keep their names,
- * and GGUF's become their aliases. The side files give way to one of entries: settings, sampling and
- * tokenizer.
+ * The family's tables lift the tensors and lower them to GGUF's dialect. They keep their names, and GGUF's
+ * become their aliases. The side files give way to one of entries: settings, sampling and tokenizer.
  *
  * `verify` lowers the original in the same way, and finds each tensor's counterpart by its alias. */
 #include "runtime.h"
 #include "architecture.h"
 #include "arithmetic.h"
-#include "experts.h"
 #include "factors.h"
 #include "file.h"
 #include "hf_config.h"
 #include "llama_cpp.h"
 #include "names.h"
 #include "prequantized.h"
+#include "recall.h"
 #include "tensors.h"
 #include "tokenizer.h"
 #include "translate.h"
@@ -66,7 +64,6 @@ static qd_status tie_head(const qd_llm *llm, qd_model *model) {
 /* A tensor that the architecture has no place for is left without an alias. */
 static qd_status map_tensors(const qd_llm *llm, qd_model *model) {
     QD_TRY(qd_refuse_packed_tensors(model));
-    QD_TRY(qd_split_fused_experts(model));
     QD_TRY(tie_head(llm, model));
     qd_settings settings = llm->settings;
     if (llm->architecture->logits_from == QD_EMBEDDING_ONLY) settings.values[QD_HAS_HEAD] = false;
@@ -119,21 +116,28 @@ static qd_status translate(qd_llm *llm, qd_model *model, const qd_format_options
     QD_TRY(qd_describe_sampling(model, llm->config, qd_count_of(&llm->settings, QD_CONTEXT), entries));
     QD_TRY(qd_describe_tokenizer(model, llm->config, qd_count_of(&llm->settings, QD_VOCABULARY),
                                  options->pre_tokenizer, entries));
-    model->files.count = 0;
-    return qd_add_side_text(model, QD_GGUF_ENTRIES_FILE, entries);
+    return QD_OK;
+}
+
+static qd_status load_entries(qd_model *model, const qd_format_options *options, qd_text *entries) {
+    if (options->pre_tokenizer)
+        return qd_fail_usage(
+            "--pre-tokenizer is for a Hugging Face folder, and a GGUF file has its own; drop it, "
+            "or use --set tokenizer.ggml.pre=NAME");
+    const qd_side_file *file = qd_model_find_file(model, QD_GGUF_ENTRIES_FILE);
+    if (!file) return qd_fail("it has lost its GGUF settings; " QD_DAMAGED);
+    QD_TRY(qd_side_file_load(file, entries));
+    return qd_add_factor_tensors(model, NULL);
 }
 
 static qd_status lower(qd_model *model, const qd_format_options *options) {
-    if (qd_is_from_gguf(model) && options->pre_tokenizer)
-        return qd_fail_usage(
-            "--pre-tokenizer is for a Hugging Face folder, and a GGUF file has its own; drop it");
-    if (qd_is_from_gguf(model))
-        return qd_model_find_file(model, QD_GGUF_ENTRIES_FILE)
-                   ? qd_add_factor_tensors(model, NULL)
-                   : qd_fail("it has lost its GGUF settings; " QD_DAMAGED);
     qd_llm llm = {0};
     qd_text entries = {0};
-    qd_status status = translate(&llm, model, options, &entries);
+    qd_status status = qd_is_from_gguf(model) ? load_entries(model, options, &entries)
+                                              : translate(&llm, model, options, &entries);
+    if (status == QD_OK) status = qd_override_entries(model, options, &entries);
+    model->files.count = 0;
+    if (status == QD_OK) status = qd_add_side_text(model, QD_GGUF_ENTRIES_FILE, &entries);
     json_object_put(llm.config);
     qd_text_free(&entries);
     return status;
@@ -182,11 +186,14 @@ static qd_status align(qd_model *model, qd_model *original) {
 
 const qd_runtime qd_runtime_llama_cpp = {
     .format = &qd_format_gguf,
+    .is_in_dialect = qd_is_from_gguf,
+    .lift = qd_gguf_lift,
     .lower = lower,
     .amend = qd_gguf_amend,
     .align = align,
     .presets = qd_gguf_presets,
-    .takes_pre_tokenizer = true,
+    .takes_entries = true,
+    .takes_families = true,
     .needs_values = true,
     .lowers_new_names = true,
     .only_rounds = true,

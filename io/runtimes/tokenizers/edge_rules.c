@@ -49,7 +49,7 @@ static qd_status check(const qd_tokenizer *t, bool is_phi3) {
 }
 
 static qd_status amend_name(qd_tokenizer *t, bool is_phi3, qd_text *entries) {
-    qd_gguf_entry entry = qd_find_entry(entries, NAME_KEY);
+    qd_gguf_entry entry = qd_gguf_find_entry(entries, NAME_KEY);
     if (!entry.whole.data) return QD_OK;
     const char *name = qd_arena_copy(&t->arena, entry.value.data, entry.value.length);
     QD_NEED(name);

@@ -26,7 +26,7 @@ static qd_status give_up(restorer *r, const char *cause) {
 }
 
 static bool flag(const restorer *r, const char *key, bool otherwise) {
-    qd_gguf_entry entry = qd_find_entry(r->entries, key);
+    qd_gguf_entry entry = qd_gguf_find_entry(r->entries, key);
     return entry.type == QD_GGUF_BOOL ? qd_gguf_number_of(entry) != 0 : otherwise;
 }
 
@@ -38,19 +38,16 @@ static qd_status copy(restorer *r, qd_gguf_bytes bytes, char **text) {
 
 /* "" if there is none. */
 static qd_status read_text(restorer *r, const char *key, char **text) {
-    qd_gguf_entry entry = qd_find_entry(r->entries, key);
+    qd_gguf_entry entry = qd_gguf_find_entry(r->entries, key);
     return copy(r, entry.type == QD_GGUF_STRING ? entry.value : (qd_gguf_bytes){.data = ""}, text);
 }
 
 /* The number of elements, at which the cursor then stands; 0 unless they have that type. */
 static uint64_t open_array(const restorer *r, const char *key, qd_gguf_value_type type,
                            qd_gguf_cursor *cursor) {
-    qd_gguf_entry entry = qd_find_entry(r->entries, key);
-    if (entry.type != QD_GGUF_ARRAY) return 0;
-    *cursor = (qd_gguf_cursor){.at = entry.key.data + entry.key.length + sizeof entry.type,
-                               .end = entry.whole.data + entry.whole.length};
-    if (qd_gguf_take_number(cursor, sizeof entry.type) != type) return 0;
-    return qd_gguf_take_number(cursor, sizeof(uint64_t));
+    qd_gguf_list list = qd_gguf_list_of(qd_gguf_find_entry(r->entries, key));
+    *cursor = list.cursor;
+    return list.type == type ? list.count : 0;
 }
 
 static qd_status read_kind(restorer *r) {
@@ -75,7 +72,7 @@ static qd_status read_text_rules(restorer *r) {
     r->restored.strips_accents = flag(r, KEY("normalizer.strip_accents"), r->restored.lowers_case);
     if (t->kind != QD_UNIGRAM) return QD_OK;
     rules->removes_extra_spaces = flag(r, KEY("remove_extra_whitespaces"), false);
-    qd_gguf_entry map = qd_find_entry(r->entries, KEY("precompiled_charsmap"));
+    qd_gguf_entry map = qd_gguf_find_entry(r->entries, KEY("precompiled_charsmap"));
     if (map.type == QD_GGUF_ARRAY) qd_text_append(&rules->charsmap, map.value.data, map.value.length);
     QD_TRY(qd_text_status(&rules->charsmap));
     return qd_charsmap_check(&rules->charsmap) == QD_OK ? QD_OK : give_up(r, "its charsmap is not valid");
@@ -140,7 +137,7 @@ static qd_status read_roles(restorer *r) {
     const qd_tokenizer *t = &to->tokenizer;
     bool is_bert = t->kind == QD_WORD_PIECE;
     for (size_t role = 0; role < QD_N_TOKEN_ROLES; role++) {
-        qd_gguf_entry entry = qd_find_entry(r->entries, keys[role]);
+        qd_gguf_entry entry = qd_gguf_find_entry(r->entries, keys[role]);
         uint64_t id = entry.whole.data ? qd_gguf_number_of(entry) : QD_NO_TOKEN;
         to->ids[role] = id < t->n_used ? id : QD_NO_TOKEN;
     }
@@ -180,7 +177,7 @@ static qd_status add_merge(restorer *r, const char *whole, size_t cut, float sco
 static qd_status read_merges(restorer *r) {
     qd_gguf_cursor merges = {0};
     uint64_t count = open_array(r, KEY("merges"), QD_GGUF_STRING, &merges);
-    if (!qd_find_entry(r->entries, KEY("merges")).whole.data) return give_up(r, "it lacks the merges");
+    if (!qd_gguf_find_entry(r->entries, KEY("merges")).whole.data) return give_up(r, "it lacks the merges");
     for (uint64_t rank = 0; rank < count; rank++) {
         char *text;
         QD_TRY(copy(r, qd_gguf_take_string(&merges), &text));

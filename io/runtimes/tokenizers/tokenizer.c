@@ -17,17 +17,6 @@ const char *const qd_tokenizer_models[] = {[QD_BYTE_LEVEL_BPE] = "gpt2",
                                            [QD_UNIGRAM] = "t5",
                                            [QD_WORD_PIECE] = "bert"};
 
-qd_gguf_entry qd_find_entry(const qd_text *entries, const char *key) {
-    if (!entries->length) return (qd_gguf_entry){0};
-    qd_gguf_cursor cursor = {.at = entries->data, .end = entries->data + entries->length};
-    while (cursor.at < cursor.end) {
-        qd_gguf_entry entry = qd_gguf_take_entry(&cursor);
-        if (!qd_gguf_is_sound(&cursor)) break;
-        if (qd_gguf_equals(entry.key, key)) return entry;
-    }
-    return (qd_gguf_entry){0};
-}
-
 /* json-c cuts a key short at a NUL too, so this looks at the text. The NUL alone is a piece of some real
  * vocabularies, and is taken for an empty token. */
 static qd_status refuse_nul(const char *json) {

@@ -101,9 +101,6 @@ struct qd_tokenizer {
     uint64_t bos_id, eos_id;           /* as written */
 };
 
-/* tokenizer.c. The whole's data is NULL if there is no such entry. */
-qd_gguf_entry qd_find_entry(const qd_text *entries, const char *key);
-
 /* base64.c. The first gives the end of what it could decode. */
 const char *qd_decode_base64(const char *encoded, qd_text *bytes);
 void qd_encode_base64(const qd_text *bytes, qd_text *encoded);

@@ -169,12 +169,14 @@ static bool applies_adapter(const qd_recipe *recipe) {
 
 const qd_runtime qd_runtime_transformers = {
     .format = &qd_format_hf,
+    .takes_families = true,
     .applies_adapter = applies_adapter,
     .configure = qd_check_loadable,
 };
 
 const qd_runtime qd_runtime_transformers_bin = {
     .format = &qd_format_hf_bin,
+    .takes_families = true,
     .applies_adapter = applies_adapter,
     .configure = qd_check_loadable,
 };
