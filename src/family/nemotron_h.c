@@ -158,14 +158,17 @@ static qd_status derive(qd_settings *settings) {
     return QD_OK;
 }
 
-static const char *find_dense_misfit(const qd_settings *settings) {
-    return qd_has(settings, QD_HAS_EXPERTS) ? "experts" : qd_find_mamba2_misfit(settings);
+static const char *find_misfit(const qd_settings *settings) {
+    if (qd_has(settings, QD_HAS_EXPERTS) && !qd_has_period(settings, QD_IS_DENSE, 1))
+        return "both mlp and moe among the layers";
+    if (qd_has(settings, QD_HAS_EXPERTS) && qd_has(settings, QD_HAS_FFN_BIASES))
+        return "mlp_bias in a mixture";
+    return qd_find_hybrid_misfit(settings) ? qd_find_hybrid_misfit(settings)
+                                           : qd_find_mamba2_misfit(settings);
 }
 
-static const char *find_mixture_misfit(const qd_settings *settings) {
-    if (!qd_has(settings, QD_HAS_EXPERTS)) return qd_find_mamba2_misfit(settings);
-    if (!qd_has_period(settings, QD_IS_DENSE, 1)) return "both mlp and moe among the layers";
-    return qd_has(settings, QD_HAS_FFN_BIASES) ? "mlp_bias in a mixture" : qd_find_mamba2_misfit(settings);
+static const char *find_dense_misfit(const qd_settings *settings) {
+    return qd_has(settings, QD_HAS_EXPERTS) ? "experts" : find_misfit(settings);
 }
 
 static const char *const squared_relu[] = {"relu2", NULL};
@@ -182,7 +185,7 @@ static const qd_architecture mixture = {
     .dialect = &gguf,
     .activations = squared_relu,
     .has_dense_layers_anywhere = true, /* find_misfit words that refusal */
-    .find_misfit = find_mixture_misfit,
+    .find_misfit = find_misfit,
 };
 
 // clang-format off

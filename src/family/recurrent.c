@@ -37,6 +37,12 @@ qd_status qd_count_channels(qd_settings *settings) {
                    qd_config_rows_for(hf, QD_SSM_GROUPS)->key);
 }
 
+const char *qd_find_hybrid_misfit(const qd_settings *settings) {
+    if (qd_has_period(settings, QD_ATTENDS, 1)) return "layer types without full_attention";
+    return qd_has_period(settings, QD_IS_RECURRENT, 1) ? "layer types without linear_attention" : NULL;
+}
+
 const char *qd_find_delta_net_misfit(const qd_settings *settings) {
-    return qd_is_near_epsilon(settings, 1e-6) ? NULL : "an rms_norm_eps above 1e-5";
+    return qd_is_near_epsilon(settings, 1e-6) ? qd_find_hybrid_misfit(settings)
+                                              : "an rms_norm_eps above 1e-5";
 }

@@ -17,7 +17,11 @@ extern const qd_dialect qd_recurrent_gguf;
 /* Works out the inner size and the convolution's channels from the heads and groups. */
 qd_status qd_count_channels(qd_settings *settings);
 
-/* llama.cpp gives the model's epsilon also to the norms that take their own in transformers. */
+/* llama.cpp aborts on a hybrid whose attention or recurrent state no layer uses. */
+const char *qd_find_hybrid_misfit(const qd_settings *settings);
+
+/* That, and the epsilon: llama.cpp gives the model's epsilon also to the norms that take their own in
+ * transformers. */
 const char *qd_find_delta_net_misfit(const qd_settings *settings);
 
 /* The names that Mamba gave, and the layer of Mamba-2, which hybrids have taken over. */

@@ -97,6 +97,8 @@ def test_norms_and_decay_rates_are_not_rounded_to_bf16_again():
         ("qwen3_next", {"mlp_only_layers": [1]}, "mlp_only_layers"),
         ("qwen3_next", {"linear_num_value_heads": 5}, "linear_num_key_heads"),
         ("qwen3_5_text", {"layer_types": [LINEAR, FULL, FULL, LINEAR, LINEAR]}, "layer_types"),
+        ("qwen3_5_text", {"layer_types": [LINEAR] * 5}, "without full_attention"),
+        ("nemotron_h_dense", {"layers_block_type": ["attention", "mlp"]}, "without linear_attention"),
         ("qwen3_5_text", {"linear_value_head_dim": 64}, "linear_value_head_dim"),
         ("qwen3_5_text", {"attention_bias": True}, "attention_bias"),
         ("qwen3_5_text", {"rms_norm_eps": 1e-3}, "rms_norm_eps"),
