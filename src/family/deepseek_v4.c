@@ -306,6 +306,9 @@ static const char *find_misfit(const qd_settings *settings) {
             return "mlp_layer_types with hash_moe after moe";
     }
     if (settings->rope.attention_factor != 1) return "an attention_factor other than 1";
+    /* llama.cpp tells the indexer's cache from the others by that. */
+    if (settings->values[QD_HEAD_DIM] == settings->values[INDEX_DIM])
+        return "a head_dim equal to index_head_dim";
     return qd_find_indexer_misfit(settings, INDEX_DIM);
 }
 
