@@ -2,7 +2,7 @@
 # Usage: scripts/test.sh [CTEST_ARGUMENT...]
 #
 # Installs what is missing, builds qdist and runs all tests. Arguments go to ctest:
-#   scripts/test.sh -L unit        one suite: unit, runs, interop or cluster
+#   scripts/test.sh -L unit        one suite: unit, runs, interop, families or cluster
 #   scripts/test.sh -R kernels -V  the tests whose names match, with their output
 set -euo pipefail
 # shellcheck source=scripts/setup.sh

@@ -6,6 +6,7 @@ from bench.context import Context
 from bench.groups import (
     compressed,
     error,
+    families,
     floor,
     gguf_quality,
     gguf_speed,
@@ -35,6 +36,7 @@ GROUPS: dict[str, Callable[[Context], Iterator[Table]]] = {
     "marian": marian.run,
     "gguf": gguf_speed.run,
     "compressed": compressed.run,
+    "families": families.run,
     "error": error.run,
     "quality": quality.run,
     "gguf_quality": gguf_quality.run,
