@@ -25,7 +25,9 @@ def _words(fields, bits, order=None):
 def module(shape, settings, seed=0, dtype="F16", scales=None):
     """Its parts by suffix, and its values."""
     random, (n_rows, n_cols), bits = np.random.default_rng(seed), shape, settings["bits"]
-    g_idx = np.arange(n_cols, dtype=np.int32) // (settings["group_size"] % (n_cols + 1) or n_cols)
+    g_idx = np.arange(n_cols, dtype=np.int32) // (
+        n_cols if settings["group_size"] < 0 else settings["group_size"]
+    )
     groups = (n_rows, g_idx[-1] + 1)
     if settings.get("desc_act") and not settings.get("static_groups"):
         random.shuffle(g_idx)

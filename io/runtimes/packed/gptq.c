@@ -34,7 +34,7 @@ typedef struct {
 static qd_status require_matrix(const qd_tensor *part, const char *label) {
     if (!part) return qd_fail("it lacks its %s; " QD_DOWNLOAD_AGAIN, label);
     if (part->n_dims == 2 && qd_tensor_elements(part) > 0) return QD_OK;
-    return qd_fail("its %s is no matrix; " QD_DOWNLOAD_AGAIN, label);
+    return qd_fail("its %s tensor is no matrix; " QD_DOWNLOAD_AGAIN, label);
 }
 
 static qd_status find_extent(module *m) {

@@ -15,7 +15,7 @@ qd_status qd_require_part(const qd_tensor *part, const char *label, qd_dtype dty
     if (has_type && part->n_dims == n_dims && memcmp(part->shape, shape, n_dims * sizeof *shape) == 0)
         return QD_OK;
     qd_text text = {0};
-    qd_text_format(&text, "its %s is %s ", label, qd_dtype_name(part->dtype));
+    qd_text_format(&text, "its %s tensor is %s ", label, qd_dtype_name(part->dtype));
     qd_text_add_shape(&text, part->shape, part->n_dims);
     qd_text_format(&text, ", and its other parts and settings call for %s ",
                    dtype == QD_F32 ? "floats" : qd_dtype_name(dtype));
