@@ -400,3 +400,60 @@ def test_an_ordinary_token_that_looks_like_a_stop_is_none():
     convert()
     assert_same_ids("<s>the</s> <eos> <|end|> end")
     assert stops() == {1}
+
+
+def assert_same_way_back(*texts, rows=800):
+    convert(rows)
+    qdist.convert("out.gguf", "back", "--to", "hf")
+    original, restored = (AutoTokenizer.from_pretrained(folder) for folder in ("model", "back"))
+    for text in texts:
+        assert restored(text).input_ids == original(text).input_ids
+    assert restored("one", "two").input_ids == original("one", "two").input_ids
+    return restored
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_each_splitting_rule_comes_back(name):
+    tokenizer = with_rule(name)
+    tokenizer.add_tokens(["   ", "<think>"])
+    save(tokenizer, eos_token="<two>")
+    restored = assert_same_way_back(SPLIT_TEXT, "नमस्ते<two>    a<think>", "e\u0301" * RULES[name].has_nfc)
+    assert restored.decode(restored(SPLIT_TEXT).input_ids) == SPLIT_TEXT
+    assert (restored.eos_token, len(restored)) == ("<two>", tokenizer.get_vocab_size())
+
+
+@pytest.mark.parametrize(
+    ("normalizer", "splitter"),
+    [
+        (normalizers.Sequence([normalizers.Prepend("▁"), ESCAPE]), None),
+        (ESCAPE, None),
+        (None, pre_tokenizers.Metaspace(prepend_scheme="first", split=False)),
+    ],
+    ids=["prepend", "bare", "first"],
+)
+def test_pieces_and_chat_templates_come_back(normalizer, splitter):
+    tokenizer = bpe_of(pieces())
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, splitter
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", "<s> $A <s> $B", [("<s>", 1)])
+    templates = {"default": "{{ bos_token }}{{ messages[0].content }}", "tool_use": "b"}
+    save(tokenizer, bos_token="<s>", chat_template=templates)
+    restored = assert_same_way_back(TEXT + UNSEEN, " the</s>end")
+    assert restored.chat_template == templates
+    assert restored.decode(restored(TEXT + UNSEEN).input_ids, skip_special_tokens=True) == TEXT + UNSEEN
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"), [("sentence-transformers/all-MiniLM-L6-v2", 30522), ("google/flan-t5-small", 32128)]
+)
+def test_word_pieces_and_unigrams_come_back(name, rows):
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        write(file, download_file(name, file))
+    assert_same_way_back("the end", TEXT + UNSEEN, " a [MASK] <extra_id_7> b ", rows=rows)
+
+
+def test_an_unknown_rule_comes_back_as_a_note():
+    save(byte_level())
+    convert()
+    qdist.convert("model", "other.gguf", "--pre-tokenizer", "viking")
+    assert "copy tokenizer.json" in str(qdist.convert("other.gguf", "back", "--to", "hf")["notes"])
+    assert not list(Path("back").glob("tokenizer*"))
