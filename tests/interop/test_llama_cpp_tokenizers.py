@@ -14,7 +14,7 @@ import sentencepiece
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer
 
-from support import gguf_files, llama_cpp, qdist, tokenizer_files
+from support import gguf_files, llama_cpp, qdist, tiny_models, tokenizer_files
 from support.hub import download_file
 from support.small_models import CORPUS, PATTERNS, TEXTS
 from support.splitting_rules import KIMI_PARTS, RULES
@@ -314,6 +314,24 @@ def test_phi_3s_tokens_take_the_spaces_after_them(strips):
     save(tokenizer)
     assert not convert()["notes"]
     assert_same_ids("<|user|>\n the end<|end|>\n<|endoftext|>\na</s> b")
+
+
+def test_a_phi_4_loads_without_phi_3s_tokens():
+    tiny_models.save(tiny_models.build("phi3"), "model")
+    save(byte_level("llama-bpe"), eos_token="<two>")
+    qdist.convert("model", "out.gguf")
+    assert_same_ids("the<two> end")
+
+
+@pytest.mark.parametrize(("template", "kind"), [("<s> $A", "gemma4"), ("$A", "llama")])
+def test_gemma_4_gets_its_own_algorithm_if_it_adds_a_bos(template, kind):
+    tiny_models.save(tiny_models.build("gemma4_text"), "model")
+    tokenizer = wrap(bpe_of(pieces(add_dummy_prefix=False, user_defined_symbols=["\n"])), template)
+    tokenizer.normalizer = ESCAPE
+    save(tokenizer)
+    qdist.convert("model", "out.gguf")
+    assert entry("tokenizer.ggml.model") == kind
+    assert_same_ids(TEXT + UNSEEN)
 
 
 @pytest.mark.parametrize("ignores", [False, True])
