@@ -40,6 +40,7 @@ const qd_family qd_family_deepseek_v2 = {
         "max_position_embeddings": 2048, "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_rope_head_dim": 64,
         "qk_nope_head_dim": 128, "v_head_dim": 128, "n_shared_experts": 2, "routed_scaling_factor": 1.0}),
     .derive = derive_v2,
+    .recall = qd_recall_latent,
     .gguf = &deepseek2_for_v2,
     .demands = QD_JSON({
         "topk_method": ["greedy", "group_limited_greedy"], "scoring_func": "softmax", "norm_topk_prob": false,
@@ -63,6 +64,7 @@ const qd_family qd_family_deepseek_v3 = {
         "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5,
         "norm_topk_prob": true, "num_mtp_layers": 1}),
     .derive = qd_derive_latent,
+    .recall = qd_recall_latent,
     .gguf = &qd_architecture_deepseek2,
     .demands = QD_JSON({
         "topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1, "attention_bias": false}),

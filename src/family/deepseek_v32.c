@@ -5,6 +5,8 @@
 #include <math.h>
 #include <string.h>
 
+#define INDEXER_TYPES "attention.indexer.types"
+
 enum { INDEX_Q = QD_OWN_ROLE, INDEX_K, INDEX_K_NORM, INDEX_WEIGHTS };
 enum { N_INDEX_HEADS = QD_OWN_COUNT, INDEX_DIM, INDEX_QUERIES, N_CHOSEN, INDEXES = QD_OWN_FLAG };
 
@@ -48,7 +50,7 @@ static const qd_setting_row gguf_settings[] = {
 };
 
 static const qd_setting_row glm_settings[] = {
-    {.key = "attention.indexer.types", .setting = INDEXES, .is_per_layer = true},
+    {.key = INDEXER_TYPES, .setting = INDEXES, .is_per_layer = true},
     {0},
 };
 
@@ -74,6 +76,19 @@ static bool shares_choice(const qd_settings *settings, uint32_t index) {
 
 static void describe_glm_layer(qd_settings *layer, uint32_t index) {
     layer->values[INDEXES] = !shares_choice(layer, index);
+}
+
+static const char *recall_indexer_type(const qd_settings *settings, const json_object *entries,
+                                       uint32_t index) {
+    (void)settings;
+    bool is_shared =
+        json_object_object_get(entries, INDEXER_TYPES) && qd_layer_entry(entries, INDEXER_TYPES, index) == 0;
+    return is_shared ? "\"shared\"" : "\"full\"";
+}
+
+static qd_status recall_glm(qd_settings *settings, const json_object *entries) {
+    QD_TRY(qd_suggest_layers(settings, "indexer_types", recall_indexer_type, entries));
+    return qd_recall_latent(settings, entries);
 }
 
 static const char *find_misfit(const qd_settings *settings) {
@@ -121,6 +136,7 @@ const qd_family qd_family_deepseek_v32 = {
         "index_topk": 2048}),
     .layer_types = layer_types,
     .derive = derive,
+    .recall = qd_recall_latent,
     .gguf = &deepseek32,
     .demands = QD_JSON({
         "scoring_func": "sigmoid", "rope_interleave": true, "indexer_rope_interleave": false,
@@ -144,6 +160,7 @@ const qd_family qd_family_glm_moe_dsa = {
     .layer_types = layer_types,
     .derive = derive,
     .describe_layer = describe_glm_layer,
+    .recall = recall_glm,
     .gguf = &glm_dsa,
     .demands = QD_JSON({
         "scoring_func": "sigmoid", "rope_interleave": true, "indexer_rope_interleave": true,

@@ -6,6 +6,7 @@
 #include <math.h>
 #include <string.h>
 
+#define RATIOS "attention.compress_ratios"
 #define SPARSE "compressed_sparse_attention"
 #define HEAVY "heavily_compressed_attention"
 
@@ -207,7 +208,7 @@ static const qd_setting_row gguf_settings[] = {
     {.key = "attention.q_lora_rank", .setting = QD_QUERY_RANK},
     {.key = "attention.output_group_count", .setting = N_OUTPUT_GROUPS},
     {.key = "attention.output_lora_rank", .setting = OUTPUT_RANK},
-    {.key = "attention.compress_ratios", .setting = RATIO, .is_per_layer = true},
+    {.key = RATIOS, .setting = RATIO, .is_per_layer = true},
     {.key = "attention.compress_rope_freq_base", .setting = COMPRESSED_THETA},
     {.key = "attention.indexer.head_count", .setting = N_INDEX_HEADS},
     {.key = "attention.indexer.key_length", .setting = INDEX_DIM},
@@ -297,6 +298,16 @@ static void describe_layer(qd_settings *layer, uint32_t index) {
     v[QD_HAS_CHOICE_BIAS] = !qd_has(layer, HASHES);
 }
 
+static const char *recall_ratio(const qd_settings *settings, const json_object *entries, uint32_t index) {
+    (void)settings;
+    double ratio = qd_layer_entry(entries, RATIOS, index);
+    return ratio == SPARSE_RATIO ? "4" : ratio == HEAVY_RATIO ? "128" : "0";
+}
+
+static qd_status recall(qd_settings *settings, const json_object *entries) {
+    return qd_suggest_layers(settings, "compress_ratios", recall_ratio, entries);
+}
+
 static const char *find_misfit(const qd_settings *settings) {
     for (uint32_t i = 0; i < qd_count_of(settings, QD_N_LAYERS); i++) {
         double ratio = ratio_of(settings, i);
@@ -316,6 +327,7 @@ static const qd_architecture deepseek4 = {
     .name = "deepseek4",
     .dialect = &gguf,
     .activations = qd_silu,
+    .lacks_yarn_scale = true,
     .logits_from = QD_HEAD_ONLY,
     .find_misfit = find_misfit,
 };
@@ -339,6 +351,7 @@ const qd_family qd_family_deepseek_v4 = {
     .layer_types = QD_WORDS(SPARSE, HEAVY),
     .derive = derive,
     .describe_layer = describe_layer,
+    .recall = recall,
     .gguf = &deepseek4,
     .demands = QD_JSON({
         "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128},

@@ -42,6 +42,7 @@ typedef struct {
     /* What yarn_log_multiplier does to the rope, if it scales the scores as in DeepSeek; see rope_entries.c.
      */
     enum { QD_NO_LOG_MULTIPLIER, QD_REPLACES_YARN_SCALE, QD_DIVIDES_YARN_SCALE } log_multiplier;
+    bool lacks_yarn_scale;          /* its attention factor is 1 */
     bool has_dense_layers_anywhere; /* in a mixture, and not only at its start */
     enum { QD_HEAD_OR_EMBEDDING, QD_HEAD_ONLY, QD_EMBEDDING_ONLY, QD_NO_LOGITS } logits_from;
     /* The rare exception: names a setting that it cannot follow, or returns NULL. */

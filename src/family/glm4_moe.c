@@ -16,6 +16,17 @@ static const qd_dialect hf = {.base = &qd_grouped_experts_hf, .settings = hf_set
 static const qd_dialect gguf = {.base = &qd_grouped_experts_gguf, .tensors = gguf_tensors};
 static const qd_architecture glm4moe = {.name = "glm4moe", .dialect = &gguf, .activations = qd_silu};
 
+static const char *recall_mlp_type(const qd_settings *settings, const json_object *entries, uint32_t index) {
+    (void)entries;
+    return index < settings->values[QD_N_DENSE_LAYERS] ? "\"dense\"" : "\"sparse\"";
+}
+
+/* transformers does not read its first_k_dense_replace. */
+static qd_status recall_lite(qd_settings *settings, const json_object *entries) {
+    QD_TRY(qd_suggest_layers(settings, "mlp_layer_types", recall_mlp_type, entries));
+    return qd_recall_latent(settings, entries);
+}
+
 // clang-format off
 const qd_family qd_family_glm4_moe = {
     .model_type = "glm4_moe",
@@ -44,6 +55,7 @@ const qd_family qd_family_glm4_moe_lite = {
         "n_shared_experts": 1, "num_experts_per_tok": 4, "routed_scaling_factor": 1.8, "norm_topk_prob": true,
         "num_mtp_layers": 1}),
     .derive = qd_derive_latent,
+    .recall = recall_lite,
     .gguf = &qd_architecture_deepseek2,
     .demands = QD_JSON({"attention_bias": false}),
 };

@@ -122,6 +122,12 @@ qd_status qd_derive_latent(qd_settings *settings) {
     return qd_derive_grouped_experts(settings);
 }
 
+qd_status qd_recall_latent(qd_settings *settings, const json_object *entries) {
+    (void)entries;
+    settings->values[QD_UNTURNED] = settings->values[QD_HEAD_DIM] - settings->values[QD_ROTARY];
+    return qd_has(settings, QD_QUERY_RANK) ? QD_OK : qd_suggest(settings, "q_lora_rank", "null");
+}
+
 /* llama.cpp scales the scores by a multiple of the factor's logarithm, which must therefore be above 0. */
 const char *qd_find_latent_rope_misfit(const qd_settings *settings) {
     const qd_rope *rope = &settings->rope;

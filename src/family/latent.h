@@ -9,9 +9,10 @@
 /* Of the layers that attend. */
 extern const qd_weight qd_latent_weights[];
 
-/* They build on those of grouped experts, and so does the function. */
+/* They build on those of grouped experts, and so do the functions. */
 extern const qd_dialect qd_latent_hf, qd_latent_gguf;
 qd_status qd_derive_latent(qd_settings *settings);
+qd_status qd_recall_latent(qd_settings *settings, const json_object *entries);
 
 /* For llama.cpp's architectures that scale scores as deepseek2 does, and for those that share its loader. */
 const char *qd_find_latent_rope_misfit(const qd_settings *settings);

@@ -5,11 +5,20 @@
 enum { TEMPERATURE_LENGTH = QD_OWN_COUNT, TEMPERATURE_SCALE = QD_OWN_REAL };
 
 // clang-format off
+/* transformers loads its experts only as they are in memory. */
+static const qd_tensor_row hf_tensors[] = {
+    {.pattern = QD_HF_LAYER "mlp.experts.gate_up_proj", .role = QD_ROLE_EXPERT_GATE, .with = {QD_ROLE_EXPERT_UP},
+     .is_stacked = true, .is_bare = true},
+    {.pattern = QD_HF_LAYER "mlp.experts.down_proj", .role = QD_ROLE_EXPERT_DOWN, .is_stacked = true,
+     .is_bare = true},
+    {0},
+};
+
 static const qd_setting_row hf_settings[] = {
-    {.key = "rope_scaling.original_max_position_embeddings", .setting = TEMPERATURE_LENGTH},
     {.key = "rope_parameters.original_max_position_embeddings", .setting = TEMPERATURE_LENGTH},
-    {.key = "rope_scaling.llama_4_scaling_beta", .setting = TEMPERATURE_SCALE, .is_optional = true},
+    {.key = "rope_scaling.original_max_position_embeddings", .setting = TEMPERATURE_LENGTH},
     {.key = "rope_parameters.llama_4_scaling_beta", .setting = TEMPERATURE_SCALE, .is_optional = true},
+    {.key = "rope_scaling.llama_4_scaling_beta", .setting = TEMPERATURE_SCALE, .is_optional = true},
     {0},
 };
 
@@ -25,8 +34,16 @@ static const qd_setting_row gguf_settings[] = {
     {0},
 };
 
-static const qd_dialect hf = {.base = &qd_latent_hf, .settings = hf_settings};
+static const qd_dialect hf = {.base = &qd_latent_hf, .tensors = hf_tensors, .settings = hf_settings};
 static const qd_dialect gguf = {.base = &qd_latent_gguf, .tensors = gguf_tensors, .settings = gguf_settings};
+
+/* All goes into rope_scaling. */
+static qd_status recall(qd_settings *settings, const json_object *entries) {
+    QD_TRY(qd_suggest(settings, "rope_parameters", "null"));
+    QD_TRY(qd_suggest(settings, "rope_scaling.llama_4_scaling_beta", "%s",
+                      qd_float_figure(settings->values[TEMPERATURE_SCALE]).text));
+    return qd_recall_latent(settings, entries);
+}
 
 static const qd_architecture mistral4 = {
     .name = "mistral4",
@@ -48,6 +65,7 @@ const qd_family qd_family_mistral4 = {
         "qk_nope_head_dim": 64, "v_head_dim": 128, "n_shared_experts": 1, "num_experts_per_tok": 4,
         "routed_scaling_factor": 1.0, "norm_topk_prob": true}),
     .derive = qd_derive_latent,
+    .recall = recall,
     .gguf = &mistral4,
     .demands = QD_JSON({"attention_bias": false}),
 };

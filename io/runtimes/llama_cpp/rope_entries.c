@@ -63,6 +63,7 @@ static double find_score_mscale(const qd_llm *llm) {
 /* What llama.cpp multiplies a YaRN rope's attn_factor by. */
 static double find_built_in_scale(const qd_llm *llm, double score_mscale) {
     double factor = llm->settings.rope.factor;
+    if (llm->architecture->lacks_yarn_scale) return 1;
     if (score_mscale != 0 && llm->architecture->log_multiplier == QD_REPLACES_YARN_SCALE) return 1;
     return qd_yarn_scale(factor, 1) / qd_yarn_scale(factor, score_mscale);
 }
