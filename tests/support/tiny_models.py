@@ -93,7 +93,7 @@ TEXT = {
     "mixtral": _DENSE | _LOCAL_EXPERTS,
     "qwen2": _DENSE,
     "qwen3": _WIDE_HEADS,
-    "qwen3_moe": _WIDE_HEADS | _QWEN_EXPERTS,
+    "qwen3_moe": _WIDE_HEADS | _QWEN_EXPERTS | {"norm_topk_prob": True},
     "qwen3_next": _DELTA_NET | _QWEN_SHARED,
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe_text": _QWEN3_5 | _QWEN_SHARED,

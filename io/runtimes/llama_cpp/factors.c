@@ -14,28 +14,26 @@ enum { ATTENTION = 1, FFN = 2, EXPERTS = 4, SHARED = 8, RECURRENT = 16 };
 
 static const struct {
     unsigned kind;
-    const char *globs[6];
+    const char *globs[5];
 } modules[] = {
     {ATTENTION, {"*.attn_[qkv].weight", "*.attn_qkv.weight", "*.attn_output.weight", "output.weight"}},
     {FFN, {"*.ffn_gate.weight", "*.ffn_up.weight", "*.ffn_down.weight"}},
     {EXPERTS, {"*.ffn_gate_exps.weight", "*.ffn_up_exps.weight", "*.ffn_down_exps.weight"}},
     {SHARED, {"*.ffn_gate_shexp.weight", "*.ffn_up_shexp.weight", "*.ffn_down_shexp.weight"}},
-    {RECURRENT,
-     {"*.attn_gate.weight", "*.ssm_in.weight", "*.ssm_out.weight", "*.ssm_alpha.weight",
-      "*.ssm_beta.weight"}},
+    {RECURRENT, {"*.attn_gate.weight", "*.ssm_in.weight", "*.ssm_out.weight"}},
 };
 
 /* llama.cpp loads the tensor for any architecture. Build 9222 then ignores it but for these. */
 static const struct {
-    const char *name;
     unsigned kinds;
+    const char *names[24];
 } architectures[] = {
-    {"llama", ATTENTION | FFN | EXPERTS},
-    {"qwen2", ATTENTION},
-    {"qwen2moe", ATTENTION},
-    {"qwen3", ATTENTION | FFN},
-    {"qwen3moe", ATTENTION | EXPERTS},
-    {"gemma2", ATTENTION},
+    {ATTENTION | FFN | EXPERTS, {"llama", "qwen3", "qwen3moe"}},
+    {ATTENTION | FFN, {"gemma4"}},
+    {ATTENTION | FFN | EXPERTS | SHARED | RECURRENT, {"qwen35", "qwen35moe", "nemotron_h", "nemotron_h_moe"}},
+    {ATTENTION,
+     {"qwen2", "qwen2moe", "qwen2vl", "qwen3vl", "qwen3vlmoe", "gemma", "gemma2", "gemma3", "phi3", "granite",
+      "granitemoe", "cohere2", "smollm3", "glm4", "glm4moe", "starcoder2", "mistral3", "gpt-oss"}},
 };
 
 static unsigned kind_of(const char *name) {
@@ -50,7 +48,7 @@ static unsigned applied_kinds(const qd_model *model, const char *architecture) {
                                          "*_exps.bias",     "*_shexp.bias",  NULL};
     unsigned kinds = 0;
     for (size_t i = 0; i < QD_COUNT(architectures); i++)
-        if (strcmp(architectures[i].name, architecture) == 0) kinds = architectures[i].kinds;
+        if (qd_matches_any(architecture, architectures[i].names)) kinds = architectures[i].kinds;
     for (const qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++)
         if (t->alias && qd_ends_with(t->alias, ".bias") && qd_matches_any(t->alias, biases))
             kinds &= ~(unsigned)(FFN | EXPERTS | SHARED);
