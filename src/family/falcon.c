@@ -57,6 +57,14 @@ static qd_status derive(qd_settings *settings) {
     return qd_derive_gpt_like(settings);
 }
 
+/* Only 7B needs the older layout. */
+static qd_status recall(qd_settings *settings, const json_object *entries) {
+    (void)entries;
+    settings->values[IS_NEW] = qd_has(settings, HAS_TWO_NORMS) || settings->values[QD_N_KEY_HEADS] > 1;
+    if (qd_has(settings, IS_NEW)) settings->values[N_NORMS] = 1 + settings->values[HAS_TWO_NORMS];
+    return QD_OK;
+}
+
 static const qd_architecture falcon = {.name = "falcon", .dialect = &gguf, .activations = qd_any_gelu};
 
 // clang-format off
@@ -69,6 +77,7 @@ const qd_family qd_family_falcon = {
     .values = {[QD_HAS_NORM_BIASES] = true},
     .hf = &hf,
     .derive = derive,
+    .recall = recall,
     .gguf = &falcon,
     .defaults = QD_JSON({"max_position_embeddings": 2048, "layer_norm_epsilon": 1e-5, "multi_query": true,
                          "tie_word_embeddings": true}),

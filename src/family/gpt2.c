@@ -36,6 +36,11 @@ static const qd_dialect hf = {.base = &qd_gpt_like_hf,
                               .tensors = hf_tensors,
                               .settings = hf_settings};
 
+static qd_status recall(qd_settings *settings, const json_object *entries) {
+    (void)entries;
+    return qd_suggest(settings, "activation_function", "\"gelu_new\"");
+}
+
 static const qd_architecture gpt2 = {
     .name = "gpt2", .dialect = &qd_gpt_like_gguf, .activations = qd_any_gelu};
 
@@ -49,6 +54,7 @@ const qd_family qd_family_gpt2 = {
                [QD_HAS_OUTPUT_BIAS] = true, [QD_HAS_FFN_BIASES] = true},
     .hf = &hf,
     .derive = qd_derive_gpt_like,
+    .recall = recall,
     .gguf = &gpt2,
     .defaults = QD_JSON({"n_positions": 1024, "layer_norm_epsilon": 1e-5, "tie_word_embeddings": true}),
     .activation_key = "activation_function",

@@ -2,8 +2,8 @@
 
 enum { USUAL_FFN_RATIO = 4 };
 
-const char *const qd_any_gelu[] = {"gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new", "gelu_fast",
-                                   "gelu_accurate",     "gelu_python",      "gelu",     NULL};
+const char *const qd_any_gelu[] = {"gelu",     "gelu_python", "gelu_pytorch_tanh", "gelu_python_tanh",
+                                   "gelu_new", "gelu_fast",   "gelu_accurate",     NULL};
 
 const qd_weight qd_gpt_like_weights[] = {
     {.role = QD_ROLE_QKV, .shape = {QD_QKV, QD_HIDDEN}, .when = QD_ATTENDS, .bias = QD_HAS_QKV_BIASES},

@@ -1,6 +1,8 @@
 /* GPT-NeoX, which Pythia is, turns a part of each head. Its attention and FFN may run side by side. */
 #include "gpt_like.h"
 
+#include <math.h>
+
 enum { IS_PARALLEL = QD_OWN_FLAG };
 
 #define LAYER "gpt_neox.layers.{L}."
@@ -46,6 +48,16 @@ static qd_status derive(qd_settings *settings) {
     return qd_derive_gpt_like(settings);
 }
 
+static qd_status recall(qd_settings *settings, const json_object *entries) {
+    double theta = qd_json_get_number(entries, "rope.freq_base", 1e4);
+    double n_turned = settings->values[qd_has(settings, QD_ROTARY) ? QD_ROTARY : QD_HEAD_DIM];
+    double share = n_turned / settings->values[QD_HEAD_DIM];
+    /* transformers rounds the product down. */
+    if (share * settings->values[QD_HEAD_DIM] < n_turned) share = nextafter(share, 1);
+    QD_TRY(qd_suggest(settings, "rotary_emb_base", "%s", qd_float_figure(theta).text));
+    return qd_suggest(settings, "rotary_pct", share == 1 ? "%.1f" : "%.17g", share);
+}
+
 static const qd_architecture gptneox = {
     .name = "gptneox", .dialect = &gguf, .activations = qd_any_gelu, .logits_from = QD_HEAD_ONLY};
 
@@ -59,6 +71,7 @@ const qd_family qd_family_gpt_neox = {
                [QD_HAS_OUTPUT_BIAS] = true, [QD_HAS_FFN_BIASES] = true},
     .hf = &hf,
     .derive = derive,
+    .recall = recall,
     .gguf = &gptneox,
     .defaults = QD_JSON({"max_position_embeddings": 2048, "layer_norm_eps": 1e-5, "use_parallel_residual": true,
                          "rotary_emb_base": 1e4, "rotary_pct": 0.25}),

@@ -71,6 +71,12 @@ static void describe_layer(qd_settings *layer, uint32_t index) {
     layer->values[QD_IS_DENSE] = !qd_has(layer, QD_IS_ROUTED);
 }
 
+static qd_status recall(qd_settings *settings, const json_object *entries) {
+    (void)entries;
+    settings->values[NORMS_QK] = settings->values[QD_N_EXPERTS] != EXPERTS_OF_MAVERICK;
+    return QD_OK;
+}
+
 static const char *find_misfit(const qd_settings *settings) {
     if (!qd_has_period(settings, HAS_ROPE, ROPE_PERIOD))
         return "no_rope_layers, or a no_rope_layer_interval, other than every fourth layer";
@@ -124,6 +130,7 @@ const qd_family qd_family_llama4 = {
     .hf = &hf,
     .layer_types = QD_WORDS("chunked_attention"),
     .describe_layer = describe_layer,
+    .recall = recall,
     .gguf = &llama4,
     .defaults = QD_JSON({"max_position_embeddings": 131072, "num_key_value_heads": 8, "head_dim": 128,
                          "intermediate_size_mlp": 16384, "rms_norm_eps": 1e-5, "rope_theta": 5e5,

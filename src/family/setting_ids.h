@@ -60,6 +60,8 @@ enum {
     QD_ROPE_SECTIONS,
     QD_LAST_ROPE_SECTION = QD_ROPE_SECTIONS + 3,
 
+    QD_N_LABELS, /* of a classifier */
+
     QD_OWN_COUNT,
 
     /* Numbers above 0. */

@@ -5,6 +5,7 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <string.h>
 
 qd_key qd_key_for(const char *architecture, const char *setting) {
     qd_key key;
@@ -85,18 +86,36 @@ static qd_status put_setting(void *context, const qd_setting_row *row) {
     return QD_OK;
 }
 
+/* llama.cpp learns a classifier's size from their number. */
+static void put_labels(const qd_llm *llm, qd_text *entries) {
+    uint32_t n_labels = (uint32_t)qd_count_of(&llm->settings, QD_N_LABELS);
+    qd_gguf_put_array(entries, qd_key_for(llm->architecture->name, "classifier.output_labels").text,
+                      QD_GGUF_STRING, n_labels);
+    for (uint32_t i = 0; i < n_labels; i++) {
+        char usual[32];
+        snprintf(usual, sizeof usual, "LABEL_%u", i);
+        const char *label = qd_json_get_string(qd_json_get(llm->config, "id2label", json_type_object),
+                                               usual + strlen("LABEL_"));
+        if (!label) label = usual;
+        qd_gguf_add_string(entries, label, strlen(label));
+    }
+}
+
 static qd_status describe(const qd_llm *llm, qd_model *model, qd_text *entries) {
     const char *name = llm->architecture->name;
     qd_settings settings = llm->settings;
     bool is_causal = true;
     QD_TRY(limit_context(llm, model, &settings.values[QD_CONTEXT]));
     QD_TRY(qd_read_flag(llm->config, "is_causal", &is_causal));
+    /* Without this entry, llama.cpp's programs would run T5's encoder with a causal mask. */
+    is_causal &= llm->architecture->logits_from != QD_NO_LOGITS;
     qd_gguf_put_text(entries, "general.architecture", name);
     qd_gguf_put_text(entries, "general.type", "model");
     put_name(settings.family, model, entries);
     entry_writer writer = {.architecture = name, .settings = &settings, .entries = entries};
     QD_TRY(qd_list_layers(&model->arena, &settings, &writer.layers));
     QD_TRY(qd_each_entry_row(llm->architecture->dialect, put_setting, &writer));
+    if (qd_has(&settings, QD_N_LABELS)) put_labels(llm, entries);
     if (!is_causal) qd_gguf_put(entries, qd_key_for(name, "attention.causal").text, QD_GGUF_BOOL, &is_causal);
     return qd_has(&settings, QD_HAS_NO_ROPE) ? QD_OK : qd_llm_describe_rope(llm, model, entries);
 }

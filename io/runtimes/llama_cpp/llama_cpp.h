@@ -10,7 +10,13 @@ qd_status qd_gguf_amend(const qd_proposal *proposal);
 extern const qd_preset qd_gguf_presets[];
 
 /* The values are those of GGUF's pooling_type. */
-typedef enum { QD_POOLING_NONE, QD_POOLING_MEAN, QD_POOLING_CLS, QD_POOLING_LAST } qd_pooling;
+typedef enum {
+    QD_POOLING_NONE,
+    QD_POOLING_MEAN,
+    QD_POOLING_CLS,
+    QD_POOLING_LAST,
+    QD_POOLING_RANK
+} qd_pooling;
 
 /* Refuses the modules and poolings that llama.cpp would not apply. */
 qd_status qd_read_pooling(const qd_model *model, const json_object *config, qd_pooling *pooling);

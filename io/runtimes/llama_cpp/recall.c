@@ -65,6 +65,9 @@ static void learn(recollection *r, const qd_weight *weight, const qd_tensor *ten
 static void learn_from_tensor(recollection *r, const qd_tensor *tensor) {
     qd_match match = {.dialect = r->architecture->dialect, .name = tensor ? tensor->name : ""};
     if (tensor && (!qd_next_match(&match) || match.identity.layer >= r->settings.values[QD_N_LAYERS])) return;
+    /* A name that exists only under one of the family's flags tells that flag. */
+    qd_match other = match;
+    if (tensor && match.row->when >= QD_OWN_FLAG && !qd_next_match(&other)) tell(r, match.row->when, true);
     if (match.identity.role == QD_ROLE_HEAD) tell(r, QD_IS_TIED, false);
     for (size_t i = 0; i <= QD_MAX_WEIGHT_LISTS; i++) {
         const qd_weight *weight =

@@ -16,12 +16,20 @@ static const char *const sizes[] = {"vocab_size",
                                     NULL};
 
 /* llama.cpp's defaults for these are those that the config was recalled with. */
-static const char *const may_be_absent[] = {"rope.freq_base", "rope.dimension_count", "rope.scaling.type",
-                                            "rope.scaling.original_context_length", NULL};
+static const char *const may_be_absent[] = {"use_qk_norm",
+                                            "rope.freq_base",
+                                            "rope.dimension_count",
+                                            "rope.scaling.type",
+                                            "rope.scaling.original_context_length",
+                                            NULL};
 
-static const char *const may_be_extra[] = {"pooling_type",       "rope.scaling.finetuned",
-                                           "n_deepstack_layers", "rope.scaling.original_context_length",
-                                           "context_length",     NULL};
+static const char *const may_be_extra[] = {"classifier.output_labels",
+                                           "pooling_type",
+                                           "rope.scaling.finetuned",
+                                           "n_deepstack_layers",
+                                           "rope.scaling.original_context_length",
+                                           "context_length",
+                                           NULL};
 
 static json_object *new_number(qd_gguf_cursor *cursor, uint32_t type) {
     double number = qd_gguf_take_value(cursor, type);

@@ -22,6 +22,7 @@
 #include <stdlib.h>
 
 #define ABSENT SIZE_MAX
+#define NO_HEAD "it has no head, so it gives embeddings and no text; choose llama.cpp's --pooling"
 
 static size_t find_weight(const qd_llm *llm, const qd_model *model, qd_role role) {
     for (size_t i = model->tensors.count; i-- > 0;)
@@ -32,6 +33,18 @@ static size_t find_weight(const qd_llm *llm, const qd_model *model, qd_role role
 
 static qd_spelling name_of_weight(const qd_llm *llm, qd_role role) {
     return qd_spell(llm->settings.family->hf, (qd_identity){.role = role, .parameter = QD_PARAMETER_WEIGHT});
+}
+
+/* T5 saves its one embedding under up to three names. */
+static qd_status keep_one_embedding(const qd_llm *llm, qd_model *model) {
+    size_t kept = find_weight(llm, model, QD_ROLE_EMBEDDING);
+    if (kept == ABSENT || !llm->settings.family->repeats_embedding) return QD_OK;
+    bool *is_replaced;
+    QD_NEW(&model->arena, is_replaced, model->tensors.count);
+    for (size_t i = 0; i < kept; i++)
+        is_replaced[i] = qd_is_weight_of(
+            qd_parse_name(llm->settings.family->hf, model->tensors.items[i].name), QD_ROLE_EMBEDDING);
+    return qd_model_replace(model, is_replaced);
 }
 
 /* Most architectures take the embedding for a head that is not there. The others get it twice. */
@@ -65,6 +78,7 @@ static qd_status tie_head(const qd_llm *llm, qd_model *model) {
 static qd_status map_tensors(const qd_llm *llm, qd_model *model) {
     QD_TRY(qd_refuse_packed_tensors(model));
     QD_TRY(tie_head(llm, model));
+    QD_TRY(keep_one_embedding(llm, model));
     qd_settings settings = llm->settings;
     if (llm->architecture->logits_from == QD_EMBEDDING_ONLY) settings.values[QD_HAS_HEAD] = false;
     QD_TRY(qd_lift(&settings, settings.family->hf, model));
@@ -76,6 +90,8 @@ static qd_status map_tensors(const qd_llm *llm, qd_model *model) {
 /* The embedding may stand in for the head of a model that ties the two, or that gives only embeddings. */
 static qd_status check_head(const qd_llm *llm, qd_model *model, qd_pooling pooling) {
     const qd_settings *settings = &llm->settings;
+    if (llm->architecture->logits_from == QD_NO_LOGITS)
+        return pooling ? QD_OK : qd_model_note(model, NO_HEAD);
     bool can_do_without = qd_has(settings, QD_IS_TIED) || pooling || qd_is_base_model(settings);
     if (!can_do_without && llm->architecture->logits_from == QD_EMBEDDING_ONLY)
         return qd_fail(QD_HF_CONFIG
@@ -104,6 +120,7 @@ static qd_status translate(qd_llm *llm, qd_model *model, const qd_format_options
     QD_TRY(qd_llm_read(llm, model));
     QD_TRY(qd_llm_check(llm));
     QD_TRY(qd_read_pooling(model, llm->config, &pooling));
+    if (!pooling && qd_has(&llm->settings, QD_N_LABELS)) pooling = QD_POOLING_RANK;
     qd_status status = check_head(llm, model, pooling);
     if (status == QD_OK) status = map_tensors(llm, model);
     /* Wrappers matter only if tensors are missing: a whole model may lie beside a wrapped copy. */
