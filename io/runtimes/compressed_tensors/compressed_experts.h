@@ -17,6 +17,8 @@ typedef struct {
     const char *packed_up, *packed_down;
 } qd_expert_layout;
 
+extern const qd_expert_layout qd_usual_experts;
+
 /* Replaces each pair of stacks with the weights X.experts.E.MODULE.weight. */
 qd_status qd_split_expert_stacks(qd_model *model, const qd_expert_layout *layout);
 

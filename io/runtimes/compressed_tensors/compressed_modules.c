@@ -9,7 +9,7 @@
 
 #define READ_DIRECTLY "read directly by the model"
 
-static const qd_expert_layout usual_experts = {.gate = "gate_proj", .up = "up_proj", .down = "down_proj"};
+const qd_expert_layout qd_usual_experts = {.gate = "gate_proj", .up = "up_proj", .down = "down_proj"};
 static const qd_expert_layout transposed_experts = {
     .gate = "gate_proj", .up = "up_proj", .down = "down_proj", .may_be_transposed = true};
 static const qd_expert_layout numbered_experts = {.gate = "w1", .up = "w3", .down = "w2"};
@@ -36,7 +36,7 @@ static const qd_loader_row model_types[] = {
          "mellum|mimo_v2_flash|minicpm5_moe|nemotron_h|olmoe|param2moe|qwen2_moe|qwen3_5_moe_text|qwen3_moe|"
          "qwen3_next|qwen3_omni_moe*|qwen4_exp_text|qwen4_moe_text|sarvam_mla|sarvam_moe|solar_open|"
          "unlimited_ocr*",
-     .experts = &usual_experts},
+     .experts = &qd_usual_experts},
     {.types = "kimi_linear|minimax_m2|mixtral", .experts = &mixtral_experts},
     {.types = "deepseek_v4", .experts = &numbered_experts},
     {.types = "llama4_text", .traits = QD_SPLITS_EXPERTS, .experts = &transposed_experts},

@@ -77,7 +77,7 @@ static qd_status align(qd_model *model, qd_model *original) {
     if (!qd_has_single_experts(model)) return QD_OK;
     qd_loader loader;
     QD_TRY(qd_read_loader(model, &loader));
-    return loader.experts ? qd_split_expert_stacks(original, loader.experts) : QD_OK;
+    return qd_split_expert_stacks(original, loader.experts ? loader.experts : &qd_usual_experts);
 }
 
 /* PEFT finds no `weight` in a packed module, and cannot compute with FP8 ones. */
