@@ -385,7 +385,7 @@ static qd_status check_outcome(const chooser *c) {
         return qd_fail_usage(
             "this model's generate() never decodes quantized weights; write a .qd archive, or floats "
             "with --scheme bf16, or give the scheme as --rule '*=SCHEME' and load with " DEQUANTIZE);
-    if (c->loading.decodes_on_load && c->unlike)
+    if (c->quantized && c->unlike && c->loading.decodes_on_load)
         return qd_fail_usage(
             "tensor '%s': transformers loads this model's packed codes only if all modules have "
             "one scheme, and '%s' has another; use one --scheme, or only fp8 and int8 with "
