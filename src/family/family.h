@@ -40,8 +40,13 @@ typedef struct {
     bool takes_rope_factors, needs_square_queries;
     bool rounds_yarn_ramp; /* even without `truncate`, as in its released models, which get a note */
     /* What yarn_log_multiplier does to the rope, if it scales the scores as in DeepSeek; see rope_entries.c.
-     */
-    enum { QD_NO_LOG_MULTIPLIER, QD_REPLACES_YARN_SCALE, QD_DIVIDES_YARN_SCALE } log_multiplier;
+     * The last is for one that leaves the scores alone. */
+    enum {
+        QD_NO_LOG_MULTIPLIER,
+        QD_REPLACES_YARN_SCALE,
+        QD_DIVIDES_YARN_SCALE,
+        QD_IS_MSCALE_ALL_DIM
+    } log_multiplier;
     bool lacks_yarn_scale;          /* its attention factor is 1 */
     bool has_dense_layers_anywhere; /* in a mixture, and not only at its start */
     enum { QD_HEAD_OR_EMBEDDING, QD_HEAD_ONLY, QD_EMBEDDING_ONLY, QD_NO_LOGITS } logits_from;

@@ -10,6 +10,6 @@ extern const qd_dialect qd_gemma_norms_hf, qd_gemma_norms_gguf;
 
 /* GGUF has no key for query_pre_attn_scalar. llama.cpp takes head_dim, or for the number of layers that the
  * 27B model has, hidden_size / num_attention_heads. */
-bool qd_has_gemma_scores(const qd_settings *settings, uint64_t layers_of_27b);
+double qd_gemma_score_divisor(const qd_settings *settings, uint64_t layers_of_27b);
 
 #endif

@@ -2,6 +2,8 @@
  * Every other layer slides. llama.cpp scales the embedding itself. */
 #include "gemma.h"
 
+#include <math.h>
+
 enum { LAYERS_OF_27B = 46, WINDOW_PERIOD = 2 };
 
 static const qd_tensor_row hf_tensors[] = {
@@ -43,16 +45,20 @@ const qd_dialect qd_gemma_norms_gguf = {.base = &qd_standard_gguf, .tensors = gg
 static const qd_dialect hf = {.base = &qd_gemma_norms_hf, .settings = hf_settings};
 static const qd_dialect gguf = {.base = &qd_gemma_norms_gguf, .settings = gguf_settings};
 
-bool qd_has_gemma_scores(const qd_settings *settings, uint64_t layers_of_27b) {
-    uint64_t divisor = qd_count_of(settings, QD_N_LAYERS) == layers_of_27b
-                           ? qd_count_of(settings, QD_HIDDEN) / qd_count_of(settings, QD_N_HEADS)
-                           : qd_count_of(settings, QD_HEAD_DIM);
-    return settings->values[QD_SCORE_DIVISOR] == (double)divisor;
+double qd_gemma_score_divisor(const qd_settings *settings, uint64_t layers_of_27b) {
+    if (qd_count_of(settings, QD_N_LAYERS) != layers_of_27b) return settings->values[QD_HEAD_DIM];
+    return floor(settings->values[QD_HIDDEN] / fmax(1, settings->values[QD_N_HEADS]));
+}
+
+static qd_status recall(qd_settings *settings, const json_object *entries) {
+    (void)entries;
+    return qd_suggest(settings, "query_pre_attn_scalar", "%.0f",
+                      qd_gemma_score_divisor(settings, LAYERS_OF_27B));
 }
 
 /* llama.cpp always caps. */
 static const char *find_misfit(const qd_settings *settings) {
-    if (!qd_has_gemma_scores(settings, LAYERS_OF_27B))
+    if (settings->values[QD_SCORE_DIVISOR] != qd_gemma_score_divisor(settings, LAYERS_OF_27B))
         return "a query_pre_attn_scalar other than head_dim or, with 46 layers, hidden_size / "
                "num_attention_heads";
     if (settings->values[QD_SCORE_CAP] == 0) return "a null attn_logit_softcapping";
@@ -76,6 +82,7 @@ const qd_family qd_family_gemma2 = {
     .values = {[QD_HAS_POST_NORMS] = true, [QD_WINDOW_PERIOD] = WINDOW_PERIOD},
     .hf = &hf,
     .gguf = &gemma2,
+    .recall = recall,
     .defaults = QD_JSON({"max_position_embeddings": 8192, "num_key_value_heads": 4, "head_dim": 256,
                          "tie_word_embeddings": true, "query_pre_attn_scalar": 256,
                          "attn_logit_softcapping": 50, "final_logit_softcapping": 30}),

@@ -40,12 +40,22 @@ static qd_status derive(qd_settings *settings) {
     return qd_derive_window_period(settings);
 }
 
+static qd_status recall(qd_settings *settings, const json_object *entries) {
+    (void)entries;
+    QD_TRY(qd_suggest(settings, "query_pre_attn_scalar", "%.0f",
+                      qd_gemma_score_divisor(settings, LAYERS_OF_27B)));
+    if (qd_has(settings, QD_WINDOW)) return QD_OK;
+    settings->values[QD_WINDOW] = settings->values[QD_CONTEXT];
+    settings->values[QD_WINDOW_PERIOD] = 1;
+    return QD_OK;
+}
+
 /* llama.cpp would apply what an attention factor has beyond YaRN's usual one to the sliding layers too. */
 static const char *find_misfit(const qd_settings *settings) {
     const qd_rope *rope = &settings->rope;
     if (rope->type == QD_ROPE_YARN && fabs(rope->attention_factor - qd_yarn_scale(rope->factor, 1)) > 1e-6)
         return "YaRN's attention_factor or mscale";
-    if (qd_has_gemma_scores(settings, LAYERS_OF_27B)) return NULL;
+    if (settings->values[QD_SCORE_DIVISOR] == qd_gemma_score_divisor(settings, LAYERS_OF_27B)) return NULL;
     return "a query_pre_attn_scalar other than head_dim or, with 62 layers, hidden_size / "
            "num_attention_heads";
 }
@@ -77,6 +87,7 @@ const qd_family qd_family_gemma3 = {
     .fixed = QD_JSON({"use_sliding_window": true, "max_window_layers": 0}),
     .activation_key = "hidden_activation",
     .derive = derive,
+    .recall = recall,
     .demands = QD_JSON({"use_bidirectional_attention": false, "attention_bias": false}),
     .limits = "not EmbeddingGemma",
 };

@@ -194,6 +194,22 @@ static qd_status derive(qd_settings *settings) {
                                                                                  : QD_OK;
 }
 
+/* No entry says whether keys are values. In a config without per_layer_config, only then can the numbers of
+ * their heads differ. */
+static qd_status recall(qd_settings *settings, const json_object *entries) {
+    double *values = settings->values;
+    uint32_t n_layers = (uint32_t)qd_count_of(settings, QD_N_LAYERS);
+    for (uint32_t i = 0; i < n_layers; i++) {
+        bool is_sliding = qd_layer_entry(entries, "attention.sliding_window_pattern", i) != 0;
+        values[is_sliding ? QD_N_KEY_HEADS : N_FULL_KEY_HEADS] =
+            qd_layer_entry(entries, "attention.head_count_kv", i);
+        if (qd_layer_entry(entries, "feed_forward_length", i) != values[QD_FFN]) values[DOUBLES_FFN] = true;
+    }
+    values[KEYS_ARE_VALUES] = values[N_FULL_KEY_HEADS] != values[QD_N_KEY_HEADS];
+    values[QD_HAS_EXPERTS] = qd_has(settings, QD_N_EXPERTS);
+    return QD_OK;
+}
+
 /* llama.cpp shares the keys of the last layer that has any, and for sliding layers those of the one before.
  */
 static const char *find_misfit(const qd_settings *settings) {
@@ -232,7 +248,7 @@ const qd_family qd_family_gemma4 = {
     .left_out = QD_WORDS("*.self_attn.[kv]_proj.weight", "*.self_attn.k_norm.weight", "*embed_vision.*",
                          "*embed_audio.*"),
     .values = {[QD_HAS_POST_NORMS] = true, [QD_HAS_QK_NORMS] = true, [QD_HAS_TWO_ROPES] = true,
-               [QD_WINDOW_PERIOD] = WINDOW_PERIOD},
+               [QD_WINDOW_PERIOD] = WINDOW_PERIOD, [QD_SLIDING_THETA] = 1e4},
     .hf = &hf,
     .gguf = &gemma4,
     .defaults = QD_JSON({"vocab_size": 262144, "vocab_size_per_layer_input": 262144, "num_attention_heads": 8,
@@ -245,7 +261,8 @@ const qd_family qd_family_gemma4 = {
     .fixed = QD_JSON({"use_sliding_window": true, "max_window_layers": 0}),
     .activation_key = "hidden_activation",
     .derive = derive,
+    .recall = recall,
     .describe_layer = describe_layer,
-    .demands = QD_JSON({"use_bidirectional_attention": ["vision", false], "attention_bias": false}),
+    .demands = QD_JSON({"use_bidirectional_attention": [null, "vision", false], "attention_bias": false}),
 };
 // clang-format on

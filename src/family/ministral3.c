@@ -23,11 +23,23 @@ static const char *find_misfit(const qd_settings *settings) {
     return is_counted ? NULL : "llama_4_scaling_beta without YaRN";
 }
 
+/* All of the rope goes under the older key. transformers needs the growth and its unit even where there is
+ * none. */
+static qd_status recall(qd_settings *settings, const json_object *entries) {
+    double context =
+        qd_json_get_number(entries, "rope.scaling.original_context_length", settings->values[QD_CONTEXT]);
+    QD_TRY(qd_suggest(settings, "rope_parameters", "null"));
+    QD_TRY(qd_suggest(settings, "rope_scaling.original_max_position_embeddings", "%.0f", context));
+    return qd_has(settings, QUERY_GROWTH) ? QD_OK
+                                          : qd_suggest(settings, "rope_scaling.llama_4_scaling_beta", "0.0");
+}
+
 static const qd_architecture mistral3 = {
     .name = "mistral3",
     .dialect = &gguf,
     .activations = qd_silu,
     .takes_yarn_betas = true,
+    .log_multiplier = QD_IS_MSCALE_ALL_DIM,
     .find_misfit = find_misfit,
 };
 
@@ -39,6 +51,7 @@ const qd_family qd_family_ministral3 = {
     .base_class = "Ministral3Model",
     .hf = &hf,
     .gguf = &mistral3,
+    .recall = recall,
     .defaults = QD_JSON({"max_position_embeddings": 262144, "num_key_value_heads": 8, "head_dim": 128,
                          "rms_norm_eps": 1e-5, "sliding_window": null,
                          "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16,

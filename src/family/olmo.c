@@ -28,7 +28,7 @@ static const qd_setting_row olmo3_settings[] = {
 
 static const qd_setting_row gguf_settings[] = {
     {.key = "attention.sliding_window", .setting = QD_WINDOW},
-    {.key = "attention.sliding_window_pattern", .setting = QD_WINDOW_PERIOD},
+    {.key = "attention.sliding_window_pattern", .setting = QD_SLIDES, .is_per_layer = true},
     {.key = "rope.freq_base_swa", .setting = QD_SLIDING_THETA},
     {0},
 };
@@ -37,10 +37,12 @@ static const qd_dialect olmo2_hf = {.base = &qd_standard_hf, .tensors = hf_tenso
 static const qd_dialect olmo3_hf = {.base = &olmo2_hf, .settings = olmo3_settings};
 static const qd_dialect olmo3_gguf = {.base = &qd_standard_gguf, .settings = gguf_settings};
 
-/* llama.cpp reads the sliding layers' theta, and then takes the others'. */
+/* Older builds of llama.cpp skip the list of sliding layers. All read their theta, and then take the others'.
+ */
 static const char *find_olmo3_misfit(const qd_settings *settings) {
-    if (!qd_has(settings, QD_WINDOW) || settings->values[QD_SLIDING_THETA] == settings->rope.theta)
-        return NULL;
+    if (!qd_has_period(settings, QD_SLIDES, WINDOW_PERIOD))
+        return "layer_types other than the family's usual ones";
+    if (settings->values[QD_SLIDING_THETA] == settings->rope.theta) return NULL;
     return "a rope_theta that differs between the types of layer";
 }
 
@@ -62,7 +64,7 @@ static const qd_architecture olmo2_with_windows = {
     .dialect = &olmo3_gguf,
     .activations = qd_silu,
     .window_period = WINDOW_PERIOD,
-    .windows = QD_PERIODIC_WINDOWS,
+    .windows = QD_LISTED_WINDOWS,
     .needs_square_queries = true,
     .logits_from = QD_HEAD_ONLY,
     .find_misfit = find_olmo3_misfit,
@@ -101,7 +103,6 @@ const qd_family qd_family_olmo3 = {
     .gguf = &olmo2_with_windows,
     .defaults = QD_JSON({"max_position_embeddings": 2048, "rms_norm_eps": 1e-5, "rope_theta": 5e5}),
     .fixed = QD_JSON({"use_sliding_window": true, "max_window_layers": 0}),
-    .derive = qd_derive_window_period,
     .demands = QD_JSON({"attention_bias": false}),
 };
 

@@ -1,6 +1,6 @@
 /* Phi-3 and Phi-4 have one matrix for queries, keys and values, and one for the gate and up projections, as
  * GGUF does. */
-#include "family.h"
+#include "settings.h"
 
 static const qd_weight weights[] = {
     {.role = QD_ROLE_Q},
@@ -36,6 +36,12 @@ static const qd_dialect hf = {.base = &qd_standard_hf, .tensors = hf_tensors, .s
 static const qd_dialect gguf = {
     .base = &qd_standard_gguf, .tensors = gguf_tensors, .settings = gguf_settings};
 
+/* To transformers, a window of 0 is one that shows nothing. */
+static qd_status recall(qd_settings *settings, const json_object *entries) {
+    (void)entries;
+    return qd_has(settings, QD_WINDOW) ? QD_OK : qd_suggest(settings, "sliding_window", "null");
+}
+
 static const qd_architecture phi3 = {
     .name = "phi3",
     .dialect = &gguf,
@@ -54,6 +60,7 @@ const qd_family qd_family_phi3 = {
     .values = {[QD_TURNS_PART] = true},
     .hf = &hf,
     .gguf = &phi3,
+    .recall = recall,
     .defaults = QD_JSON({"max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
                          "rms_norm_eps": 1e-5, "sliding_window": null}),
     .fixed = QD_JSON({"use_sliding_window": true, "max_window_layers": 0, "layer_types": null}),

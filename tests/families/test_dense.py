@@ -176,9 +176,7 @@ CASES = {
     "granitemoe, in memory": case("granitemoe", fused=True, attention_bias=True),
     "olmo2": case("olmo2"),
     "olmo2, tied": case("olmo2", tie_word_embeddings=True),
-    "olmo3": case(
-        "olmo3", against=[{"sliding_window": 13}], layer_types=[SLIDING, SLIDING, FULL, SLIDING, SLIDING]
-    ),
+    "olmo3": case("olmo3", against=[{"sliding_window": 13}], rope_parameters={FULL: PLAIN, SLIDING: PLAIN}),
     "olmo3, as released": case(
         "olmo3",
         without("rope_parameters") | {"rope_theta": 5e5, "rope_scaling": YARN | {"attention_factor": 1.5}},
@@ -247,6 +245,28 @@ def test_the_unused_keys_and_values_of_gemma4_are_left_out():
         tensors[name.format(4)] = -tensors[name.format(0)]
     safetensors.torch.save_file(tensors, path)
     check("gemma4_text")
+
+
+# Entries that llama.cpp's converter has left out, since llama.cpp has them by default.
+UNWRITTEN = {
+    "gemma3_text": ["gemma3.attention.sliding_window_pattern", "gemma3.rope.freq_base_swa"],
+    "olmo3": ["olmo2.rope.freq_base_swa"],
+    "cohere2": ["cohere2.attention.sliding_window_pattern"],
+}
+
+
+@pytest.mark.parametrize("name", UNWRITTEN)
+def test_a_file_without_the_usual_entries_goes_back(name):
+    families.save(name)
+    qdist.convert("model", "out.gguf")
+    content = Path("out.gguf").read_bytes()
+    for key in map(str.encode, UNWRITTEN[name]):
+        assert key in content
+        content = content.replace(key, key.upper())
+    Path("out.gguf").write_bytes(content)
+    qdist.convert("out.gguf", "back", "--to", "hf")
+    ids, logits = llama_cpp.evaluate("out.gguf", families.TEXT, *families.EXACTLY)
+    assert relative_error(logits, families.logits_of(name, ids, "back")) < 0.005
 
 
 def test_each_of_gemma4s_fused_experts_gets_its_own_row_of_an_imatrix():

@@ -109,6 +109,12 @@ static qd_status write_demand(void *settings, const qd_json_member *demand) {
     return qd_suggest(settings, demand->key, "%s", json_object_to_json_string(value));
 }
 
+static const char *layer_type(const qd_settings *settings, const json_object *entries, uint32_t index) {
+    (void)settings;
+    bool slides = qd_layer_entry(entries, "attention.sliding_window_pattern", index) != 0;
+    return slides ? "\"sliding_attention\"" : "\"full_attention\"";
+}
+
 static qd_status write_assumptions(recollection *r) {
     const qd_family *family = r->settings.family;
     if (family->demands)
@@ -147,6 +153,8 @@ qd_status qd_recall_config(qd_llm *llm, const qd_model *model, const json_object
         values[QD_HEAD_DIM] = floor(values[QD_HIDDEN] / fmax(1, values[QD_N_HEADS]));
     if (family->recall) QD_TRY(family->recall(&r.settings, entries));
     QD_TRY(write_rows(&r));
+    if (llm->architecture->windows == QD_LISTED_WINDOWS)
+        QD_TRY(qd_suggest_layers(&r.settings, "layer_types", layer_type, entries));
     if (!qd_has(&r.settings, QD_HAS_NO_ROPE)) QD_TRY(qd_recall_rope(&r.settings, model, entries));
     return write_assumptions(&r);
 }

@@ -16,7 +16,9 @@ static const char *const sizes[] = {"vocab_size",
                                     NULL};
 
 /* llama.cpp's defaults for these are those that the config was recalled with. */
-static const char *const may_be_absent[] = {"use_qk_norm",
+static const char *const may_be_absent[] = {"attention.sliding_window_pattern",
+                                            "rope.freq_base_swa",
+                                            "use_qk_norm",
                                             "rope.freq_base",
                                             "rope.dimension_count",
                                             "rope.scaling.type",

@@ -9,6 +9,8 @@
 #include <string.h>
 
 #define SCALING "rope_scaling."
+#define FULL "rope_parameters.full_attention"
+#define SLIDING "rope_parameters.sliding_attention"
 #define ORIGINAL_CONTEXT "original_max_position_embeddings"
 
 #define STANDING 1e20F /* a divisor with which a pair does not turn */
@@ -105,6 +107,15 @@ static double find_original_context(const qd_settings *settings, const json_obje
     return qd_json_get_number(entries, "rope.scaling.original_context_length", settings->values[QD_CONTEXT]);
 }
 
+static qd_status recall_plain_mscale(const qd_settings *settings, double factor, double all_dim,
+                                     double extra) {
+    QD_TRY(suggest_real(settings, SCALING "mscale", 1));
+    QD_TRY(suggest_real(settings, SCALING "mscale_all_dim", all_dim));
+    if (extra == 1) return QD_OK;
+    return suggest_real(settings, SCALING "attention_factor",
+                        extra * qd_yarn_scale(factor, 1) / qd_yarn_scale(factor, all_dim));
+}
+
 /* With yarn_log_multiplier, the released models have the same mscale for the turned rows and for the scores.
  */
 static qd_status recall_yarn(const qd_settings *settings, const json_object *entries, double factor,
@@ -117,6 +128,8 @@ static qd_status recall_yarn(const qd_settings *settings, const json_object *ent
     if (fast != 0) QD_TRY(suggest_real(settings, SCALING "beta_fast", fast));
     if (!qd_json_get_flag(entries, "rope.scaling.yarn_truncate", true))
         QD_TRY(qd_suggest(settings, SCALING "truncate", "false"));
+    if (settings->family->gguf->log_multiplier == QD_IS_MSCALE_ALL_DIM)
+        return recall_plain_mscale(settings, factor, mscale / 10, extra);
     double scale = qd_yarn_scale(factor, 1) / qd_yarn_scale(factor, mscale);
     if (mscale != 0 && settings->family->gguf->log_multiplier == QD_REPLACES_YARN_SCALE) scale = 1;
     scale *= extra;
@@ -145,9 +158,8 @@ static qd_status recall_scaling(const qd_settings *settings, const json_object *
     return is_yarn ? recall_yarn(settings, entries, factor, rope->attention_factor) : QD_OK;
 }
 
-qd_status qd_recall_rope(const qd_settings *settings, const qd_model *model, const json_object *entries) {
-    /* The family has then said it all. */
-    if (json_object_object_get(settings->config, "rope_parameters")) return QD_OK;
+static qd_status recall_one_rope(const qd_settings *settings, const qd_model *model,
+                                 const json_object *entries) {
     qd_rope rope = {.theta = qd_json_get_number(entries, "rope.freq_base", 1e4),
                     .attention_factor = qd_json_get_number(entries, "rope.scaling.attn_factor", 1)};
     QD_TRY(suggest_real(settings, "rope_theta", rope.theta));
@@ -170,4 +182,31 @@ qd_status qd_recall_rope(const qd_settings *settings, const qd_model *model, con
         QD_TRY(qd_suggest(settings, ORIGINAL_CONTEXT, "%.0f", find_original_context(settings, entries)));
     }
     return recall_scaling(settings, entries, &rope);
+}
+
+/* transformers 5 does not read the older keys right in every family with two ropes, so it gets them again
+ * under each type of layer. A proportional rope came after those keys, which would there displace the newer.
+ */
+static qd_status nest_ropes(const qd_settings *settings) {
+    json_object *config = settings->config, *scaling = json_object_object_get(config, "rope_scaling");
+    double theta = qd_json_get_number(config, "rope_theta", 0);
+    if (scaling) QD_TRY(qd_suggest(settings, FULL, "%s", json_object_to_json_string(scaling)));
+    QD_TRY(qd_suggest(settings, FULL ".rope_type", "\"%s\"", qd_rope_names[QD_ROPE_DEFAULT]));
+    QD_TRY(suggest_real(settings, FULL ".rope_theta", theta));
+    QD_TRY(qd_suggest(settings, SLIDING ".rope_type", "\"%s\"", qd_rope_names[QD_ROPE_DEFAULT]));
+    QD_TRY(suggest_real(settings, SLIDING ".rope_theta", theta));
+    const char *type = qd_json_get_string(scaling, "rope_type");
+    if (type && strcmp(type, qd_rope_names[QD_ROPE_PROPORTIONAL]) == 0) {
+        json_object_object_del(config, "rope_scaling");
+        json_object_object_del(config, "rope_theta");
+    }
+    return QD_OK;
+}
+
+qd_status qd_recall_rope(const qd_settings *settings, const qd_model *model, const json_object *entries) {
+    bool has_two = qd_has(settings, QD_HAS_TWO_ROPES);
+    /* The family has then said it all. */
+    if (!has_two && json_object_object_get(settings->config, "rope_parameters")) return QD_OK;
+    QD_TRY(recall_one_rope(settings, model, entries));
+    return has_two ? nest_ropes(settings) : QD_OK;
 }

@@ -56,6 +56,8 @@ qd_status qd_llm_add_rope_factors(const qd_llm *llm, qd_model *model) {
 static double find_score_mscale(const qd_llm *llm) {
     const qd_rope *rope = &llm->settings.rope;
     if (!llm->architecture->log_multiplier || rope->factor <= 1) return 0;
+    if (llm->architecture->log_multiplier == QD_IS_MSCALE_ALL_DIM)
+        return rope->type == QD_ROPE_YARN ? rope->mscale_all_dim : 0;
     double given = rope->type == QD_ROPE_YARN ? rope->attention_factor : qd_yarn_scale(rope->factor, 1);
     return 10 * (qd_yarn_scale(rope->factor, rope->mscale_all_dim) / given - 1) / log(rope->factor);
 }
@@ -79,9 +81,10 @@ qd_status qd_llm_describe_rope(const qd_llm *llm, qd_model *model, qd_text *entr
         qd_gguf_put_float(entries, qd_key_for(architecture, "rope.scaling.factor").text, (float)rope->factor);
     }
     double score_mscale = find_score_mscale(llm);
+    double unit = llm->architecture->log_multiplier == QD_IS_MSCALE_ALL_DIM ? 1 : 10;
     if (score_mscale != 0)
         qd_gguf_put_float(entries, qd_key_for(architecture, "rope.scaling.yarn_log_multiplier").text,
-                          (float)(score_mscale / 10));
+                          (float)(score_mscale / unit));
     double extra = rope->attention_factor / (is_yarn ? find_built_in_scale(llm, score_mscale) : 1);
     if ((float)extra != 1)
         qd_gguf_put_float(entries, qd_key_for(architecture, "rope.scaling.attn_factor").text, (float)extra);
