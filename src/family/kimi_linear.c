@@ -101,9 +101,11 @@ static const qd_tensor_row gguf_tensors[] = {
     {0},
 };
 
-/* llama.cpp takes a layer without key heads for a delta net. */
+/* llama.cpp takes a layer without key heads for a delta net. It has no use for the two hidden entries. */
 static const qd_setting_row gguf_settings[] = {
     {.key = "attention.head_count_kv", .setting = QD_ONE, .when = QD_ATTENDS, .is_per_layer = true},
+    {.key = "attention.value_length"},
+    {.key = "expert_weights_norm"},
     {.key = "ssm.conv_kernel", .setting = QD_CONV_KERNEL},
     {.key = "kda.head_dim", .setting = QD_SSM_HEAD_DIM},
     {0},
@@ -130,6 +132,17 @@ static void describe_layer(qd_settings *layer, uint32_t index) {
 static qd_status derive(qd_settings *settings) {
     settings->values[QD_SSM_INNER] = settings->values[QD_SSM_HEADS] * settings->values[QD_SSM_HEAD_DIM];
     return qd_derive_latent(settings);
+}
+
+static const char *recall_type(const qd_settings *settings, const json_object *entries, uint32_t index) {
+    (void)settings;
+    bool attends = qd_layer_entry(entries, "attention.head_count_kv", index) != 0;
+    return attends ? "\"full_attention\"" : "\"linear_attention\"";
+}
+
+static qd_status recall(qd_settings *settings, const json_object *entries) {
+    QD_TRY(qd_recall_latent(settings, entries));
+    return qd_suggest_layers(settings, "layer_types", recall_type, entries);
 }
 
 static const char *find_misfit(const qd_settings *settings) {
@@ -166,6 +179,7 @@ const qd_family qd_family_kimi_linear = {
     .derive = derive,
     .describe_layer = describe_layer,
     .gguf = &architecture,
+    .recall = recall,
     .demands = QD_JSON({"attention_bias": false, "moe_renormalize": true, "norm_topk_prob": true,
                         "mla_use_nope": true, "moe_router_activation_func": "sigmoid"}),
     .limits = "no q_lora_rank",

@@ -147,6 +147,25 @@ qd_status qd_derive_mamba2(qd_settings *settings) {
     return QD_OK;
 }
 
+void qd_recall_mamba2(qd_settings *settings) {
+    double *values = settings->values;
+    values[QD_SSM_HEAD_DIM] = floor(values[QD_SSM_INNER] / fmax(1, values[QD_SSM_HEADS]));
+}
+
+/* A head count of 0, as llama.cpp's converter writes it, means the same as the true one. */
+static qd_status recall_mamba2(qd_settings *settings, const json_object *entries) {
+    json_object *n_heads = json_object_object_get(entries, "attention.head_count");
+    if (json_object_get_double(n_heads) == 0) json_object_set_double(n_heads, settings->values[QD_SSM_HEADS]);
+    qd_recall_mamba2(settings);
+    return QD_OK;
+}
+
+static qd_status recall_falcon(qd_settings *settings, const json_object *entries) {
+    (void)entries;
+    return qd_suggest(settings, "mixer_rms_eps", "%s",
+                      qd_float_figure(settings->values[QD_NORM_EPSILON]).text);
+}
+
 static void describe_layer(qd_settings *layer, uint32_t index) {
     (void)index;
     layer->values[QD_ATTENDS] = layer->values[QD_IS_DENSE] = false;
@@ -225,6 +244,7 @@ const qd_family qd_family_falcon_mamba = {
     .derive = derive_mamba,
     .describe_layer = describe_layer,
     .gguf = &mamba,
+    .recall = recall_falcon,
     .demands = demands,
     .limits = "llama.cpp takes layer_norm_epsilon for mixer_rms_eps",
 };
@@ -241,6 +261,7 @@ const qd_family qd_family_mamba2 = {
     .derive = qd_derive_mamba2,
     .describe_layer = describe_layer,
     .gguf = &mamba2,
+    .recall = recall_mamba2,
     .demands = demands,
     .limits = "expand must be 2; no time_step_limit",
 };

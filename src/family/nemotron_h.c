@@ -59,8 +59,8 @@ static const qd_setting_row hf_settings[] = {
     {.key = "moe_intermediate_size", .setting = QD_EXPERT_FFN},
     {.key = "moe_shared_expert_intermediate_size", .setting = QD_SHARED_FFN},
     {.key = "moe_latent_size", .setting = LATENT, .is_optional = true},
-    {.key = "n_group", .setting = QD_N_EXPERT_GROUPS, .is_optional = true},
-    {.key = "topk_group", .setting = QD_N_USED_GROUPS, .is_optional = true},
+    {.key = "n_group", .setting = QD_N_EXPERT_GROUPS},
+    {.key = "topk_group", .setting = QD_N_USED_GROUPS},
     {.key = "conv_kernel", .setting = QD_CONV_KERNEL},
     {.key = "mamba_d_conv", .setting = QD_CONV_KERNEL},
     {.key = "ssm_state_size", .setting = QD_SSM_STATE},
@@ -88,6 +88,7 @@ static const qd_setting_row gguf_settings[] = {
     {.key = "feed_forward_length", .setting = QD_FFN, .is_per_layer = true},
     {.key = "attention.head_count_kv", .setting = QD_N_KEY_HEADS, .when = QD_ATTENDS, .is_per_layer = true},
     {.key = "attention.layer_norm_epsilon", .setting = QD_NORM_EPSILON},
+    {.key = "rope.dimension_count"},
     {.key = "expert_shared_count", .setting = QD_ONE, .when = QD_HAS_EXPERTS},
     {.key = "expert_group_count", .setting = QD_N_EXPERT_GROUPS},
     {.key = "expert_group_used_count", .setting = QD_N_USED_GROUPS},
@@ -158,6 +159,23 @@ static qd_status derive(qd_settings *settings) {
     return QD_OK;
 }
 
+static qd_status recall(qd_settings *settings, const json_object *entries) {
+    qd_text pattern = {0};
+    for (uint32_t i = 0; i < qd_count_of(settings, QD_N_LAYERS); i++) {
+        if (qd_layer_entry(entries, "feed_forward_length", i) != 0)
+            qd_text_add(&pattern, qd_has(settings, QD_N_EXPERTS) ? "E" : "-");
+        else
+            qd_text_add(&pattern, qd_layer_entry(entries, "attention.head_count_kv", i) != 0 ? "*" : "M");
+    }
+    qd_status status = qd_text_status(&pattern);
+    if (status == QD_OK) status = qd_suggest(settings, PATTERN, "\"%s\"", pattern.data ? pattern.data : "");
+    qd_text_free(&pattern);
+    QD_TRY(status);
+    qd_recall_mamba2(settings);
+    /* The release's own code, which vLLM follows, needs the count beside the pattern. */
+    return qd_suggest(settings, "num_hidden_layers", "%.0f", settings->values[QD_N_LAYERS]);
+}
+
 static const char *find_misfit(const qd_settings *settings) {
     if (qd_has(settings, QD_HAS_EXPERTS) && !qd_has_period(settings, QD_IS_DENSE, 1))
         return "both mlp and moe among the layers";
@@ -202,12 +220,13 @@ const qd_family qd_family_nemotron_h = {
         "intermediate_size": 21504, "layer_norm_epsilon": 1e-5, "ssm_state_size": 128, "mamba_num_heads": 128,
         "mamba_head_dim": 64, "n_groups": 8, "conv_kernel": 4, "n_routed_experts": 8, "num_experts_per_tok": 2,
         "moe_intermediate_size": 7688, "moe_shared_expert_intermediate_size": 7688, "routed_scaling_factor": 1.0,
-        "topk_group": 1, "norm_topk_prob": true}),
+        "n_group": 1, "topk_group": 1, "norm_topk_prob": true}),
     .activation_key = "mlp_hidden_act",
     .derive = derive,
     .describe_layer = describe_layer,
     .gguf = &dense,
     .gguf_fallback = &mixture,
+    .recall = recall,
     .demands = QD_JSON({"use_bias": false, "use_conv_bias": true, "mamba_conv_bias": true,
                         "mamba_hidden_act": ["silu", "swish"]}),
     .limits = "not both mlp and moe layers; no time_step_limit",

@@ -28,6 +28,7 @@ const char *qd_find_delta_net_misfit(const qd_settings *settings);
 extern const qd_dialect qd_backbone_hf, qd_mamba2_gguf;
 extern const qd_weight qd_mamba2_weights[];
 qd_status qd_derive_mamba2(qd_settings *settings);
+void qd_recall_mamba2(qd_settings *settings);
 const char *qd_find_mamba2_misfit(const qd_settings *settings);
 
 #endif
