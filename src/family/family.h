@@ -68,7 +68,7 @@ extern const qd_dialect qd_llama_hf, qd_llama_gguf;
 enum { QD_MAX_WEIGHT_LISTS = 3 };
 
 /* Lists of words may be NULL, and end with NULL. */
-typedef struct {
+typedef struct qd_family {
     const char *model_type;
     const char *const *synonyms; /* other model types that are the same */
     const char *const
@@ -100,6 +100,8 @@ typedef struct {
     /* On the way back, the reverse of `derive`. The settings have what the entries and tensors tell. What it
      * suggests to their config wins over the rows. */
     qd_status (*recall)(qd_settings *settings, const struct json_object *entries);
+    /* What its GGUF comes back as, if transformers cannot run this family without its tower. */
+    const struct qd_family *text_family;
     const char *demands; /* JSON: the only value of a setting that llama.cpp can follow, or a list of such */
     const char *limits;  /* of its GGUF, in a few words for `qdist families`; or NULL */
 } qd_family;

@@ -3,6 +3,8 @@
  * of them. */
 #include "settings.h"
 
+extern const qd_family qd_family_qwen2, qd_family_qwen3, qd_family_qwen3_moe;
+
 enum { N_DEEPSTACK_LAYERS = QD_OWN_COUNT }; /* to whose outputs the tower adds features */
 
 // clang-format off
@@ -73,6 +75,7 @@ const qd_family qd_family_qwen2_5_vl = {
                          "max_window_layers": 80}),
     .derive = derive_qwen2,
     .gguf = &qwen2vl,
+    .text_family = &qd_family_qwen2,
     .limits = "llama.cpp takes rms_norm_eps for 0",
 };
 
@@ -88,6 +91,7 @@ const qd_family qd_family_qwen3_vl = {
     .fixed = QD_JSON({"use_sliding_window": false}),
     .derive = derive_qwen3,
     .gguf = &qwen3vl,
+    .text_family = &qd_family_qwen3,
     .demands = QD_JSON({"attention_bias": false}),
 };
 
@@ -103,6 +107,7 @@ const qd_family qd_family_qwen3_vl_moe = {
     .fixed = QD_JSON({"use_sliding_window": false}),
     .derive = derive_qwen3,
     .gguf = &qwen3vlmoe,
+    .text_family = &qd_family_qwen3_moe,
     .demands = QD_JSON({"attention_bias": false}),
 };
 // clang-format on

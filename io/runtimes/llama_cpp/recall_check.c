@@ -25,13 +25,10 @@ static const char *const may_be_absent[] = {"attention.sliding_window_pattern",
                                             "rope.scaling.original_context_length",
                                             NULL};
 
-static const char *const may_be_extra[] = {"classifier.output_labels",
-                                           "pooling_type",
-                                           "rope.scaling.finetuned",
-                                           "n_deepstack_layers",
-                                           "rope.scaling.original_context_length",
-                                           "context_length",
-                                           NULL};
+static const char *const may_be_extra[] = {"classifier.output_labels", "pooling_type",
+                                           "rope.scaling.finetuned",   "n_deepstack_layers",
+                                           "rope.dimension_sections",  "rope.scaling.original_context_length",
+                                           "context_length",           NULL};
 
 static json_object *new_number(qd_gguf_cursor *cursor, uint32_t type) {
     double number = qd_gguf_take_value(cursor, type);
@@ -84,6 +81,7 @@ static bool agree(json_object *given, json_object *made) {
 static bool says_nothing(const qd_llm *llm, const char *key, json_object *value) {
     double number = json_object_get_double(value);
     if (qd_matches_any(key, sizes)) return true;
+    if (qd_has(&llm->settings, QD_HAS_NO_ROPE) && qd_starts_with(key, "rope.")) return true;
     if (qd_json_as_string(value)) return strcmp(qd_json_as_string(value), "none") == 0;
     if (json_object_is_type(value, json_type_array)) return false;
     if (strcmp(key, "attention.causal") == 0) return number != 0;

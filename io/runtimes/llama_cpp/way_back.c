@@ -23,6 +23,10 @@ typedef struct {
 } restorer;
 
 static qd_status try_family(restorer *r, const qd_family *family, const qd_architecture *architecture) {
+    if (family->text_family) {
+        family = family->text_family;
+        architecture = family->gguf;
+    }
     json_object_put(r->llm.config);
     r->llm = (qd_llm){.settings = {.family = family}, .architecture = architecture};
     QD_TRY(qd_recall_config(&r->llm, r->model, r->own));
