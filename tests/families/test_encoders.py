@@ -111,7 +111,7 @@ def test_real_sentence_transformer_pools_by_itself():
     assert token_ids() == ids
     model = transformers.AutoModel.from_pretrained("model")
     expected = tiny_models.outputs(model, tiny_models.text_inputs(model, ids)).mean(0)
-    assert relative_error(embed()[0], expected) < TOLERANCE
+    assert relative_error(embed()[0], expected) < 5e-3
 
 
 def t5_error():
