@@ -16,7 +16,9 @@ static const char *const sizes[] = {"vocab_size",
                                     NULL};
 
 /* llama.cpp's defaults for these are those that the config was recalled with. */
-static const char *const may_be_absent[] = {"attention.sliding_window_pattern",
+static const char *const may_be_absent[] = {"expert_gating_func",
+                                            "attention.indexer.types",
+                                            "attention.sliding_window_pattern",
                                             "rope.freq_base_swa",
                                             "use_qk_norm",
                                             "rope.freq_base",
