@@ -65,6 +65,25 @@ static qd_wish ask_copy(const void *context, const qd_tensor *weight) {
     return qd_recipe_keeps(copy->filter, weight) ? QD_JOIN : QD_JOIN_IF_SOUND;
 }
 
+/* The copy's tensors under the names that they had before the filter renamed them. Whether the renames apply
+ * at all is for the comparison to say. */
+static qd_status undo_renames(const qd_model *original, const qd_recipe *filter, const qd_names *copy,
+                              qd_model *held) {
+    for (size_t i = 0; i < original->tensors.count; i++) QD_APPEND(held->tensors, original->tensors.items[i]);
+    unsigned long n_failures = qd_count_system_failures();
+    bool is_renamed = qd_rename_source(filter, held) == QD_OK;
+    size_t n_held = 0;
+    for (size_t i = 0; i < original->tensors.count; i++) {
+        const char *name = original->tensors.items[i].name;
+        const qd_tensor *found = qd_names_find(copy, is_renamed ? held->tensors.items[i].name : name);
+        if (!found) continue;
+        held->tensors.items[n_held] = *found;
+        held->tensors.items[n_held++].name = name;
+    }
+    held->tensors.count = n_held;
+    return qd_unless_system_failed(n_failures, QD_OK);
+}
+
 static qd_status unpack_both(qd_model *copy, qd_model *original, const qd_recipe *filter) {
     if (!copy->format_version)
         QD_TRY(
@@ -73,7 +92,14 @@ static qd_status unpack_both(qd_model *copy, qd_model *original, const qd_recipe
     qd_wishes wishes = {
         .all = summary.has_bare_codes ? QD_LEAVE_PACKED : QD_JOIN, .ask = ask_copy, .context = &summary};
     qd_status status = qd_names_index(copy, &summary.names);
+    qd_model held = {0};
+    if (status == QD_OK && summary.has_bare_codes && filter->renames.count) {
+        status = undo_renames(original, filter, &summary.names, &held);
+        qd_names_free(&summary.names);
+        if (status == QD_OK) status = qd_names_index(&held, &summary.names);
+    }
     if (status == QD_OK) status = qd_source_unpack(original, wishes);
+    qd_model_free(&held);
     qd_names_free(&summary.names);
     return status;
 }

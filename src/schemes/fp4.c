@@ -23,19 +23,25 @@ void qd_fp4_add_factors(qd_codec *codec) {
                                                           .width = 1};
 }
 
-void qd_fp4_decode_run(const qd_held *held, qd_fp4_groups decode, qd_region run, float *values) {
+void qd_fp4_decode_run(const qd_held *held, uint64_t row, uint64_t col, size_t n_values, float *values) {
     const qd_fp4_type *type = held->codec->scheme->details;
-    for (size_t done = 0, n; done < run.n_cols; done += n) {
+    for (size_t done = 0, n; done < n_values; done += n) {
         float whole[QD_MXFP4_GROUP];
-        size_t n_skipped = (run.col + done) % type->group, n_groups = (run.n_cols - done) / type->group;
+        size_t n_skipped = (col + done) % type->group, n_groups = (n_values - done) / type->group;
         bool is_partial = n_skipped > 0 || n_groups == 0;
-        n = is_partial ? qd_min(type->group - n_skipped, run.n_cols - done) : n_groups * type->group;
-        decode(held, run.row, run.col + done - n_skipped, is_partial ? 1 : n_groups,
-               is_partial ? whole : values + done);
+        n = is_partial ? qd_min(type->group - n_skipped, n_values - done) : n_groups * type->group;
+        type->decode_groups(held, row, col + done - n_skipped, is_partial ? 1 : n_groups,
+                            is_partial ? whole : values + done);
         if (is_partial) memcpy(values + done, whole + n_skipped, n * sizeof *values);
     }
     if (!type->without_factors) return;
     float factor;
-    memcpy(&factor, qd_held_at(held, held->codec->n_parts - 1, run.row, run.col), sizeof factor);
-    for (size_t i = 0; i < run.n_cols; i++) values[i] *= factor;
+    memcpy(&factor, qd_held_at(held, held->codec->n_parts - 1, row, col), sizeof factor);
+    for (size_t i = 0; i < n_values; i++) values[i] *= factor;
+}
+
+void qd_fp4_decode(const qd_codec *codec, qd_region region, const void *const parts[], void *values,
+                   qd_dtype dtype) {
+    qd_decode_by_runs(&(qd_held){.codec = codec, .region = region, .parts = parts}, qd_fp4_decode_run, values,
+                      dtype);
 }

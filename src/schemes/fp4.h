@@ -15,6 +15,8 @@ typedef struct {
     size_t group;
     qd_dtype scale_dtype;
     const qd_spec *without_factors; /* in a scheme that has them: the one of its other parts */
+    /* Decodes whole groups of a row, from `col`, without the factor. */
+    void (*decode_groups)(const qd_held *held, uint64_t row, uint64_t col, size_t n_groups, float *values);
 } qd_fp4_type;
 
 extern const float qd_fp4_levels[16];
@@ -26,11 +28,9 @@ const qd_spec *qd_without_factors(const qd_spec *spec);
 /* For a scheme whose `details` are a qd_fp4_type. */
 void qd_fp4_add_factors(qd_codec *codec);
 
-/* Decodes `n_groups` whole groups of a row, from `col`, without the factor. */
-typedef void (*qd_fp4_groups)(const qd_held *held, uint64_t row, uint64_t col, size_t n_groups,
-                              float *values);
-
-/* A qd_run_decoder from that. */
-void qd_fp4_decode_run(const qd_held *held, qd_fp4_groups decode, qd_region run, float *values);
+/* The run decoder and the `decode` of such a scheme. */
+void qd_fp4_decode_run(const qd_held *held, uint64_t row, uint64_t col, size_t n_values, float *values);
+void qd_fp4_decode(const qd_codec *codec, qd_region region, const void *const parts[], void *values,
+                   qd_dtype dtype);
 
 #endif

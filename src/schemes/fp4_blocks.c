@@ -69,16 +69,6 @@ static void decode_groups(const qd_held *held, uint64_t row, uint64_t col, size_
     }
 }
 
-static void decode_run(const qd_held *held, uint64_t row, uint64_t col, size_t n_values, float *values) {
-    qd_fp4_decode_run(held, decode_groups, (qd_region){row, col, 1, n_values}, values);
-}
-
-static void decode(const qd_codec *codec, qd_region region, const void *const parts[], void *values,
-                   qd_dtype dtype) {
-    qd_decode_by_runs(&(qd_held){.codec = codec, .region = region, .parts = parts}, decode_run, values,
-                      dtype);
-}
-
 /* The power of two that puts the peak from 3.5 up to 7, where the level 6 still serves it. */
 static uint8_t exponent_for(float peak) {
     uint32_t rounded = (qd_float_bits(peak) + (1U << 21)) >> 23;
@@ -122,7 +112,7 @@ static qd_status encode(const qd_codec *codec, qd_region region, const void *val
         }
     }
     qd_held held = {.codec = codec, .region = region, .parts = (const void *const *)parts};
-    return qd_measure_by_runs(&held, decode_run, values, dtype, NULL, sums);
+    return qd_measure_by_runs(&held, qd_fp4_decode_run, values, dtype, NULL, sums);
 }
 
 const qd_scheme qd_scheme_mxfp4 = {
@@ -132,10 +122,12 @@ const qd_scheme qd_scheme_mxfp4 = {
     .family = QD_BLOCK_SCHEMES,
     .block_cols = QD_MXFP4_GROUP,
     .fallback = &qd_spec_f16,
-    .details = &(const qd_fp4_type){.group = QD_MXFP4_GROUP, .scale_dtype = QD_F8_E8M0},
+    .details = &(const qd_fp4_type){.group = QD_MXFP4_GROUP,
+                                    .scale_dtype = QD_F8_E8M0,
+                                    .decode_groups = decode_groups},
     .configure = configure,
     .encode = encode,
-    .decode = decode,
+    .decode = qd_fp4_decode,
 };
 
 const qd_scheme qd_scheme_nvfp4 = {
@@ -145,19 +137,22 @@ const qd_scheme qd_scheme_nvfp4 = {
     .family = QD_BLOCK_SCHEMES,
     .block_cols = NVFP4_BLOCK,
     .fallback = &qd_spec_q4_0,
-    .details = &(const qd_fp4_type){.group = QD_NVFP4_GROUP, .scale_dtype = QD_F8_E4M3},
+    .details = &(const qd_fp4_type){.group = QD_NVFP4_GROUP,
+                                    .scale_dtype = QD_F8_E4M3,
+                                    .decode_groups = decode_groups},
     .configure = configure,
     .encode = encode,
-    .decode = decode,
+    .decode = qd_fp4_decode,
 };
 
 const qd_scheme qd_scheme_nvfp4_scaled = {
     .name = "nvfp4_scaled",
     .details = &(const qd_fp4_type){.group = QD_NVFP4_GROUP,
                                     .scale_dtype = QD_F8_E4M3,
+                                    .decode_groups = decode_groups,
                                     .without_factors = &qd_spec_nvfp4},
     .configure = configure,
-    .decode = decode,
+    .decode = qd_fp4_decode,
 };
 
 /* The repacks from codes in pairs. */
@@ -178,9 +173,9 @@ static inline bool move_groups(const qd_held *from, size_t group, size_t n_in_bl
                                uint8_t *block) {
     const uint8_t *pairs = from->parts[0], *scales = from->parts[1];
     uint64_t n_groups = qd_area(from->region) / group;
-    uint8_t largest = 0;
-    for (uint64_t g = 0; g < n_groups; g++) largest = scales[g] > largest ? scales[g] : largest;
-    if (largest > largest_scale) return false;
+    uint8_t is_too_large = 0;
+    for (uint64_t g = 0; g < n_groups; g++) is_too_large |= scales[g] > largest_scale;
+    if (is_too_large) return false;
     for (uint64_t g = 0; g < n_groups; g += n_in_block) {
         memcpy(block, scales + g, n_in_block);
         block += n_in_block;

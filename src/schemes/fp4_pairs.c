@@ -46,39 +46,33 @@ static void decode_groups(const qd_held *held, uint64_t row, uint64_t col, size_
     }
 }
 
-static void decode_run(const qd_held *held, uint64_t row, uint64_t col, size_t n_values, float *values) {
-    qd_fp4_decode_run(held, decode_groups, (qd_region){row, col, 1, n_values}, values);
-}
-
-static void decode(const qd_codec *codec, qd_region region, const void *const parts[], void *values,
-                   qd_dtype dtype) {
-    qd_decode_by_runs(&(qd_held){.codec = codec, .region = region, .parts = parts}, decode_run, values,
-                      dtype);
-}
-
-static const qd_fp4_type mxfp4 = {.group = QD_MXFP4_GROUP, .scale_dtype = QD_F8_E8M0};
+static const qd_fp4_type mxfp4 = {
+    .group = QD_MXFP4_GROUP, .scale_dtype = QD_F8_E8M0, .decode_groups = decode_groups};
 
 const qd_scheme qd_scheme_mxfp4_pairs = {
     .name = "mxfp4_pairs",
     .details = &mxfp4,
     .configure = configure,
-    .decode = decode,
+    .decode = qd_fp4_decode,
 };
 
 const qd_scheme qd_scheme_nvfp4_pairs = {
     .name = "nvfp4_pairs",
-    .details = &(const qd_fp4_type){.group = QD_NVFP4_GROUP, .scale_dtype = QD_F8_E4M3},
+    .details = &(const qd_fp4_type){.group = QD_NVFP4_GROUP,
+                                    .scale_dtype = QD_F8_E4M3,
+                                    .decode_groups = decode_groups},
     .configure = configure,
-    .decode = decode,
+    .decode = qd_fp4_decode,
 };
 
 const qd_scheme qd_scheme_nvfp4_pairs_scaled = {
     .name = "nvfp4_pairs_scaled",
     .details = &(const qd_fp4_type){.group = QD_NVFP4_GROUP,
                                     .scale_dtype = QD_F8_E4M3,
+                                    .decode_groups = decode_groups,
                                     .without_factors = &qd_spec_nvfp4_pairs},
     .configure = configure,
-    .decode = decode,
+    .decode = qd_fp4_decode,
 };
 
 static qd_status configure_columns(qd_codec *codec) {

@@ -131,6 +131,9 @@ def test_a_config_cannot_describe_weights_that_are_partly_decoded(output):
     qdist.refuses("convert", "in", *output, "--rule", "a.weight=bf16", saying="1 of its 2", status=2)
     qdist.convert("in", "out.safetensors", "--rule", "a.weight=bf16")
     assert set(safetensors_files.read("out.safetensors")) == {"a.weight", "b.weight", "b.scale"}
+    assert qdist.verify("out.safetensors", "--against", "in")["ok"]
+    qdist.convert("in", "renamed.safetensors", "--rule", "a.weight=bf16", "--rename", "^=model.")
+    assert qdist.verify("renamed.safetensors", "--against", "in", "--rename", "^=model.")["ok"]
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,11 @@ static qd_status find_block(const qd_unpacker *unpacker, const qd_tensor *codes,
               column = {s.matrix.n_rows, 1}, mx = {1, MX_GROUP};
     bool is_stack = codes->n_dims > 2;
     /* Llama 4's experts are inputs by outputs, whatever shape FBGEMM gives the scales of the outputs. */
-    if (is_stack && strcmp(unpacker->method, "fbgemm_fp8") == 0 && s.n_scales == s.count * s.matrix.n_cols)
+    bool is_by_columns =
+        is_stack && (strcmp(unpacker->method, "fbgemm_fp8") == 0
+                         ? s.n_scales == s.count * s.matrix.n_cols
+                         : scales->n_dims == codes->n_dims && fits(s, column) && !fits(s, *block));
+    if (is_by_columns)
         *block = column;
     else if (fits(s, *block))
         return QD_OK;
@@ -81,8 +85,6 @@ static qd_status find_block(const qd_unpacker *unpacker, const qd_tensor *codes,
         *block = all;
     else if (is_exponents(scales) && fits(s, mx))
         *block = mx;
-    else if (is_stack && scales->n_dims == codes->n_dims && fits(s, column))
-        *block = column;
     else
         return qd_fail("the shape of its scales '%s' fits neither its rows nor blocks of config.json's "
                        "weight_block_size (128 by default)",

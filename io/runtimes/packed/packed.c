@@ -131,7 +131,7 @@ static qd_status check_taken(const qd_unpacker *unpacker, const qd_tensor *key, 
     for (size_t i = 0; i < joined->n_taken; i++) {
         const qd_tensor *part =
             &unpacker->model->tensors.items[unpacker->taken.items[joined->first_taken + i]];
-        if (part == namesake) namesake = NULL;
+        if (namesake && part == namesake) namesake = NULL;
         if (!qd_is_none(part->scheme))
             return qd_fail("its part '%s' has been rounded to %s; start from the released checkpoint",
                            part->name, qd_spec_text(part->scheme).text);
