@@ -21,7 +21,8 @@ set(pytest_environment
   QDIST_MPIEXEC=${MPIEXEC_EXECUTABLE}
   QDIST_FAULT_INJECTOR=$<TARGET_FILE:fault_injector>
   QDIST_SANITIZED=$<BOOL:${QDIST_SANITIZE}>
-  PYTHONDONTWRITEBYTECODE=1)
+  # uv installs no bytecode, and compiling torch again would take each process longer than most of its tests.
+  PYTHONPYCACHEPREFIX=${PROJECT_BINARY_DIR}/bytecode)
 
 function(add_pytest name label)
   add_test(NAME ${name} COMMAND ${QDIST_PYTHON} -m pytest --color=no ${ARGN})
