@@ -1,6 +1,7 @@
 """--set, `qdist families`, and a GGUF's way back to a folder."""
 
 import json
+import re
 from pathlib import Path
 
 import gguf
@@ -60,6 +61,11 @@ def test_set_gives_each_entry_the_type_that_llama_cpp_expects(source):
         ("llama.context_length=4k", ["llama.context_length", "whole number"]),
         ("llama.context_length=-1", ["from 0"]),
         ("llama.context_length=1.5", ["whole number"]),
+        ("tokenizer.ggml.add_sep_token=bool:false", ["true or false"]),
+        ("llama.attention.causal=0", ["true or false"]),
+        ("tokenizer.ggml.eom_token_id=<|end|>", ["whole number"]),
+        ("llama.pooling_type=mean", ["whole number"]),
+        ("llama.rope.scaling.original_context_length=32k", ["whole number"]),
         ("general.tags=a", ["JSON"]),
         ("mine=[[1]]", ["list of lists"]),
     ],
@@ -67,6 +73,15 @@ def test_set_gives_each_entry_the_type_that_llama_cpp_expects(source):
 def test_a_setting_that_does_not_fit_its_key_is_refused(setting, saying):
     llama_folders.write("model")
     qdist.refuses("convert", "model", "out.gguf", "--set", setting, saying=saying, status=WRONG_USAGE)
+
+
+def test_a_setting_without_the_name_of_the_architecture_gets_a_note():
+    llama_folders.write("model")
+    unread = ["context_length=64", "qwen3.rope.scaling.factor=4", "rope.scaling.type=yarn"]
+    settings = with_settings(*unread, "llama.rope.freq_base=1", "mine.context_length=1", "general.name=a")
+    said = qdist.succeeds("convert", "model", "out.gguf", *settings).transcript
+    meant = ["llama.context_length", "llama.rope.scaling.factor", "llama.rope.scaling.type"]
+    assert re.findall(r"meant --set ([\w.]+)", said) == meant
 
 
 def test_set_is_only_for_gguf():

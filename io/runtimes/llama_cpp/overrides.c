@@ -1,5 +1,6 @@
 /* --set KEY=VALUE. llama.cpp refuses a file in which a key has another type than it expects, so the type
  * comes from the entry that is replaced, else from the key, and only then from the look of the value. */
+#include "architecture.h"
 #include "arithmetic.h"
 #include "entries.h"
 #include "file.h"
@@ -26,6 +27,10 @@ static const struct {
     {.glob = "@(general.*|tokenizer.chat_template*)", .type = QD_GGUF_STRING},
     {.glob = "*.*@(factor|freq_base|freq_base_swa|epsilon|scale|softcapping|multiplier|beta_fast|beta_slow)",
      .type = QD_GGUF_F32},
+    {.glob = "tokenizer.ggml.@(add_*|remove_extra_whitespaces)", .type = QD_GGUF_BOOL},
+    {.glob = "*.@(attention.causal|rope.scaling.finetuned|expert_weights_norm)", .type = QD_GGUF_BOOL},
+    {.glob = "*.@(*_token_id|*context_length|pooling_type|attention.sliding_window|expert_gating_func)",
+     .type = QD_GGUF_U32},
 };
 
 static const struct {
@@ -135,12 +140,36 @@ static qd_status set(qd_text *entries, const char *key, const char *text) {
     return status == QD_OK ? qd_text_status(entries) : status;
 }
 
+static bool starts_with_word(const char *key, const char *word) {
+    return qd_starts_with(key, word) && key[strlen(word)] == '.';
+}
+
+/* A model's settings start with the name of its architecture, which users leave out or take for "llama". */
+static qd_status note_if_unread(qd_model *model, const qd_text *entries, const char *key) {
+    qd_gguf_entry entry = qd_gguf_find_entry(entries, "general.architecture");
+    if (entry.type != QD_GGUF_STRING) return QD_OK;
+    const char *architecture = qd_arena_copy(&model->arena, entry.value.data, entry.value.length);
+    QD_NEED(architecture);
+    if (starts_with_word(key, architecture)) return QD_OK;
+    const char *setting = key;
+    for (const qd_family *const *family = qd_families; *family; family++)
+        if (starts_with_word(key, (*family)->gguf->name) || starts_with_word(key, (*family)->model_type))
+            setting = strchr(key, '.') + 1;
+    qd_key meant = qd_key_for(architecture, setting);
+    if (setting == key && !qd_starts_with(key, "rope.") &&
+        !qd_gguf_find_entry(entries, meant.text).key.length)
+        return QD_OK;
+    return qd_model_note(model, "llama.cpp does not read %s in this file; you may have meant --set %s", key,
+                         meant.text);
+}
+
 qd_status qd_override_entries(qd_model *model, const qd_format_options *options, qd_text *entries) {
     for (size_t i = 0; i < options->entries.count; i++) {
         const char *setting = options->entries.items[i], *text = strchr(setting, '=') + 1;
         const char *key = qd_arena_copy(&model->arena, setting, (size_t)(text - 1 - setting));
         QD_NEED(key);
         QD_TRY_IN(set(entries, key, text), "--set %s", key);
+        QD_TRY(note_if_unread(model, entries, key));
     }
     return QD_OK;
 }
