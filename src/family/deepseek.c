@@ -68,7 +68,7 @@ const qd_family qd_family_deepseek_v3 = {
     .gguf = &qd_architecture_deepseek2,
     .demands = QD_JSON({
         "topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1, "attention_bias": false}),
-    .limits = "for a Kimi K2 whose beta_fast is 1, remove that from config.json, and run llama.cpp with "
-              "--yarn-beta-fast 1",
+    .limits = "a Kimi K2 whose beta_fast is 1 needs --set deepseek2.rope.scaling.yarn_beta_fast=1, and "
+              "llama.cpp then needs --yarn-beta-fast 1",
 };
 // clang-format on

@@ -8,7 +8,14 @@
 #define INDEXER_TYPES "attention.indexer.types"
 
 enum { INDEX_Q = QD_OWN_ROLE, INDEX_K, INDEX_K_NORM, INDEX_WEIGHTS };
-enum { N_INDEX_HEADS = QD_OWN_COUNT, INDEX_DIM, INDEX_QUERIES, N_CHOSEN, INDEXES = QD_OWN_FLAG };
+enum {
+    N_INDEX_HEADS = QD_OWN_COUNT,
+    INDEX_DIM,
+    INDEX_QUERIES,
+    N_CHOSEN,
+    INDEXES = QD_OWN_FLAG,
+    OUTGROWS_CHOICE
+};
 
 static const qd_weight weights[] = {
     {.role = INDEX_Q, .shape = {INDEX_QUERIES, QD_QUERY_RANK}, .when = INDEXES},
@@ -49,7 +56,10 @@ static const qd_setting_row gguf_settings[] = {
     {0},
 };
 
+/* Older builds of llama.cpp load the indexer and attend to all tokens, which is right only up to index_topk.
+ * They take no list for the experts' size, so with one they refuse the file. */
 static const qd_setting_row glm_settings[] = {
+    {.key = "expert_feed_forward_length", .setting = QD_EXPERT_FFN, .per_layer_when = OUTGROWS_CHOICE},
     {.key = INDEXER_TYPES, .setting = INDEXES, .is_per_layer = true},
     {0},
 };
@@ -60,6 +70,7 @@ static const qd_dialect glm_gguf = {.base = &gguf, .settings = glm_settings};
 
 static qd_status derive(qd_settings *settings) {
     settings->values[INDEX_QUERIES] = settings->values[N_INDEX_HEADS] * settings->values[INDEX_DIM];
+    settings->values[OUTGROWS_CHOICE] = settings->values[QD_CONTEXT] > settings->values[N_CHOSEN];
     return qd_derive_latent(settings);
 }
 
@@ -165,7 +176,7 @@ const qd_family qd_family_glm_moe_dsa = {
     .demands = QD_JSON({
         "scoring_func": "sigmoid", "rope_interleave": true, "indexer_rope_interleave": true,
         "attention_bias": false, "mlp_bias": false}),
-    .limits = "llama.cpp's build 9222 ignores the indexer, so past index_topk tokens, and for GLM-5.2, use a "
-              "newer one",
+    .limits = "needs a llama.cpp newer than build 9222, which lacks the indexer and refuses the file unless "
+              "max_position_embeddings is at most index_topk",
 };
 // clang-format on

@@ -56,8 +56,9 @@ typedef struct {
 
     /* In GGUF, a setting of 0 has no entry, unless it is a flag or one of these holds. */
     bool keeps_zero;
-    bool is_per_layer; /* a list with each layer's */
-    uint8_t n_listed;  /* a list of so many consecutive settings */
+    bool is_per_layer;            /* a list with each layer's */
+    qd_setting_id per_layer_when; /* likewise, if this is not 0 */
+    uint8_t n_listed;             /* a list of so many consecutive settings */
 } qd_setting_row;
 
 /* Its rows add to those of its base, and win over them. Lists may be NULL, and end with zeros. */

@@ -59,8 +59,8 @@ typedef struct {
 
 extern const char *const qd_silu[], *const qd_tanh_gelu[];
 
-/* Several families are written as this one. */
-extern const qd_architecture qd_architecture_llama;
+/* Several families are written as these. */
+extern const qd_architecture qd_architecture_llama, qd_architecture_qwen2;
 
 /* The standard ones, with attention_bias and mlp_bias, and with paired halves in queries and keys. */
 extern const qd_dialect qd_llama_hf, qd_llama_gguf;

@@ -74,6 +74,6 @@ const qd_family qd_family_gpt_oss = {
                                              "original_max_position_embeddings": 4096}}),
     .fixed = QD_JSON({"use_sliding_window": true, "max_window_layers": 0}),
     .demands = QD_JSON({"swiglu_limit": 7.0, "swiglu_alpha": 1.702, "attention_bias": true}),
-    .limits = "llama.cpp rounds the ends of YaRN's ramp, so its logits differ a little from transformers'",
+    .limits = "llama.cpp rounds the ends of YaRN's ramp, and the difference grows with the text",
 };
 // clang-format on

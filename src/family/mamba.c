@@ -5,6 +5,7 @@
 #include <math.h>
 
 enum { STEP_RANK = QD_OWN_COUNT, SELECTION, EXPANSION };
+enum { SELECTION_SCALE = QD_OWN_REAL };
 enum { NORMS_SELECTION = QD_OWN_FLAG };
 enum { SELECT = QD_OWN_ROLE, STEP }; /* the first gives the step's low-rank form, B and C */
 
@@ -70,9 +71,12 @@ static const qd_dialect mamba_hf = {
         {0}},
 };
 
+static const qd_form scaled_selection = {.factor = SELECTION_SCALE};
+
 static const qd_dialect mamba_gguf = {
     .base = &qd_recurrent_gguf,
     .tensors = (const qd_tensor_row[]){
+        {.pattern = QD_GGUF_LAYER "ssm_x", .role = SELECT, .form = &scaled_selection, .when = SELECTION_SCALE},
         {.pattern = QD_GGUF_LAYER "ssm_x", .role = SELECT},
         {.pattern = QD_GGUF_LAYER "ssm_dt", .role = STEP},
         {0}},
@@ -138,6 +142,16 @@ static qd_status derive_mamba(qd_settings *settings) {
     return QD_OK;
 }
 
+/* llama.cpp norms the selection with the layers' epsilon. A norm with s * s times the epsilon gives the same
+ * for s times the input. */
+static qd_status derive_falcon(qd_settings *settings) {
+    double epsilon = 1e-6;
+    QD_TRY(qd_read_positive(settings->config, "mixer_rms_eps", &epsilon));
+    double scale = sqrt(settings->values[QD_NORM_EPSILON] / epsilon);
+    if ((float)scale != 1) settings->values[SELECTION_SCALE] = scale;
+    return derive_mamba(settings);
+}
+
 /* The first projection gives the gate, the convolution's channels and each head's step. */
 qd_status qd_derive_mamba2(qd_settings *settings) {
     double *values = settings->values;
@@ -192,8 +206,7 @@ const char *qd_find_mamba2_misfit(const qd_settings *settings) {
 static const char *find_misfit(const qd_settings *settings) {
     const double *values = settings->values;
     if (values[QD_SSM_INNER] != 2 * values[QD_HIDDEN]) return "an expand other than 2";
-    if (qd_has(settings, NORMS_SELECTION) &&
-        !qd_is_near_epsilon(settings, qd_setting(settings->config, "mixer_rms_eps", 1e-6)))
+    if (qd_has(settings, SELECTION_SCALE) && fabs(log10(values[SELECTION_SCALE])) > 2.5)
         return "a mixer_rms_eps far from layer_norm_epsilon";
     return qd_has(settings, QD_SSM_HEADS) ? qd_find_mamba2_misfit(settings) : NULL;
 }
@@ -241,12 +254,12 @@ const qd_family qd_family_falcon_mamba = {
     .values = {[QD_HAS_NO_ROPE] = true, [QD_CONTEXT] = CONTEXT, [NORMS_SELECTION] = true},
     .hf = &mamba_hf,
     .defaults = mamba_defaults,
-    .derive = derive_mamba,
+    .derive = derive_falcon,
     .describe_layer = describe_layer,
     .gguf = &mamba,
     .recall = recall_falcon,
     .demands = demands,
-    .limits = "llama.cpp takes layer_norm_epsilon for mixer_rms_eps",
+    .limits = "intermediate_size must be twice hidden_size",
 };
 
 const qd_family qd_family_mamba2 = {

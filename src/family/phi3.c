@@ -2,6 +2,8 @@
  * GGUF does. */
 #include "settings.h"
 
+#include <math.h>
+
 static const qd_weight weights[] = {
     {.role = QD_ROLE_Q},
     {.role = QD_ROLE_K},
@@ -36,9 +38,30 @@ static const qd_dialect hf = {.base = &qd_standard_hf, .tensors = hf_tensors, .s
 static const qd_dialect gguf = {
     .base = &qd_standard_gguf, .tensors = gguf_tensors, .settings = gguf_settings};
 
+/* transformers takes the long factors for a text that outgrows the original context, and llama.cpp for every
+ * text once its context could hold such a one. */
+static const char *find_shorter_context(const qd_settings *settings, double *context) {
+    const qd_rope *rope = &settings->rope;
+    if (rope->type != QD_ROPE_LONGROPE || rope->original_context >= *context ||
+        json_object_equal((json_object *)rope->short_factors, (json_object *)rope->long_factors))
+        return NULL;
+    *context = fmax(1, floor(rope->original_context));
+    return "choice of longrope's factors by the text's length";
+}
+
+/* The usual attention factor tells how long the context was before it was cut. */
+static void recall_context(qd_settings *settings, const json_object *entries) {
+    double original = qd_json_get_number(entries, "rope.scaling.original_context_length", 0);
+    double scale = qd_json_get_number(entries, "rope.scaling.attn_factor", 1);
+    double growth = pow(original, scale * scale - 1), context = original * round(growth);
+    if (settings->values[QD_CONTEXT] == original && fabs(growth - round(growth)) < 1e-3 &&
+        context > original && context <= INT32_MAX)
+        settings->values[QD_CONTEXT] = context;
+}
+
 /* To transformers, a window of 0 is one that shows nothing. */
 static qd_status recall(qd_settings *settings, const json_object *entries) {
-    (void)entries;
+    recall_context(settings, entries);
     return qd_has(settings, QD_WINDOW) ? QD_OK : qd_suggest(settings, "sliding_window", "null");
 }
 
@@ -48,6 +71,7 @@ static const qd_architecture phi3 = {
     .activations = qd_silu,
     .takes_longrope = true,
     .needs_square_queries = true,
+    .find_shorter_context = find_shorter_context,
 };
 
 // clang-format off
@@ -64,7 +88,7 @@ const qd_family qd_family_phi3 = {
     .defaults = QD_JSON({"max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
                          "rms_norm_eps": 1e-5, "sliding_window": null}),
     .fixed = QD_JSON({"use_sliding_window": true, "max_window_layers": 0, "layer_types": null}),
-    .limits = "the context ends at the sliding window; llama.cpp takes longrope's long factors for every text "
-              "once its -c is above the original context",
+    .limits = "the context ends at the sliding window, and at longrope's original context; "
+              "--set phi3.context_length=N lifts the latter, and short texts then get the long factors too",
 };
 // clang-format on

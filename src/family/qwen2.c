@@ -1,7 +1,7 @@
 /* Qwen2 and Qwen2.5, and their mixture with a shared expert. */
 #include "family.h"
 
-static const qd_architecture qwen2 = {
+const qd_architecture qd_architecture_qwen2 = {
     .name = "qwen2",
     .dialect = &qd_standard_gguf,
     .activations = qd_silu,
@@ -26,7 +26,7 @@ const qd_family qd_family_qwen2 = {
     .base_class = "Qwen2Model",
     .values = {[QD_HAS_QKV_BIASES] = true},
     .hf = &qd_standard_hf,
-    .gguf = &qwen2,
+    .gguf = &qd_architecture_qwen2,
     .gguf_fallback = &qd_architecture_llama,
     .defaults = QD_JSON({"num_key_value_heads": 32}),
 };

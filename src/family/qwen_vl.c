@@ -46,9 +46,10 @@ static qd_status derive_qwen3(qd_settings *settings) {
     return QD_OK;
 }
 
-/* This architecture never reads its epsilon. */
+/* This architecture never reads its epsilon. The released 1e-6 moves the norm of an embedding with values
+ * around 0.02 by 0.13%, less than BF16 does. For a text, qwen2 computes the same with any epsilon. */
 static const char *find_qwen2_misfit(const qd_settings *settings) {
-    return qd_is_near_epsilon(settings, 0) ? NULL : "an rms_norm_eps above 1e-5";
+    return settings->values[QD_NORM_EPSILON] < 1.01e-6 ? NULL : "an rms_norm_eps above 1e-6";
 }
 
 static const qd_architecture qwen2vl = {
@@ -75,8 +76,9 @@ const qd_family qd_family_qwen2_5_vl = {
                          "max_window_layers": 80}),
     .derive = derive_qwen2,
     .gguf = &qwen2vl,
+    .gguf_fallback = &qd_architecture_qwen2,
     .text_family = &qd_family_qwen2,
-    .limits = "llama.cpp takes rms_norm_eps for 0",
+    .limits = "llama.cpp takes rms_norm_eps for 0 there, so above 1e-6 the file is a qwen2, for text alone",
 };
 
 const qd_family qd_family_qwen3_vl = {

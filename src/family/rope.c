@@ -194,9 +194,7 @@ const char *qd_rope_unusual_ramp(const qd_rope *rope) {
     if (rope->type == QD_ROPE_LLAMA3) return "the rope type llama3";
     if (rope->type != QD_ROPE_YARN) return NULL;
     if (rope->low_turns != QD_USUAL_BETA_SLOW || rope->high_turns != QD_USUAL_BETA_FAST)
-        return "YaRN's beta_fast and beta_slow in a file (remove them, and run llama.cpp with their values "
-               "as "
-               "--yarn-beta-fast and --yarn-beta-slow)";
+        return "YaRN's beta_fast and beta_slow";
     return rope->truncates ? NULL : "YaRN's truncate";
 }
 

@@ -19,6 +19,7 @@ REMOTE_CODE = {"auto_map": {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV
 V3_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
 # transformers gives the latent vectors' norms this one, whatever the config says.
 EPSILON = {"rms_norm_eps": 1e-6}
+WITHIN_TOPK = {"index_topk": 256, "max_position_embeddings": 256}
 
 
 def yarn(**settings):
@@ -111,7 +112,7 @@ VARIANTS = {
         {},
         EPSILON | {"mlp_layer_types": ["dense", "dense", "sparse"]},
     ),
-    "glm-5 within index_topk": ("glm_moe_dsa", {}, EPSILON | {"index_topk": 256}),
+    "glm-5 within index_topk": ("glm_moe_dsa", {}, EPSILON | WITHIN_TOPK),
 }
 
 
@@ -155,7 +156,7 @@ def test_older_files_of_glm_come_back():
 
 @pytest.mark.parametrize("name", ["glm4_moe", "glm4_moe_lite", "glm_moe_dsa"])
 def test_glm_is_quantized_without_its_prediction_layer(name):
-    indexer = {"index_topk": 256} if name == "glm_moe_dsa" else {}
+    indexer = WITHIN_TOPK if name == "glm_moe_dsa" else {}
     families.save(name, dtype=torch.bfloat16, num_experts_per_tok=8, **indexer)
     add_prediction_layer()
     families.check(name, "--scheme", "q8_0", tolerance=0.05)
@@ -181,9 +182,12 @@ def test_kimi_k2_needs_its_betas_on_the_command_line():
     families.save("kimi_k2", older_rope(scaling | {"beta_fast": 1.0}))
     keep_floats(load_file(WEIGHTS))
     edit_config(model_type="kimi_k2", **REMOTE_CODE)
-    families.refuses("beta_fast", "--yarn-beta-fast")
-    edit_config(rope_scaling=scaling)
-    qdist.convert("model", "out.gguf")
+    way_out = "--set deepseek2.rope.scaling.yarn_beta_fast=1"
+    families.refuses("--yarn-beta-fast 1", way_out)
+    assert "--yarn-beta-fast 1" in qdist.succeeds("convert", "model", "out.gguf", *way_out.split()).stderr
+    qdist.verify("out.gguf", "--against", "model")
+    qdist.convert("out.gguf", "back", "--to", "hf")
+    assert json.loads(Path("back/config.json").read_text())["rope_scaling"]["beta_fast"] == 1
     ids, ignoring = llama_cpp.evaluate("out.gguf", families.TEXT, *families.EXACTLY)
     _, told = llama_cpp.evaluate("out.gguf", families.TEXT, *families.EXACTLY, "--yarn-beta-fast", 1)
     expected = families.logits_of("kimi_k2", ids, "floats")
@@ -283,6 +287,17 @@ def test_sparse_attention(name, changes, settings):
     families.save(name, changes, **SPARSE | settings)
     ids, logits = families.check(name)
     assert relative_error(logits, families.logits_of(name, ids, index_topk=512)) > 0.02
+
+
+def test_no_build_runs_glm_5_without_its_indexer():
+    families.save("glm_moe_dsa", **SPARSE)
+    qdist.convert("model", "out.gguf")
+    try:
+        ids, logits = llama_cpp.evaluate("out.gguf", families.TEXT, *families.EXACTLY)
+    except AssertionError as refusal:
+        assert "expert_feed_forward_length" in str(refusal)
+    else:
+        assert relative_error(logits, families.logits_of("glm_moe_dsa", ids)) < 1e-3
 
 
 V4 = {

@@ -236,6 +236,15 @@ def test_the_context_ends_at_a_window_that_llama_cpp_lacks(name):
     assert entries[entries["general.architecture"] + ".context_length"] == 300
 
 
+@pytest.mark.parametrize(("options", "context"), [([], 512), (["--set", "phi3.context_length=16384"], 16384)])
+def test_the_context_ends_where_longrope_changes_its_factors(options, context):
+    lengths = {"max_position_embeddings": 16384, "original_max_position_embeddings": 512}
+    families.save("phi3", longrope(16) | lengths)
+    check("phi3", *options)
+    assert gguf_files.entries("out.gguf")["phi3.context_length"] == context
+    assert lengths.items() <= json.loads(Path("back/config.json").read_text()).items()
+
+
 def test_the_unused_keys_and_values_of_gemma4_are_left_out():
     families.save("gemma4_text")
     path = "model/model.safetensors"

@@ -7,7 +7,7 @@ import gguf
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import families, llama_cpp
+from support import families, gguf_files, llama_cpp
 
 pytestmark = llama_cpp.needed
 
@@ -48,6 +48,12 @@ def test_a_tie_in_text_config_counts():
     families.check("qwen2_5_vl")
 
 
+def test_an_epsilon_that_matters_makes_it_a_qwen2():
+    families.save("qwen2_5_vl", {"text_config": {"rms_norm_eps": 1e-2}})
+    families.check("qwen2_5_vl", tolerance=1e-4)
+    assert gguf_files.entries("out.gguf")["general.architecture"] == "qwen2"
+
+
 def test_every_pair_of_an_interleaved_rope_turns():
     """Given these sections, llama.cpp would leave the pairs 7, 8, 10, 11 and so on still."""
     rope = {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [28, 2, 2], "mrope_interleaved": True}
@@ -79,7 +85,6 @@ def test_quantized(name):
     ("name", "changes", "word"),
     [
         ("qwen2_5_vl", {"rope_parameters": {"mrope_section": [4, 4, 4]}}, "mrope_section"),
-        ("qwen2_5_vl", {"rms_norm_eps": 1e-3}, "rms_norm_eps"),
         ("qwen3_vl", {"attention_bias": True}, "attention_bias"),
         ("qwen3_vl_moe", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
     ],

@@ -49,7 +49,8 @@ def case(label, name, changes=None, **settings):
         case("released", "kimi_linear", RELEASED_KIMI),
         case("groups", "kimi_linear", fused=True, n_group=2, tie_word_embeddings=True, linear_head_dim=32),
         case("tied", "mamba", {"intermediate_size": ..., "time_step_rank": ..., "tie_word_embeddings": ...}),
-        case("released", "falcon_mamba", {"expand": 16}, tie_word_embeddings=False, mixer_rms_eps=1e-5),
+        case("released", "falcon_mamba", {"expand": 16}, tie_word_embeddings=False),
+        case("epsilon", "falcon_mamba", mixer_rms_eps=0.1),
         case("groups", "mamba2"),
         case(
             "tied", "mamba2", {"time_step_limit": [0.0, float("inf")]}, n_groups=1, tie_word_embeddings=True
@@ -108,7 +109,7 @@ def test_norms_and_decay_rates_are_not_rounded_to_bf16_again():
         ("mamba", {"intermediate_size": 384}, "expand"),
         ("mamba", {"use_conv_bias": False}, "use_conv_bias"),
         ("mamba", {"hidden_act": "gelu"}, "hidden_act"),
-        ("falcon_mamba", {"mixer_rms_eps": 1e-2}, "mixer_rms_eps"),
+        ("falcon_mamba", {"mixer_rms_eps": 1e-20}, "mixer_rms_eps"),
         ("mamba2", {"time_step_limit": [0.0, 0.1]}, "time_step_limit"),
         ("mamba2", {"time_step_limit": [0.01, {"__float__": "Infinity"}]}, "time_step_limit"),
         ("mamba2", {"use_bias": True}, "use_bias"),

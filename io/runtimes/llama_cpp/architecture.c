@@ -135,6 +135,7 @@ static qd_status check(const qd_llm *llm) {
     if (overrides && json_object_object_length(overrides) > 0)
         return qd_fail(
             "per_layer_config makes the layers differ, which llama.cpp would ignore; " QD_SERVE_AS_HF);
+    QD_TRY(qd_llm_check_betas(llm));
     if (!find_misfit(llm)) return QD_OK;
     return qd_fail("llama.cpp's %s cannot follow %s; " QD_SERVE_AS_HF, llm->architecture->name,
                    find_misfit(llm));

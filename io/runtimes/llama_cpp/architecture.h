@@ -12,6 +12,8 @@ typedef struct {
     json_object *config;
     qd_settings settings;
     const qd_architecture *architecture;
+    bool
+        is_run_with_betas; /* the user will give llama.cpp YaRN's, so entries that it ignores may hold them */
 } qd_llm;
 
 /* Reads what decides the tensors. The caller frees `config`, after a failure too. */
@@ -19,6 +21,9 @@ qd_status qd_llm_read(qd_llm *llm, const qd_model *model);
 
 /* Refuses what llama.cpp would compute otherwise. */
 qd_status qd_llm_check(const qd_llm *llm);
+
+/* Refuses YaRN's betas where the architecture takes them only from its command line. */
+qd_status qd_llm_check_betas(const qd_llm *llm);
 
 /* What of its rope the architecture cannot follow, or NULL. */
 const char *qd_llm_find_rope_misfit(const qd_llm *llm);

@@ -68,6 +68,9 @@ static void put_list(const entry_writer *w, const qd_setting_row *row, const cha
 
 static qd_status put_setting(void *context, const qd_setting_row *row) {
     const entry_writer *w = context;
+    if (row->per_layer_when && qd_has(w->settings, row->per_layer_when))
+        return put_setting(context,
+                           &(qd_setting_row){.key = row->key, .setting = row->setting, .is_per_layer = true});
     double value = w->settings->values[row->setting];
     qd_key key = qd_key_for(w->architecture, row->key);
     if (!row->is_per_layer && !qd_holds(w->settings, row->when)) return QD_OK;

@@ -99,6 +99,8 @@ static qd_status compare(const qd_llm *llm, const json_object *given, const json
         for (struct lh_entry *e = json_object_get_object(is_made ? made : given)->head; e; e = e->next) {
             const char *key = lh_entry_k(e);
             json_object *value = lh_entry_v(e), *other = json_object_object_get(is_made ? given : made, key);
+            /* Most files with longrope have the whole context, which qdist would cut. */
+            if (llm->settings.rope.type == QD_ROPE_LONGROPE && strcmp(key, "context_length") == 0) continue;
             if (other ? is_made || agree(value, other)
                       : says_nothing(llm, key, value) ||
                             qd_matches_any(key, is_made ? may_be_absent : may_be_extra))

@@ -7,10 +7,44 @@
 
 #include <math.h>
 
+static bool has_beta_entries(const qd_llm *llm) {
+    return llm->architecture->takes_yarn_betas ||
+           (llm->is_run_with_betas && !llm->architecture->takes_rope_factors);
+}
+
+static bool has_own_betas(const qd_rope *rope) {
+    return rope->type == QD_ROPE_YARN &&
+           (rope->low_turns != QD_USUAL_BETA_SLOW || rope->high_turns != QD_USUAL_BETA_FAST);
+}
+
+qd_status qd_llm_check_betas(const qd_llm *llm) {
+    const qd_rope *rope = &llm->settings.rope;
+    if (!has_own_betas(rope) || has_beta_entries(llm) || llm->architecture->takes_rope_factors) return QD_OK;
+    return qd_fail(
+        "llama.cpp's %s takes YaRN's beta_fast and beta_slow only from its command line, so no file is "
+        "right by itself; if you will always run it with --yarn-beta-fast %g --yarn-beta-slow %g, add "
+        "--set %s.rope.scaling.yarn_beta_fast=%g, or else " QD_SERVE_AS_HF,
+        llm->architecture->name, rope->high_turns, rope->low_turns, llm->architecture->name,
+        rope->high_turns);
+}
+
+static qd_status describe_betas(const qd_llm *llm, qd_model *model, qd_text *entries) {
+    const qd_rope *rope = &llm->settings.rope;
+    const qd_architecture *architecture = llm->architecture;
+    if (!architecture->takes_yarn_betas && !has_own_betas(rope)) return QD_OK;
+    qd_gguf_put_float(entries, qd_key_for(architecture->name, "rope.scaling.yarn_beta_fast").text,
+                      (float)rope->high_turns);
+    qd_gguf_put_float(entries, qd_key_for(architecture->name, "rope.scaling.yarn_beta_slow").text,
+                      (float)rope->low_turns);
+    if (architecture->takes_yarn_betas) return QD_OK;
+    return qd_model_note(model, "run llama.cpp with --yarn-beta-fast %g --yarn-beta-slow %g",
+                         rope->high_turns, rope->low_turns);
+}
+
 /* The setting that gives it a ramp that the architecture's keys cannot describe, or NULL. */
 static const char *find_ramp_without_keys(const qd_llm *llm) {
     qd_rope rope = llm->settings.rope;
-    if (llm->architecture->takes_yarn_betas) {
+    if (has_beta_entries(llm)) {
         rope.low_turns = QD_USUAL_BETA_SLOW;
         rope.high_turns = QD_USUAL_BETA_FAST;
     }
@@ -88,12 +122,7 @@ qd_status qd_llm_describe_rope(const qd_llm *llm, qd_model *model, qd_text *entr
     double extra = rope->attention_factor / (is_yarn ? find_built_in_scale(llm, score_mscale) : 1);
     if ((float)extra != 1)
         qd_gguf_put_float(entries, qd_key_for(architecture, "rope.scaling.attn_factor").text, (float)extra);
-    if (is_yarn && llm->architecture->takes_yarn_betas) {
-        qd_gguf_put_float(entries, qd_key_for(architecture, "rope.scaling.yarn_beta_fast").text,
-                          (float)rope->high_turns);
-        qd_gguf_put_float(entries, qd_key_for(architecture, "rope.scaling.yarn_beta_slow").text,
-                          (float)rope->low_turns);
-    }
+    if (is_yarn) QD_TRY(describe_betas(llm, model, entries));
     if (is_yarn || rope->type == QD_ROPE_LONGROPE)
         qd_gguf_put_count(entries, qd_key_for(architecture, "rope.scaling.original_context_length").text,
                           (uint32_t)fmin(rope->original_context, INT32_MAX));

@@ -118,6 +118,9 @@ static qd_status check_head(const qd_llm *llm, qd_model *model, qd_pooling pooli
 static qd_status translate(qd_llm *llm, qd_model *model, const qd_format_options *options, qd_text *entries) {
     qd_pooling pooling;
     QD_TRY(qd_llm_read(llm, model));
+    qd_key betas = qd_key_for(llm->architecture->name, "rope.scaling.yarn_beta_");
+    for (size_t i = 0; i < options->entries.count; i++)
+        llm->is_run_with_betas |= qd_starts_with(options->entries.items[i], betas.text);
     QD_TRY(qd_llm_check(llm));
     QD_TRY(qd_read_pooling(model, llm->config, &pooling));
     if (!pooling && qd_has(&llm->settings, QD_N_LABELS)) pooling = QD_POOLING_RANK;

@@ -28,7 +28,8 @@ static qd_status try_family(restorer *r, const qd_family *family, const qd_archi
         architecture = family->gguf;
     }
     json_object_put(r->llm.config);
-    r->llm = (qd_llm){.settings = {.family = family}, .architecture = architecture};
+    r->llm =
+        (qd_llm){.settings = {.family = family}, .architecture = architecture, .is_run_with_betas = true};
     QD_TRY(qd_recall_config(&r->llm, r->model, r->own));
     QD_TRY(qd_recall_token_ids(&r->entries, &(qd_settings){.config = r->llm.config}));
     /* Reading adds the family's defaults, which the file does without. */
