@@ -1,11 +1,14 @@
 /* Opens a checkpoint as the program would and, if it is small, converts it: into its own form, whose sink
  * parses the form files, and into F32 safetensors with its ranks merged, which decodes every value. A
- * folder with a tokenizer also becomes GGUF, whose sink parses that. */
+ * folder with a tokenizer also becomes GGUF, whose sink parses that, with each line of its set.txt as a
+ * --set. That GGUF, or one that is the input, goes back to a folder. */
 #include "bundle.h"
 
+#include <stdio.h>
+#include <string.h>
 #include <unistd.h>
 
-enum { MAX_ELEMENTS = 1 << 18 };
+enum { MAX_ELEMENTS = 1 << 18, MAX_SETTINGS = 16, MAX_SETTING_BYTES = 256 };
 
 static bool has_tokenizer(void) {
     static const char *const paths[] = {FUZZ_INPUT "/tokenizer.json",
@@ -56,6 +59,50 @@ static void require_readable(const char *path) {
     qd_model_free(&model);
 }
 
+static qd_status open_path(const void *path, qd_model *model) {
+    return qd_source_open(path, model);
+}
+
+static void take_back(const char *path) {
+    qd_conversion lifting = {.open_source = open_path,
+                             .context = path,
+                             .recipe = &(qd_recipe){.decodes = true},
+                             .output = FUZZ_OUTPUT "-back",
+                             .format = qd_format_named("hf")};
+    if (fuzz_convert(lifting) == QD_OK) require_readable(lifting.output);
+}
+
+/* The command line lets nothing through that lacks an equals sign. */
+static size_t read_settings(char lines[][MAX_SETTING_BYTES], const char **settings) {
+    FILE *file = fopen(FUZZ_INPUT "/set.txt", "re");
+    if (!file) return 0;
+    size_t count = 0;
+    while (count < MAX_SETTINGS && fgets(lines[count], MAX_SETTING_BYTES, file)) {
+        settings[count] = lines[count];
+        lines[count][strcspn(lines[count], "\n")] = '\0';
+        count += strchr(lines[count], '=') != NULL;
+    }
+    fclose(file);
+    return count;
+}
+
+static void write_gguf(void) {
+    char lines[MAX_SETTINGS][MAX_SETTING_BYTES];
+    const char *settings[MAX_SETTINGS];
+    const qd_format *opened;
+    qd_recipe recipe = {0};
+    recipe.format_options.entries.items = settings;
+    recipe.format_options.entries.count = read_settings(lines, settings);
+    qd_conversion describing = {.open_source = open_input,
+                                .context = &(request){.opened = &opened},
+                                .recipe = &recipe,
+                                .output = FUZZ_OUTPUT ".gguf",
+                                .format = qd_format_named("gguf")};
+    if (fuzz_convert(describing) != QD_OK) return;
+    require_readable(describing.output);
+    take_back(describing.output);
+}
+
 void fuzz_checkpoint(fuzz_bytes input) {
     if (fuzz_write_input(input) != QD_OK) return;
     const qd_format *opened = NULL;
@@ -73,11 +120,6 @@ void fuzz_checkpoint(fuzz_bytes input) {
                               .output = FUZZ_OUTPUT ".safetensors",
                               .format = qd_format_named("safetensors")};
     if (fuzz_convert(decoding) == QD_OK) require_readable(decoding.output);
-    if (!has_tokenizer()) return;
-    qd_conversion describing = {.open_source = open_input,
-                                .context = &(request){.opened = &opened},
-                                .recipe = &(qd_recipe){0},
-                                .output = FUZZ_OUTPUT ".gguf",
-                                .format = qd_format_named("gguf")};
-    if (fuzz_convert(describing) == QD_OK) require_readable(describing.output);
+    if (opened == qd_format_named("gguf") && is_restored) take_back(FUZZ_INPUT);
+    if (has_tokenizer()) write_gguf();
 }

@@ -8,6 +8,7 @@
 int LLVMFuzzerInitialize(int *n_arguments, char ***arguments);
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
+void __sanitizer_symbolize_pc(void *pc, const char *format, char *text, size_t n_bytes);
 void __ubsan_on_report(void);
 void __ubsan_get_current_report_data(const char **kind, const char **message, const char **file,
                                      unsigned *line, unsigned *column, char **address);
@@ -30,6 +31,9 @@ int LLVMFuzzerInitialize(int *n_arguments, char ***arguments) {
     (void)n_arguments, (void)arguments;
     target = getenv("QDIST_FUZZ_TARGET");
     fuzz_require(target, "QDIST_FUZZ_TARGET is set");
+    /* A harmless report would start the symbolizer later, and its pipes would count as files left open. */
+    char name[64];
+    __sanitizer_symbolize_pc(__builtin_return_address(0), "%f", name, sizeof name);
     fuzz_start();
     return 0;
 }

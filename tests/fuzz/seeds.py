@@ -276,6 +276,35 @@ def marian_sources():
         yield f"{kind}.bin"
 
 
+SETTINGS = b"""general.name=mistral-1M
+general.tags=["a", "b"]
+general.sampling.top_k=-3
+llama.context_length=77
+llama.rope.freq_base=1e3
+llama.expert_weights_norm=false
+a.b=[1, 2.5]
+tokenizer.ggml.eos_token_id=3
+tokenizer.chat_template.tools={{ a }}
+"""
+ROPES = [
+    {"rope_type": "llama3", "low_freq_factor": 1, "high_freq_factor": 4},
+    {"rope_type": "linear"},
+    {"rope_type": "yarn"},
+]
+
+
+def sources_for_the_way_back():
+    """Each kind of tokenizer and rope as a GGUF, and a folder whose entries are changed by --set."""
+    for number, files in enumerate(tokenizer_files.SAMPLES):
+        rope = ROPES[number % len(ROPES)] | {"factor": 8, "original_max_position_embeddings": 64}
+        experts = {"model_type": "mixtral", "num_local_experts": 2} if number % 4 == 3 else {}
+        tokenizer_files.write(f"back-{number}", files, width=16, rope_scaling=rope, **experts)
+        qdist.convert(f"back-{number}", f"back-{number}.gguf")
+        yield f"back-{number}.gguf"
+    tokenizer_files.write("settings", tokenizer_files.SAMPLES[0] | {"set.txt": SETTINGS})
+    yield "settings"
+
+
 @listed_once
 def gguf_sources():
     llama_folders.write("llama", llama_folders.config(n_layers=1, width=32, ffn=32, vocabulary=4))
@@ -324,6 +353,7 @@ def gguf_sources():
     }
     tokenizer_files.write("embedder", tokenizer_files.SAMPLES[0] | files, **settings)
     yield "embedder"
+    yield from sources_for_the_way_back()
 
 
 SOURCES = {
