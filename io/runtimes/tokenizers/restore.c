@@ -212,11 +212,22 @@ static qd_status derive_merges(restorer *r) {
     return QD_OK;
 }
 
+/* Without it, transformers truncates no text, and a model with learned positions fails on a long one. */
+static qd_status read_max_length(restorer *r) {
+    char *architecture, *key;
+    QD_TRY(read_text(r, "general.architecture", &architecture));
+    QD_NEED(key = qd_arena_format(&r->restored.tokenizer.arena, "%s.context_length", architecture));
+    double context = qd_gguf_find_number(r->entries, key, 0);
+    if (context >= 1 && context <= UINT32_MAX) r->restored.max_length = (uint64_t)context;
+    return QD_OK;
+}
+
 static qd_status read_tokenizer(restorer *r) {
     QD_TRY(read_kind(r));
     QD_TRY(read_text_rules(r));
     QD_TRY(read_tokens(r));
     QD_TRY(read_roles(r));
+    QD_TRY(read_max_length(r));
     qd_tokenizer_kind kind = r->restored.tokenizer.kind;
     if (kind == QD_PIECE_BPE) return derive_merges(r);
     return kind == QD_BYTE_LEVEL_BPE || kind == QD_GEMMA4_BPE ? read_merges(r) : QD_OK;

@@ -26,6 +26,7 @@ typedef struct {
     QD_LIST(qd_merge) merges;
     uint64_t ids[QD_N_TOKEN_ROLES]; /* QD_NO_TOKEN where there is none */
     uint64_t before, after;         /* a text; the same */
+    uint64_t max_length;            /* 0 if the file has no context length */
     bool doubles_separator, lowers_case, strips_accents;
 } qd_restored_tokenizer;
 

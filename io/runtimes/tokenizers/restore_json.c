@@ -233,5 +233,6 @@ void qd_write_tokenizer_config(const qd_restored_tokenizer *r, qd_text *out) {
                    t->kind == QD_WORD_PIECE ? "\"token_type_ids\", " : "");
     for (size_t role = 0; role < QD_N_TOKEN_ROLES; role++) add_name(t, keys[role], r->ids[role], out);
     if (r->after != QD_NO_TOKEN) add_name(t, "cls_token", r->before, out);
+    if (r->max_length) qd_text_format(out, ",\n  \"model_max_length\": %zu", (size_t)r->max_length);
     qd_text_add(out, "\n}\n");
 }
