@@ -48,6 +48,7 @@ static const qd_setting_row hf_settings[] = {
 static const qd_setting_row gguf_settings[] = {
     {.key = "interleave_moe_layer_step", .setting = EXPERT_PERIOD},
     {.key = "use_qk_norm", .setting = NORMS_QK},
+    {.key = "attention.rope_pattern", .setting = HAS_ROPE, .is_per_layer = true},
     {0},
 };
 

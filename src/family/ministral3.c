@@ -12,6 +12,7 @@ static const qd_setting_row hf_settings[] = {
 
 static const qd_setting_row gguf_settings[] = {
     {.key = "attention.temperature_scale", .setting = QUERY_GROWTH},
+    {.key = "rope.scaling_beta", .setting = QUERY_GROWTH, .keeps_zero = true}, /* Ollama's key */
     {0},
 };
 

@@ -71,7 +71,10 @@ static const qd_dialect gguf = {
         {.pattern = QD_GGUF_LAYER "attn_k_norm", .role = QD_ROLE_K_NORM, .form = &qd_plus_one},
         {.pattern = QD_GGUF_LAYER "post_attention_norm", .role = QD_ROLE_FFN_NORM, .form = &qd_plus_one},
         {0}},
-    .settings = (const qd_setting_row[]){{.key = "full_attention_interval", .setting = INTERVAL}, {0}},
+    .settings = (const qd_setting_row[]){
+        {.key = "full_attention_interval", .setting = INTERVAL},
+        {.key = "attention.recurrent_layers", .setting = QD_IS_RECURRENT, .is_per_layer = true},
+        {0}},
 };
 // clang-format on
 
@@ -108,6 +111,16 @@ static uint64_t cycle_channels(const qd_settings *settings, uint64_t i) {
     return i < first ? i : first + cycle_values(settings, i - first);
 }
 
+static uint64_t cycle_channels_and_gates(const qd_settings *settings, uint64_t i) {
+    uint64_t first = qd_count_of(settings, QD_SSM_CHANNELS);
+    return i < first ? cycle_channels(settings, i) : first + cycle_values(settings, i - first);
+}
+
+static uint64_t cycle_heads_twice(const qd_settings *settings, uint64_t i) {
+    uint64_t head = i % qd_count_of(settings, QD_SSM_HEADS);
+    return i - head + cycle_heads(settings, head);
+}
+
 // clang-format off
 static const qd_tensor_row next_tensors[] = {
     {.pattern = QD_GGUF_LAYER "attn_qkv", .role = QD_ROLE_SSM_IN, .form = &(const qd_form){.rows = ungroup},
@@ -131,6 +144,11 @@ static const qd_tensor_row qwen35_tensors[] = {
     {.pattern = QD_GGUF_LAYER "ssm_a", .role = QD_ROLE_SSM_DECAY,
      .form = &(const qd_form){.rows = cycle_heads, .map = QD_NEGATED_EXP}, .is_bare = true},
     {.pattern = QD_GGUF_LAYER "ssm_out", .role = QD_ROLE_SSM_OUT, .form = &(const qd_form){.columns = cycle_values}},
+    /* As newer versions of llama.cpp's converter fuse them. */
+    {.pattern = QD_GGUF_LAYER "attn_qkv_gate", .role = QKV, .with = {OUTPUT_GATE},
+     .form = &(const qd_form){.rows = cycle_channels_and_gates}},
+    {.pattern = QD_GGUF_LAYER "ssm_beta_alpha", .role = BETA, .with = {ALPHA},
+     .form = &(const qd_form){.rows = cycle_heads_twice}},
     {0},
 };
 // clang-format on

@@ -24,9 +24,16 @@ static const char *find_misfit(const qd_settings *settings) {
     return "no_rope_layers or a no_rope_layer_interval other than every fourth layer";
 }
 
+static const qd_setting_row gguf_settings[] = {
+    {.key = "attention.rope_pattern", .setting = HAS_ROPE, .is_per_layer = true},
+    {0},
+};
+
+static const qd_dialect gguf = {.base = &qd_llama_gguf, .settings = gguf_settings};
+
 static const qd_architecture smollm3 = {
     .name = "smollm3",
-    .dialect = &qd_llama_gguf,
+    .dialect = &gguf,
     .activations = qd_silu,
     .find_misfit = find_misfit,
 };

@@ -16,7 +16,7 @@ qd_status qd_recall_rope(const qd_settings *settings, const qd_model *model, con
 /* Suggests those of the first token, of the tokens that end a text, and of padding. */
 qd_status qd_recall_token_ids(const qd_text *entries, const qd_settings *settings);
 
-/* Fails unless the settings, once they are read from that config, give these entries again. */
+/* Fails unless the settings, once they are read from that config and checked, give these entries again. */
 qd_status qd_check_recalled(const qd_llm *llm, const json_object *entries);
 
 /* The runtime's `lift`. */

@@ -18,12 +18,17 @@ static const char *const sizes[] = {"vocab_size",
 /* llama.cpp's defaults for these are those that the config was recalled with. */
 static const char *const may_be_absent[] = {"expert_gating_func",
                                             "attention.indexer.types",
+                                            "attention.recurrent_layers",
+                                            "attention.rope_pattern",
+                                            "attention.temperature_length",
                                             "attention.sliding_window_pattern",
                                             "rope.freq_base_swa",
                                             "use_qk_norm",
                                             "rope.freq_base",
                                             "rope.dimension_count",
                                             "rope.scaling.type",
+                                            "rope.scaling.mscale*",
+                                            "rope.scaling_beta",
                                             "rope.scaling.original_context_length",
                                             NULL};
 
@@ -90,15 +95,26 @@ static bool says_nothing(const qd_llm *llm, const char *key, json_object *value)
     if (strcmp(key, "rope.dimension_count") == 0) return number == llm->settings.values[QD_ROTARY];
     if (strcmp(key, "rope.scaling.yarn_beta_fast") == 0) return number == llm->settings.rope.high_turns;
     if (strcmp(key, "rope.scaling.yarn_beta_slow") == 0) return number == llm->settings.rope.low_turns;
+    /* The converter copies attention_factor there, where llama.cpp does not look. */
+    if (strcmp(key, "rope.scaling.yarn_attn_factor") == 0)
+        return fabs(number - llm->settings.rope.attention_factor) <= 1e-5 * number;
     bool is_factor = qd_matches_any(key, QD_WORDS("expert_weights_scale", "expert_group_*", "*factor"));
     return number == 0 || (is_factor && number == 1);
+}
+
+/* The converter writes the epsilon under either key, or both, by what the config calls it. */
+static json_object *find_counterpart(const json_object *entries, const char *key) {
+    static const char plain[] = "attention.layer_norm_epsilon", rms[] = "attention.layer_norm_rms_epsilon";
+    json_object *value = json_object_object_get(entries, key);
+    if (value || (strcmp(key, plain) != 0 && strcmp(key, rms) != 0)) return value;
+    return json_object_object_get(entries, strcmp(key, plain) == 0 ? rms : plain);
 }
 
 static qd_status compare(const qd_llm *llm, const json_object *given, const json_object *made) {
     for (int is_made = 0; is_made < 2; is_made++) {
         for (struct lh_entry *e = json_object_get_object(is_made ? made : given)->head; e; e = e->next) {
             const char *key = lh_entry_k(e);
-            json_object *value = lh_entry_v(e), *other = json_object_object_get(is_made ? given : made, key);
+            json_object *value = lh_entry_v(e), *other = find_counterpart(is_made ? given : made, key);
             /* Most files with longrope have the whole context, which qdist would cut. */
             if (llm->settings.rope.type == QD_ROPE_LONGROPE && strcmp(key, "context_length") == 0) continue;
             if (other ? is_made || agree(value, other)
@@ -114,7 +130,6 @@ static qd_status compare(const qd_llm *llm, const json_object *given, const json
 }
 
 qd_status qd_check_recalled(const qd_llm *llm, const json_object *entries) {
-    QD_TRY(qd_llm_check(llm));
     qd_model scratch = {0};
     qd_text text = {0};
     json_object *made = NULL;

@@ -119,6 +119,11 @@ qd_status qd_llm_describe_rope(const qd_llm *llm, qd_model *model, qd_text *entr
     if (score_mscale != 0)
         qd_gguf_put_float(entries, qd_key_for(architecture, "rope.scaling.yarn_log_multiplier").text,
                           (float)(score_mscale / unit));
+    /* Ollama reads these instead, and leaves out YaRN's scale if it finds both. */
+    if (is_yarn && llm->architecture->log_multiplier == QD_IS_MSCALE_ALL_DIM && rope->attention_factor == 1) {
+        qd_gguf_put_float(entries, qd_key_for(architecture, "rope.scaling.mscale").text, 1);
+        qd_gguf_put_float(entries, qd_key_for(architecture, "rope.scaling.mscale_all_dim").text, 1);
+    }
     double extra = rope->attention_factor / (is_yarn ? find_built_in_scale(llm, score_mscale) : 1);
     if ((float)extra != 1)
         qd_gguf_put_float(entries, qd_key_for(architecture, "rope.scaling.attn_factor").text, (float)extra);

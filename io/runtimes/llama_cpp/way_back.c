@@ -20,6 +20,7 @@ typedef struct {
     qd_text entries, config;
     json_object *own; /* the entries of the architecture */
     qd_llm llm;
+    int closeness; /* how far the last family came: the best one explains a refusal */
 } restorer;
 
 static qd_status try_family(restorer *r, const qd_family *family, const qd_architecture *architecture) {
@@ -30,12 +31,15 @@ static qd_status try_family(restorer *r, const qd_family *family, const qd_archi
     json_object_put(r->llm.config);
     r->llm =
         (qd_llm){.settings = {.family = family}, .architecture = architecture, .is_run_with_betas = true};
+    r->closeness = 0;
     QD_TRY(qd_recall_config(&r->llm, r->model, r->own));
     QD_TRY(qd_recall_token_ids(&r->entries, &(qd_settings){.config = r->llm.config}));
     /* Reading adds the family's defaults, which the file does without. */
     r->config.length = 0;
     qd_json_add_file(&r->config, r->llm.config);
     QD_TRY(qd_read_settings(&r->llm.settings, family, r->llm.config));
+    QD_TRY(qd_llm_check(&r->llm));
+    r->closeness++;
     return qd_check_recalled(&r->llm, r->own);
 }
 
@@ -61,6 +65,7 @@ static qd_status find_family(restorer *r) {
     qd_gguf_bytes name = qd_gguf_find_entry(&r->entries, "general.name").value;
     const char *dash = name.length ? memrchr(name.data, '-', name.length) : NULL, *cause = NULL;
     name.length = dash ? (uint64_t)(dash - name.data) : 0;
+    int closest = -1;
     unsigned long n_failures = qd_count_system_failures();
     for (int is_named = 1; is_named >= 0; is_named--) {
         for (const qd_family *const *family = qd_families; *family; family++) {
@@ -69,9 +74,10 @@ static qd_status find_family(restorer *r) {
             if (!r->own) QD_TRY(open_entries(r, own->name));
             if (try_family(r, *family, own) == QD_OK) return QD_OK;
             QD_TRY(qd_unless_system_failed(n_failures, QD_OK));
+            if (r->closeness <= closest) continue;
+            closest = r->closeness;
             /* Its way out is for a folder. */
-            if (!cause)
-                QD_NEED(cause = qd_arena_copy(&r->model->arena, qd_message(), strcspn(qd_message(), ";")));
+            QD_NEED(cause = qd_arena_copy(&r->model->arena, qd_message(), strcspn(qd_message(), ";")));
         }
     }
     if (cause) return qd_fail("it cannot become a folder, since %s; " WAY_OUT, cause);
