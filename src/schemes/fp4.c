@@ -15,7 +15,7 @@ const qd_spec *qd_without_factors(const qd_spec *spec) {
 void qd_fp4_add_factors(qd_codec *codec) {
     const qd_fp4_type *type = codec->scheme->details;
     qd_extent view = codec->matrix.view;
-    if (type->without_factors)
+    if (type->without_factors || type->needs_factors)
         codec->parts[codec->n_parts++] = (qd_part_layout){.name = "factors",
                                                           .dtype = QD_F32,
                                                           .extent = {view.n_rows, 1},

@@ -15,6 +15,7 @@ typedef struct {
     size_t group;
     qd_dtype scale_dtype;
     const qd_spec *without_factors; /* in a scheme that has them: the one of its other parts */
+    bool needs_factors;             /* it has them, and there is no such scheme */
     /* Decodes whole groups of a row, from `col`, without the factor. */
     void (*decode_groups)(const qd_held *held, uint64_t row, uint64_t col, size_t n_groups, float *values);
 } qd_fp4_type;

@@ -1,10 +1,12 @@
 /* FP4 as checkpoints keep it: codes and scales apart, and two neighbouring codes in a byte, the first in its
- * low half. In `mxfp4_columns`, the pairs and the groups run down the columns. */
+ * low half. In `mxfp4_columns` and `nvfp4_columns`, the pairs and the groups run down the columns. */
 #include "fp4.h"
 
 #include "values.h"
 
-enum { CODES, SCALES };
+#include <string.h>
+
+enum { CODES, SCALES, FACTORS };
 
 static qd_status lay_out(qd_codec *codec, qd_extent pair, qd_extent group) {
     qd_extent view = codec->matrix.view;
@@ -76,16 +78,22 @@ const qd_scheme qd_scheme_nvfp4_pairs_scaled = {
 };
 
 static qd_status configure_columns(qd_codec *codec) {
-    return lay_out(codec, (qd_extent){2, 1}, (qd_extent){QD_MXFP4_GROUP, 1});
+    const qd_fp4_type *type = codec->scheme->details;
+    return lay_out(codec, (qd_extent){2, 1}, (qd_extent){type->group, 1});
 }
 
 static void decode_across_columns(const qd_held *held, uint64_t row, uint64_t col, size_t n_values,
                                   float *values) {
-    const float *scale_values = qd_f8_values(QD_F8_E8M0);
+    const qd_fp4_type *type = held->codec->scheme->details;
+    const float *scale_values = qd_f8_values(type->scale_dtype);
     const uint8_t *codes = qd_held_at(held, CODES, row, col), *scales = qd_held_at(held, SCALES, row, col);
     unsigned shift = row % 2 * 4;
     for (size_t i = 0; i < n_values; i++)
         values[i] = qd_fp4_levels[codes[i] >> shift & 15] * scale_values[scales[i]];
+    if (!type->needs_factors) return;
+    float factor;
+    memcpy(&factor, qd_held_at(held, FACTORS, row, col), sizeof factor);
+    for (size_t i = 0; i < n_values; i++) values[i] *= factor;
 }
 
 static void decode_columns(const qd_codec *codec, qd_region region, const void *const parts[], void *values,
@@ -98,6 +106,14 @@ const qd_scheme qd_scheme_mxfp4_columns = {
     .name = "mxfp4_columns",
     .details = &mxfp4,
     .transposed = &qd_spec_mxfp4_pairs,
+    .configure = configure_columns,
+    .decode = decode_columns,
+};
+
+const qd_scheme qd_scheme_nvfp4_columns = {
+    .name = "nvfp4_columns",
+    .details =
+        &(const qd_fp4_type){.group = QD_NVFP4_GROUP, .scale_dtype = QD_F8_E4M3, .needs_factors = true},
     .configure = configure_columns,
     .decode = decode_columns,
 };

@@ -1,12 +1,14 @@
 """Llama 4 in llama.cpp."""
 
+import shutil
+
 import numpy as np
 import pytest
 import safetensors.numpy
 import torch
 
-from support import families, gguf_files, llama_cpp, qdist
-from support.tensors import relative_error
+from support import families, fp4_files, gguf_files, hf_folders, llama_cpp, qdist, safetensors_files
+from support.tensors import Tensor, relative_error
 
 pytestmark = llama_cpp.needed
 
@@ -42,6 +44,28 @@ def test_separate_experts_give_the_same_file():
     safetensors.numpy.save_file(tensors, "model/model.safetensors")
     qdist.convert("model", "separate.gguf")
     np.testing.assert_equal(gguf_files.values("separate.gguf"), gguf_files.values("out.gguf"))
+
+
+def test_experts_in_modelopts_nvfp4():
+    families.save("llama4_text", **CHUNK)
+    shutil.copytree("model", "packed")
+    floats, random = hf_folders.read("model"), np.random.default_rng(0)
+    packed, factor = dict(floats), np.array(4e-5, np.float32)
+    for name in [name for name in floats if ".experts." in name]:
+        n_experts, n_inputs, n_outputs = floats[name].shape
+        parts = fp4_files.nvfp4((n_experts, n_outputs, n_inputs), random)
+        pairs, scales, values = (np.ascontiguousarray(part.swapaxes(1, 2)) for part in parts)
+        floats[name] = Tensor.of(values * factor)
+        for ending, part in {"": pairs, "_weight_scale": scales, "_weight_scale_2": factor}.items():
+            packed[name + ending] = Tensor.of(part)
+    for folder, tensors in {"model": floats, "packed": packed}.items():
+        safetensors_files.write(f"{folder}/model.safetensors", tensors, {"format": "pt"})
+    qdist.convert("packed", "out.gguf", "--scheme", "f32")
+    ids, logits = llama_cpp.evaluate("out.gguf", families.TEXT, *families.EXACTLY)
+    assert relative_error(logits, families.logits_of("llama4_text", ids)) < 1e-3
+    qdist.convert("packed", "plain.gguf")
+    assert gguf_files.types("plain.gguf")["blk.1.ffn_up_exps.weight"] == "bf16"
+    qdist.verify("plain.gguf", "--against", "packed")
 
 
 def test_quantized():

@@ -187,6 +187,25 @@ def test_gpt_oss_experts_get_the_axes_of_the_float_checkpoint(extents):
         assert qdist.verify(copy, "--against", "in")["ok"]
 
 
+@pytest.mark.parametrize("factors", [np.float32(3e-5), np.float32([1e-5, 2e-5, 3e-5])])
+def test_modelopt_packs_the_experts_of_llama4_down_their_columns(factors):
+    pairs, scales, values = (
+        np.ascontiguousarray(part.swapaxes(1, 2))
+        for part in fp4_files.nvfp4((3, 520, 608), np.random.default_rng(0))
+    )
+    parts = {STACK: pairs, f"{STACK}_weight_scale": scales, f"{STACK}_weight_scale_2": np.array(factors)}
+    parts[f"{STACK}_input_scale"] = np.ones((), np.float32)
+    tensors = {name: Tensor.of(part) for name, part in parts.items()}
+    safetensors_files.write("in.safetensors", tensors)
+    qdist.convert("in.safetensors", "out.safetensors", "--scheme", "f32", "--memory", "1MiB", ranks=3)
+    assert_same(
+        arrays(safetensors_files.read("out.safetensors")), {STACK: values * factors.reshape(-1, 1, 1)}
+    )
+    qdist.verify("out.safetensors", "--against", "in.safetensors")
+    qdist.convert("in.safetensors", "copy.safetensors")
+    assert safetensors_files.read("copy.safetensors") == tensors
+
+
 def test_a_stack_has_a_global_scale_for_each_expert():
     pairs, scales, values = fp4_files.nvfp4((3, 8, 48), np.random.default_rng(0))
     factors = np.float32([1e-3, 2e-3, 7e-4])

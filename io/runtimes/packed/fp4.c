@@ -1,8 +1,9 @@
-/* MXFP4 and NVFP4. In every layout a byte holds two neighbouring codes of a row, and K counts the inputs:
+/* MXFP4 and NVFP4. In every layout a byte holds the codes of two neighbouring inputs, and K counts those:
  *
  *                        codes                          scales                    factor
  *   compressed-tensors   weight_packed [.., K / 2]      weight_scale              1 / weight_global_scale
  *   ModelOpt, Quark      weight [.., K / 2]             weight_scale              weight_scale_2
+ *   ModelOpt's Llama 4   X [experts, K / 2, outputs]    X_weight_scale            X_weight_scale_2
  *   DeepSeek-V4          weight [.., K / 2]             scale, weight_scale_inv
  *   gpt-oss              X_blocks [.., K / 32, 16]      X_scales
  *   GGUF                 weight, in blocks of nvfp4                               scale
@@ -55,6 +56,13 @@ static qd_status spread_factors(qd_arena *arena, const qd_tensor *factors, bool 
     return qd_expr_view(arena, &values, &view, *part, part);
 }
 
+static bool has_groups_down_columns(const qd_tensor *codes, const qd_tensor *scales) {
+    return codes->n_dims == 3 && scales->n_dims == 3 && codes->dtype != QD_F4 && !is_exponents(scales) &&
+           scales->shape[0] == codes->shape[0] && scales->shape[2] == codes->shape[2] &&
+           codes->shape[1] % (QD_NVFP4_GROUP / 2) == 0 &&
+           scales->shape[1] == codes->shape[1] / (QD_NVFP4_GROUP / 2);
+}
+
 static const qd_tensor *find_scales(const qd_unpacker *unpacker, const char *weight) {
     const qd_tensor *scales = qd_find_part(unpacker, weight, "", "_scale");
     if (!scales) scales = qd_find_part(unpacker, weight, "", "_scale_inv");
@@ -85,11 +93,16 @@ static qd_status join_rows(qd_unpacker *unpacker, const qd_tensor *codes, qd_ten
     qd_take_input_scales(unpacker, name);
     uint64_t shape[QD_MAX_DIMS];
     memcpy(shape, codes->shape, codes->n_dims * sizeof *shape);
-    if (codes->dtype != QD_F4) shape[codes->n_dims - 1] *= 2;
-    QD_TRY(check_scales(scales, shape, codes->n_dims, is_mx ? QD_MXFP4_GROUP : QD_NVFP4_GROUP));
+    const qd_spec *spec = is_mx ? &qd_spec_mxfp4_pairs : &qd_spec_nvfp4_pairs_scaled;
+    if (has_groups_down_columns(codes, scales)) {
+        shape[1] *= 2;
+        spec = &qd_spec_nvfp4_columns;
+    } else {
+        if (codes->dtype != QD_F4) shape[codes->n_dims - 1] *= 2;
+        QD_TRY(check_scales(scales, shape, codes->n_dims, is_mx ? QD_MXFP4_GROUP : QD_NVFP4_GROUP));
+    }
     /* BF16 holds every value of MXFP4, and few of NVFP4. */
-    QD_TRY(qd_shape_weight(unpacker, is_mx ? QD_BF16 : QD_F32, shape, codes->n_dims,
-                           is_mx ? &qd_spec_mxfp4_pairs : &qd_spec_nvfp4_pairs_scaled, weight));
+    QD_TRY(qd_shape_weight(unpacker, is_mx ? QD_BF16 : QD_F32, shape, codes->n_dims, spec, weight));
     qd_arena *arena = &unpacker->model->arena;
     QD_TRY(qd_expr_spread(arena, codes->parts, weight->parts[0], &weight->parts[0]));
     QD_TRY(qd_expr_spread(arena, scales->parts, weight->parts[1], &weight->parts[1]));
