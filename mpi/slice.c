@@ -28,7 +28,7 @@ typedef struct {
     const qd_task *task;
     qd_route *route;
     qd_action action;
-    bool sums_source, sums_values, writes, rechecks, has_met_bad_value;
+    bool sums_source, sums_values, writes, rechecks, has_met_bad_value, has_met_bad_scale;
     float *importance;         /* room for a tile */
     qd_region importance_held; /* its sets and columns */
     uint64_t importance_checksum,
@@ -66,6 +66,28 @@ static void look_for_bad_value(slice_work *w, qd_region tile) {
                           tile.row + index / tile.n_cols, tile.col + index % tile.n_cols);
 }
 
+static void require_finite_scales(slice_work *w, const void *values, qd_dtype dtype, size_t n_values) {
+    if (!qd_dtype_is_wide_float(dtype) ||
+        qd_find_outside(values, dtype, n_values, -DBL_MAX, DBL_MAX) == n_values)
+        return;
+    w->has_met_bad_scale = true;
+    w->encoding = qd_fail(QD_BAD_SCALE);
+}
+
+/* Decoders clamp their products, so a NaN scale would pass for the largest float; and a repack would move it
+ * unseen. The first part has the codes. Marian's multipliers divide, so they may be infinite. */
+static void look_for_bad_scale(slice_work *w, qd_region tile) {
+    if (w->action == QD_COMPARE || w->from.codec->scheme->family == QD_MARIAN_SCHEMES) return;
+    const qd_part_layout *parts = w->from.codec->parts;
+    for (size_t i = 1; i < qd_streamed_parts(w->from.codec); i++)
+        require_finite_scales(w, w->from.tile[i], parts[i].dtype, qd_area(qd_part_region(&parts[i], tile)));
+}
+
+/* FP4's scales are bytes that only its decoder understands. */
+static bool has_coded_scales(const qd_side *s) {
+    return s->tensor->has_joined_scales && s->codec->n_parts > 1 && s->codec->parts[1].dtype == QD_U8;
+}
+
 static qd_status read_importance(slice_work *w, qd_region tile) {
     const qd_array *array = w->from.tensor->importance;
     uint64_t set_rows = w->route->view.n_rows / array->shape[0], first = tile.row / set_rows;
@@ -100,7 +122,9 @@ static void recode_tile(slice_work *w, qd_region tile) {
                            : qd_side_decode(&w->from, tile, w->from.decoded, QD_F32);
     if (w->sums_values)
         qd_checksum_add(&w->values_checksum, values.bytes, qd_dtype_bytes(values.dtype, qd_area(tile)));
-    if (!is_direct && !is_repacked)
+    if (values.bytes && has_coded_scales(&w->from))
+        require_finite_scales(w, values.bytes, values.dtype, qd_area(tile));
+    if (!is_direct && !is_repacked && w->encoding == QD_OK)
         w->encoding =
             to->codec->scheme->encode(to->codec, tile, values.bytes, values.dtype, to->tile, &w->error);
     if (w->writes && w->encoding == QD_OK) qd_side_sum_tile(to, tile);
@@ -181,6 +205,7 @@ static qd_status run_batch(slice_work *w, qd_region batch) {
         qd_side_locate(&w->from, batch, tile);
         qd_side_locate(&w->to, batch, tile);
         if (w->sums_source) qd_side_sum_tile(&w->from, tile);
+        if (w->encoding == QD_OK) look_for_bad_scale(w, tile);
         if (w->encoding != QD_OK) continue;
         if (w->action == QD_SURVEY) survey_tile(w, tile);
         if (w->route->importance_bytes) QD_TRY(read_importance(w, tile));
@@ -226,7 +251,7 @@ static qd_status run_slice(slice_work *w, qd_region slice, const qd_slice_checks
     if (expected && expected->stored != read)
         return qd_fail("%s: tensor '%s': wrong checksum in rows %" PRIu64 " to %" PRIu64 "; " QD_DAMAGED,
                        label, source->name, slice.row, slice.row + slice.n_rows - 1);
-    if (w->has_met_bad_value && !w->task->may_be_spared)
+    if (w->has_met_bad_scale || (w->has_met_bad_value && !w->task->may_be_spared))
         return qd_fail("%s: tensor '%s': %s", label, source->name, qd_message());
     if (w->encoding != QD_OK && !w->task->is_trial) return qd_worker_refuse(w->worker, source);
     if (w->encoding != QD_OK) w->error.difference = INFINITY;

@@ -4,6 +4,7 @@
 #include "node.h"
 #include "values.h"
 
+#include <float.h>
 #include <inttypes.h>
 #include <string.h>
 
@@ -34,6 +35,13 @@ static qd_status read_floats(const qd_node *n, size_t input, uint64_t first, uin
     QD_TRY(read_elements(n, input, first, count, s->stored));
     qd_convert_values(s->stored, n->expr->inputs[input].dtype, values, QD_F32, count);
     return QD_OK;
+}
+
+static qd_status read_scales(const qd_node *n, size_t input, uint64_t first, uint64_t count,
+                             value_scratch *s) {
+    QD_TRY(read_floats(n, input, first, count, s, s->scales));
+    if (qd_find_outside(s->scales, QD_F32, count, -DBL_MAX, DBL_MAX) == count) return QD_OK;
+    return qd_fail("%s: " QD_BAD_SCALE, n->expr->inputs[input].store->label);
 }
 
 qd_status qd_expr_fields(qd_arena *arena, const qd_array *words, qd_fields fields, qd_extent extent,
@@ -138,7 +146,7 @@ static qd_status decode_grouped_run(const qd_node *n, qd_region run, value_scrat
     const qd_array *codes = &n->expr->inputs[CODES];
     uint64_t n_groups = n->expr->inputs[SCALES].shape[1], is_paired = codes->dtype == QD_U8;
     uint64_t first = run.col >> is_paired, end = ((run.col + run.n_cols - 1) >> is_paired) + 1;
-    QD_TRY(read_floats(n, SCALES, run.row * n_groups, n_groups, s, s->scales));
+    QD_TRY(read_scales(n, SCALES, run.row * n_groups, n_groups, s));
     if (has_input(n, ZEROS))
         QD_TRY(read_elements(n, ZEROS, run.row * n_groups, n_groups, s->zeros));
     else
@@ -228,7 +236,7 @@ qd_status qd_read_codebook(const qd_node *n, uint64_t first, uint64_t n_elements
         end = qd_min(first + n_elements, start + CHUNK);
         uint64_t first_byte = start >> is_paired, first_block = start / block;
         QD_TRY(read_elements(n, BOOK_CODES, first_byte, ((end - 1) >> is_paired) + 1 - first_byte, s->codes));
-        QD_TRY(read_floats(n, BOOK_SCALES, first_block, (end - 1) / block + 1 - first_block, s, s->scales));
+        QD_TRY(read_scales(n, BOOK_SCALES, first_block, (end - 1) / block + 1 - first_block, s));
         for (uint64_t at = start; at < end;) {
             float scale = s->scales[at / block - first_block];
             for (uint64_t block_end = qd_min(end, at - at % block + block); at < block_end; at++) {

@@ -43,6 +43,9 @@ size_t qd_find_worst(const void *values, qd_dtype dtype, size_t n_values);
  * infinity or the largest finite double of its sign. */
 size_t qd_find_outside(const void *values, qd_dtype dtype, size_t n_values, double lowest, double highest);
 
+#define QD_BAD_SCALE                                                                                         \
+    "a scale of its codes is NaN or infinite; download the checkpoint again, or start from the float model"
+
 /* Refuses the first value of a dense region that is not finite. */
 qd_status qd_require_finite(const float *values, qd_region region);
 

@@ -153,7 +153,7 @@ def test_experts_that_stay_in_floats_are_announced_with_the_size(name):
     arguments = ["convert", "model", "out", "--to", "hf", "--scheme", "int8"]
     note = qdist.succeeds(*arguments, "--dry-run").stderr.splitlines()[0]
     assert "GGUF" in note
-    assert ("--runtime vllm" in note) == (name != "mistral4")
+    assert "--runtime vllm" in note
     assert qdist.succeeds(*arguments, ranks=2).stderr.count(note) == 1
     sizes = [sum(tensor.nbytes for tensor in stored(folder).values()) for folder in ("out", "model")]
     assert f" {sizes[0] / sizes[1]:.0%} of the source" in note
@@ -201,7 +201,7 @@ def decode_int4(tensors, module, codes):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("name", ["gemma4_moe", "gpt_oss", "granitemoe", "qwen3_vl_moe"])
+@pytest.mark.parametrize("name", FUSED_IN_TRANSFORMERS)
 def test_a_folder_for_vllm_has_quantized_experts_and_stops_transformers(name, fused):
     model = build(name)
     tiny.save(model, "model", fused)

@@ -144,14 +144,17 @@ static qd_status set_quantization(qd_model *model, json_object *config, const ch
     return QD_OK;
 }
 
+bool qd_is_quantization_file(const char *name) {
+    static const char *const files[] = {QD_MODELOPT_CONFIG, "quantize_config.json", "quant_config.json",
+                                        "quantization_config.json", NULL};
+    return qd_matches_any(name, files);
+}
+
 qd_status qd_set_quantization_config(qd_model *model, const char *object, bool *was_there) {
-    /* The descriptions of ModelOpt, GPTQ, AWQ and AutoRound, which vLLM and those libraries would go by. */
-    static const char *const others[] = {QD_MODELOPT_CONFIG, "quantize_config.json", "quant_config.json",
-                                         "quantization_config.json", NULL};
     qd_side_file *files = model->files.items;
     size_t n_kept = 0;
     for (size_t i = 0; i < model->files.count; i++)
-        if (!qd_matches_any(files[i].name, others)) files[n_kept++] = files[i];
+        if (!qd_is_quantization_file(files[i].name)) files[n_kept++] = files[i];
     bool had_other = n_kept < model->files.count;
     model->files.count = n_kept;
     json_object *config;

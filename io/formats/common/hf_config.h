@@ -22,6 +22,9 @@ struct json_object *qd_quantization_config(struct json_object *config);
 /* Leaves `extent` alone unless the member is a block's rows and columns. */
 void qd_read_block(const struct json_object *object, const char *key, qd_extent *extent);
 
+/* Whether it is a description of ModelOpt, GPTQ, AWQ or AutoRound, which vLLM and those libraries go by. */
+bool qd_is_quantization_file(const char *name);
+
 /* Replaces the object in the config's text, or cuts it out if `object` is NULL, and leaves the rest as it was
  * written. *was_there may be NULL. */
 qd_status qd_set_quantization_config(qd_model *model, const char *object, bool *was_there);

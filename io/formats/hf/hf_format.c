@@ -321,6 +321,7 @@ qd_entry_role qd_hf_classify_entry(const char *name, const char *main_name) {
         return strcmp(name, main_name) == 0 ? QD_ENTRY_WEIGHTS : QD_ENTRY_FOREIGN;
     if (qd_hf_parse_name(name, &entry) && qd_hf_are_rivals(entry, main)) return QD_ENTRY_WEIGHTS;
     if (!qd_hf_are_rivals(main, (qd_hf_name){.stem = "model"})) return QD_ENTRY_FOREIGN;
+    if (qd_is_quantization_file(name)) return QD_ENTRY_WEIGHTS;
     if (qd_matches_any(name, vocabularies)) return QD_ENTRY_COMPANION;
     return qd_matches_any(name, dependents) ? QD_ENTRY_DEPENDENT : QD_ENTRY_FOREIGN;
 }

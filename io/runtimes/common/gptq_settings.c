@@ -77,6 +77,7 @@ static void heed_overrides(json_object *overrides, qd_gptq_settings *settings) {
         settings->groups_differ |= qd_json_get(own, "group_size", json_type_int) != NULL;
         settings->is_symmetric &= qd_json_get_flag(own, "sym", true);
         settings->may_be_ordered |= qd_json_get_flag(own, "desc_act", false);
+        settings->needs_g_idx &= qd_json_get_flag(own, "desc_act", true);
     }
 }
 
@@ -93,6 +94,8 @@ static qd_status interpret(json_object *const *objects, qd_gptq_settings *settin
     settings->group = group < 0 ? UINT64_MAX : (uint64_t)group;
     settings->is_symmetric = zero_point ? !json_object_get_boolean(zero_point) : json_object_get_boolean(sym);
     settings->may_be_ordered = !desc_act || json_object_get_boolean(desc_act);
+    settings->needs_g_idx = settings->layout < QD_AWQ_GEMM && json_object_get_boolean(desc_act) &&
+                            !json_object_get_boolean(look_up(objects, "static_groups", NULL));
     heed_overrides(look_up(objects, "dynamic", "extra_config"), settings);
     return QD_OK;
 }

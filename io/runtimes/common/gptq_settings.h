@@ -15,6 +15,7 @@ typedef struct qd_gptq_settings {
     bool groups_differ;  /* from that, in some modules */
     bool is_symmetric;   /* in every module */
     bool may_be_ordered; /* by activations, so that g_idx may be out of order */
+    bool needs_g_idx;    /* the config says that every module is so */
 } qd_gptq_settings;
 
 /* `method` is the quant_method of config.json, or "". */

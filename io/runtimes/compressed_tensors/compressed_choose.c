@@ -195,6 +195,11 @@ static qd_status check_repack(const qd_tensor *tensor, const qd_spec *wanted) {
 
 static qd_status choose(chooser *c, qd_module *module, qd_choice *choice) {
     const qd_tensor *tensor = module->tensor;
+    /* FP8 codes that were cast to floats still need these, and decoded weights do not. */
+    if (qd_ends_with(tensor->name, QD_WEIGHT "_scale_inv"))
+        return qd_fail("tensor '%s': its weight is not FP8, and may or may not have these scales applied; "
+                       "start from the FP8 model, or --exclude '*_scale_inv' if they are applied",
+                       tensor->name);
     const qd_spec *wanted = wanted_scheme(c, tensor, choice);
     bool is_wanted = qd_is_among(wanted, QD_SCALED_SCHEMES);
     module->is_left_fused = is_wanted && tensor->identity.stacks_experts;
@@ -525,7 +530,8 @@ static qd_status amend(chooser *c) {
         c->modules[i] = (qd_module){.tensor = tensor,
                                     .name = qd_spell_module(tensor->name, tensor->identity),
                                     .is_float_by_nature = true};
-        p->choices[i].is_kept &= !tensor->identity.is_static_scale;
+        /* Unknown code may have learnt a `k_scale`. Calibrated ones left with the codes that they served. */
+        if (!(c->loader.traits & QD_CUSTOM_CODE)) p->choices[i].is_kept &= !tensor->identity.is_static_scale;
         if (p->choices[i].is_kept) QD_TRY(choose(c, &c->modules[i], &p->choices[i]));
     }
     for (size_t i = 0; i < n_tensors; i++) QD_TRY(join_set(c, i));

@@ -3,6 +3,7 @@
 #include "compressed.h"
 
 #include "arithmetic.h"
+#include "arranged.h"
 #include "expr.h"
 #include "groups.h"
 #include "hf_config.h"
@@ -11,6 +12,7 @@
 #include "scaled.h"
 #include "small_tensor.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 #define METHOD "compressed-tensors"
@@ -47,6 +49,49 @@ static qd_status find_codec(const qd_tensor *codes, const qd_tensor *scales, boo
                : refuse_layout();
 }
 
+static bool describes(const json_object *weights, const qd_codec *codec) {
+    uint64_t n_groups = codec->parts[QD_SCALES].extent.n_cols, n_cols = codec->matrix.view.n_cols, group = 0;
+    if (!qd_json_get_count(weights, "group_size", &group) || group == 0) group = n_cols;
+    return qd_json_get_number(weights, "num_bits", 8) == qd_compression_of(codec, NULL).bits &&
+           n_groups == qd_ceil_div(n_cols, group) &&
+           (qd_has_zero_points(codec) || qd_json_get_flag(weights, "symmetric", true));
+}
+
+/* Scales that were cut short, or zero points that were lost, would pass for another scheme. */
+static qd_status check_declared(const qd_unpacker *unpacker, const qd_codec *codec) {
+    json_object *groups = qd_json_get(unpacker->quantization, "config_groups", json_type_object);
+    bool declares_any = false;
+    if (!groups) return QD_OK;
+    json_object_object_foreach(groups, name, group) {
+        const json_object *weights = qd_json_get(group, "weights", json_type_object);
+        (void)name;
+        if (weights && describes(weights, codec)) return QD_OK;
+        declares_any |= weights != NULL;
+    }
+    if (!declares_any) return QD_OK;
+    return qd_fail("it has %s with %" PRIu64 " scales a row and %s zero points, and " QD_HF_CONFIG
+                   " has no such group; " QD_DOWNLOAD_AGAIN,
+                   codec->scheme->name, codec->parts[QD_SCALES].extent.n_cols,
+                   qd_has_zero_points(codec) ? "its" : "no");
+}
+
+/* Their sizes are known to fit. */
+static qd_status check_parts(const qd_unpacker *unpacker, const qd_codec *codec, const qd_tensor *scales,
+                             const qd_tensor *zeros) {
+    qd_extent extent = codec->parts[QD_SCALES].extent;
+    if (qd_tensor_elements(scales) > 1 && scales->shape[0] != extent.n_rows)
+        return qd_require_part(scales, "weight_scale", QD_F32, (uint64_t[]){extent.n_rows, extent.n_cols}, 2);
+    if (zeros && zeros->n_dims == 2)
+        QD_TRY(qd_require_part(zeros, "weight_zero_point", QD_I32,
+                               (uint64_t[]){qd_ceil_div(extent.n_rows, QD_PACKED_ROWS), extent.n_cols}, 2));
+    return check_declared(unpacker, codec);
+}
+
+static qd_status note_damage(qd_unpacker *unpacker, qd_status status) {
+    unpacker->is_damaged |= status != QD_OK;
+    return status;
+}
+
 /* Its earlier releases could group the columns by their activations. */
 static qd_status heed_order(qd_unpacker *unpacker, const qd_codec *codec, qd_tensor *weight) {
     const qd_tensor *g_idx = qd_take_part(unpacker, weight->name, "", "_g_idx");
@@ -69,6 +114,8 @@ static qd_status join_integers(qd_unpacker *unpacker, const qd_tensor *codes, qd
     uint64_t shape[2] = {is_packed ? 0 : codes->shape[0], is_packed ? 0 : codes->shape[1]};
     const qd_tensor *scales = qd_take_part(unpacker, name, "", "_scale");
     const qd_tensor *stored[] = {codes, scales, qd_take_part(unpacker, name, "", "_zero_point")};
+    if (is_packed && !scales)
+        return note_damage(unpacker, qd_fail("it lacks its weight_scale; " QD_DOWNLOAD_AGAIN));
     if (is_packed) QD_TRY(read_shape(qd_take_part(unpacker, name, "", "_shape"), shape));
     if (!scales || (!is_packed && codes->dtype != QD_I8) || shape[0] != codes->shape[0] || shape[0] == 0 ||
         shape[1] == 0 || shape[1] > 8 * codes->shape[1])
@@ -86,6 +133,7 @@ static qd_status join_integers(qd_unpacker *unpacker, const qd_tensor *codes, qd
             qd_expr_spread(&unpacker->model->arena, stored[i]->parts, *part, part) != QD_OK)
             return refuse_layout();
     }
+    QD_TRY(note_damage(unpacker, check_parts(unpacker, &codec, scales, stored[QD_ZERO_POINTS])));
     return heed_order(unpacker, &codec, weight);
 }
 

@@ -112,12 +112,23 @@ static qd_status widen_exponents(qd_arena *arena, qd_array *scales) {
     return qd_expr_map(arena, scales, (qd_map){.scale = 1}, QD_BF16, scales);
 }
 
+/* ModelOpt gives a matrix's blocks the scales [down, 1, across, 1]. */
+static uint64_t count_across(const qd_tensor *codes, const qd_tensor *scales) {
+    const uint64_t *shape = scales->shape;
+    if (codes->n_dims == 2 && scales->n_dims == 4 && shape[1] == 1 && shape[3] == 1) return shape[2];
+    return scales->n_dims ? shape[scales->n_dims - 1] : 1;
+}
+
 static qd_status join(qd_unpacker *unpacker, const qd_tensor *codes, qd_tensor *weight) {
     const qd_tensor *scales = qd_find_scales(&unpacker->names, codes);
     if (!scales)
         return qd_fail("it is FP8 and has no scales, such as '%s_scale_inv', though the config says that it "
                        "does; give the whole model",
                        codes->name);
+    const qd_tensor *smoothing = qd_find_part(unpacker, weight->name, "weight", "pre_quant_scale");
+    if (smoothing)
+        return qd_fail("it is quantized with '%s', which qdist cannot decode; start from the float model",
+                       smoothing->name);
     qd_take(unpacker, scales);
     qd_take_input_scales(unpacker, weight->name);
     qd_dtype dtype = is_exponents(scales) ? QD_BF16 : scales->dtype;
@@ -129,7 +140,7 @@ static qd_status join(qd_unpacker *unpacker, const qd_tensor *codes, qd_tensor *
     stack s = {.count = qd_shape_elements(codes->shape, n_dims - 2),
                .matrix = {codes->shape[n_dims - 2], codes->shape[n_dims - 1]},
                .n_scales = qd_tensor_elements(scales),
-               .n_across = scales->n_dims ? scales->shape[scales->n_dims - 1] : 1};
+               .n_across = count_across(codes, scales)};
     if (qd_tensor_elements(codes) == 0)
         return qd_shape_weight(unpacker, dtype, codes->shape, n_dims, &qd_spec_none, weight);
     qd_extent block;

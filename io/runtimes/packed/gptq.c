@@ -66,7 +66,8 @@ static void find_groups(module *m) {
 
 static qd_status check_shapes(const module *m) {
     uint64_t n_words = qd_ceil_div(m->n_rows * m->bits, WORD_BITS);
-    if (m->g_idx) QD_TRY(qd_require_part(m->g_idx, "g_idx", QD_I32, &m->n_cols, 1));
+    if (m->g_idx || (m->settings->needs_g_idx && m->n_groups > 1))
+        QD_TRY(qd_require_part(m->g_idx, "g_idx", QD_I32, &m->n_cols, 1));
     if (m->settings->layout == QD_AWQ_GEMV) {
         /* Its kernels want the words of zeros in twos or fours, if the groups are small. */
         n_words = qd_round_up(qd_ceil_div(m->n_groups, 8), m->group == 32 ? 4 : m->group == 64 ? 2 : 1);

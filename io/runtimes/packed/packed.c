@@ -172,7 +172,8 @@ static qd_status join_weight(unpacking *u, const qd_layout *layout, size_t index
         qd_prefix_message("tensor '%s'", weight->name);
         unpacker->taken.count = joined.first_taken;
         u->n_unsound++;
-        if (unpacker->is_whole) return abandon(u, wish == QD_JOIN && !layout->may_stay);
+        if (unpacker->is_whole)
+            return abandon(u, wish == QD_JOIN && (!layout->may_stay || unpacker->is_damaged));
         return wish == QD_JOIN ? status : QD_OK;
     }
     /* The same codes under other scales are other values. */

@@ -20,6 +20,7 @@ typedef struct {
     const struct qd_settings *settings;  /* likewise, of the model's family, which is NULL if it has none */
     struct json_object *full_config;     /* that those point into */
     bool has_unordered_groups;           /* a g_idx was found out of order */
+    bool is_damaged;                     /* a weight that failed to join is not one that `may_stay` */
     bool is_whole;                       /* the method is a layout's `whole_method` */
     QD_LIST(size_t) taken;               /* indices of tensors */
     qd_status taking;                    /* fails if that list could not grow */
