@@ -4,6 +4,7 @@ import gguf
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+
 from support import families, llama_cpp
 
 pytestmark = llama_cpp.needed
