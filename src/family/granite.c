@@ -11,8 +11,11 @@ static const qd_tensor_row mixture_tensors[] = {
     {.pattern = MIXTURE "input_linear", .role = QD_ROLE_EXPERT_GATE, .with = {QD_ROLE_EXPERT_UP},
      .is_stacked = true},
     {.pattern = MIXTURE "output_linear", .role = QD_ROLE_EXPERT_DOWN, .is_stacked = true},
-    /* As transformers holds them in memory, once they are split. */
+    /* As transformers holds them in memory, and once they are split. */
     {.pattern = MIXTURE "router", .role = QD_ROLE_ROUTER},
+    {.pattern = MIXTURE "experts.gate_up_proj", .role = QD_ROLE_EXPERT_GATE, .with = {QD_ROLE_EXPERT_UP},
+     .is_stacked = true, .is_bare = true},
+    {.pattern = MIXTURE "experts.down_proj", .role = QD_ROLE_EXPERT_DOWN, .is_stacked = true, .is_bare = true},
     {.pattern = MIXTURE "experts.{E}.gate_proj", .role = QD_ROLE_EXPERT_GATE},
     {.pattern = MIXTURE "experts.{E}.up_proj", .role = QD_ROLE_EXPERT_UP},
     {.pattern = MIXTURE "experts.{E}.down_proj", .role = QD_ROLE_EXPERT_DOWN},

@@ -137,7 +137,7 @@ static qd_status recall_yarn(const qd_settings *settings, const json_object *ent
     double all_dim = mscale == 0 && !settings->family->gguf->log_multiplier
                          ? 0
                          : 10 * (qd_yarn_scale(factor, mscale) * scale - 1) / log(factor);
-    if (fabs(all_dim) > 1e-4 && (mscale != 0 || extra != 1))
+    if (fabs(all_dim) > 1e-4)
         QD_TRY(qd_suggest(settings, SCALING "mscale_all_dim", "%#.6g", all_dim));
     else if (extra == 1 && !settings->family->gguf->log_multiplier)
         return QD_OK;

@@ -93,7 +93,9 @@ static double find_score_mscale(const qd_llm *llm) {
     if (llm->architecture->log_multiplier == QD_IS_MSCALE_ALL_DIM)
         return rope->type == QD_ROPE_YARN ? rope->mscale_all_dim : 0;
     double given = rope->type == QD_ROPE_YARN ? rope->attention_factor : qd_yarn_scale(rope->factor, 1);
-    return 10 * (qd_yarn_scale(rope->factor, rope->mscale_all_dim) / given - 1) / log(rope->factor);
+    double mscale = 10 * (qd_yarn_scale(rope->factor, rope->mscale_all_dim) / given - 1) / log(rope->factor);
+    /* Two scales that cancel may have been rounded apart, as in a config that came back from GGUF. */
+    return fabs(mscale) < 1e-4 ? 0 : mscale;
 }
 
 /* What llama.cpp multiplies a YaRN rope's attn_factor by. */
