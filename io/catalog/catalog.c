@@ -98,6 +98,12 @@ qd_status qd_source_open(const char *path, qd_model *model) {
     return qd_unless_system_failed(n_failures, detect_and_open(path, model));
 }
 
+qd_status qd_source_open_beside(qd_model *model, const char *path, qd_model **input) {
+    QD_TRY(qd_model_add_input(model, input));
+    QD_TRY(qd_source_open(path, *input));
+    return qd_model_share_stores(model, *input);
+}
+
 qd_status qd_source_merge_ranks(qd_model *model) {
     unsigned long n_failures = qd_count_system_failures();
     const qd_format *format = qd_format_named(model->format);
@@ -118,16 +124,6 @@ qd_status qd_source_interpret(qd_model *model, const qd_source_options *options)
 
 qd_status qd_source_unpack(qd_model *model, qd_wishes wishes) {
     QD_TRY_IN(qd_unpack(model, layouts, wishes), "%s", model->path);
-    return QD_OK;
-}
-
-qd_status qd_source_lift(qd_model *model, const qd_format *target) {
-    if (!qd_runtime_of(target)->takes_families) return QD_OK;
-    for (const qd_runtime *const *runtime = qd_runtimes; *runtime; runtime++) {
-        if (!(*runtime)->lift || (*runtime)->format == target || !(*runtime)->is_in_dialect(model)) continue;
-        QD_TRY(qd_source_unpack(model, (qd_wishes){.all = QD_JOIN}));
-        QD_TRY_IN((*runtime)->lift(model), "%s", model->path);
-    }
     return QD_OK;
 }
 

@@ -28,6 +28,9 @@ qd_status qd_format_detect(const char *path, const qd_format **format);
 /* Reads a checkpoint's metadata. Free the model after a failure too. */
 qd_status qd_source_open(const char *path, qd_model *model);
 
+/* Opens a further input of the model; see qd_model_add_input. */
+qd_status qd_source_open_beside(qd_model *model, const char *path, qd_model **input);
+
 /* --merge-ranks, on a model that has just been opened. */
 qd_status qd_source_merge_ranks(qd_model *model);
 
@@ -37,8 +40,10 @@ qd_status qd_source_interpret(qd_model *model, const qd_source_options *options)
 /* For whatever needs the values of a quantized checkpoint rather than its bytes. */
 qd_status qd_source_unpack(qd_model *model, qd_wishes wishes);
 
-/* Makes a Hugging Face model of one in a runtime's own dialect, if the target's consumers go by families. */
-qd_status qd_source_lift(qd_model *model, const qd_format *target);
+/* Makes a Hugging Face model of one in a runtime's own dialect, if the target's consumers go by families or
+ * the options ask for it. */
+qd_status qd_source_lift(qd_model *model, const qd_format *target, const qd_source_options *options,
+                         const qd_recipe *recipe);
 
 /* Fails unless the model is of a format with checksums. */
 qd_status qd_require_archive(const qd_model *model);

@@ -114,12 +114,18 @@ static qd_status align(qd_model *copy, qd_model *original, const qd_recipe *reci
     return QD_OK;
 }
 
-static qd_status plan_against(qd_model *copy, qd_model *original, const qd_recipe *given,
+static qd_status plan_against(qd_model *copy, qd_model *original, const qd_verification *verification,
                               uint64_t memory_bytes, qd_plan *plan) {
+    const qd_recipe *given = verification->recipe;
+    const qd_format *format = qd_format_named(copy->format);
+    bool was_lifted =
+        qd_model_find_file(copy, QD_HF_CONFIG) || format == &qd_format_gguf || verification->options->like;
     qd_recipe recorded = {0};
     bool is_given = given->includes.count || given->excludes.count || given->renames.count;
     qd_filter filter = {.recipe = is_given ? given : &recorded, .is_recorded = !is_given};
     qd_status status = is_given ? QD_OK : read_recorded_filter(copy, &recorded);
+    if (status == QD_OK && was_lifted)
+        status = qd_source_lift(original, format, verification->options, filter.recipe);
     if (status == QD_OK) status = align(copy, original, filter.recipe);
     if (status == QD_OK) status = ties_head(original, &filter.ties_head);
     if (status == QD_OK) status = qd_plan_comparison(plan, copy, original, filter, memory_bytes);
@@ -139,8 +145,7 @@ qd_status qd_pair_with_original(const qd_verification *verification, uint64_t me
     }
     QD_TRY(qd_source_open(verification->original, original));
     QD_TRY(qd_source_interpret(original, verification->options));
-    if (qd_model_find_file(copy, QD_HF_CONFIG)) QD_TRY(qd_source_lift(original, format));
-    QD_TRY(plan_against(copy, original, verification->recipe, memory_bytes, plan));
+    QD_TRY(plan_against(copy, original, verification, memory_bytes, plan));
     return provenance->was_only_rounded
                ? QD_OK
                : qd_safetensors_is_marked_rounded(copy, &provenance->was_only_rounded);

@@ -109,7 +109,8 @@ qd_status qd_pair_with_sink(const qd_conversion *conversion, uint64_t memory_byt
     const qd_recipe *recipe = conversion->recipe;
     QD_TRY(open_source(conversion, source));
     QD_TRY(find_format(conversion, source, destination));
-    QD_TRY(qd_source_lift(source, destination->format));
+    /* A restore in the source's own form gives back what was archived. */
+    if (conversion->format) QD_TRY(qd_source_lift(source, conversion->format, &conversion->options, recipe));
     QD_TRY(unpack(source, recipe, destination));
     QD_TRY(edit(source, recipe, destination));
     QD_TRY(lower(source, recipe, destination->runtime));

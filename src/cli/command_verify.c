@@ -41,9 +41,10 @@ static void add_text(qd_text *out, const qd_arguments *arguments, const qd_job *
 }
 
 static qd_status run(qd_arguments *arguments, const qd_world *world) {
-    if (!arguments->against && (arguments->source.merges_ranks || arguments->source.fbtt_values.count))
+    if (!arguments->against &&
+        (arguments->source.merges_ranks || arguments->source.fbtt_values.count || arguments->source.like))
         return qd_fail_usage(
-            "--merge-ranks and --fbtt describe the source; add --against SOURCE, or drop them");
+            "--like, --merge-ranks and --fbtt describe the source; add --against SOURCE, or drop them");
     const qd_recipe *recipe = &arguments->recipe;
     if (!arguments->against && (recipe->includes.count || recipe->excludes.count || recipe->renames.count))
         return qd_fail_usage("--include, --exclude and --rename say how it was made from a source; add "

@@ -172,6 +172,7 @@ qd_status qd_run_conversion(const qd_arguments *arguments, const qd_world *world
     qd_text recipe_json = {0};
     add_recipe(&recipe_json, &arguments->recipe);
     conversion.pair = qd_pair_with_sink;
+    conversion.options = arguments->source;
     conversion.recipe = &arguments->recipe;
     conversion.recipe_json = recipe_json.data;
     conversion.shard_bytes = arguments->shard_bytes;

@@ -15,14 +15,32 @@ const qd_spec qd_spec_none = {0};
 enum { MAX_KERNEL_EXTENT = 32, MAX_KERNEL_AXES = 3 };
 
 void qd_model_free(qd_model *model) {
+    for (qd_model *input; (input = model->next_input) != NULL; free(input)) {
+        model->next_input = input->next_input;
+        input->next_input = NULL;
+        qd_model_free(input);
+    }
     free(model->tensors.items);
     free(model->replaced.items);
+    free(model->dropped_names.items);
     free(model->files.items);
     free(model->spare_files.items);
     free(model->stores.items);
     free(model->notes.items);
     qd_arena_free(&model->arena);
     *model = (qd_model){0};
+}
+
+qd_status qd_model_add_input(qd_model *model, qd_model **input) {
+    QD_NEED(*input = calloc(1, sizeof **input));
+    (*input)->next_input = model->next_input;
+    model->next_input = *input;
+    return QD_OK;
+}
+
+qd_status qd_model_share_stores(qd_model *model, const qd_model *input) {
+    for (size_t i = 0; i < input->stores.count; i++) QD_APPEND(model->stores, input->stores.items[i]);
+    return QD_OK;
 }
 
 qd_status qd_model_add_store(qd_model *model, qd_store store, qd_store **added) {
@@ -131,6 +149,18 @@ qd_status qd_model_replace(qd_model *model, const bool *is_replaced) {
         model->n_elements += qd_tensor_elements(&tensor);
     }
     model->tensors.count = n_kept;
+    return QD_OK;
+}
+
+qd_status qd_model_drop(qd_model *model, const bool *is_dropped) {
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        const qd_tensor *tensor = &model->tensors.items[i];
+        if (is_dropped[i])
+            QD_APPEND(model->dropped_names, tensor->former_name ? tensor->former_name : tensor->name);
+    }
+    size_t n_replaced = model->replaced.count;
+    QD_TRY(qd_model_replace(model, is_dropped));
+    model->replaced.count = n_replaced;
     return QD_OK;
 }
 

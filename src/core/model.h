@@ -165,7 +165,7 @@ typedef struct {
 
 /* Starts as zeros. Everything that it points to lives in its arena or in that of the model it derives from.
  */
-typedef struct {
+typedef struct qd_model {
     const char *path;
     const char *format;
     const char *source_format; /* the original's, which differs from `format` in an archive */
@@ -174,6 +174,7 @@ typedef struct {
     void *format_state;        /* private to the format that opened it */
     QD_LIST(qd_tensor) tensors;
     QD_LIST(qd_tensor) replaced; /* others now stand for their bytes, but their checksums still apply */
+    QD_LIST(const char *) dropped_names; /* which a glob may still match */
     QD_LIST(qd_side_file) files;
     const char *folder;                /* that the side files were found in, or NULL */
     QD_LIST(const char *) spare_files; /* in it, and unopened: see side_files.h */
@@ -185,10 +186,18 @@ typedef struct {
     size_t n_left_packed; /* weights whose codes and scales stay apart, as the recipe gives them no scheme */
     const char *activations;      /* the type to which its config has a runtime round them, or NULL */
     uint64_t importance_checksum; /* 0 if no tensor has an importance */
+    struct qd_model *next_input;  /* see qd_model_add_input */
     qd_arena arena;
 } qd_model;
 
 void qd_model_free(qd_model *model);
+
+/* An empty model for a further input, such as an adapter. It is freed with `model`, which may therefore use
+ * its tensors and files. */
+qd_status qd_model_add_input(qd_model *model, qd_model **input);
+
+/* Once that input is open: every rank must see its files too, and no output may replace them. */
+qd_status qd_model_share_stores(qd_model *model, const qd_model *input);
 
 qd_status qd_model_add_store(qd_model *model, qd_store store, qd_store **added);
 
@@ -201,6 +210,9 @@ qd_status qd_model_add_tied_name(qd_model *model, const char *name, size_t owner
 
 /* Moves the tensors that `is_replaced` marks to `replaced`. */
 qd_status qd_model_replace(qd_model *model, const bool *is_replaced);
+
+/* Takes out the tensors that `is_dropped` marks, so that their bytes are not read at all. */
+qd_status qd_model_drop(qd_model *model, const bool *is_dropped);
 
 /* Puts a tensor that is made from one of the model's in its place. The checksums of that one still apply. */
 qd_status qd_model_substitute(qd_model *model, qd_tensor *tensor, qd_tensor edited);

@@ -21,7 +21,7 @@ typedef struct {
     qd_plan *plan;
     const qd_model *source;
     const qd_recipe *recipe;
-    qd_holds holds;
+    qd_capacity holds;
     uint64_t memory_bytes;
     qd_mention rounded_twice, fallen_back, unweighted;
     bool uses_importance;
@@ -280,8 +280,8 @@ static qd_status plan_tensors(planner *p, qd_choice *choices, size_t *planned) {
     return add_notes(p);
 }
 
-qd_status qd_plan_conversion(qd_plan *plan, const qd_model *source, const qd_recipe *recipe, qd_holds holds,
-                             uint64_t memory_bytes, const qd_plan *first) {
+qd_status qd_plan_conversion(qd_plan *plan, const qd_model *source, const qd_recipe *recipe,
+                             qd_capacity holds, uint64_t memory_bytes, const qd_plan *first) {
     qd_model *model = &plan->target;
     QD_NEW(&model->arena, plan->decisions, source->tensors.count);
     for (size_t i = 0; first && i < source->tensors.count; i++) {

@@ -11,7 +11,7 @@ typedef struct {
     bool any_scheme, tied_names, checksums, crcs, refuses_nan;
     unsigned schemes; /* the families besides the plain schemes */
     qd_amender amend; /* or NULL */
-} qd_holds;
+} qd_capacity;
 
 /* A tensor whose scheme trials must decide: see trials.h. */
 typedef struct {
@@ -36,8 +36,8 @@ typedef struct {
 } qd_plan;
 
 /* `first` is NULL, or an earlier plan for the same arguments whose trials are over. */
-qd_status qd_plan_conversion(qd_plan *plan, const qd_model *source, const qd_recipe *recipe, qd_holds holds,
-                             uint64_t memory_bytes, const qd_plan *first);
+qd_status qd_plan_conversion(qd_plan *plan, const qd_model *source, const qd_recipe *recipe,
+                             qd_capacity holds, uint64_t memory_bytes, const qd_plan *first);
 
 /* The globs and renames with which a copy was made. */
 typedef struct {

@@ -153,6 +153,8 @@ static qd_status check_glob(const char *option, const char *glob, const qd_model
         if (matches(glob, &model->tensors.items[i])) return QD_OK;
     for (size_t i = 0; i < model->replaced.count; i++)
         if (model->replaced.items[i].is_scales && matches(glob, &model->replaced.items[i])) return QD_OK;
+    for (size_t i = 0; i < model->dropped_names.count; i++)
+        if (matches_name(glob, model->dropped_names.items[i])) return QD_OK;
     return qd_fail_usage("%s '%s' matches no tensor; a glob must match the whole name, and `qdist inspect` "
                          "lists the names",
                          option, glob);

@@ -183,7 +183,7 @@ qd_status qd_rename_tensors(const qd_recipe *recipe, qd_model *model) {
 }
 
 qd_status qd_rename_source(const qd_recipe *recipe, qd_model *source) {
-    if (recipe->renames.count == 0) return QD_OK;
+    if (recipe->renames.count == 0 || source->is_renamed) return QD_OK;
     for (size_t i = 0; i < source->tensors.count; i++)
         source->tensors.items[i].former_name = source->tensors.items[i].name;
     source->is_renamed = true;

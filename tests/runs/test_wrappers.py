@@ -33,14 +33,21 @@ def suggested_rename(*command, wrapper):
         ("_checkpoint_wrapped_module.", r"layers\.\d+\."),
     ],
 )
-def test_the_suggested_rename_gives_the_plain_models_gguf(wrapper, before):
+def test_a_wrapped_folder_gives_the_plain_models_gguf(wrapper, before):
     write(wrapper, before)
     llama_folders.write("plain", CONFIG, TENSORS)
     qdist.convert("plain", "plain.gguf", "--scheme", "q4_k_m")
-    rename = suggested_rename("convert", "wrapped", "out.gguf", wrapper=wrapper)
-    qdist.convert("wrapped", "out.gguf", "--scheme", "q4_k_m", *rename)
-    assert Path("out.gguf").read_bytes() == Path("plain.gguf").read_bytes()
-    qdist.verify("out.gguf", "--against", "wrapped")
+    for options in [], ["--force", "--rename", rf"\b{re.escape(wrapper)}="]:
+        qdist.convert("wrapped", "out.gguf", "--scheme", "q4_k_m", *options)
+        assert Path("out.gguf").read_bytes() == Path("plain.gguf").read_bytes()
+        qdist.verify("out.gguf", "--against", "wrapped")
+
+
+def test_a_wrapped_folder_gets_the_models_own_names():
+    write("_orig_mod.")
+    qdist.convert("wrapped", "out", "--to", "hf")
+    assert hf_folders.read("out") == TENSORS
+    qdist.verify("out", "--against", "wrapped")
 
 
 def test_globs_still_match_the_sources_names():
@@ -58,8 +65,8 @@ def test_a_wrapped_copy_may_be_excluded(form):
 
 
 @pytest.mark.parametrize("options", ["--to hf", "--to hf-bin", "--to hf --scheme int8"])
-def test_a_folder_that_would_load_as_random_weights_is_refused(options):
-    write("_orig_mod.")
+def test_a_folder_of_no_known_family_that_would_load_as_random_weights_is_refused(options):
+    write("_orig_mod.", settings=CONFIG | {"model_type": "mine"})
     rename = suggested_rename("convert", "wrapped", "out", *options.split(), wrapper="_orig_mod.")
     qdist.convert("wrapped", "out", *options.split(), *rename)
     assert not any("_orig_mod" in name for name in qdist.column(qdist.inspect("out"), "dtype"))

@@ -42,7 +42,7 @@ static bool plan(qd_plan *result, const qd_model *source, const char *scheme) {
     qd_rule rule = {.glob = "*", .scheme = &spec};
     recipe.rules.items = &rule;
     recipe.rules.count = 1;
-    qd_holds holds = {.format = "qd", .any_scheme = true, .checksums = true};
+    qd_capacity holds = {.format = "qd", .any_scheme = true, .checksums = true};
     if (!CHECK_OK(qd_plan_conversion(result, source, &recipe, holds, 64 * QD_MIB, NULL))) return false;
     for (size_t i = 0; i < result->tasks.count; i++) check_task(&result->tasks.items[i]);
     return true;

@@ -57,6 +57,10 @@ typedef struct qd_format {
     /* Set if --shard-size cuts its one file into several, which lie side by side. */
     qd_entry_classifier classify_sibling;
 
+    /* Who saves it. A model with no config is refused for serving if it is plainly a trainer's: always for
+     * the last, if it has layers for the one before, and if it has training state for the second. */
+    enum { QD_FROM_ANYWHERE, QD_FROM_TORCH, QD_FROM_PARALLEL_RANKS, QD_FROM_TRAINER } origin;
+
     bool holds_any_scheme, holds_tied_names, holds_checksums, holds_side_files, holds_any_form, is_sharded;
     unsigned holds_schemes; /* the families besides the plain schemes: see qd_scheme_family */
     bool needs_crcs;        /* `finish` finds the CRC-32 of each plain part in it */

@@ -85,6 +85,7 @@ static qd_entry_role classify_zarr_entry(const char *name, const char *main_name
 
 const qd_format qd_format_dcp = {
     .name = "dcp",
+    .origin = QD_FROM_PARALLEL_RANKS,
     .summary = "a torch distributed checkpoint, or Megatron's torch_dist",
     .bid = bid_dcp,
     .open = open_folder,
@@ -100,6 +101,7 @@ const qd_format qd_format_dcp = {
 
 const qd_format qd_format_zarr = {
     .name = "zarr",
+    .origin = QD_FROM_PARALLEL_RANKS,
     .summary = "Megatron's zarr checkpoint",
     .bid = bid_zarr,
     .open = open_folder,

@@ -74,6 +74,7 @@ static qd_status lay_out_archive(qd_sink *sink) {
 
 const qd_format qd_format_nemo = {
     .name = "nemo",
+    .origin = QD_FROM_PARALLEL_RANKS,
     .summary = "a NeMo archive; gzip ones are read, plain ones written",
     .suffixes = {".nemo"},
     .bid = bid_for_archive,
@@ -157,6 +158,7 @@ static qd_entry_role classify_entry(const char *name, const char *main_name) {
 
 const qd_format qd_format_nemo_folder = {
     .name = "nemo-dir",
+    .origin = QD_FROM_PARALLEL_RANKS,
     .summary = "a NeMo 2 folder, an unpacked .nemo, or Megatron-LM's rank folders",
     .bid = bid_for_folder,
     .open = open_folder,

@@ -64,6 +64,7 @@ static qd_status finish(qd_sink *sink) {
 
 const qd_format qd_format_torch = {
     .name = "pt",
+    .origin = QD_FROM_TORCH,
     .summary = "a file of torch.save, such as a Lightning checkpoint",
     .suffixes = {".pt", ".pth", ".ckpt", ".bin"},
     .bid = bid,

@@ -8,15 +8,15 @@
 
 #include <fnmatch.h>
 
-static qd_holds holds_of(const qd_format *format, const qd_runtime *runtime) {
-    return (qd_holds){.format = format->name,
-                      .any_scheme = format->holds_any_scheme,
-                      .tied_names = format->holds_tied_names,
-                      .checksums = format->holds_checksums,
-                      .crcs = format->needs_crcs,
-                      .refuses_nan = runtime->refuses_nan,
-                      .schemes = format->holds_schemes | runtime->packs_schemes,
-                      .amend = runtime->amend};
+static qd_capacity holds_of(const qd_format *format, const qd_runtime *runtime) {
+    return (qd_capacity){.format = format->name,
+                         .any_scheme = format->holds_any_scheme,
+                         .tied_names = format->holds_tied_names,
+                         .checksums = format->holds_checksums,
+                         .crcs = format->needs_crcs,
+                         .refuses_nan = runtime->refuses_nan,
+                         .schemes = format->holds_schemes | runtime->packs_schemes,
+                         .amend = runtime->amend};
 }
 
 /* The config would have loaders look for scales that are gone. */
@@ -66,7 +66,7 @@ static qd_status revise_side_files(qd_plan *plan, const qd_format *format) {
 qd_status qd_choose_schemes(const qd_conversion *conversion, uint64_t memory_bytes, const qd_model *source,
                             const qd_destination *destination, const qd_plan *first, qd_plan *plan) {
     const char *input = source->path ? source->path : conversion->output;
-    qd_holds holds = holds_of(destination->format, destination->runtime);
+    qd_capacity holds = holds_of(destination->format, destination->runtime);
     QD_TRY_IN(qd_plan_conversion(plan, source, conversion->recipe, holds, memory_bytes, first), "%s", input);
     qd_plan_refuse_bad_values(plan, conversion->recipe);
     QD_TRY_IN(revise_side_files(plan, destination->format), "%s", input);

@@ -19,6 +19,7 @@ typedef struct qd_conversion {
                       qd_destination *destination, qd_plan *plan);
     qd_status (*open_source)(const void *context, qd_model *source);
     const void *context;
+    qd_source_options options;
     const qd_recipe *recipe;
     const char *recipe_json;
     const char *output;

@@ -10,6 +10,7 @@
 typedef struct {
     bool merges_ranks;
     QD_LIST(const char *) fbtt_values;
+    const char *like; /* a Hugging Face folder, or NULL */
 } qd_source_options;
 
 typedef struct {
@@ -20,9 +21,10 @@ typedef struct {
     /* Reading: follows the user's options in a source of any format, which may hold this runtime's tensors as
      * plain ones. */
     qd_status (*interpret)(qd_model *model, const qd_source_options *options);
-    /* The second gives a model in this runtime's own dialect Hugging Face's names, values and side files. */
+    /* The second gives a model in this runtime's own dialect Hugging Face's names, values and side files.
+     * `like` has the config of --like, or is NULL. */
     bool (*is_in_dialect)(const qd_model *model);
-    qd_status (*lift)(qd_model *model);
+    qd_status (*lift)(qd_model *model, const qd_model *like);
 
     /* Writing, in the order of the calls. */
 
@@ -50,6 +52,8 @@ typedef struct {
     unsigned packs_schemes;   /* the families that `pack` adds to those that the format holds */
     bool takes_activations, takes_entries, pads; /* which of qd_format_options apply */
     bool takes_families;                         /* it starts from a model in Hugging Face's dialect */
+    bool takes_text_only;                        /* and leaves out towers and prediction layers */
+    bool is_trainer;       /* so what it lifts is held to the config, and sheds the trainer's files */
     bool needs_values;     /* the source is unpacked even if the recipe asks for no scheme */
     bool lowers_new_names; /* `lower` sees another format's tensors as --rename names them */
     bool refuses_nan;

@@ -79,12 +79,25 @@ qd_status qd_refuse_wrappers_in_folder(const qd_model *model) {
     return is_loaded_by_name ? refuse(model, !has_own_names) : QD_OK;
 }
 
-qd_status qd_remove_wrappers(qd_model *model) {
+qd_status qd_refuse_unmerged_adapter(const qd_model *model) {
+    return has_lora(model) ? refuse(model, true) : QD_OK;
+}
+
+bool qd_has_wrappers(const qd_model *model, const qd_recipe *recipe) {
+    const char *start;
+    for (const qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++)
+        if (find_wrapper(t->name, true, &start) && qd_recipe_keeps(recipe, t)) return true;
+    return false;
+}
+
+qd_status qd_remove_wrappers(qd_model *model, bool removes_ambiguous) {
     for (qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++) {
         const char *start;
-        for (const wrapper *w; (w = find_wrapper(t->name, true, &start)) != NULL;)
+        for (const wrapper *w; (w = find_wrapper(t->name, removes_ambiguous, &start)) != NULL;) {
+            if (!t->former_name) t->former_name = t->name;
             QD_NEED(t->name = qd_arena_format(&model->arena, "%.*s%s", (int)(start - t->name), t->name,
                                               start + strlen(w->text)));
+        }
     }
     return QD_OK;
 }

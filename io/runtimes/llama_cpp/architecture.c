@@ -42,8 +42,8 @@ static qd_status refuse_model_type(const json_object *config) {
 qd_status qd_llm_read(qd_llm *llm, const qd_model *model) {
     QD_TRY(qd_load_json_file(model, QD_HF_CONFIG, &llm->config));
     if (!llm->config)
-        return qd_fail("it has no " QD_HF_CONFIG
-                       ", and GGUF needs the model's settings; give the Hugging Face folder, or a GGUF file");
+        return qd_fail("it has no " QD_HF_CONFIG ", and GGUF needs the model's settings; give the Hugging "
+                                                 "Face folder, name one with --like, or give a GGUF file");
     const qd_family *family = qd_family_of(llm->config);
     QD_TRY_IN(family ? qd_read_settings(&llm->settings, family, llm->config) : refuse_model_type(llm->config),
               QD_HF_CONFIG);

@@ -20,6 +20,6 @@ qd_status qd_recall_token_ids(const qd_text *entries, const qd_settings *setting
 qd_status qd_check_recalled(const qd_llm *llm, const json_object *entries);
 
 /* The runtime's `lift`. */
-qd_status qd_gguf_lift(qd_model *model);
+qd_status qd_gguf_lift(qd_model *model, const qd_model *like);
 
 #endif

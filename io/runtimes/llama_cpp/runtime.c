@@ -68,10 +68,7 @@ static qd_status tie_head(const qd_llm *llm, qd_model *model) {
     bool *is_replaced;
     QD_NEW(&model->arena, is_replaced, model->tensors.count);
     is_replaced[head] = true;
-    size_t n_replaced = model->replaced.count;
-    QD_TRY(qd_model_replace(model, is_replaced));
-    model->replaced.count = n_replaced; /* the embedding is checked, and has the same bytes */
-    return QD_OK;
+    return qd_model_drop(model, is_replaced); /* the embedding is checked, and has the same bytes */
 }
 
 /* A tensor that the architecture has no place for is left without an alias. */
@@ -186,7 +183,7 @@ static qd_status align(qd_model *model, qd_model *original) {
     qd_names names = {0};
     qd_model found = {0};
     qd_status status = qd_llm_read(&llm, original);
-    if (status == QD_OK) status = qd_remove_wrappers(original);
+    if (status == QD_OK) status = qd_remove_wrappers(original, true);
     if (status == QD_OK) status = map_tensors(&llm, original);
     if (status != QD_OK) qd_prefix_message("--against %s", original->path);
     if (status == QD_OK) status = qd_names_index(model, &names);
@@ -214,6 +211,7 @@ const qd_runtime qd_runtime_llama_cpp = {
     .presets = qd_gguf_presets,
     .takes_entries = true,
     .takes_families = true,
+    .takes_text_only = true,
     .needs_values = true,
     .lowers_new_names = true,
     .only_rounds = true,

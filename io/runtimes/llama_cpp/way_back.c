@@ -136,7 +136,8 @@ static qd_status restore(restorer *r) {
     return qd_restore_tokenizer(model, &r->entries);
 }
 
-qd_status qd_gguf_lift(qd_model *model) {
+qd_status qd_gguf_lift(qd_model *model, const qd_model *like) {
+    (void)like;
     restorer r = {.model = model};
     qd_status status = restore(&r);
     qd_text_free(&r.entries);

@@ -1,0 +1,143 @@
+/* Finding the model inside a trainer's state. Each trainer nests it under keys of its own, such as
+ * `state_dict.model.`, so no list of them would do. Instead, every prefix under which the model's embedding
+ * or head is found is a candidate, and the one under which most names are the model's wins. Of two equals the
+ * shorter wins, since a loader adds a missing `model.` but does not remove a spare one. */
+#include "training.h"
+
+#include "guess.h"
+#include "wrappers.h"
+
+#include <string.h>
+
+enum { MAX_ROOTS = 64, N_ANCHORS = 2 };
+
+typedef struct {
+    const qd_tensor *anchor;
+    size_t length, n_names; /* of the prefix, which starts the anchor's name; and of the names under it */
+} root;
+
+typedef struct {
+    const qd_template *template;
+    qd_model *model;
+    root roots[MAX_ROOTS];
+    size_t n_roots;
+} finder;
+
+bool qd_is_trainers_tensor(const qd_tensor *tensor) {
+    static const char *const globs[] = {"*rng*",  "*scheduler*",   "*dataloader*", "train_state.*",
+                                        "step",   "*_step",        "epoch",        "loops.*",
+                                        "*_loss", "*_extra_state", "callbacks.*",  NULL};
+    return qd_guess_identity(tensor->name, tensor->n_dims).is_optimizer_state ||
+           qd_matches_any(tensor->name, globs);
+}
+
+bool qd_holds_training_state(const qd_model *model, const qd_recipe *recipe) {
+    static const char *const roots[] = {"state_dict.*", "model_state_dict.*", "model.model.layers.*", NULL};
+    for (const qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++)
+        if (qd_recipe_keeps(recipe, t) &&
+            (qd_matches_any(t->name, roots) || qd_guess_identity(t->name, t->n_dims).is_optimizer_state))
+            return true;
+    return false;
+}
+
+bool qd_holds_layers(const qd_model *model) {
+    bool has_embedding = false, has_layer = false;
+    for (const qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++) {
+        qd_identity guess = qd_guess_identity(t->name, t->n_dims);
+        has_embedding |= guess.role == QD_ROLE_EMBEDDING || guess.role == QD_ROLE_SOME_EMBEDDING;
+        has_layer |= guess.has_layer && strstr(t->name, "att");
+    }
+    return has_embedding && has_layer;
+}
+
+static bool is_models(const qd_template *template, const char *name) {
+    return template->family ? qd_parse_name(template->family->hf, name).is_known
+                            : qd_names_find(&template->names, name) != NULL;
+}
+
+static bool is_anchor(const qd_template *template, const char *name) {
+    if (!template->family) {
+        for (size_t i = 0; i < N_ANCHORS && i < template->names.count; i++)
+            if (strcmp(name, template->names.sorted[i ? template->names.count - 1 : 0]->name) == 0)
+                return true;
+        return false;
+    }
+    qd_identity identity = qd_parse_name(template->family->hf, name);
+    return qd_is_weight_of(identity, QD_ROLE_EMBEDDING) || qd_is_weight_of(identity, QD_ROLE_HEAD);
+}
+
+static bool is_under(root r, const qd_tensor *tensor) {
+    return r.length == 0 || strncmp(tensor->name, r.anchor->name, r.length) == 0;
+}
+
+static bool counts_for(const finder *f, root r, const qd_tensor *tensor) {
+    return is_under(r, tensor) && qd_recipe_keeps(f->template->recipe, tensor) &&
+           is_models(f->template, tensor->name + r.length);
+}
+
+static void add_root(finder *f, root r) {
+    for (size_t i = 0; i < f->n_roots; i++)
+        if (f->roots[i].length == r.length && is_under(f->roots[i], r.anchor)) return;
+    if (f->n_roots == MAX_ROOTS) return;
+    for (size_t i = 0; i < f->model->tensors.count; i++)
+        r.n_names += counts_for(f, r, &f->model->tensors.items[i]);
+    f->roots[f->n_roots++] = r;
+}
+
+static void list_roots(finder *f) {
+    const qd_model *model = f->model;
+    for (const qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++) {
+        if (!qd_recipe_keeps(f->template->recipe, t) ||
+            qd_guess_identity(t->name, t->n_dims).is_optimizer_state)
+            continue;
+        for (const char *at = t->name; *at; at++)
+            if ((at == t->name || at[-1] == '.') && is_anchor(f->template, at))
+                add_root(f, (root){.anchor = t, .length = (size_t)(at - t->name)});
+    }
+}
+
+/* Such as an average of the weights, or a frozen reference. A second name for the same tensors is none. */
+static bool is_rival(const finder *f, root best, root other) {
+    const qd_tensor *tensors = f->model->tensors.items, *anchor = other.anchor;
+    bool is_alias = anchor->tied_to != QD_UNTIED ? counts_for(f, best, &tensors[anchor->tied_to])
+                                                 : best.anchor->tied_to == (size_t)(anchor - tensors);
+    return other.n_names + N_ANCHORS >= best.n_names && !counts_for(f, best, anchor) && !is_alias;
+}
+
+static qd_status choose_root(finder *f, root *best) {
+    list_roots(f);
+    *best = (root){0};
+    for (const root *r = f->roots; r < f->roots + f->n_roots; r++)
+        if (r->n_names > best->n_names || (r->n_names == best->n_names && r->length < best->length))
+            *best = *r;
+    for (const root *r = f->roots; best->anchor && r < f->roots + f->n_roots; r++)
+        if (is_rival(f, *best, *r))
+            return qd_fail("it holds two such models, with '%s' and with '%s'; choose one with --include or "
+                           "--exclude, such as --exclude '%.*s*'",
+                           best->anchor->name, r->anchor->name, (int)(r->length ? r : best)->length,
+                           (r->length ? r : best)->anchor->name);
+    return QD_OK;
+}
+
+qd_status qd_find_model(const qd_template *template, qd_model *model) {
+    QD_TRY(qd_refuse_unmerged_adapter(model));
+    QD_TRY(qd_remove_wrappers(model, false));
+    finder f = {.template = template, .model = model};
+    root best;
+    QD_TRY(choose_root(&f, &best));
+    bool *is_dropped;
+    QD_NEW(&model->arena, is_dropped, model->tensors.count);
+    qd_mention others = {0};
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        const qd_tensor *tensor = &model->tensors.items[i];
+        is_dropped[i] = !is_under(best, tensor);
+        if (is_dropped[i] && qd_recipe_keeps(template->recipe, tensor)) qd_mention_add(&others, tensor->name);
+    }
+    QD_TRY(qd_model_drop(model, is_dropped));
+    for (qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++) {
+        if (!t->former_name) t->former_name = t->name;
+        t->name += best.length;
+    }
+    QD_TRY(qd_names_check_unique(model));
+    return qd_mention_note(&others, model, "left out, as they lie outside the model");
+}
