@@ -1,5 +1,6 @@
 /* DeepSeek V2 and V3, and Kimi K2, which is a V3. */
 #include "latent.h"
+#include "megatron.h"
 
 #include <string.h>
 
@@ -35,6 +36,7 @@ const qd_family qd_family_deepseek_v2 = {
     .is_released_with_code = true,
     .weights = {qd_latent_weights},
     .hf = &qd_latent_hf,
+    .megatron = &qd_standard_megatron,
     .values = {[QD_HAS_EXPERTS] = true, [QD_GATING] = QD_SOFTMAX},
     .defaults = QD_JSON({
         "max_position_embeddings": 2048, "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_rope_head_dim": 64,
@@ -57,6 +59,7 @@ const qd_family qd_family_deepseek_v3 = {
     .is_released_with_code = true,
     .weights = {qd_latent_weights},
     .hf = &qd_latent_hf,
+    .megatron = &qd_standard_megatron,
     .values = {QD_SIGMOID_ROUTER},
     .defaults = QD_JSON({
         "max_position_embeddings": 4096, "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_rope_head_dim": 64,

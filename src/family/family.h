@@ -96,6 +96,8 @@ typedef struct qd_family {
     qd_status (*derive)(qd_settings *settings);
     void (*describe_layer)(qd_settings *layer, uint32_t index);
 
+    const qd_dialect *megatron; /* or NULL */
+
     const qd_architecture *gguf, *gguf_fallback; /* the second, or NULL, if the first cannot run a model */
     /* On the way back, the reverse of `derive`. The settings have what the entries and tensors tell. What it
      * suggests to their config wins over the rows. */

@@ -1,6 +1,7 @@
 /* The first Gemma is a Llama with GELU, whose norms multiply by 1 + their weight. llama.cpp scales the
  * embedding itself. */
 #include "gemma.h"
+#include "megatron.h"
 
 /* The releases say "gelu" and mean its approximation, which is how transformers reads them. */
 static const qd_architecture gemma = {
@@ -15,7 +16,9 @@ const qd_family qd_family_gemma = {
     .model_type = "gemma",
     .model_class = "GemmaForCausalLM",
     .base_class = "GemmaModel",
+    .values = {[QD_CENTERS_NORMS] = true},
     .hf = &qd_standard_hf,
+    .megatron = &qd_standard_megatron,
     .gguf = &gemma,
     .defaults = QD_JSON({"max_position_embeddings": 8192, "num_key_value_heads": 16, "head_dim": 256,
                          "tie_word_embeddings": true}),

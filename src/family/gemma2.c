@@ -1,6 +1,7 @@
 /* Gemma 2 has a norm before and after both attention and the FFN, and each multiplies by 1 + its weight.
  * Every other layer slides. llama.cpp scales the embedding itself. */
 #include "gemma.h"
+#include "megatron.h"
 
 #include <math.h>
 
@@ -79,8 +80,9 @@ const qd_family qd_family_gemma2 = {
     .model_type = "gemma2",
     .model_class = "Gemma2ForCausalLM",
     .base_class = "Gemma2Model",
-    .values = {[QD_HAS_POST_NORMS] = true, [QD_WINDOW_PERIOD] = WINDOW_PERIOD},
+    .values = {[QD_HAS_POST_NORMS] = true, [QD_CENTERS_NORMS] = true, [QD_WINDOW_PERIOD] = WINDOW_PERIOD},
     .hf = &hf,
+    .megatron = &qd_standard_megatron,
     .gguf = &gemma2,
     .recall = recall,
     .defaults = QD_JSON({"max_position_embeddings": 8192, "num_key_value_heads": 4, "head_dim": 256,

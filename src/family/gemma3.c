@@ -1,6 +1,7 @@
 /* Gemma 3 has Gemma 2's norms and two more, on queries and keys. Five of six layers slide, with a rope of
  * their own that is never scaled. */
 #include "gemma.h"
+#include "megatron.h"
 
 #include <math.h>
 
@@ -77,8 +78,9 @@ const qd_family qd_family_gemma3 = {
     .model_class = "Gemma3ForCausalLM",
     .base_class = "Gemma3TextModel",
     .values = {[QD_HAS_POST_NORMS] = true, [QD_HAS_QK_NORMS] = true, [QD_HAS_TWO_ROPES] = true,
-               [QD_WINDOW_PERIOD] = WINDOW_PERIOD, [QD_SLIDING_THETA] = 1e4},
+               [QD_CENTERS_NORMS] = true, [QD_WINDOW_PERIOD] = WINDOW_PERIOD, [QD_SLIDING_THETA] = 1e4},
     .hf = &hf,
+    .megatron = &qd_standard_megatron,
     .gguf = &gemma3,
     .defaults = QD_JSON({"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216,
                          "num_hidden_layers": 26, "num_attention_heads": 8, "num_key_value_heads": 4,

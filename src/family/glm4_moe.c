@@ -1,5 +1,6 @@
 /* GLM-4.5 to 4.7, and GLM-4.7-Flash, which computes as DeepSeek V3 does. */
 #include "latent.h"
+#include "megatron.h"
 
 static const qd_setting_row hf_settings[] = {
     {.key = "attention_bias", .setting = QD_HAS_QKV_BIASES},
@@ -33,6 +34,7 @@ const qd_family qd_family_glm4_moe = {
     .model_class = "Glm4MoeForCausalLM",
     .base_class = "Glm4MoeModel",
     .hf = &hf,
+    .megatron = &qd_standard_megatron,
     .values = {QD_SIGMOID_ROUTER, [QD_TURNS_PART] = true},
     .defaults = QD_JSON({
         "max_position_embeddings": 131072, "num_key_value_heads": 8, "rms_norm_eps": 1e-5,
@@ -48,6 +50,7 @@ const qd_family qd_family_glm4_moe_lite = {
     .base_class = "Glm4MoeLiteModel",
     .weights = {qd_latent_weights},
     .hf = &qd_latent_hf,
+    .megatron = &qd_standard_megatron,
     .values = {QD_SIGMOID_ROUTER},
     .defaults = QD_JSON({
         "max_position_embeddings": 202752, "rms_norm_eps": 1e-5, "q_lora_rank": 768, "kv_lora_rank": 512,

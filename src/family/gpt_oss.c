@@ -1,6 +1,6 @@
 /* gpt-oss is a mixture with a bias in every product. Every other layer slides, and each head has a sink: a
  * score that takes part in the softmax and has no value. */
-#include "settings.h"
+#include "megatron.h"
 
 enum { SINKS = QD_OWN_ROLE };
 enum { WINDOW_PERIOD = 2 };
@@ -45,6 +45,14 @@ static const qd_setting_row gguf_settings[] = {
     {0},
 };
 
+static const qd_tensor_row megatron_tensors[] = {
+    {.pattern = QD_MEGATRON_LAYER "self_attention.core_attention.softmax_offset",
+     .role = SINKS,
+     .is_bare = true},
+    {0},
+};
+
+static const qd_dialect megatron = {.base = &qd_standard_megatron, .tensors = megatron_tensors};
 static const qd_dialect hf = {.base = &qd_standard_hf, .tensors = hf_tensors, .settings = hf_settings};
 static const qd_dialect gguf = {
     .base = &qd_standard_gguf, .tensors = gguf_tensors, .settings = gguf_settings};
@@ -66,6 +74,7 @@ const qd_family qd_family_gpt_oss = {
     .values = {[QD_HAS_EXPERTS] = true, [QD_HAS_EXPERT_BIASES] = true, [QD_HAS_QKV_BIASES] = true,
                [QD_HAS_OUTPUT_BIAS] = true, [QD_WINDOW_PERIOD] = WINDOW_PERIOD},
     .hf = &hf,
+    .megatron = &megatron,
     .gguf = &gpt_oss,
     .defaults = QD_JSON({"max_position_embeddings": 131072, "num_key_value_heads": 8, "head_dim": 64,
                          "sliding_window": 128, "rms_norm_eps": 1e-5, "num_experts_per_tok": 4,

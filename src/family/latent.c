@@ -70,14 +70,15 @@ static uint64_t pair_key(const qd_settings *settings, uint64_t i) {
 }
 
 static const qd_form keys = {.rows = key_rows, .transposes = true}, values = {.rows = value_rows};
-static const qd_form paired_queries = {.rows = pair_queries}, paired_key = {.rows = pair_key};
+const qd_form qd_paired_latent_queries = {.rows = pair_queries}, qd_paired_latent_key = {.rows = pair_key};
 
 // clang-format off
 static const qd_tensor_row gguf_tensors[] = {
-    {.pattern = QD_GGUF_LAYER "attn_q", .role = QD_ROLE_Q, .form = &paired_queries, .when = QD_TURNS_HALVES},
-    {.pattern = QD_GGUF_LAYER "attn_q_b", .role = QD_ROLE_LATENT_Q, .form = &paired_queries,
+    {.pattern = QD_GGUF_LAYER "attn_q", .role = QD_ROLE_Q, .form = &qd_paired_latent_queries,
      .when = QD_TURNS_HALVES},
-    {.pattern = QD_GGUF_LAYER "attn_kv_a_mqa", .role = QD_ROLE_KV_DOWN, .form = &paired_key,
+    {.pattern = QD_GGUF_LAYER "attn_q_b", .role = QD_ROLE_LATENT_Q, .form = &qd_paired_latent_queries,
+     .when = QD_TURNS_HALVES},
+    {.pattern = QD_GGUF_LAYER "attn_kv_a_mqa", .role = QD_ROLE_KV_DOWN, .form = &qd_paired_latent_key,
      .when = QD_TURNS_HALVES},
 
     {.pattern = QD_GGUF_LAYER "attn_q_a", .role = QD_ROLE_Q_DOWN},

@@ -9,6 +9,9 @@
 /* Of the layers that attend. */
 extern const qd_weight qd_latent_weights[];
 
+/* For QD_TURNS_HALVES, in a dialect that turns neighbouring rows. */
+extern const qd_form qd_paired_latent_queries, qd_paired_latent_key;
+
 /* They build on those of grouped experts, and so do the functions. */
 extern const qd_dialect qd_latent_hf, qd_latent_gguf;
 qd_status qd_derive_latent(qd_settings *settings);

@@ -1,5 +1,5 @@
 /* Qwen2 and Qwen2.5, and their mixture with a shared expert. */
-#include "family.h"
+#include "megatron.h"
 
 const qd_architecture qd_architecture_qwen2 = {
     .name = "qwen2",
@@ -26,6 +26,7 @@ const qd_family qd_family_qwen2 = {
     .base_class = "Qwen2Model",
     .values = {[QD_HAS_QKV_BIASES] = true},
     .hf = &qd_standard_hf,
+    .megatron = &qd_standard_megatron,
     .gguf = &qd_architecture_qwen2,
     .gguf_fallback = &qd_architecture_llama,
     .defaults = QD_JSON({"num_key_value_heads": 32}),
@@ -38,6 +39,7 @@ const qd_family qd_family_qwen2_moe = {
     .values = {[QD_HAS_EXPERTS] = true, [QD_HAS_SHARED_ROUTER] = true, [QD_WINDOW_PERIOD] = 2},
     .may_lack_biases = true,
     .hf = &moe_hf,
+    .megatron = &qd_standard_megatron,
     .gguf = &qwen2moe,
     .defaults = QD_JSON({"num_key_value_heads": 16, "num_experts_per_tok": 4, "qkv_bias": true}),
     .demands = QD_JSON({"norm_topk_prob": false}),

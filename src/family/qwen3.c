@@ -1,5 +1,5 @@
 /* Qwen3 and its mixture: each head's queries and keys have a norm. */
-#include "family.h"
+#include "megatron.h"
 
 static const qd_architecture qwen3 = {
     .name = "qwen3",
@@ -20,6 +20,7 @@ const qd_family qd_family_qwen3 = {
     .base_class = "Qwen3Model",
     .values = {[QD_HAS_QK_NORMS] = true},
     .hf = &qd_standard_hf,
+    .megatron = &qd_standard_megatron,
     .gguf = &qwen3,
     .defaults = QD_JSON({"num_key_value_heads": 32, "head_dim": 128}),
 };
@@ -30,6 +31,7 @@ const qd_family qd_family_qwen3_moe = {
     .base_class = "Qwen3MoeModel",
     .values = {[QD_HAS_EXPERTS] = true, [QD_HAS_QK_NORMS] = true},
     .hf = &qd_standard_hf,
+    .megatron = &qd_standard_megatron,
     .gguf = &qwen3moe,
     .defaults = QD_JSON({"num_key_value_heads": 4, "num_experts_per_tok": 8, "norm_topk_prob": false}),
     .demands = QD_JSON({"norm_topk_prob": true}),

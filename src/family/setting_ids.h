@@ -44,6 +44,10 @@ enum {
     QD_N_USED_GROUPS,
     QD_GATING, /* a qd_gating */
 
+    /* Of a Megatron checkpoint: in its experts, blocks of so many rows of the gate and of up alternate. */
+    QD_EXPERT_GLU_BLOCK,
+    QD_SHARED_GLU_BLOCK,
+
     /* Of a recurrent layer. A delta net's value heads are its heads, and its key heads its groups. */
     QD_CONV_KERNEL,
     QD_SSM_STATE,
@@ -84,6 +88,8 @@ enum {
     QD_HAS_TWO_ROPES, /* one for each type of layer; `rope` is that of the layers that do not slide */
     QD_INTERLEAVES_SECTIONS,
     QD_TURNS_HALVES, /* latent attention pairs a row with one of the other half, and not with its neighbour */
+    QD_TURNS_PAIRS,  /* a Megatron checkpoint pairs a row with its neighbour in other attention too */
+    QD_CENTERS_NORMS, /* they multiply by 1 + their weight; told only by families with a Megatron dialect */
     QD_HAS_QK_NORMS,
     QD_HAS_POST_NORMS,
     QD_HAS_NORM_BIASES,
