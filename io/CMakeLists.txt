@@ -70,6 +70,9 @@ qdist_folder(runtimes/llama_cpp    PUBLIC runtimes/common PRIVATE formats/gguf r
 qdist_folder(runtimes/transformers PUBLIC runtimes/common PRIVATE formats/hf formats/nemo)
 qdist_folder(runtimes/compressed_tensors
   PRIVATE runtimes/packed runtimes/transformers formats/hf formats/safetensors store)
+qdist_folder(runtimes/megatron
+  PUBLIC runtimes/common containers/pickle
+  PRIVATE runtimes/training runtimes/tokenizers formats/nemo formats/distributed formats/torch containers/yaml)
 qdist_folder(runtimes/marian
   PUBLIC base PRIVATE runtimes/common formats/marian containers/sentencepiece containers/yaml store PkgConfig::YAML)
 

@@ -1,0 +1,5 @@
+#include "megatron_runtime.h"
+
+const qd_runtime qd_runtime_megatron = {
+    .is_trainer = true,
+};
