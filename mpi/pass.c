@@ -3,6 +3,7 @@
 #include "arithmetic.h"
 #include "file.h"
 #include "leaves.h"
+#include "pools.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -195,7 +196,7 @@ static qd_status record_task(qd_task *task, const qd_slice_result *results, uint
         task->peak = fmaxf(task->peak, results[i].peak);
     if (task->is_trial && task->action == QD_RECODE)
         task->finding->rel_error = qd_slices_error(results, n_slices);
-    QD_TRY(check_crcs(task, results, n_slices));
+    if (!task->shares_crcs) QD_TRY(check_crcs(task, results, n_slices));
     if (task->is_trial || !task->target) return QD_OK;
     if (task->action != QD_COPY) task->target->rel_error = qd_slices_error(results, n_slices);
     if (task->action == QD_FIT) task->target->mean_row_error = task->finding->mean_row_error;
@@ -206,11 +207,15 @@ static qd_status record_task(qd_task *task, const qd_slice_result *results, uint
 }
 
 qd_status qd_record_results(qd_plan *plan, const qd_slice_result *results) {
+    uint32_t shares = 0;
     for (size_t i = 0; i < plan->tasks.count; i++) {
         uint64_t n_slices = qd_tensor_slices(qd_task_grid(&plan->tasks.items[i]));
         QD_TRY(record_task(&plan->tasks.items[i], results, n_slices));
+        for (uint64_t j = 0; plan->tasks.items[i].shares_crcs && j < n_slices; j++)
+            shares ^= results[j].crc_read;
         results += n_slices;
     }
+    QD_TRY(qd_check_pools(plan, shares));
     qd_tensor *tensors = plan->target.tensors.items;
     for (size_t i = 0; i < plan->target.tensors.count; i++) {
         if (tensors[i].tied_to == QD_UNTIED) continue;

@@ -340,7 +340,8 @@ qd_status qd_worker_run(qd_worker *worker, const qd_span *span, qd_slice_result 
         qd_region slice = qd_grid_at(qd_whole(route.view), route.slice, span->first_slice + i);
         QD_TRY(qd_check_stop());
         results[i] = (qd_slice_result){0};
-        w.from.crc = task->checks_crcs && !span->rechecks ? &results[i].crc_read : NULL;
+        w.from.crc =
+            (task->checks_crcs || task->shares_crcs) && !span->rechecks ? &results[i].crc_read : NULL;
         w.to.crc = task->makes_crc ? results[i].crc_written : NULL;
         QD_TRY(run_slice(&w, slice, route.checks_source && !span->rechecks ? &span->expected[i] : NULL,
                          &results[i]));

@@ -3,6 +3,7 @@
 #include "arithmetic.h"
 #include "boxes.h"
 #include "leaves.h"
+#include "stripes.h"
 
 #include <string.h>
 
@@ -70,6 +71,19 @@ static void wire_boxes(qd_wire *wire, qd_array *array, qd_run wanted) {
     }
 }
 
+/* A span may need few of a thousand ranks' files. */
+static void wire_vectors(qd_wire *wire, qd_expr *expr, qd_run wanted) {
+    uint64_t length = expr->numbers[QD_STRIPE_LENGTH], first = expr->numbers[QD_STRIPE_FIRST],
+             n_vectors = expr->numbers[QD_STRIPE_VECTORS];
+    qd_run met = {.first = (first + wanted.first) / length,
+                  .end = qd_min(n_vectors, qd_ceil_div(first + qd_min(wanted.end, QD_MAX_ELEMENTS), length))};
+    met = *(qd_run *)qd_wire_bytes(wire, &met, sizeof met);
+    FOLLOW_ITEMS(expr->stripes.vectors, met.end);
+    qd_vector *vectors = (qd_vector *)expr->stripes.vectors;
+    for (uint64_t i = met.first; i < met.end; i++)
+        FOLLOW(vectors[i].bytes.store, qd_wire_store(wire, vectors[i].bytes.store));
+}
+
 static void wire_array(qd_wire *wire, qd_array *array, qd_run wanted);
 static const qd_tensor *wire_tensor(qd_wire *wire, const qd_tensor *original, qd_run wanted);
 
@@ -79,6 +93,7 @@ static void wire_expr(qd_wire *wire, qd_array *array, qd_run wanted) {
     FOLLOW_ITEMS(expr->numbers, expr->n_numbers);
     FOLLOW_ITEMS(expr->weights, expr->n_inputs);
     FOLLOW(expr->coded, wire_tensor(wire, expr->coded, QD_EVERY_ELEMENT));
+    if (expr->op == QD_STRIPED) wire_vectors(wire, expr, wanted);
     FOLLOW_ITEMS(expr->inputs, expr->n_inputs);
     for (size_t i = 0; i < expr->n_inputs; i++)
         wire_array(wire, (qd_array *)&expr->inputs[i], wire->out ? qd_input_run(array, i, wanted) : wanted);

@@ -339,6 +339,8 @@ qd_status qd_evaluate(qd_evaluator *evaluator, const qd_array *array, uint64_t o
         return qd_read_guarded(&n, first, count, bytes);
     case QD_CODEBOOK:
         return qd_read_codebook(&n, first, count, bytes);
+    case QD_STRIPED:
+        return qd_read_striped(&n, first, count, bytes);
     case QD_FILL:
         for (uint64_t i = 0; i < count; i++) memcpy((char *)bytes + i * n.width, expr->filler, n.width);
     }

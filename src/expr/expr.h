@@ -23,6 +23,7 @@ typedef enum {
     QD_FIELDS,
     QD_GROUPED,
     QD_GUARDED,
+    QD_STRIPED,
     QD_CODEBOOK
 } qd_op;
 
@@ -49,10 +50,10 @@ typedef struct qd_expr {
     uint32_t depth, n_inputs;
     const qd_array *inputs;
     /* VIEW: its axes' counts, and then their strides. CONCAT: where each input starts on the axis, and the
-     * end. GATHER: the indices. */
+     * end. GATHER: the indices. STRIPED: see stripes.h. */
     const uint64_t *numbers;
     uint64_t n_numbers;
-    uint64_t offset;         /* VIEW */
+    uint64_t offset;         /* VIEW, STRIPED */
     uint32_t axis;           /* CONCAT, GATHER */
     unsigned char filler[8]; /* FILL: one element */
     qd_map map;              /* MAP */
@@ -64,6 +65,10 @@ typedef struct qd_expr {
             uint64_t serial;
             bool is_minor;
         } band; /* BANDED */
+        struct {
+            const struct qd_vector *vectors;
+            struct qd_piece *piece; /* on rank 0 */
+        } stripes;                  /* STRIPED */
         struct {
             uint64_t length;
             uint8_t middle;

@@ -4,11 +4,23 @@
 #include "boxes.h"
 #include "stored.h"
 #include "strided.h"
+#include "stripes.h"
 #include "whole.h"
 
 enum { SHORT_RUN_BYTES = 64 };
 
+static bool is_striped(const qd_array *array) {
+    return array->expr && array->expr->op == QD_STRIPED;
+}
+
+static bool is_pooled(const qd_array *array) {
+    return is_striped(array) && array->expr->stripes.piece->pool->is_covered;
+}
+
 qd_status qd_each_crc(const qd_array *array, qd_status (*visit)(void *context, qd_crc *crc), void *context) {
+    bool has_vectors = is_striped(array) && !is_pooled(array);
+    for (size_t i = 0; has_vectors && i < array->expr->numbers[QD_STRIPE_VECTORS]; i++)
+        if (array->expr->stripes.vectors[i].crc) QD_TRY(visit(context, array->expr->stripes.vectors[i].crc));
     for (size_t i = 0; i < array->n_boxes; i++)
         if (array->boxes[i].crc) QD_TRY(visit(context, array->boxes[i].crc));
     for (size_t i = 0; array->expr && i < array->expr->n_inputs; i++)
@@ -30,14 +42,37 @@ static bool is_permutation(const qd_array *array) {
     return view->inputs->dtype == array->dtype && qd_array_bytes(view->inputs) == qd_array_bytes(array);
 }
 
+static bool reads_inputs_once(const qd_array *array) {
+    const qd_expr *expr = array->expr;
+    return expr->op == QD_VIEW
+               ? is_permutation(array)
+               : expr->op == QD_CONCAT || expr->op == QD_FILL || expr->op == QD_MAP || expr->op == QD_SUM;
+}
+
 bool qd_reads_crcs_once(const qd_array *array) {
     const qd_expr *expr = array->expr;
     if (qd_is_arranged(array)) return false;
     if (!expr) return qd_array_covers_its_crcs(array);
-    bool is_once = expr->op == QD_VIEW ? is_permutation(array)
-                                       : expr->op == QD_CONCAT || expr->op == QD_FILL || expr->op == QD_MAP ||
-                                             expr->op == QD_SUM;
+    bool is_once = reads_inputs_once(array);
     for (size_t i = 0; is_once && i < expr->n_inputs; i++) is_once = qd_reads_crcs_once(&expr->inputs[i]);
+    return is_once;
+}
+
+static bool has_crcs(const qd_array *array) {
+    bool has_some = is_striped(array);
+    for (size_t i = 0; i < array->n_boxes; i++) has_some |= array->boxes[i].crc != NULL;
+    for (size_t i = 0; array->expr && i < array->expr->n_inputs; i++)
+        has_some |= has_crcs(&array->expr->inputs[i]);
+    return has_some;
+}
+
+bool qd_reads_pieces_once(const qd_array *array) {
+    const qd_expr *expr = array->expr;
+    if (!expr || qd_is_arranged(array)) return false;
+    if (is_striped(array)) return is_pooled(array);
+    bool is_once = reads_inputs_once(array);
+    for (size_t i = 0; is_once && i < expr->n_inputs; i++)
+        is_once = !has_crcs(&expr->inputs[i]) || qd_reads_pieces_once(&expr->inputs[i]);
     return is_once;
 }
 
@@ -78,7 +113,7 @@ bool qd_is_repeated(const qd_array *array) {
 
 uint64_t qd_source_bytes(const qd_array *array) {
     const qd_expr *expr = array->expr;
-    if (!expr || qd_is_arranged(array)) return qd_array_bytes(array);
+    if (!expr || qd_is_arranged(array) || is_striped(array)) return qd_array_bytes(array);
     __extension__ unsigned __int128 n_bytes = 0;
     for (size_t i = 0; i < expr->n_inputs; i++) n_bytes += qd_source_bytes(&expr->inputs[i]);
     if (expr->op == QD_VIEW || expr->op == QD_GATHER)

@@ -4,11 +4,15 @@
 
 #include "expr.h"
 
-/* Visits the CRC of each box that has one, as often as the array uses that box. */
+/* Visits the CRC of each box that has one, as often as the array uses that box. Those of covered pools
+ * (stripes.h) are left out. */
 qd_status qd_each_crc(const qd_array *array, qd_status (*visit)(void *context, qd_crc *crc), void *context);
 
 /* Whether reading the array once reads every byte that those CRCs cover, once. */
 bool qd_reads_crcs_once(const qd_array *array);
+
+/* Whether reading the array once reads its pieces of covered pools once, and nothing else that has a CRC. */
+bool qd_reads_pieces_once(const qd_array *array);
 
 /* What the shares of such a reading XOR to. */
 uint32_t qd_expected_crc(const qd_array *array);

@@ -33,4 +33,7 @@ qd_status qd_read_grouped(const qd_node *n, qd_region region, char *into);
 qd_status qd_read_guarded(const qd_node *n, uint64_t first, uint64_t n_elements, char *into);
 qd_status qd_read_codebook(const qd_node *n, uint64_t first, uint64_t n_elements, char *into);
 
+/* stripes.c */
+qd_status qd_read_striped(const qd_node *n, uint64_t first, uint64_t n_elements, char *into);
+
 #endif

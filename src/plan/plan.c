@@ -277,6 +277,7 @@ static qd_status plan_tensors(planner *p, qd_choice *choices, size_t *planned) {
     if (!p->holds.amend) QD_TRY(qd_rename_tensors(p->recipe, model));
     if (p->holds.amend && renames(p)) qd_identify_renamed(model);
     QD_TRY(qd_plan_check_replaced(p->plan, source, p->memory_bytes));
+    QD_TRY(qd_plan_pooled_crcs(p->plan, p->memory_bytes));
     return add_notes(p);
 }
 
@@ -309,6 +310,7 @@ void qd_plan_free(qd_plan *plan) {
     qd_model_free(&plan->target);
     free(plan->tasks.items);
     free(plan->undecided.items);
+    free(plan->pools.items);
     free(plan->lacking.items);
     *plan = (qd_plan){0};
 }

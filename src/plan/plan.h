@@ -4,6 +4,7 @@
 
 #include "recipe.h"
 #include "route.h"
+#include "stripes.h"
 
 /* What the output's format can hold. */
 typedef struct {
@@ -25,6 +26,7 @@ typedef struct {
     qd_model target; /* its parts have no place until a sink lays them out */
     QD_LIST(qd_task) tasks;
     QD_LIST(qd_undecided) undecided;
+    QD_LIST(qd_pool *) pools;      /* whose CRCs its pass checks */
     const qd_spec **decisions;     /* one for each tensor of the source */
     QD_LIST(const char *) lacking; /* of a comparison: the original's tensors that should be there */
     uint64_t n_shared_elements;
@@ -59,6 +61,9 @@ qd_status qd_plan_add_check(qd_plan *plan, const qd_tensor *tensor, uint64_t mem
 
 /* Does so for the model's replaced tensors that have checksums or CRCs. */
 qd_status qd_plan_check_replaced(qd_plan *plan, const qd_model *model, uint64_t memory_bytes);
+
+/* Once all other tasks are added, has the pass check the CRCs of every pool that they read from. */
+qd_status qd_plan_pooled_crcs(qd_plan *plan, uint64_t memory_bytes);
 
 /* Raises the plan's figures of memory to what the task needs. Fails if it is a fit that cannot be done. */
 qd_status qd_plan_count_memory(qd_plan *plan, const qd_task *task, uint64_t memory_bytes);

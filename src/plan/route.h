@@ -34,6 +34,7 @@ typedef struct {
     const qd_tensor *source;
     qd_tensor *target;
     bool checks_crcs;            /* of the boxes of the source's first part */
+    bool shares_crcs;            /* of that part's pools, which the whole pass checks */
     bool makes_crc;              /* of the target's one part */
     uint64_t least_run_elements; /* that are worth dealing to one rank */
     bool is_shared;              /* a fit that all ranks do together */

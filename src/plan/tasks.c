@@ -65,6 +65,7 @@ static qd_status plan_crcs(qd_plan *plan, qd_task *task, bool is_read_once, uint
         p.is_checked_on_the_way =
             is_read_once && i == 0 && qd_reads_crcs_once(part) && !qd_is_scattered(part);
         QD_TRY(qd_each_crc(part, plan_crc, &p));
+        task->shares_crcs |= is_read_once && i == 0 && qd_reads_pieces_once(part) && !qd_is_scattered(part);
     }
     return QD_OK;
 }

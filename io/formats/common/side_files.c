@@ -18,6 +18,7 @@ enum { MAX_DEPTH = 16, MAX_POINTER_BYTES = 256 };
 typedef struct {
     qd_model *model;
     const char *root;
+    bool (*is_own)(const char *path, const char *name); /* or NULL */
     bool takes_spares;
     bool is_in_link; /* a link to a folder is not followed from within another, so that walks end soon */
     char real_root[PATH_MAX];
@@ -102,6 +103,7 @@ static qd_status add_entry(folder_walk *walk, const char *folder, const char *ba
     const char *path = qd_arena_format(&model->arena, "%s/%s", folder, base);
     QD_NEED(path);
     if (bsearch(&path, walk->used, walk->n_used, sizeof path, compare_strings)) return QD_OK;
+    if (depth == 0 && walk->is_own && walk->is_own(path, base)) return QD_OK;
     struct stat link, info;
     bool exists = qd_is_found(lstat(path, &link), path) && qd_is_found(stat(path, &info), path),
          is_folder = exists && S_ISDIR(info.st_mode);
@@ -170,8 +172,13 @@ static qd_status add_notes(const folder_walk *walk) {
 }
 
 qd_status qd_add_folder_side_files(qd_model *model, const char *folder) {
+    return qd_add_side_files_beside(model, folder, NULL);
+}
+
+qd_status qd_add_side_files_beside(qd_model *model, const char *folder,
+                                   bool (*is_own)(const char *path, const char *name)) {
     QD_NEED(model->folder = qd_arena_string(&model->arena, folder));
-    folder_walk walk = {.model = model, .root = model->folder};
+    folder_walk walk = {.model = model, .root = model->folder, .is_own = is_own};
     QD_TRY(start_walk(&walk));
     QD_TRY(walk_folder(&walk, folder, 0));
     return add_notes(&walk);

@@ -8,6 +8,10 @@
  * takes. What only a lossless archive takes is not opened, but named in `spare_files`. */
 qd_status qd_add_folder_side_files(qd_model *model, const char *folder);
 
+/* Likewise, but passes over the entries of the folder itself that `is_own` takes for the format's. */
+qd_status qd_add_side_files_beside(qd_model *model, const char *folder,
+                                   bool (*is_own)(const char *path, const char *name));
+
 /* Adds those too, with all that their folders hold. */
 qd_status qd_add_spare_files(qd_model *model);
 
