@@ -106,13 +106,10 @@ qd_status qd_source_open_beside(qd_model *model, const char *path, qd_model **in
 
 qd_status qd_source_merge_ranks(qd_model *model) {
     unsigned long n_failures = qd_count_system_failures();
-    const qd_format *format = qd_format_named(model->format);
-    if (format->merge_ranks) return qd_unless_system_failed(n_failures, format->merge_ranks(model));
-    if (format->holds_checksums)
-        return qd_fail_usage(
-            "%s: --merge-ranks does not apply to an archive; use it when the archive is made", model->path);
+    const qd_format *format = qd_format_named(model->source_format);
+    if (format && format->merge_ranks) return qd_unless_system_failed(n_failures, format->merge_ranks(model));
     return qd_model_note(model, "--merge-ranks changes nothing, since the %s format has no rank folders",
-                         format->name);
+                         model->source_format);
 }
 
 qd_status qd_source_interpret(qd_model *model, const qd_source_options *options) {

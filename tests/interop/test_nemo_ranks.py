@@ -266,7 +266,7 @@ def test_an_encoder_and_a_decoder_have_their_own_settings_and_share_an_embedding
         ({"override_vocab_size": 16}, ["word_embeddings.weight", "vocabulary"]),
         ({"tensor_model_parallel_size": 4}, "tensor_model_parallel_size is 4"),
         ({"virtual_pipeline_model_parallel_size": 2}, "virtual_pipeline"),
-        ({"expert_model_parallel_size": 2}, "expert-parallel"),
+        ({"expert_model_parallel_size": 2}, "expert_model_parallel_size is 2"),
         ({"num_layers": 6}, "num_layers"),
         ({"broken": "[1"}, [CONFIG, "not valid YAML"]),
         ({"deep": "[" * 100_000}, [CONFIG, "limit"]),

@@ -29,7 +29,7 @@ void qd_config_free(qd_model_config *config) {
     *config = (qd_model_config){0};
 }
 
-static qd_status add_setting(qd_model_config *config, qd_setting setting) {
+static qd_status add_setting(qd_model_config *config, qd_config_entry setting) {
     if (config->settings.count == MAX_SETTINGS)
         return qd_fail("it passes the limit of %d settings; shorten it", MAX_SETTINGS);
     QD_NEED(setting.value = qd_arena_string(&config->arena, setting.value));
@@ -39,7 +39,7 @@ static qd_status add_setting(qd_model_config *config, qd_setting setting) {
 
 qd_status qd_config_add(qd_model_config *config, const char *key, const char *value) {
     QD_NEED(key = qd_arena_string(&config->arena, key));
-    return add_setting(config, (qd_setting){.section = "", .key = key, .value = value});
+    return add_setting(config, (qd_config_entry){.section = "", .key = key, .value = value});
 }
 
 static size_t byte_of(yaml_walk *walk, yaml_mark_t mark) {
@@ -51,9 +51,9 @@ static size_t byte_of(yaml_walk *walk, yaml_mark_t mark) {
 
 static qd_status add_value(yaml_walk *walk, const yaml_event_t *event) {
     static const char *const absent[] = {"", "~", "null", "Null", "NULL", "*${*", "[?][?][?]", NULL};
-    qd_setting setting = {.section = walk->depth > 1 ? walk->levels[1].key : "",
-                          .key = walk->levels[walk->depth].key,
-                          .value = (const char *)event->data.scalar.value};
+    qd_config_entry setting = {.section = walk->depth > 1 ? walk->levels[1].key : "",
+                               .key = walk->levels[walk->depth].key,
+                               .value = (const char *)event->data.scalar.value};
     if (!setting.section || !setting.key || qd_matches_any(setting.value, absent)) return QD_OK;
     /* An anchor stays where it is, since other values may refer to it. */
     size_t length = event->data.scalar.length;
@@ -128,7 +128,7 @@ qd_status qd_config_read_yaml(qd_model_config *config, const qd_side_file *file)
 
 const char *qd_config_text(const qd_model_config *config, const char *section, const char *key) {
     for (size_t i = 0; i < config->settings.count; i++) {
-        const qd_setting *setting = &config->settings.items[i];
+        const qd_config_entry *setting = &config->settings.items[i];
         if (strcmp(setting->key, key) == 0 && strcmp(setting->section, section) == 0) return setting->value;
     }
     return *section ? qd_config_text(config, "", key) : NULL;
@@ -150,7 +150,7 @@ qd_status qd_config_splice(const qd_model_config *config, const qd_config_edit *
                            qd_text *spliced) {
     size_t n_copied = 0;
     for (size_t i = 0; i < config->settings.count; i++) {
-        const qd_setting *setting = &config->settings.items[i];
+        const qd_config_entry *setting = &config->settings.items[i];
         for (const qd_config_edit *edit = edits; edit < edits + n_edits; edit++) {
             if (strcmp(edit->section ? edit->section : "", setting->section) != 0) continue;
             if (strcmp(edit->key, setting->key) != 0 || strcmp(edit->value, setting->value) == 0) continue;

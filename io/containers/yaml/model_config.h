@@ -9,13 +9,13 @@ typedef struct {
     const char *section;     /* the top-level key that it lies under, or "" */
     const char *key, *value; /* the key of a list's item is its index */
     size_t start, end; /* of the value in the YAML text, in bytes; equal if it cannot be replaced there */
-} qd_setting;
+} qd_config_entry;
 
 /* Starts as zeros. */
 typedef struct {
     const char *label; /* what messages call it */
     qd_text yaml;
-    QD_LIST(qd_setting) settings;
+    QD_LIST(qd_config_entry) settings;
     qd_arena arena;
 } qd_model_config;
 

@@ -2,7 +2,7 @@
  * are in one of these places, and every other file is a side file:
  *
  *   model_weights.ckpt                                    a torch file
- *   mp_rank_TT/, mp_rank_TT_PPP/, tp_rank_TT_pp_rank_PPP/ one for each rank: model_weights.ckpt in NeMo,
+ *   mp_rank_TT[_PPP][_EEE]/, tp_rank_TT_pp_rank_PPP/      one for each rank: model_weights.ckpt in NeMo,
  *                                                         model_optim_rng.pt in Megatron-LM
  *   model_weights/, weights/                              a distributed checkpoint
  *
@@ -12,6 +12,7 @@
 
 #include "file_roles.h"
 #include "format.h"
+#include "pickle.h"
 #include "tree.h"
 
 #define QD_NEMO_CONFIG "model_config.yaml"
@@ -22,16 +23,21 @@
 #define QD_NEMO_LAYOUT_FILE QD_FORM_PREFIX "nemo/layout"
 #define QD_NEMO_RANK_FORM QD_FORM_PREFIX "nemo/ranks/"
 
+/* What a merge keeps of Megatron-LM's objects: see qd_nemo_saved_state. */
+#define QD_NEMO_ARGUMENTS_FILE QD_FORM_PREFIX "nemo/arguments.pkl"
+
+enum { QD_MAX_RANK_FILES = 4096 };
+
 typedef struct {
     const char *path;
     const char *prefix; /* of its tensors' names: the folder and a dot */
     const char *form;
-    uint64_t tensor_rank, pipeline_rank;
-    bool has_expert_rank, is_megatron_lm;
+    uint64_t tensor_rank, pipeline_rank, expert_rank;
+    bool is_ambiguous; /* what passes for its pipeline rank may be its expert rank */
+    bool is_megatron_lm;
     size_t first, end; /* its tensors in the source's model */
 } qd_rank_file;
 
-/* The `format_state` of a source with rank folders. */
 typedef struct {
     qd_rank_file *files;
     size_t count;
@@ -47,7 +53,25 @@ bool qd_is_rank_file(const char *path);
 qd_status qd_rank_file_describe(qd_arena *arena, const char *path, qd_rank_file *file);
 
 qd_status qd_nemo_read(qd_tree *tree);
+
+/* The lines of the layout file, in the model's arena; or NULL. */
+qd_status qd_nemo_load_layout(qd_model *model, char **lines);
+
+/* Whether its tensors are still those of rank folders, which an archive's may be too. */
+bool qd_has_rank_files(const qd_model *model);
+
+/* The rank files that the layout names, and the tensors of each; or none. They live in the model. */
+qd_status qd_list_rank_files(qd_model *model, qd_rank_files *ranks);
+
+/* A dict with the first rank's `args`, `checkpoint_version` and `iteration`, before or after a merge. *root
+ * is NULL if there are no `args`. */
+qd_status qd_nemo_saved_state(qd_model *model, qd_arena *arena, qd_py **root);
+
+/* Where the checkpoint has no settings of its own, the config.json of `like`, which may be NULL, gives them.
+ */
+qd_status qd_nemo_merge_like(qd_model *model, const qd_model *like);
 qd_status qd_nemo_merge_ranks(qd_model *model);
+
 qd_status qd_nemo_lay_out(qd_sink *sink, bool is_tar);
 qd_status qd_nemo_finish(qd_sink *sink);
 

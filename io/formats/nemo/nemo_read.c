@@ -9,8 +9,6 @@
 
 #include <string.h>
 
-enum { MAX_RANK_FILES = 4096 };
-
 static qd_status read_torch_file(qd_tree *tree, qd_tree_member *member, const char *prefix, const char *form,
                                  qd_text *layout) {
     QD_TRY(qd_tree_use(tree, member));
@@ -27,24 +25,19 @@ static qd_status read_rank_files(qd_tree *tree, const char *base, qd_text *layou
     for (const qd_tree_member *member = span.first; member != span.end; member++)
         n_files += qd_is_rank_file(member->name + strlen(base));
     if (n_files == 0) return QD_OK;
-    if (n_files > MAX_RANK_FILES)
+    if (n_files > QD_MAX_RANK_FILES)
         return qd_fail("%s: it passes the limit of %d rank folders; convert it in parts", tree->label,
-                       MAX_RANK_FILES);
-    qd_rank_files *ranks;
-    QD_NEW(&model->arena, ranks, 1);
-    QD_NEW(&model->arena, ranks->files, n_files);
+                       QD_MAX_RANK_FILES);
+    qd_rank_file previous = {0}, file;
     for (qd_tree_member *member = span.first; member != span.end; member++) {
         if (!qd_is_rank_file(member->name + strlen(base))) continue;
-        qd_rank_file *file = &ranks->files[ranks->count];
-        QD_TRY(qd_rank_file_describe(&model->arena, member->name, file));
-        if (ranks->count++ > 0 && strcmp(file[-1].prefix, file->prefix) == 0)
+        QD_TRY(qd_rank_file_describe(&model->arena, member->name, &file));
+        if (previous.prefix && strcmp(previous.prefix, file.prefix) == 0)
             return qd_fail("%s: both '%s' and '%s' hold that rank's weights; remove one", tree->label,
-                           file[-1].path, file->path);
-        file->first = model->tensors.count;
-        QD_TRY(read_torch_file(tree, member, file->prefix, file->form, layout));
-        file->end = model->tensors.count;
+                           previous.path, file.path);
+        QD_TRY(read_torch_file(tree, member, file.prefix, file.form, layout));
+        previous = file;
     }
-    model->format_state = ranks;
     return QD_OK;
 }
 

@@ -7,8 +7,6 @@
 
 #include <string.h>
 
-enum { MAX_LAYOUT_BYTES = 1 << 20 };
-
 typedef struct {
     qd_rank_file file;
     qd_place place;
@@ -55,18 +53,6 @@ static qd_status use_rank_files(nemo_writer *w, char *lines) {
     return use_one_file(w);
 }
 
-static qd_status load_layout(qd_model *model, const qd_side_file *file, char **lines) {
-    if (file->size_bytes == 0 || file->size_bytes > MAX_LAYOUT_BYTES)
-        return qd_fail("%s: its size is impossible; " QD_DAMAGED, file->name);
-    qd_text text = {0};
-    qd_status status = qd_side_file_load(file, &text);
-    *lines = status == QD_OK ? qd_arena_copy(&model->arena, text.data, text.length - 1) : NULL;
-    qd_text_free(&text);
-    QD_TRY(status);
-    QD_NEED(*lines);
-    return QD_OK;
-}
-
 /* Its layers are stacked, and NeMo unstacks only a distributed checkpoint. */
 static bool is_from_megatron(const qd_model *model) {
     return qd_model_find_file(model, QD_DCP_FORM "metadata.json") ||
@@ -74,13 +60,12 @@ static bool is_from_megatron(const qd_model *model) {
 }
 
 static qd_status choose_layout(nemo_writer *w) {
-    const qd_side_file *file = qd_model_find_file(w->model, QD_NEMO_LAYOUT_FILE);
-    if (!file && is_from_megatron(w->model)) {
+    char *lines;
+    QD_TRY(qd_nemo_load_layout(w->model, &lines));
+    if (!lines && is_from_megatron(w->model)) {
         w->distributed_folder = QD_NEMO_DISTRIBUTED;
         return QD_OK;
     }
-    char *lines = NULL;
-    if (file) QD_TRY(load_layout(w->model, file, &lines));
     if (!lines || strcmp(lines, QD_NEMO_WEIGHTS) == 0) return use_one_file(w);
     if (!qd_ends_with(lines, "/")) return use_rank_files(w, lines);
     w->distributed_folder = lines;

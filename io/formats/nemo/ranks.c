@@ -1,17 +1,14 @@
-/* Rank files: the names of their folders, the grid that they fill, and the objects in their pickles. */
+/* Rank files: the names of their folders, their tensors, and the objects in their pickles. */
 #include "ranks.h"
 
 #include "arithmetic.h"
 #include "file.h"
-#include "stages.h"
 #include "torch.h"
 
-#include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_RANK_DIGITS = 6, MAX_DEPTH = 16, MAX_ENTRIES = QD_MAX_TENSORS };
+enum { MAX_RANK_DIGITS = 6, MAX_LAYOUT_BYTES = 1 << 20, MAX_DEPTH = 16, MAX_ENTRIES = QD_MAX_TENSORS };
 
 const char *const qd_rank_file_names[] = {QD_NEMO_WEIGHTS, "model_optim_rng.pt", "model_rng.pt", NULL};
 
@@ -31,10 +28,9 @@ static bool read_rank(const char **text, const char *lead, uint64_t *rank) {
 }
 
 static bool parse(const char *path, qd_rank_file *file) {
-    uint64_t expert_rank;
     if (read_rank(&path, "mp_rank_", &file->tensor_rank)) {
-        file->has_expert_rank =
-            read_rank(&path, "_", &file->pipeline_rank) && read_rank(&path, "_", &expert_rank);
+        file->is_ambiguous =
+            read_rank(&path, "_", &file->pipeline_rank) && !read_rank(&path, "_", &file->expert_rank);
     } else if (!read_rank(&path, "tp_rank_", &file->tensor_rank) ||
                !read_rank(&path, "_pp_rank_", &file->pipeline_rank)) {
         return false;
@@ -58,75 +54,60 @@ qd_status qd_rank_file_describe(qd_arena *arena, const char *path, qd_rank_file 
     return QD_OK;
 }
 
-static qd_status check_size(const qd_model_config *config, const char *key, uint64_t n_found) {
-    uint64_t n_expected = qd_config_count(config, "", key);
-    if (n_expected == 0 || n_expected == n_found) return QD_OK;
-    return qd_fail("%s is %" PRIu64 " in %s, but the rank folders show %" PRIu64, key, n_expected,
-                   config->label, n_found);
-}
-
-static qd_status check_against_config(const qd_rank_grid *grid, const qd_model_config *config) {
-    QD_TRY(check_size(config, "tensor_model_parallel_size", grid->n_tensor_ranks));
-    QD_TRY(check_size(config, "pipeline_model_parallel_size", grid->n_pipeline_ranks));
-    if (grid->n_pipeline_ranks > 1)
-        QD_TRY(check_size(config, "virtual_pipeline_model_parallel_size", qd_max(grid->n_chunks, 1)));
-    if (grid->files[0]->is_megatron_lm && grid->n_tensor_ranks > 1 &&
-        qd_config_count(config, "", "checkpoint_version") < 2)
-        return qd_fail("it has no checkpoint_version of 2 or more, so its QKV rows may be in an older order");
-    return QD_OK;
-}
-
-qd_status qd_rank_grid_arrange(qd_model *model, const qd_rank_files *ranks, const qd_model_config *config,
-                               qd_rank_grid *grid) {
-    *grid = (qd_rank_grid){0};
-    const qd_rank_file *end = ranks->files + ranks->count;
-    for (const qd_rank_file *file = ranks->files; file < end; file++) {
-        if (file->has_expert_rank || qd_config_count(config, "", "expert_model_parallel_size") > 1)
-            return qd_fail("its experts are spread over expert-parallel ranks, which qdist does not join");
-        grid->n_tensor_ranks = qd_max(grid->n_tensor_ranks, file->tensor_rank + 1);
-        grid->n_pipeline_ranks = qd_max(grid->n_pipeline_ranks, file->pipeline_rank + 1);
-        for (size_t i = file->first; i < file->end; i++)
-            grid->n_chunks =
-                qd_max(grid->n_chunks, qd_chunk_of(model->tensors.items[i].name + strlen(file->prefix)) + 1);
-    }
-    QD_NEW(&model->arena, grid->files, ranks->count + 1);
-    for (const qd_rank_file *file = ranks->files; file < end; file++) {
-        uint64_t i = file->pipeline_rank * grid->n_tensor_ranks + file->tensor_rank;
-        if (i > ranks->count) continue;
-        if (grid->files[i])
-            return qd_fail("'%s' and '%s' are the same rank", grid->files[i]->path, file->path);
-        grid->files[i] = file;
-    }
-    /* With too few files, a gap turns up within the first count + 1 places. */
-    for (uint64_t i = 0; i < grid->n_tensor_ranks * grid->n_pipeline_ranks; i++)
-        if (!grid->files[i])
-            return qd_fail("the folder of tensor rank %" PRIu64 " and pipeline rank %" PRIu64 " is missing",
-                           i % grid->n_tensor_ranks, i / grid->n_tensor_ranks);
-    return check_against_config(grid, config);
-}
-
-qd_status qd_write_unsplit_config(qd_model *model, const qd_model_config *config, const qd_rank_grid *grid) {
-    const qd_side_file *original = qd_model_find_file(model, QD_NEMO_CONFIG);
-    if (!original || config->yaml.length == 0) return QD_OK;
-    /* NeMo pads the vocabulary to a multiple of this times the tensor ranks, and the rows are all kept. */
-    char multiple[32];
-    snprintf(multiple, sizeof multiple, "%" PRIu64,
-             qd_config_count(config, "", "make_vocab_size_divisible_by") * grid->n_tensor_ranks);
-    const qd_config_edit edits[] = {{"tensor_model_parallel_size", "1"},
-                                    {"pipeline_model_parallel_size", "1"},
-                                    {"virtual_pipeline_model_parallel_size", "null"},
-                                    {"pipeline_model_parallel_split_rank", "0"},
-                                    {"sequence_parallel", "false"},
-                                    {"make_vocab_size_divisible_by", multiple}};
+qd_status qd_nemo_load_layout(qd_model *model, char **lines) {
+    const qd_side_file *file = qd_model_find_file(model, QD_NEMO_LAYOUT_FILE);
+    *lines = NULL;
+    if (!file) return QD_OK;
+    if (file->size_bytes == 0 || file->size_bytes > MAX_LAYOUT_BYTES)
+        return qd_fail("%s: its size is impossible; " QD_DAMAGED, file->name);
     qd_text text = {0};
-    qd_status status = qd_config_splice(config, edits, QD_COUNT(edits), &text);
-    qd_side_file spliced = {.name = original->name, .size_bytes = text.length};
-    if (status == QD_OK) spliced.bytes = qd_arena_copy(&model->arena, text.data, text.length);
+    qd_status status = qd_side_file_load(file, &text);
+    *lines = status == QD_OK ? qd_arena_copy(&model->arena, text.data, text.length - 1) : NULL;
     qd_text_free(&text);
     QD_TRY(status);
-    QD_NEED(spliced.bytes);
-    model->files.items[original - model->files.items] = spliced;
+    QD_NEED(*lines);
     return QD_OK;
+}
+
+bool qd_has_rank_files(const qd_model *model) {
+    for (size_t i = 0; i < model->files.count; i++)
+        if (qd_starts_with(model->files.items[i].name, QD_NEMO_RANK_FORM)) return true;
+    return false;
+}
+
+qd_status qd_list_rank_files(qd_model *model, qd_rank_files *ranks) {
+    char *lines = NULL;
+    *ranks = (qd_rank_files){0};
+    if (qd_has_rank_files(model)) QD_TRY(qd_nemo_load_layout(model, &lines));
+    if (!lines) return QD_OK;
+    size_t n_lines = 1, next = 0;
+    for (const char *c = lines; *c; c++) n_lines += *c == '\n';
+    if (n_lines > QD_MAX_RANK_FILES)
+        return qd_fail("%s: it has too many lines; " QD_DAMAGED, QD_NEMO_LAYOUT_FILE);
+    QD_NEW(&model->arena, ranks->files, n_lines);
+    for (const char *line; (line = strsep(&lines, "\n"));) {
+        qd_rank_file *file = &ranks->files[ranks->count++];
+        QD_TRY_IN(qd_rank_file_describe(&model->arena, line, file), "%s", QD_NEMO_LAYOUT_FILE);
+        file->first = next;
+        while (next < model->tensors.count && qd_starts_with(model->tensors.items[next].name, file->prefix))
+            next++;
+        file->end = next;
+    }
+    if (next == model->tensors.count) return QD_OK;
+    return qd_fail("tensor '%s' has been renamed, and no longer tells its rank folder",
+                   model->tensors.items[next].name);
+}
+
+static qd_status parse_form(qd_model *model, const qd_side_file *form, qd_arena *arena, qd_py **root) {
+    *root = NULL;
+    if (!form) return QD_OK;
+    qd_range range = {
+        .store = form->store, .offset_bytes = form->offset_bytes, .size_bytes = form->size_bytes};
+    if (form->bytes) QD_TRY(qd_add_memory_range(model, form->name, form->bytes, form->size_bytes, &range));
+    qd_reader reader = {0};
+    qd_status status = qd_pickle_parse(&reader, range, arena, root, NULL);
+    qd_reader_close(&reader);
+    return status;
 }
 
 qd_status qd_rank_pickle(qd_model *model, const qd_rank_file *file, qd_arena *arena, qd_py **root) {
@@ -134,32 +115,39 @@ qd_status qd_rank_pickle(qd_model *model, const qd_rank_file *file, qd_arena *ar
     const char *plain = qd_arena_format(arena, "%s" QD_TORCH_PLAIN_ENDING, file->form);
     QD_NEED(tree && plain);
     const qd_side_file *form = qd_model_find_file(model, tree);
-    if (!form) form = qd_model_find_file(model, plain);
+    return parse_form(model, form ? form : qd_model_find_file(model, plain), arena, root);
+}
+
+qd_status qd_nemo_saved_state(qd_model *model, qd_arena *arena, qd_py **root) {
+    static const char *const first_rank[] = {QD_NEMO_RANK_FORM "*" QD_TORCH_TREE_ENDING, NULL};
+    static const char *const keys[] = {"args", "checkpoint_version", "iteration"};
+    const qd_side_file *form = qd_model_find_file(model, QD_NEMO_ARGUMENTS_FILE);
+    for (size_t i = 0; !form && i < model->files.count; i++)
+        if (qd_matches_any(model->files.items[i].name, first_rank)) form = &model->files.items[i];
+    qd_py *saved;
     *root = NULL;
-    if (!form) return QD_OK;
-    qd_range range = {
-        .store = form->store, .offset_bytes = form->offset_bytes, .size_bytes = form->size_bytes};
-    if (form->bytes) QD_TRY(qd_add_memory_range(model, file->path, form->bytes, form->size_bytes, &range));
-    qd_reader reader = {0};
-    qd_status status = qd_pickle_parse(&reader, range, arena, root, NULL);
-    qd_reader_close(&reader);
+    QD_TRY(parse_form(model, form, arena, &saved));
+    if (qd_py_entries(qd_py_state(qd_py_get(saved, "args"))) == 0) return QD_OK;
+    QD_NEED(*root = qd_py_new(arena, QD_PY_DICT));
+    for (size_t i = 0; i < QD_COUNT(keys); i++)
+        if (qd_py_get(saved, keys[i]))
+            QD_TRY(qd_py_put(arena, *root, qd_py_new_string(arena, keys[i]), qd_py_get(saved, keys[i])));
+    return QD_OK;
+}
+
+void qd_drop_form_files(qd_model *model) {
+    size_t n_kept = 0;
+    for (size_t i = 0; i < model->files.count; i++)
+        if (!qd_is_form_file(&model->files.items[i])) model->files.items[n_kept++] = model->files.items[i];
+    model->files.count = n_kept;
+}
+
+qd_status qd_add_pickle_file(qd_model *model, const char *name, qd_py *root) {
+    qd_text text = {0};
+    qd_status status = qd_pickle_write(root, 2, &text);
+    if (status == QD_OK) status = qd_add_side_text(model, name, &text);
+    qd_text_free(&text);
     return status;
-}
-
-static qd_status add_argument(qd_model_config *config, const char *key, const qd_py *value) {
-    char text[32] = "";
-    if (qd_py_is(value, QD_PY_BOOL)) snprintf(text, sizeof text, "%s", value->integer ? "true" : "false");
-    if (qd_py_is(value, QD_PY_INT)) snprintf(text, sizeof text, "%" PRId64, value->integer);
-    if (qd_py_is(value, QD_PY_FLOAT)) snprintf(text, sizeof text, "%g", value->real);
-    return key && *text ? qd_config_add(config, key, text) : QD_OK;
-}
-
-qd_status qd_config_read_arguments(qd_model_config *config, const qd_py *root) {
-    config->label = "the saved `args`";
-    const qd_py *arguments = qd_py_state(qd_py_get(root, "args"));
-    for (size_t i = 0; i < qd_py_entries(arguments); i++)
-        QD_TRY(add_argument(config, qd_py_string(qd_py_key(arguments, i)), qd_py_value(arguments, i)));
-    return add_argument(config, "checkpoint_version", qd_py_get(root, "checkpoint_version"));
 }
 
 typedef struct {

@@ -105,10 +105,13 @@ qd_status qd_stages_end_stage(qd_stages *stages) {
 qd_status qd_stages_check(const qd_stages *stages, const qd_model_config *config) {
     for (size_t i = 0; i < stages->n_stacks; i++) {
         const struct qd_layer_stack *stack = &stages->stacks[i];
-        uint64_t n_layers = qd_config_count(config, qd_config_section_of(stack->name), "num_layers");
+        const char *key =
+            memmem(stack->name, stack->length, "mtp.", strlen("mtp.")) ? "mtp_num_layers" : "num_layers";
+        uint64_t n_layers = qd_config_count(config, qd_config_section_of(stack->name), key);
         if (stack->n_stages > 1 && n_layers && n_layers != stack->n_earlier)
-            return qd_fail("the stages hold %" PRIu64 " of '%.*s', but num_layers in %s is %" PRIu64,
-                           stack->n_earlier, (int)stack->length - 1, stack->name, config->label, n_layers);
+            return qd_fail("the stages hold %" PRIu64 " of '%.*s', but %s in %s is %" PRIu64,
+                           stack->n_earlier, (int)stack->length - 1, stack->name, key, config->label,
+                           n_layers);
     }
     return QD_OK;
 }

@@ -2,24 +2,46 @@
  * the lengths of the axes, the config's sizes have to confirm those lengths, and anything else is refused.
  *
  * The whole tensor is then a concatenation of the parts. Where each part holds several matrices, such as gate
- * and up, all ranks' rows of the first come before those of the second. No data is moved. */
+ * and up, all ranks' rows of the first come before those of the second. No data is moved. Splitting
+ * goes by the same table, and takes the same pieces out again. */
 #include "tensor_parallel.h"
 
 #include "arithmetic.h"
 #include "boxes.h"
-#include "expr.h"
-#include "identify.h"
+#include "experts.h"
+#include "tensors.h"
 
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <string.h>
 
 /* The length of an axis in the unsplit model. */
-typedef enum { ANY, HIDDEN, HEAD, QUERIES, KEYS_AND_VALUES, QKV, FFN, FIRST_MLP, VOCABULARY } axis_size;
+typedef enum {
+    ABSENT,
+    ANY,
+    HIDDEN,
+    HEADS,
+    HEAD,
+    QUERY_NORM,
+    QUERIES,
+    KEYS_AND_VALUES,
+    QKV,
+    ATTENDED,
+    QUERY_RANK,
+    KV_RANK,
+    LATENT_KEY,
+    LATENT_QUERIES,
+    EXPANDED,
+    FFN,
+    FIRST_MLP,
+    VOCABULARY
+} axis_size;
 
 typedef struct {
     const char *module; /* the end of the module's path */
     qd_split split;     /* of the weight; the bias is cut only with the rows */
     axis_size rows, cols;
+    bool may_be_copied; /* as Transformer Engine does, where Megatron's own layers cut it */
 } module_rule;
 
 /* The names of Megatron Core, and those that Megatron-LM and NeMo used before it. */
@@ -35,16 +57,23 @@ static const module_rule rules[] = {
     {"attention.query", QD_SPLIT_ROWS, QUERIES, HIDDEN},
     {"linear_kv", QD_SPLIT_ROWS, KEYS_AND_VALUES, HIDDEN},
     {"attention.key_value", QD_SPLIT_ROWS, KEYS_AND_VALUES, HIDDEN},
-    {"linear_proj", QD_SPLIT_COLUMNS, HIDDEN, QUERIES},
+    {"linear_q_proj", QD_SPLIT_ROWS, LATENT_QUERIES, HIDDEN},
+    {"linear_q_down_proj", QD_SPLIT_ROWS, QUERY_RANK, HIDDEN, .may_be_copied = true},
+    {"linear_q_up_proj", QD_SPLIT_ROWS, LATENT_QUERIES, QUERY_RANK},
+    {"linear_kv_down_proj", QD_SPLIT_ROWS, LATENT_KEY, HIDDEN, .may_be_copied = true},
+    {"linear_kv_up_proj", QD_SPLIT_ROWS, EXPANDED, KV_RANK},
+    {"linear_proj", QD_SPLIT_COLUMNS, HIDDEN, ATTENDED},
     {"attention.dense", QD_SPLIT_COLUMNS, HIDDEN, QUERIES},
     {"linear_fc1", QD_SPLIT_ROWS, FIRST_MLP, HIDDEN},
     {"dense_h_to_4h", QD_SPLIT_ROWS, FIRST_MLP, HIDDEN},
     {"dense_h_to_4h_2", QD_SPLIT_ROWS, FFN, HIDDEN},
     {"linear_fc2", QD_SPLIT_COLUMNS, HIDDEN, FFN},
     {"dense_4h_to_h", QD_SPLIT_COLUMNS, HIDDEN, FFN},
-    {".q_layernorm", QD_SPLIT_COPIES, HEAD, ANY},
-    {".k_layernorm", QD_SPLIT_COPIES, HEAD, ANY},
-    {"norm", QD_SPLIT_COPIES, HIDDEN, ANY},
+    {"eh_proj", QD_SPLIT_ROWS, HIDDEN, ANY},
+    {".q_layernorm", QD_SPLIT_COPIES, QUERY_NORM, ABSENT},
+    {".kv_layernorm", QD_SPLIT_COPIES, KV_RANK, ABSENT},
+    {".k_layernorm", QD_SPLIT_COPIES, HEAD, ABSENT},
+    {"norm", QD_SPLIT_COPIES, HIDDEN, ABSENT},
     {"position_embeddings", QD_SPLIT_COPIES, ANY, HIDDEN},
     {"tokentype_embeddings", QD_SPLIT_COPIES, ANY, HIDDEN},
     {"router", QD_SPLIT_COPIES, ANY, HIDDEN},
@@ -53,8 +82,15 @@ static const module_rule rules[] = {
     {"binary_head", QD_SPLIT_COPIES, ANY, HIDDEN},
 };
 
-/* Transformer Engine fuses a norm into the matrix after it. */
-static const module_rule fused_norm = {"", QD_SPLIT_COPIES, HIDDEN, ANY};
+/* Parameters that are no module's weight or bias, by a glob. Transformer Engine fuses a norm into the matrix
+ * after it. */
+static const module_rule parameter_rules[] = {
+    {"*.linear_q_up_proj.layer_norm_*", QD_SPLIT_COPIES, QUERY_RANK, ABSENT},
+    {"*.linear_kv_up_proj.layer_norm_*", QD_SPLIT_COPIES, KV_RANK, ABSENT},
+    {"*.layer_norm_*", QD_SPLIT_COPIES, HIDDEN, ABSENT},
+    {"*.core_attention.softmax_offset", QD_SPLIT_ROWS, HEADS, ABSENT},
+    {"*.shared_experts.gate_weight", QD_SPLIT_COPIES, ANY, HIDDEN},
+};
 
 static const char *const copied_state[] = {"*.inv_freq", "*.router.expert_bias",
                                            "*.relative_position_embedding.weight", NULL};
@@ -83,24 +119,54 @@ static uint64_t count_or(const question *q, const char *key, uint64_t otherwise)
     return count ? count : otherwise;
 }
 
+/* Megatron-LM saves a default of one group even when it does not use groups. */
+static uint64_t count_groups(const question *q, uint64_t n_heads) {
+    return qd_config_is(q->config, q->section, "group_query_attention", false)
+               ? n_heads
+               : count_or(q, "num_query_groups", n_heads);
+}
+
 static qd_status attention_size(const question *q, axis_size size, uint64_t *length) {
     uint64_t hidden, n_heads;
     QD_TRY(need(q, "hidden_size", &hidden));
     QD_TRY(need(q, "num_attention_heads", &n_heads));
-    /* Megatron-LM saves a default of one group even when it does not use groups. */
-    uint64_t n_groups = qd_config_is(q->config, q->section, "group_query_attention", false)
-                            ? n_heads
-                            : count_or(q, "num_query_groups", n_heads);
-    uint64_t n_queries = size == KEYS_AND_VALUES ? 0 : n_heads, n_keys = size == QUERIES ? 0 : n_groups;
+    uint64_t n_queries = size == KEYS_AND_VALUES ? 0 : n_heads;
+    uint64_t n_keys = size == QUERIES ? 0 : count_groups(q, n_heads);
+    if (size == QKV && qd_config_is(q->config, q->section, "attention_output_gate", true)) n_queries *= 2;
     *length = count_or(q, "kv_channels", hidden / n_heads) * (size == HEAD ? 1 : n_queries + 2 * n_keys);
     return QD_OK;
 }
 
+/* The sum of one or two settings, for each head or once. */
+static qd_status latent_size(const question *q, axis_size size, uint64_t *length) {
+    static const struct {
+        const char *first, *second;
+        bool is_per_head;
+    } sums[] = {[ATTENDED] = {"v_head_dim", NULL, true},
+                [QUERY_RANK] = {"q_lora_rank"},
+                [KV_RANK] = {"kv_lora_rank"},
+                [LATENT_KEY] = {"kv_lora_rank", "qk_pos_emb_head_dim"},
+                [LATENT_QUERIES] = {"qk_head_dim", "qk_pos_emb_head_dim", true},
+                [EXPANDED] = {"qk_head_dim", "v_head_dim", true}};
+    uint64_t first, second = 0, n_heads = 1;
+    QD_TRY(need(q, sums[size].first, &first));
+    if (sums[size].second) QD_TRY(need(q, sums[size].second, &second));
+    if (sums[size].is_per_head) QD_TRY(need(q, "num_attention_heads", &n_heads));
+    *length = (first + second) * n_heads;
+    return QD_OK;
+}
+
 static qd_status mlp_size(const question *q, uint64_t *length) {
-    qd_identity identity = qd_identity_of(q->part);
-    if (identity.is_in_shared_expert) return need(q, "moe_shared_expert_intermediate_size", length);
-    *length = identity.is_in_experts ? count_or(q, "moe_ffn_hidden_size", 0) : 0;
+    if (strstr(q->part->name, ".shared_experts."))
+        return need(q, "moe_shared_expert_intermediate_size", length);
+    *length = qd_expert_of(q->part->name).start ? count_or(q, "moe_ffn_hidden_size", 0) : 0;
     return *length ? QD_OK : need(q, "ffn_hidden_size", length);
+}
+
+static axis_size settle_size(const question *q, axis_size size) {
+    bool is_latent = qd_config_is(q->config, q->section, "multi_latent_attention", true);
+    if (size == QUERY_NORM) return is_latent ? QUERY_RANK : HEAD;
+    return size == ATTENDED && !is_latent ? QUERIES : size;
 }
 
 /* 0 stands for any length. */
@@ -109,17 +175,22 @@ static qd_status length_of(const question *q, axis_size size, uint64_t *length) 
         size == VOCABULARY ? count_or(q, "override_vocab_size", count_or(q, "padded_vocab_size", 0)) : 0;
     if (size == ANY || size == VOCABULARY) return QD_OK;
     if (size == HIDDEN) return need(q, "hidden_size", length);
-    return size == FFN || size == FIRST_MLP ? mlp_size(q, length) : attention_size(q, size, length);
+    if (size == HEADS) return need(q, "num_attention_heads", length);
+    if (size == FFN || size == FIRST_MLP) return mlp_size(q, length);
+    return size >= ATTENDED ? latent_size(q, size, length) : attention_size(q, size, length);
 }
 
 static qd_status settle_gate(const question *q, uint64_t n_rows, uint64_t *length, qd_split *split) {
     const char *activation = qd_config_text(q->config, q->section, "activation");
     bool is_gated = qd_config_is(q->config, q->section, "swiglu", true) ||
-                    qd_config_is(q->config, q->section, "gated_linear_unit", true);
+                    qd_config_is(q->config, q->section, "gated_linear_unit", true) ||
+                    qd_config_is(q->config, q->section, "quick_geglu", true);
     /* Before Megatron Core, NeMo gave the gate a matrix of its own, except under a "fast-" activation. */
     if (activation && qd_ends_with(activation, "glu"))
         is_gated |= qd_starts_with(activation, "fast-") || !strstr(q->part->name, "dense_h_to_4h.");
     if (!is_gated) return activation || n_rows == *length ? QD_OK : lacks(q, "activation");
+    if (qd_expert_of(q->part->name).start && count_or(q, "moe_mlp_glu_interleave_size", 0))
+        return qd_fail("moe_mlp_glu_interleave_size leaves the order of its gate and up rows in doubt");
     *length *= 2;
     *split = QD_SPLIT_ROW_HALVES;
     return QD_OK;
@@ -135,6 +206,7 @@ static void settle_head_order(const question *q, axis_size size, qd_split *split
 static qd_status confirm_axis(const question *q, axis_size size, size_t axis, uint64_t n_parts,
                               qd_split *split) {
     uint64_t expected, found = q->part->shape[axis] * n_parts;
+    size = settle_size(q, size);
     QD_TRY(length_of(q, size, &expected));
     if (size == FIRST_MLP) QD_TRY(settle_gate(q, found, &expected, split));
     if (size == QKV || size == KEYS_AND_VALUES) settle_head_order(q, size, split);
@@ -143,7 +215,15 @@ static qd_status confirm_axis(const question *q, axis_size size, size_t axis, ui
                        qd_split_pieces(*split));
     if (expected == 0 || expected == found) return QD_OK;
     static const char *const sources[] = {[HIDDEN] = "hidden_size",
+                                          [HEADS] = "num_attention_heads",
                                           [HEAD] = "kv_channels",
+                                          [ATTENDED] = "num_attention_heads and v_head_dim",
+                                          [QUERY_RANK] = "q_lora_rank",
+                                          [KV_RANK] = "kv_lora_rank",
+                                          [LATENT_KEY] = "kv_lora_rank and qk_pos_emb_head_dim",
+                                          [LATENT_QUERIES] =
+                                              "num_attention_heads, qk_head_dim and qk_pos_emb_head_dim",
+                                          [EXPANDED] = "num_attention_heads, qk_head_dim and v_head_dim",
                                           [QUERIES] = "num_attention_heads and kv_channels",
                                           [KEYS_AND_VALUES] = "num_query_groups and kv_channels",
                                           [QKV] = "num_attention_heads, num_query_groups and kv_channels",
@@ -158,7 +238,9 @@ static qd_status confirm_axis(const question *q, axis_size size, size_t axis, ui
 static const module_rule *find_rule(const char *name, bool *is_bias) {
     const char *leaf = strrchr(name, '.');
     if (!leaf) return NULL;
-    if (qd_starts_with(leaf, ".layer_norm_")) return &fused_norm;
+    for (const module_rule *rule = parameter_rules; rule < parameter_rules + QD_COUNT(parameter_rules);
+         rule++)
+        if (fnmatch(rule->module, name, 0) == 0) return rule;
     /* Grouped experts number their parameters. */
     static const char *const weights[] = {".weight", ".weight[0-9]*", NULL};
     static const char *const biases[] = {".bias", ".bias[0-9]*", NULL};
@@ -171,19 +253,62 @@ static const module_rule *find_rule(const char *name, bool *is_bias) {
     return NULL;
 }
 
+/* The tensor is one of `n_parts`, or the whole if that is 1. */
+static qd_status confirm(const question *q, uint64_t n_parts, qd_split *split, const module_rule **found) {
+    const qd_tensor *part = q->part;
+    *split = QD_SPLIT_COPIES;
+    *found = NULL;
+    if (part->n_dims == 0 || qd_matches_any(part->name, copied_state)) return QD_OK;
+    bool is_bias = false;
+    const module_rule *rule = *found = find_rule(part->name, &is_bias);
+    if (!rule || part->n_dims != (is_bias || rule->cols == ABSENT ? 1 : 2))
+        return qd_fail("neither its name nor %s tells along which axis it is split", q->config->label);
+    if (!is_bias || rule->split == QD_SPLIT_ROWS) *split = rule->split;
+    if (rule->may_be_copied && n_parts > 1) {
+        uint64_t n_rows;
+        QD_TRY(length_of(q, rule->rows, &n_rows));
+        if (n_rows == part->shape[0]) *split = QD_SPLIT_COPIES;
+    }
+    QD_TRY(confirm_axis(q, rule->rows, 0, *split == QD_SPLIT_ROWS ? n_parts : 1, split));
+    if (part->n_dims == 1) return QD_OK;
+    return confirm_axis(q, rule->cols, 1, rule->split == QD_SPLIT_COLUMNS ? n_parts : 1, split);
+}
+
 qd_status qd_choose_split(const qd_model_config *config, const qd_tensor *part, uint64_t n_parts,
                           qd_split *split) {
-    *split = QD_SPLIT_COPIES;
-    if (n_parts == 1 || part->n_dims == 0 || qd_matches_any(part->name, copied_state)) return QD_OK;
-    bool is_bias = false;
-    const module_rule *rule = find_rule(part->name, &is_bias);
-    if (!rule || part->n_dims != (is_bias || rule->cols == ANY ? 1 : 2))
-        return qd_fail("neither its name nor %s tells along which axis it is split", config->label);
-    if (!is_bias || rule->split == QD_SPLIT_ROWS) *split = rule->split;
     question q = {.config = config, .part = part, .section = qd_config_section_of(part->name)};
-    QD_TRY(confirm_axis(&q, rule->rows, 0, rule->split == QD_SPLIT_ROWS ? n_parts : 1, split));
-    if (part->n_dims == 1) return QD_OK;
-    return confirm_axis(&q, rule->cols, 1, rule->split == QD_SPLIT_COLUMNS ? n_parts : 1, split);
+    const module_rule *rule;
+    *split = QD_SPLIT_COPIES;
+    return n_parts == 1 ? QD_OK : confirm(&q, n_parts, split, &rule);
+}
+
+qd_status qd_choose_cut(const qd_model_config *config, const qd_tensor *whole, bool is_for_engine,
+                        qd_cut *cut) {
+    question q = {.config = config, .part = whole, .section = qd_config_section_of(whole->name)};
+    const module_rule *rule;
+    *cut = (qd_cut){0};
+    QD_TRY(confirm(&q, 1, &cut->split, &rule));
+    if (rule && rule->may_be_copied && is_for_engine) cut->split = QD_SPLIT_COPIES;
+    if (!rule || cut->split == QD_SPLIT_COPIES) return QD_OK;
+    size_t axis = cut->split == QD_SPLIT_COLUMNS;
+    axis_size size = axis ? rule->cols : rule->rows;
+    cut->length = whole->shape[axis] / qd_split_pieces(cut->split);
+    if (size == QUERIES || size == ATTENDED || size == QKV || size == KEYS_AND_VALUES)
+        cut->n_heads = count_or(&q, "num_attention_heads", 1);
+    if (size == QKV || size == KEYS_AND_VALUES) cut->n_groups = count_groups(&q, cut->n_heads);
+    cut->shares_groups = strstr(whole->name, ".linear_qkv.") != NULL;
+    return QD_OK;
+}
+
+bool qd_cut_allows(const qd_cut *cut, uint64_t n_parts) {
+    bool fits_groups = cut->n_groups % n_parts == 0 || (cut->shares_groups && n_parts % cut->n_groups == 0);
+    return fits_groups && cut->length % n_parts == 0 && cut->n_heads % n_parts == 0;
+}
+
+bool qd_has_vocabulary_rows(const char *name) {
+    bool is_bias;
+    const module_rule *rule = find_rule(name, &is_bias);
+    return rule && rule->rows == VOCABULARY;
 }
 
 bool qd_have_one_shape(const qd_tensor *a, const qd_tensor *b) {
@@ -198,28 +323,52 @@ static const qd_crc *crc_of(const qd_tensor *tensor) {
 
 qd_likeness qd_compare_copies(const qd_tensor *a, const qd_tensor *b) {
     if (!qd_have_one_shape(a, b)) return QD_COPIES_DIFFERENT;
+    if (a->checksums && b->checksums && memcmp(&a->slice, &b->slice, sizeof a->slice) == 0) {
+        for (uint64_t i = 0; i < qd_tensor_slices(a); i++)
+            if (a->checksums[i].source != b->checksums[i].source) return QD_COPIES_DIFFERENT;
+        return QD_COPIES_EQUAL;
+    }
     if (!crc_of(a) || !crc_of(b)) return QD_COPIES_UNKNOWN;
     return crc_of(a)->value == crc_of(b)->value ? QD_COPIES_EQUAL : QD_COPIES_DIFFERENT;
 }
 
 qd_status qd_join_parts(qd_model *model, const char *name, const qd_tensor *const *parts, size_t n_parts,
                         qd_split split) {
-    const qd_tensor *first = parts[0];
-    qd_tensor *joined;
-    if (split == QD_SPLIT_COPIES) {
-        QD_TRY(qd_model_add_tensor(model, name, first->dtype, first->shape, first->n_dims, &joined));
-        joined->parts[0] = first->parts[0];
-        return QD_OK;
-    }
+    if (split == QD_SPLIT_COPIES) return qd_add_renamed(model, name, parts[0]);
     size_t axis = split == QD_SPLIT_COLUMNS, n_pieces = qd_split_pieces(split);
-    uint64_t length = first->shape[axis] / n_pieces;
+    uint64_t length = parts[0]->shape[axis] / n_pieces;
     qd_array *pieces, whole;
     QD_NEW(&model->arena, pieces, n_pieces * n_parts);
-    for (size_t i = 0; i < n_pieces * n_parts; i++)
-        QD_TRY(qd_expr_slice(&model->arena, parts[i % n_parts]->parts, axis, i / n_parts * length, length,
-                             &pieces[i]));
+    bool is_mixed = false;
+    for (size_t i = 0; i < n_pieces * n_parts; i++) {
+        QD_TRY(qd_expr_values(&model->arena, parts[i % n_parts], &whole));
+        QD_TRY(qd_expr_slice(&model->arena, &whole, axis, i / n_parts * length, length, &pieces[i]));
+        is_mixed |= pieces[i].dtype != pieces->dtype;
+    }
+    /* An archive may have quantized only some of the parts. */
+    for (size_t i = 0; is_mixed && i < n_pieces * n_parts; i++)
+        QD_TRY(qd_expr_map(&model->arena, &pieces[i], (qd_map){.scale = 1}, QD_F32, &pieces[i]));
+    for (size_t i = 0; i < n_parts; i++)
+        if (parts[i]->checksums) QD_APPEND(model->replaced, *parts[i]);
     QD_TRY(qd_expr_concat(&model->arena, pieces, n_pieces * n_parts, axis, &whole));
-    QD_TRY(qd_model_add_tensor(model, name, whole.dtype, whole.shape, whole.n_dims, &joined));
-    joined->parts[0] = whole;
-    return QD_OK;
+    qd_tensor joined;
+    QD_TRY(qd_tensor_of_values(&model->arena, parts[0], &whole, &joined));
+    return qd_add_renamed(model, name, &joined);
+}
+
+qd_status qd_add_part(qd_model *model, const char *name, const qd_tensor *whole, qd_split split,
+                      uint64_t index, uint64_t n_parts) {
+    size_t axis = split == QD_SPLIT_COLUMNS, n_pieces = qd_split_pieces(split);
+    qd_array values, pieces[3];
+    qd_tensor part;
+    QD_TRY(qd_expr_values(&model->arena, whole, &values));
+    if (split != QD_SPLIT_COPIES && n_parts > 1) {
+        uint64_t length = whole->shape[axis] / n_pieces / n_parts;
+        for (size_t i = 0; i < n_pieces; i++)
+            QD_TRY(qd_expr_slice(&model->arena, &values, axis, (i * n_parts + index) * length, length,
+                                 &pieces[i]));
+        QD_TRY(qd_expr_concat(&model->arena, pieces, n_pieces, axis, &values));
+    }
+    QD_TRY(qd_tensor_of_values(&model->arena, whole, &values, &part));
+    return qd_add_renamed(model, name, &part);
 }

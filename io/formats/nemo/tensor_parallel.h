@@ -21,6 +21,20 @@ static inline size_t qd_split_pieces(qd_split split) {
 qd_status qd_choose_split(const qd_model_config *config, const qd_tensor *part, uint64_t n_parts,
                           qd_split *split);
 
+/* How a whole tensor would be cut, and what the ranks have to share out. Counts that do not apply are 0. */
+typedef struct {
+    qd_split split;
+    uint64_t length, n_heads, n_groups;
+    bool shares_groups; /* ranks that outnumber the groups each take a part of one */
+} qd_cut;
+
+/* Transformer Engine's layers copy some tensors that Megatron's own cut. */
+qd_status qd_choose_cut(const qd_model_config *config, const qd_tensor *whole, bool is_for_engine,
+                        qd_cut *cut);
+bool qd_cut_allows(const qd_cut *cut, uint64_t n_parts);
+
+bool qd_has_vocabulary_rows(const char *name);
+
 /* "encoder" or "decoder" in a model that configures the two apart; otherwise "". */
 const char *qd_config_section_of(const char *name);
 
@@ -28,9 +42,13 @@ const char *qd_config_section_of(const char *name);
 qd_status qd_join_parts(qd_model *model, const char *name, const qd_tensor *const *parts, size_t n_parts,
                         qd_split split);
 
+/* The reverse. The caller sees to the checksums of `whole`. */
+qd_status qd_add_part(qd_model *model, const char *name, const qd_tensor *whole, qd_split split,
+                      uint64_t index, uint64_t n_parts);
+
 typedef enum { QD_COPIES_UNKNOWN, QD_COPIES_EQUAL, QD_COPIES_DIFFERENT } qd_likeness;
 
-/* What their dtypes, shapes and recorded CRCs tell about two tensors. */
+/* What their dtypes, shapes and recorded checksums tell about two tensors. */
 qd_likeness qd_compare_copies(const qd_tensor *a, const qd_tensor *b);
 
 bool qd_have_one_shape(const qd_tensor *a, const qd_tensor *b);

@@ -6,6 +6,7 @@
 #include "arithmetic.h"
 #include "file.h"
 #include "hf_folder.h"
+#include "model_config.h"
 #include "ranks.h"
 #include "torch.h"
 #include "wrappers.h"
