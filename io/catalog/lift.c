@@ -47,11 +47,17 @@ static qd_status open_like(lifter *l, const char *path) {
     return qd_names_index(l->like, &l->template.names);
 }
 
+static qd_status find_in_dialect(lifter *l, const qd_dialect *dialect) {
+    return qd_find_model(&(qd_template){.dialect = dialect, .recipe = l->template.recipe}, l->model);
+}
+
 static qd_status lift_dialect(lifter *l) {
     for (const qd_runtime *const *runtime = qd_runtimes; *runtime && !l->dialect; runtime++) {
         if (!(*runtime)->lift || !(*runtime)->is_in_dialect(l->model)) continue;
         if ((*runtime)->format == l->target && !l->like) return QD_OK;
         QD_TRY(qd_source_unpack(l->model, (qd_wishes){.all = QD_JOIN}));
+        if ((*runtime)->nested_names)
+            QD_TRY_IN(find_in_dialect(l, (*runtime)->nested_names), "%s", l->model->path);
         QD_TRY_IN((*runtime)->lift(l->model, l->like), "%s", l->model->path);
         l->dialect = *runtime;
     }
@@ -79,6 +85,7 @@ static qd_status read_template(lifter *l) {
     const qd_model *owner = l->like ? l->like : l->model;
     QD_TRY_IN(qd_load_json_file(owner, QD_HF_CONFIG, &template->config), "%s", owner->path);
     template->family = qd_family_of(template->config);
+    template->dialect = template->family ? template->family->hf : NULL;
     return QD_OK;
 }
 

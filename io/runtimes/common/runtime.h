@@ -25,6 +25,8 @@ typedef struct {
      * `like` has the config of --like, or is NULL. */
     bool (*is_in_dialect)(const qd_model *model);
     qd_status (*lift)(qd_model *model, const qd_model *like);
+    /* If set, the model is first found in a trainer's state by these names, and loses its prefix. */
+    const struct qd_dialect *nested_names;
 
     /* Writing, in the order of the calls. */
 

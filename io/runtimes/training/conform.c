@@ -156,6 +156,7 @@ static qd_status check_by_family(conformer *c) {
     QD_TRY(qd_lift(&c->settings, hf, &c->lifted));
     QD_TRY(check_places(c, &c->lifted));
     QD_TRY(check_head(c));
+    QD_TRY(qd_untie_own_head(&c->settings, &c->lifted, c->model));
     if (!should_part_experts(c)) return QD_OK;
     QD_TRY(qd_lift(&c->settings, hf, c->model));
     QD_TRY(qd_lower(&c->settings, hf, c->model));

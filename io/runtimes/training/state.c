@@ -51,18 +51,18 @@ bool qd_holds_layers(const qd_model *model) {
 }
 
 static bool is_models(const qd_template *template, const char *name) {
-    return template->family ? qd_parse_name(template->family->hf, name).is_known
-                            : qd_names_find(&template->names, name) != NULL;
+    return template->dialect ? qd_parse_name(template->dialect, name).is_known
+                             : qd_names_find(&template->names, name) != NULL;
 }
 
 static bool is_anchor(const qd_template *template, const char *name) {
-    if (!template->family) {
+    if (!template->dialect) {
         for (size_t i = 0; i < N_ANCHORS && i < template->names.count; i++)
             if (strcmp(name, template->names.sorted[i ? template->names.count - 1 : 0]->name) == 0)
                 return true;
         return false;
     }
-    qd_identity identity = qd_parse_name(template->family->hf, name);
+    qd_identity identity = qd_parse_name(template->dialect, name);
     return qd_is_weight_of(identity, QD_ROLE_EMBEDDING) || qd_is_weight_of(identity, QD_ROLE_HEAD);
 }
 

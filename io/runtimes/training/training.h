@@ -9,10 +9,11 @@
 /* What the model should be: a config, and the tensors of --like if that has any. */
 typedef struct {
     json_object *config;
-    const qd_family *family; /* or NULL */
-    const qd_model *like;    /* or NULL */
-    qd_names names;          /* of its tensors */
-    const char *no_weights;  /* why it has none, or NULL */
+    const qd_family *family;   /* or NULL */
+    const qd_dialect *dialect; /* in which the model is sought, or NULL */
+    const qd_model *like;      /* or NULL */
+    qd_names names;            /* of its tensors */
+    const char *no_weights;    /* why it has none, or NULL */
     const qd_recipe *recipe;
     bool needs_towers;
 } qd_template;
@@ -32,6 +33,10 @@ qd_status qd_find_model(const qd_template *template, qd_model *model);
 
 /* Checks every name and shape, and adds the towers and prediction layers that only --like has. */
 qd_status qd_conform(const qd_template *template, qd_model *model);
+
+/* Mends the model's config if that ties a head which has values of its own. `lifted` has its plain weights.
+ */
+qd_status qd_untie_own_head(const qd_settings *settings, const qd_model *lifted, qd_model *model);
 
 /* Leaves the side files that loaders read: those of `like`, unless it is NULL, and otherwise the model's. */
 qd_status qd_take_served_files(qd_model *model, const qd_model *like);
