@@ -20,7 +20,7 @@ static void add_json(qd_text *out, const qd_family *family) {
     qd_json_add_member(out, "gguf", family->gguf->name);
     qd_json_add_member(out, "gguf_limits", family->limits);
     qd_json_add_member(out, "compressed_tensors_limits", qd_compressed_limit(family->model_type));
-    qd_text_add(out, "}");
+    qd_text_format(out, ",\"megatron\":%s}", family->megatron ? "true" : "false");
 }
 
 static void add_row(qd_text *out, const qd_family *family) {
@@ -29,16 +29,17 @@ static void add_row(qd_text *out, const qd_family *family) {
     add_words(out, family->synonyms, false);
     qd_text_add(out, family->wrappers ? "; inside " : "");
     add_words(out, family->wrappers, false);
-    qd_text_format(out, " | %s | `%s`%s%s |\n", limit ? limit : "yes", family->gguf->name,
-                   family->limits ? "; " : "", family->limits ? family->limits : "");
+    qd_text_format(out, " | %s | `%s`%s%s | %s |\n", limit ? limit : "yes", family->gguf->name,
+                   family->limits ? "; " : "", family->limits ? family->limits : "",
+                   family->megatron ? "yes" : "no");
 }
 
 static qd_status run(qd_arguments *arguments, const qd_world *world) {
     if (world->rank != 0) return QD_OK;
     qd_text out = {0};
-    qd_text_add(&out, arguments->wants_json
-                          ? "{\"families\":["
-                          : "| `model_type` | compressed-tensors | GGUF, and back |\n|---|---|---|\n");
+    qd_text_add(&out, arguments->wants_json ? "{\"families\":["
+                                            : "| `model_type` | compressed-tensors | GGUF, and back | "
+                                              "Megatron, and back |\n|---|---|---|---|\n");
     for (const qd_family *const *family = qd_families; *family; family++) {
         if (arguments->wants_json && family != qd_families) qd_text_add(&out, ",\n");
         (arguments->wants_json ? add_json : add_row)(&out, *family);

@@ -4,4 +4,6 @@
 
 #include "runtime.h"
 
+qd_status qd_megatron_lift(qd_model *model, const qd_model *like);
+
 #endif
