@@ -55,6 +55,7 @@ static qd_status lift_dialect(lifter *l) {
     for (const qd_runtime *const *runtime = qd_runtimes; *runtime && !l->dialect; runtime++) {
         if (!(*runtime)->lift || !(*runtime)->is_in_dialect(l->model)) continue;
         if ((*runtime)->format == l->target && !l->like) return QD_OK;
+        if ((*runtime)->is_trainer && l->template.recipe->renames.count && !l->like) return QD_OK;
         QD_TRY(qd_source_unpack(l->model, (qd_wishes){.all = QD_JOIN}));
         if ((*runtime)->nested_names)
             QD_TRY_IN(find_in_dialect(l, (*runtime)->nested_names), "%s", l->model->path);

@@ -103,6 +103,32 @@ static qd_status drop_tied_head(lifter *l) {
     return qd_model_drop(model, is_dropped);
 }
 
+/* A checkpoint may have a norm under both its names, so that either implementation of a layer loads it. */
+static qd_status drop_twin_norms(lifter *l) {
+    qd_model *model = l->model;
+    uint64_t n_layers = qd_count_of(&l->settings, QD_N_LAYERS);
+    const qd_tensor *(*norms)[QD_ROLE_SOME_NORM - QD_FIRST_NORM];
+    bool *is_dropped;
+    QD_NEW(&model->arena, norms, n_layers);
+    QD_NEW(&model->arena, is_dropped, model->tensors.count);
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        const qd_tensor *tensor = &model->tensors.items[i];
+        if (!strstr(tensor->name, "norm")) continue;
+        qd_identity norm = qd_parse_name(l->settings.family->megatron, tensor->name);
+        if (!qd_is_norm(norm.role) || !norm.has_layer || norm.layer >= n_layers ||
+            norm.parameter != QD_PARAMETER_WEIGHT)
+            continue;
+        const qd_tensor **first = &norms[norm.layer][norm.role - QD_FIRST_NORM];
+        if (*first && qd_compare_copies(*first, tensor) == QD_COPIES_DIFFERENT)
+            return qd_fail("tensor '%s': '%s' is the same norm, with other values; give the checkpoint as it "
+                           "was saved",
+                           saved_name(tensor), saved_name(*first));
+        is_dropped[i] = *first != NULL;
+        if (!*first) *first = tensor;
+    }
+    return qd_model_drop(model, is_dropped);
+}
+
 static qd_status cut_padding(lifter *l, qd_role role) {
     qd_tensor *table = find_role(l, role), cut;
     uint64_t n_tokens = qd_count_of(&l->settings, QD_VOCABULARY);
@@ -162,7 +188,7 @@ static qd_status translate(lifter *l) {
 
 static qd_status lift(lifter *l) {
     qd_model *model = l->model;
-    if (model->format_state && qd_starts_with(model->format, "nemo")) QD_TRY(qd_nemo_merge_ranks(model));
+    if (qd_has_rank_files(model)) QD_TRY(qd_nemo_merge_like(model, l->like));
     QD_TRY(qd_normalize_megatron_names(model, false));
     QD_TRY(read_config(l));
     QD_TRY(read_row_orders(l));
@@ -170,6 +196,7 @@ static qd_status lift(lifter *l) {
     QD_TRY(cut_padding(l, QD_ROLE_EMBEDDING));
     QD_TRY(cut_padding(l, QD_ROLE_HEAD));
     QD_TRY(qd_number_predictions(&l->settings, model));
+    QD_TRY(drop_twin_norms(l));
     QD_TRY(translate(l));
     return qd_complete_predictions(&l->settings, model, l->like);
 }
