@@ -44,6 +44,12 @@ int qd_hf_bid(const qd_hf_kind *kind, const qd_probe *probe);
 qd_status qd_hf_open(const char *path, qd_model *model);
 qd_entry_role qd_hf_classify_entry(const char *name, const char *main_name);
 
+/* What ZeRO-3 leaves of a weight that is spread over the ranks. A bias may really be empty, and a pruned
+ * matrix keeps its two axes. */
+static inline bool qd_is_zero_placeholder(const qd_tensor *tensor) {
+    return tensor->n_dims == 1 && tensor->shape[0] == 0 && qd_ends_with(tensor->name, ".weight");
+}
+
 /* Of all that an index says: each tensor's name, shard and size. */
 uint64_t qd_hf_fingerprint(const qd_model *model);
 
