@@ -182,40 +182,52 @@ static void record_written_crcs(qd_tensor *target, const qd_slice_result *result
     }
 }
 
-static qd_status check_crcs(const qd_task *task, const qd_slice_result *results, uint64_t n_slices) {
-    const qd_array *read = &task->source->parts[0];
-    uint32_t difference = task->checks_crcs ? qd_expected_crc(read) : 0;
-    for (uint64_t i = 0; i < n_slices; i++) difference ^= results[i].crc_read;
-    if (difference == 0) return QD_OK;
-    return qd_fail("%s: tensor '%s': wrong CRC%s; " QD_DAMAGED, read->store->label, task->source->name,
-                   read->n_boxes > 1 ? ", in this file or another that holds chunks of it" : "");
+/* Each task's difference goes to the first of its group, or to the pools' shares. */
+static qd_status check_crcs(const qd_plan *plan, const qd_slice_result *results, uint32_t *differences) {
+    const qd_task *tasks = plan->tasks.items;
+    uint32_t shares = 0;
+    for (size_t i = 0; i < plan->tasks.count; i++) {
+        size_t first = tasks[i].crc_group ? tasks[i].crc_group - 1 : i;
+        uint32_t *difference = tasks[i].shares_crcs ? &shares : &differences[first];
+        if (tasks[i].checks_crcs)
+            *difference ^= tasks[i].crc_group ? tasks[i].group_crc : qd_expected_crc(tasks[i].source->parts);
+        for (uint64_t n = qd_tensor_slices(qd_task_grid(&tasks[i])); n > 0; n--)
+            *difference ^= results++->crc_read;
+    }
+    for (size_t i = 0; i < plan->tasks.count; i++) {
+        const qd_array *read = tasks[i].source->parts;
+        if (differences[i] == 0) continue;
+        return qd_fail("%s: tensor '%s'%s: wrong CRC%s; " QD_DAMAGED, read->store->label,
+                       tasks[i].source->name, tasks[i].crc_group ? ", or one that is stored with it" : "",
+                       read->n_boxes > 1 || tasks[i].crc_group
+                           ? ", in this file or another that holds chunks of it"
+                           : "");
+    }
+    return qd_check_pools(plan, shares);
 }
 
-static qd_status record_task(qd_task *task, const qd_slice_result *results, uint64_t n_slices) {
+static void record_task(qd_task *task, const qd_slice_result *results, uint64_t n_slices) {
     for (uint64_t i = 0; task->action == QD_SURVEY && i < n_slices; i++)
         task->peak = fmaxf(task->peak, results[i].peak);
     if (task->is_trial && task->action == QD_RECODE)
         task->finding->rel_error = qd_slices_error(results, n_slices);
-    if (!task->shares_crcs) QD_TRY(check_crcs(task, results, n_slices));
-    if (task->is_trial || !task->target) return QD_OK;
+    if (task->is_trial || !task->target) return;
     if (task->action != QD_COPY) task->target->rel_error = qd_slices_error(results, n_slices);
     if (task->action == QD_FIT) task->target->mean_row_error = task->finding->mean_row_error;
     for (uint64_t i = 0; task->target->checksums && i < n_slices; i++)
         task->target->checksums[i] = results[i].checksums;
     if (task->makes_crc) record_written_crcs(task->target, results, n_slices);
-    return QD_OK;
 }
 
 qd_status qd_record_results(qd_plan *plan, const qd_slice_result *results) {
-    uint32_t shares = 0;
+    uint32_t *differences;
+    QD_NEW(&plan->target.arena, differences, plan->tasks.count);
+    QD_TRY(check_crcs(plan, results, differences));
     for (size_t i = 0; i < plan->tasks.count; i++) {
         uint64_t n_slices = qd_tensor_slices(qd_task_grid(&plan->tasks.items[i]));
-        QD_TRY(record_task(&plan->tasks.items[i], results, n_slices));
-        for (uint64_t j = 0; plan->tasks.items[i].shares_crcs && j < n_slices; j++)
-            shares ^= results[j].crc_read;
+        record_task(&plan->tasks.items[i], results, n_slices);
         results += n_slices;
     }
-    QD_TRY(qd_check_pools(plan, shares));
     qd_tensor *tensors = plan->target.tensors.items;
     for (size_t i = 0; i < plan->target.tensors.count; i++) {
         if (tensors[i].tied_to == QD_UNTIED) continue;

@@ -44,12 +44,13 @@ const qd_store *qd_wire_store(qd_wire *wire, const qd_store *original) {
 
 static void wire_box(qd_wire *wire, qd_box *box, size_t n_dims) {
     FOLLOW(box->bytes.store, qd_wire_store(wire, box->bytes.store));
+    FOLLOW_ITEMS(box->crc, 1);
     FOLLOW_ITEMS(box->origin, n_dims);
     FOLLOW_ITEMS(box->extent, n_dims);
     FOLLOW_ITEMS(box->strides, n_dims);
 }
 
-/* Stacked layers have thousands of boxes, and a span needs few of them. Their CRCs stay behind. */
+/* Stacked layers have thousands of boxes, and a span needs few of them. Their CRCs' stores stay behind. */
 static void wire_boxes(qd_wire *wire, qd_array *array, qd_run wanted) {
     qd_box *boxes = (qd_box *)(wire->out ? (const void *)array->boxes : wire->in + sizeof(uint64_t));
     uint64_t n_sent = 0;

@@ -48,8 +48,10 @@ static qd_status read_elements(const void *context, uint64_t first, uint64_t n_e
     const box_reader *r = context;
     QD_TRY(qd_range_read(r->gatherer->reader, r->box->bytes, first * r->width, n_elements * r->width, into));
     if (r->gatherer->crc && r->box->crc) {
-        uint64_t n_after = qd_shape_elements(r->box->extent, r->array->n_dims) - first - n_elements;
-        *r->gatherer->crc ^= qd_crc_share(qd_crc_of(into, n_elements * r->width), n_after * r->width);
+        qd_range covered = r->box->crc->bytes;
+        uint64_t end_bytes = r->box->bytes.offset_bytes + (first + n_elements) * r->width;
+        *r->gatherer->crc ^= qd_crc_share(qd_crc_of(into, n_elements * r->width),
+                                          covered.offset_bytes + covered.size_bytes - end_bytes);
     }
     apply_flags(r, (unsigned char *)into, n_elements);
     return QD_OK;

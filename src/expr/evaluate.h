@@ -29,7 +29,8 @@ typedef struct {
     qd_loaded loaded;             /* the last tensor of a whole scheme that was decoded */
 } qd_evaluator;
 
-/* The run is of whole elements. `crc` may be set only if qd_reads_crcs_once, and is passed to the leaves. */
+/* The run is of whole elements. `crc` may be set only if qd_reads_crcs_once or if qd_each_crc_run traces the
+ * array, and is passed to the leaves. */
 qd_status qd_evaluate(qd_evaluator *evaluator, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
                       void *bytes, uint32_t *crc);
 

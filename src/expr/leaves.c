@@ -7,7 +7,7 @@
 #include "stripes.h"
 #include "whole.h"
 
-enum { SHORT_RUN_BYTES = 64 };
+enum { SHORT_RUN_BYTES = 64, MAX_TRACED_STEPS = 1 << 18 };
 
 static bool is_striped(const qd_array *array) {
     return array->expr && array->expr->op == QD_STRIPED;
@@ -74,6 +74,94 @@ bool qd_reads_pieces_once(const qd_array *array) {
     for (size_t i = 0; is_once && i < expr->n_inputs; i++)
         is_once = !has_crcs(&expr->inputs[i]) || qd_reads_pieces_once(&expr->inputs[i]);
     return is_once;
+}
+
+typedef struct {
+    qd_run_visitor *visit;
+    void *context;
+    uint64_t n_steps; /* at the limit once something cannot be traced */
+} tracer;
+
+static qd_status lose_trace(tracer *t) {
+    t->n_steps = MAX_TRACED_STEPS;
+    return QD_OK;
+}
+
+/* A run of the array's elements is one of the box's if it holds the whole box, or if the box is such a run.
+ */
+static qd_status trace_box(tracer *t, const qd_array *array, const qd_box *box, qd_run run) {
+    uint64_t lowest = 0, highest = 0, n_elements = qd_shape_elements(box->extent, array->n_dims);
+    for (size_t i = 0; i < array->n_dims; i++) {
+        lowest = lowest * array->shape[i] + box->origin[i];
+        highest = highest * array->shape[i] + box->origin[i] + box->extent[i] - 1;
+    }
+    if (!box->crc || lowest >= run.end || highest < run.first) return QD_OK;
+    bool is_held = run.first <= lowest && highest < run.end;
+    if (!qd_box_is_dense(box, array->n_dims) || (!is_held && highest - lowest + 1 != n_elements))
+        return lose_trace(t);
+    qd_run own = {qd_max(run.first, lowest) - lowest, qd_min(run.end - lowest, n_elements)};
+    qd_run bytes = {box->bytes.offset_bytes + qd_dtype_bytes(array->dtype, own.first),
+                    box->bytes.offset_bytes + qd_dtype_bytes(array->dtype, own.end)};
+    qd_range covered = box->crc->bytes;
+    bool is_covered = covered.store == box->bytes.store && covered.offset_bytes <= bytes.first &&
+                      bytes.end <= covered.offset_bytes + covered.size_bytes;
+    return is_covered ? t->visit(t->context, box->crc, bytes) : lose_trace(t);
+}
+
+/* If so, what is read depends on how it is staged. Each axis must step past all that finer ones span. */
+static bool may_overlap(const uint64_t *counts, const uint64_t *strides, size_t n_axes) {
+    for (size_t i = 0; i < n_axes; i++) {
+        uint64_t span = 1;
+        for (size_t j = 0; j < n_axes; j++)
+            if (j != i && strides[j] <= strides[i]) span += (counts[j] - 1) * strides[j];
+        if (strides[i] < span) return true;
+    }
+    return false;
+}
+
+static qd_status trace(tracer *t, const qd_array *array, qd_run run);
+
+static qd_status trace_view(tracer *t, const qd_array *array, qd_run run, bool is_whole) {
+    const qd_expr *view = array->expr;
+    if (is_whole && is_permutation(array)) return trace(t, view->inputs, run);
+    size_t n_axes = view->n_numbers / 2;
+    const uint64_t *counts = view->numbers, *strides = counts + n_axes;
+    uint64_t length = counts[n_axes - 1];
+    if (view->inputs->dtype != array->dtype || strides[n_axes - 1] != 1) return lose_trace(t);
+    if (may_overlap(counts, strides, n_axes)) return lose_trace(t);
+    for (uint64_t at = run.first, n; at < run.end && t->n_steps < MAX_TRACED_STEPS; at += n) {
+        uint64_t first = view->offset;
+        for (uint64_t i = n_axes, rest = at; i-- > 0; rest /= counts[i])
+            first += rest % counts[i] * strides[i];
+        n = qd_min(length - at % length, run.end - at);
+        QD_TRY(trace(t, view->inputs, (qd_run){first, first + n}));
+    }
+    return QD_OK;
+}
+
+static qd_status trace(tracer *t, const qd_array *array, qd_run run) {
+    const qd_expr *expr = array->expr;
+    uint64_t n_elements = qd_shape_elements(array->shape, array->n_dims);
+    run.end = qd_min(run.end, n_elements);
+    t->n_steps += 1 + array->n_boxes;
+    if (run.first >= run.end || t->n_steps >= MAX_TRACED_STEPS) return QD_OK;
+    if (qd_is_arranged(array)) return lose_trace(t);
+    for (size_t i = 0; i < array->n_boxes; i++) QD_TRY(trace_box(t, array, &array->boxes[i], run));
+    if (!expr || expr->op == QD_FILL) return QD_OK;
+    bool is_whole = run.end - run.first == n_elements;
+    if (expr->op == QD_VIEW) return trace_view(t, array, run, is_whole);
+    if (expr->op != QD_MAP && expr->op != QD_SUM && (expr->op != QD_CONCAT || (expr->axis && !is_whole)))
+        return lose_trace(t);
+    for (size_t i = 0; i < expr->n_inputs; i++)
+        QD_TRY(trace(t, &expr->inputs[i], qd_input_run(array, i, run)));
+    return QD_OK;
+}
+
+qd_status qd_each_crc_run(const qd_array *array, qd_run_visitor *visit, void *context, bool *is_traced) {
+    tracer t = {.visit = visit, .context = context};
+    QD_TRY(trace(&t, array, QD_EVERY_ELEMENT));
+    *is_traced = t.n_steps < MAX_TRACED_STEPS;
+    return QD_OK;
 }
 
 static qd_status add_crc(void *sum, qd_crc *crc) {

@@ -5,6 +5,7 @@
 #include "plan.h"
 
 #include "arithmetic.h"
+#include "crc_groups.h"
 #include "identify.h"
 #include "leaves.h"
 #include "names.h"
@@ -276,6 +277,7 @@ static qd_status plan_tensors(planner *p, qd_choice *choices, size_t *planned) {
     }
     if (!p->holds.amend) QD_TRY(qd_rename_tensors(p->recipe, model));
     if (p->holds.amend && renames(p)) qd_identify_renamed(model);
+    QD_TRY(qd_plan_group_crcs(p->plan, p->memory_bytes));
     QD_TRY(qd_plan_check_replaced(p->plan, source, p->memory_bytes));
     QD_TRY(qd_plan_pooled_crcs(p->plan, p->memory_bytes));
     return add_notes(p);
@@ -290,6 +292,7 @@ qd_status qd_plan_conversion(qd_plan *plan, const qd_model *source, const qd_rec
         if (decision && decision != &qd_nothing_will_do)
             QD_NEED(plan->decisions[i] = qd_arena_copy(&model->arena, decision, sizeof *decision));
     }
+    plan->groups_crcs = true;
     model->path = source->path;
     model->format = holds.format;
     model->source_format = source->source_format;

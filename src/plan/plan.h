@@ -35,6 +35,7 @@ typedef struct {
     uint64_t buffer_bytes;       /* the most that a rank uses */
     uint64_t least_memory_bytes; /* for --memory */
     const qd_tensor *neediest;
+    bool groups_crcs; /* qd_plan_group_crcs is yet to come */
 } qd_plan;
 
 /* `first` is NULL, or an earlier plan for the same arguments whose trials are over. */
@@ -56,7 +57,8 @@ qd_status qd_plan_comparison(qd_plan *plan, qd_model *copy, const qd_model *orig
 /* Adds a task, unless its tensor is empty. */
 qd_status qd_plan_add_task(qd_plan *plan, qd_task task, uint64_t memory_bytes);
 
-/* Adds a task that checks a tensor whose bytes another task counts as its input. */
+/* These add a task, or one that checks a tensor, whose bytes another task counts as its input. */
+qd_status qd_plan_add_uncounted(qd_plan *plan, qd_task task, uint64_t memory_bytes);
 qd_status qd_plan_add_check(qd_plan *plan, const qd_tensor *tensor, uint64_t memory_bytes);
 
 /* Does so for the model's replaced tensors that have checksums or CRCs. */
@@ -64,6 +66,9 @@ qd_status qd_plan_check_replaced(qd_plan *plan, const qd_model *model, uint64_t 
 
 /* Once all other tasks are added, has the pass check the CRCs of every pool that they read from. */
 qd_status qd_plan_pooled_crcs(qd_plan *plan, uint64_t memory_bytes);
+
+/* Has each storage of the tensor read for its CRC, unless some task checks that already. */
+qd_status qd_plan_reread_crcs(qd_plan *plan, const qd_tensor *tensor, uint64_t memory_bytes);
 
 /* Raises the plan's figures of memory to what the task needs. Fails if it is a fit that cannot be done. */
 qd_status qd_plan_count_memory(qd_plan *plan, const qd_task *task, uint64_t memory_bytes);

@@ -21,6 +21,8 @@ typedef enum {
 
 enum { QD_MAX_RUN_SLICES = 64 }; /* that one rank is dealt at once */
 
+#define QD_AWAITS_GROUP UINT32_MAX
+
 /* What a trial or a fit found out about a whole tensor. */
 typedef struct {
     qd_spec scheme; /* that was fitted; `none` if a search found nothing */
@@ -34,6 +36,8 @@ typedef struct {
     const qd_tensor *source;
     qd_tensor *target;
     bool checks_crcs;            /* of the boxes of the source's first part */
+    uint32_t crc_group;          /* 0, or 1 + the first task with which it does so: crc_groups.h */
+    uint32_t group_crc;          /* its part of what the group's shares must give */
     bool shares_crcs;            /* of that part's pools, which the whole pass checks */
     bool makes_crc;              /* of the target's one part */
     uint64_t least_run_elements; /* that are worth dealing to one rank */

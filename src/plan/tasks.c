@@ -3,13 +3,14 @@
 
 #include "arithmetic.h"
 #include "boxes.h"
+#include "crc_groups.h"
 #include "evaluate.h"
 #include "fitter.h"
 #include "leaves.h"
 
 #include <inttypes.h>
 
-enum { CHECK_SLICE_BYTES = 4 << 20, LONG_RUN_ELEMENTS = 1 << 24, POINTS_IN_A_RUN = 8 };
+enum { LONG_RUN_ELEMENTS = 1 << 24, POINTS_IN_A_RUN = 8 };
 
 static uint64_t source_bytes(const qd_tensor *source) {
     uint64_t n_bytes = 0;
@@ -17,28 +18,12 @@ static uint64_t source_bytes(const qd_tensor *source) {
     return n_bytes;
 }
 
-/* A storage that no tensor reads whole and in order is read once more, as a tensor of bytes. */
+/* A storage whose bytes the tasks cannot account for is read once more, as a tensor of bytes. */
 static qd_status add_crc_check(qd_plan *plan, const char *name, qd_crc *crc, uint64_t memory_bytes) {
-    qd_model *owner = &plan->target;
-    struct {
-        qd_tensor tensor;
-        qd_array array;
-    } * check;
-    QD_NEW(&owner->arena, check, 1);
-    uint64_t n_bytes = crc->bytes.size_bytes;
-    check->array = (qd_array){.dtype = QD_U8, .n_dims = 1, .shape = &crc->bytes.size_bytes};
-    QD_TRY(qd_array_set_boxes(&owner->arena, &check->array, &(qd_box){.bytes = crc->bytes, .crc = crc}, 1));
-    check->tensor = (qd_tensor){.name = name,
-                                .dtype = QD_U8,
-                                .n_dims = 1,
-                                .shape = check->array.shape,
-                                .view = {1, n_bytes},
-                                .scheme = &qd_spec_none,
-                                .n_parts = 1,
-                                .parts = &check->array,
-                                .slice = {1, qd_min(n_bytes, CHECK_SLICE_BYTES)},
-                                .tied_to = QD_UNTIED};
-    return qd_plan_add_check(plan, &check->tensor, memory_bytes);
+    qd_task check;
+    qd_box whole = {.bytes = crc->bytes, .crc = crc};
+    QD_TRY(qd_make_crc_check(plan, name, &whole, 1, crc->bytes.size_bytes, &check));
+    return qd_plan_add_uncounted(plan, check, memory_bytes);
 }
 
 typedef struct {
@@ -62,12 +47,19 @@ static qd_status plan_crcs(qd_plan *plan, qd_task *task, bool is_read_once, uint
         const qd_array *part = &task->source->parts[i];
         crc_planner p = {.plan = plan, .task = task, .memory_bytes = memory_bytes};
         /* Later parts hold scales, which neighbouring slices may both read. Reading ahead takes no CRC. */
-        p.is_checked_on_the_way =
-            is_read_once && i == 0 && qd_reads_crcs_once(part) && !qd_is_scattered(part);
-        QD_TRY(qd_each_crc(part, plan_crc, &p));
-        task->shares_crcs |= is_read_once && i == 0 && qd_reads_pieces_once(part) && !qd_is_scattered(part);
+        bool takes_shares = is_read_once && i == 0 && !qd_is_scattered(part);
+        p.is_checked_on_the_way = takes_shares && qd_reads_crcs_once(part);
+        if (takes_shares && !p.is_checked_on_the_way && plan->groups_crcs)
+            task->crc_group = QD_AWAITS_GROUP;
+        else
+            QD_TRY(qd_each_crc(part, plan_crc, &p));
+        task->shares_crcs |= takes_shares && qd_reads_pieces_once(part);
     }
     return QD_OK;
+}
+
+qd_status qd_plan_reread_crcs(qd_plan *plan, const qd_tensor *tensor, uint64_t memory_bytes) {
+    return plan_crcs(plan, &(qd_task){.action = QD_CHECK, .source = tensor}, false, memory_bytes);
 }
 
 /* Where starting to read is dear, a rank should go on for long. */
@@ -138,7 +130,8 @@ qd_status qd_plan_add_task(qd_plan *plan, qd_task task, uint64_t memory_bytes) {
         plan->input_bytes += source_bytes(task.source);
     }
     /* A fit's route has the fitted tensor first, so this covers it too. */
-    if (!task.is_trial) QD_TRY(plan_crcs(plan, &task, !qd_is_whole(&route.from), memory_bytes));
+    if (!task.is_trial && !task.crc_group)
+        QD_TRY(plan_crcs(plan, &task, !qd_is_whole(&route.from), memory_bytes));
     QD_TRY(count_memory(plan, &task, &route, memory_bytes));
     task.needs_peak =
         task.judges ? route.from.scheme->needs_peak : task.action == QD_RECODE && route.to.scheme->needs_peak;
@@ -148,19 +141,22 @@ qd_status qd_plan_add_task(qd_plan *plan, qd_task task, uint64_t memory_bytes) {
     return QD_OK;
 }
 
-qd_status qd_plan_add_check(qd_plan *plan, const qd_tensor *tensor, uint64_t memory_bytes) {
+qd_status qd_plan_add_uncounted(qd_plan *plan, qd_task task, uint64_t memory_bytes) {
     uint64_t input_bytes = plan->input_bytes;
-    QD_TRY(qd_plan_add_task(plan, (qd_task){QD_CHECK, tensor}, memory_bytes));
+    QD_TRY(qd_plan_add_task(plan, task, memory_bytes));
     plan->input_bytes = input_bytes;
     return QD_OK;
+}
+
+qd_status qd_plan_add_check(qd_plan *plan, const qd_tensor *tensor, uint64_t memory_bytes) {
+    return qd_plan_add_uncounted(plan, (qd_task){QD_CHECK, tensor}, memory_bytes);
 }
 
 qd_status qd_plan_check_replaced(qd_plan *plan, const qd_model *model, uint64_t memory_bytes) {
     for (size_t i = 0; i < model->replaced.count; i++) {
         qd_tensor *tensor = &model->replaced.items[i];
-        qd_task task = {.action = QD_CHECK, .source = tensor};
         QD_TRY(tensor->checksums ? qd_plan_add_check(plan, tensor, memory_bytes)
-                                 : plan_crcs(plan, &task, false, memory_bytes));
+                                 : qd_plan_reread_crcs(plan, tensor, memory_bytes));
     }
     return QD_OK;
 }

@@ -8,10 +8,11 @@ qd_status qd_plan_survey(qd_plan *survey, qd_plan *plan, uint64_t memory_bytes) 
         qd_tensor *source = qd_arena_copy(&survey->target.arena, input, sizeof *source);
         QD_NEED(source);
         QD_TRY(qd_choose_own_slice(source));
+        /* The shares of a group must all come from one pass. */
+        bool takes_over = task->checks_crcs && !task->crc_group;
         QD_TRY(qd_plan_add_task(
-            survey, (qd_task){QD_SURVEY, source, .checks_crcs = task->checks_crcs, .is_trial = true},
-            memory_bytes));
-        task->checks_crcs = false;
+            survey, (qd_task){QD_SURVEY, source, .checks_crcs = takes_over, .is_trial = true}, memory_bytes));
+        if (takes_over) task->checks_crcs = false;
     }
     return QD_OK;
 }
