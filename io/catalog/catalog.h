@@ -45,6 +45,13 @@ qd_status qd_source_unpack(qd_model *model, qd_wishes wishes);
 qd_status qd_source_lift(qd_model *model, const qd_format *target, const qd_source_options *options,
                          const qd_recipe *recipe);
 
+/* --parallel: cuts the model into rank folders, and settles the format that holds them. */
+qd_status qd_source_split(qd_model *model, const qd_conversion *conversion, const qd_format **format);
+
+/* For `verify`: does the same to the original, if the copy's rank folders are not the original's. */
+qd_status qd_split_like(qd_model *copy, qd_model *original, const qd_source_options *options,
+                        const qd_recipe *recipe, bool *is_split);
+
 /* Fails unless the model is of a format with checksums. */
 qd_status qd_require_archive(const qd_model *model);
 

@@ -124,9 +124,12 @@ static qd_status plan_against(qd_model *copy, qd_model *original, const qd_verif
     bool is_given = given->includes.count || given->excludes.count || given->renames.count;
     qd_filter filter = {.recipe = is_given ? given : &recorded, .is_recorded = !is_given};
     qd_status status = is_given ? QD_OK : read_recorded_filter(copy, &recorded);
-    if (status == QD_OK && was_lifted)
+    bool is_split = false;
+    if (status == QD_OK)
+        status = qd_split_like(copy, original, verification->options, filter.recipe, &is_split);
+    if (status == QD_OK && was_lifted && !is_split)
         status = qd_source_lift(original, format, verification->options, filter.recipe);
-    if (status == QD_OK) status = align(copy, original, filter.recipe);
+    if (status == QD_OK && !is_split) status = align(copy, original, filter.recipe);
     if (status == QD_OK) status = ties_head(original, &filter.ties_head);
     if (status == QD_OK) status = qd_plan_comparison(plan, copy, original, filter, memory_bytes);
     qd_recipe_free(&recorded);

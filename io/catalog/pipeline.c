@@ -104,16 +104,32 @@ static qd_status identify(qd_model *source, const qd_recipe *recipe, const qd_ru
     return qd_recipe_needs_identities(recipe) || runtime->amend ? qd_identify_by_config(source) : QD_OK;
 }
 
-qd_status qd_pair_with_sink(const qd_conversion *conversion, uint64_t memory_bytes, qd_model *source,
-                            qd_destination *destination, qd_plan *plan) {
+static qd_status translate(const qd_conversion *conversion, qd_model *source, qd_destination *destination) {
     const qd_recipe *recipe = conversion->recipe;
-    QD_TRY(open_source(conversion, source));
-    QD_TRY(find_format(conversion, source, destination));
     /* A restore in the source's own form gives back what was archived. */
     if (conversion->format) QD_TRY(qd_source_lift(source, conversion->format, &conversion->options, recipe));
     QD_TRY(unpack(source, recipe, destination));
     QD_TRY(edit(source, recipe, destination));
     QD_TRY(lower(source, recipe, destination->runtime));
+    return QD_OK;
+}
+
+/* Rank folders hold what they are given, so no runtime has anything to add. */
+static qd_status split(const qd_conversion *conversion, qd_model *source, qd_destination *destination) {
+    static const qd_runtime no_demands = {0};
+    QD_TRY(qd_source_split(source, conversion, &destination->format));
+    QD_TRY(find_runtime(source, conversion->recipe, destination));
+    destination->runtime = &no_demands;
+    return QD_OK;
+}
+
+qd_status qd_pair_with_sink(const qd_conversion *conversion, uint64_t memory_bytes, qd_model *source,
+                            qd_destination *destination, qd_plan *plan) {
+    const qd_recipe *recipe = conversion->recipe;
+    QD_TRY(open_source(conversion, source));
+    QD_TRY(find_format(conversion, source, destination));
+    QD_TRY(conversion->parallel ? split(conversion, source, destination)
+                                : translate(conversion, source, destination));
     if (recipe->imatrix) QD_TRY(qd_read_imatrix(source, recipe->imatrix));
     QD_TRY(identify(source, recipe, destination->runtime));
     QD_TRY(qd_choose_side_files(source, conversion, destination));

@@ -32,7 +32,7 @@ typedef struct {
     qd_source_options source;
     qd_hints hints;
     const qd_format *format;
-    const char *against, *report;
+    const char *against, *report, *parallel;
     struct {
         const char *from, *to, *type, *dump;
         qd_globs vocabularies, shortlist;

@@ -176,6 +176,7 @@ qd_status qd_run_conversion(const qd_arguments *arguments, const qd_world *world
     conversion.recipe = &arguments->recipe;
     conversion.recipe_json = recipe_json.data;
     conversion.shard_bytes = arguments->shard_bytes;
+    conversion.parallel = arguments->parallel;
     conversion.force = arguments->force;
     conversion.resumes = arguments->resumes;
     conversion.is_dry_run = arguments->is_dry_run;

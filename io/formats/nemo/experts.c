@@ -8,22 +8,22 @@
 
 enum { MAX_DIGITS = 6 };
 
-static qd_expert_number number_at(const char *start, char follower) {
+static qd_expert_digits number_at(const char *start, char follower) {
     size_t n_digits = strspn(start, "0123456789");
-    if (n_digits == 0 || n_digits > MAX_DIGITS || start[n_digits] != follower) return (qd_expert_number){0};
-    return (qd_expert_number){.start = start, .end = start + n_digits, .value = strtoull(start, NULL, 10)};
+    if (n_digits == 0 || n_digits > MAX_DIGITS || start[n_digits] != follower) return (qd_expert_digits){0};
+    return (qd_expert_digits){.start = start, .end = start + n_digits, .value = strtoull(start, NULL, 10)};
 }
 
-qd_expert_number qd_expert_of(const char *name) {
+qd_expert_digits qd_expert_of(const char *name) {
     const char *module = strstr(name, QD_SEQUENTIAL_EXPERTS);
     if (module) return number_at(module + strlen(QD_SEQUENTIAL_EXPERTS), '.');
-    if (!strstr(name, QD_GROUPED_EXPERTS)) return (qd_expert_number){0};
+    if (!strstr(name, QD_GROUPED_EXPERTS)) return (qd_expert_digits){0};
     const char *leaf = strrchr(name, '.');
     return number_at(leaf + strcspn(leaf, "0123456789"), '\0');
 }
 
 qd_status qd_renumber_expert(qd_text *name, uint64_t number) {
-    qd_expert_number old = qd_expert_of(name->data);
+    qd_expert_digits old = qd_expert_of(name->data);
     qd_text renumbered = {0};
     qd_text_format(&renumbered, "%.*s%" PRIu64 "%s", (int)(old.start - name->data), name->data, number,
                    old.end);

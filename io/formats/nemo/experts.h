@@ -15,9 +15,9 @@
 typedef struct {
     const char *start, *end; /* of its digits; NULL if the name is no single expert's */
     uint64_t value;
-} qd_expert_number;
+} qd_expert_digits;
 
-qd_expert_number qd_expert_of(const char *name);
+qd_expert_digits qd_expert_of(const char *name);
 
 /* Gives the expert that `name` holds another number. */
 qd_status qd_renumber_expert(qd_text *name, uint64_t number);

@@ -193,7 +193,7 @@ static qd_status account_for(merger *m, const qd_rank_file *file, const qd_tenso
         return QD_OK;
     }
     if (strstr(name, "._extra_state")) return QD_OK;
-    qd_expert_number expert = qd_expert_of(name);
+    qd_expert_digits expert = qd_expert_of(name);
     qd_holders holders = holders_of(m, file, name);
     uint64_t next_rank = (file->expert_rank + 1) % m->grid.n_expert_ranks;
     const qd_rank_file *needed[] = {

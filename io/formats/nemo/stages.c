@@ -1,7 +1,6 @@
 #include "stages.h"
 
 #include "arithmetic.h"
-#include "guess.h"
 #include "tensor_parallel.h"
 
 #include <inttypes.h>
@@ -35,12 +34,16 @@ static bool counts_shared_layers(const char *path, qd_name_number number) {
            qd_starts_with(number.start - strlen(STACK), STACK);
 }
 
+qd_name_number qd_layer_of(const char *name) {
+    qd_name_number number = qd_next_number(name, NULL);
+    while (number.start && !counts_shared_layers(name, number)) number = qd_next_number(name, number.end);
+    return number;
+}
+
 static name_parts take_apart(const char *name) {
     name_parts parts = {.has_chunk = qd_chunk_of(name) >= 0, .path = name};
     if (parts.has_chunk) parts.path = strchr(name, '.');
-    qd_name_number number = qd_next_number(parts.path, NULL);
-    while (number.start && !counts_shared_layers(parts.path, number))
-        number = qd_next_number(parts.path, number.end);
+    qd_name_number number = qd_layer_of(parts.path);
     if (!number.start) return parts;
     parts.stack_length = (size_t)(number.start - parts.path);
     parts.layer = number.value;

@@ -3,6 +3,7 @@
 #ifndef QD_STAGES_H
 #define QD_STAGES_H
 
+#include "guess.h"
 #include "model_config.h"
 
 enum { QD_MAX_LAYER_STACKS = 64 };
@@ -21,6 +22,9 @@ typedef struct {
 
 /* The N of a name that starts "modelN.", or -1. */
 int qd_chunk_of(const char *name);
+
+/* Its `start` is NULL if the name is of no layer that stages share out. */
+qd_name_number qd_layer_of(const char *name);
 
 /* Show it every name of a stage, rename them, and then end the stage. */
 qd_status qd_stages_see(qd_stages *stages, const char *name);
