@@ -38,7 +38,7 @@ pkg_check_modules(YAML REQUIRED IMPORTED_TARGET yaml-0.1)
 qdist_folder(containers/hdf5          PUBLIC base qd_schemes qd_hdf5_library)
 qdist_folder(containers/pickle        PUBLIC base)
 qdist_folder(containers/sentencepiece PUBLIC base)
-qdist_folder(containers/yaml          PUBLIC base PRIVATE PkgConfig::YAML)
+qdist_folder(containers/yaml          PUBLIC base PRIVATE qd_json PkgConfig::YAML)
 qdist_folder(containers/zip           PUBLIC base)
 
 # The bytes of arrays, wherever they lie; and an output's staging and commit.
@@ -76,7 +76,8 @@ qdist_folder(runtimes/compressed_tensors
   PRIVATE runtimes/packed runtimes/transformers formats/hf formats/safetensors store)
 qdist_folder(runtimes/megatron
   PUBLIC runtimes/common containers/pickle
-  PRIVATE runtimes/training runtimes/tokenizers formats/nemo formats/distributed formats/torch containers/yaml)
+  PRIVATE runtimes/training runtimes/tokenizers formats/nemo formats/distributed formats/torch containers/yaml
+          containers/sentencepiece)
 qdist_folder(runtimes/marian
   PUBLIC base PRIVATE runtimes/common formats/marian containers/sentencepiece containers/yaml store PkgConfig::YAML)
 

@@ -35,8 +35,7 @@ static const char *saved_name(const qd_tensor *tensor) {
 }
 
 static qd_status read_config(lifter *l) {
-    if (!qd_model_find_file(l->like ? l->like : l->model, QD_HF_CONFIG))
-        return qd_fail("it has no " QD_HF_CONFIG "; add --like with the Hugging Face folder of the model");
+    QD_TRY(qd_megatron_settle_config(&l->trained, l->model, l->like));
     QD_TRY(qd_load_json_file(l->like ? l->like : l->model, QD_HF_CONFIG, &l->config));
     const qd_family *family = qd_family_of(l->config);
     if (!family || !family->megatron)
@@ -188,6 +187,7 @@ static qd_status translate(lifter *l) {
 
 static qd_status lift(lifter *l) {
     qd_model *model = l->model;
+    QD_TRY(qd_megatron_read_settings(model, &l->trained));
     if (qd_has_rank_files(model)) QD_TRY(qd_nemo_merge_like(model, l->like));
     QD_TRY(qd_normalize_megatron_names(model, false));
     QD_TRY(read_config(l));
@@ -205,5 +205,6 @@ qd_status qd_megatron_lift(qd_model *model, const qd_model *like) {
     lifter l = {.model = model, .like = like};
     qd_status status = lift(&l);
     json_object_put(l.config);
+    qd_megatron_settings_free(&l.trained);
     return status;
 }

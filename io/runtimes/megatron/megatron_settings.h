@@ -21,7 +21,6 @@ typedef struct {
     /* How the tensors lie. Without settings these are 0, and the family's own habits hold. */
     bool has_zero_centered_norms; /* a norm multiplies by 1 + weight */
     bool interleaves_rope;        /* rotary_interleaved: row 2j of a head is paired with row 2j + 1 */
-    uint64_t glu_interleave;      /* the experts' gate and up rows alternate in runs of so many */
     uint64_t n_tensor_ranks, n_pipeline_ranks, n_expert_ranks;
 } qd_megatron_settings;
 
@@ -30,9 +29,9 @@ void qd_megatron_settings_free(qd_megatron_settings *settings);
 /* From the model's side files and form files, so it comes before ranks are merged. */
 qd_status qd_megatron_read_settings(qd_model *model, qd_megatron_settings *settings);
 
-/* Holds the config.json of `like`, or else the model's own, to the settings; without either it gives the model
- * one, or fails and names --like. It also gives the checkpoint's tokenizer the names that transformers loads.
- * The tensors are whole and still have Megatron's names, under any prefix, stacked or not. */
+/* Holds the config.json of `like`, or else the model's own, to the settings; without either it gives the
+ * model one, or fails and names --like. It also gives the checkpoint's tokenizer the names that transformers
+ * loads. The tensors are whole and still have Megatron's names, under any prefix, stacked or not. */
 qd_status qd_megatron_settle_config(const qd_megatron_settings *settings, qd_model *model,
                                     const qd_model *like);
 
