@@ -1,9 +1,11 @@
 #include "pass.h"
 
 #include "arithmetic.h"
+#include "crc.h"
 #include "file.h"
 #include "leaves.h"
 #include "pools.h"
+#include "reader.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -182,6 +184,32 @@ static void record_written_crcs(qd_tensor *target, const qd_slice_result *result
     }
 }
 
+typedef struct {
+    qd_reader reader;
+    const qd_store *damaged;
+} crc_search;
+
+static qd_status recheck_crc(void *context, qd_crc *crc) {
+    crc_search *search = context;
+    uint32_t value = 0;
+    for (uint64_t at = 0, n; !search->damaged && at < crc->bytes.size_bytes; at += n) {
+        char bytes[1 << 16];
+        n = qd_min(crc->bytes.size_bytes - at, sizeof bytes);
+        QD_TRY(qd_range_read(&search->reader, crc->bytes, at, n, bytes));
+        value = libdeflate_crc32(value, bytes, n);
+    }
+    if (!search->damaged && value != crc->value) search->damaged = crc->bytes.store;
+    return QD_OK;
+}
+
+/* The shares of all the files that a tensor is made from come as one, so this reads each again. */
+static const qd_store *find_damaged(const qd_array *array) {
+    crc_search search = {0};
+    qd_each_crc(array, recheck_crc, &search);
+    qd_reader_close(&search.reader);
+    return search.damaged;
+}
+
 /* Each task's difference goes to the first of its group, or to the pools' shares. */
 static qd_status check_crcs(const qd_plan *plan, const qd_slice_result *results, uint32_t *differences) {
     const qd_task *tasks = plan->tasks.items;
@@ -197,6 +225,9 @@ static qd_status check_crcs(const qd_plan *plan, const qd_slice_result *results,
     for (size_t i = 0; i < plan->tasks.count; i++) {
         const qd_array *read = tasks[i].source->parts;
         if (differences[i] == 0) continue;
+        const qd_store *damaged = read->expr && !tasks[i].crc_group ? find_damaged(read) : NULL;
+        if (damaged)
+            return qd_fail("%s: tensor '%s': wrong CRC; " QD_DAMAGED, damaged->label, tasks[i].source->name);
         return qd_fail("%s: tensor '%s'%s: wrong CRC%s; " QD_DAMAGED, read->store->label,
                        tasks[i].source->name, tasks[i].crc_group ? ", or one that is stored with it" : "",
                        read->n_boxes > 1 || tasks[i].crc_group

@@ -38,6 +38,7 @@ typedef struct {
     qd_region slice;
     qd_error_sums error;
     qd_evidence evidence;
+    qd_gap gap;
     qd_status encoding;
 } slice_work;
 
@@ -167,6 +168,24 @@ static void compare_tile(slice_work *w, qd_region tile) {
                        w->worker->column_sums + tile.col);
 }
 
+/* A decoded or computed tensor stands for values of its own type, which is what a conversion writes. */
+static void find_gap_in_tile(slice_work *w, qd_region tile) {
+    qd_side *sides[] = {&w->to, &w->from};
+    qd_typed_values values[2];
+    for (size_t i = 0; i < 2; i++) {
+        qd_tile_values decoded = qd_side_decode(sides[i], tile, sides[i]->decoded, QD_F32);
+        values[i] = (qd_typed_values){.bytes = decoded.bytes, .dtype = decoded.dtype};
+    }
+    uint64_t n_earlier = w->gap.n_differing;
+    qd_measure_gap(values[0], values[1], qd_area(tile), &w->error, &w->gap);
+    if (w->gap.exceeds_rounding || w->gap.n_differing == n_earlier) return;
+    size_t raw = qd_side_is_raw(sides[1]);
+    bool may_be_rounded =
+        qd_side_is_raw(sides[0]) != raw && sides[0]->tensor->dtype == sides[1]->tensor->dtype;
+    w->gap.exceeds_rounding =
+        !may_be_rounded || !qd_rounds_to(values[1 - raw].bytes, values[raw], qd_area(tile));
+}
+
 /* A fit, like a comparison, has the job's input as its second side. */
 static qd_side *input_of(slice_work *w) {
     return w->action == QD_COMPARE ? &w->to : &w->from;
@@ -211,7 +230,7 @@ static qd_status run_batch(slice_work *w, qd_region batch) {
         if (w->route->importance_bytes) QD_TRY(read_importance(w, tile));
         if (w->action == QD_RECODE) recode_tile(w, tile);
         if (w->task->refuses_nan) look_for_bad_value(w, tile);
-        if (w->action == QD_COMPARE) compare_tile(w, tile);
+        if (w->action == QD_COMPARE) (w->task->finds_gap ? find_gap_in_tile : compare_tile)(w, tile);
         if (w->action == QD_COMPARE && !qd_side_is_raw(&w->to)) qd_side_sum_tile(&w->to, tile);
     }
     return w->writes && w->encoding == QD_OK ? qd_side_transfer(access, &w->to, batch, QD_WRITE) : QD_OK;
@@ -230,6 +249,7 @@ static qd_status run_slice(slice_work *w, qd_region slice, const qd_slice_checks
     qd_checksum_start(&w->values_checksum);
     w->error = (qd_error_sums){0};
     w->evidence = (qd_evidence){0};
+    w->gap = (qd_gap){0};
     w->slice = slice;
     w->peak = 0;
     w->importance_sum = 0;
@@ -258,6 +278,7 @@ static qd_status run_slice(slice_work *w, qd_region slice, const qd_slice_checks
     result->checksums = (qd_slice_checksums){.stored = read, .source = expected ? expected->source : read};
     result->error = w->error;
     if (w->task->judges) result->evidence = w->evidence;
+    if (w->task->finds_gap) result->gap = w->gap;
     if (w->action == QD_SURVEY) result->peak = w->peak;
     if (w->action == QD_RECODE) result->checksums.stored = qd_side_checksum(&w->to);
     if (w->action == QD_RECODE || w->action == QD_COMPARE)
@@ -404,5 +425,6 @@ qd_error_sums qd_slices_sums(const qd_slice_result *results, uint64_t n_slices) 
 
 void qd_worker_free(qd_worker *worker) {
     free(worker->buffer);
+    free(worker->indexed.items);
     for (size_t i = 0; i < QD_COUNT(worker->loaded); i++) qd_loaded_free(&worker->loaded[i]);
 }

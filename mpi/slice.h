@@ -3,6 +3,7 @@
 #define QD_SLICE_H
 
 #include "access.h"
+#include "gaps.h"
 #include "judgement.h"
 #include "loaded.h"
 #include "recipe.h"
@@ -24,6 +25,7 @@ typedef struct {
             uint32_t crc_written[2]; /* likewise, of the even and the odd piece that the slice meets */
         };
         qd_evidence evidence; /* of a task that judges */
+        qd_gap gap;           /* of one that finds it */
     };
 } qd_slice_result;
 
@@ -32,8 +34,8 @@ typedef struct {
     qd_access *access;
     const qd_recipe *recipe; /* for the way out of a failed encoding; may be NULL if nothing is encoded */
     uint64_t memory_bytes;
-    bool is_comparing;       /* the output exists, and is compared instead of written */
-    const qd_store *indexed; /* see qd_wire */
+    bool is_comparing; /* the output exists, and is compared instead of written */
+    qd_indexed_stores indexed;
     char *buffer;
     uint64_t buffer_bytes;
     qd_loaded loaded[2]; /* a task's source and target, if they are of a whole scheme and are read */

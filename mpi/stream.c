@@ -59,7 +59,7 @@ static void leave_output(void *context) {
 
 static qd_status prepare_store(streamer *s, const qd_store *store) {
     QD_TRY(qd_check_visible(store->path, store->label, qd_access_is_shared(store) ? R_OK | W_OK : R_OK));
-    if (store->n_points) s->worker.indexed = store;
+    if (store->n_points) QD_APPEND(s->worker.indexed, store);
     if (!qd_access_is_shared(store)) return QD_OK;
     s->shared_label = store->label;
     return qd_access_prepare_shared(s->worker.access, store);

@@ -29,6 +29,16 @@ void *qd_wire_bytes(qd_wire *wire, const void *bytes, size_t n_bytes) {
     FOLLOW(pointer, qd_wire_bytes(wire, pointer, (count) * sizeof *(pointer)))
 #define FOLLOW_STRING(pointer) FOLLOW_ITEMS(pointer, strlen(wire->out ? (pointer) : wire->in) + 1)
 
+static const qd_access_point *find_points(const qd_wire *wire, const qd_store *store) {
+    for (size_t i = 0; i < wire->indexed.count; i++) {
+        const qd_store *known = wire->indexed.items[i];
+        if (strcmp(known->path, store->path) == 0 &&
+            known->compressed.offset_bytes == store->compressed.offset_bytes)
+            return known->points;
+    }
+    return NULL;
+}
+
 const qd_store *qd_wire_store(qd_wire *wire, const qd_store *original) {
     qd_store *store = qd_wire_bytes(wire, original, sizeof *store);
     FOLLOW_STRING(store->path);
@@ -38,7 +48,7 @@ const qd_store *qd_wire_store(qd_wire *wire, const qd_store *original) {
     if (wire->carries_points)
         FOLLOW_ITEMS(store->points, store->n_points);
     else
-        FOLLOW(store->points, wire->indexed ? wire->indexed->points : NULL);
+        FOLLOW(store->points, find_points(wire, store));
     return store;
 }
 

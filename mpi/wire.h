@@ -7,13 +7,16 @@
 #include "route.h"
 #include "text.h"
 
+/* Unpacked stores that have access points. */
+typedef QD_LIST(const qd_store *) qd_indexed_stores;
+
 /* Packs into `out` if that is set. Otherwise it unpacks in place from `in`, which must outlive the results.
  */
 typedef struct {
     qd_text *out;
     char *in;
-    bool carries_points;     /* of a gzip file, which are sent once; a job reads at most one */
-    const qd_store *indexed; /* the unpacked store that has them */
+    bool carries_points; /* of a gzip file, which are sent once */
+    qd_indexed_stores indexed;
 } qd_wire;
 
 /* Consecutive slices of one task. */

@@ -194,20 +194,14 @@ static void apply_map(qd_map map, float *values, uint64_t n_values) {
     for (uint64_t i = 0; map.shift != 0 && i < n_values; i++) values[i] += map.shift;
 }
 
-static qd_status read_elementwise(const qd_node *n, uint64_t first, uint64_t n_elements, char *into) {
+static qd_status read_mapped(const qd_node *n, uint64_t first, uint64_t n_elements, char *into) {
     float_scratch *s;
     QD_TRY(qd_node_reserve(n, sizeof *s, &s));
     for (uint64_t done = 0, n_values; done < n_elements; done += n_values) {
         n_values = qd_min(n_elements - done, CHUNK_VALUES);
         qd_region run = {0, first + done, 1, n_values};
         QD_TRY(read_floats(n, 0, UINT64_MAX, run, s, s->result));
-        apply_map(n->expr->op == QD_MAP ? n->expr->map : (qd_map){.scale = n->expr->weights[0]}, s->result,
-                  n_values);
-        for (size_t term = 1; term < n->expr->n_inputs; term++) {
-            float weight = n->expr->weights[term];
-            QD_TRY(read_floats(n, term, UINT64_MAX, run, s, s->values));
-            for (uint64_t i = 0; i < n_values; i++) s->result[i] += weight * s->values[i];
-        }
+        apply_map(n->expr->map, s->result, n_values);
         qd_convert_values(s->result, QD_F32, into + done * n->width, n->array->dtype, n_values);
     }
     return QD_OK;
@@ -323,8 +317,11 @@ qd_status qd_evaluate(qd_evaluator *evaluator, const qd_array *array, uint64_t o
     case QD_GATHER:
         return read_by_regions(&n, fold_at(array, expr->axis), first, count, bytes, read_gather);
     case QD_MAP:
+        return read_mapped(&n, first, count, bytes);
     case QD_SUM:
-        return read_elementwise(&n, first, count, bytes);
+        return qd_read_sum(&n, first, count, bytes);
+    case QD_AGREED:
+        return qd_read_agreed(&n, offset_bytes, n_bytes, bytes);
     case QD_PRODUCT:
         return read_by_regions(&n, fold_at(array, 1), first, count, bytes, read_product);
     case QD_DECODE:

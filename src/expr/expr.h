@@ -17,6 +17,7 @@ typedef enum {
     QD_GATHER,
     QD_MAP,
     QD_SUM,
+    QD_AGREED,
     QD_PRODUCT,
     QD_DECODE,
     QD_BANDED,
@@ -57,6 +58,7 @@ typedef struct qd_expr {
     uint32_t axis;           /* CONCAT, GATHER */
     unsigned char filler[8]; /* FILL: one element */
     qd_map map;              /* MAP */
+    float divisor;           /* SUM: of a mean, or else 0 */
     const float *weights;    /* SUM */
     const qd_tensor *coded;  /* DECODE: its scheme, dtype and view; its parts are the inputs */
     union {

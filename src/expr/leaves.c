@@ -2,12 +2,13 @@
 
 #include "arithmetic.h"
 #include "boxes.h"
+#include "evaluate.h"
 #include "stored.h"
 #include "strided.h"
 #include "stripes.h"
 #include "whole.h"
 
-enum { SHORT_RUN_BYTES = 64, MAX_TRACED_STEPS = 1 << 18 };
+enum { SHORT_RUN_BYTES = 64, FEW_STREAMS = 16, MAX_TRACED_STEPS = 1 << 18 };
 
 static bool is_striped(const qd_array *array) {
     return array->expr && array->expr->op == QD_STRIPED;
@@ -44,15 +45,26 @@ static bool is_permutation(const qd_array *array) {
 
 static bool reads_inputs_once(const qd_array *array) {
     const qd_expr *expr = array->expr;
-    return expr->op == QD_VIEW
-               ? is_permutation(array)
-               : expr->op == QD_CONCAT || expr->op == QD_FILL || expr->op == QD_MAP || expr->op == QD_SUM;
+    return expr->op == QD_VIEW ? is_permutation(array)
+                               : expr->op == QD_CONCAT || expr->op == QD_FILL || expr->op == QD_MAP ||
+                                     expr->op == QD_SUM || expr->op == QD_AGREED;
+}
+
+/* The shares of two copies of a damaged file would cancel. */
+static bool has_twin_crcs(const qd_expr *expr) {
+    for (size_t i = 1; (expr->op == QD_SUM || expr->op == QD_AGREED) && i < expr->n_inputs; i++) {
+        uint32_t crc = qd_expected_crc(&expr->inputs[i]);
+        for (size_t j = 0; crc && j < i; j++)
+            if (qd_expected_crc(&expr->inputs[j]) == crc) return true;
+    }
+    return false;
 }
 
 bool qd_reads_crcs_once(const qd_array *array) {
     const qd_expr *expr = array->expr;
     if (qd_is_arranged(array)) return false;
     if (!expr) return qd_array_covers_its_crcs(array);
+    if (has_twin_crcs(expr)) return false;
     bool is_once = reads_inputs_once(array);
     for (size_t i = 0; is_once && i < expr->n_inputs; i++) is_once = qd_reads_crcs_once(&expr->inputs[i]);
     return is_once;
@@ -145,7 +157,7 @@ static qd_status trace(tracer *t, const qd_array *array, qd_run run) {
     run.end = qd_min(run.end, n_elements);
     t->n_steps += 1 + array->n_boxes;
     if (run.first >= run.end || t->n_steps >= MAX_TRACED_STEPS) return QD_OK;
-    if (qd_is_arranged(array)) return lose_trace(t);
+    if (qd_is_arranged(array) || (expr && has_twin_crcs(expr))) return lose_trace(t);
     for (size_t i = 0; i < array->n_boxes; i++) QD_TRY(trace_box(t, array, &array->boxes[i], run));
     if (!expr || expr->op == QD_FILL) return QD_OK;
     bool is_whole = run.end - run.first == n_elements;
@@ -175,8 +187,21 @@ uint32_t qd_expected_crc(const qd_array *array) {
     return sum;
 }
 
+/* A rank keeps only a few bands, compressed streams and whole tensors, which many terms take from each other.
+ */
+static bool is_crowded(const qd_expr *expr) {
+    size_t n_banded = 0, n_compressed = 0, n_whole = 0;
+    for (size_t i = 0; expr->op == QD_SUM && i < expr->n_inputs; i++) {
+        n_banded += qd_banded_bytes(&expr->inputs[i], UINT64_MAX) > 0;
+        n_compressed += expr->inputs[i].store->kind == QD_STORE_DEFLATE;
+        n_whole += qd_whole_bytes(&expr->inputs[i]) > 0;
+    }
+    return n_banded > QD_MAJOR_BANDS || n_compressed > FEW_STREAMS || n_whole > 1;
+}
+
 bool qd_is_scattered(const qd_array *array) {
     const qd_expr *expr = array->expr;
+    if (expr && is_crowded(expr)) return true;
     if (expr && expr->op == QD_BANDED) return false;
     if (expr && expr->op == QD_VIEW && qd_array_bytes(expr->inputs) > QD_STAGING_BYTES) {
         size_t n_axes = expr->n_numbers / 2;
@@ -229,7 +254,7 @@ uint64_t qd_whole_bytes(const qd_array *array) {
 qd_run qd_input_run(const qd_array *array, size_t input, qd_run run) {
     const qd_expr *expr = array->expr;
     if (qd_is_arranged(array) || run.end == UINT64_MAX) return QD_EVERY_ELEMENT;
-    if (expr->op == QD_MAP || expr->op == QD_SUM) return run;
+    if (expr->op == QD_MAP || expr->op == QD_SUM || expr->op == QD_AGREED) return run;
     if (expr->op == QD_VIEW && expr->n_numbers == 2 && expr->numbers[1] == 1 &&
         expr->inputs->dtype == array->dtype)
         return (qd_run){expr->offset + run.first, expr->offset + run.end};

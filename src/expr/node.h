@@ -27,6 +27,10 @@ qd_status qd_expr_node(qd_arena *arena, qd_array form, qd_expr expr, qd_array *r
 /* bands.c */
 qd_status qd_read_banded(const qd_node *n, uint64_t offset_bytes, uint64_t n_bytes, char *into);
 
+/* sums.c */
+qd_status qd_read_sum(const qd_node *n, uint64_t first, uint64_t n_elements, char *into);
+qd_status qd_read_agreed(const qd_node *n, uint64_t offset_bytes, uint64_t n_bytes, char *into);
+
 /* codes.c */
 qd_status qd_read_fields(const qd_node *n, qd_region region, char *into);
 qd_status qd_read_grouped(const qd_node *n, qd_region region, char *into);

@@ -79,6 +79,17 @@ typedef struct {
     void *const *c_rows;
 } qd_product;
 
+/* Arrays of one type, and what each is multiplied by. */
+enum { QD_MAX_TERMS = 4 };
+typedef struct {
+    const void *values[QD_MAX_TERMS];
+    const float *weights;
+    size_t n_terms;
+    qd_dtype dtype;
+    bool continues; /* the sums that are there */
+    float divisor;  /* of the sums, at the end */
+} qd_terms;
+
 typedef struct {
     qd_reach (*reach)(const void *values, qd_dtype dtype, size_t n_values);
 
@@ -109,6 +120,9 @@ typedef struct {
 
     /* Adds dense rows, each times its weight, to `sums` in order. `weights` may be NULL. */
     void (*add_rows)(const float *rows, const float *weights, size_t n_rows, size_t n_cols, float *sums);
+
+    /* Adds the terms in their order, into F32. Every NaN comes out as the same one. */
+    void (*sum_terms)(const qd_terms *terms, size_t n_values, void *sums);
 
     /* Plain float arithmetic: the caller looks for overflow, underflow and NaN in the result. */
     qd_squares (*measure)(const void *source, qd_dtype source_dtype, const void *decoded,

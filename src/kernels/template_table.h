@@ -9,6 +9,7 @@
 #include "template_pool.h"
 #include "template_search.h"
 #include "template_spans.h"
+#include "template_sum.h"
 
 const qd_kernel_table LEVEL_TABLE = {
     .reach = reach,
@@ -20,6 +21,7 @@ const qd_kernel_table LEVEL_TABLE = {
     .search_spans = search_spans,
     .convert = convert,
     .add_rows = add_rows,
+    .sum_terms = sum_terms,
     .measure = measure,
     .multiply = multiply,
     .transpose_matrix = transpose_matrix,

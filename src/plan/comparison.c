@@ -1,11 +1,12 @@
 /* The plan behind `verify`: which of an original's tensors a copy holds, under which names, and a task
- * that compares each pair. */
+ * that compares each pair. That behind `diff` has the same tasks, and refuses no pair. */
 #include "plan.h"
 
 #include "identify.h"
 #include "names.h"
 #include "rename.h"
 #include "scale_tensors.h"
+#include "tensors.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -93,14 +94,13 @@ static qd_status find_counterparts(qd_plan *plan, const qd_model *copy, const qd
     return status;
 }
 
-static bool has_shape_of(const qd_tensor *stored, const qd_tensor *original) {
-    return stored->n_dims == original->n_dims &&
-           memcmp(stored->shape, original->shape, stored->n_dims * sizeof *stored->shape) == 0;
+bool qd_is_shaped_like(const qd_tensor *a, const qd_tensor *b) {
+    return a->n_dims == b->n_dims && memcmp(a->shape, b->shape, a->n_dims * sizeof *a->shape) == 0;
 }
 
 static qd_status check_comparable(const qd_tensor *stored, const qd_tensor *original) {
     if (!original) return qd_fail("it is missing");
-    if (!has_shape_of(stored, original)) return qd_fail("its shape differs");
+    if (!qd_is_shaped_like(stored, original)) return qd_fail("its shape differs");
     if (stored->dtype != original->dtype &&
         !(qd_dtype_is_wide_float(stored->dtype) && qd_dtype_is_wide_float(original->dtype)))
         return qd_fail("it is %s, not %s", qd_dtype_name(original->dtype), qd_dtype_name(stored->dtype));
@@ -143,5 +143,78 @@ qd_status qd_plan_comparison(qd_plan *plan, qd_model *copy, const qd_model *orig
     qd_status status = original ? qd_names_index(original, &names) : QD_OK;
     if (status == QD_OK) status = add_tasks(plan, copy, original, &names, filter, memory_bytes);
     qd_names_free(&names);
+    return status;
+}
+
+static qd_outcome expected_outcome(const qd_tensor *first, const qd_tensor *second) {
+    if (!first || !second) return first ? QD_ONLY_IN_FIRST : QD_ONLY_IN_SECOND;
+    if (!qd_is_shaped_like(first, second)) return QD_SHAPES_DIFFER;
+    return qd_are_comparable(first->dtype, second->dtype) ? QD_EQUAL : QD_TYPES_DIFFER;
+}
+
+/* A comparison follows the second's slices and checks their checksums. The first is read as values, whatever
+ * axes it is quantized along. Its checksums, and the CRCs of both, are left to tasks of their own. */
+static qd_status add_pair(qd_plan *plan, qd_model *models[2], const qd_tensor *first, qd_tensor *second,
+                          uint64_t memory_bytes) {
+    qd_pair pair = {.first = first, .second = second, .outcome = expected_outcome(first, second)};
+    QD_APPEND(plan->pairs, pair);
+    if (!first || !second || pair.outcome != QD_EQUAL) return QD_OK;
+    qd_arena *arena = &plan->target.arena;
+    qd_tensor *target;
+    qd_array values;
+    QD_NEW(arena, target, 1);
+    QD_TRY(qd_expr_values(arena, first, &values));
+    *target = *first;
+    if (values.expr != first->parts->expr) QD_TRY(qd_tensor_of_values(arena, first, &values, target));
+    target->checksums = NULL;
+    QD_APPEND(models[0]->replaced, *first);
+    if (!second->checksums) {
+        QD_APPEND(models[1]->replaced, *second);
+        QD_TRY(qd_choose_own_slice(second));
+    }
+    return qd_plan_add_task(
+        plan, (qd_task){.action = QD_COMPARE, .source = second, .target = target, .finds_gap = true},
+        memory_bytes);
+}
+
+/* A glob need only match in one of them. */
+static qd_status check_globs_in_both(const qd_recipe *filter, qd_model *models[2], qd_model *both) {
+    for (size_t m = 0; m < 2; m++) {
+        for (size_t i = 0; i < models[m]->tensors.count; i++)
+            QD_APPEND(both->tensors, models[m]->tensors.items[i]);
+        for (size_t i = 0; i < models[m]->dropped_names.count; i++)
+            QD_APPEND(both->dropped_names, models[m]->dropped_names.items[i]);
+    }
+    return qd_recipe_check_globs(filter, both);
+}
+
+static qd_status add_pairs(qd_plan *plan, qd_model *models[2], qd_names names[2], const qd_recipe *filter,
+                           uint64_t memory_bytes) {
+    for (size_t m = 0; m < 2; m++) QD_TRY(qd_names_index(models[m], &names[m]));
+    for (size_t m = 0; m < 2; m++) {
+        for (size_t i = 0; i < models[m]->tensors.count; i++) {
+            qd_tensor *tensor = &models[m]->tensors.items[i];
+            qd_tensor *peer = (qd_tensor *)qd_names_find(&names[1 - m], tensor->name);
+            if ((m == 1 && peer) || !qd_recipe_keeps(filter, tensor)) continue;
+            QD_TRY_IN(add_pair(plan, models, m ? NULL : tensor, m ? tensor : peer, memory_bytes),
+                      "%s: tensor '%s'", models[m]->path, tensor->name);
+        }
+    }
+    if (plan->pairs.count == 0 && names[0].count + names[1].count > 0)
+        return qd_fail_usage("--include and --exclude leave no tensor; widen them");
+    for (size_t m = 0; m < 2; m++) QD_TRY(qd_plan_check_replaced(plan, models[m], memory_bytes));
+    QD_TRY(qd_plan_pooled_crcs(plan, memory_bytes));
+    return qd_plan_check_memory(plan, memory_bytes);
+}
+
+qd_status qd_plan_difference(qd_plan *plan, qd_model *first, qd_model *second, const qd_recipe *filter,
+                             uint64_t memory_bytes) {
+    qd_model *models[] = {first, second}, both = {0};
+    qd_names names[2] = {0};
+    bool has_globs = filter->includes.count || filter->excludes.count;
+    qd_status status = has_globs ? check_globs_in_both(filter, models, &both) : QD_OK;
+    if (status == QD_OK) status = add_pairs(plan, models, names, filter, memory_bytes);
+    qd_model_free(&both);
+    for (size_t m = 0; m < 2; m++) qd_names_free(&names[m]);
     return status;
 }

@@ -315,5 +315,6 @@ void qd_plan_free(qd_plan *plan) {
     free(plan->undecided.items);
     free(plan->pools.items);
     free(plan->lacking.items);
+    free(plan->pairs.items);
     *plan = (qd_plan){0};
 }

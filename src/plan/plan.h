@@ -2,6 +2,7 @@
 #ifndef QD_PLAN_H
 #define QD_PLAN_H
 
+#include "gaps.h"
 #include "recipe.h"
 #include "route.h"
 #include "stripes.h"
@@ -21,6 +22,24 @@ typedef struct {
     size_t n_trials, n_failed;
 } qd_undecided;
 
+typedef enum {
+    QD_EQUAL,
+    QD_VALUES_DIFFER,
+    QD_SHAPES_DIFFER,
+    QD_TYPES_DIFFER, /* so that they cannot be compared */
+    QD_ONLY_IN_FIRST,
+    QD_ONLY_IN_SECOND,
+    QD_N_OUTCOMES
+} qd_outcome;
+
+/* What two checkpoints have under one name. Those that a task compares are equal until it is done. */
+typedef struct {
+    const qd_tensor *first, *second; /* one may be NULL */
+    qd_outcome outcome;
+    qd_gap gap;
+    double rel_error;
+} qd_pair;
+
 /* Starts as zeros. It points into the models that it was made from. */
 typedef struct {
     qd_model target; /* its parts have no place until a sink lays them out */
@@ -29,6 +48,7 @@ typedef struct {
     QD_LIST(qd_pool *) pools;      /* whose CRCs its pass checks */
     const qd_spec **decisions;     /* one for each tensor of the source */
     QD_LIST(const char *) lacking; /* of a comparison: the original's tensors that should be there */
+    QD_LIST(qd_pair) pairs;        /* of a difference, in the order of their tasks */
     uint64_t n_shared_elements;
     size_t n_scales_applied; /* weights that have joined scales */
     uint64_t input_bytes;
@@ -53,6 +73,13 @@ typedef struct {
  * checkpoint is only compared. */
 qd_status qd_plan_comparison(qd_plan *plan, qd_model *copy, const qd_model *original, qd_filter filter,
                              uint64_t memory_bytes);
+
+/* Pairs the tensors that the filter keeps by their names, compares what can be, and checks all that it reads.
+ */
+qd_status qd_plan_difference(qd_plan *plan, qd_model *first, qd_model *second, const qd_recipe *filter,
+                             uint64_t memory_bytes);
+
+bool qd_is_shaped_like(const qd_tensor *a, const qd_tensor *b);
 
 /* Adds a task, unless its tensor is empty. */
 qd_status qd_plan_add_task(qd_plan *plan, qd_task task, uint64_t memory_bytes);

@@ -1,6 +1,7 @@
 #include "route.h"
 
 #include "arithmetic.h"
+#include "expr.h"
 
 enum {
     SLICE_ELEMENTS = 1 << 21,
@@ -69,13 +70,19 @@ static uint64_t batch_room(const qd_route *route, qd_action action, qd_extent ba
            route->importance_bytes + route->judging_bytes;
 }
 
+/* Decoding saturates, whereas encoding refuses. */
+static bool may_overflow(const qd_task *task) {
+    const qd_expr *expr = task->source->parts->expr;
+    return task->action == QD_RECODE && task->source->dtype == QD_F16 && expr && expr->op == QD_SUM;
+}
+
 static void size_values(qd_route *route, const qd_task *task) {
     qd_action action = task->action;
     uint64_t n_bytes =
         qd_round_up(route->tile.n_rows * route->tile.n_cols * sizeof(float), QD_BUFFER_ALIGNMENT);
     bool from_is_raw = route->from.scheme == &qd_scheme_none, to_is_raw = route->to.scheme == &qd_scheme_none;
     route->decodes_to_target = (action == QD_COMPARE ? from_is_raw : to_is_raw) &&
-                               route->from.matrix.dtype == route->to.matrix.dtype;
+                               route->from.matrix.dtype == route->to.matrix.dtype && !may_overflow(task);
     bool decodes_source = !from_is_raw && (action == QD_COMPARE || action == QD_SURVEY ||
                                            (action == QD_RECODE && !route->decodes_to_target));
     route->from_values_bytes = decodes_source ? n_bytes : 0;

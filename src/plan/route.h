@@ -45,6 +45,7 @@ typedef struct {
     bool is_trial;               /* nothing is written */
     double max_error;            /* of a trial; infinite if it only searches */
     bool judges;                 /* a comparison without checksums: see judgement.h */
+    bool finds_gap;              /* a comparison in which any difference counts: see gaps.h */
     bool needs_peak;             /* from a survey */
     bool refuses_nan;            /* even where the scheme could hold it */
     qd_infinities infinities;    /* that such a task lets pass */

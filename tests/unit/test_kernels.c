@@ -260,7 +260,7 @@ SLOT_CASE(measure, N_KINDS)
 SLOT_CASE(multiply, N_KINDS)
 SLOT_CASE(checksum, N_KINDS)
 
-_Static_assert(sizeof(qd_kernel_table) == 16 * sizeof(void (*)(void)), "a new slot needs a case here");
+_Static_assert(sizeof(qd_kernel_table) == 17 * sizeof(void (*)(void)), "a new slot needs a case here");
 
 static void add_rows_matches_scalar(void) {
     uint64_t seed = 1;
@@ -273,6 +273,34 @@ static void add_rows_matches_scalar(void) {
         scalar->add_rows(rows, weights, n_rows, n_cols, want);
         tested()->add_rows(rows, weights, n_rows, n_cols, got);
         CHECK(memcmp((void *)want, (void *)got, n_values * sizeof *got) == 0);
+    }
+}
+
+static void sum_terms_matches_scalar(void) {
+    static const qd_dtype types[] = {QD_F16, QD_BF16, QD_F32};
+    static const float weights[QD_MAX_TERMS] = {0.25F, -1.3F, 0.7F, 3};
+    uint64_t seed = 1;
+    for (size_t i = 0; i < N_KINDS * QD_COUNT(lengths); i++) {
+        size_t n = lengths[i / N_KINDS];
+        qd_terms terms = {.weights = weights,
+                          .n_terms = 1 + random_bits(&seed) % QD_MAX_TERMS,
+                          .dtype = types[random_bits(&seed) % QD_COUNT(types)],
+                          .continues = random_bits(&seed) % 2,
+                          .divisor = random_bits(&seed) % 2 ? 1 : 0.75F};
+        unit_context("%zu terms of %zu", terms.n_terms, n);
+        for (size_t term = 0; term < terms.n_terms; term++) {
+            uint8_t *values = unit_allocate_guarded(n * qd_float_size(terms.dtype));
+            for (size_t j = 0; j < n; j++)
+                qd_store_float(values, terms.dtype, j, random_value((kind)(i % N_KINDS), &seed));
+            terms.values[term] = values;
+        }
+        uint8_t *want = unit_allocate_guarded(n * sizeof(float)),
+                *got = unit_allocate_guarded(n * sizeof(float));
+        for (size_t j = 0; j < n; j++) qd_store_float(want, QD_F32, j, random_value(SMOOTH, &seed));
+        memcpy(got, want, n * sizeof(float));
+        scalar->sum_terms(&terms, n, want);
+        tested()->sum_terms(&terms, n, got);
+        CHECK(memcmp(want, got, n * sizeof(float)) == 0);
     }
 }
 
@@ -330,6 +358,7 @@ const unit_case unit_cases[] = {
     UNIT_CASE(search_spans_matches_scalar),
     UNIT_CASE(convert_matches_scalar),
     UNIT_CASE(add_rows_matches_scalar),
+    UNIT_CASE(sum_terms_matches_scalar),
     UNIT_CASE(measure_matches_scalar),
     UNIT_CASE(multiply_matches_scalar),
     UNIT_CASE(transposition_moves_every_value),
