@@ -26,7 +26,7 @@ def core(name: str) -> Any:
     return importlib.import_module(f"megatron.core.{name}")
 
 
-class ZeroCentredNorm(torch.nn.Module):
+class ZeroCentredNorm(torch.nn.Module):  # type: ignore[misc, unused-ignore]
     """Stands in for Transformer Engine's norm, the only one that takes zero_centered_gamma."""
 
     def __init__(self, config: Any, hidden_size: int, eps: float) -> None:

@@ -1,10 +1,12 @@
 #include "dcp.h"
 
 #include "arithmetic.h"
+#include "dcp_stacks.h"
 #include "file.h"
 #include "file_roles.h"
 #include "names.h"
 #include "torch.h"
+#include "torch_objects.h"
 
 #include <string.h>
 
@@ -39,7 +41,8 @@ typedef struct {
     qd_arena *arena;       /* the original's, so that the new index can share its values */
     vocabulary words;
     qd_names names;
-    storage_place **places; /* of each tensor's chunks; NULL once it is described */
+    const qd_stack **stacks; /* of each tensor */
+    storage_place **places;  /* of each tensor's chunks; NULL once it is described */
     storage_place next_entry;
     size_t n_files;
     qd_py *entries, *storage_data, *nesting;
@@ -85,6 +88,19 @@ static qd_status name_next_file(dcp_writer *w, qd_py **name, const char **member
     return QD_OK;
 }
 
+/* A chunk has all the axes of its entry. */
+static qd_status shape_chunk(const dcp_writer *w, size_t index, qd_tensor *chunk) {
+    size_t n_axes = w->stacks[index]->n_axes;
+    uint64_t *shape;
+    QD_NEW(&w->model->arena, shape, n_axes + chunk->n_dims + 1);
+    for (size_t i = 0; i < n_axes + chunk->n_dims; i++)
+        shape[i] = i < n_axes ? 1 : chunk->parts->shape[i - n_axes];
+    chunk->shape = chunk->parts->shape = shape;
+    chunk->n_dims = chunk->parts->n_dims = (uint32_t)n_axes + chunk->n_dims;
+    chunk->view = (qd_extent){.n_rows = 1, .n_cols = qd_shape_elements(shape, chunk->n_dims)};
+    return QD_OK;
+}
+
 static qd_status lay_out_chunks(dcp_writer *w, size_t index, data_file *file, qd_py *file_name,
                                 uint64_t *size_bytes) {
     const qd_tensor *tensor = &w->model->tensors.items[index];
@@ -95,9 +111,7 @@ static qd_status lay_out_chunks(dcp_writer *w, size_t index, data_file *file, qd
     for (size_t i = 0; i < array->n_pieces; i++) {
         chunks[i] = *tensor;
         chunks[i].parts = &array->pieces[i];
-        chunks[i].shape = array->pieces[i].shape;
-        chunks[i].view =
-            (qd_extent){.n_rows = 1, .n_cols = qd_shape_elements(chunks[i].shape, tensor->n_dims)};
+        QD_TRY(shape_chunk(w, index, &chunks[i]));
         uint64_t at = qd_round_up(*size_bytes, ZIP_ALIGNMENT_BYTES);
         qd_torch_zip **zip = &file->zips[file->n_zips++];
         QD_TRY(qd_torch_lay_out_bare(
@@ -169,12 +183,14 @@ static qd_py *new_size(const dcp_writer *w, const uint64_t *shape, size_t n_dims
 static qd_status describe_chunks(dcp_writer *w, size_t index, qd_py *name, qd_py *chunks) {
     const vocabulary *v = &w->words;
     const qd_array *array = w->model->tensors.items[index].parts;
+    size_t row_axis = w->stacks[index]->n_axes, n_dims = array->pieces->n_dims;
     uint64_t start[QD_MAX_DIMS] = {0};
+    qd_place_in_stack(&w->model->tensors.items[index], start);
     for (size_t i = 0; i < array->n_pieces; i++) {
-        if (i > 0) start[0] += array->pieces[i - 1].shape[0];
-        qd_py *origin = new_size(w, start, array->n_dims);
+        if (i > 0) start[row_axis] += array->pieces[i - 1].shape[row_axis];
+        qd_py *origin = new_size(w, start, n_dims);
         qd_py *state = QD_PY_DICT_OF(w->arena, v->offsets_key, origin, v->sizes_key,
-                                     new_size(w, array->pieces[i].shape, array->n_dims));
+                                     new_size(w, array->pieces[i].shape, n_dims));
         QD_TRY(qd_py_append(w->arena, chunks, qd_py_new_instance(w->arena, v->chunk, state)));
         QD_TRY(record_place(w, name, origin, w->places[index][i]));
     }
@@ -192,8 +208,13 @@ static qd_status describe_tensor(dcp_writer *w, size_t index, qd_py *name, const
     qd_py *requires_grad = qd_py_item(qd_py_state(qd_py_attribute(original, "properties")), 2);
     qd_py *properties = QD_PY_TUPLE_OF(arena, qd_py_new_global(arena, "torch", dtype), v->strided,
                                        requires_grad ? requires_grad : v->no, v->contiguous, v->no);
-    qd_py *size = new_size(w, array->shape, array->n_dims), *chunks = qd_py_new(arena, QD_PY_LIST);
-    QD_TRY(describe_chunks(w, index, name, chunks));
+    const qd_stack *stack = w->stacks[index];
+    uint64_t shape[QD_MAX_DIMS];
+    for (size_t i = 0; i < stack->n_axes + array->n_dims; i++)
+        shape[i] = i < stack->n_axes ? stack->counts[i] : array->shape[i - stack->n_axes];
+    qd_py *size = new_size(w, shape, stack->n_axes + array->n_dims), *chunks = qd_py_new(arena, QD_PY_LIST);
+    for (size_t i = 0; i < stack->n_members; i++)
+        QD_TRY(describe_chunks(w, (size_t)(stack->members[i] - w->model->tensors.items), name, chunks));
     qd_py *state =
         QD_PY_DICT_OF(arena, v->properties_key, qd_py_new_instance(arena, v->properties, properties),
                       v->size_key, size, v->chunks_key, chunks);
@@ -249,10 +270,34 @@ static qd_status keep_original_nesting(dcp_writer *w) {
 static qd_status describe_new_tensors(dcp_writer *w) {
     for (size_t i = 0; i < w->model->tensors.count; i++) {
         if (!w->places[i]) continue;
-        qd_py *name = qd_py_new_string(w->arena, w->model->tensors.items[i].name);
+        qd_py *name = qd_py_new_string(w->arena, qd_entry_name(&w->model->tensors.items[i]));
         QD_TRY(describe_tensor(w, i, name, NULL));
         if (qd_py_is(w->nesting, QD_PY_DICT))
             QD_TRY(qd_py_put(w->arena, w->nesting, name, QD_PY_TUPLE_OF(w->arena, name)));
+    }
+    return QD_OK;
+}
+
+/* They all lie in the same bytes, since a large mixture has tens of thousands. */
+static qd_status add_empty_objects(dcp_writer *w) {
+    const qd_side_file *list = qd_model_find_file(w->model, QD_DCP_EMPTY_OBJECTS_FORM);
+    if (!list) return QD_OK;
+    qd_arena *arena = w->arena;
+    storage_place place = {0};
+    const char *member;
+    QD_TRY(name_next_file(w, &place.file, &member));
+    w->text.length = 0;
+    QD_TRY(qd_torch_save_objects(QD_PY_OF(arena, QD_PY_LIST, w->words.none), &w->text));
+    QD_TRY(qd_tree_add_bytes(w->tree, member, w->text.data, w->text.length));
+    place.size_bytes = w->text.length;
+    qd_py *entry = qd_py_new_instance(arena, qd_py_new_global(arena, METADATA_MODULE, "BytesStorageMetadata"),
+                                      qd_py_new(arena, QD_PY_DICT));
+    w->text.length = 0;
+    QD_TRY(qd_side_file_load(list, &w->text));
+    for (char *rest = w->text.data, *line; (line = strsep(&rest, "\n")) && *line;) {
+        qd_py *name = qd_py_new_string(arena, line);
+        QD_TRY(record_place(w, name, w->words.none, place));
+        QD_TRY(qd_py_put(arena, w->entries, name, entry));
     }
     return QD_OK;
 }
@@ -307,6 +352,7 @@ static qd_status add_leftovers(const dcp_writer *w) {
 static qd_status lay_out(dcp_writer *w, qd_distributed_writer *writer) {
     QD_TRY(read_original(w));
     QD_TRY(qd_names_index(w->model, &w->names));
+    QD_TRY(qd_find_stacks(w->model, w->arena, &w->stacks));
     QD_TRY(add_leftovers(w));
     QD_TRY(lay_out_files(w, writer));
     w->words = make_vocabulary(w->arena);
@@ -315,6 +361,7 @@ static qd_status lay_out(dcp_writer *w, qd_distributed_writer *writer) {
     QD_TRY(keep_original_nesting(w));
     QD_TRY(describe_original_entries(w));
     QD_TRY(describe_new_tensors(w));
+    QD_TRY(add_empty_objects(w));
     return write_index(w);
 }
 

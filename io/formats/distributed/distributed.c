@@ -117,22 +117,38 @@ qd_status qd_distributed_lay_out(qd_sink *sink, qd_tree_writer *tree, const char
 }
 
 /* The pieces of a tensor travel with each run of its slices, so they stay few. */
-enum { MIN_CHUNK_BYTES = 32 << 20, MAX_CHUNKS = 128 };
+enum { MIN_CHUNK_BYTES = 32 << 20, MAX_CHUNKS = 128, MIN_HALVED_BYTES = 1 << 20, MIN_SHARE_BYTES = 8 << 20 };
+
+static uint64_t slice_reach(const qd_tensor *tensor) {
+    return (tensor->slice.n_rows - 1) * tensor->view.n_cols + tensor->slice.n_cols;
+}
 
 /* Steps along the first axis. */
 static uint64_t choose_chunk_steps(const qd_tensor *tensor) {
     const qd_array *array = tensor->parts;
     uint64_t n_steps = array->shape[0], step_elements = qd_tensor_elements(tensor) / n_steps;
-    uint64_t slice_reach = (tensor->slice.n_rows - 1) * tensor->view.n_cols + tensor->slice.n_cols;
-    uint64_t least_elements = qd_max(MIN_CHUNK_BYTES / qd_dtype_bytes(array->dtype, 1), slice_reach);
+    uint64_t least_elements = qd_max(MIN_CHUNK_BYTES / qd_dtype_bytes(array->dtype, 1), slice_reach(tensor));
     uint64_t n_chunks = n_steps / qd_ceil_div(least_elements, step_elements);
     return qd_ceil_div(n_steps, qd_min(qd_max(n_chunks, 1), MAX_CHUNKS));
 }
 
+/* Megatron's ranks take a power of two of equal shares, and ask for a gate's rows apart from the others. Two
+ * pieces suit any slice. */
+static uint64_t count_shares(const qd_tensor *tensor) {
+    uint64_t n_bytes = qd_array_bytes(tensor->parts), n_shares = 2;
+    if (tensor->n_dims != 2 || tensor->shape[0] % 2 != 0 || n_bytes < MIN_HALVED_BYTES) return 0;
+    while (n_shares < MAX_CHUNKS && tensor->shape[0] % (2 * n_shares) == 0 &&
+           n_bytes / (2 * n_shares) >= MIN_SHARE_BYTES &&
+           qd_tensor_elements(tensor) / (2 * n_shares) >= slice_reach(tensor))
+        n_shares *= 2;
+    return n_shares;
+}
+
 qd_status qd_cut_into_chunks(qd_model *model, qd_tensor *tensor) {
     qd_array *array = tensor->parts, whole = *array;
-    bool is_cut = qd_array_bytes(array) > MIN_CHUNK_BYTES && qd_dtype_bits(array->dtype) >= 8;
-    uint64_t chunk_steps = is_cut ? choose_chunk_steps(tensor) : 0;
+    uint64_t n_shares = tensor->alias ? count_shares(tensor) : 0;
+    bool is_cut = n_shares || (qd_array_bytes(array) > MIN_CHUNK_BYTES && qd_dtype_bits(array->dtype) >= 8);
+    uint64_t chunk_steps = n_shares ? whole.shape[0] / n_shares : is_cut ? choose_chunk_steps(tensor) : 0;
     array->n_pieces = is_cut ? (uint32_t)qd_ceil_div(whole.shape[0], chunk_steps) : 1;
     QD_NEW(&model->arena, array->pieces, array->n_pieces);
     for (size_t i = 0; i < array->n_pieces; i++) {

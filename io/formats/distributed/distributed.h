@@ -12,6 +12,9 @@ typedef enum { QD_NOT_DISTRIBUTED, QD_DISTRIBUTED_DCP, QD_DISTRIBUTED_ZARR } qd_
 #define QD_DCP_FORM QD_FORM_PREFIX "dcp/"
 #define QD_ZARR_FORM QD_FORM_PREFIX "zarr/"
 
+/* Names, each on a line, of the objects to which a new DCP gives the value None. */
+#define QD_DCP_EMPTY_OBJECTS_FORM QD_DCP_FORM "empty-objects"
+
 /* An incomplete save counts too, so that reading it says what is missing. */
 qd_distributed_kind qd_distributed_kind_in(const qd_tree *tree, const char *prefix);
 
