@@ -61,7 +61,7 @@ qdist_folder(formats/hf          PUBLIC formats/common PRIVATE formats/safetenso
 qdist_folder(formats/meta        PUBLIC formats/common PRIVATE formats/torch)
 qdist_folder(formats/zero        PRIVATE formats/torch formats/hf)
 qdist_folder(formats/verl        PRIVATE formats/torch)
-qdist_folder(formats/nemo        PUBLIC formats/torch containers/yaml PRIVATE formats/distributed containers/tar)
+qdist_folder(formats/nemo        PUBLIC formats/torch containers/yaml PRIVATE formats/distributed containers/tar formats/hf)
 
 # Runtimes: what a consumer demands of the tensors.
 qdist_folder(runtimes/common       PUBLIC formats/common)
@@ -77,7 +77,8 @@ qdist_folder(runtimes/compressed_tensors
 qdist_folder(runtimes/megatron
   PUBLIC runtimes/common containers/pickle
   PRIVATE runtimes/training runtimes/tokenizers formats/nemo formats/distributed formats/torch containers/yaml
-          containers/sentencepiece)
+          containers/sentencepiece
+          store)
 qdist_folder(runtimes/marian
   PUBLIC base PRIVATE runtimes/common formats/marian containers/sentencepiece containers/yaml store PkgConfig::YAML)
 
