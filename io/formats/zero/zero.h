@@ -99,6 +99,10 @@ qd_status qd_zero_read_fragments(qd_zero *zero, const qd_py *frozen_shapes);
 /* How many steps the optimizer has taken, or NaN if it does not count them. */
 qd_status qd_zero_optimizer_steps(qd_zero *zero, const qd_torch_container *file, double *n_steps);
 
+/* Before stage 3, the state has a rounded copy of each master. This compares their first values, once the
+ * masters alone are added, and gives the name of one that differs, or NULL. */
+qd_status qd_zero_find_other_copy(qd_zero *zero, const char **name);
+
 /* Fails if the state is known to be of another step than the masters, once those are added. */
 qd_status qd_zero_check_state_step(qd_zero *zero, double n_steps);
 

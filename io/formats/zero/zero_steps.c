@@ -26,11 +26,10 @@ static qd_py *find_count(const qd_py *optimizer) {
     return count ? count : qd_py_get(qd_py_item(qd_py_get(inner, "param_groups"), 0), "step");
 }
 
-static qd_status read_floats(qd_zero *zero, qd_range bytes, qd_dtype dtype, uint64_t first, uint64_t count,
-                             qd_dtype wanted, void *values) {
+static qd_status read_floats(qd_zero *zero, qd_range bytes, qd_dtype dtype, uint64_t count, qd_dtype wanted,
+                             void *values) {
     double stored[SAMPLE_VALUES];
-    QD_TRY(qd_range_read(&zero->reader, bytes, qd_dtype_bytes(dtype, first), qd_dtype_bytes(dtype, count),
-                         stored));
+    QD_TRY(qd_range_read(&zero->reader, bytes, 0, qd_dtype_bytes(dtype, count), stored));
     float floats[SAMPLE_VALUES];
     qd_convert_values(stored, dtype, floats, QD_F32, count);
     qd_convert_values(floats, QD_F32, values, wanted, count);
@@ -47,30 +46,52 @@ qd_status qd_zero_optimizer_steps(qd_zero *zero, const qd_torch_container *file,
     QD_TRY(qd_torch_describe(file, count, &view));
     if (!qd_dtype_is_wide_float(view.dtype) || view.box.flags) return QD_OK;
     float value;
-    QD_TRY(read_floats(zero, view.box.bytes, view.dtype, 0, 1, QD_F32, &value));
+    QD_TRY(read_floats(zero, view.box.bytes, view.dtype, 1, QD_F32, &value));
     *n_steps = value;
     return QD_OK;
 }
 
-/* Whether the state's 16-bit copy of a weight starts otherwise than its master, rounded. */
-static qd_status has_other_copy(qd_zero *zero, const qd_zero_weight *weight, bool *differs) {
-    const qd_expr *master = weight->values.expr;
-    qd_py *tensor = qd_py_get(qd_py_get(zero->state.root, "module"), weight->name);
+/* The bytes with which a master starts, in one run. Empty if they are not plain. */
+static qd_range start_of(const qd_array *master) {
+    uint64_t width = qd_dtype_bytes(master->dtype, 1), n_bytes = qd_array_bytes(master);
+    if (master->n_boxes == 1 && !master->boxes->flags && qd_box_is_dense(master->boxes, master->n_dims))
+        return qd_subrange(master->boxes->bytes, 0, n_bytes);
+    const qd_expr *expr = master->expr;
+    if (!expr || expr->op != QD_STRIPED || expr->stripes.vectors->flags) return (qd_range){0};
+    uint64_t first = expr->numbers[QD_STRIPE_FIRST];
+    return qd_subrange(expr->stripes.vectors->bytes, (expr->offset + first) * width,
+                       qd_min(n_bytes, (expr->numbers[QD_STRIPE_LENGTH] - first) * width));
+}
+
+static qd_status compare_with_copy(qd_zero *zero, const qd_array *master, qd_py *tensor, bool *differs) {
     qd_torch_bare copy;
-    *differs = false;
-    if (!master || !qd_torch_is_tensor(tensor)) return QD_OK;
     QD_TRY(qd_torch_describe(&zero->state, tensor, &copy));
-    const qd_vector *vector = master->stripes.vectors;
-    if (!qd_dtype_is_wide_float(copy.dtype) || !qd_dtype_is_wide_float(weight->values.dtype) ||
-        copy.box.flags || vector->flags || !qd_box_is_dense(&copy.box, copy.n_dims))
+    qd_range start = start_of(master);
+    if (!start.store || !qd_dtype_is_wide_float(copy.dtype) || !qd_dtype_is_wide_float(master->dtype) ||
+        copy.box.flags || !qd_box_is_dense(&copy.box, copy.n_dims))
         return QD_OK;
-    uint64_t first = master->numbers[QD_STRIPE_FIRST];
-    uint64_t count = qd_min(qd_min(SAMPLE_VALUES, master->numbers[QD_STRIPE_LENGTH] - first),
-                            qd_shape_elements(weight->values.shape, weight->values.n_dims));
+    uint64_t count = qd_min(qd_min(SAMPLE_VALUES, start.size_bytes / qd_dtype_bytes(master->dtype, 1)),
+                            qd_shape_elements(copy.shape, copy.n_dims));
     double rounded[SAMPLE_VALUES], saved[SAMPLE_VALUES];
-    QD_TRY(read_floats(zero, vector->bytes, weight->values.dtype, first, count, copy.dtype, rounded));
-    QD_TRY(read_floats(zero, copy.box.bytes, copy.dtype, 0, count, copy.dtype, saved));
+    QD_TRY(read_floats(zero, start, master->dtype, count, copy.dtype, rounded));
+    QD_TRY(read_floats(zero, copy.box.bytes, copy.dtype, count, copy.dtype, saved));
     *differs = memcmp(rounded, saved, qd_dtype_bytes(copy.dtype, count)) != 0;
+    return QD_OK;
+}
+
+qd_status qd_zero_find_other_copy(qd_zero *zero, const char **name) {
+    const qd_py *module = qd_py_get(zero->state.root, "module");
+    bool differs = false;
+    for (size_t i = 0; !differs && i < qd_py_entries(module); i++) {
+        uint64_t index;
+        *name = qd_py_string(qd_py_key(module, i));
+        if (*name && qd_dictionary_find(&zero->names, *name, &index) &&
+            qd_torch_is_tensor(qd_py_value(module, i)))
+            QD_TRY_IN(
+                compare_with_copy(zero, &zero->weights.items[index].values, qd_py_value(module, i), &differs),
+                "%s: tensor '%s'", zero->state_path, *name);
+    }
+    if (!differs) *name = NULL;
     return QD_OK;
 }
 
@@ -91,9 +112,9 @@ qd_status qd_zero_check_state_step(qd_zero *zero, double n_steps) {
         qd_model_stress_note(zero->model);
         return QD_OK;
     }
-    bool differs;
-    QD_TRY_IN(has_other_copy(zero, zero->weights.items, &differs), "%s", zero->state_path);
-    if (!differs) return QD_OK;
+    const char *name;
+    QD_TRY(qd_zero_find_other_copy(zero, &name));
+    if (!name) return QD_OK;
     return qd_fail("%s: it is of step %.0f, and the optimizer files are of step %.0f, with other "
                    "weights; " QD_ZERO_ONE_SAVE,
                    zero->state_path, n_taken, n_steps);

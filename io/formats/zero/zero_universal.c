@@ -11,6 +11,7 @@
 #include <string.h>
 
 #define CONVERT_AGAIN "run ds_to_universal.py again"
+#define MIXES_UP "ds_to_universal.py mixes up the parameters under round_robin_gradients"
 
 static qd_status take_master(qd_zero *zero, const qd_torch_container *file,
                              const qd_zero_parameter *parameter, qd_array *values) {
@@ -52,6 +53,24 @@ static qd_status read_stage(qd_zero *zero, qd_torch_container *file) {
     return QD_OK;
 }
 
+/* Under round_robin_gradients, ds_to_universal.py cuts the vectors as if their parameters were not reordered.
+ * The config may be only a path, and later versions may be right, so the values decide where they can. */
+static qd_status check_order(qd_zero *zero) {
+    const qd_py *config = qd_py_get(zero->state.root, "ds_config");
+    const qd_py *setting = qd_py_get(qd_py_get(config, "zero_optimization"), "round_robin_gradients");
+    bool is_reordered = qd_py_is(setting, QD_PY_BOOL) && setting->integer;
+    if (zero->is_stage_3 || (!is_reordered && qd_py_entries(config))) return QD_OK;
+    if (zero->is_tensor_parallel)
+        return is_reordered ? qd_fail("%s: " MIXES_UP "; have the trainer save the whole model", zero->folder)
+                            : QD_OK;
+    const char *name;
+    QD_TRY(qd_zero_find_other_copy(zero, &name));
+    if (!name) return QD_OK;
+    return qd_fail("%s: tensor '%s': its master is not the weight that was trained, as " MIXES_UP
+                   "; give the ZeRO checkpoint that it was made from",
+                   zero->folder, name);
+}
+
 qd_status qd_zero_read_universal(qd_zero *zero, const qd_py *groups) {
     qd_torch_container file = {0};
     qd_status status = read_stage(zero, &file);
@@ -68,5 +87,5 @@ qd_status qd_zero_read_universal(qd_zero *zero, const qd_py *groups) {
             QD_TRY(status);
         }
     }
-    return QD_OK;
+    return check_order(zero);
 }
