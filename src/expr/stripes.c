@@ -70,12 +70,13 @@ qd_status qd_each_pooled(const qd_array *array, qd_status (*visit)(void *context
 static qd_status read_vector(const qd_node *n, const qd_vector *vector, uint64_t first, uint64_t n_elements,
                              char *into) {
     uint64_t origin = 0, stride = 1, length = elements_in(vector, n->array->dtype);
+    qd_crc whole = {.bytes = vector->bytes}; /* the vector's own stays on rank 0 */
     qd_box box = {.bytes = vector->bytes,
                   .origin = &origin,
                   .extent = &length,
                   .strides = &stride,
                   .flags = vector->flags,
-                  .crc = vector->crc};
+                  .crc = vector->crc ? &whole : NULL};
     qd_array array = {.dtype = n->array->dtype,
                       .n_dims = 1,
                       .shape = &length,
