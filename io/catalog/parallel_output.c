@@ -64,9 +64,8 @@ qd_status qd_split_like(qd_model *copy, qd_model *original, const qd_source_opti
         (is_filtered || have_one_layout(copy, original)))
         return QD_OK;
     qd_parallel parallel;
-    qd_py *state;
-    QD_TRY_IN(qd_parallel_of(copy, &parallel), "%s", copy->path);
-    QD_TRY_IN(qd_megatron_saved_state(copy, &state), "%s", copy->path);
+    bool is_nemos;
+    QD_TRY_IN(qd_parallel_of(copy, &parallel, &is_nemos), "%s", copy->path);
     *is_split = true;
-    return split(original, parallel, state ? FOR_MEGATRON : FOR_NEMO, options, recipe);
+    return split(original, parallel, is_nemos ? FOR_NEMO : FOR_MEGATRON, options, recipe);
 }

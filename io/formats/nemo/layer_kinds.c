@@ -28,7 +28,8 @@ qd_layer_kind qd_layer_kind_of(const qd_model *model, const qd_model_config *con
 qd_expert_kind qd_expert_kind_of(const qd_model *model) {
     for (size_t i = 0; i < model->tensors.count; i++) {
         const char *name = model->tensors.items[i].name;
-        if (qd_expert_of(name).start) return strstr(name, QD_SEQUENTIAL_EXPERTS) ? QD_IN_SEQUENCE : QD_IN_GROUPS;
+        if (qd_expert_of(name).start)
+            return strstr(name, QD_SEQUENTIAL_EXPERTS) ? QD_IN_SEQUENCE : QD_IN_GROUPS;
     }
     return QD_ANY_EXPERTS;
 }

@@ -5,6 +5,7 @@
 #include "layer_kinds.h"
 #include "rank_grid.h"
 #include "rank_settings.h"
+#include "stages.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -91,7 +92,19 @@ qd_status qd_parse_parallel(const char *text, qd_parallel *parallel) {
     return QD_OK;
 }
 
-static qd_status describe(qd_model *model, qd_model_config *config, qd_parallel *parallel) {
+/* A rank's chunks are equal. */
+static uint64_t count_layers(const qd_model *model, const qd_rank_grid *grid, uint64_t pipeline_rank) {
+    const qd_rank_file *file = qd_holders_of(grid, pipeline_rank, 0, false).files[0];
+    uint64_t count = 0;
+    for (size_t i = file->first; i < file->end; i++) {
+        const char *name = model->tensors.items[i].name;
+        qd_name_number layer = qd_layer_of(name);
+        if (layer.start && !strstr(name, ".mtp.")) count = qd_max(count, layer.value + 1);
+    }
+    return count * qd_max(grid->n_chunks, 1);
+}
+
+static qd_status describe(qd_model *model, qd_model_config *config, qd_parallel *parallel, bool *is_nemos) {
     qd_rank_files ranks;
     qd_rank_grid grid;
     QD_TRY(qd_list_rank_files(model, &ranks));
@@ -103,16 +116,18 @@ static qd_status describe(qd_model *model, qd_model_config *config, qd_parallel 
                               .ep = grid.n_expert_ranks,
                               .vp = qd_max(grid.n_chunks, 1),
                               .etp = grid.n_expert_tensor_ranks,
-                              .first_layers = qd_config_count(config, "", QD_FIRST_STAGE_LAYERS),
-                              .last_layers = qd_config_count(config, "", QD_LAST_STAGE_LAYERS),
                               .layers = qd_layer_kind_of(model, config),
                               .experts = qd_expert_kind_of(model)};
+    *is_nemos = !ranks.files->is_megatron_lm;
+    if (*is_nemos || parallel->pp == 1) return QD_OK;
+    parallel->first_layers = count_layers(model, &grid, 0);
+    parallel->last_layers = count_layers(model, &grid, parallel->pp - 1);
     return QD_OK;
 }
 
-qd_status qd_parallel_of(qd_model *model, qd_parallel *parallel) {
+qd_status qd_parallel_of(qd_model *model, qd_parallel *parallel, bool *is_nemos) {
     qd_model_config config = {0};
-    qd_status status = describe(model, &config, parallel);
+    qd_status status = describe(model, &config, parallel, is_nemos);
     qd_config_free(&config);
     return status;
 }

@@ -18,10 +18,10 @@ typedef struct {
 qd_status qd_parse_parallel(const char *text, qd_parallel *parallel);
 
 /* What would give these rank folders. */
-qd_status qd_parallel_of(qd_model *model, qd_parallel *parallel);
+qd_status qd_parallel_of(qd_model *model, qd_parallel *parallel, bool *is_nemos);
 
 /* Replaces the model's tensors and form with those of rank folders. It has rank folders already, or is whole,
- * with numbered layers and experts. `state` is a dict with its `args`, which this edits, for Megatron-LM's
+ * with numbered layers and experts. `state` is a dict with any `args`, which this edits, for Megatron-LM's
  * folders; or NULL for NeMo's, which go by model_config.yaml. */
 qd_status qd_split_ranks(qd_model *model, qd_parallel parallel, qd_py *state);
 

@@ -73,8 +73,12 @@ qd_status qd_read_rank_settings(qd_model *model, const qd_model *like, qd_model_
     if (root) return qd_config_read_arguments(config, root);
     const qd_side_file *yaml = qd_model_find_file(model, QD_NEMO_CONFIG);
     if (yaml) return qd_config_read_yaml(config, yaml);
+    return qd_config_read_json(config, like ? like : model);
+}
+
+qd_status qd_config_read_json(qd_model_config *config, const qd_model *model) {
     json_object *json;
-    QD_TRY(qd_load_json_file(like ? like : model, QD_HF_CONFIG, &json));
+    QD_TRY(qd_load_json_file(model, QD_HF_CONFIG, &json));
     qd_status status = read_json(config, json);
     json_object_put(json);
     return status;

@@ -21,6 +21,9 @@ qd_status qd_read_rank_settings(qd_model *model, const qd_model *like, qd_model_
 /* Adds the scalars of the pickle's `args`, and its checkpoint_version. */
 qd_status qd_config_read_arguments(qd_model_config *config, const qd_py *root);
 
+/* Adds the sizes in the model's config.json. */
+qd_status qd_config_read_json(qd_model_config *config, const qd_model *model);
+
 /* 0 if the settings do not say. */
 uint64_t qd_config_experts(const qd_model_config *config);
 

@@ -17,7 +17,8 @@ typedef struct {
     qd_shares *shares;
     uint64_t n_layers, n_experts;
     uint64_t *first_layers; /* of each stage, and the end */
-    bool pads, has_expert_biases, has_predictions;
+    qd_share_terms terms;
+    bool has_expert_biases, has_predictions;
 } dealer;
 
 typedef bool size_test(const dealer *d, uint64_t size);
@@ -123,8 +124,9 @@ static qd_status survey(dealer *d, const qd_tensor *tensor, const char **stack) 
     qd_expert_digits expert = qd_expert_of(name);
     qd_share share = {.whole = tensor, .name = name, .is_expert = expert.start != NULL};
     bool is_cut = (share.is_expert && d->parallel->etp ? d->parallel->etp : d->parallel->tp) > 1;
-    if (is_cut) QD_TRY(qd_choose_cut(d->config, tensor, d->parallel->layers == QD_ENGINE_LAYERS, &share.cut));
-    if (d->pads && qd_has_vocabulary_rows(name)) share.cut.length = 0;
+    if (is_cut || d->terms.confirms_all)
+        QD_TRY(qd_choose_cut(d->config, tensor, d->parallel->layers == QD_ENGINE_LAYERS, &share.cut));
+    if (d->terms.pads && qd_has_vocabulary_rows(name)) share.cut.length = 0;
     QD_APPEND(*d->shares, share);
     if (share.is_expert) d->n_experts = qd_max(d->n_experts, expert.value + 1);
     d->has_expert_biases |=
@@ -182,7 +184,7 @@ static bool has_own_head(const dealer *d) {
 }
 
 /* The last stage needs the embedding for prediction layers, and as its head if that is tied. */
-static qd_status repeat_embedding(const dealer *d, bool is_for_nemo) {
+static qd_status repeat_embedding(const dealer *d) {
     bool is_tied = !has_own_head(d);
     for (size_t i = 0, count = d->shares->count; i < count; i++) {
         qd_share copy = d->shares->items[i];
@@ -192,9 +194,9 @@ static qd_status repeat_embedding(const dealer *d, bool is_for_nemo) {
         if (!is_tied || !qd_ends_with(copy.name, EMBEDDING)) continue;
         const char *old_model = strstr(copy.name, "language_model.");
         size_t n_before = old_model ? (size_t)(old_model - copy.name) : strlen(copy.name) - strlen(EMBEDDING);
-        const char *head = !old_model    ? "output_layer"
-                           : is_for_nemo ? "word_embeddings"
-                                         : "word_embeddings_for_head";
+        const char *head = !old_model             ? "output_layer"
+                           : d->terms.is_for_nemo ? "word_embeddings"
+                                                  : "word_embeddings_for_head";
         QD_NEED(copy.name =
                     qd_arena_format(&d->model->arena, "%.*s%s.weight", (int)n_before, copy.name, head));
         QD_APPEND(*d->shares, copy);
@@ -203,8 +205,8 @@ static qd_status repeat_embedding(const dealer *d, bool is_for_nemo) {
 }
 
 qd_status qd_share_out(qd_model *model, const qd_model_config *config, qd_parallel *parallel,
-                       bool is_for_nemo, bool pads, qd_shares *shares) {
-    dealer d = {.model = model, .config = config, .parallel = parallel, .shares = shares, .pads = pads};
+                       qd_share_terms terms, qd_shares *shares) {
+    dealer d = {.model = model, .config = config, .parallel = parallel, .shares = shares, .terms = terms};
     const char *stack = NULL;
     for (const qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++)
         QD_TRY_IN(survey(&d, t, &stack), "tensor '%s'", t->name);
@@ -212,5 +214,5 @@ qd_status qd_share_out(qd_model *model, const qd_model_config *config, qd_parall
     QD_TRY(check_expert_ranks(&d));
     QD_TRY(lay_out_stages(&d));
     for (size_t i = 0; i < shares->count; i++) QD_TRY(place(&d, &shares->items[i]));
-    return parallel->pp > 1 ? repeat_embedding(&d, is_for_nemo) : QD_OK;
+    return parallel->pp > 1 ? repeat_embedding(&d) : QD_OK;
 }

@@ -19,9 +19,14 @@ typedef struct {
 /* Starts as zeros, and its owner frees `items`. */
 typedef QD_LIST(qd_share) qd_shares;
 
-/* The model's names start as a rank's do. Settles `etp`. If the caller `pads` the vocabulary afterwards, its
- * rows need not divide. Names live in the model. */
+typedef struct {
+    bool is_for_nemo;
+    bool pads;         /* the vocabulary is padded afterwards, so its rows need not divide */
+    bool confirms_all; /* even a tensor that is not cut must be in the table of cuts */
+} qd_share_terms;
+
+/* The model's names start as a rank's do. Settles `etp`. Names live in the model. */
 qd_status qd_share_out(qd_model *model, const qd_model_config *config, qd_parallel *parallel,
-                       bool is_for_nemo, bool pads, qd_shares *shares);
+                       qd_share_terms terms, qd_shares *shares);
 
 #endif

@@ -77,9 +77,16 @@ static qd_status respell(splitter *s, bool was_in_ranks) {
 
 /* The cuts are confirmed by the settings that the whole model came with, so the padding changes afterwards.
  */
-static qd_status share_out(splitter *s) {
+static qd_status share_out(splitter *s, bool was_in_ranks) {
     QD_TRY(qd_choose_padding(s->model, &s->config, s->parallel.tp, &s->padding));
-    QD_TRY(qd_share_out(s->model, &s->config, &s->parallel, !s->state, s->padding.n_rows > 0, &s->shares));
+    /* A distributed checkpoint may name a module that qdist does not know otherwise than a rank does. */
+    qd_share_terms terms = {
+        .is_for_nemo = !s->state, .pads = s->padding.n_rows > 0, .confirms_all = !was_in_ranks};
+    QD_TRY(qd_share_out(s->model, &s->config, &s->parallel, terms, &s->shares));
+    if (s->padding.divisor != qd_config_count(&s->config, "", QD_VOCABULARY_MULTIPLE))
+        QD_TRY(qd_model_note(
+            s->model, "the vocabulary keeps its padding, so load it with " QD_VOCABULARY_MULTIPLE " %" PRIu64,
+            s->padding.divisor));
     return s->padding.n_rows ? qd_resize_vocabulary(s->model, s->padding.n_rows) : QD_OK;
 }
 
@@ -336,7 +343,8 @@ static qd_status move_tensors_aside(splitter *s) {
 
 static qd_status read_config(splitter *s) {
     const qd_parallel *p = &s->parallel;
-    if (s->state) return qd_config_read_arguments(&s->config, s->state);
+    if (qd_py_get(s->state, "args")) return qd_config_read_arguments(&s->config, s->state);
+    if (s->state) return qd_config_read_json(&s->config, s->model);
     if (p->ep > 1 || p->vp > 1 || p->first_layers || p->last_layers || (p->etp && p->etp != p->tp))
         return qd_fail(
             "NeMo's rank folders are written only with tp and pp; use --to megatron, or leave --parallel "
@@ -353,8 +361,9 @@ static qd_status split(splitter *s) {
     QD_TRY(drop_extra_state(model));
     QD_TRY(add_prefix(s));
     QD_TRY(respell(s, was_in_ranks));
-    QD_TRY(share_out(s));
-    QD_TRY(s->state ? edit_arguments(s) : edit_yaml(s));
+    QD_TRY(share_out(s, was_in_ranks));
+    if (qd_py_get(s->state, "args")) QD_TRY(edit_arguments(s));
+    if (!s->state) QD_TRY(edit_yaml(s));
     QD_TRY(drop_stale_files(model));
     if (s->state) QD_TRY(add_tracker(s));
     QD_TRY(move_tensors_aside(s));

@@ -29,6 +29,9 @@ void qd_megatron_settings_free(qd_megatron_settings *settings);
 /* From the model's side files and form files, so it comes before ranks are merged. */
 qd_status qd_megatron_read_settings(qd_model *model, qd_megatron_settings *settings);
 
+/* Puts the `args` of a distributed checkpoint where qd_nemo_saved_state finds them. */
+qd_status qd_megatron_keep_arguments(qd_model *model);
+
 /* Holds the config.json of `like`, or else the model's own, to the settings; without either it gives the
  * model one, or fails and names --like. It also gives the checkpoint's tokenizer the names that transformers
  * loads. The tensors are whole and still have Megatron's names, under any prefix, stacked or not. */

@@ -112,9 +112,7 @@ static qd_status add_argument(json_object *values, const char *key, const qd_py 
     return *n_values <= MAX_VALUES ? QD_OK : qd_fail("its `args` pass the limit of %d values", MAX_VALUES);
 }
 
-/* A byte entry has the state in a list. */
 static qd_status take_arguments(const qd_py *root, qd_megatron_settings *settings) {
-    if (qd_py_is(root, QD_PY_LIST)) root = qd_py_item(root, 0);
     const qd_py *saved = qd_py_get(root, "args"),
                 *arguments = qd_py_state(saved) ? qd_py_state(saved) : saved;
     if (qd_py_entries(arguments) == 0) return QD_OK;
@@ -135,6 +133,7 @@ static qd_status take_arguments(const qd_py *root, qd_megatron_settings *setting
 typedef struct {
     const qd_model *model;
     qd_megatron_settings *settings;
+    qd_text *pickled; /* gets the state that holds the arguments; or NULL */
     qd_model scratch; /* has the stores that reading needs */
     qd_reader reader;
 } searcher;
@@ -153,10 +152,17 @@ static qd_status load(searcher *s, const qd_side_file *file, qd_range *range) {
     return qd_add_memory_range(&s->scratch, s->model->path, bytes, file->size_bytes, range);
 }
 
+/* A byte entry has the state in a list. */
+static qd_status take_state(const searcher *s, qd_py *root) {
+    if (qd_py_is(root, QD_PY_LIST)) root = qd_py_item(root, 0);
+    QD_TRY(take_arguments(root, s->settings));
+    return s->pickled && s->settings->values ? qd_pickle_write(root, 2, s->pickled) : QD_OK;
+}
+
 static qd_status read_torch_file(searcher *s, qd_range range) {
     qd_torch_container container = {0};
     qd_status status = qd_torch_container_open(&s->reader, &s->scratch, range, &container);
-    if (status == QD_OK) status = take_arguments(container.root, s->settings);
+    if (status == QD_OK) status = take_state(s, container.root);
     qd_torch_container_close(&container);
     return status;
 }
@@ -226,6 +232,20 @@ static qd_status read_arguments(const qd_model *model, qd_megatron_settings *set
     if (status == QD_OK && !settings->values) status = read_rank_file(&s);
     qd_reader_close(&s.reader);
     qd_model_free(&s.scratch);
+    return status;
+}
+
+qd_status qd_megatron_keep_arguments(qd_model *model) {
+    if (qd_model_find_file(model, QD_NEMO_ARGUMENTS_FILE)) return QD_OK;
+    qd_megatron_settings settings = {0};
+    qd_text pickled = {0};
+    searcher s = {.model = model, .settings = &settings, .pickled = &pickled};
+    qd_status status = read_distributed(&s);
+    if (status == QD_OK && pickled.length) status = qd_add_side_text(model, QD_NEMO_ARGUMENTS_FILE, &pickled);
+    qd_reader_close(&s.reader);
+    qd_model_free(&s.scratch);
+    qd_text_free(&pickled);
+    qd_megatron_settings_free(&settings);
     return status;
 }
 
