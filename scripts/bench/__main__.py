@@ -45,6 +45,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--llama-quantize", default="llama-quantize", metavar="PATH", help="llama.cpp's program (from PATH)")
     add("--marian-conv", default="", metavar="PATH", help="the Bergamot fork's own converter, for marian")
     add("--llm-compressor", metavar="PATH", help="a Python that has llmcompressor, for compressed")
+    add("--deepspeed", metavar="PATH", help="a Python that has deepspeed, for zero")
     add("--word-vectors", type=Path, metavar="PATH", help="a table in a .npy file, for tt_quality")
     add("--plot", type=Path, metavar="PATH", help="where tt_quality draws error against size (.svg or .png)")
     add("--build-dir", type=Path, required=True, help=argparse.SUPPRESS)
@@ -109,6 +110,7 @@ def main() -> int:
             llama_quantize=shutil.which(arguments.llama_quantize),
             marian_conv=shutil.which(arguments.marian_conv),
             llm_compressor=arguments.llm_compressor,
+            deepspeed=arguments.deepspeed,
             word_vectors=arguments.word_vectors,
             plot=arguments.plot,
         )

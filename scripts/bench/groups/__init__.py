@@ -20,6 +20,7 @@ from bench.groups import (
     tensors,
     tt,
     tt_quality,
+    zero,
 )
 from bench.report import Table
 
@@ -29,6 +30,7 @@ GROUPS: dict[str, Callable[[Context], Iterator[Table]]] = {
     "peers": peers.run,
     "memory": memory.run,
     "migration": migration.run,
+    "zero": zero.run,
     "tensors": tensors.run,
     "scaling": scaling.run,
     "tt": tt.run,
