@@ -96,6 +96,28 @@ static qd_status judge(qd_job *job, const qd_provenance *provenance) {
     return status;
 }
 
+static qd_status measure_pairs(qd_job *job) {
+    qd_plan *plan = &job->plan;
+    qd_slice_result *results = job->pass.results;
+    qd_pair *pair = plan->pairs.items;
+    for (const qd_task *task = plan->tasks.items; task < plan->tasks.items + plan->tasks.count; task++) {
+        uint64_t n_slices = qd_tensor_slices(task->source);
+        results += n_slices;
+        if (!task->finds_gap) continue;
+        while (pair->second != task->source) pair++;
+        qd_gap gap = {0};
+        for (qd_slice_result *slice = results - n_slices; slice < results; slice++) {
+            qd_gap_add(&gap, slice->gap);
+            slice->crc_read = 0; /* whose place the gap took */
+        }
+        if (!gap.exceeds_rounding) continue;
+        pair->outcome = QD_VALUES_DIFFER;
+        pair->gap = gap;
+        pair->rel_error = qd_slices_error(results - n_slices, n_slices);
+    }
+    return qd_record_results(plan, job->pass.results);
+}
+
 static qd_status run(qd_job *job, const qd_verification *verification) {
     bool is_root = job->world->rank == 0;
     qd_provenance provenance = {0};
@@ -107,7 +129,9 @@ static qd_status run(qd_job *job, const qd_verification *verification) {
     QD_TRY(qd_check_same_files(job));
     QD_TRY(qd_job_survey(job, &job->plan, 0, NULL));
     QD_TRY(qd_job_stream(job, &job->plan, 0, NULL));
-    QD_TRY(qd_agree(job->world, provenance.format ? judge(job, &provenance) : QD_OK));
+    if (provenance.format)
+        status = verification->only_measures ? measure_pairs(job) : judge(job, &provenance);
+    QD_TRY(qd_agree(job->world, status));
     return qd_check_inputs(job);
 }
 

@@ -52,6 +52,11 @@ qd_status qd_source_split(qd_model *model, const qd_conversion *conversion, cons
 qd_status qd_split_like(qd_model *copy, qd_model *original, const qd_source_options *options,
                         const qd_recipe *recipe, bool *is_split);
 
+/* Makes an average's opened first input stand for the average. It lifts the inputs for `target`, which is
+ * NULL where nothing would be lifted, and takes --like out of the options. */
+qd_status qd_source_average(qd_model *model, const qd_average *average, const qd_format *target,
+                            qd_source_options *options, const qd_recipe *recipe);
+
 /* Fails unless the model is of a format with checksums. */
 qd_status qd_require_archive(const qd_model *model);
 
@@ -60,5 +65,9 @@ qd_status qd_pair_with_sink(const qd_conversion *conversion, uint64_t memory_byt
                             qd_destination *destination, qd_plan *plan);
 qd_status qd_pair_with_original(const qd_verification *verification, uint64_t memory_bytes, qd_model *copy,
                                 qd_model *original, qd_provenance *provenance, qd_plan *plan);
+
+/* That of a verification that only measures: the original is the first, and the copy the second. */
+qd_status qd_pair_for_difference(const qd_verification *verification, uint64_t memory_bytes, qd_model *second,
+                                 qd_model *first, qd_provenance *provenance, qd_plan *plan);
 
 #endif

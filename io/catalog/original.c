@@ -4,6 +4,7 @@
 #include "gguf.h"
 #include "hf_config.h"
 #include "json_text.h"
+#include "peers.h"
 #include "prequantized.h"
 #include "rename.h"
 #include "safetensors.h"
@@ -31,16 +32,6 @@ static qd_status read_recorded_filter(const qd_model *copy, qd_recipe *recipe) {
     if (status == QD_OK) status = read_texts(object, "rename", &recipe->arena, &recipe->renames);
     json_object_put(object);
     return status;
-}
-
-/* A config that cannot be read ties nothing. */
-static qd_status ties_head(const qd_model *model, bool *is_tied) {
-    json_object *config = NULL;
-    unsigned long n_failures = qd_count_system_failures();
-    *is_tied = qd_load_json_file(model, QD_HF_CONFIG, &config) == QD_OK &&
-               qd_json_get_flag(config, "tie_word_embeddings", false);
-    json_object_put(config);
-    return qd_unless_system_failed(n_failures, QD_OK);
 }
 
 typedef struct {
@@ -124,13 +115,16 @@ static qd_status plan_against(qd_model *copy, qd_model *original, const qd_verif
     bool is_given = given->includes.count || given->excludes.count || given->renames.count;
     qd_filter filter = {.recipe = is_given ? given : &recorded, .is_recorded = !is_given};
     qd_status status = is_given ? QD_OK : read_recorded_filter(copy, &recorded);
+    qd_source_options options = *verification->options;
+    if (status == QD_OK && verification->average.n_paths)
+        status = qd_source_average(original, &verification->average, was_lifted ? format : NULL, &options,
+                                   filter.recipe);
     bool is_split = false;
-    if (status == QD_OK)
-        status = qd_split_like(copy, original, verification->options, filter.recipe, &is_split);
+    if (status == QD_OK) status = qd_split_like(copy, original, &options, filter.recipe, &is_split);
     if (status == QD_OK && was_lifted && !is_split)
-        status = qd_source_lift(original, format, verification->options, filter.recipe);
+        status = qd_source_lift(original, format, &options, filter.recipe);
     if (status == QD_OK && !is_split) status = align(copy, original, filter.recipe);
-    if (status == QD_OK) status = ties_head(original, &filter.ties_head);
+    if (status == QD_OK) status = qd_ties_head(original, &filter.ties_head);
     if (status == QD_OK) status = qd_plan_comparison(plan, copy, original, filter, memory_bytes);
     qd_recipe_free(&recorded);
     return status;

@@ -123,11 +123,20 @@ static qd_status split(const qd_conversion *conversion, qd_model *source, qd_des
     return QD_OK;
 }
 
-qd_status qd_pair_with_sink(const qd_conversion *conversion, uint64_t memory_bytes, qd_model *source,
+/* Rank folders are cut from a whole model, whatever the sizes of the inputs' own. */
+static qd_status average(qd_conversion *conversion, qd_model *source) {
+    if (conversion->average.n_paths == 0) return QD_OK;
+    const qd_format *target = conversion->parallel ? qd_format_named("hf") : conversion->format;
+    return qd_source_average(source, &conversion->average, target, &conversion->options, conversion->recipe);
+}
+
+qd_status qd_pair_with_sink(const qd_conversion *asked, uint64_t memory_bytes, qd_model *source,
                             qd_destination *destination, qd_plan *plan) {
+    qd_conversion remaining = *asked, *conversion = &remaining;
     const qd_recipe *recipe = conversion->recipe;
     QD_TRY(open_source(conversion, source));
     QD_TRY(find_format(conversion, source, destination));
+    QD_TRY(average(conversion, source));
     QD_TRY(conversion->parallel ? split(conversion, source, destination)
                                 : translate(conversion, source, destination));
     if (recipe->imatrix) QD_TRY(qd_read_imatrix(source, recipe->imatrix));

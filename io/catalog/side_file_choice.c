@@ -1,6 +1,6 @@
 /* Which side files an output takes. A lossless archive and its restore take all but credentials, tools'
  * folders and proven copies of the weights. Any other lossless output also leaves other weights and hidden
- * folders, and a quantized or cast one the trainer's files too.
+ * folders, and a quantized, cast or averaged one the trainer's files too.
  *
  * The members of a .nemo or a .keras are all the model's own, so any output takes what an archive does. */
 #include "side_file_choice.h"
@@ -33,7 +33,8 @@ static qd_file_role last_taken(const qd_model *source, const qd_conversion *conv
                                const qd_destination *destination) {
     const qd_recipe *recipe = conversion->recipe;
     const qd_format *format = destination->format, *original = qd_format_named(source->source_format);
-    if (qd_recipe_may_round(recipe) || destination->runtime->packs_schemes) return QD_FILE_PLAIN;
+    if (qd_recipe_may_round(recipe) || destination->runtime->packs_schemes || conversion->average.n_paths)
+        return QD_FILE_PLAIN;
     /* Other weights would still hold the tensors that a filter drops. */
     if (recipe->includes.count || recipe->excludes.count) return QD_FILE_TRAINING;
     bool restores = source->format_version && format == original && !conversion->shard_bytes;

@@ -97,6 +97,7 @@ qd_status qd_parse_arguments(const qd_command *command, char **words, qd_argumen
 
 void qd_free_arguments(qd_arguments *arguments) {
     free(arguments->listed.items);
+    free(arguments->against.items);
     free(arguments->source.fbtt_values.items);
     free(arguments->hints.list.items);
     free(arguments->marian.vocabularies.items);

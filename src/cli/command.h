@@ -32,7 +32,8 @@ typedef struct {
     qd_source_options source;
     qd_hints hints;
     const qd_format *format;
-    const char *against, *report, *parallel;
+    qd_globs against;
+    const char *output, *weights, *report, *parallel;
     struct {
         const char *from, *to, *type, *dump;
         qd_globs vocabularies, shortlist;
@@ -87,6 +88,10 @@ qd_status qd_run_conversion(const qd_arguments *arguments, const qd_world *world
 
 /* Opens a checkpoint as the source options say. */
 qd_status qd_open_source(const qd_arguments *arguments, const char *path, qd_model *model);
+
+/* With the weights of --weights, if it is given. */
+qd_status qd_read_average(qd_arguments *arguments, const char *const *paths, size_t n_paths,
+                          qd_average *average);
 
 /* --to, or else the output's suffix, or else NULL. */
 const qd_format *qd_requested_format(const qd_arguments *arguments, const char *output);

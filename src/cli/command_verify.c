@@ -5,13 +5,17 @@
 #include "report.h"
 #include "report_file.h"
 
+static const char *first_original(const qd_arguments *arguments) {
+    return arguments->against.count ? arguments->against.items[0] : NULL;
+}
+
 static void add_members(qd_text *out, const qd_arguments *arguments, const qd_plan *plan, qd_status status,
                         double seconds) {
     qd_text_format(out, ",\"ok\":%s,\"seconds\":%.3f", status == QD_OK ? "true" : "false", seconds);
     qd_json_add_member(out, "input", arguments->operands[0]);
-    qd_json_add_member(out, "against", arguments->against);
+    qd_json_add_member(out, "against", first_original(arguments));
     if (status != QD_OK) qd_json_add_member(out, "error", qd_message());
-    if (!arguments->against) return;
+    if (!arguments->against.count) return;
     qd_text_add(out, ",\"lacking\":[");
     for (size_t i = 0; i < plan->lacking.count; i++) {
         if (i) qd_text_add(out, ",");
@@ -29,7 +33,7 @@ static void add_json(qd_text *out, const qd_job *job, qd_status status, const qd
 
 static void add_text(qd_text *out, const qd_arguments *arguments, const qd_job *job, qd_status status,
                      double seconds) {
-    if (arguments->against || arguments->is_verbose) {
+    if (arguments->against.count || arguments->is_verbose) {
         qd_report_tensors(out, &job->source);
         qd_report_summary(out, &job->source);
     }
@@ -41,14 +45,21 @@ static void add_text(qd_text *out, const qd_arguments *arguments, const qd_job *
 }
 
 static qd_status run(qd_arguments *arguments, const qd_world *world) {
-    if (!arguments->against &&
+    if (!arguments->against.count &&
         (arguments->source.merges_ranks || arguments->source.fbtt_values.count || arguments->source.like))
         return qd_fail_usage(
             "--like, --merge-ranks and --fbtt describe the source; add --against SOURCE, or drop them");
     const qd_recipe *recipe = &arguments->recipe;
-    if (!arguments->against && (recipe->includes.count || recipe->excludes.count || recipe->renames.count))
+    if (!arguments->against.count &&
+        (recipe->includes.count || recipe->excludes.count || recipe->renames.count))
         return qd_fail_usage("--include, --exclude and --rename say how it was made from a source; add "
                              "--against SOURCE, or drop them");
+    qd_average average = {0};
+    if (arguments->weights && arguments->against.count < 2)
+        return qd_fail_usage("--weights are those of an average; give --against once for each of its inputs");
+    if (arguments->against.count > 1)
+        QD_TRY(qd_agree(
+            world, qd_read_average(arguments, arguments->against.items, arguments->against.count, &average)));
     QD_TRY(qd_check_report(world, arguments->report));
     qd_meter meter;
     qd_job job = {.world = world,
@@ -57,7 +68,8 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
                   .hints = &arguments->hints};
     qd_status status = qd_job_verify(&job, &(qd_verification){.pair = qd_pair_with_original,
                                                               .copy = arguments->operands[0],
-                                                              .original = arguments->against,
+                                                              .original = first_original(arguments),
+                                                              .average = average,
                                                               .options = &arguments->source,
                                                               .recipe = recipe});
     qd_meter_stop(&meter);

@@ -30,7 +30,15 @@ static void add_globs(qd_text *out, const char *key, const qd_globs *globs) {
     qd_text_add(out, "]");
 }
 
-static void add_recipe(qd_text *out, const qd_recipe *recipe) {
+/* The inputs' paths would make an archive's bytes depend on where they lie. */
+static void add_weights(qd_text *out, const qd_average *average) {
+    for (size_t i = 0; i < average->n_paths; i++)
+        qd_text_format(out, "%s%.17g", i ? "," : ",\"weights\":[",
+                       average->weights ? average->weights[i] : 1);
+    if (average->n_paths) qd_text_add(out, "]");
+}
+
+static void add_recipe(qd_text *out, const qd_recipe *recipe, const qd_average *average) {
     qd_text_add(out, "{\"scheme\":");
     qd_json_add_string(out, recipe->preset   ? recipe->preset->name
                             : recipe->scheme ? recipe->scheme_text
@@ -51,6 +59,7 @@ static void add_recipe(qd_text *out, const qd_recipe *recipe) {
     add_globs(out, "include", &recipe->includes);
     add_globs(out, "exclude", &recipe->excludes);
     if (recipe->renames.count) add_globs(out, "rename", &recipe->renames);
+    add_weights(out, average);
     qd_text_add(out, "}");
 }
 
@@ -78,6 +87,10 @@ static void add_members(qd_text *out, outcome o) {
         qd_json_add_string(out, o.job->source.path);
     else
         qd_text_add(out, "null");
+    const qd_average *average = &o.conversion->average;
+    if (average->n_paths)
+        add_globs(out, "inputs",
+                  &(qd_globs){.items = (const char **)average->paths, .count = average->n_paths});
     qd_json_add_member(out, "output", o.conversion->output);
     if (plan->undecided.count) qd_text_add(out, ",\"is_upper_bound\":true");
     qd_text_format(out, ",\"slices\":%" PRIu64 ",\"resumed_slices\":%" PRIu64 ",\"was_complete\":%s",
@@ -170,7 +183,7 @@ static qd_status report(const qd_arguments *arguments, const qd_job *job, const 
 qd_status qd_run_conversion(const qd_arguments *arguments, const qd_world *world, qd_conversion conversion) {
     QD_TRY(qd_check_report(world, arguments->report));
     qd_text recipe_json = {0};
-    add_recipe(&recipe_json, &arguments->recipe);
+    add_recipe(&recipe_json, &arguments->recipe, &conversion.average);
     conversion.pair = qd_pair_with_sink;
     conversion.options = arguments->source;
     conversion.recipe = &arguments->recipe;

@@ -44,14 +44,13 @@ static void pass_on_signal(void) {
 }
 
 extern const qd_command qd_command_convert, qd_command_restore, qd_command_inspect, qd_command_verify,
-    qd_command_lookup, qd_command_families, qd_command_synth, qd_command_marian_conv, qd_command_alphas;
+    qd_command_lookup, qd_command_families, qd_command_synth, qd_command_marian_conv, qd_command_alphas,
+    qd_command_average, qd_command_diff;
 
 const qd_command *const qd_commands[] = {
-    &qd_command_convert, &qd_command_restore,
-    &qd_command_inspect, &qd_command_verify,
-    &qd_command_lookup,  &qd_command_families,
-    &qd_command_synth,   &qd_command_marian_conv,
-    &qd_command_alphas,  NULL,
+    &qd_command_convert, &qd_command_restore,     &qd_command_average, &qd_command_inspect,
+    &qd_command_verify,  &qd_command_diff,        &qd_command_lookup,  &qd_command_families,
+    &qd_command_synth,   &qd_command_marian_conv, &qd_command_alphas,  NULL,
 };
 
 static const qd_command *find_command(const char *name) {
@@ -117,7 +116,8 @@ int main(int argc, char **argv) {
     }
     if (status == QD_OK && command) status = command->run(&arguments, &world);
     if (status == QD_OK && !command && world.rank == 0) status = qd_print_rest(&out);
-    if (status != QD_OK && world.rank == 0)
+    /* `diff` has no message for a difference. */
+    if (status != QD_OK && world.rank == 0 && *qd_message())
         (status == QD_STOPPED ? qd_print_stop : qd_print_error)(qd_message());
     world.signalled_status = status_after_signal(status);
     if (uses_mpi) qd_world_stop(&world);

@@ -87,6 +87,11 @@ static qd_status add_rule(qd_arguments *a, const char *value) {
     return mention_presets(qd_recipe_add_rule(&a->recipe, value));
 }
 
+static qd_status add_against(qd_arguments *a, const char *value) {
+    QD_APPEND(a->against, value);
+    return QD_OK;
+}
+
 static qd_status add_include(qd_arguments *a, const char *value) {
     QD_APPEND(a->recipe.includes, value);
     return QD_OK;
@@ -290,8 +295,13 @@ const qd_cli_option qd_cli_options[] = {
     {.group = QD_VERIFY_OPTIONS,
      .name = "--against",
      .value_name = "SOURCE",
-     .help = "also check that each tensor is made from this source",
-     QD_FIELD(against)},
+     .help = "also check that each tensor is made from this; repeat it for an average",
+     .set = add_against},
+    {.group = QD_VERIFY_OPTIONS,
+     .name = "--weights",
+     .value_name = "W,W,...",
+     .help = "those of that average",
+     QD_FIELD(weights)},
     {.group = QD_OUTPUT_OPTIONS,
      .name = "--to",
      .value_name = "FORMAT",

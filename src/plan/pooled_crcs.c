@@ -23,9 +23,11 @@ static qd_status list_pool(void *context, qd_piece *piece) {
 }
 
 static qd_status visit_sources(qd_plan *plan, qd_status (*visit)(void *context, qd_piece *piece)) {
-    for (const qd_task *task = plan->tasks.items; task < plan->tasks.items + plan->tasks.count; task++)
+    for (const qd_task *task = plan->tasks.items; task < plan->tasks.items + plan->tasks.count; task++) {
         for (size_t i = 0; i < task->source->n_parts; i++)
             QD_TRY(qd_each_pooled(&task->source->parts[i], visit, plan));
+        if (task->finds_gap) QD_TRY(qd_each_pooled(task->target->parts, visit, plan));
+    }
     return QD_OK;
 }
 

@@ -13,12 +13,20 @@ typedef struct {
     const qd_format *const *origins; /* that the source's form files may come from; ends with NULL */
 } qd_destination;
 
+/* Several checkpoints that stand for their average. With no paths there is none. */
+typedef struct {
+    const char *const *paths;
+    size_t n_paths;
+    const double *weights; /* finite, with a sum that is not 0; or NULL for equal ones */
+} qd_average;
+
 typedef struct qd_conversion {
     /* Calls `open_source`, finds the destination, and makes the first plan. */
     qd_status (*pair)(const struct qd_conversion *conversion, uint64_t memory_bytes, qd_model *source,
                       qd_destination *destination, qd_plan *plan);
     qd_status (*open_source)(const void *context, qd_model *source);
     const void *context;
+    qd_average average; /* whose first input `open_source` opens */
     qd_source_options options;
     const qd_recipe *recipe;
     const char *recipe_json;
@@ -43,6 +51,8 @@ typedef struct qd_verification {
     const char *copy, *original;      /* the second may be NULL */
     const qd_source_options *options; /* of the original */
     const qd_recipe *recipe;          /* any globs and renames of it stand for those that the copy records */
+    qd_average average;               /* whose first input is the original */
+    bool only_measures;               /* the plan has `pairs`, and no difference between them is a failure */
 } qd_verification;
 
 /* Gives each of the lowered source's tensors a scheme and a task, and corrects what the side files say of

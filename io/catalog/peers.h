@@ -1,0 +1,25 @@
+/* Checkpoints of one model that are to be taken tensor by tensor, for an average or a diff. */
+#ifndef QD_PEERS_H
+#define QD_PEERS_H
+
+#include "catalog.h"
+
+/* Gives opened models the same names for the same weights, and values in place of codes as `wish` says.
+ * `target` is the format that they are bound for, or NULL. */
+qd_status qd_align_peers(qd_model *const *models, size_t n_models, const qd_format *target,
+                         const qd_source_options *options, const qd_recipe *recipe, qd_wish wish);
+
+static inline size_t qd_owner_index(const qd_model *model, const qd_tensor *tensor) {
+    return tensor->tied_to == QD_UNTIED ? (size_t)(tensor - model->tensors.items) : tensor->tied_to;
+}
+
+/* Gives `model` the names of `peer` that it lacks only because it stores tied weights once. */
+qd_status qd_add_tied_names(qd_model *model, const qd_model *peer);
+
+/* Whether config.json ties the head to the embedding. One that cannot be read ties nothing. */
+qd_status qd_ties_head(const qd_model *model, bool *is_tied);
+
+/* Fails, naming the setting, if the two compute otherwise with the same weights. */
+qd_status qd_require_same_settings(const qd_model *first, const qd_model *other);
+
+#endif
