@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from support import hf_folders, megatron_files, qdist, safetensors_files, tiny_models, torch_files
+from support import gguf_files, hf_folders, megatron_files, qdist, small_models, tiny_models, torch_files
 from support.tensors import Tensor
 
 VARIANTS = {
@@ -45,11 +45,10 @@ def tiny(family):
         return config, safetensors.numpy.load_file(f"{folder}/model.safetensors")
 
 
-def write(model, config, path="in.pt"):
+def write(model, config):
     Path("like").mkdir(exist_ok=True)
     Path("like/config.json").write_text(json.dumps(config))
-    writer = torch_files if path.endswith(".pt") else safetensors_files
-    writer.write(path, {name: Tensor.of(array) for name, array in model.items()})
+    torch_files.write("in.pt", {name: Tensor.of(array) for name, array in model.items()})
 
 
 def assert_gives(weights, source="in.pt", *options, like=("--like", "like"), **how):
@@ -174,3 +173,34 @@ def test_config_of_another_model(changes, words):
     config, weights = tiny("qwen3")
     write(megatron_files.saved(megatron_files.whole_model(weights, config)), config | changes)
     refuses(words)
+
+
+@pytest.mark.parametrize(
+    ("family", "output", "options"),
+    [
+        ("llama", "gguf", ["--scheme", "q8_0"]),
+        ("gemma3_text", "gguf", []),
+        ("gpt_oss", "gguf", []),
+        ("deepseek_v3", "gguf", ["--scheme", "q8_0"]),
+        ("qwen3_moe", "hf", ["--scheme", "fp8", "--activations", "fp8"]),
+    ],
+)
+def test_one_pass_gives_what_two_give(family, output, options):
+    config, weights = with_prediction_layer(family) if family == "deepseek_v3" else tiny(family)
+    write(megatron_files.saved(megatron_files.whole_model(weights, config, padding=24)), config)
+    small_models.save_tokenizer("like", "llama-bpe")
+    assert_gives(weights)
+    qdist.convert("out", "two", "--to", output, *options)
+    qdist.convert("in.pt", "one", "--to", output, "--like", "like", *options)
+    read = gguf_files.values if output == "gguf" else hf_folders.read
+    np.testing.assert_equal(read("one"), read("two"))
+    qdist.verify("one", "--against", "in.pt", "--like", "like")
+
+
+def test_gemma_3_goes_back_beside_its_tower():
+    whole = tiny_models.build("gemma3")
+    expected = safetensors.numpy.load_file(tiny_models.save(whole, Path("whole")) / "model.safetensors")
+    text = {name.split("language_model.")[1]: array for name, array in expected.items() if "language" in name}
+    text = {"model." + name.removeprefix("model."): array for name, array in text.items()}
+    write(megatron_files.saved(megatron_files.whole_model(text, whole.config.text_config.to_dict())), {})
+    assert_gives(expected, like=("--like", "whole"))
