@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from support import gguf_files, hf_folders, megatron_files, qdist, small_models, tiny_models, torch_files
+from support import gguf_files, hf_folders, megatron_files, nemo_files, qdist, small_models, tiny_models, torch_files
 from support.tensors import Tensor
 
 VARIANTS = {
@@ -204,3 +204,51 @@ def test_gemma_3_goes_back_beside_its_tower():
     text = {"model." + name.removeprefix("model."): array for name, array in text.items()}
     write(megatron_files.saved(megatron_files.whole_model(text, whole.config.text_config.to_dict())), {})
     assert_gives(expected, like=("--like", "whole"))
+
+
+@pytest.mark.parametrize(
+    ("folder", "prefix", "source"),
+    [
+        ("run/weights", "module.", "run"),
+        ("run/iter_0000007", "", "run"),
+        ("run/iter_0000007", "", "run/iter_0000007"),
+        ("run/model_weights", "model.", "run.nemo"),
+    ],
+)
+def test_where_trainers_put_it(folder, prefix, source):
+    config, weights = tiny("mixtral")
+    model = megatron_files.saved(megatron_files.whole_model(weights, config))
+    write({prefix + name: array for name, array in model.items()}, config)
+    Path("run").mkdir()
+    qdist.convert("in.pt", folder, "--to", "dcp")
+    if "iter" in folder:
+        Path("run/latest_checkpointed_iteration.txt").write_text("7")
+    files = [path for path in Path("run").rglob("*") if path.is_file()]
+    nemo_files.pack("run.nemo", {str(path.relative_to("run")): path.read_bytes() for path in files})
+    assert_gives(weights, source)
+
+
+def test_nemo_1_has_added_one_to_gemmas_norms():
+    config, weights = tiny("gemma")
+    stored = {name: array + 1 if "norm" in name else array for name, array in weights.items()}
+    write({f"model.{name}": array for name, array in megatron_files.whole_model(stored, config).items()}, config)
+    settings = {
+        "mcore_gpt": True,
+        "num_layers": config["num_hidden_layers"],
+        "hidden_size": config["hidden_size"],
+        "ffn_hidden_size": config["intermediate_size"],
+        "num_attention_heads": config["num_attention_heads"],
+        "num_query_groups": config["num_key_value_heads"],
+        "kv_channels": config["head_dim"],
+        "max_position_embeddings": config["max_position_embeddings"],
+        "layernorm_epsilon": config["rms_norm_eps"],
+        "normalization": "rmsnorm",
+        "activation": "geglu",
+        "bias": False,
+        "position_embedding_type": "rope",
+        "share_embeddings_and_output_weights": True,
+        "apply_embedding_scaling": True,
+    }
+    text = "".join(f"{key}: {str(value).lower()}\n" for key, value in settings.items())
+    nemo_files.pack("in.nemo", {"model_config.yaml": text.encode(), "model_weights.ckpt": Path("in.pt").read_bytes()})
+    assert_gives({name: array - 1 if "norm" in name else array for name, array in stored.items()}, "in.nemo")
