@@ -1,4 +1,4 @@
-"""Each family's Megatron checkpoint, built in NumPy from its tiny model, must give that model's tensors back."""
+"""A Megatron checkpoint that is built in NumPy from a tiny model must give that model's tensors back."""
 
 import functools
 import json
@@ -9,7 +9,16 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from support import gguf_files, hf_folders, megatron_files, nemo_files, qdist, small_models, tiny_models, torch_files
+from support import (
+    gguf_files,
+    hf_folders,
+    megatron_files,
+    nemo_files,
+    qdist,
+    small_models,
+    tiny_models,
+    torch_files,
+)
 from support.tensors import Tensor
 
 VARIANTS = {
@@ -29,7 +38,6 @@ VARIANTS = {
     "gemma2": ("gemma2", {}),
     "gemma3_text": ("gemma3_text", {}),
 }
-
 
 
 @functools.cache
@@ -64,7 +72,9 @@ def with_prediction_layer(family):
     config, weights = tiny(family)
     n_layers, width, rng = config["num_hidden_layers"], config["hidden_size"], np.random.default_rng(0)
     last = f"model.layers.{n_layers - 1}."
-    shapes = {name.removeprefix(last): array.shape for name, array in weights.items() if name.startswith(last)}
+    shapes = {
+        name.removeprefix(last): array.shape for name, array in weights.items() if name.startswith(last)
+    }
     shapes |= {"enorm.weight": width, "hnorm.weight": width, "shared_head.norm.weight": width}
     shapes["eh_proj.weight"] = (width, 2 * width)
     layer = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
@@ -231,7 +241,9 @@ def test_where_trainers_put_it(folder, prefix, source):
 def test_nemo_1_has_added_one_to_gemmas_norms():
     config, weights = tiny("gemma")
     stored = {name: array + 1 if "norm" in name else array for name, array in weights.items()}
-    write({f"model.{name}": array for name, array in megatron_files.whole_model(stored, config).items()}, config)
+    write(
+        {f"model.{name}": array for name, array in megatron_files.whole_model(stored, config).items()}, config
+    )
     settings = {
         "mcore_gpt": True,
         "num_layers": config["num_hidden_layers"],
@@ -250,5 +262,7 @@ def test_nemo_1_has_added_one_to_gemmas_norms():
         "apply_embedding_scaling": True,
     }
     text = "".join(f"{key}: {str(value).lower()}\n" for key, value in settings.items())
-    nemo_files.pack("in.nemo", {"model_config.yaml": text.encode(), "model_weights.ckpt": Path("in.pt").read_bytes()})
+    nemo_files.pack(
+        "in.nemo", {"model_config.yaml": text.encode(), "model_weights.ckpt": Path("in.pt").read_bytes()}
+    )
     assert_gives({name: array - 1 if "norm" in name else array for name, array in stored.items()}, "in.nemo")

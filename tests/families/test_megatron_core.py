@@ -61,7 +61,9 @@ def test_interleaved_rope_reorders_the_norms_of_heads_too(saved):
             return array[:, order]
         if not name.endswith("linear_qkv.weight"):
             return array
-        heads = array.reshape(len(array), args.num_query_groups, -1, args.kv_channels, args.hidden_size).copy()
+        heads = array.reshape(
+            len(array), args.num_query_groups, -1, args.kv_channels, args.hidden_size
+        ).copy()
         heads[:, :, :-1] = heads[:, :, :-1][:, :, :, order]
         return heads.reshape(array.shape)
 

@@ -37,7 +37,10 @@ def count_read_bytes(*arguments):
 def test_each_byte_is_read_once():
     write(width=512, ffn=2048, vocabulary=2000)
     copied = count_read_bytes("in.pt", "out.safetensors")
-    assert count_read_bytes("in.pt", "out", "--to", "hf", "--like", "like") < copied + Path("in.pt").stat().st_size / 20
+    assert (
+        count_read_bytes("in.pt", "out", "--to", "hf", "--like", "like")
+        < copied + Path("in.pt").stat().st_size / 20
+    )
 
 
 @pytest.mark.parametrize(
@@ -57,4 +60,6 @@ def test_damage_is_found_wherever_it_lies(name, share, options, ranks):
     data = bytearray(Path("in.pt").read_bytes())
     data[data.index(storage) + 2 * int(share * len(storage) / 2)] ^= 1
     Path("in.pt").write_bytes(data)
-    qdist.refuses("convert", "in.pt", "out", *TO_ARCHIVE, *options, saying=["in.pt", "wrong CRC"], ranks=ranks)
+    qdist.refuses(
+        "convert", "in.pt", "out", *TO_ARCHIVE, *options, saying=["in.pt", "wrong CRC"], ranks=ranks
+    )

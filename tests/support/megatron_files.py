@@ -1,4 +1,4 @@
-"""Makes Megatron Core's tensors of a Hugging Face model's, in NumPy, as Megatron-Bridge's mappings describe."""
+"""Megatron Core's tensors of a Hugging Face model, made in NumPy by Megatron-Bridge's mappings."""
 
 import re
 
@@ -82,7 +82,9 @@ def _layer_name(name, layer, fuses_norms):
         return f"{fused}.layer_norm_weight" if fuses_norms else f"{apart}.weight"
     for old, new in _RENAMED.items():
         name = name.replace(old, new)
-    return re.sub(r"\.experts\.(\d+)", r".experts.local_experts.\1", name).replace(".down_proj", ".linear_fc2")
+    return re.sub(r"\.experts\.(\d+)", r".experts.local_experts.\1", name).replace(
+        ".down_proj", ".linear_fc2"
+    )
 
 
 def whole_model(weights, config, fuses_norms=True, padding=0):
