@@ -13,6 +13,9 @@
 
 #define NAME_LIKE "add --like with the Hugging Face folder of the model, which needs no weights"
 
+/* The largest that released models with latent attention have. */
+static const double MAX_LATENT_EPSILON = 1.01e-5;
+
 /* A trainer saves all of its settings. Where one of these is missing, an absent setting need not have had its
  * default. */
 static const char *const essential_keys[] = {"num_layers",
@@ -98,6 +101,10 @@ static qd_status look_at_tensors(settler *s) {
 static qd_status read_trained(settler *s) {
     qd_megatron_trainer trainer = s->settings->trainer;
     QD_TRY_IN(qd_computation_of_settings(s->values, trainer, &s->trained), "%s", s->settings->label);
+    const double *facts = s->trained.facts;
+    if (facts[QD_FACT_KV_RANK] != 0 && facts[QD_FACT_EPSILON] > MAX_LATENT_EPSILON)
+        return qd_fail("%s: layernorm_epsilon is %g, and transformers' latent norms always add 1e-06; " QD_KEEP_NAMES,
+                       s->settings->label, facts[QD_FACT_EPSILON]);
     s->unheeded = s->trained;
     if (trainer != QD_MEGATRON_LM) return QD_OK;
     json_object *values = NULL;
