@@ -119,7 +119,9 @@ void fuzz_checkpoint(fuzz_bytes input) {
                               .recipe = &(qd_recipe){.decodes = true, .float_scheme = &qd_spec_f32},
                               .output = FUZZ_OUTPUT ".safetensors",
                               .format = qd_format_named("safetensors")};
-    if (fuzz_convert(decoding) == QD_OK) require_readable(decoding.output);
+    bool is_decoded = fuzz_convert(decoding) == QD_OK;
+    if (is_decoded) require_readable(decoding.output);
     if (opened == qd_format_named("gguf") && is_restored) take_back(FUZZ_INPUT);
+    if (opened == qd_format_named("meta") && is_decoded) take_back(FUZZ_INPUT);
     if (has_tokenizer()) write_gguf();
 }

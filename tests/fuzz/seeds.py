@@ -30,6 +30,7 @@ from support import (
     integer_folders,
     llama_folders,
     marian_files,
+    meta_files,
     nemo_files,
     qdist,
     safetensors_files,
@@ -193,6 +194,20 @@ def nemo_sources():
     write_files("nemo2", {"context/model.yaml": text.encode(), "context/io.json": b"{}"})
     shutil.copytree(distributed_sources()[0], "nemo2/weights")
     return ["whole.nemo", "ranks.nemo", "megatron", "nemo2", *samples("nemo*")]
+
+
+def verl_sources():
+    return [qdist.REPOSITORY / "tests/data/training/fsdp" / name for name in ("dtensor", "hybrid", "sharded_tensor")]
+
+
+def meta_sources():
+    sizes = {"dim": 8, "n_layers": 1, "n_heads": 2, "n_kv_heads": 1, "norm_eps": 1e-5}
+    meta_files.write("llama", sizes | {"multiple_of": 2}, n_ranks=2, ffn=4, vocabulary=6)
+    write_files("llama", {"tokenizer.model": tokenizer_files.tiktoken()})
+    experts = {"hidden_dim": 4, "sliding_window": 4, "moe": {"num_experts": 2, "num_experts_per_tok": 1}}
+    meta_files.write("mixtral", sizes | experts, ffn=4, vocabulary=16)
+    write_files("mixtral", {"tokenizer.model": tokenizer_files.sentencepiece(has_bytes=False)})
+    return ["llama", "mixtral"]
 
 
 def checkpoint_seeds(sources):
@@ -363,6 +378,8 @@ SOURCES = {
     "torch": torch_sources,
     "distributed": distributed_sources,
     "nemo": nemo_sources,
+    "verl": verl_sources,
+    "meta": meta_sources,
     "fbtt": fbtt_sources,
     "marian": marian_sources,
 }

@@ -126,7 +126,7 @@ static qd_status check_places(conformer *c, const qd_model *model) {
 static qd_status check_head(const conformer *c) {
     const qd_settings *settings = &c->settings;
     if (!qd_weight_for(settings, QD_ROLE_HEAD) || qd_has(settings, QD_IS_TIED) ||
-        qd_is_base_model(settings) || has_own_head(c))
+        qd_is_base_model(settings))
         return QD_OK;
     for (size_t i = 0; i < c->lifted.tensors.count; i++) {
         qd_identity identity = c->lifted.tensors.items[i].identity;
@@ -136,28 +136,73 @@ static qd_status check_head(const conformer *c) {
                    "model that was trained");
 }
 
-/* transformers fuses experts in memory, and the other loaders know only the names on the hub. */
-static bool should_part_experts(const conformer *c) {
-    if (qd_is_wrapper(c->template->config) || qd_is_base_model(&c->settings)) return false;
-    for (size_t i = 0; i < c->lifted.replaced.count; i++) {
-        const char *name = c->lifted.replaced.items[i].name;
-        qd_match match = {.dialect = c->settings.family->hf, .name = name};
-        if (qd_next_match(&match) && match.row->is_stacked)
-            return !qd_names_find(&c->template->names, name) &&
-                   !qd_row_for(c->settings.family->hf, NULL, match.row->role)->is_stacked;
+static qd_status check_labels(const conformer *c, const qd_tensor *tensor) {
+    const json_object *config = c->settings.config, *labels = qd_json_get(config, "id2label", json_type_object);
+    double n_labels = qd_json_get_number(config, "num_labels", labels ? json_object_object_length(labels) : 2);
+    if (tensor->n_dims != 2 || (double)tensor->shape[0] == n_labels ||
+        !qd_matches_any(tensor->name, QD_WORDS("score.weight", "classifier.weight", "classifier.out_proj.weight")))
+        return QD_OK;
+    return qd_fail("tensor '%s': it has %zu rows, and config.json gives %.0f labels; use the config of the model "
+                   "that was trained",
+                   tensor->name, (size_t)tensor->shape[0], n_labels);
+}
+
+/* The families list no task's head, but there must be one. */
+static qd_status check_own_head(conformer *c) {
+    bool has_one = false;
+    for (size_t i = 0; i < c->lifted.tensors.count; i++) {
+        const qd_tensor *t = &c->lifted.tensors.items[i];
+        if (t->identity.is_known || is_recomputed(t) || network_of(c, t) || strstr(t->name, "pooler.")) continue;
+        has_one = true;
+        QD_TRY(check_labels(c, t));
+    }
+    if (has_one) return QD_OK;
+    return qd_fail("it lacks the head of a %s; use the config of the model that was trained",
+                   qd_class_of(&c->settings));
+}
+
+/* In memory, transformers fuses experts and renames some modules. Other loaders know only the hub's names. */
+static bool has_names_of_memory(const conformer *c) {
+    const qd_family *family = c->settings.family;
+    if (qd_is_wrapper(c->template->config) || qd_is_base_model(&c->settings) || family->repeats_embedding)
+        return false;
+    bool has_own_code = qd_json_get(c->template->config, "auto_map", json_type_object) != NULL;
+    for (size_t i = 0; i < c->model->tensors.count; i++) {
+        qd_match match = {.dialect = family->hf, .name = c->model->tensors.items[i].name};
+        if (qd_names_find(&c->template->names, match.name) || !qd_next_match(&match)) continue;
+        const qd_tensor_row *written = qd_row_for(family->hf, NULL, match.row->role);
+        if (strcmp(written->pattern, match.row->pattern) != 0 && !written->when &&
+            (match.row->is_stacked || !has_own_code))
+            return true;
     }
     return false;
+}
+
+/* All names of T5's embedding but the first. */
+static qd_status hide_repeats(conformer *c) {
+    bool *is_repeat, has_one = false;
+    QD_NEW(&c->lifted.arena, is_repeat, c->lifted.tensors.count);
+    for (size_t i = 0; i < c->lifted.tensors.count; i++) {
+        qd_identity identity = qd_parse_name(c->settings.family->hf, c->lifted.tensors.items[i].name);
+        if (!qd_is_weight_of(identity, QD_ROLE_EMBEDDING)) continue;
+        is_repeat[i] = has_one;
+        has_one = true;
+    }
+    return qd_model_drop(&c->lifted, is_repeat);
 }
 
 static qd_status check_by_family(conformer *c) {
     const qd_dialect *hf = c->settings.family->hf;
     for (size_t i = 0; i < c->model->tensors.count; i++)
         QD_APPEND(c->lifted.tensors, c->model->tensors.items[i]);
+    if (c->settings.family->repeats_embedding) QD_TRY(hide_repeats(c));
+    /* A family knows only the classifier that llama.cpp can run. */
+    c->settings.values[QD_N_LABELS] = 0;
     QD_TRY(qd_lift(&c->settings, hf, &c->lifted));
     QD_TRY(check_places(c, &c->lifted));
-    QD_TRY(check_head(c));
+    QD_TRY(has_own_head(c) ? check_own_head(c) : check_head(c));
     QD_TRY(qd_untie_own_head(&c->settings, &c->lifted, c->model));
-    if (!should_part_experts(c)) return QD_OK;
+    if (!has_names_of_memory(c)) return QD_OK;
     QD_TRY(qd_lift(&c->settings, hf, c->model));
     QD_TRY(qd_lower(&c->settings, hf, c->model));
     return qd_take_aliases(hf, c->model);

@@ -1,7 +1,6 @@
 /* Finding the model inside a trainer's state. Each trainer nests it under keys of its own, such as
  * `state_dict.model.`, so no list of them would do. Instead, every prefix under which the model's embedding
- * or head is found is a candidate, and the one under which most names are the model's wins. Of two equals the
- * shorter wins, since a loader adds a missing `model.` but does not remove a spare one. */
+ * or head is found is a candidate, and the one under which most names are the model's wins. Of two equals, the one wins that loses no head or tower, and then the one that leaves the names as the model's class has them. */
 #include "training.h"
 
 #include "guess.h"
@@ -14,6 +13,8 @@ enum { MAX_ROOTS = 64, N_ANCHORS = 2 };
 typedef struct {
     const qd_tensor *anchor;
     size_t length, n_names; /* of the prefix, which starts the anchor's name; and of the names under it */
+    size_t n_exact;         /* of those, the ones that the dialect would write so */
+    size_t n_others;        /* under it, but for the trainer's own */
 } root;
 
 typedef struct {
@@ -75,12 +76,37 @@ static bool counts_for(const finder *f, root r, const qd_tensor *tensor) {
            is_models(f->template, tensor->name + r.length);
 }
 
+static bool is_base_class(const qd_template *template) {
+    return template->family &&
+           qd_is_base_model(&(qd_settings){.family = template->family, .config = template->config});
+}
+
+static bool is_exact(const qd_template *template, const char *name) {
+    qd_match match = {.dialect = template->dialect, .name = name};
+    return template->dialect && qd_next_match(&match) &&
+           strcmp(qd_spell_row(match.row, match.identity).text, name) == 0;
+}
+
+static bool is_better(const finder *f, root a, root b) {
+    if (a.n_names != b.n_names) return a.n_names > b.n_names;
+    if (a.n_others != b.n_others) return a.n_others > b.n_others;
+    if (is_base_class(f->template)) return a.length > b.length;
+    return a.n_exact != b.n_exact ? a.n_exact > b.n_exact : a.length < b.length;
+}
+
 static void add_root(finder *f, root r) {
     for (size_t i = 0; i < f->n_roots; i++)
         if (f->roots[i].length == r.length && is_under(f->roots[i], r.anchor)) return;
     if (f->n_roots == MAX_ROOTS) return;
-    for (size_t i = 0; i < f->model->tensors.count; i++)
-        r.n_names += counts_for(f, r, &f->model->tensors.items[i]);
+    for (size_t i = 0; i < f->model->tensors.count; i++) {
+        const qd_tensor *tensor = &f->model->tensors.items[i];
+        if (counts_for(f, r, tensor)) {
+            r.n_names++;
+            r.n_exact += is_exact(f->template, tensor->name + r.length);
+        } else if (is_under(r, tensor) && qd_recipe_keeps(f->template->recipe, tensor)) {
+            r.n_others += !qd_is_trainers_tensor(tensor);
+        }
+    }
     f->roots[f->n_roots++] = r;
 }
 
@@ -108,8 +134,7 @@ static qd_status choose_root(finder *f, root *best) {
     list_roots(f);
     *best = (root){0};
     for (const root *r = f->roots; r < f->roots + f->n_roots; r++)
-        if (r->n_names > best->n_names || (r->n_names == best->n_names && r->length < best->length))
-            *best = *r;
+        if (is_better(f, *r, *best)) *best = *r;
     for (const root *r = f->roots; best->anchor && r < f->roots + f->n_roots; r++)
         if (is_rival(f, *best, *r))
             return qd_fail("it holds two such models, with '%s' and with '%s'; choose one with --include or "

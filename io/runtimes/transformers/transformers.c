@@ -117,7 +117,7 @@ static qd_status check_path(const char *path) {
         if (strcmp(other, path) == 0) other[digits - path + n_digits - 1] = '1';
         if (qd_is_found(access(other, F_OK), other))
             return qd_fail("it holds one rank's share of the model, and %s another; %s", other,
-                           marks[i][0] == 'c' ? "join them with transformers' conversion script"
+                           marks[i][0] == 'c' ? "give the folder that holds them all"
                                               : RANKS_WAY_OUT);
     }
     return QD_OK;
