@@ -8,6 +8,7 @@
 #include "prequantized.h"
 #include "rename.h"
 #include "safetensors.h"
+#include "megatron_write.h"
 
 #include <string.h>
 
@@ -96,9 +97,9 @@ static qd_status unpack_both(qd_model *copy, qd_model *original, const qd_recipe
 }
 
 /* Gives both the same order and kind of tensors. */
-static qd_status align(qd_model *copy, qd_model *original, const qd_recipe *recipe) {
+static qd_status align(qd_model *copy, qd_model *original, const qd_format *format, const qd_recipe *recipe) {
     QD_TRY(unpack_both(copy, original, recipe));
-    const qd_runtime *runtime = qd_runtime_of(qd_format_named(copy->format));
+    const qd_runtime *runtime = qd_runtime_of(format);
     if (runtime->lowers_new_names && strcmp(original->source_format, copy->format) != 0)
         QD_TRY(qd_rename_source(recipe, original));
     if (runtime->align) QD_TRY_IN(runtime->align(copy, original), "%s", copy->path);
@@ -108,7 +109,9 @@ static qd_status align(qd_model *copy, qd_model *original, const qd_recipe *reci
 static qd_status plan_against(qd_model *copy, qd_model *original, const qd_verification *verification,
                               uint64_t memory_bytes, qd_plan *plan) {
     const qd_recipe *given = verification->recipe;
-    const qd_format *format = qd_format_named(copy->format);
+    bool was_lowered;
+    QD_TRY(qd_megatron_was_lowered(copy, original, &was_lowered));
+    const qd_format *format = was_lowered ? &qd_format_megatron : qd_format_named(copy->format);
     bool was_lifted =
         qd_model_find_file(copy, QD_HF_CONFIG) || format == &qd_format_gguf || verification->options->like;
     qd_recipe recorded = {0};
@@ -123,7 +126,7 @@ static qd_status plan_against(qd_model *copy, qd_model *original, const qd_verif
     if (status == QD_OK) status = qd_split_like(copy, original, &options, filter.recipe, &is_split);
     if (status == QD_OK && was_lifted && !is_split)
         status = qd_source_lift(original, format, &options, filter.recipe);
-    if (status == QD_OK && !is_split) status = align(copy, original, filter.recipe);
+    if (status == QD_OK && !is_split) status = align(copy, original, format, filter.recipe);
     if (status == QD_OK) status = qd_ties_head(original, &filter.ties_head);
     if (status == QD_OK) status = qd_plan_comparison(plan, copy, original, filter, memory_bytes);
     qd_recipe_free(&recorded);

@@ -68,10 +68,11 @@ static qd_wishes choose_wishes(const qd_model *source, const qd_recipe *recipe, 
             format->holds_schemes & QD_BLOCK_SCHEMES || (format->holds_any_scheme && !recipe->decodes);
         return stays ? by_recipe : (qd_wishes){.all = QD_JOIN};
     }
-    if (!qd_recipe_converts(recipe) && !qd_runtime_of(format)->needs_values)
+    const qd_runtime *runtime = qd_runtime_for(format, source, recipe);
+    if (!qd_recipe_converts(recipe) && !runtime->needs_values)
         return (qd_wishes){.all = QD_LEAVE_PACKED};
     /* A runtime with rules of its own takes values, never bare codes. */
-    return qd_runtime_for(format, source, recipe)->amend ? (qd_wishes){.all = QD_JOIN} : by_recipe;
+    return runtime->amend ? (qd_wishes){.all = QD_JOIN} : by_recipe;
 }
 
 /* Joins codes with their scales. A plain copy leaves them as the tensors that they are. Which runtime the

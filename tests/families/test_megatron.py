@@ -266,3 +266,29 @@ def test_nemo_1_has_added_one_to_gemmas_norms():
         "in.nemo", {"model_config.yaml": text.encode(), "model_weights.ckpt": Path("in.pt").read_bytes()}
     )
     assert_gives({name: array - 1 if "norm" in name else array for name, array in stored.items()}, "in.nemo")
+
+
+def _check_output(config, weights):
+    """What qdist writes must be the reference, under either kind of norm names."""
+    files = {"config.json": json.dumps(config).encode()}
+    hf_folders.write("hf", {name: Tensor.of(array) for name, array in weights.items()}, side_files=files)
+    qdist.convert("hf", "megatron", "--to", "megatron")
+    qdist.convert("megatron", "stored.safetensors")
+    expected = {}
+    for fuses_norms in (True, False):
+        expected |= megatron_files.saved(megatron_files.whole_model(weights, config, fuses_norms))
+    stored = safetensors_files.read("stored.safetensors")
+    assert stored == {name: Tensor.of(expected[name]) for name in stored}
+    assert all("norm" in name for name in expected.keys() - stored.keys())
+    qdist.verify("megatron", "--against", "hf")
+    assert_gives(weights, "megatron", like=())
+
+
+@pytest.mark.parametrize("family", VARIANTS)
+def test_to_megatron_and_back(family):
+    _check_output(*tiny(family))
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
+def test_prediction_layers_to_megatron_and_back(family):
+    _check_output(*with_prediction_layer(family))

@@ -99,6 +99,7 @@ SINKS = [
     Sink("gguf", "llama", ("--scheme", "q4_k_m")),
     Sink("npy", "matrix"),
     Sink("keras", "keras"),
+    Sink("megatron", "llama"),
     Sink("nemo", "nemo"),
     Sink("nemo-dir", "nemo"),
     Sink("fbtt", "fbtt", ("--fbtt", "rows=11:q=2x4")),

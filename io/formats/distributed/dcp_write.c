@@ -278,28 +278,36 @@ static qd_status describe_new_tensors(dcp_writer *w) {
     return QD_OK;
 }
 
-/* They all lie in the same bytes, since a large mixture has tens of thousands. */
-static qd_status add_empty_objects(dcp_writer *w) {
-    const qd_side_file *list = qd_model_find_file(w->model, QD_DCP_EMPTY_OBJECTS_FORM);
-    if (!list) return QD_OK;
+/* Megatron saves each object in a list. `lines` ends with a line feed. */
+static qd_status describe_empty_objects(dcp_writer *w, char *lines, qd_text *object, qd_text *file) {
     qd_arena *arena = w->arena;
     storage_place place = {0};
     const char *member;
     QD_TRY(name_next_file(w, &place.file, &member));
-    w->text.length = 0;
-    QD_TRY(qd_torch_save_objects(QD_PY_OF(arena, QD_PY_LIST, w->words.none), &w->text));
-    QD_TRY(qd_tree_add_bytes(w->tree, member, w->text.data, w->text.length));
-    place.size_bytes = w->text.length;
-    qd_py *entry = qd_py_new_instance(arena, qd_py_new_global(arena, METADATA_MODULE, "BytesStorageMetadata"),
-                                      qd_py_new(arena, QD_PY_DICT));
-    w->text.length = 0;
-    QD_TRY(qd_side_file_load(list, &w->text));
-    for (char *rest = w->text.data, *line; (line = strsep(&rest, "\n")) && *line;) {
+    QD_TRY(qd_torch_save_objects(QD_PY_OF(arena, QD_PY_LIST, w->words.none), object));
+    place.size_bytes = object->length;
+    qd_py *kind = qd_py_new_global(arena, METADATA_MODULE, "BytesStorageMetadata");
+    qd_py *entry = qd_py_new_instance(arena, kind, qd_py_new(arena, QD_PY_DICT));
+    for (const char *line; (line = strsep(&lines, "\n")) && *line; place.offset_bytes += object->length) {
         qd_py *name = qd_py_new_string(arena, line);
         QD_TRY(record_place(w, name, w->words.none, place));
         QD_TRY(qd_py_put(arena, w->entries, name, entry));
+        qd_text_append(file, object->data, object->length);
     }
-    return QD_OK;
+    QD_TRY(qd_text_status(file));
+    return qd_tree_add_bytes(w->tree, member, file->data, file->length);
+}
+
+static qd_status add_empty_objects(dcp_writer *w) {
+    const qd_side_file *list = qd_model_find_file(w->model, QD_DCP_EMPTY_OBJECTS_FORM);
+    if (!list) return QD_OK;
+    qd_text object = {0}, file = {0};
+    w->text.length = 0;
+    qd_status status = qd_side_file_load(list, &w->text);
+    if (status == QD_OK) status = describe_empty_objects(w, w->text.data, &object, &file);
+    qd_text_free(&object);
+    qd_text_free(&file);
+    return status;
 }
 
 static qd_status write_index(dcp_writer *w) {
