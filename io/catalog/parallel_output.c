@@ -4,10 +4,16 @@
 
 #include "nemo.h"
 #include "rank_folders.h"
+#include "rename.h"
 
 #include <string.h>
 
 typedef enum { FOR_ITS_TRAINER, FOR_MEGATRON, FOR_NEMO } trainer;
+
+static bool is_trainers_format(const qd_model *model) {
+    const qd_format *format = qd_format_named(model->source_format);
+    return format && format->origin == QD_FROM_PARALLEL_RANKS;
+}
 
 static qd_status split(qd_model *model, qd_parallel parallel, trainer target,
                        const qd_source_options *options, const qd_recipe *recipe) {
@@ -15,11 +21,14 @@ static qd_status split(qd_model *model, qd_parallel parallel, trainer target,
     QD_TRY_IN(qd_megatron_saved_state(model, &state), "%s", model->path);
     bool has_yaml = qd_model_find_file(model, QD_NEMO_CONFIG) != NULL;
     bool is_for_nemo = target == FOR_NEMO || (target == FOR_ITS_TRAINER && !state);
-    bool is_direct = !options->like && (is_for_nemo ? has_yaml && !state : state != NULL);
-    (void)recipe;
-    if (!is_direct) return qd_fail("%s: it has no settings of that trainer", model->path);
+    bool is_direct =
+        !options->like && is_trainers_format(model) && (is_for_nemo ? has_yaml && !state : state != NULL);
+    if (!is_direct) QD_TRY(qd_source_lift(model, qd_format_named("hf"), options, recipe));
     QD_TRY(qd_source_unpack(model, (qd_wishes){.all = QD_JOIN}));
-    QD_TRY_IN(qd_megatron_reshard(model, parallel, state), "%s", model->path);
+    QD_TRY(qd_rename_source(recipe, model));
+    QD_TRY_IN(is_direct ? qd_megatron_reshard(model, recipe, parallel, state)
+                        : qd_megatron_lower_to_ranks(model, recipe, parallel, is_for_nemo),
+              "%s", model->path);
     return QD_OK;
 }
 

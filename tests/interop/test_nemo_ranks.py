@@ -309,9 +309,14 @@ def test_copies_that_differ_are_refused():
     qdist.refuses("convert", "in.nemo", "out.nemo", "--merge-ranks", saying=saying)
 
 
-@pytest.mark.parametrize("family", [CORE, BEFORE_CORE, LEGACY_ORDER], ids=["core", "before core", "legacy order"])
+@pytest.mark.parametrize(
+    "family", [CORE, BEFORE_CORE, LEGACY_ORDER], ids=["core", "before core", "legacy order"]
+)
 def test_an_archive_is_resharded(family):
-    pack("in.nemo", nemo_files(build(family, 1, 4)[1], config_of(family, 1, 4) | {"make_vocab_size_divisible_by": 8}))
+    pack(
+        "in.nemo",
+        nemo_files(build(family, 1, 4)[1], config_of(family, 1, 4) | {"make_vocab_size_divisible_by": 8}),
+    )
     qdist.convert("in.nemo", "out.nemo", "--parallel", "tp=2,pp=2")
     files, expected = unpack("out.nemo"), nemo_files(build(family, 2, 2)[1], config_of(family, 2, 2))
     assert files.pop(CONFIG) == expected.pop(CONFIG)
@@ -319,7 +324,9 @@ def test_an_archive_is_resharded(family):
     def weights(content):
         return {name: value for name, value in loaded(content) if "_extra_state" not in name}
 
-    assert {name: weights(files[name]) for name in files} == {name: weights(expected[name]) for name in expected}
+    assert {name: weights(files[name]) for name in files} == {
+        name: weights(expected[name]) for name in expected
+    }
     qdist.verify("out.nemo", "--against", "in.nemo")
     qdist.refuses("convert", "in.nemo", "ep.nemo", "--parallel", "ep=2", saying="--to megatron")
 
@@ -329,10 +336,13 @@ def test_megatron_lm_before_core_is_resharded_into_its_tree_of_dicts():
     write_nested_megatron_lm(stages, 3.0)
     qdist.convert("in", "out", "--to", "nemo-dir", "--parallel", "tp=4,pp=2")
     first, last = (
-        torch.load(f"out/release/mp_rank_03_00{stage}/model_optim_rng.pt", weights_only=False)["model"] for stage in (0, 1)
+        torch.load(f"out/release/mp_rank_03_00{stage}/model_optim_rng.pt", weights_only=False)["model"]
+        for stage in (0, 1)
     )
     rows = whole["language_model.embedding.word_embeddings.weight"][24:]
     assert torch.equal(first["language_model"]["embedding"]["word_embeddings"]["weight"], rows)
     assert torch.equal(last["word_embeddings_for_head"]["weight"], rows)
     matrix = whole["language_model.encoder.layers.3.self_attention.dense.weight"]
-    assert torch.equal(last["language_model"]["encoder"]["layers.1.self_attention.dense.weight"], matrix[:, 12:])
+    assert torch.equal(
+        last["language_model"]["encoder"]["layers.1.self_attention.dense.weight"], matrix[:, 12:]
+    )

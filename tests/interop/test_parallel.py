@@ -88,7 +88,9 @@ def test_any_grid_merges_to_the_same_model(saved, sizes, folders):
     ranks = load_ranks(saved / "deepseek-v3/ep2")
     for state in ranks.values():
         # Four tensor ranks do not divide the shared experts of the fixture.
-        state["model"] = {name: value for name, value in state["model"].items() if "shared_experts" not in name}
+        state["model"] = {
+            name: value for name, value in state["model"].items() if "shared_experts" not in name
+        }
     save_ranks("in", ranks)
     qdist.convert("in", "out", *FOLDER, "--parallel", sizes)
     assert list(load_ranks("out")) == [f"mp_rank_{name}" for name in folders]
@@ -124,7 +126,9 @@ def test_legacy_grouped_buffers_become_single_experts(saved):
         for layer in range(2):
             for matrix in (1, 2):
                 experts = f"decoder.layers.{layer}.mlp.experts"
-                stack = torch.stack([model.pop(f"{experts}.local_experts.{j}.linear_fc{matrix}.weight").T for j in (0, 1)])
+                stack = torch.stack(
+                    [model.pop(f"{experts}.local_experts.{j}.linear_fc{matrix}.weight").T for j in (0, 1)]
+                )
                 model[f"{experts}.weight{matrix}"] = stack.reshape((16, -1) if matrix == 1 else (-1, 16))
     save_ranks("in", ranks)
     qdist.convert("in", "out", *FOLDER, "--parallel", "tp=2,experts=sequential")
@@ -145,7 +149,10 @@ def write_deep_model(n_layers):
     layers = {
         f"decoder.layers.{layer}.{name}": torch.full(shape, float(layer))
         for layer in range(n_layers)
-        for name, shape in [("mlp.linear_fc1.weight", (8, 4)), ("self_attention.core_attention.softmax_offset", (4,))]
+        for name, shape in [
+            ("mlp.linear_fc1.weight", (8, 4)),
+            ("self_attention.core_attention.softmax_offset", (4,)),
+        ]
     }
     model = {
         "embedding.word_embeddings.weight": torch.arange(48.0).reshape(12, 4),
@@ -156,7 +163,11 @@ def write_deep_model(n_layers):
     }
     sizes = {"hidden_size": 4, "ffn_hidden_size": 8, "num_attention_heads": 4, "num_layers": n_layers}
     args = argparse.Namespace(
-        **sizes, make_vocab_size_divisible_by=4, padded_vocab_size=12, untie_embeddings_and_output_weights=False, lr=0.5
+        **sizes,
+        make_vocab_size_divisible_by=4,
+        padded_vocab_size=12,
+        untie_embeddings_and_output_weights=False,
+        lr=0.5,
     )
     save_ranks("in", {"mp_rank_00": {"args": args, "checkpoint_version": 3.0, "model": model}})
     Path("in/mp_rank_00/distrib_optim.pt").write_bytes(b"of the old sizes")
@@ -174,8 +185,13 @@ def write_deep_model(n_layers):
 def test_stages_may_be_uneven_or_virtual(sizes, layers):
     whole = write_deep_model(8)
     qdist.convert("in", "out", *FOLDER, "--parallel", sizes)
-    stages = [[state[key] for key in state if key.startswith("model")] for state in load_ranks("out").values()]
-    held = [[[t[0, 0] for name, t in chunk.items() if name.endswith("fc1.weight")] for chunk in stage] for stage in stages]
+    stages = [
+        [state[key] for key in state if key.startswith("model")] for state in load_ranks("out").values()
+    ]
+    held = [
+        [[t[0, 0] for name, t in chunk.items() if name.endswith("fc1.weight")] for chunk in stage]
+        for stage in stages
+    ]
     assert held == layers
     for copy in ("output_layer.weight", "embedding.word_embeddings.weight"):
         assert torch.equal(stages[-1][-1][copy], whole["embedding.word_embeddings.weight"])
@@ -229,6 +245,11 @@ def test_sizes_that_do_not_divide_are_refused_with_those_that_do(saved, model, s
     qdist.refuses("convert", saved / model / "torch_dist", "out", *FOLDER, "--parallel", sizes, saying=saying)
 
 
-@pytest.mark.parametrize("sizes", ["", "2", "tp", "tp=", "tp=0", "tp=-1", "tp=2x", "tp=2,TP=2", "xp=2", "dp=2", "vp=2", "tp=2,etp=4"])
+@pytest.mark.parametrize(
+    "sizes",
+    ["", "2", "tp", "tp=", "tp=0", "tp=-1", "tp=2x", "tp=2,TP=2", "xp=2", "dp=2", "vp=2", "tp=2,etp=4"],
+)
 def test_malformed_sizes_are_a_usage_error(saved, sizes):
-    qdist.refuses("convert", saved / "llama/tp2", "out", *FOLDER, "--parallel", sizes, saying="--parallel", status=2)
+    qdist.refuses(
+        "convert", saved / "llama/tp2", "out", *FOLDER, "--parallel", sizes, saying="--parallel", status=2
+    )

@@ -171,7 +171,7 @@ static qd_status place(const dealer *d, qd_share *share) {
     }
     if (!share->is_expert) return QD_OK;
     qd_expert_digits expert = qd_expert_of(share->name);
-    uint64_t n_local = d->n_experts / p->ep;
+    uint64_t n_local = qd_max(d->n_experts / p->ep, 1);
     share->expert_rank = expert.value / n_local;
     return renumber(&d->model->arena, share, expert.start, expert.end, expert.value % n_local);
 }

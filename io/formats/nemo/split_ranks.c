@@ -18,6 +18,7 @@
 #include <string.h>
 
 #define MODEL "model."
+#define GROUPS_EXPERTS "moe_grouped_gemm"
 
 typedef struct {
     qd_model *model;
@@ -69,8 +70,9 @@ static qd_status respell(splitter *s, bool was_in_ranks) {
     qd_layer_kind own = qd_layer_kind_of(s->model, &s->config);
     if (!p->layers) p->layers = p->experts == QD_IN_GROUPS ? QD_ENGINE_LAYERS : own;
     if (!was_in_ranks || p->layers != own) QD_TRY(qd_respell_norms(s->model, p->layers));
-    bool is_grouped = was_in_ranks ? qd_expert_kind_of(s->model) == QD_IN_GROUPS
-                                   : qd_config_is(&s->config, "", "moe_grouped_gemm", true);
+    bool is_grouped = qd_config_is(&s->config, "", GROUPS_EXPERTS, true) ||
+                      (s->state && !qd_config_text(&s->config, "", GROUPS_EXPERTS));
+    if (was_in_ranks) is_grouped = qd_expert_kind_of(s->model) == QD_IN_GROUPS;
     if (!p->experts) p->experts = is_grouped && p->layers == QD_ENGINE_LAYERS ? QD_IN_GROUPS : QD_IN_SEQUENCE;
     return qd_respell_experts(s->model, p->experts);
 }
@@ -150,7 +152,7 @@ static qd_status edit_arguments(const splitter *s) {
         {"account_for_loss_in_pipeline_split", no, true},
         {"sequence_parallel", no, p->tp == 1},
         {"transformer_impl", qd_py_new_string(arena, layers), true},
-        {"moe_grouped_gemm", qd_py_new_bool(arena, p->experts == QD_IN_GROUPS),
+        {GROUPS_EXPERTS, qd_py_new_bool(arena, p->experts == QD_IN_GROUPS),
          qd_config_experts(&s->config) > 0},
         {"moe_use_legacy_grouped_gemm", no, qd_config_experts(&s->config) > 0},
         {"ckpt_format", qd_py_new_string(arena, "torch"), true},
@@ -172,13 +174,16 @@ static qd_status edit_yaml(splitter *s) {
         {QD_VOCABULARY_MULTIPLE, qd_arena_format(arena, "%" PRIu64, s->padding.divisor)},
         {QD_EXPERT_RANKS, "1"},
         {QD_VIRTUAL_STAGES, "null"},
-        {"moe_grouped_gemm", s->parallel.experts == QD_IN_GROUPS ? "true" : "false"},
+        {GROUPS_EXPERTS, s->parallel.experts == QD_IN_GROUPS ? "true" : "false"},
         {"sequence_parallel", "false"}};
     for (size_t i = 0; i < QD_COUNT(edits); i++) QD_NEED(edits[i].value);
     for (const qd_config_edit *size = edits; size < edits + 2; size++)
         if (!qd_config_text(&s->config, "", size->key) && strcmp(size->value, "1") != 0)
             return qd_fail(QD_NEMO_CONFIG " gives no %s for qdist to change; add it with the value 1",
                            size->key);
+    if (qd_expert_kind_of(s->model) == QD_IN_GROUPS && !qd_config_text(&s->config, "", GROUPS_EXPERTS))
+        return qd_fail(QD_NEMO_CONFIG " gives no " GROUPS_EXPERTS
+                                      " for qdist to change; use experts=sequential");
     return qd_edit_nemo_config(s->model, &s->config, edits, QD_COUNT(edits) - (s->parallel.tp > 1));
 }
 
@@ -257,7 +262,7 @@ static qd_status descend(qd_arena *arena, qd_py **dict, const char **key) {
 
 /* Transformer Engine's matrices want an entry for their FP8 state, and take None for it. */
 static qd_status add_extra_state(qd_arena *arena, qd_py *dict, const char *key) {
-    static const char *const matrices[] = {"*.linear_*.weight", "*" QD_GROUPED_EXPERTS "?.weight0",
+    static const char *const matrices[] = {"*.linear_*.weight", "*.linear_fc?.weight0",
                                            "*.eh_proj.weight", "*output_layer.weight", NULL};
     if (!qd_matches_any(key, matrices) || strstr(key, "layernorm.") || strstr(key, "language_model."))
         return QD_OK;

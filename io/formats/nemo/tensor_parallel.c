@@ -189,8 +189,11 @@ static qd_status settle_gate(const question *q, uint64_t n_rows, uint64_t *lengt
     if (activation && qd_ends_with(activation, "glu"))
         is_gated |= qd_starts_with(activation, "fast-") || !strstr(q->part->name, "dense_h_to_4h.");
     if (!is_gated) return activation || n_rows == *length ? QD_OK : lacks(q, "activation");
-    if (qd_expert_of(q->part->name).start && count_or(q, "moe_mlp_glu_interleave_size", 0))
-        return qd_fail("moe_mlp_glu_interleave_size leaves the order of its gate and up rows in doubt");
+    const char *interleave = strstr(q->part->name, ".shared_experts.")
+                                 ? "moe_shared_expert_glu_interleave_size"
+                                 : "moe_mlp_glu_interleave_size";
+    if (strstr(q->part->name, "experts.") && count_or(q, interleave, 0))
+        return qd_fail("%s leaves the order of its gate and up rows in doubt", interleave);
     *length *= 2;
     *split = QD_SPLIT_ROW_HALVES;
     return QD_OK;
