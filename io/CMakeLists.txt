@@ -67,6 +67,7 @@ qdist_folder(formats/nemo        PUBLIC formats/torch containers/yaml PRIVATE fo
 qdist_folder(runtimes/common       PUBLIC formats/common)
 qdist_folder(runtimes/packed       PUBLIC runtimes/common PRIVATE store)
 qdist_folder(runtimes/training     PUBLIC runtimes/common PRIVATE store)
+qdist_folder(runtimes/peft         PUBLIC runtimes/common PRIVATE formats/hf formats/safetensors formats/torch)
 qdist_folder(runtimes/fbtt         PRIVATE runtimes/common formats/fbtt)
 qdist_folder(runtimes/tokenizers   PRIVATE formats/gguf containers/sentencepiece)
 qdist_folder(runtimes/llama_cpp    PUBLIC runtimes/common PRIVATE formats/gguf runtimes/tokenizers store)

@@ -77,7 +77,10 @@ static qd_status open_inputs(averager *a, const qd_average *average, const qd_fo
         QD_TRY(qd_source_open(average->paths[i], a->inputs[i]));
         QD_TRY(qd_source_interpret(a->inputs[i], options));
     }
-    QD_TRY(qd_align_peers(a->inputs, a->n_inputs, target, options, a->recipe, QD_JOIN));
+    /* Those of --lora are merged into the average. */
+    qd_source_options shared = *options;
+    shared.adapters.count = 0;
+    QD_TRY(qd_align_peers(a->inputs, a->n_inputs, target, &shared, a->recipe, QD_JOIN));
     for (size_t i = 0; i < a->n_inputs; i++) {
         qd_model *input = a->inputs[i];
         QD_TRY_IN(refuse_bare_codes(input), "%s", input->path);

@@ -41,7 +41,7 @@ qd_status qd_source_interpret(qd_model *model, const qd_source_options *options)
 qd_status qd_source_unpack(qd_model *model, qd_wishes wishes);
 
 /* Makes a Hugging Face model of one in a runtime's own dialect, if the target's consumers go by families or
- * the options ask for it. */
+ * the options ask for it. Then merges the adapters. `target` may be NULL. */
 qd_status qd_source_lift(qd_model *model, const qd_format *target, const qd_source_options *options,
                          const qd_recipe *recipe);
 

@@ -3,6 +3,7 @@
  * training state the model only has to be found. Either is then held to its config, which --like may give. */
 #include "catalog.h"
 
+#include "adapters.h"
 #include "file.h"
 #include "hf_config.h"
 #include "hf_folder.h"
@@ -145,12 +146,19 @@ static qd_status lift(lifter *l, const char *like) {
 
 qd_status qd_source_lift(qd_model *model, const qd_format *target, const qd_source_options *options,
                          const qd_recipe *recipe) {
-    if (!qd_runtime_of(target)->takes_families && !options->like) return QD_OK;
+    qd_adapters adapters;
+    QD_TRY(qd_list_adapters(model, options, &adapters));
+    bool takes_families = target && qd_runtime_of(target)->takes_families;
+    if (!takes_families && !options->like && adapters.count == 0) return QD_OK;
+    /* An adapter goes by Hugging Face's names, even between two files of another dialect. */
+    if (!takes_families || (adapters.count && strcmp(model->source_format, target->name) == 0))
+        target = &qd_format_hf;
     lifter l = {.model = model,
                 .target = target,
                 .template = {.recipe = recipe, .needs_towers = !qd_runtime_of(target)->takes_text_only}};
     qd_status status = lift(&l, options->like);
     json_object_put(l.template.config);
     qd_names_free(&l.template.names);
-    return status;
+    QD_TRY(status);
+    return qd_merge_adapters(model, adapters, recipe);
 }

@@ -1,14 +1,15 @@
 /* Making an original fit the copy that `verify` compares with it. */
 #include "catalog.h"
 
+#include "adapters.h"
 #include "gguf.h"
 #include "hf_config.h"
 #include "json_text.h"
+#include "megatron_write.h"
 #include "peers.h"
 #include "prequantized.h"
 #include "rename.h"
 #include "safetensors.h"
-#include "megatron_write.h"
 
 #include <string.h>
 
@@ -109,7 +110,8 @@ static qd_status align(qd_model *copy, qd_model *original, const qd_format *form
 static qd_status plan_against(qd_model *copy, qd_model *original, const qd_verification *verification,
                               uint64_t memory_bytes, qd_plan *plan) {
     const qd_recipe *given = verification->recipe;
-    bool was_lowered;
+    bool was_lowered, carries_adapter;
+    QD_TRY(qd_has_adapter_beside(copy, &carries_adapter));
     QD_TRY(qd_megatron_was_lowered(copy, original, &was_lowered));
     const qd_format *format = was_lowered ? &qd_format_megatron : qd_format_named(copy->format);
     bool was_lifted =
@@ -119,13 +121,14 @@ static qd_status plan_against(qd_model *copy, qd_model *original, const qd_verif
     qd_filter filter = {.recipe = is_given ? given : &recorded, .is_recorded = !is_given};
     qd_status status = is_given ? QD_OK : read_recorded_filter(copy, &recorded);
     qd_source_options options = *verification->options;
+    options.merges_adapter_beside = !carries_adapter;
     if (status == QD_OK && verification->average.n_paths)
         status = qd_source_average(original, &verification->average, was_lifted ? format : NULL, &options,
                                    filter.recipe);
     bool is_split = false;
     if (status == QD_OK) status = qd_split_like(copy, original, &options, filter.recipe, &is_split);
-    if (status == QD_OK && was_lifted && !is_split)
-        status = qd_source_lift(original, format, &options, filter.recipe);
+    if (status == QD_OK && !is_split)
+        status = qd_source_lift(original, was_lifted ? format : NULL, &options, filter.recipe);
     if (status == QD_OK && !is_split) status = align(copy, original, format, filter.recipe);
     if (status == QD_OK) status = qd_ties_head(original, &filter.ties_head);
     if (status == QD_OK) status = qd_plan_comparison(plan, copy, original, filter, memory_bytes);

@@ -21,9 +21,11 @@ static qd_status split(qd_model *model, qd_parallel parallel, trainer target,
     QD_TRY_IN(qd_megatron_saved_state(model, &state), "%s", model->path);
     bool has_yaml = qd_model_find_file(model, QD_NEMO_CONFIG) != NULL;
     bool is_for_nemo = target == FOR_NEMO || (target == FOR_ITS_TRAINER && !state);
-    bool is_direct =
-        !options->like && is_trainers_format(model) && (is_for_nemo ? has_yaml && !state : state != NULL);
-    if (!is_direct) QD_TRY(qd_source_lift(model, qd_format_named("hf"), options, recipe));
+    bool is_direct = !options->like && options->adapters.count == 0 && is_trainers_format(model) &&
+                     (is_for_nemo ? has_yaml && !state : state != NULL);
+    qd_source_options merging = *options;
+    merging.merges_adapter_beside = true;
+    if (!is_direct) QD_TRY(qd_source_lift(model, qd_format_named("hf"), &merging, recipe));
     QD_TRY(qd_source_unpack(model, (qd_wishes){.all = QD_JOIN}));
     QD_TRY(qd_rename_source(recipe, model));
     QD_TRY_IN(is_direct ? qd_megatron_reshard(model, recipe, parallel, state)

@@ -32,7 +32,7 @@ static qd_status lift(qd_model *model, bool is_mixed, const qd_format *target, q
     bool is_for_families = target && qd_runtime_of(target)->takes_families;
     bool must_leave_dialect = is_mixed && dialect && (!is_for_families || dialect->format == target);
     if (must_leave_dialect || (options.like && !target)) target = &qd_format_hf;
-    if (!target) return QD_OK;
+    options.merges_adapter_beside = true;
     QD_TRY(qd_source_lift(model, target, &options, recipe));
     /* So that nothing takes it for a GGUF again. */
     if (qd_is_from_gguf(model) && qd_model_find_file(model, QD_HF_CONFIG))
@@ -42,10 +42,12 @@ static qd_status lift(qd_model *model, bool is_mixed, const qd_format *target, q
 
 qd_status qd_align_peers(qd_model *const *models, size_t n_models, const qd_format *target,
                          const qd_source_options *options, const qd_recipe *recipe, qd_wish wish) {
-    bool is_mixed = options->like != NULL;
+    bool is_mixed = options->like || options->adapters.count;
     for (size_t i = 1; i < n_models; i++) is_mixed |= dialect_of(models[i]) != dialect_of(models[0]);
     for (size_t i = 0; i < n_models; i++) {
-        QD_TRY(lift(models[i], is_mixed, target, *options, recipe));
+        qd_source_options own = *options;
+        if (i > 0) own.adapters.count = 0;
+        QD_TRY(lift(models[i], is_mixed, target, own, recipe));
         QD_TRY(qd_source_unpack(models[i], (qd_wishes){.all = wish}));
     }
     /* Where any has its experts one by one, the others' stacks are cut up, as for `verify`. */

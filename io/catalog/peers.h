@@ -5,7 +5,7 @@
 #include "catalog.h"
 
 /* Gives opened models the same names for the same weights, and values in place of codes as `wish` says.
- * `target` is the format that they are bound for, or NULL. */
+ * `target` is the format that they are bound for, or NULL. The options' adapters are for the first. */
 qd_status qd_align_peers(qd_model *const *models, size_t n_models, const qd_format *target,
                          const qd_source_options *options, const qd_recipe *recipe, qd_wish wish);
 

@@ -2,6 +2,7 @@
  * lays the output out, streams the weights and commits. */
 #include "catalog.h"
 
+#include "adapters.h"
 #include "gguf.h"
 #include "hf_config.h"
 #include "imatrix.h"
@@ -9,7 +10,6 @@
 #include "rename.h"
 #include "side_file_choice.h"
 #include "stop.h"
-#include "transformers.h"
 
 #include <string.h>
 
@@ -50,7 +50,6 @@ static qd_status find_runtime(const qd_model *source, const qd_recipe *recipe, q
                              options->pre_tokenizer ? "--pre-tokenizer" : "--set", format->name);
     if (options->keeps_shapes && !runtime->pads)
         return qd_fail_usage("--no-pad does not apply to the %s format; drop it", format->name);
-    QD_TRY_IN(qd_check_adapter(source, recipe, format, runtime), "%s", source->path);
     return QD_OK;
 }
 
@@ -69,8 +68,7 @@ static qd_wishes choose_wishes(const qd_model *source, const qd_recipe *recipe, 
         return stays ? by_recipe : (qd_wishes){.all = QD_JOIN};
     }
     const qd_runtime *runtime = qd_runtime_for(format, source, recipe);
-    if (!qd_recipe_converts(recipe) && !runtime->needs_values)
-        return (qd_wishes){.all = QD_LEAVE_PACKED};
+    if (!qd_recipe_converts(recipe) && !runtime->needs_values) return (qd_wishes){.all = QD_LEAVE_PACKED};
     /* A runtime with rules of its own takes values, never bare codes. */
     return runtime->amend ? (qd_wishes){.all = QD_JOIN} : by_recipe;
 }
@@ -84,6 +82,19 @@ static qd_status unpack(qd_model *source, const qd_recipe *recipe, qd_destinatio
         QD_TRY_IN(qd_refuse_codes_in_floats(source, recipe->float_scheme || recipe->rules.count), "%s",
                   source->path);
     return find_runtime(source, recipe, destination);
+}
+
+/* transformers applies an adapter that lies beside the weights, so an output carries it or has it merged. */
+static qd_status keep_adapter_beside(qd_model *source, const qd_recipe *recipe, qd_destination *destination) {
+    const qd_runtime *runtime = destination->runtime;
+    if (destination->format->holds_any_form || (runtime->applies_adapter && runtime->applies_adapter(recipe)))
+        return QD_OK;
+    bool is_found;
+    QD_TRY(qd_has_adapter_beside(source, &is_found));
+    if (!is_found) return QD_OK;
+    QD_TRY(qd_source_lift(source, destination->format, &(qd_source_options){.merges_adapter_beside = true},
+                          recipe));
+    return unpack(source, recipe, destination);
 }
 
 /* Other runtimes get their new names, and all get their filters, when the plan is made. */
@@ -110,6 +121,7 @@ static qd_status translate(const qd_conversion *conversion, qd_model *source, qd
     /* A restore in the source's own form gives back what was archived. */
     if (conversion->format) QD_TRY(qd_source_lift(source, conversion->format, &conversion->options, recipe));
     QD_TRY(unpack(source, recipe, destination));
+    QD_TRY(keep_adapter_beside(source, recipe, destination));
     QD_TRY(edit(source, recipe, destination));
     QD_TRY(lower(source, recipe, destination->runtime));
     return QD_OK;

@@ -82,7 +82,9 @@ def train(rank: int, folder: Path) -> None:
             engine.step()
             engine.save_checkpoint(folder / run)
         if run in UNIVERSAL:
-            engine.save_checkpoint(folder / run, "unfrozen", save_latest=False, exclude_frozen_parameters=True)
+            engine.save_checkpoint(
+                folder / run, "unfrozen", save_latest=False, exclude_frozen_parameters=True
+            )
         weights = live_weights(model)
         if rank == 0:
             model.config.save_pretrained(folder / run)

@@ -87,7 +87,12 @@ LATENT: Settings = {
     "beta_slow": 0.25,
 }
 MODELS: dict[str, Settings] = {
-    "llama3": {"rope_scaling": True, "rope_scaling_factor": 32.0, "rotary_base": 500000, "seq_length": 131072},
+    "llama3": {
+        "rope_scaling": True,
+        "rope_scaling_factor": 32.0,
+        "rotary_base": 500000,
+        "seq_length": 131072,
+    },
     "linear": {"seq_len_interpolation_factor": 2.0, "add_bias_linear": True},
     "gelu": {"activation_func": function("torch.nn.functional.gelu")},
     "window": {"window_size": [3, 0]},
@@ -115,8 +120,12 @@ MODELS: dict[str, Settings] = {
 def build_model(settings: Settings) -> Any:
     """As Megatron-Bridge's providers do."""
     configs = core("transformer.transformer_config")
-    kind = configs.MLATransformerConfig if settings.get("multi_latent_attention") else configs.TransformerConfig
-    fields = {field.name: settings[field.name] for field in dataclasses.fields(kind) if field.name in settings}
+    kind = (
+        configs.MLATransformerConfig if settings.get("multi_latent_attention") else configs.TransformerConfig
+    )
+    fields = {
+        field.name: settings[field.name] for field in dataclasses.fields(kind) if field.name in settings
+    }
     module, _, name = settings["activation_func"]["_target_"].rpartition(".")
     fields["activation_func"] = getattr(importlib.import_module(module), name)
     fields |= {"params_dtype": torch.float32, "autocast_dtype": None, "use_cpu_initialization": True}
@@ -125,16 +134,25 @@ def build_model(settings: Settings) -> Any:
     config = kind(**fields)
     vars(config).update({key: value for key, value in settings.items() if key.startswith("yarn_")})
     layers = core("models.gpt.gpt_layer_specs").get_gpt_decoder_block_spec(config, False, "RMSNorm")
-    passed = ["share_embeddings_and_output_weights", "position_embedding_type", "rotary_base", "rotary_percent"]
+    passed = [
+        "share_embeddings_and_output_weights",
+        "position_embedding_type",
+        "rotary_base",
+        "rotary_percent",
+    ]
     passed += ["rope_scaling", "rope_scaling_factor", "seq_len_interpolation_factor"]
     arguments = {key: settings[key] for key in passed if key in settings}
-    model = core("models.gpt").GPTModel(config, layers, settings["vocab_size"], settings["seq_length"], **arguments)
+    model = core("models.gpt").GPTModel(
+        config, layers, settings["vocab_size"], settings["seq_length"], **arguments
+    )
     return model.eval()
 
 
 def run_model(settings: Settings) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
     model = build_model(settings)
-    weights = {name: t for name, t in model.state_dict().items() if t is not None and "_extra_state" not in name}
+    weights = {
+        name: t for name, t in model.state_dict().items() if t is not None and "_extra_state" not in name
+    }
     for name, weight in weights.items():
         steps = np.random.default_rng(zlib.crc32(name.encode())).integers(-16, 17, weight.shape)
         weight.copy_(torch.from_numpy(steps * STEP + ("norm" in name)))
@@ -151,10 +169,14 @@ def compare(qdist: str, settings: Settings, weights: dict[str, torch.Tensor], lo
         convert([qdist, "convert", "-q", "in.pt", "in", "--to", "dcp"])
         Path(folder, "in/run_config.yaml").write_text(json.dumps({"model": settings}))
         convert([qdist, "convert", "-q", "in", "served", "--to", "hf"])
-        served = importlib.import_module("transformers").AutoModelForCausalLM.from_pretrained(f"{folder}/served")
+        served = importlib.import_module("transformers").AutoModelForCausalLM.from_pretrained(
+            f"{folder}/served"
+        )
         forth = (served(torch.tensor([TOKENS])).logits[0] - logits).abs().max()
         convert([qdist, "convert", "-q", "served", "back", "--to", "megatron"])
-        written = importlib.import_module("yaml").safe_load(next(Path(folder).glob("back/**/run_config.yaml")).read_text())
+        written = importlib.import_module("yaml").safe_load(
+            next(Path(folder).glob("back/**/run_config.yaml")).read_text()
+        )
         back = (run_model(written["model"] | {"should_pad_vocab": False})[1] - logits).abs().max()
     return f"{served.config.model_type}: transformers is off by {forth:.1e}, and the way back by {back:.1e}"
 
@@ -170,7 +192,9 @@ def run_all(qdist: str, path: str) -> None:
         weights, logits = run_model(settings)
         arrays[f"{name}/settings"] = np.frombuffer(json.dumps(settings).encode(), np.uint8)
         arrays[f"{name}/logits"] = logits.numpy()
-        arrays |= {f"{name}/{key}": (weight / STEP).numpy().astype(np.int8) for key, weight in weights.items()}
+        arrays |= {
+            f"{name}/{key}": (weight / STEP).numpy().astype(np.int8) for key, weight in weights.items()
+        }
         print(f"{name} as {compare(qdist, settings, weights, logits)}", flush=True)
     np.savez_compressed(path, **arrays)
 

@@ -99,6 +99,7 @@ void qd_free_arguments(qd_arguments *arguments) {
     free(arguments->listed.items);
     free(arguments->against.items);
     free(arguments->source.fbtt_values.items);
+    free(arguments->source.adapters.items);
     free(arguments->hints.list.items);
     free(arguments->marian.vocabularies.items);
     free(arguments->marian.shortlist.items);

@@ -36,8 +36,7 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
     qd_model model = {0};
     qd_access_start_libraries();
     qd_status status = qd_open_source(arguments, arguments->operands[0], &model);
-    if (status == QD_OK)
-        status = qd_source_lift(&model, qd_format_named("qd"), &arguments->source, &arguments->recipe);
+    if (status == QD_OK) status = qd_source_lift(&model, NULL, &arguments->source, &arguments->recipe);
     if (status == QD_OK && !model.format_version) status = join_parts(&model);
     if (status == QD_OK && world->rank == 0) {
         qd_text out = {0};

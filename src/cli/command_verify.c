@@ -45,10 +45,11 @@ static void add_text(qd_text *out, const qd_arguments *arguments, const qd_job *
 }
 
 static qd_status run(qd_arguments *arguments, const qd_world *world) {
+    const qd_source_options *source = &arguments->source;
     if (!arguments->against.count &&
-        (arguments->source.merges_ranks || arguments->source.fbtt_values.count || arguments->source.like))
-        return qd_fail_usage(
-            "--like, --merge-ranks and --fbtt describe the source; add --against SOURCE, or drop them");
+        (source->merges_ranks || source->fbtt_values.count || source->like || source->adapters.count))
+        return qd_fail_usage("--like, --lora, --merge-ranks and --fbtt describe the source; add --against "
+                             "SOURCE, or drop them");
     const qd_recipe *recipe = &arguments->recipe;
     if (!arguments->against.count &&
         (recipe->includes.count || recipe->excludes.count || recipe->renames.count))

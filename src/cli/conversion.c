@@ -186,7 +186,11 @@ qd_status qd_run_conversion(const qd_arguments *arguments, const qd_world *world
     add_recipe(&recipe_json, &arguments->recipe, &conversion.average);
     conversion.pair = qd_pair_with_sink;
     conversion.options = arguments->source;
-    conversion.recipe = &arguments->recipe;
+    /* Loaders fuse modules, so a folder cannot mix a base's codes with merged floats as a file of blocks can.
+     */
+    qd_recipe recipe = arguments->recipe;
+    recipe.decodes |= arguments->source.adapters.count && conversion.format == qd_format_named("hf");
+    conversion.recipe = &recipe;
     conversion.recipe_json = recipe_json.data;
     conversion.shard_bytes = arguments->shard_bytes;
     conversion.parallel = arguments->parallel;

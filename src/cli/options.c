@@ -112,6 +112,11 @@ static qd_status add_entry(qd_arguments *a, const char *value) {
     return QD_OK;
 }
 
+static qd_status add_adapter(qd_arguments *a, const char *value) {
+    QD_APPEND(a->source.adapters, value);
+    return QD_OK;
+}
+
 static qd_status add_fbtt(qd_arguments *a, const char *value) {
     QD_APPEND(a->source.fbtt_values, value);
     return QD_OK;
@@ -273,6 +278,11 @@ const qd_cli_option qd_cli_options[] = {
      .value_name = "FOLDER",
      .help = "take the config, tokenizer and untrained tensors from this model",
      QD_FIELD(source.like)},
+    {.group = QD_SOURCE_OPTIONS,
+     .name = "--lora",
+     .value_name = "ADAPTER",
+     .help = "merge this PEFT adapter into the weights; may be repeated",
+     .set = add_adapter},
     {.group = QD_SOURCE_OPTIONS,
      .name = "--merge-ranks",
      .help = "join the parts in a source's rank folders",

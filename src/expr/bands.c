@@ -36,12 +36,10 @@ qd_status qd_expr_transpose(qd_arena *arena, const qd_array *matrix, qd_array *r
 }
 
 qd_status qd_expr_banded(qd_arena *arena, const qd_array *matrix, bool is_minor, qd_array *result) {
-    /* Workers get a new copy of the node with each run of slices, so its address cannot tell it. */
-    static uint64_t n_built;
     qd_expr expr = {.op = QD_BANDED,
                     .n_inputs = 1,
                     .inputs = matrix,
-                    .band = {.serial = ++n_built, .is_minor = is_minor}};
+                    .band = {.serial = qd_next_serial(), .is_minor = is_minor}};
     return qd_expr_node(arena, *matrix, expr, result);
 }
 

@@ -45,12 +45,17 @@ qd_status qd_expr_node(qd_arena *arena, qd_array form, qd_expr expr, qd_array *r
     return finish_array(arena, array, expr, result);
 }
 
+uint64_t qd_next_serial(void) {
+    static uint64_t n_built;
+    return ++n_built;
+}
+
 static qd_status require_bytes(qd_dtype dtype) {
     if (qd_dtype_bits(dtype) >= 8) return QD_OK;
     return qd_fail("its %s elements are not whole bytes, so they cannot be rearranged", qd_dtype_name(dtype));
 }
 
-static qd_status require_floats(qd_dtype dtype) {
+qd_status qd_require_float_type(qd_dtype dtype) {
     if (qd_dtype_is_wide_float(dtype) || qd_dtype_is_f8(dtype)) return QD_OK;
     return qd_fail("it is %s, and only floats can be computed with", qd_dtype_name(dtype));
 }
@@ -161,7 +166,7 @@ qd_status qd_expr_concat(qd_arena *arena, const qd_array *inputs, size_t n_input
 qd_status qd_expr_fill(qd_arena *arena, qd_array form, float value, qd_array *result) {
     qd_array array;
     qd_expr expr = {.op = QD_FILL};
-    QD_TRY(require_floats(form.dtype));
+    QD_TRY(qd_require_float_type(form.dtype));
     QD_TRY(start_array(arena, &form, SIZE_MAX, 0, &array));
     qd_convert_values(&value, QD_F32, expr.filler, form.dtype, 1);
     return finish_array(arena, array, expr, result);
@@ -189,8 +194,8 @@ qd_status qd_expr_gather(qd_arena *arena, const qd_array *input, size_t axis, co
 
 qd_status qd_expr_map(qd_arena *arena, const qd_array *input, qd_map map, qd_dtype dtype, qd_array *result) {
     qd_array array;
-    QD_TRY(require_floats(input->dtype));
-    QD_TRY(require_floats(dtype));
+    QD_TRY(qd_require_float_type(input->dtype));
+    QD_TRY(qd_require_float_type(dtype));
     QD_TRY(start_array(arena, input, SIZE_MAX, 0, &array));
     array.dtype = dtype;
     return finish_array(arena, array, (qd_expr){.op = QD_MAP, .n_inputs = 1, .inputs = input, .map = map},
@@ -200,7 +205,7 @@ qd_status qd_expr_map(qd_arena *arena, const qd_array *input, qd_map map, qd_dty
 qd_status qd_expr_sum(qd_arena *arena, const qd_array *inputs, const float *weights, size_t n_inputs,
                       qd_array *result) {
     for (size_t i = 0; i < n_inputs; i++) {
-        QD_TRY(require_floats(inputs[i].dtype));
+        QD_TRY(qd_require_float_type(inputs[i].dtype));
         if (!have_one_shape(&inputs[i], inputs, SIZE_MAX))
             return qd_fail("its terms have different shapes, and cannot be added");
     }
@@ -210,17 +215,6 @@ qd_status qd_expr_sum(qd_arena *arena, const qd_array *inputs, const float *weig
     QD_TRY(start_array(arena, inputs, SIZE_MAX, 0, &array));
     array.dtype = QD_F32;
     return finish_array(arena, array, expr, result);
-}
-
-qd_status qd_expr_product(qd_arena *arena, const qd_array *left, const qd_array *right, qd_array *result) {
-    QD_TRY(require_floats(left->dtype));
-    QD_TRY(require_floats(right->dtype));
-    if (left->n_dims != 2 || right->n_dims != 2 || left->shape[1] != right->shape[0])
-        return qd_fail("its factors are not matrices that can be multiplied");
-    qd_array array, factors[] = {*left, *right};
-    QD_TRY(start_array(arena, left, 1, right->shape[1], &array));
-    array.dtype = QD_F32;
-    return finish_array(arena, array, (qd_expr){.op = QD_PRODUCT, .n_inputs = 2, .inputs = factors}, result);
 }
 
 qd_status qd_expr_values(qd_arena *arena, const qd_tensor *tensor, qd_array *result) {

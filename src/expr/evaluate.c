@@ -17,20 +17,13 @@
 enum {
     CHUNK_VALUES = 1 << 14,
     LONG_RUN_BYTES = 1 << 12,
-    /* A product's tile, and how much of the shared axis is taken at once. */
-    TILE_ROWS = 64,
-    TILE_COLS = 256,
-    TILE_DEPTH = 64,
 };
 
 /* What nodes that compute keep in their scratch. */
 typedef struct {
-    float result[CHUNK_VALUES], values[CHUNK_VALUES], factors[TILE_ROWS * TILE_DEPTH];
+    float result[CHUNK_VALUES];
     double stored[CHUNK_VALUES];
 } float_scratch;
-
-_Static_assert(TILE_ROWS <= CHUNK_VALUES / TILE_COLS && TILE_DEPTH <= CHUNK_VALUES / TILE_COLS,
-               "a tile must fit in a chunk");
 
 qd_status qd_node_reserve(const qd_node *n, uint64_t n_bytes, void *pointer) {
     char **bytes = &n->evaluator->scratch[n->expr->depth].bytes;
@@ -42,6 +35,23 @@ qd_status qd_node_reserve(const qd_node *n, uint64_t n_bytes, void *pointer) {
         *capacity = n_bytes;
     }
     memcpy(pointer, bytes, sizeof *bytes);
+    return QD_OK;
+}
+
+qd_status qd_node_hold(const qd_node *n, uint64_t n_bytes, uint64_t n_cleared, void *pointer) {
+    qd_kept *held = &n->evaluator->held[n->expr->depth];
+    if (held->serial != n->expr->held.serial || held->n_bytes != n_bytes) {
+        if (held->capacity < n_bytes) {
+            free(held->bytes);
+            held->capacity = held->serial = 0;
+            QD_NEED(held->bytes = malloc(n_bytes));
+            held->capacity = n_bytes;
+        }
+        memset(held->bytes, 0, n_cleared);
+        held->serial = n->expr->held.serial;
+        held->n_bytes = n_bytes;
+    }
+    memcpy(pointer, &held->bytes, sizeof held->bytes);
     return QD_OK;
 }
 
@@ -207,43 +217,11 @@ static qd_status read_mapped(const qd_node *n, uint64_t first, uint64_t n_elemen
     return QD_OK;
 }
 
-static void add_multiple(float *restrict sums, float factor, const float *restrict values,
-                         uint64_t n_values) {
-    for (uint64_t i = 0; i < n_values; i++) sums[i] += factor * values[i];
-}
-
-static qd_status multiply_tile(const qd_node *n, qd_region tile, float_scratch *s) {
-    uint64_t n_shared = n->expr->inputs[0].shape[1], n_cols = n->array->shape[1];
-    memset(s->result, 0, qd_area(tile) * sizeof(float));
-    for (uint64_t k = 0, depth; k < n_shared; k += depth) {
-        depth = qd_min(n_shared - k, TILE_DEPTH);
-        QD_TRY(read_floats(n, 0, n_shared, (qd_region){tile.row, k, tile.n_rows, depth}, s, s->factors));
-        QD_TRY(read_floats(n, 1, n_cols, (qd_region){k, tile.col, depth, tile.n_cols}, s, s->values));
-        for (uint64_t row = 0; row < tile.n_rows; row++)
-            for (uint64_t i = 0; i < depth; i++)
-                add_multiple(s->result + row * tile.n_cols, s->factors[row * depth + i],
-                             s->values + i * tile.n_cols, tile.n_cols);
-    }
-    return QD_OK;
-}
-
 static void place_tile(const float *values, qd_region tile, qd_region region, char *into) {
     into += ((tile.row - region.row) * region.n_cols + tile.col - region.col) * sizeof *values;
     for (uint64_t row = 0; row < tile.n_rows; row++)
         memcpy(into + row * region.n_cols * sizeof *values, values + row * tile.n_cols,
                tile.n_cols * sizeof *values);
-}
-
-static qd_status read_product(const qd_node *n, qd_region region, char *into) {
-    float_scratch *s;
-    qd_extent step = {TILE_ROWS, TILE_COLS};
-    QD_TRY(qd_node_reserve(n, sizeof *s, &s));
-    for (uint64_t i = 0, n_tiles = qd_grid_count(region, step); i < n_tiles; i++) {
-        qd_region tile = qd_grid_at(region, step, i);
-        QD_TRY(multiply_tile(n, tile, s));
-        place_tile(s->result, tile, region, into);
-    }
-    return QD_OK;
 }
 
 static qd_status load_whole(const qd_node *n, const qd_codec *codec) {
@@ -323,7 +301,9 @@ qd_status qd_evaluate(qd_evaluator *evaluator, const qd_array *array, uint64_t o
     case QD_AGREED:
         return qd_read_agreed(&n, offset_bytes, n_bytes, bytes);
     case QD_PRODUCT:
-        return read_by_regions(&n, fold_at(array, 1), first, count, bytes, read_product);
+        return read_by_regions(&n, qd_product_matrix(expr), first, count, bytes, qd_read_product);
+    case QD_RESCALE:
+        return read_by_regions(&n, qd_rescaled_matrix(array), first, count, bytes, qd_read_rescaled);
     case QD_DECODE:
         return read_by_regions(&n, expr->coded->view, first, count, bytes, read_decoded);
     case QD_BANDED:
@@ -346,6 +326,7 @@ qd_status qd_evaluate(qd_evaluator *evaluator, const qd_array *array, uint64_t o
 
 void qd_evaluator_free(qd_evaluator *evaluator) {
     for (size_t i = 0; i < QD_MAX_EXPR_DEPTH; i++) free(evaluator->scratch[i].bytes);
+    for (size_t i = 0; i < QD_MAX_EXPR_DEPTH; i++) free(evaluator->held[i].bytes);
     for (size_t i = 0; i < QD_BANDS; i++) free(evaluator->bands[i].bytes);
     qd_loaded_free(&evaluator->loaded);
 }

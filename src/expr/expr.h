@@ -8,7 +8,7 @@
 
 #include "model.h"
 
-enum { QD_MAX_EXPR_DEPTH = 16 };
+enum { QD_MAX_EXPR_DEPTH = 16, QD_MAX_SCALED_COLUMNS = 1 << 15 };
 
 typedef enum {
     QD_VIEW,
@@ -19,6 +19,7 @@ typedef enum {
     QD_SUM,
     QD_AGREED,
     QD_PRODUCT,
+    QD_RESCALE,
     QD_DECODE,
     QD_BANDED,
     QD_FIELDS,
@@ -55,9 +56,9 @@ typedef struct qd_expr {
     const uint64_t *numbers;
     uint64_t n_numbers;
     uint64_t offset;         /* VIEW, STRIPED */
-    uint32_t axis;           /* CONCAT, GATHER */
+    uint32_t axis;           /* CONCAT, GATHER; RESCALE: 1 for columns */
     unsigned char filler[8]; /* FILL: one element */
-    qd_map map;              /* MAP */
+    qd_map map;              /* MAP; PRODUCT: its scale */
     float divisor;           /* SUM: of a mean, or else 0 */
     const float *weights;    /* SUM */
     const qd_tensor *coded;  /* DECODE: its scheme, dtype and view; its parts are the inputs */
@@ -67,6 +68,9 @@ typedef struct qd_expr {
             uint64_t serial;
             bool is_minor;
         } band; /* BANDED */
+        struct {
+            uint64_t serial;
+        } held; /* PRODUCT, RESCALE */
         struct {
             const struct qd_vector *vectors;
             struct qd_piece *piece; /* on rank 0 */
@@ -125,6 +129,16 @@ qd_status qd_expr_map(qd_arena *arena, const qd_array *input, qd_map map, qd_dty
 qd_status qd_expr_sum(qd_arena *arena, const qd_array *inputs, const float *weights, size_t n_inputs,
                       qd_array *result);
 qd_status qd_expr_product(qd_arena *arena, const qd_array *left, const qd_array *right, qd_array *result);
+
+/* base + scale * left right, in F32. The factors are matrices, or stacks of them. The base may have any shape
+ * with as many elements as the product, and the result has that shape. */
+qd_status qd_expr_add_product(qd_arena *arena, const qd_array *base, const qd_array *left,
+                              const qd_array *right, float scale, qd_array *result);
+
+/* Scales each row or column of an F32 matrix to the Euclidean length that `lengths` gives it. Further axes
+ * count as columns. */
+qd_status qd_expr_rescale(qd_arena *arena, const qd_array *matrix, const qd_array *lengths,
+                          bool is_by_columns, qd_array *result);
 
 /* A tensor's values: its one part if it is plain, and otherwise its codes decoded to F32. */
 qd_status qd_expr_values(qd_arena *arena, const qd_tensor *tensor, qd_array *result);

@@ -203,6 +203,8 @@ bool qd_is_scattered(const qd_array *array) {
     const qd_expr *expr = array->expr;
     if (expr && is_crowded(expr)) return true;
     if (expr && expr->op == QD_BANDED) return false;
+    /* Its factors are held. */
+    if (expr && expr->op == QD_PRODUCT) return expr->n_inputs > 2 && qd_is_scattered(&expr->inputs[2]);
     if (expr && expr->op == QD_VIEW && qd_array_bytes(expr->inputs) > QD_STAGING_BYTES) {
         size_t n_axes = expr->n_numbers / 2;
         uint64_t run = expr->numbers[2 * n_axes - 1] <= 1 ? expr->numbers[n_axes - 1] : 1;
@@ -255,6 +257,7 @@ qd_run qd_input_run(const qd_array *array, size_t input, qd_run run) {
     const qd_expr *expr = array->expr;
     if (qd_is_arranged(array) || run.end == UINT64_MAX) return QD_EVERY_ELEMENT;
     if (expr->op == QD_MAP || expr->op == QD_SUM || expr->op == QD_AGREED) return run;
+    if (expr->op == QD_PRODUCT && input == 2) return run;
     if (expr->op == QD_VIEW && expr->n_numbers == 2 && expr->numbers[1] == 1 &&
         expr->inputs->dtype == array->dtype)
         return (qd_run){expr->offset + run.first, expr->offset + run.end};

@@ -15,6 +15,10 @@ typedef struct {
 /* Points `*pointer` to the scratch memory of the node's depth. */
 qd_status qd_node_reserve(const qd_node *n, uint64_t n_bytes, void *pointer);
 
+/* Likewise for memory that keeps its content while this node is the last of its depth to be read. Otherwise
+ * its first `n_cleared` bytes are zeros. */
+qd_status qd_node_hold(const qd_node *n, uint64_t n_bytes, uint64_t n_cleared, void *pointer);
+
 static inline qd_status qd_node_read(const qd_node *n, size_t input, uint64_t offset_bytes, uint64_t n_bytes,
                                      void *into) {
     return n->evaluator->read(n->evaluator->context, &n->expr->inputs[input], offset_bytes, n_bytes, into,
@@ -23,6 +27,17 @@ static inline qd_status qd_node_read(const qd_node *n, size_t input, uint64_t of
 
 /* For a builder that has checked its inputs: an array like `form` that this node gives. */
 qd_status qd_expr_node(qd_arena *arena, qd_array form, qd_expr expr, qd_array *result);
+
+/* Tells a node from all others. Workers get a new copy with each run of slices, so its address cannot. */
+uint64_t qd_next_serial(void);
+
+qd_status qd_require_float_type(qd_dtype dtype);
+
+/* products.c and norms.c, each with the matrix whose regions it reads */
+qd_extent qd_product_matrix(const qd_expr *expr);
+qd_status qd_read_product(const qd_node *n, qd_region region, char *into);
+qd_extent qd_rescaled_matrix(const qd_array *array);
+qd_status qd_read_rescaled(const qd_node *n, qd_region region, char *into);
 
 /* bands.c */
 qd_status qd_read_banded(const qd_node *n, uint64_t offset_bytes, uint64_t n_bytes, char *into);

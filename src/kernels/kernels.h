@@ -90,6 +90,15 @@ typedef struct {
     float divisor;  /* of the sums, at the end */
 } qd_terms;
 
+/* sums += left right, all in F32. A pitch counts the values from one row to the next. */
+enum { QD_UPDATE_ROWS = 4 }; /* that are fastest together */
+typedef struct {
+    size_t n_rows, n_terms, n_cols;
+    const float *left, *right;
+    void *sums;
+    size_t left_pitch, right_pitch, sums_pitch;
+} qd_update;
+
 typedef struct {
     qd_reach (*reach)(const void *values, qd_dtype dtype, size_t n_values);
 
@@ -130,6 +139,9 @@ typedef struct {
 
     /* Each value is the sum of its terms in their order, whatever the sizes. An infinite sum saturates. */
     void (*multiply)(const qd_product *product);
+
+    /* Each sum takes its terms one by one and in order, so they may be dealt to several calls. */
+    void (*add_product)(const qd_update *update);
 
     /* Of a dense F32 matrix. Returns false, and does nothing, unless wide vectors tile it. */
     bool (*transpose_matrix)(const void *from, size_t n_rows, size_t n_cols, float *to);

@@ -10,6 +10,7 @@
 #include "template_search.h"
 #include "template_spans.h"
 #include "template_sum.h"
+#include "template_update.h"
 
 const qd_kernel_table LEVEL_TABLE = {
     .reach = reach,
@@ -24,6 +25,7 @@ const qd_kernel_table LEVEL_TABLE = {
     .sum_terms = sum_terms,
     .measure = measure,
     .multiply = multiply,
+    .add_product = add_product,
     .transpose_matrix = transpose_matrix,
     .checksum_start = checksum_start,
     .checksum_add = checksum_add,

@@ -3,7 +3,6 @@
 #include "names.h"
 
 #include <ctype.h>
-#include <regex.h>
 #include <string.h>
 
 enum { MAX_GROUPS = 10 };
@@ -30,7 +29,7 @@ static qd_status translate_escape(char c, bool is_in_brackets, qd_text *pattern)
 
 /* POSIX's extended syntax, and the escapes that everyone types. The rest of Perl's and Python's is refused,
  * because regcomp would give it another meaning without complaint. */
-static qd_status translate(const char *text, qd_text *pattern, const char **replacement) {
+static qd_status translate(const char *text, qd_text *pattern, const char **end) {
     const char *first_member = NULL; /* of the open brackets */
     qd_text_add(pattern, "");
     for (; *text && *text != '='; text++) {
@@ -51,9 +50,7 @@ static qd_status translate(const char *text, qd_text *pattern, const char **repl
         qd_text_append(pattern, text, length + 1);
         text += length;
     }
-    *replacement = text + 1;
-    if (!*text || pattern->length == 0)
-        return qd_fail_usage("a rename has the form REGEX=TEXT, such as '^module\\.='");
+    *end = text;
     return qd_text_status(pattern);
 }
 
@@ -68,18 +65,25 @@ static qd_status check_replacement(const renamer *r) {
     return QD_OK;
 }
 
-static qd_status compile(const char *text, renamer *r) {
+qd_status qd_compile_regex(const char *text, regex_t *regex, const char **end) {
     qd_text pattern = {0};
-    qd_status status = translate(text, &pattern, &r->replacement);
-    int error = status == QD_OK ? regcomp(&r->regex, pattern.data, REG_EXTENDED) : 0;
+    qd_status status = translate(text, &pattern, end);
+    int error = status == QD_OK ? regcomp(regex, pattern.data, REG_EXTENDED) : 0;
     qd_text_free(&pattern);
     QD_TRY(status);
-    if (error) {
-        char cause[128];
-        regerror(error, &r->regex, cause, sizeof cause);
-        return qd_fail_usage("not a POSIX extended regular expression (%s)", cause);
-    }
-    status = check_replacement(r);
+    if (!error) return QD_OK;
+    char cause[128];
+    regerror(error, regex, cause, sizeof cause);
+    return qd_fail_usage("not a POSIX extended regular expression (%s)", cause);
+}
+
+static qd_status compile(const char *text, renamer *r) {
+    const char *end;
+    QD_TRY(qd_compile_regex(text, &r->regex, &end));
+    r->replacement = end + 1;
+    qd_status status = !*end || end == text
+                           ? qd_fail_usage("a rename has the form REGEX=TEXT, such as '^module\\.='")
+                           : check_replacement(r);
     if (status != QD_OK) regfree(&r->regex);
     return status;
 }

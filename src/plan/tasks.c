@@ -99,8 +99,8 @@ static qd_status count_memory(qd_plan *plan, const qd_task *task, const qd_route
     uint64_t chunk_bytes = read->chunk.is_compressed ? read->chunk.n_bytes : 0;
     uint64_t cache_bytes =
         chunk_bytes || qd_is_scattered(read) ? qd_min(memory_bytes / 2, qd_array_bytes(read)) : 0;
-    uint64_t used_bytes =
-        batch_bytes + whole_bytes + cache_bytes + chunk_bytes + qd_banded_bytes(read, memory_bytes);
+    uint64_t used_bytes = batch_bytes + whole_bytes + cache_bytes + chunk_bytes +
+                          qd_banded_bytes(read, memory_bytes) + qd_factor_bytes(read, memory_bytes);
     /* A fitter keeps what it can of the table. */
     if (task->action == QD_FIT)
         used_bytes = qd_max(

@@ -40,7 +40,12 @@ NEMO_1 = SIZES | {"normalization": "rmsnorm", "layernorm_epsilon": 1e-3, "activa
 NEMO_1 |= {"bias": False, "share_embeddings_and_output_weights": False, "encoder_seq_length": 131072}
 NEMO_1 |= {"max_position_embeddings": "${.encoder_seq_length}"}
 NEMO_1 |= {"scale_positional_embedding": True, "scale_factor": 32}
-ARGUMENTS = SIZES | {"normalization": "RMSNorm", "norm_epsilon": 1e-3, "swiglu": True, "add_bias_linear": False}
+ARGUMENTS = SIZES | {
+    "normalization": "RMSNorm",
+    "norm_epsilon": 1e-3,
+    "swiglu": True,
+    "add_bias_linear": False,
+}
 ARGUMENTS |= {"group_query_attention": True, "untie_embeddings_and_output_weights": True, "seq_length": 64}
 ARGUMENTS |= {"max_position_embeddings": 131072, "use_rope_scaling": True, "rope_scaling_factor": 8.0}
 ARGUMENTS |= {"params_dtype": torch.float32, "window_size": None, "lr": float("nan")}
@@ -52,7 +57,9 @@ def settings_of(name):
 
 @functools.cache
 def weights_of(name):
-    keys = (key for key in FIXTURE if key.startswith(f"{name}/") and key.endswith(("weight", "bias", "offset")))
+    keys = (
+        key for key in FIXTURE if key.startswith(f"{name}/") and key.endswith(("weight", "bias", "offset"))
+    )
     return {key.split("/")[1]: FIXTURE[key].astype(np.float32) / 32 for key in keys}
 
 
@@ -142,7 +149,9 @@ def test_nemo_2_with_an_alias():
 
 def test_bridges_nested_settings_in_an_archive():
     core = settings_of("window")
-    outer = {key: core.pop(key) for key in ("vocab_size", "seq_length", "rotary_base", "position_embedding_type")}
+    outer = {
+        key: core.pop(key) for key in ("vocab_size", "seq_length", "rotary_base", "position_embedding_type")
+    }
     write(weights_of("window"), bridge(outer | {"transformer": core | {"activation_func": "silu"}}))
     qdist.convert("in", "in.qd")
     serve("in.qd")
@@ -208,7 +217,9 @@ def test_gemma(family):
     changes, settings = GEMMAS[family]
     model = tiny_models.build(family, **changes)
     model.set_attn_implementation("eager")
-    weights = {name: weight.numpy() for name, weight in model.state_dict().items() if name != "lm_head.weight"}
+    weights = {
+        name: weight.numpy() for name, weight in model.state_dict().items() if name != "lm_head.weight"
+    }
     write(megatron_files.whole_model(weights, model.config.to_dict()), bridge(GEMMA | settings))
     serve()
     np.testing.assert_allclose(logits(tiny_models.IDS), tiny_models.outputs(model), atol=1e-5)
@@ -314,14 +325,19 @@ def assert_tokenizes(encode):
     for text in small_models.CORPUS[:20]:
         assert tokenizer(text, add_special_tokens=False).input_ids == encode(text)[1:]
     assert config()["vocab_size"] == len(tokenizer)
-    assert (config()["bos_token_id"], config()["eos_token_id"]) == (tokenizer.bos_token_id, tokenizer.eos_token_id)
+    assert (config()["bos_token_id"], config()["eos_token_id"]) == (
+        tokenizer.bos_token_id,
+        tokenizer.eos_token_id,
+    )
 
 
 def test_tokenizer_of_a_nemo_file():
     encode, name = small_models.save_tokenizer(".", "pieces"), "0123456789abcdef" * 2 + "_llama.model"
     settings = NEMO_1 | {"tokenizer": {"library": "sentencepiece", "model": f"nemo:{name}"}}
     files = {nemo_files.CONFIG: yaml.safe_dump(settings).encode(), name: Path("tokenizer.model").read_bytes()}
-    nemo_files.pack("in.nemo", files | {nemo_files.WEIGHTS: saved(tensors(with_rows(small_models.VOCABULARY)))})
+    nemo_files.pack(
+        "in.nemo", files | {nemo_files.WEIGHTS: saved(tensors(with_rows(small_models.VOCABULARY)))}
+    )
     serve("in.nemo")
     assert_tokenizes(encode)
     qdist.convert("in.nemo", "out.gguf")

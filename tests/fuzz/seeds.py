@@ -197,7 +197,10 @@ def nemo_sources():
 
 
 def verl_sources():
-    return [qdist.REPOSITORY / "tests/data/training/fsdp" / name for name in ("dtensor", "hybrid", "sharded_tensor")]
+    return [
+        qdist.REPOSITORY / "tests/data/training/fsdp" / name
+        for name in ("dtensor", "hybrid", "sharded_tensor")
+    ]
 
 
 def meta_sources():

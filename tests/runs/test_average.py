@@ -8,9 +8,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import faults, hf_folders, integer_folders, llama_folders, marian_files, nemo_files, qdist
+from support import (
+    faults,
+    hf_folders,
+    integer_folders,
+    llama_folders,
+    marian_files,
+    nemo_files,
+    qdist,
+    torch_files,
+)
 from support import safetensors_files as files
-from support import torch_files
 from support.faults import Fault
 from support.folders import file_names, flip_bit, snapshot
 from support.tensors import NUMPY_TYPES, Tensor, gaussian, relative_error
@@ -74,7 +82,9 @@ def test_weights_and_one_rounding(weights):
     assert files.read("out.safetensors") == expected(MODELS, weights, "F32")
 
 
-@pytest.mark.parametrize("weights", ["1", "1,2,3", "1,nan", "inf,1", "1,-1", "0,0", "1,", "", "a,b", "1e308,1e308"])
+@pytest.mark.parametrize(
+    "weights", ["1", "1,2,3", "1,nan", "inf,1", "1,-1", "0,0", "1,", "", "a,b", "1e308,1e308"]
+)
 def test_weights_that_are_none(weights):
     qdist.refuses("average", "a", "b", "-o", "out", f"--weights={weights}", saying="--weights", status=2)
 
@@ -161,7 +171,9 @@ def test_marians_rule():
         assert np.array_equal(written[name], (models[0][name] + models[1][name] + models[2][name]) / 3)
     assert average("2.bin", "0.npz", "-o", "out.bin", "--no-pad")["format"] == "marian"
     marian_files.save("other.npz", models[1], config | {"transformer-heads": 77})
-    qdist.refuses("average", "0.npz", "other.npz", "-o", "x.npz", saying=["other.npz", "transformer-heads is 77"])
+    qdist.refuses(
+        "average", "0.npz", "other.npz", "-o", "x.npz", saying=["other.npz", "transformer-heads is 77"]
+    )
 
 
 @pytest.mark.parametrize("weights", ["1,1,1", "1,1,1,1,1,1,1", "3,-2,0", "0.1,0.7,0.3"])

@@ -10,7 +10,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import hf_folders, llama_folders, qdist, safetensors_files, tokenizer_files, torch_files, zero_files
+from support import (
+    hf_folders,
+    llama_folders,
+    qdist,
+    safetensors_files,
+    tokenizer_files,
+    torch_files,
+    zero_files,
+)
 from support.folders import file_names, flip_bit, snapshot, write_files
 from support.tensors import Tensor, gaussian
 from support.zero_files import optimizer_name, state_name
@@ -59,7 +67,9 @@ def llama(**sizes):
     return settings, llama_folders.tensors(settings, "F32")
 
 
-@pytest.mark.parametrize("source", ["stage1", "stage2", "stage3", "bf16", "universal-stage2", "universal-stage3"])
+@pytest.mark.parametrize(
+    "source", ["stage1", "stage2", "stage3", "bf16", "universal-stage2", "universal-stage3"]
+)
 def test_the_weights_are_those_that_the_engine_held(saved, source):
     assert converted(saved / source) == safetensors_files.read(saved / f"{source.split('-')[-1]}.safetensors")
 
@@ -121,7 +131,9 @@ def test_without_a_config_it_takes_like(saved):
     write_files("like", {"config.json": (saved / "stage2/config.json").read_bytes()})
     qdist.convert(source, "out", "--to", "hf", "--like", "like", "--rule", "*=bf16")
     masters = safetensors_files.read(saved / "stage2.safetensors")
-    assert hf_folders.read("out") == {name: t.cast("BF16") for name, t in masters.items() if name not in BUFFERS}
+    assert hf_folders.read("out") == {
+        name: t.cast("BF16") for name, t in masters.items() if name not in BUFFERS
+    }
     assert file_names("out") == {"config.json", "model.safetensors"}
     qdist.verify("out", "--against", source, "--like", "like")
 
@@ -130,7 +142,9 @@ def test_an_archive_keeps_the_model_and_its_config(saved):
     copy(saved, "stage3")
     write_files("in", {"trainer_state.json": b"{}"})
     qdist.convert("in", "model.qd")
-    assert qdist.column(qdist.inspect("model.qd"), "tied_to") == {"lm_head.weight": "model.embed_tokens.weight"}
+    assert qdist.column(qdist.inspect("model.qd"), "tied_to") == {
+        "lm_head.weight": "model.embed_tokens.weight"
+    }
     qdist.verify("model.qd", "--against", "in")
     qdist.refuses("restore", "model.qd", "back", saying=["deepspeed", "--to"], status=qdist.WRONG_USAGE)
     qdist.restore("model.qd", "back.safetensors")
@@ -162,7 +176,9 @@ def test_schemes_and_sinks_give_what_they_give_from_whole_weights(output):
     assert ours == expected
 
 
-@pytest.mark.parametrize(("stage", "n_ranks", "gap"), [(3, 1, 0), (3, 13, 0), (2, 1, 0), (2, 13, 0), (2, 5, 3)])
+@pytest.mark.parametrize(
+    ("stage", "n_ranks", "gap"), [(3, 1, 0), (3, 13, 0), (2, 1, 0), (2, 13, 0), (2, 5, 3)]
+)
 def test_shares_that_cut_through_rows_slices_and_padding(stage, n_ranks, gap):
     shapes = {"large": (1201, 2003), "scalar": (), "empty": (0, 4), "three": (3,), "cube": (5, 3, 7)}
     weights = {name: gaussian(*shape, dtype="F32") for name, shape in shapes.items()}
@@ -260,7 +276,12 @@ def test_a_truncated_or_missing_file_is_named(saved, run, name):
 
 @pytest.mark.parametrize(
     ("run", "name"),
-    [("stage3", optimizer_name(1)), ("stage3", state_name(2)), ("stage2", optimizer_name(2)), ("stage2", state_name(0, 2))],
+    [
+        ("stage3", optimizer_name(1)),
+        ("stage3", state_name(2)),
+        ("stage2", optimizer_name(2)),
+        ("stage2", state_name(0, 2)),
+    ],
 )
 def test_a_file_of_another_step_is_named(saved, run, name):
     shutil.copy(f"{saved / run}/global_step1/{name}", copy(saved, run))
@@ -304,7 +325,11 @@ def test_excluded_frozen_weights_are_refused(saved, run):
         ({"param_shapes": [{"w": (9, 8)}]}, None, "size"),
         ({"param_shapes": [{"w": (9, 10)}]}, None, "size"),
         ({"param_shapes": [{"w": (9, 9)}, {}]}, None, "groups"),
-        ({"module": {"w": np.zeros(0, np.float16), "v": np.zeros(0, np.float16)}}, None, ["'v'", "placeholder"]),
+        (
+            {"module": {"w": np.zeros(0, np.float16), "v": np.zeros(0, np.float16)}},
+            None,
+            ["'v'", "placeholder"],
+        ),
     ],
 )
 def test_what_cannot_be_joined_is_refused(entries, file, saying):

@@ -23,7 +23,11 @@ def stored(checkpoint):
 
 
 def objects(checkpoint):
-    return set(re.findall(rb"[a-z][\w.]+_extra_state/shard_[\d.]+_[\d.]+", Path(checkpoint, ".metadata").read_bytes()))
+    return set(
+        re.findall(
+            rb"[a-z][\w.]+_extra_state/shard_[\d.]+_[\d.]+", Path(checkpoint, ".metadata").read_bytes()
+        )
+    )
 
 
 def refuses(*options, saying, status=qdist.FAILED):
@@ -42,7 +46,9 @@ def test_it_has_all_that_megatron_core_saved(name):
         assert ours[key] == (Tensor.of(tensor.array[:30]) if is_padded else tensor), key
     assert all("norm" in key for key in ours.keys() - theirs.keys())
     assert objects("out/release") > objects(f"{name}/torch_dist")
-    backends = [json.loads(Path(path, "metadata.json").read_text()) for path in ("out/release", f"{name}/torch_dist")]
+    backends = [
+        json.loads(Path(path, "metadata.json").read_text()) for path in ("out/release", f"{name}/torch_dist")
+    ]
     assert backends[0] == backends[1]
     qdist.convert(f"{name}/torch_dist", "direct", "--to", "megatron")
     assert stored("direct") == ours

@@ -25,7 +25,9 @@ def weights(params, ffn=48, vocabulary=40):
     if n_experts:
         layer["feed_forward.gate"] = [n_experts, width]
     shapes = {"tok_embeddings": [vocabulary, width], "norm": [width], "output": [vocabulary, width]}
-    shapes |= {f"layers.{i}.{name}": shape for i in range(params["n_layers"]) for name, shape in layer.items()}
+    shapes |= {
+        f"layers.{i}.{name}": shape for i in range(params["n_layers"]) for name, shape in layer.items()
+    }
     random = np.random.default_rng(0)
     return {
         f"{name}.weight": np.float32(
@@ -49,7 +51,9 @@ def write(folder, params, n_ranks=1, embedding_axis=0, **sizes):
     Path(folder).mkdir()
     Path(folder, "params.json").write_text(json.dumps(params))
     for rank in range(n_ranks):
-        shares = {name: _share(params, name, array, rank, n_ranks, embedding_axis) for name, array in whole.items()}
+        shares = {
+            name: _share(params, name, array, rank, n_ranks, embedding_axis) for name, array in whole.items()
+        }
         shares["rope.freqs"] = np.ones(2, np.float32)
         tensors = {name: Tensor.of(array) for name, array in shares.items()}
         torch_files.write(f"{folder}/consolidated.{rank:02}.pth", tensors)

@@ -260,7 +260,7 @@ SLOT_CASE(measure, N_KINDS)
 SLOT_CASE(multiply, N_KINDS)
 SLOT_CASE(checksum, N_KINDS)
 
-_Static_assert(sizeof(qd_kernel_table) == 17 * sizeof(void (*)(void)), "a new slot needs a case here");
+_Static_assert(sizeof(qd_kernel_table) == 18 * sizeof(void (*)(void)), "a new slot needs a case here");
 
 static void add_rows_matches_scalar(void) {
     uint64_t seed = 1;
@@ -301,6 +301,31 @@ static void sum_terms_matches_scalar(void) {
         scalar->sum_terms(&terms, n, want);
         tested()->sum_terms(&terms, n, got);
         CHECK(memcmp(want, got, n * sizeof(float)) == 0);
+    }
+}
+
+static void add_product_takes_terms_in_order(void) {
+    uint64_t seed = 1;
+    for (size_t i = 0; i < 2 * QD_COUNT(lengths); i++) {
+        qd_update u = {.n_rows = i % 11, .n_terms = i * 7 % 19, .n_cols = lengths[i / 2]};
+        unit_context("%zu rows of %zu, with %zu terms", u.n_rows, u.n_cols, u.n_terms);
+        u.left_pitch = u.n_terms + i % 2;
+        u.right_pitch = u.n_cols + i % 3;
+        u.sums_pitch = u.n_cols + i % 5;
+        size_t n_sums = u.n_rows * u.sums_pitch, n_left = u.n_rows * u.left_pitch;
+        size_t n_values = n_sums + n_left + u.n_terms * u.right_pitch;
+        float *want = unit_allocate(n_values * sizeof *want), *got = unit_allocate(n_values * sizeof *got);
+        for (size_t j = 0; j < n_values; j++) want[j] = got[j] = random_value(SMOOTH, &seed);
+        u.left = got + n_sums;
+        u.right = u.left + n_left;
+        u.sums = got;
+        for (size_t row = 0; row < u.n_rows; row++)
+            for (size_t col = 0; col < u.n_cols; col++)
+                for (size_t term = 0; term < u.n_terms; term++)
+                    want[row * u.sums_pitch + col] +=
+                        u.left[row * u.left_pitch + term] * u.right[term * u.right_pitch + col];
+        tested()->add_product(&u);
+        CHECK(memcmp((void *)want, (void *)got, n_values * sizeof *got) == 0);
     }
 }
 
@@ -358,6 +383,7 @@ const unit_case unit_cases[] = {
     UNIT_CASE(search_spans_matches_scalar),
     UNIT_CASE(convert_matches_scalar),
     UNIT_CASE(add_rows_matches_scalar),
+    UNIT_CASE(add_product_takes_terms_in_order),
     UNIT_CASE(sum_terms_matches_scalar),
     UNIT_CASE(measure_matches_scalar),
     UNIT_CASE(multiply_matches_scalar),

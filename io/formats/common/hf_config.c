@@ -126,6 +126,10 @@ static qd_status set_member(qd_model *model, const section *within, const char *
     return QD_OK;
 }
 
+qd_status qd_set_config_member(qd_model *model, const char *object, const char *key, const char *value) {
+    return set_member(model, &(section){.keys = {object}, .depth = object != NULL}, key, value);
+}
+
 qd_status qd_cut_config_member(qd_model *model, const char *key, bool *was_there) {
     json_object *config;
     *was_there = qd_load_json_file(model, QD_HF_CONFIG, &config) == QD_OK &&

@@ -29,6 +29,10 @@ bool qd_is_quantization_file(const char *name);
  * written. *was_there may be NULL. */
 qd_status qd_set_quantization_config(qd_model *model, const char *object, bool *was_there);
 
+/* Sets a member to this JSON text, at the top level or in an object there that exists. `object` may be NULL.
+ */
+qd_status qd_set_config_member(qd_model *model, const char *object, const char *key, const char *value);
+
 /* Cuts a member out of the top level. A config that is absent, or is no JSON, has none. */
 qd_status qd_cut_config_member(qd_model *model, const char *key, bool *was_there);
 

@@ -262,8 +262,8 @@ static qd_status descend(qd_arena *arena, qd_py **dict, const char **key) {
 
 /* Transformer Engine's matrices want an entry for their FP8 state, and take None for it. */
 static qd_status add_extra_state(qd_arena *arena, qd_py *dict, const char *key) {
-    static const char *const matrices[] = {"*.linear_*.weight", "*.linear_fc?.weight0",
-                                           "*.eh_proj.weight", "*output_layer.weight", NULL};
+    static const char *const matrices[] = {"*.linear_*.weight", "*.linear_fc?.weight0", "*.eh_proj.weight",
+                                           "*output_layer.weight", NULL};
     if (!qd_matches_any(key, matrices) || strstr(key, "layernorm.") || strstr(key, "language_model."))
         return QD_OK;
     const char *name = qd_arena_format(arena, "%.*s._extra_state", (int)(strrchr(key, '.') - key), key);

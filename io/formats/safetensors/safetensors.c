@@ -3,15 +3,15 @@
 #include "arithmetic.h"
 #include "file.h"
 #include "json_text.h"
+#include "reader.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 typedef struct {
     qd_model *model;
-    const qd_store *store;
+    qd_range range;
     uint64_t data_start_bytes;
     qd_text *metadata_lines;
     bool has_metadata;
@@ -55,7 +55,7 @@ static qd_status read_entry(void *context, const qd_json_member *member) {
         return qd_fail("tensor '%s': its shape and dtype need %" PRIu64
                        " bytes, but its data_offsets are %" PRIu64 " to %" PRIu64 "; " QD_DAMAGED,
                        name, qd_tensor_bytes(tensor), range[0], range[1]);
-    tensor->parts[0].store = reader->store;
+    tensor->parts[0].store = reader->range.store;
     tensor->parts[0].offset_bytes = reader->data_start_bytes + range[0];
     tensor->shard = (uint32_t)reader->model->tensors.count;
     return QD_OK;
@@ -74,7 +74,8 @@ static int compare_places(const void *a, const void *b) {
 
 static qd_status check_coverage(const header_reader *reader, qd_tensor *tensors, size_t n_tensors) {
     if (n_tensors > 0) qsort(tensors, n_tensors, sizeof *tensors, compare_places);
-    uint64_t end = reader->data_start_bytes, size_bytes = reader->store->size_bytes;
+    uint64_t end = reader->data_start_bytes,
+             size_bytes = reader->range.offset_bytes + reader->range.size_bytes;
     for (size_t i = 0; i < n_tensors; i++) {
         const qd_array *data = &tensors[i].parts[0];
         tensors[i].shard = 0;
@@ -96,18 +97,18 @@ static qd_status check_coverage(const header_reader *reader, qd_tensor *tensors,
     return QD_OK;
 }
 
-static qd_status read_header(header_reader *reader, int fd, char **header) {
-    const char *path = reader->store->label;
+static qd_status read_header(header_reader *reader, qd_reader *file, char **header) {
+    const char *path = reader->range.store->label;
     qd_model *model = reader->model;
     uint64_t length;
-    QD_TRY(qd_read_at(fd, &length, sizeof length, 0, path));
+    QD_TRY(qd_range_read(file, reader->range, 0, sizeof length, &length));
     if (length > QD_SAFETENSORS_MAX_HEADER_BYTES)
         return qd_fail("%s: its header passes safetensors' limit of 100 MB; " QD_DAMAGED, path);
-    if (!qd_within(sizeof length, length, reader->store->size_bytes))
+    if (!qd_within(sizeof length, length, reader->range.size_bytes))
         return qd_fail("%s: truncated inside its header; copy or download it again", path);
     QD_NEED(*header = malloc(length + 1));
-    QD_TRY(qd_read_at(fd, *header, length, sizeof length, path));
-    reader->data_start_bytes = sizeof length + length;
+    QD_TRY(qd_range_read(file, reader->range, sizeof length, length, *header));
+    reader->data_start_bytes = reader->range.offset_bytes + sizeof length + length;
     size_t first = model->tensors.count;
     if (qd_json_each_member(*header, length, read_entry, reader) != QD_OK) {
         qd_prefix_message("%s: header", path);
@@ -118,17 +119,20 @@ static qd_status read_header(header_reader *reader, int fd, char **header) {
     return QD_OK;
 }
 
-qd_status qd_safetensors_read(const char *path, qd_model *model, qd_text *metadata_lines) {
-    qd_store *store;
-    int fd;
-    QD_TRY(qd_add_file_store(model, path, QD_STORE_FILE, &store));
-    QD_TRY(qd_open_input(path, &fd, &store->size_bytes));
-    header_reader reader = {.model = model, .store = store, .metadata_lines = metadata_lines};
+qd_status qd_safetensors_read_range(qd_range range, qd_model *model, qd_text *metadata_lines) {
+    header_reader reader = {.model = model, .range = range, .metadata_lines = metadata_lines};
+    qd_reader file = {0};
     char *header = NULL;
-    qd_status status = read_header(&reader, fd, &header);
+    qd_status status = read_header(&reader, &file, &header);
     free(header);
-    close(fd);
+    qd_reader_close(&file);
     return status;
+}
+
+qd_status qd_safetensors_read(const char *path, qd_model *model, qd_text *metadata_lines) {
+    qd_range range;
+    QD_TRY(qd_add_file_range(model, path, &range));
+    return qd_safetensors_read_range(range, model, metadata_lines);
 }
 
 /* A line goes into a header as it is, and may come from an archive that something else wrote. */

@@ -25,6 +25,9 @@ bool qd_safetensors_is_metadata(json_object *object);
 /* Adds the file's tensors in the order of their data, and a line to `metadata_lines`. */
 qd_status qd_safetensors_read(const char *path, qd_model *model, qd_text *metadata_lines);
 
+/* Likewise for one that may lie inside another file. */
+qd_status qd_safetensors_read_range(qd_range range, qd_model *model, qd_text *metadata_lines);
+
 /* Starts as zeros. */
 typedef struct {
     qd_text text;

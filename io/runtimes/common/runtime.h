@@ -10,7 +10,9 @@
 typedef struct {
     bool merges_ranks;
     QD_LIST(const char *) fbtt_values;
-    const char *like; /* a Hugging Face folder, or NULL */
+    QD_LIST(const char *) adapters; /* to merge, in this order */
+    bool merges_adapter_beside;     /* the weights, which adapters and `like` imply */
+    const char *like;               /* a Hugging Face folder, or NULL */
 } qd_source_options;
 
 typedef struct {

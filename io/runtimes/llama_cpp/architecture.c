@@ -43,7 +43,7 @@ qd_status qd_llm_read(qd_llm *llm, const qd_model *model) {
     QD_TRY(qd_load_json_file(model, QD_HF_CONFIG, &llm->config));
     if (!llm->config)
         return qd_fail("it has no " QD_HF_CONFIG ", and GGUF needs the model's settings; give the Hugging "
-                                                 "Face folder, name one with --like, or give a GGUF file");
+                       "Face folder, name one with --like, or give a GGUF file");
     const qd_family *family = qd_family_of(llm->config);
     QD_TRY_IN(family ? qd_read_settings(&llm->settings, family, llm->config) : refuse_model_type(llm->config),
               QD_HF_CONFIG);

@@ -103,8 +103,9 @@ static qd_status read_trained(settler *s) {
     QD_TRY_IN(qd_computation_of_settings(s->values, trainer, &s->trained), "%s", s->settings->label);
     const double *facts = s->trained.facts;
     if (facts[QD_FACT_KV_RANK] != 0 && facts[QD_FACT_EPSILON] > MAX_LATENT_EPSILON)
-        return qd_fail("%s: layernorm_epsilon is %g, and transformers' latent norms always add 1e-06; " QD_KEEP_NAMES,
-                       s->settings->label, facts[QD_FACT_EPSILON]);
+        return qd_fail(
+            "%s: layernorm_epsilon is %g, and transformers' latent norms always add 1e-06; " QD_KEEP_NAMES,
+            s->settings->label, facts[QD_FACT_EPSILON]);
     s->unheeded = s->trained;
     if (trainer != QD_MEGATRON_LM) return QD_OK;
     json_object *values = NULL;

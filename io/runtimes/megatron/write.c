@@ -118,7 +118,8 @@ static qd_status add_nemo_files(const qd_megatron_settings *settings, qd_model *
 }
 
 /* The settings name the type that was chosen. */
-static qd_status configure(qd_model *model, qd_status (*add_files)(const qd_megatron_settings *, qd_model *)) {
+static qd_status configure(qd_model *model,
+                           qd_status (*add_files)(const qd_megatron_settings *, qd_model *)) {
     qd_megatron_settings settings = {0};
     qd_status status = describe(model, &settings);
     if (status == QD_OK) status = add_files(&settings, model);
@@ -136,7 +137,8 @@ static qd_status configure_nemo(const qd_sink *sink) {
 }
 
 qd_status qd_megatron_was_lowered(const qd_model *copy, const qd_model *original, bool *was_lowered) {
-    *was_lowered = !copy->format_version && !qd_has_rank_files(copy) && qd_has_megatron_names(copy) && qd_model_find_file(copy, QD_HF_CONFIG);
+    *was_lowered = !copy->format_version && !qd_has_rank_files(copy) && qd_has_megatron_names(copy) &&
+                   qd_model_find_file(copy, QD_HF_CONFIG);
     if (!*was_lowered || !qd_has_megatron_names(original) || !qd_model_find_file(original, QD_HF_CONFIG))
         return QD_OK;
     /* From one Megatron checkpoint to another, the tracker tells. */

@@ -125,8 +125,7 @@ static qd_status check_places(conformer *c, const qd_model *model) {
 
 static qd_status check_head(const conformer *c) {
     const qd_settings *settings = &c->settings;
-    if (!qd_weight_for(settings, QD_ROLE_HEAD) || qd_has(settings, QD_IS_TIED) ||
-        qd_is_base_model(settings))
+    if (!qd_weight_for(settings, QD_ROLE_HEAD) || qd_has(settings, QD_IS_TIED) || qd_is_base_model(settings))
         return QD_OK;
     for (size_t i = 0; i < c->lifted.tensors.count; i++) {
         qd_identity identity = c->lifted.tensors.items[i].identity;
@@ -137,14 +136,18 @@ static qd_status check_head(const conformer *c) {
 }
 
 static qd_status check_labels(const conformer *c, const qd_tensor *tensor) {
-    const json_object *config = c->settings.config, *labels = qd_json_get(config, "id2label", json_type_object);
-    double n_labels = qd_json_get_number(config, "num_labels", labels ? json_object_object_length(labels) : 2);
+    const json_object *config = c->settings.config,
+                      *labels = qd_json_get(config, "id2label", json_type_object);
+    double n_labels =
+        qd_json_get_number(config, "num_labels", labels ? json_object_object_length(labels) : 2);
     if (tensor->n_dims != 2 || (double)tensor->shape[0] == n_labels ||
-        !qd_matches_any(tensor->name, QD_WORDS("score.weight", "classifier.weight", "classifier.out_proj.weight")))
+        !qd_matches_any(tensor->name,
+                        QD_WORDS("score.weight", "classifier.weight", "classifier.out_proj.weight")))
         return QD_OK;
-    return qd_fail("tensor '%s': it has %zu rows, and config.json gives %.0f labels; use the config of the model "
-                   "that was trained",
-                   tensor->name, (size_t)tensor->shape[0], n_labels);
+    return qd_fail(
+        "tensor '%s': it has %zu rows, and config.json gives %.0f labels; use the config of the model "
+        "that was trained",
+        tensor->name, (size_t)tensor->shape[0], n_labels);
 }
 
 /* The families list no task's head, but there must be one. */
@@ -152,7 +155,8 @@ static qd_status check_own_head(conformer *c) {
     bool has_one = false;
     for (size_t i = 0; i < c->lifted.tensors.count; i++) {
         const qd_tensor *t = &c->lifted.tensors.items[i];
-        if (t->identity.is_known || is_recomputed(t) || network_of(c, t) || strstr(t->name, "pooler.")) continue;
+        if (t->identity.is_known || is_recomputed(t) || network_of(c, t) || strstr(t->name, "pooler."))
+            continue;
         has_one = true;
         QD_TRY(check_labels(c, t));
     }

@@ -1,6 +1,8 @@
 /* Finding the model inside a trainer's state. Each trainer nests it under keys of its own, such as
  * `state_dict.model.`, so no list of them would do. Instead, every prefix under which the model's embedding
- * or head is found is a candidate, and the one under which most names are the model's wins. Of two equals, the one wins that loses no head or tower, and then the one that leaves the names as the model's class has them. */
+ * or head is found is a candidate, and the one under which most names are the model's wins. Of two equals,
+ * the one wins that loses no head or tower, and then the one that leaves the names as the model's class has
+ * them. */
 #include "training.h"
 
 #include "guess.h"

@@ -117,8 +117,7 @@ static qd_status check_path(const char *path) {
         if (strcmp(other, path) == 0) other[digits - path + n_digits - 1] = '1';
         if (qd_is_found(access(other, F_OK), other))
             return qd_fail("it holds one rank's share of the model, and %s another; %s", other,
-                           marks[i][0] == 'c' ? "give the folder that holds them all"
-                                              : RANKS_WAY_OUT);
+                           marks[i][0] == 'c' ? "give the folder that holds them all" : RANKS_WAY_OUT);
     }
     return QD_OK;
 }
@@ -129,30 +128,6 @@ static qd_status refuse_partial(qd_model *model, const qd_model *source) {
     QD_TRY(check_rank_folders(model, source->format_version > 0));
     QD_TRY(check_pickle(model, QD_TORCH_FORM));
     return source->path && strcmp(source->format, "pt") == 0 ? check_path(source->path) : QD_OK;
-}
-
-static const qd_side_file *find_adapter(const qd_model *model) {
-    if (!qd_model_find_file(model, QD_HF_ADAPTER_CONFIG)) return NULL;
-    const qd_side_file *file = qd_model_find_file(model, QD_HF_SAFE_ADAPTER);
-    return file ? file : qd_model_find_file(model, QD_HF_BIN_ADAPTER);
-}
-
-qd_status qd_check_adapter(const qd_model *source, const qd_recipe *recipe, const qd_format *format,
-                           const qd_runtime *runtime) {
-    const qd_side_file *adapter = find_adapter(source);
-    if (!adapter || format->holds_any_form) return QD_OK;
-    qd_hf_name name;
-    QD_TRY(qd_hf_original_name(source, &name));
-    /* Then that file is only the same adapter in its other form. */
-    if (strcmp(name.stem, QD_HF_ADAPTER_STEM) == 0) return QD_OK;
-    bool looks_for_it = runtime->applies_adapter != NULL;
-    if (looks_for_it && runtime->applies_adapter(recipe)) return QD_OK;
-    return qd_fail(
-        "transformers applies the adapter beside its weights, %s, and %s%s%s; merge it with PEFT's "
-        "merge_and_unload, or, for the weights without it, %smove " QD_HF_ADAPTER_CONFIG " away",
-        adapter->name, looks_for_it ? "cannot apply it to a folder quantized like this" : "the ",
-        looks_for_it ? "" : format->name, looks_for_it ? "" : " format would drop it",
-        source->format_version ? "restore the archive and " : "");
 }
 
 qd_status qd_check_loadable(const qd_sink *sink) {

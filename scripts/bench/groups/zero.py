@@ -39,7 +39,9 @@ def against_floor(context: Context, ours: Command, folder: Path) -> list[str]:
 def against_peer(context: Context, python: str, ours: Command, source: Path) -> list[str]:
     output = source.with_name("theirs")
     commands = {
-        setting: Command([python, "-m", "deepspeed.utils.zero_to_fp32", source, output, *setting.split()], output)
+        setting: Command(
+            [python, "-m", "deepspeed.utils.zero_to_fp32", source, output, *setting.split()], output
+        )
         for setting in PEER_SETTINGS
     }
     capture(python, "-c", "import deepspeed")  # so that the first setting does not pay for a cold start
