@@ -1,7 +1,7 @@
-/* floor INPUT OUTPUT OUTPUT_BYTES BUFFER_BYTES: the work that no converter can avoid.
+/* floor INPUT OUTPUT OUTPUT_BYTES BUFFER_BYTES [INPUT...]: the work that no converter can avoid.
  *
  * Starts MPI as qdist does. Each rank reads its share of INPUT, writes its share of OUTPUT_BYTES into the one
- * file OUTPUT, and syncs. Nothing is computed. */
+ * file OUTPUT, and syncs. It reads the same share of any further inputs. Nothing is computed. */
 #include "world.h"
 
 #include <fcntl.h>
@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #define PAGE_BYTES 4096
+#define MAX_INPUTS 16
 
 /* The bytes of a file that are left for this rank. */
 typedef struct {
@@ -42,16 +43,18 @@ static size_t next_bytes(share range, int64_t buffer_bytes) {
 
 /* Reads and writes alternate in proportion, as in a converter. Writing last would have every rank queue for
  * the output file's lock at once. */
-static void stream(int input, share reads, int output, share writes, int64_t buffer_bytes) {
+static void stream(const int *inputs, int n_inputs, share reads, int output, share writes,
+                   int64_t buffer_bytes) {
     void *buffer = aligned_alloc(PAGE_BYTES, (size_t)buffer_bytes);
     if (!buffer) die("buffer");
     double read_total = (double)bytes_left(reads), write_total = (double)bytes_left(writes);
 
     while (bytes_left(reads) > 0 || bytes_left(writes) > 0) {
         if (bytes_left(reads) > 0 && bytes_left(reads) * write_total >= bytes_left(writes) * read_total) {
-            ssize_t n_read = pread(input, buffer, next_bytes(reads, buffer_bytes), reads.next);
-            if (n_read <= 0) die("read");
-            reads.next += n_read;
+            size_t n_bytes = next_bytes(reads, buffer_bytes);
+            for (int i = 0; i < n_inputs; i++)
+                if (pread(inputs[i], buffer, n_bytes, reads.next) != (ssize_t)n_bytes) die("read");
+            reads.next += (int64_t)n_bytes;
         } else {
             ssize_t n_written = pwrite(output, buffer, next_bytes(writes, buffer_bytes), writes.next);
             if (n_written <= 0) die("write");
@@ -62,11 +65,11 @@ static void stream(int input, share reads, int output, share writes, int64_t buf
 }
 
 int main(int argc, char **argv) {
-    int64_t output_bytes = argc == 5 ? strtoll(argv[3], NULL, 10) : 0;
-    int64_t buffer_bytes = argc == 5 ? strtoll(argv[4], NULL, 10) : 0;
-    if (output_bytes <= 0 || buffer_bytes <= 0 || buffer_bytes % PAGE_BYTES != 0) {
-        fprintf(stderr, "usage: %s INPUT OUTPUT OUTPUT_BYTES BUFFER_BYTES (a multiple of %d)\n", argv[0],
-                PAGE_BYTES);
+    int64_t output_bytes = argc >= 5 ? strtoll(argv[3], NULL, 10) : 0;
+    int64_t buffer_bytes = argc >= 5 ? strtoll(argv[4], NULL, 10) : 0;
+    if (output_bytes <= 0 || buffer_bytes <= 0 || buffer_bytes % PAGE_BYTES != 0 || argc - 4 > MAX_INPUTS) {
+        fprintf(stderr, "usage: %s INPUT OUTPUT OUTPUT_BYTES BUFFER_BYTES (a multiple of %d) [INPUT...]\n",
+                argv[0], PAGE_BYTES);
         return 2;
     }
 
@@ -74,12 +77,17 @@ int main(int argc, char **argv) {
     qd_world_start(&world);
 
     struct stat input_info;
-    int input = open(argv[1], O_RDONLY);
-    if (input < 0 || fstat(input, &input_info) != 0) die(argv[1]);
+    int inputs[MAX_INPUTS] = {open(argv[1], O_RDONLY)}, n_inputs = argc - 4;
+    if (inputs[0] < 0 || fstat(inputs[0], &input_info) != 0) die(argv[1]);
+    for (int i = 1; i < n_inputs; i++) {
+        inputs[i] = open(argv[i + 4], O_RDONLY);
+        if (inputs[i] < 0) die(argv[i + 4]);
+    }
     int output = open(argv[2], O_WRONLY | O_CREAT, 0666);
     if (output < 0 || ftruncate(output, output_bytes) != 0) die(argv[2]);
 
-    stream(input, share_of(input_info.st_size, &world), output, share_of(output_bytes, &world), buffer_bytes);
+    stream(inputs, n_inputs, share_of(input_info.st_size, &world), output, share_of(output_bytes, &world),
+           buffer_bytes);
     if (fsync(output) != 0 || close(output) != 0) die(argv[2]);
 
     qd_world_stop(&world);

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from bench.context import Context
 from bench.groups import (
+    average,
     compressed,
     error,
     families,
@@ -35,6 +36,7 @@ GROUPS: dict[str, Callable[[Context], Iterator[Table]]] = {
     "zero": zero.run,
     "megatron": megatron.run,
     "lora": lora.run,
+    "average": average.run,
     "tensors": tensors.run,
     "scaling": scaling.run,
     "tt": tt.run,

@@ -12,11 +12,13 @@ RESTORE_TARGET = 2.0
 BUFFER_KIB = (64, 128, 256, 512, 1024, 4096)
 
 
-def fastest_floor(context: Context, source: Path, output: Path, output_bytes: int) -> tuple[Command, int]:
+def fastest_floor(
+    context: Context, source: Path, output: Path, output_bytes: int, *others: Path
+) -> tuple[Command, int]:
     """The floor with the buffer size, in KiB, that suits this machine and this case best."""
     program = context.helper_program("floor")
     commands = {
-        kib: Command([program, source, output, output_bytes, kib * 1024], output, context.ranks)
+        kib: Command([program, source, output, output_bytes, kib * 1024, *others], output, context.ranks)
         for kib in BUFFER_KIB
     }
     trials = [

@@ -69,8 +69,8 @@ def run(context: Context) -> Iterator[Table]:
     table = Table(
         "ZeRO-3 to safetensors",
         ["Against", "Target", "Measured", "Result", "qdist", "The other", "Memory, qdist a rank / peer"],
-        note="The checkpoint is of 8 ranks, and the floor copies as many bytes as its F32 masters have. Adam's "
-        f"moments, which nothing here reads, are cut to one element to save space. {peer_note}",
+        note="The checkpoint is of 8 ranks, and the floor copies as many bytes as its F32 masters have. "
+        f"Adam's moments, which nothing here reads, are cut to one element to save space. {peer_note}",
     )
     script = Path(__file__).parents[1] / "peers" / "zero_inputs.py"
     weights = context.checkpoint
