@@ -1,7 +1,8 @@
 /* Opens a checkpoint as the program would and, if it is small, converts it: into its own form, whose sink
- * parses the form files, and into F32 safetensors with its ranks merged, which decodes every value. A
- * folder with a tokenizer also becomes GGUF, whose sink parses that, with each line of its set.txt as a
- * --set. That GGUF, or one that is the input, goes back to a folder. */
+ * parses the form files, and into F32 safetensors with its ranks merged, which decodes every value and merges
+ * an adapter beside them. A * folder with a tokenizer also becomes GGUF, whose sink parses that, with each
+ * line of its set.txt as a
+ * --set. That GGUF, or one that is the input, goes back to a folder, as does a trainer's checkpoint. */
 #include "bundle.h"
 
 #include <stdio.h>
@@ -122,6 +123,6 @@ void fuzz_checkpoint(fuzz_bytes input) {
     bool is_decoded = fuzz_convert(decoding) == QD_OK;
     if (is_decoded) require_readable(decoding.output);
     if (opened == qd_format_named("gguf") && is_restored) take_back(FUZZ_INPUT);
-    if (opened == qd_format_named("meta") && is_decoded) take_back(FUZZ_INPUT);
+    if (opened->origin != QD_FROM_ANYWHERE && is_decoded) take_back(FUZZ_INPUT);
     if (has_tokenizer()) write_gguf();
 }

@@ -22,6 +22,7 @@ import torch
 import torch.distributed.checkpoint
 
 from support import (
+    adapter_files,
     catalog,
     fbtt_files,
     fp4_files,
@@ -40,6 +41,7 @@ from support.folders import write_files
 from support.tensors import gaussian, random_bits
 
 MAX_SEED_BYTES = 128 << 10
+TRAINING = qdist.REPOSITORY / "tests/data/training"
 TENSORS = {"a.weight": gaussian(3, 5), "b": gaussian(2, dtype="F32"), "c": random_bits("I64")}
 FP8_TENSORS = {"w.weight": random_bits("F8_E4M3", 3, 5), "w.weight_scale_inv": gaussian(2, 3, dtype="F32")}
 FP8_CONFIG = {"config.json": b'{"a": 1, "quantization_config": {"weight_block_size": [2, 2]}, "b": []}'}
@@ -196,11 +198,55 @@ def nemo_sources():
     return ["whole.nemo", "ranks.nemo", "megatron", "nemo2", *samples("nemo*")]
 
 
+def tiny_llama(folder, **settings):
+    config = llama_folders.config(n_layers=2, width=8, ffn=4, **settings)
+    config |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 4, "vocab_size": 8}
+    weights = llama_folders.tensors(config)
+    llama_folders.write(folder, config, weights)
+    return weights
+
+
+def megatron_sources():
+    tiny_llama("served")
+    outputs = {
+        "torch_dist": ["--to", "megatron"],
+        "rank_folders": ["--to", "megatron", "--parallel", "tp=2,pp=2"],
+        "lowered.nemo": [],
+    }
+    for output, options in outputs.items():
+        qdist.convert("served", output, *options)
+    with tarfile.open(TRAINING / "megatron.tar.xz") as tar:
+        tar.extractall("saved", filter="data")
+    return [*outputs, *sorted(Path("saved").glob("*/[tpe]*"))]
+
+
+def zero_sources():
+    with tarfile.open(TRAINING / "deepspeed.tar.xz") as tar:
+        tar.extractall("zero", filter="data")
+    for step in Path("zero").glob("*/global_step1"):
+        shutil.rmtree(step)
+    return [path for path in sorted(Path("zero").iterdir()) if path.is_dir()]
+
+
+def lora_sources():
+    tokens = {
+        f"{adapter_files.PREFIX}model.embed_tokens.token_adapter.trainable_tokens_delta": gaussian(2, 8)
+    }
+    head = {f"{adapter_files.PREFIX}score.weight": gaussian(2, 8)}
+    cases = {
+        "patterns": ({}, {"rank_pattern": {r"layers\.\d\..*q_proj": 2}, "alpha_pattern": {"up_proj": 3}}),
+        "dora": (tokens, {"use_dora": True, "use_rslora": True, "trainable_token_indices": [1, 5]}),
+        "classifier": (head, {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}),
+    }
+    for folder, (others, config) in cases.items():
+        weights = tiny_llama(folder, tie_word_embeddings=True)
+        factors = adapter_files.factors(weights, rank=2, dora="use_dora" in config)
+        adapter_files.write(folder, factors | others, r=2, **config)
+    return list(cases)
+
+
 def verl_sources():
-    return [
-        qdist.REPOSITORY / "tests/data/training/fsdp" / name
-        for name in ("dtensor", "hybrid", "sharded_tensor")
-    ]
+    return [TRAINING / "fsdp" / name for name in ("dtensor", "hybrid", "sharded_tensor")]
 
 
 def meta_sources():
@@ -381,6 +427,9 @@ SOURCES = {
     "torch": torch_sources,
     "distributed": distributed_sources,
     "nemo": nemo_sources,
+    "megatron": megatron_sources,
+    "zero": zero_sources,
+    "lora": lora_sources,
     "verl": verl_sources,
     "meta": meta_sources,
     "fbtt": fbtt_sources,

@@ -33,8 +33,8 @@ def _changed(config, changes):
 
 
 def save(name, changes=None, *, fused=False, dtype=torch.float32, tokenizer="llama-bpe", **settings):
-    """Writes the folder `model`. `settings` shape the model; `changes` edit the saved config, where an Ellipsis
-    removes a key."""
+    """Writes the folder `model`. `settings` shape the model; `changes` edit the saved config, where an
+    Ellipsis removes a key."""
     tiny_models.save(tiny_models.build(name, dtype, **settings), "model", fused)
     path = Path("model/config.json")
     path.write_text(json.dumps(_changed(json.loads(path.read_text()), changes or {})))
