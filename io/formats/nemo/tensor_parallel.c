@@ -373,5 +373,10 @@ qd_status qd_add_part(qd_model *model, const char *name, const qd_tensor *whole,
         QD_TRY(qd_expr_concat(&model->arena, pieces, n_pieces, axis, &values));
     }
     QD_TRY(qd_tensor_of_values(&model->arena, whole, &values, &part));
+    /* A part that is all padding would stay F32, while the computed ones are rounded. */
+    if (qd_is_computed(whole) && !qd_is_computed(&part)) {
+        QD_TRY(qd_expr_map(&model->arena, &values, (qd_map){.scale = 1}, whole->dtype, &values));
+        QD_TRY(qd_tensor_of_values(&model->arena, whole, &values, &part));
+    }
     return qd_add_renamed(model, name, &part);
 }
