@@ -12,6 +12,12 @@ typedef struct {
 
 qd_status qd_has_adapter_beside(const qd_model *model, bool *is_found);
 
+/* For `verify`. Fails if the copy has an adapter beside its weights that is not the original's. */
+qd_status qd_check_carried_adapter(const qd_model *copy, const qd_model *original, bool *is_carried);
+
+/* For an average, whose inputs each get their own adapter before the result gets those of --lora. */
+qd_status qd_refuse_named_adapter_beside(qd_model *model, const qd_source_options *options);
+
 /* If the options have the adapter beside the weights merged, its files leave the model. */
 qd_status qd_list_adapters(qd_model *model, const qd_source_options *options, qd_adapters *adapters);
 

@@ -5,6 +5,7 @@
  * weights that gives the bits of adding the inputs in order and dividing by their number, as Marian does. */
 #include "peers.h"
 
+#include "adapters.h"
 #include "identify.h"
 #include "prequantized.h"
 #include "sums.h"
@@ -77,6 +78,7 @@ static qd_status open_inputs(averager *a, const qd_average *average, const qd_fo
         QD_TRY(qd_source_open(average->paths[i], a->inputs[i]));
         QD_TRY(qd_source_interpret(a->inputs[i], options));
     }
+    for (size_t i = 0; i < a->n_inputs; i++) QD_TRY(qd_refuse_named_adapter_beside(a->inputs[i], options));
     /* Those of --lora are merged into the average. */
     qd_source_options shared = *options;
     shared.adapters.count = 0;

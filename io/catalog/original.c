@@ -6,10 +6,10 @@
 #include "hf_config.h"
 #include "json_text.h"
 #include "megatron_write.h"
-#include "peers.h"
 #include "prequantized.h"
 #include "rename.h"
 #include "safetensors.h"
+#include "tie.h"
 
 #include <string.h>
 
@@ -111,7 +111,7 @@ static qd_status plan_against(qd_model *copy, qd_model *original, const qd_verif
                               uint64_t memory_bytes, qd_plan *plan) {
     const qd_recipe *given = verification->recipe;
     bool was_lowered, carries_adapter;
-    QD_TRY(qd_has_adapter_beside(copy, &carries_adapter));
+    QD_TRY(qd_check_carried_adapter(copy, original, &carries_adapter));
     QD_TRY(qd_megatron_was_lowered(copy, original, &was_lowered));
     const qd_format *format = was_lowered ? &qd_format_megatron : qd_format_named(copy->format);
     bool was_lifted =
@@ -129,7 +129,11 @@ static qd_status plan_against(qd_model *copy, qd_model *original, const qd_verif
     if (status == QD_OK) status = qd_split_like(copy, original, &options, filter.recipe, &is_split);
     if (status == QD_OK && !is_split)
         status = qd_source_lift(original, was_lifted ? format : NULL, &options, filter.recipe);
-    if (status == QD_OK && !is_split) status = align(copy, original, format, filter.recipe);
+    /* An adapter, or an average with another dialect, takes even Megatron's original out of its names. */
+    if (status == QD_OK && !is_split && !was_lowered)
+        status = qd_megatron_was_lowered(copy, original, &was_lowered);
+    if (status == QD_OK && !is_split)
+        status = align(copy, original, was_lowered ? &qd_format_megatron : format, filter.recipe);
     if (status == QD_OK) status = qd_ties_head(original, &filter.ties_head);
     if (status == QD_OK) status = qd_plan_comparison(plan, copy, original, filter, memory_bytes);
     qd_recipe_free(&recorded);

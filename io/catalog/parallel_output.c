@@ -49,13 +49,6 @@ qd_status qd_source_split(qd_model *model, const qd_conversion *conversion, cons
     return split(model, parallel, target, &conversion->options, conversion->recipe);
 }
 
-static size_t count_rank_forms(const qd_model *model) {
-    size_t count = 0;
-    for (size_t i = 0; i < model->files.count; i++)
-        count += qd_starts_with(model->files.items[i].name, QD_NEMO_RANK_FORM);
-    return count;
-}
-
 static bool have_one_layout(const qd_model *copy, const qd_model *original) {
     bool is_same = copy->tensors.count == original->tensors.count;
     for (size_t i = 0; is_same && i < copy->tensors.count; i++) {
@@ -71,7 +64,7 @@ qd_status qd_split_like(qd_model *copy, qd_model *original, const qd_source_opti
     *is_split = false;
     if (copy->format_version || !qd_has_rank_files(copy)) return QD_OK;
     bool is_filtered = recipe->includes.count || recipe->excludes.count || recipe->renames.count;
-    if (count_rank_forms(copy) == count_rank_forms(original) &&
+    if (qd_count_rank_files(copy) == qd_count_rank_files(original) &&
         (is_filtered || have_one_layout(copy, original)))
         return QD_OK;
     qd_parallel parallel;

@@ -8,6 +8,7 @@
 #include "file.h"
 #include "gguf.h"
 #include "hf_config.h"
+#include "hf_folder.h"
 #include "marian_settings.h"
 #include "recall.h"
 #include "settings.h"
@@ -106,6 +107,30 @@ static bool read_by_family(json_object *config, qd_settings *settings) {
     return family && qd_read_settings(settings, family, config) == QD_OK;
 }
 
+/* Elsewhere a null may stand for a default that the other spells out. */
+static qd_status compare_switches(json_object *first, json_object *other) {
+    for (const char *const *key = QD_WORDS("rope_scaling", "sliding_window"); *key; key++) {
+        json_object *a, *b;
+        if (json_object_object_get_ex(first, *key, &a) && json_object_object_get_ex(other, *key, &b) &&
+            !a != !b)
+            return refuse(*key, json_object_to_json_string(a), json_object_to_json_string(b));
+    }
+    return QD_OK;
+}
+
+/* Of inputs that are adapters: what scales their factors. */
+static qd_status compare_adapters(json_object *first, json_object *other) {
+    if (!first || !other) return QD_OK;
+    for (const char *const *key =
+             QD_WORDS("peft_type", "lora_alpha", "use_rslora", "trainable_token_indices");
+         *key; key++)
+        QD_TRY(compare_json(*key, json_object_object_get(first, *key), json_object_object_get(other, *key)));
+    json_object *a = json_object_object_get(first, "alpha_pattern"),
+                *b = json_object_object_get(other, "alpha_pattern");
+    if (!a || !b || json_object_equal(a, b)) return QD_OK;
+    return refuse("alpha_pattern", json_object_get_string(a), json_object_get_string(b));
+}
+
 /* A GGUF does not tell Llama from Mistral, nor whether a head that it stores was tied. */
 static qd_status compare_configs(json_object *first, json_object *other, bool has_gguf) {
     if (!first || !other) return QD_OK;
@@ -116,7 +141,7 @@ static qd_status compare_configs(json_object *first, json_object *other, bool ha
         json_object_object_del(other, "tie_word_embeddings");
     }
     QD_TRY(compare_json(QD_HF_CONFIG, first, other));
-    if (!are_known) return QD_OK;
+    if (!are_known) return compare_switches(first, other);
     QD_TRY(compare_ropes(&a.rope, &b.rope));
     return has_gguf || a.family != b.family ? QD_OK : compare_values(&a, &b);
 }
@@ -140,11 +165,12 @@ static qd_status read_entries(const qd_model *model, json_object **own) {
 }
 
 typedef struct {
-    json_object *config, *entries;
+    json_object *config, *adapter, *entries;
 } stated;
 
 static qd_status read_stated(const qd_model *model, stated *s) {
     QD_TRY_IN(qd_load_json_file(model, QD_HF_CONFIG, &s->config), "%s", model->path);
+    QD_TRY_IN(qd_load_json_file(model, QD_HF_ADAPTER_CONFIG, &s->adapter), "%s", model->path);
     QD_TRY_IN(read_entries(model, &s->entries), "%s", model->path);
     return QD_OK;
 }
@@ -156,6 +182,7 @@ static qd_status compare_stated(const qd_model *first, const qd_model *other, st
     bool do_differ;
     QD_TRY(qd_compare_marian_settings(first, other, &do_differ));
     if (!do_differ && compare_configs(s[0].config, s[1].config, has_gguf) == QD_OK &&
+        compare_adapters(s[0].adapter, s[1].adapter) == QD_OK &&
         compare_json("entries", s[0].entries, s[1].entries) == QD_OK)
         return QD_OK;
     return qd_fail("%s: %s as in %s; " WAY_OUT, other->path, qd_message(), first->path);
@@ -166,6 +193,7 @@ qd_status qd_require_same_settings(const qd_model *first, const qd_model *other)
     qd_status status = compare_stated(first, other, s);
     for (size_t i = 0; i < 2; i++) {
         json_object_put(s[i].config);
+        json_object_put(s[i].adapter);
         json_object_put(s[i].entries);
     }
     return status;

@@ -6,8 +6,8 @@
 #include "hf_config.h"
 #include "hf_folder.h"
 #include "identify.h"
-#include "json_text.h"
-#include "settings.h"
+#include "nemo.h"
+#include "tie.h"
 
 #include <string.h>
 
@@ -40,10 +40,26 @@ static qd_status lift(qd_model *model, bool is_mixed, const qd_format *target, q
     return QD_OK;
 }
 
+/* A trainer's names also depend on its parallel sizes, and on what it wraps the model in. */
+static qd_status compare_spellings(const qd_model *first, const qd_model *other, bool *is_mixed) {
+    const qd_runtime *dialect = dialect_of(first);
+    *is_mixed = dialect != dialect_of(other);
+    if (*is_mixed || !dialect || !dialect->is_trainer) return QD_OK;
+    qd_names names = {0};
+    qd_status status = qd_names_index(first, &names);
+    bool shares_name = false;
+    for (size_t i = 0; status == QD_OK && !shares_name && i < other->tensors.count; i++)
+        shares_name = qd_names_find(&names, other->tensors.items[i].name) != NULL;
+    qd_names_free(&names);
+    *is_mixed = !shares_name || qd_count_rank_files(first) != qd_count_rank_files(other);
+    return status;
+}
+
 qd_status qd_align_peers(qd_model *const *models, size_t n_models, const qd_format *target,
                          const qd_source_options *options, const qd_recipe *recipe, qd_wish wish) {
     bool is_mixed = options->like || options->adapters.count;
-    for (size_t i = 1; i < n_models; i++) is_mixed |= dialect_of(models[i]) != dialect_of(models[0]);
+    for (size_t i = 1; !is_mixed && i < n_models; i++)
+        QD_TRY(compare_spellings(models[0], models[i], &is_mixed));
     for (size_t i = 0; i < n_models; i++) {
         qd_source_options own = *options;
         if (i > 0) own.adapters.count = 0;
@@ -57,25 +73,6 @@ qd_status qd_align_peers(qd_model *const *models, size_t n_models, const qd_form
     for (size_t i = 1; i < n_models; i++)
         QD_TRY_IN(folders->align(models[0], models[i]), "%s", models[i]->path);
     return QD_OK;
-}
-
-/* A config that cannot be read ties nothing. Most leave it to their family's default. */
-static qd_status read_tie(const qd_model *model, const qd_family **family, bool *is_tied) {
-    json_object *config = NULL;
-    qd_settings settings = {0};
-    unsigned long n_failures = qd_count_system_failures();
-    *family =
-        qd_load_json_file(model, QD_HF_CONFIG, &config) == QD_OK && config ? qd_family_of(config) : NULL;
-    *is_tied = *family && qd_read_settings(&settings, *family, config) == QD_OK
-                   ? qd_has(&settings, QD_IS_TIED)
-                   : qd_json_get_flag(config, "tie_word_embeddings", false);
-    json_object_put(config);
-    return qd_unless_system_failed(n_failures, QD_OK);
-}
-
-qd_status qd_ties_head(const qd_model *model, bool *is_tied) {
-    const qd_family *family;
-    return read_tie(model, &family, is_tied);
 }
 
 typedef struct {
@@ -102,7 +99,7 @@ static qd_status hold_by_config(tier *t) {
     static const qd_role roles[] = {QD_ROLE_HEAD, QD_ROLE_EMBEDDING};
     const qd_family *family;
     bool is_tied;
-    QD_TRY(read_tie(t->model, &family, &is_tied));
+    QD_TRY(qd_read_tie(t->model, &family, &is_tied));
     for (size_t i = 0; is_tied && i < 2; i++) {
         const qd_tensor *theirs = find_weight(t->peer, family, roles[i]);
         const qd_tensor *ours = find_weight(t->model, family, roles[1 - i]);

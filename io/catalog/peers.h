@@ -16,9 +16,6 @@ static inline size_t qd_owner_index(const qd_model *model, const qd_tensor *tens
 /* Gives `model` the names of `peer` that it lacks only because it stores tied weights once. */
 qd_status qd_add_tied_names(qd_model *model, const qd_model *peer);
 
-/* Whether config.json ties the head to the embedding. One that cannot be read ties nothing. */
-qd_status qd_ties_head(const qd_model *model, bool *is_tied);
-
 /* Fails, naming the setting, if the two compute otherwise with the same weights. */
 qd_status qd_require_same_settings(const qd_model *first, const qd_model *other);
 

@@ -6,6 +6,9 @@
 #include "gguf.h"
 #include "hf_config.h"
 #include "imatrix.h"
+#include "megatron_names.h"
+#include "megatron_write.h"
+#include "nemo.h"
 #include "prequantized.h"
 #include "rename.h"
 #include "side_file_choice.h"
@@ -137,10 +140,18 @@ static qd_status split(const qd_conversion *conversion, qd_model *source, qd_des
 }
 
 /* Rank folders are cut from a whole model, whatever the sizes of the inputs' own. */
-static qd_status average(qd_conversion *conversion, qd_model *source) {
+static qd_status average(qd_conversion *conversion, qd_model *source, qd_destination *destination) {
     if (conversion->average.n_paths == 0) return QD_OK;
     const qd_format *target = conversion->parallel ? qd_format_named("hf") : conversion->format;
-    return qd_source_average(source, &conversion->average, target, &conversion->options, conversion->recipe);
+    bool is_megatrons = qd_has_megatron_names(source) && !qd_model_find_file(source, QD_NEMO_CONFIG);
+    QD_TRY(qd_source_average(source, &conversion->average, target, &conversion->options, conversion->recipe));
+    /* Megatron's folders are read as NeMo's format, which would write a model that has left their names for
+     * NeMo. */
+    bool is_lifted = conversion->options.adapters.count || !qd_has_megatron_names(source);
+    if (conversion->average.keeps_format && is_megatrons && is_lifted &&
+        conversion->format == qd_format_named("nemo-dir"))
+        destination->format = conversion->format = &qd_format_megatron;
+    return QD_OK;
 }
 
 qd_status qd_pair_with_sink(const qd_conversion *asked, uint64_t memory_bytes, qd_model *source,
@@ -149,7 +160,7 @@ qd_status qd_pair_with_sink(const qd_conversion *asked, uint64_t memory_bytes, q
     const qd_recipe *recipe = conversion->recipe;
     QD_TRY(open_source(conversion, source));
     QD_TRY(find_format(conversion, source, destination));
-    QD_TRY(average(conversion, source));
+    QD_TRY(average(conversion, source, destination));
     QD_TRY(conversion->parallel ? split(conversion, source, destination)
                                 : translate(conversion, source, destination));
     if (recipe->imatrix) QD_TRY(qd_read_imatrix(source, recipe->imatrix));

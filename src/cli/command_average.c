@@ -48,7 +48,8 @@ static bool have_one_suffix(const char *a, const char *b) {
 }
 
 /* Several formats end in .bin. */
-static qd_status choose_format(const qd_arguments *arguments, const qd_format **format) {
+static qd_status choose_format(const qd_arguments *arguments, qd_conversion *conversion) {
+    const qd_format **format = &conversion->format;
     const char *first = arguments->listed.items[0];
     *format = qd_requested_format(arguments, arguments->output);
     if (arguments->format || (*format && !have_one_suffix(first, arguments->output))) return QD_OK;
@@ -58,6 +59,7 @@ static qd_status choose_format(const qd_arguments *arguments, const qd_format **
     }
     const qd_format *own;
     QD_TRY(qd_format_detect(first, &own));
+    conversion->average.keeps_format = true;
     if (own->lay_out) *format = own;
     if (*format) return QD_OK;
     return qd_fail_usage("%s: qdist does not write its format, %s; choose another with --to", first,
@@ -70,7 +72,7 @@ static qd_status prepare(qd_arguments *arguments, const qd_world *world, qd_conv
     if (!arguments->output) return qd_fail_usage("--output is missing; for example: --output average");
     QD_TRY(
         qd_read_average(arguments, arguments->listed.items, arguments->listed.count, &conversion->average));
-    return world->rank == 0 ? choose_format(arguments, &conversion->format) : QD_OK;
+    return world->rank == 0 ? choose_format(arguments, conversion) : QD_OK;
 }
 
 static qd_status run(qd_arguments *arguments, const qd_world *world) {

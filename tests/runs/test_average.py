@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from support import (
+    adapter_files,
     faults,
     hf_folders,
     integer_folders,
@@ -132,6 +133,34 @@ def test_dialects_and_trainers_are_lifted():
     for path in ("mixed.gguf", "both.gguf"):
         qdist.succeeds("diff", path, "wanted")
     qdist.verify("both.gguf", "--against", "a.gguf", "--against", "b.gguf")
+
+
+def test_megatrons_checkpoints_of_other_parallel_sizes():
+    write_folders()
+    average("a", "b", "-o", "wanted")
+    qdist.convert("a", "whole", "--to", "megatron")
+    qdist.convert("b", "ranks", "--to", "megatron", "--parallel", "tp=2")
+    for other in ("ranks", "b"):
+        assert average("whole", other, "-o", f"with-{other}")["format"] == "megatron"
+        qdist.verify(f"with-{other}", "--against", "whole", "--against", other)
+        qdist.succeeds("diff", f"with-{other}", "wanted")
+    # The second rank's share of the vocabulary is all padding.
+    average("a", "b", "-o", "split.nemo", "--parallel", "tp=2")
+    assert set(qdist.column(qdist.inspect("split.nemo"), "dtype").values()) == {"BF16"}
+    qdist.succeeds("diff", "split.nemo", "with-b")
+
+
+def test_settings_that_only_null_turns_off():
+    for name, model, scaling in zip("ab", MODELS, [None, {"factor": 4}], strict=False):
+        llama_folders.write(name, CONFIG | {"model_type": "unknown", "rope_scaling": scaling}, model)
+    qdist.refuses("average", "a", "b", "-o", "out", saying="rope_scaling")
+
+
+def test_adapters_must_have_one_scale():
+    for seed, config in enumerate([{}, {}, {"lora_alpha": 4}]):
+        adapter_files.write(ABC[seed], adapter_files.factors(MODELS[0], seed=seed), **config)
+    average("a", "b", "-o", "fine")
+    qdist.refuses("average", *ABC, "-o", "out", saying="lora_alpha is 4")
 
 
 def test_quantized_inputs_are_decoded():

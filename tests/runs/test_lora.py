@@ -5,6 +5,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from support import (
@@ -20,7 +21,7 @@ from support import (
 from support.adapter_files import PREFIX
 from support.faults import Fault
 from support.folders import file_names, flip_bit, snapshot, write_files
-from support.tensors import gaussian, relative_error
+from support.tensors import Tensor, gaussian, relative_error
 
 CONFIG = llama_folders.config(n_layers=1, width=64, ffn=96, tie_word_embeddings=True)
 WEIGHTS = llama_folders.tensors(CONFIG)
@@ -133,6 +134,106 @@ def test_an_adapter_beside_its_base_is_carried_or_merged_once(source):
     assert_close(hf_folders.read("both"), adapter_files.merged(MERGED, other), 4e-7)
 
 
+def test_a_copy_of_the_adapter_beside_the_base_is_merged_once():
+    qdist.succeeds(*MERGE)
+    shutil.copytree("base", "both")
+    shutil.copytree("adapter", "both", dirs_exist_ok=True)
+    qdist.convert("both", "both.qd")
+    qdist.convert("adapter", "adapter.qd")
+    qdist.convert("adapter", "pickled", "--to", "hf-bin")
+    adapter_files.write("cast", {name: tensor.cast("BF16") for name, tensor in FACTORS.items()})
+    for adapter in ["adapter.qd", "pickled", "both.qd", "cast"]:
+        qdist.convert("both", "again.safetensors", "--lora", adapter, "--rule", "*=f32", "--force")
+        assert_close(safetensors_files.read("again.safetensors"), MERGED, 1e-2)
+    qdist.succeeds("diff", "base", "both", "--lora", "both.qd")
+    qdist.refuses("average", "base", "both", "-o", "x", "--lora", "pickled", saying="twice")
+    qdist.refuses(*MERGE[:2], "x.pt", "--lora", f"both/{hf_folders.shard_name(1, 2)}", saying="no lora_A")
+
+
+def test_verify_notices_an_adapter_that_only_the_copy_carries():
+    for folder, config in [("both", {}), ("stronger", {"lora_alpha": 64})]:
+        shutil.copytree("base", folder)
+        adapter_files.write(folder, FACTORS, **config)
+    for original in ("base", "stronger"):
+        qdist.refuses("verify", "both", "--against", original, saying="does not have that adapter")
+
+
+@pytest.mark.parametrize("output", ["out --to megatron", "out.nemo"])
+def test_from_megatron_to_megatron(output):
+    qdist.succeeds(*MERGE)
+    qdist.convert("base", "start", "--to", "megatron")
+    path, *options = output.split()
+    qdist.convert("start", path, *options, "--lora", "adapter")
+    qdist.verify(path, "--against", "start", "--lora", "adapter")
+    qdist.succeeds("diff", path, "out.safetensors", "--like", "base")
+
+
+def test_a_head_that_is_tied_by_default_and_stored():
+    config = llama_folders.config(n_layers=1, width=64, ffn=96, model_type="gemma", head_dim=16)
+    weights = WEIGHTS | {"lm_head.weight": WEIGHTS["model.embed_tokens.weight"]}
+    llama_folders.write("gemma", config, weights)
+    adapter_files.write("adapter", adapter_files.factors(weights, ending="lm_head.weight"))
+    qdist.convert("gemma", "out", "--to", "hf", "--lora", "adapter")
+    assert json.loads(Path("out/config.json").read_text())["tie_word_embeddings"] is False
+
+
+def test_an_adapter_for_a_shallower_model():
+    llama_folders.write("deep", CONFIG | {"num_hidden_layers": 2})
+    command = ["convert", "deep", *MERGE[2:], "--dry-run"]
+    targets = ["q_proj", "up_proj"]
+    adapter_files.write("adapter", FACTORS, target_modules=targets)
+    qdist.succeeds(*MERGE)
+    qdist.refuses(*command, "--force", saying=["layers.1.", "layers_to_transform"])
+    for config in [
+        {"layers_to_transform": 0},
+        {"exclude_modules": ".*1.*"},
+        {"target_modules": ["0.mlp.up_proj"]},
+    ]:
+        adapter_files.write("adapter", FACTORS, **{"target_modules": targets} | config)
+        qdist.succeeds(*command, "--force")
+
+
+def test_weights_that_were_trained_beside_the_adapter():
+    write_files("adapter", {"non_lora_trainables.bin": b"projector"})
+    qdist.refuses(*MERGE, saying="non_lora_trainables.bin")
+
+
+@pytest.mark.parametrize("is_stacked", [True, False])
+def test_unsloths_orders_of_experts(is_stacked):
+    stack, a, b = (gaussian(*shape, dtype="F32") for shape in [(3, 8, 6), (12, 6), (8, 12)])
+    apart = {f"mlp.experts.{i}.down_proj.weight": Tensor.of(matrix) for i, matrix in enumerate(stack.array)}
+    safetensors_files.write("in", {"mlp.experts.down_proj": stack} if is_stacked else apart)
+    tensors = {"mlp.experts.lora_A.weight": a, "mlp.experts.lora_B.weight": b}
+    config = {"target_parameters": ["down_proj"], "auto_mapping": {"unsloth_fixed": True}}
+    command = ["convert", "in", *MERGE[2:], "--force"]
+    by_expert, by_rank = b.array.reshape(8, 3, 4), b.array.reshape(8, 4, 3).swapaxes(1, 2)
+    own = {"parameters": {"down_proj": {"lora_B_layout": "grouped_by_expert"}}}
+    for record, left in [
+        ({"lora_B_layout": "rank_major"}, by_rank),
+        ({"lora_B_layout": "grouped_by_expert"}, by_expert),
+        ({"lora_B_layout": "rank_major", "unsloth_fused_expert_lora": own}, by_expert),
+    ]:
+        adapter_files.write("adapter", tensors, **config | record)
+        qdist.succeeds(*command)
+        written = safetensors_files.read("out.safetensors")
+        got = np.stack([tensor.array for tensor in written.values()]).reshape(stack.shape)
+        wanted = stack.array + 8 * np.einsum("oer,eri->eoi", left, a.array.reshape(3, 4, 6))
+        assert relative_error(got, wanted) < 1e-6
+    for record, saying in [({}, "set its lora_B_layout"), ({"lora_B_layout": "other"}, "'other'")]:
+        adapter_files.write("adapter", tensors, **config | record)
+        qdist.refuses(*command, saying=saying)
+
+
+def test_what_peft_itself_saved_and_merged():
+    sample = Path(__file__).parents[1] / "data/training/peft"
+    qdist.convert(sample / "base", "out", "--to", "hf", "--lora", sample / "adapter")
+    wanted, written = hf_folders.read(sample / "merged"), hf_folders.read("out")
+    assert written.keys() == wanted.keys()
+    assert_close(written, {name: tensor.array for name, tensor in wanted.items()}, 1e-6)
+    configs = [json.loads(Path(folder, "config.json").read_text()) for folder in ("out", sample / "merged")]
+    assert configs[0] == configs[1]
+
+
 def test_the_adapters_tokenizer_replaces_the_bases():
     write_files("base", {"tokenizer.model": b"old", "tokenizer_config.json": b"old", "README.md": b"base"})
     write_files("adapter", {"tokenizer.json": b"new", "chat_template.jinja": b"new", "README.md": b"card"})
@@ -146,7 +247,7 @@ def test_inspect_shows_a_grown_and_untied_model():
     whole = {
         f"{PREFIX}{name}.weight": gaussian(99, 64, seed=name) for name in ["lm_head", "model.embed_tokens"]
     }
-    adapter_files.write("adapter", whole, modules_to_save=["lm_head", "embed_tokens"])
+    adapter_files.write("adapter", FACTORS | whole, modules_to_save=["lm_head", "embed_tokens"])
     shapes = qdist.column(qdist.succeeds("inspect", "base", "--lora", "adapter", "--json").json(), "shape")
     assert shapes["lm_head.weight"] == shapes["model.embed_tokens.weight"] == [99, 64]
     qdist.convert("base", "out.qd", "--lora", "adapter")

@@ -59,6 +59,7 @@ qd_status qd_nemo_load_layout(qd_model *model, char **lines);
 
 /* Whether its tensors are still those of rank folders, which an archive's may be too. */
 bool qd_has_rank_files(const qd_model *model);
+size_t qd_count_rank_files(const qd_model *model);
 
 /* The rank files that the layout names, and the tensors of each; or none. They live in the model. */
 qd_status qd_list_rank_files(qd_model *model, qd_rank_files *ranks);

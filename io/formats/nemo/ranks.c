@@ -69,10 +69,15 @@ qd_status qd_nemo_load_layout(qd_model *model, char **lines) {
     return QD_OK;
 }
 
-bool qd_has_rank_files(const qd_model *model) {
+size_t qd_count_rank_files(const qd_model *model) {
+    size_t count = 0;
     for (size_t i = 0; i < model->files.count; i++)
-        if (qd_starts_with(model->files.items[i].name, QD_NEMO_RANK_FORM)) return true;
-    return false;
+        count += qd_starts_with(model->files.items[i].name, QD_NEMO_RANK_FORM);
+    return count;
+}
+
+bool qd_has_rank_files(const qd_model *model) {
+    return qd_count_rank_files(model) > 0;
 }
 
 qd_status qd_list_rank_files(qd_model *model, qd_rank_files *ranks) {

@@ -18,6 +18,7 @@ typedef struct {
     const char *const *paths;
     size_t n_paths;
     const double *weights; /* finite, with a sum that is not 0; or NULL for equal ones */
+    bool keeps_format;     /* of the first input, since the user chose none */
 } qd_average;
 
 typedef struct qd_conversion {

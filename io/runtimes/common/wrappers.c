@@ -54,7 +54,8 @@ static qd_status refuse(const qd_model *model, bool counts_ambiguous) {
         qd_set_message("tensor '%s': its name has '%s' from %s, so no loader would find it", name, w->text,
                        w->origin);
         if (counts_ambiguous && has_lora(model))
-            return qd_fail("%s; merge the adapter with PEFT's merge_and_unload, and save that model",
+            return qd_fail("%s; convert the base with --lora and the adapter's folder, or save the result of "
+                           "PEFT's merge_and_unload",
                            qd_message());
         return qd_fail("%s; add --rename '\\b%s\\.='", qd_message(), w->regex);
     }

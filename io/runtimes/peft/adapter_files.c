@@ -1,7 +1,6 @@
 /* An adapter's files: in a folder of its own, beside a model's weights, or inside an archive. */
 #include "merger.h"
 
-#include "checksum.h"
 #include "file.h"
 #include "hf_folder.h"
 #include "names.h"
@@ -52,6 +51,21 @@ static qd_status list_folder(qd_model *model, const char *path, const qd_model *
     return qd_model_share_stores(model, files);
 }
 
+/* LLaVA's and LongLoRA's loaders add these, and PEFT's does not. */
+static qd_status refuse_trained_apart(const qd_adapter *adapter) {
+    const qd_model *folder = adapter->folder;
+    for (size_t i = 0; i < folder->files.count + folder->spare_files.count; i++) {
+        const char *name = i < folder->files.count ? folder->files.items[i].name
+                                                   : folder->spare_files.items[i - folder->files.count];
+        if (qd_matches_any(
+                name, QD_WORDS("non_lora_trainables.bin", "non_lora_state_dict.bin", "trainable_params.bin")))
+            return qd_fail("--lora %s: its %s has weights that were trained beside the adapter; merge it "
+                           "with that trainer's script, or move the file away to do without them",
+                           adapter->path, name);
+    }
+    return QD_OK;
+}
+
 static qd_status take_config(qd_adapter *adapter) {
     const qd_side_file *config = qd_model_find_file(adapter->folder, QD_HF_ADAPTER_CONFIG);
     if (!config)
@@ -59,7 +73,7 @@ static qd_status take_config(qd_adapter *adapter) {
                        "; give the folder that PEFT's save_pretrained wrote",
                        adapter->path);
     adapter->config = *config;
-    return QD_OK;
+    return refuse_trained_apart(adapter);
 }
 
 qd_status qd_find_adapter(qd_model *model, const char *folder, qd_adapter *adapter) {
@@ -76,32 +90,19 @@ qd_status qd_find_adapter(qd_model *model, const char *folder, qd_adapter *adapt
 }
 
 qd_status qd_find_adapter_config(qd_model *model, qd_model *tensors, qd_adapter *adapter) {
+    bool is_beside = false;
+    if (tensors->format_version) QD_TRY(qd_find_adapter_beside(tensors, adapter, &is_beside));
+    if (is_beside) {
+        adapter->folder = tensors;
+        return QD_OK;
+    }
     *adapter = (qd_adapter){.path = tensors->path, .folder = tensors, .tensors = tensors};
     if (tensors->format_version) return take_config(adapter);
     const char *path = tensors->path, *slash = strrchr(path, '/');
     const char *folder = slash ? qd_arena_copy(&model->arena, path, (size_t)(slash - path) + 1) : ".";
     QD_NEED(folder);
     QD_TRY(list_folder(model, folder, &adapter->folder));
-    const qd_side_file *weights = qd_model_find_file(adapter->folder, slash ? slash + 1 : path);
-    if (weights) adapter->weights = *weights;
     return take_config(adapter);
-}
-
-static qd_status add_bytes(void *checksum, const void *bytes, size_t n_bytes) {
-    qd_checksum_add(checksum, bytes, n_bytes);
-    return QD_OK;
-}
-
-qd_status qd_is_same_adapter(const qd_adapter *a, const qd_adapter *b, bool *is_same) {
-    *is_same = a->weights.name && b->weights.name && a->weights.size_bytes == b->weights.size_bytes;
-    if (!*is_same) return QD_OK;
-    qd_checksum sums[2];
-    for (size_t i = 0; i < 2; i++) {
-        qd_checksum_start(&sums[i]);
-        QD_TRY(qd_side_file_stream(&(i ? b : a)->weights, add_bytes, &sums[i]));
-    }
-    *is_same = qd_checksum_value(&sums[0]) == qd_checksum_value(&sums[1]);
-    return QD_OK;
 }
 
 static qd_status read_weights(const qd_side_file *file, qd_model *tensors) {

@@ -8,6 +8,7 @@
 
 #include "guess.h"
 #include "hf_config.h"
+#include "tie.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -48,11 +49,6 @@ static size_t find_end(const qd_merger *m, qd_role role, const char *const *glob
     return found;
 }
 
-static bool says_tied(const qd_merger *m) {
-    json_object *text = qd_json_get(m->config, TEXT_CONFIG, json_type_object);
-    return qd_json_get_flag(m->config, TIED, qd_json_get_flag(text, TIED, false));
-}
-
 qd_status qd_find_heads(qd_merger *m) {
     m->classifier = QD_NOWHERE;
     m->embedding = find_end(m, QD_ROLE_EMBEDDING,
@@ -63,7 +59,8 @@ qd_status qd_find_heads(qd_merger *m) {
     qd_tensor head = m->edited.tensors.items[m->embedding];
     size_t owner = head.tied_to == QD_UNTIED ? m->embedding : head.tied_to;
     if (m->head != QD_NOWHERE) {
-        m->is_tied = says_tied(m) || m->edited.tensors.items[m->head].tied_to == owner;
+        QD_TRY(qd_ties_head(m->model, &m->is_tied));
+        m->is_tied |= m->edited.tensors.items[m->head].tied_to == owner;
         return QD_OK;
     }
     m->is_tied = m->lacks_head = true;

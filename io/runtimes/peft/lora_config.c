@@ -11,6 +11,10 @@
 #include <string.h>
 
 #define WITH_PEFT "merge it with PEFT, and convert that model"
+#define B_LAYOUT "lora_B_layout"
+#define UNSLOTHS_RECORD "unsloth_fused_expert_lora"
+#define BY_EXPERT "grouped_by_expert"
+#define BY_RANK "rank_major"
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_."
 
 /* regcomp copies what a '+' repeats, and needs tens of kilobytes for any expression. */
@@ -25,7 +29,8 @@ static const char *const known_keys[] = {
     "exclude_modules", "target_parameters", "layers_to_transform", "layers_pattern", "modules_to_save",
     "trainable_token_indices", "ensure_weight_tying", "modules_to_tie", "target_modules_to_tie",
     "init_lora_weights", "eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config",
-    "velora_config", "monteclora_config", "megatron_core", "qalora_group_size", NULL};
+    "velora_config", "monteclora_config", "megatron_core", "qalora_group_size",
+    B_LAYOUT, UNSLOTHS_RECORD, NULL};
 
 static const struct {
     const char *key, *cause;
@@ -196,6 +201,30 @@ double qd_value_for(const qd_patterned *setting, const char *module) {
     for (size_t i = 0; i < setting->patterns.count; i++)
         if (matches(&setting->patterns.items[i], module)) return setting->patterns.items[i].value;
     return setting->otherwise;
+}
+
+/* Unsloth trained such adapters in an order of its own, and only later began to record which. */
+qd_status qd_read_expert_order(const qd_lora_config *config, const char *parameter, bool *is_by_expert) {
+    json_object *record = qd_json_get(config->json, UNSLOTHS_RECORD, json_type_object);
+    json_object *own =
+        qd_json_get(qd_json_get(record, "parameters", json_type_object), parameter, json_type_object);
+    const char *order = qd_json_get_string(own, B_LAYOUT),
+               *a_order = qd_json_get_string(record, "lora_A_layout");
+    if (!order) order = qd_json_get_string(record, B_LAYOUT);
+    if (!order) order = qd_json_get_string(config->json, B_LAYOUT);
+    if (!order &&
+        qd_json_get_flag(qd_json_get(config->json, "auto_mapping", json_type_object), "unsloth_fixed", false))
+        return qd_fail("Unsloth has ordered the experts in lora_B in two ways, and adapter_config.json does "
+                       "not say which; set its " B_LAYOUT " to \"" BY_EXPERT
+                       "\" if unsloth_zoo was older than 2026.9.6, and otherwise to \"" BY_RANK "\"");
+    *is_by_expert = order && strcmp(order, BY_EXPERT) == 0;
+    const char *unknown = a_order && strcmp(a_order, BY_EXPERT) != 0               ? a_order
+                          : order && !*is_by_expert && strcmp(order, BY_RANK) != 0 ? order
+                                                                                   : NULL;
+    return unknown ? qd_fail("qdist does not know the layout '%s' of its experts; merge it with the trainer "
+                             "that saved it",
+                             unknown)
+                   : QD_OK;
 }
 
 bool qd_is_end_of(const char *name, const char *end) {

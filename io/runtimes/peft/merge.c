@@ -225,6 +225,50 @@ static qd_status apply_factors(qd_merger *m, const entry **next, const entry *en
     return f.a || f.b || f.bias || f.magnitudes ? qd_apply_factors(m, &f) : QD_OK;
 }
 
+/* The module of the same name in the next layer, or NULL. */
+static qd_status name_successor(qd_merger *m, const char *module, const char **successor) {
+    *successor = NULL;
+    for (const char *word = module; (word = strchr(word, '.')) != NULL;) {
+        size_t n_digits = strspn(++word, "0123456789");
+        if (n_digits == 0 || word[n_digits] != '.') continue;
+        QD_NEED(*successor = qd_arena_format(&m->edited.arena, "%.*s%llu%s", (int)(word - module), module,
+                                             strtoull(word, NULL, 10) + 1, word + n_digits));
+        break;
+    }
+    return QD_OK;
+}
+
+static bool is_in_main_layer(const qd_tensor *tensor) {
+    return tensor->identity.is_known && tensor->identity.has_layer && !tensor->identity.is_in_side_network;
+}
+
+/* Each tensor of an adapter for a shallower model of the same width has a place, and so has one pipeline
+ * stage's share. They show by ending before the layers do. */
+static qd_status check_depth(qd_merger *m, const entry *e, const entry *end) {
+    json_object *json = m->lora.json, *excluded = json_object_object_get(json, "exclude_modules");
+    if (json_object_object_get(json, "layers_to_transform") || qd_json_as_string(excluded)) return QD_OK;
+    const qd_tensor *tensors = m->edited.tensors.items;
+    uint32_t deepest = 0;
+    for (size_t i = 0; i < m->model->tensors.count; i++)
+        if (is_in_main_layer(&tensors[i]) && tensors[i].parts != m->model->tensors.items[i].parts)
+            deepest = (uint32_t)qd_max(deepest, tensors[i].identity.layer);
+    for (; e < end; e++) {
+        const char *next = NULL;
+        if (e->kind == FACTOR_A) QD_TRY(name_successor(m, e->name, &next));
+        if (!next || !qd_lists_module(json_object_object_get(json, "target_modules"), next) ||
+            qd_lists_module(excluded, next))
+            continue;
+        size_t index = qd_place_of(m, "%s.weight", next);
+        if (index != QD_NOWHERE && is_in_main_layer(&tensors[index]) &&
+            tensors[index].identity.layer > deepest)
+            return qd_fail("it ends before the model's layers do, with nothing for '%s', which "
+                           "target_modules names; " QD_OWN_BASE
+                           ", or list the adapter's layers in layers_to_transform",
+                           next);
+    }
+    return QD_OK;
+}
+
 static qd_status apply(qd_merger *m, const qd_model *adapter) {
     size_t n_entries = adapter->tensors.count;
     if (n_entries == 0) return qd_fail("it has no tensors; save it again, with all ranks' shares gathered");
@@ -234,10 +278,14 @@ static qd_status apply(qd_merger *m, const qd_model *adapter) {
     qsort(entries, n_entries, sizeof *entries, compare_entries);
     bool has_two = has_own_head_rows(m, entries, n_entries);
     const entry *e = entries, *end = entries + n_entries;
+    /* A model's own weights would all find their place. */
+    if (end[-1].kind < FACTOR_A)
+        return qd_fail("it has no lora_A or lora_B, so these are no adapter's weights; give the folder that "
+                       "PEFT's save_pretrained wrote");
     for (; e < end && e->kind < FACTOR_A; e++)
         QD_TRY(e->kind == TOKEN_ROWS ? replace_rows(m, e, has_two) : replace(m, e));
     while (e < end) QD_TRY(apply_factors(m, &e, end));
-    return QD_OK;
+    return check_depth(m, entries, end);
 }
 
 static qd_status commit(qd_merger *m, const qd_model *adapter) {

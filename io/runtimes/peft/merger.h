@@ -54,13 +54,16 @@ typedef struct {
 } qd_merger;
 
 /* adapter_files.c */
-qd_status qd_open_adapter(qd_model *model, qd_adapter *adapter);
 qd_status qd_take_adapter_tokenizer(qd_model *model, const qd_adapter *adapter);
 
 /* lora_config.c. It refuses the variants that cannot be merged. */
 qd_status qd_read_lora_config(const qd_side_file *file, qd_lora_config *config);
 void qd_lora_config_free(qd_lora_config *config);
 double qd_value_for(const qd_patterned *setting, const char *module);
+
+/* Whether each expert of a stack, such as "down_proj", has neighbouring columns of B. In PEFT they alternate.
+ */
+qd_status qd_read_expert_order(const qd_lora_config *config, const char *parameter, bool *is_by_expert);
 
 /* Whether a list of PEFT's has the name, or its end after a dot. */
 bool qd_lists_module(const json_object *list, const char *name);

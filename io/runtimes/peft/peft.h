@@ -25,8 +25,8 @@ qd_status qd_find_adapter(qd_model *model, const char *folder, qd_adapter *adapt
 /* For an adapter whose tensors are open already, from an archive or from a file beside its config. */
 qd_status qd_find_adapter_config(qd_model *model, qd_model *tensors, qd_adapter *adapter);
 
-/* Whether their weights are the same bytes. It reads them if they have one size. */
-qd_status qd_is_same_adapter(const qd_adapter *a, const qd_adapter *b, bool *is_same);
+/* Reads its list of tensors, unless it is open. */
+qd_status qd_open_adapter(qd_model *model, qd_adapter *adapter);
 
 /* The model's codes are joined with their scales. Fails unless each of the adapter's tensors has its place.
  */

@@ -2,7 +2,8 @@
  *
  *   linear, convolution   W + s B A
  *   Conv1D, embedding     W + s A' B', since these store their inputs first
- *   stack of E experts    the same for each; expert e has rows e r + j of A, and columns j E + e of B
+ *   stack of E experts    the same for each; expert e has rows e r + j of A, and columns j E + e of B,
+ *                         or e r + j as Unsloth may save them
  *   DoRA                  then the weights of each output are scaled to its magnitude
  */
 #include "merger.h"
@@ -21,7 +22,7 @@ typedef struct {
     qd_array a, b;
     uint64_t n_experts, rank, n_inputs, n_outputs;
     float scale;
-    bool is_transposed;
+    bool is_transposed, is_b_by_expert;
 } update;
 
 /* Rows of the fused matrices of some experts. */
@@ -61,6 +62,9 @@ static qd_status read_update(const qd_merger *m, const qd_factors *f, const char
         .n_inputs = qd_tensor_elements(a) / a->shape[0],
         .n_outputs = b->shape[0],
         .scale = (float)(qd_value_for(&m->lora.alpha, target) / (m->lora.uses_rslora ? sqrt(rank) : rank))};
+    if (n_experts > 1 && u->rank > 1)
+        QD_TRY_IN(qd_read_expert_order(&m->lora, strrchr(target, '.') + 1, &u->is_b_by_expert), "tensor '%s'",
+                  b->name);
     QD_TRY(qd_expr_values(&m->model->arena, a, &u->a));
     return qd_expr_values(&m->model->arena, b, &u->b);
 }
@@ -73,8 +77,8 @@ static bool fits(const update *u, bool is_transposed, qd_extent matrix) {
 /* One side of the product, as a stack of [outer, rank] for the left, or [rank, outer] for the right. */
 static qd_status view_factor(qd_arena *arena, const update *u, piece p, bool is_left, qd_array *factor) {
     bool is_a = is_left == u->is_transposed;
-    uint64_t expert_stride = is_a ? u->rank * u->n_inputs : 1,
-             rank_stride = is_a ? u->n_inputs : u->n_experts;
+    uint64_t expert_stride = is_a ? u->rank * u->n_inputs : u->is_b_by_expert ? u->rank : 1;
+    uint64_t rank_stride = is_a ? u->n_inputs : u->is_b_by_expert ? 1 : u->n_experts;
     uint64_t outer_stride = is_a ? 1 : u->rank * u->n_experts;
     size_t outer = is_left ? 1 : 2, inner = 3 - outer;
     qd_view view = {.offset = p.expert * expert_stride + (is_left ? p.row * outer_stride : 0),
