@@ -31,6 +31,8 @@ def error_of(model):
         (["--to", "hf-bin"], 1e-6),
         (["--to", "hf", "--shard-size", "200KB"], 1e-6),
         (["--to", "hf", "--scheme", "int8", "--activations", "int8"], 0.05),
+        (["--to", "hf", "--scheme", "int8"], 0.05),
+        (["--to", "hf", "--lora", "in"], 1e-6),
     ],
 )
 def test_an_adapter_beside_the_weights_is_applied_to_the_output(options, bound):
