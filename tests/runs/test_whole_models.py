@@ -105,14 +105,14 @@ def test_an_adapter_in_both_forms_is_one_adapter():
 
 
 @pytest.mark.parametrize("source", ["in", "model.qd"])
-def test_an_adapter_beside_the_weights_is_carried_or_refused(source):
+def test_an_adapter_that_cannot_be_merged_is_carried_or_refused(source):
     adapter = {"adapter_config.json": b"{}", "adapter_model.bin": b"lora"}
     hf_folders.write("in", TENSORS, side_files=CONFIG | adapter)
     qdist.convert("in", "model.qd", "--scheme", "int8")
     qdist.convert(source, "out", "--to", "hf", "--scheme", "bf16")
     assert file_names("out") == file_names("in")
     for options in (["--to", "safetensors"], ["--to", "dcp"], ["--to", "hf", "--scheme", "int8"]):
-        qdist.refuses("convert", source, "x", *options, saying=["adapter_model.bin", "merge_and_unload"])
+        qdist.refuses("convert", source, "x", *options, saying=["adapter_config.json", "no peft_type"])
     write_files("out", {"adapter_model.safetensors": b"older"})
     qdist.refuses("convert", "in", "out", "--to", "hf", "--force", saying="adapter_model.safetensors")
 
@@ -120,7 +120,7 @@ def test_an_adapter_beside_the_weights_is_carried_or_refused(source):
 def test_a_gguf_file_does_not_drop_the_adapter():
     llama_folders.write("in")
     write_files("in", {"adapter_config.json": b"{}", "adapter_model.safetensors": b"lora"})
-    qdist.refuses("convert", "in", "out.gguf", saying=["adapter_model.safetensors", "adapter_config.json"])
+    qdist.refuses("convert", "in", "out.gguf", saying=["adapter_config.json", "no peft_type"])
     Path("in/adapter_config.json").unlink()
     qdist.convert("in", "out.gguf")
 
