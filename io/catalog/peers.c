@@ -47,11 +47,15 @@ static qd_status compare_spellings(const qd_model *first, const qd_model *other,
     if (*is_mixed || !dialect || !dialect->is_trainer) return QD_OK;
     qd_names names = {0};
     qd_status status = qd_names_index(first, &names);
-    bool shares_name = false;
-    for (size_t i = 0; status == QD_OK && !shares_name && i < other->tensors.count; i++)
-        shares_name = qd_names_find(&names, other->tensors.items[i].name) != NULL;
+    bool shares_name = false, is_cut_otherwise = qd_count_rank_files(first) != qd_count_rank_files(other);
+    bool is_cut = qd_has_rank_files(first);
+    for (size_t i = 0; status == QD_OK && i < other->tensors.count; i++) {
+        const qd_tensor *theirs = &other->tensors.items[i], *ours = qd_names_find(&names, theirs->name);
+        shares_name |= ours != NULL;
+        is_cut_otherwise |= is_cut && ours && theirs->n_dims >= 2 && !qd_is_shaped_like(ours, theirs);
+    }
     qd_names_free(&names);
-    *is_mixed = !shares_name || qd_count_rank_files(first) != qd_count_rank_files(other);
+    *is_mixed = !shares_name || is_cut_otherwise;
     return status;
 }
 

@@ -139,10 +139,11 @@ static qd_status split(const qd_conversion *conversion, qd_model *source, qd_des
     return QD_OK;
 }
 
-/* Rank folders are cut from a whole model, whatever the sizes of the inputs' own. */
+/* For rank folders the inputs keep their names if they can, so that the average is resharded as one of them
+ * would be. */
 static qd_status average(qd_conversion *conversion, qd_model *source, qd_destination *destination) {
     if (conversion->average.n_paths == 0) return QD_OK;
-    const qd_format *target = conversion->parallel ? qd_format_named("hf") : conversion->format;
+    const qd_format *target = conversion->parallel ? qd_format_named("nemo-dir") : conversion->format;
     bool is_megatrons = qd_has_megatron_names(source) && !qd_model_find_file(source, QD_NEMO_CONFIG);
     QD_TRY(qd_source_average(source, &conversion->average, target, &conversion->options, conversion->recipe));
     /* Megatron's folders are read as NeMo's format, which would write a model that has left their names for

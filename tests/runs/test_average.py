@@ -144,6 +144,8 @@ def test_megatrons_checkpoints_of_other_parallel_sizes():
         assert average("whole", other, "-o", f"with-{other}")["format"] == "megatron"
         qdist.verify(f"with-{other}", "--against", "whole", "--against", other)
         qdist.succeeds("diff", f"with-{other}", "wanted")
+    average("whole", "whole", "-o", "recut", "--parallel", "tp=2")
+    qdist.verify("recut", "--against", "whole", "--against", "whole")
     # The second rank's share of the vocabulary is all padding.
     average("a", "b", "-o", "split.nemo", "--parallel", "tp=2")
     assert set(qdist.column(qdist.inspect("split.nemo"), "dtype").values()) == {"BF16"}
