@@ -275,7 +275,7 @@ static qd_status plan_tensors(planner *p, qd_choice *choices, size_t *planned) {
                   "tensor '%s'", tensor->name);
         planned[owner] = ++model->tensors.count;
     }
-    if (!p->holds.amend) QD_TRY(qd_rename_tensors(p->recipe, model));
+    if (!p->holds.amend && renames(p)) QD_TRY(qd_rename_tensors(p->recipe, model));
     if (p->holds.amend && renames(p)) qd_identify_renamed(model);
     QD_TRY(qd_plan_group_crcs(p->plan, p->memory_bytes));
     QD_TRY(qd_plan_check_replaced(p->plan, source, p->memory_bytes));
