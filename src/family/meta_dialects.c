@@ -1,5 +1,5 @@
 /* A role has a row for each spelling. torchtitan 0.3 put `qkv_linear` and `routed_experts` into the names,
- * added the axes to those of stacks, and renamed `output`. */
+ * added the axes to those of stacks, and renamed `output`. 0.4 fused `wqkv` and `w13`, and renamed `moe`. */
 #include "meta_dialects.h"
 
 #include "arithmetic.h"
@@ -11,7 +11,27 @@
 #define ATTENTION LAYER "attention."
 #define OLD_STACK LAYER "moe.experts."
 #define STACK LAYER "moe.routed_experts.inner_experts."
+#define FEED LAYER "feed_forward."
 #define STACKED .is_stacked = true, .is_bare = true
+#define FUSED_QKV .pattern = ATTENTION "qkv_linear.wqkv", .role = QD_ROLE_Q, .with = {QD_ROLE_K, QD_ROLE_V}
+
+/* Each key head comes after its queries, and before its value. */
+static uint64_t group_heads(const qd_settings *settings, uint64_t i) {
+    uint64_t head = qd_count_of(settings, QD_HEAD_DIM), n_queries = qd_count_of(settings, QD_QUERIES);
+    uint64_t per_group = n_queries / qd_count_of(settings, QD_N_KEY_HEADS);
+    uint64_t group = i / (per_group + 2 * head), row = i % (per_group + 2 * head);
+    if (row < per_group) return group * per_group + row;
+    row -= per_group;
+    return n_queries + row / head * qd_count_of(settings, QD_KEYS) + group * head + row % head;
+}
+
+static uint64_t group_paired_heads(const qd_settings *settings, uint64_t i) {
+    uint64_t row = group_heads(settings, i);
+    bool is_value = row >= qd_count_of(settings, QD_QUERIES) + qd_count_of(settings, QD_KEYS);
+    return is_value ? row : qd_paired_halves.rows(settings, row);
+}
+
+static const qd_form grouped = {.rows = group_heads}, grouped_and_paired = {.rows = group_paired_heads};
 
 static const qd_tensor_row tensors[] = {
     {.pattern = "tok_embeddings", .role = QD_ROLE_EMBEDDING},
@@ -25,19 +45,20 @@ static const qd_tensor_row tensors[] = {
     {.pattern = ATTENTION "qkv_linear.wq", .role = QD_ROLE_Q},
     {.pattern = ATTENTION "qkv_linear.wk", .role = QD_ROLE_K},
     {.pattern = ATTENTION "qkv_linear.wv", .role = QD_ROLE_V},
+    {FUSED_QKV, .form = &grouped},
     {.pattern = ATTENTION "wo", .role = QD_ROLE_ATTENTION_OUTPUT},
     {.pattern = ATTENTION "q_norm", .role = QD_ROLE_Q_NORM},
     {.pattern = ATTENTION "k_norm", .role = QD_ROLE_K_NORM},
     {.pattern = LAYER "ffn_norm", .role = QD_ROLE_FFN_NORM},
-    {.pattern = LAYER "feed_forward.w1", .role = QD_ROLE_GATE},
-    {.pattern = LAYER "feed_forward.w3", .role = QD_ROLE_UP},
-    {.pattern = LAYER "feed_forward.w2", .role = QD_ROLE_DOWN},
+    {.pattern = FEED "w1", .role = QD_ROLE_GATE},
+    {.pattern = FEED "w3", .role = QD_ROLE_UP},
+    {.pattern = FEED "w2", .role = QD_ROLE_DOWN},
 
     /* Mixtral's own */
-    {.pattern = LAYER "feed_forward.gate", .role = QD_ROLE_ROUTER},
-    {.pattern = LAYER "feed_forward.experts.{E}.w1", .role = QD_ROLE_EXPERT_GATE},
-    {.pattern = LAYER "feed_forward.experts.{E}.w3", .role = QD_ROLE_EXPERT_UP},
-    {.pattern = LAYER "feed_forward.experts.{E}.w2", .role = QD_ROLE_EXPERT_DOWN},
+    {.pattern = FEED "gate", .role = QD_ROLE_ROUTER},
+    {.pattern = FEED "experts.{E}.w1", .role = QD_ROLE_EXPERT_GATE},
+    {.pattern = FEED "experts.{E}.w3", .role = QD_ROLE_EXPERT_UP},
+    {.pattern = FEED "experts.{E}.w2", .role = QD_ROLE_EXPERT_DOWN},
 
     {.pattern = LAYER "moe.router.gate", .role = QD_ROLE_ROUTER},
     {.pattern = LAYER "moe.expert_bias", .role = QD_ROLE_CHOICE_BIAS, .is_bare = true},
@@ -51,6 +72,17 @@ static const qd_tensor_row tensors[] = {
     {.pattern = LAYER "moe.shared_experts.w1", .role = QD_ROLE_SHARED_GATE},
     {.pattern = LAYER "moe.shared_experts.w3", .role = QD_ROLE_SHARED_UP},
     {.pattern = LAYER "moe.shared_experts.w2", .role = QD_ROLE_SHARED_DOWN},
+
+    {.pattern = FEED "w13", .role = QD_ROLE_GATE, .with = {QD_ROLE_UP}},
+    {.pattern = FEED "router.gate", .role = QD_ROLE_ROUTER},
+    {.pattern = FEED "expert_bias_E", .role = QD_ROLE_CHOICE_BIAS, .is_bare = true},
+    {.pattern = FEED "routed_experts.w13",
+     .role = QD_ROLE_EXPERT_GATE,
+     .with = {QD_ROLE_EXPERT_UP},
+     .is_stacked = true},
+    {.pattern = FEED "routed_experts.w2", .role = QD_ROLE_EXPERT_DOWN, .is_stacked = true},
+    {.pattern = FEED "shared_experts.w13", .role = QD_ROLE_SHARED_GATE, .with = {QD_ROLE_SHARED_UP}},
+    {.pattern = FEED "shared_experts.w2", .role = QD_ROLE_SHARED_DOWN},
     {0},
 };
 
@@ -60,6 +92,7 @@ static const qd_tensor_row paired_tensors[] = {
     {.pattern = ATTENTION "wk", .role = QD_ROLE_K, .form = &qd_paired_halves},
     {.pattern = ATTENTION "qkv_linear.wq", .role = QD_ROLE_Q, .form = &qd_paired_halves},
     {.pattern = ATTENTION "qkv_linear.wk", .role = QD_ROLE_K, .form = &qd_paired_halves},
+    {FUSED_QKV, .form = &grouped_and_paired},
     {0},
 };
 
@@ -70,6 +103,7 @@ static const qd_tensor_row latent_tensors[] = {
     {.pattern = ATTENTION "wkv_a", .role = QD_ROLE_KV_DOWN},
     {.pattern = ATTENTION "kv_norm", .role = QD_ROLE_LATENT_KV_NORM},
     {.pattern = ATTENTION "wkv_b", .role = QD_ROLE_LATENT_KV},
+    {.pattern = ATTENTION "inner_attention.wkv_b", .role = QD_ROLE_LATENT_KV},
     {0},
 };
 

@@ -2,10 +2,12 @@
  * saves. The names do not tell whether a head's rows are paired, so the config's family decides. */
 #include "runtime.h"
 
+#include "file.h"
 #include "hf_config.h"
 #include "meta.h"
 #include "meta_dialects.h"
 #include "params.h"
+#include "tensors.h"
 #include "training.h"
 #include "translate.h"
 
@@ -29,12 +31,14 @@ static bool is_in_dialect(const qd_model *model) {
         qd_starts_with(model->source_format, "hf"))
         return false;
     return has_name(model, QD_WORDS("*tok_embeddings.weight")) &&
-           has_name(model, QD_WORDS("*layers.*attention.*wq.weight", "*layers.*attention.wq_a.weight"));
+           has_name(model,
+                    QD_WORDS("*layers.*attention.*wq.weight", "*layers.*attention.qkv_linear.wqkv.weight",
+                             "*layers.*attention.wq_a.weight"));
 }
 
 static qd_status drop_unused(qd_model *model) {
     const char *const *recomputed =
-        QD_WORDS("*rope.freqs", "freqs_cis", "rope_cache", "*.moe.tokens_per_expert*");
+        QD_WORDS("*rope.freqs", "freqs_cis", "rope_cache", "*.tokens_per_expert*");
     bool *is_dropped;
     QD_NEW(&model->arena, is_dropped, model->tensors.count);
     qd_mention predictors = {0};
@@ -91,13 +95,33 @@ static qd_status refuse_towers(const lifter *l) {
     return QD_OK;
 }
 
+/* torchtitan gives the gate and the up projection an axis of 2. Without it, nothing tells their order. */
+static qd_status join_halves(qd_model *model, qd_tensor *tensor) {
+    if (!qd_matches_any(tensor->name, QD_WORDS("layers.*.w13.weight", "layers.*.w13.bias"))) return QD_OK;
+    size_t axis = strstr(tensor->name, ".routed_experts.") != NULL;
+    size_t n_dims = axis + 1 + qd_ends_with(tensor->name, ".weight");
+    if (tensor->n_dims != n_dims + 1 || tensor->shape[axis] != 2)
+        return qd_fail(
+            "tensor '%s': it does not have the shape that torchtitan 0.4 gives it; have torchtitan save "
+            "it in Hugging Face's format",
+            tensor->name);
+    uint64_t shape[QD_MAX_AXES] = {tensor->shape[0]};
+    memcpy(shape + axis, tensor->shape + axis + 1, (n_dims - axis) * sizeof *shape);
+    shape[axis] *= 2;
+    qd_tensor joined;
+    QD_TRY(qd_tensor_reshape(&model->arena, tensor, shape, n_dims, &joined));
+    return qd_model_substitute(model, tensor, joined);
+}
+
 static qd_status translate(lifter *l, const qd_model *like) {
     qd_model *model = l->model;
     QD_TRY(read_settings(l, like));
     drop_params(model);
     QD_TRY(drop_unused(model));
-    for (size_t i = 0; i < model->tensors.count; i++)
+    for (size_t i = 0; i < model->tensors.count; i++) {
         QD_TRY(qd_respell_meta_name(&model->arena, &model->tensors.items[i].name));
+        QD_TRY(join_halves(model, &model->tensors.items[i]));
+    }
     const qd_family *family = l->settings.family;
     QD_TRY(qd_lift(&l->settings, qd_meta_dialect_of(family), model));
     QD_TRY(refuse_towers(l));
