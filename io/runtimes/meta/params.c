@@ -174,6 +174,14 @@ static qd_status check_number(const char *key, double value, double configured) 
                    key, value, configured);
 }
 
+/* Most files lack it, and others have it under one of these names. */
+static qd_status check_factor(const json_object *params, double configured) {
+    double factor =
+        qd_setting(params, "rope_scaling_factor", qd_setting(params, "rope_scale_factor", configured));
+    const json_object *yarn = qd_json_get(params, "yarn", json_type_object);
+    return check_number("rope's factor", qd_setting(yarn, "factor", factor), configured);
+}
+
 qd_status qd_check_meta_params(const json_object *params, const qd_settings *settings) {
     for (size_t i = 0; i < QD_COUNT(numbers); i++) {
         double configured = settings->values[numbers[i].setting];
@@ -186,10 +194,14 @@ qd_status qd_check_meta_params(const json_object *params, const qd_settings *set
     double theta =
         is_mistral(params) ? qd_setting(params, "rope_theta", settings->rope.theta) : theta_of(params);
     QD_TRY(check_number("rope_theta", theta, settings->rope.theta));
+    if (is_mistral(params) && !qd_json_get(params, "sliding_window", json_type_array))
+        QD_TRY(check_number("sliding_window", window_of(params),
+                            qd_setting(settings->config, "sliding_window", 0)));
     qd_rope_type type = scales_rope(params)                             ? QD_ROPE_LLAMA3
                         : qd_json_get(params, "yarn", json_type_object) ? QD_ROPE_YARN
                                                                         : QD_ROPE_DEFAULT;
-    if (type == settings->rope.type) return QD_OK;
+    if (type == settings->rope.type)
+        return type == QD_ROPE_DEFAULT ? QD_OK : check_factor(params, settings->rope.factor);
     return qd_fail("its rope is of the type %s by " QD_META_PARAMS
                    ", and config.json makes it %s; use the config of this model",
                    qd_rope_names[type], qd_rope_names[settings->rope.type]);
