@@ -8,6 +8,7 @@
 #include "hf_config.h"
 #include "hf_folder.h"
 #include "json_text.h"
+#include "peers.h"
 #include "rename.h"
 #include "side_files.h"
 #include "training.h"
@@ -23,6 +24,8 @@ typedef struct {
     const qd_format *target;
     qd_template template;
     const qd_runtime *dialect; /* that it was lifted from, or NULL */
+    const qd_source_options *options;
+    qd_adapter held; /* among the model's own tensors, if `tensors` is set */
 } lifter;
 
 static qd_status open_without_weights(lifter *l, const char *path) {
@@ -49,6 +52,7 @@ static qd_status open_like(lifter *l, const char *path) {
 }
 
 static qd_status find_in_dialect(lifter *l, const qd_dialect *dialect) {
+    QD_TRY(qd_refuse_unmerged_adapter(l->model));
     return qd_find_model(&(qd_template){.dialect = dialect, .recipe = l->template.recipe}, l->model);
 }
 
@@ -100,6 +104,47 @@ static qd_status record_dtype(qd_model *model) {
                                                              : QD_OK;
 }
 
+/* No shape shows that training has changed the rope or the window. */
+static qd_status check_like(const lifter *l) {
+    json_object *own = NULL, *like = NULL;
+    qd_status status = qd_load_json_file(l->model, QD_HF_CONFIG, &own);
+    if (status == QD_OK) status = qd_load_json_file(l->like, QD_HF_CONFIG, &like);
+    if (status == QD_OK && own && qd_compare_with_like(own, like) != QD_OK)
+        status = qd_fail("--like %s: %s as in the checkpoint's own " QD_HF_CONFIG
+                         "; leave --like out, or move that file away if it is the wrong one",
+                         l->like->path, qd_message());
+    json_object_put(own);
+    json_object_put(like);
+    return status;
+}
+
+/* Zeros if it has none. verl has a folder for it. */
+static qd_side_file adapter_config_of(const qd_model *model) {
+    const qd_side_file *file = qd_model_find_file(model, QD_HF_ADAPTER_CONFIG);
+    if (!file) file = qd_model_find_file(model, "lora_adapter/" QD_HF_ADAPTER_CONFIG);
+    return file ? *file : (qd_side_file){0};
+}
+
+static qd_status find_model(lifter *l) {
+    qd_model *model = l->model;
+    QD_TRY(qd_rename_source(l->template.recipe, model));
+    if (!qd_holds_adapter(model)) {
+        QD_TRY(qd_refuse_unmerged_adapter(model));
+        return qd_find_model(&l->template, model);
+    }
+    if (l->options->adapters.count)
+        return qd_fail(
+            "it holds an adapter already, which --lora might repeat; convert it without that first");
+    if (!l->held.config.name && l->like) l->held.config = adapter_config_of(l->like);
+    if (!l->held.config.name)
+        return qd_fail("it holds a PEFT adapter beside its base, and no tensor tells the adapter's scale; "
+                       "copy its " QD_HF_ADAPTER_CONFIG
+                       " into the checkpoint's folder, or into that of --like");
+    QD_TRY(qd_unwrap_base(model));
+    QD_TRY(qd_find_model(&l->template, model));
+    return qd_part_adapter(l->template.recipe, model, &l->held.tensors);
+}
+
 static qd_status serve(lifter *l) {
     qd_model *model = l->model;
     const qd_template *template = &l->template;
@@ -111,10 +156,9 @@ static qd_status serve(lifter *l) {
                        "config.json; give --like a folder that has the model's weights too, or " KEEP_NAMES
                        "%s%s",
                        template->no_weights ? ". " : "", template->no_weights ? template->no_weights : "");
-    if (!l->dialect) {
-        QD_TRY(qd_rename_source(template->recipe, model));
-        QD_TRY(qd_find_model(template, model));
-    }
+    if (!l->dialect && l->like) QD_TRY(check_like(l));
+    if (!l->dialect) QD_TRY(find_model(l));
+    model->has_masters |= !is_hf_folder(model) && (!l->dialect || l->dialect->is_trainer);
     QD_TRY(qd_take_served_files(model, l->like));
     QD_TRY(record_dtype(model));
     model->source_format = qd_format_hf.name;
@@ -130,6 +174,7 @@ static qd_status unwrap_folder(lifter *l) {
     bool has_own_names = qd_json_get(l->template.config, "auto_map", json_type_object) ||
                          qd_model_find_file(l->model, QD_HF_ADAPTER_CONFIG);
     if (!l->template.family || has_own_names) return QD_OK;
+    QD_TRY_IN(qd_refuse_unmerged_adapter(l->model), "%s", l->model->path);
     QD_TRY_IN(qd_find_model(&l->template, l->model), "%s", l->model->path);
     return QD_OK;
 }
@@ -146,6 +191,9 @@ static qd_status lift(lifter *l, const char *like) {
 
 qd_status qd_source_lift(qd_model *model, const qd_format *target, const qd_source_options *options,
                          const qd_recipe *recipe) {
+    const qd_format *format = qd_format_named(model->source_format);
+    model->has_masters = format && format->origin == QD_FROM_TRAINER;
+    qd_adapter held = {.path = model->path, .config = adapter_config_of(model)};
     qd_adapters adapters;
     QD_TRY(qd_list_adapters(model, options, &adapters));
     bool takes_families = target && qd_runtime_of(target)->takes_families;
@@ -155,10 +203,14 @@ qd_status qd_source_lift(qd_model *model, const qd_format *target, const qd_sour
         target = &qd_format_hf;
     lifter l = {.model = model,
                 .target = target,
+                .options = options,
+                .held = held,
                 .template = {.recipe = recipe, .needs_towers = !qd_runtime_of(target)->takes_text_only}};
     qd_status status = lift(&l, options->like);
     json_object_put(l.template.config);
     qd_names_free(&l.template.names);
     QD_TRY(status);
+    /* What the trainer saved beside such a state is the same adapter again. */
+    if (l.held.tensors) adapters = (qd_adapters){.items = &l.held, .count = 1};
     return qd_merge_adapters(model, adapters, recipe);
 }

@@ -146,6 +146,18 @@ static qd_status compare_configs(json_object *first, json_object *other, bool ha
     return has_gguf || a.family != b.family ? QD_OK : compare_values(&a, &b);
 }
 
+qd_status qd_compare_with_like(json_object *own, json_object *like) {
+    /* The tensors show whether the head is tied, and a text model may be put beside towers. */
+    json_object *text = qd_json_get(like, "text_config", json_type_object);
+    if (text && !qd_json_get(own, "text_config", json_type_object)) return compare_configs(own, text, true);
+    json_object *configs[] = {own, like};
+    for (size_t i = 0; i < QD_COUNT(configs); i++) {
+        json_object_object_del(configs[i], "tie_word_embeddings");
+        QD_TRY(qd_suggest(&(qd_settings){.config = configs[i]}, "tie_word_embeddings", "false"));
+    }
+    return compare_configs(own, like, false);
+}
+
 /* NULL unless the model still has a GGUF's entries. */
 static qd_status read_entries(const qd_model *model, json_object **own) {
     const qd_side_file *file = qd_model_find_file(model, QD_GGUF_ENTRIES_FILE);

@@ -19,4 +19,8 @@ qd_status qd_add_tied_names(qd_model *model, const qd_model *peer);
 /* Fails, naming the setting, if the two compute otherwise with the same weights. */
 qd_status qd_require_same_settings(const qd_model *first, const qd_model *other);
 
+/* The same for the parsed configs of a checkpoint and of --like, which it changes. It gives only the cause.
+ */
+qd_status qd_compare_with_like(struct json_object *own, struct json_object *like);
+
 #endif

@@ -183,6 +183,7 @@ typedef struct qd_model {
     const char *warning;         /* the one of them to tell before the work; or NULL */
     uint64_t n_elements;
     bool is_renamed;      /* its tensors have the names that --rename gives already */
+    bool has_masters;     /* its F32 tensors are a trainer's, so a cast is meant for the small ones too */
     size_t n_left_packed; /* weights whose codes and scales stay apart, as the recipe gives them no scheme */
     const char *activations;      /* the type to which its config has a runtime round them, or NULL */
     uint64_t importance_checksum; /* 0 if no tensor has an importance */

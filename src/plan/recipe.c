@@ -189,7 +189,16 @@ bool qd_recipe_names_scheme(const qd_recipe *recipe, const qd_tensor *tensor) {
     return !is_none(scheme_of(recipe, first_rule(recipe, tensor)));
 }
 
-static void choose_scheme(const qd_recipe *recipe, const qd_tensor *tensor, size_t rule, qd_choice *choice) {
+/* Loaders keep the bias that chooses experts in F32. */
+static bool is_cast_master(const qd_model *model, const qd_tensor *tensor, const qd_spec *scheme) {
+    qd_identity identity = tensor->identity;
+    return model->has_masters && tensor->dtype == QD_F32 && qd_scheme_of(scheme)->is_plain && !scheme->next &&
+           !identity.is_optimizer_state && identity.role != QD_ROLE_CHOICE_BIAS &&
+           identity.parameter != QD_PARAMETER_SCALE && identity.parameter != QD_PARAMETER_BUFFER;
+}
+
+static void choose_scheme(const qd_recipe *recipe, const qd_model *model, const qd_tensor *tensor,
+                          size_t rule, qd_choice *choice) {
     bool has_rule = rule < recipe->rules.count;
     const qd_spec *scheme = scheme_of(recipe, rule);
     choice->scheme = &qd_spec_none;
@@ -198,7 +207,8 @@ static void choose_scheme(const qd_recipe *recipe, const qd_tensor *tensor, size
     if (choice->decision) scheme = choice->decision;
     if (scheme == &qd_nothing_will_do) choice->reason = "no scheme meets the error bound";
     if (is_none(scheme) || choice->reason) return;
-    if (!has_rule && !recipe->float_scheme) choice->reason = qd_reason_to_spare(tensor);
+    if (!has_rule && !recipe->float_scheme && !is_cast_master(model, tensor, scheme))
+        choice->reason = qd_reason_to_spare(tensor);
     if (!choice->reason && (has_rule || qd_dtype_is_wide_float(tensor->dtype))) choice->scheme = scheme;
 }
 
@@ -224,7 +234,7 @@ qd_status qd_recipe_choose(const qd_recipe *recipe, const qd_model *model, qd_ch
     }
     for (size_t i = 0; i < model->tensors.count; i++) {
         size_t owner = tensors[i].tied_to == QD_UNTIED ? i : tensors[i].tied_to;
-        choose_scheme(recipe, &tensors[groups[owner].telling], groups[owner].rule, &choices[i]);
+        choose_scheme(recipe, model, &tensors[groups[owner].telling], groups[owner].rule, &choices[i]);
     }
     free(groups);
     if (n_kept == 0 && model->tensors.count > 0)

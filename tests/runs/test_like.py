@@ -1,11 +1,21 @@
 """Finding the model in a trainer's state, and holding it to the folder of --like."""
 
 import json
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from support import hf_folders, llama_folders, qdist, safetensors_files, torch_files
+from support import (
+    adapter_files,
+    hf_folders,
+    llama_folders,
+    qdist,
+    safetensors_files,
+    torch_files,
+    zero_files,
+)
 from support.tensors import gaussian
 
 CONFIG = llama_folders.config(dtype="float16")
@@ -93,6 +103,7 @@ def test_without_a_config_only_an_unserved_output_is_written():
         (TRAINED | {"model.layers.2.input_layernorm.weight": NORM}, ["model.layers.2", "no place"]),
         (TRAINED | {"model.layers.0.self_attn.q_norm.weight": NORM}, ["q_norm", "no place"]),
         (TRAINED | {"lm_head.lora_A.weight": NORM, "lm_head.base_layer.weight": NORM}, ["PEFT"]),
+        (under("base_model.") | {"prompt_encoder.default.embedding.weight": NORM}, ["prompt", "PEFT"]),
     ],
 )
 def test_a_model_that_differs_from_the_config_is_refused(tensors, words):
@@ -140,6 +151,73 @@ def test_a_model_of_no_known_family_is_held_to_the_weights_of_like():
     assert hf_folders.read("out") == TRAINED
     torch_files.write("last.ckpt", under("net.", without("model.layers.1.mlp.up_proj.weight")))
     qdist.refuses("convert", *TO_HF, "--force", "--like", "whole", saying=["lacks", "up_proj"])
+
+
+def test_a_head_outside_a_tied_model_is_not_left_behind():
+    body = under("body.", without("lm_head.weight"))
+    torch_files.write("last.ckpt", body | {"out.weight": TRAINED["lm_head.weight"]})
+    write_like(CONFIG | {"tie_word_embeddings": True})
+    qdist.refuses("convert", *TO_HF, "--like", "like", saying=["out.weight", "head", "--rename"])
+    qdist.convert(*TO_HF, "--like", "like", "--rename", "^out=body.lm_head")
+    assert hf_folders.read("out") == TRAINED
+    assert not config_of("out")["tie_word_embeddings"]
+    qdist.verify("out", "--against", "last.ckpt", "--like", "like", "--rename", "^out=body.lm_head")
+
+
+@pytest.mark.parametrize(
+    "trained",
+    [{"rope_theta": 5e5}, {"rms_norm_eps": 1e-3}, {"hidden_act": "gelu"}, {"model_type": "granite"}],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_like_must_compute_what_the_checkpoints_own_config_does(trained):
+    zero_files.write("run", [TRAINED], 2)
+    write_like(CONFIG | {"hidden_act": "silu"})
+    command = ["convert", "run", "out", "--to", "hf", "--like", "like"]
+    Path("run/config.json").write_text(json.dumps(CONFIG | trained))
+    qdist.refuses(*command, saying=["--like like", *trained])
+    Path("run/config.json").write_text(json.dumps(CONFIG | {"use_cache": False, "rope_theta": 1e4}))
+    qdist.succeeds(*command)
+
+
+@pytest.mark.parametrize("output", ["out --to hf", "out.safetensors"])
+def test_a_cast_of_masters_takes_them_all(output):
+    masters = llama_folders.tensors(CONFIG, "F32")
+    zero_files.write("run", [masters], 2)
+    Path("run/config.json").write_text(json.dumps(CONFIG))
+    path, *options = output.split()
+    qdist.convert("run", path, *options, "--scheme", "bf16")
+    found = hf_folders.read(path) if options else safetensors_files.read(path)
+    assert found == {name: tensor.cast("BF16") for name, tensor in masters.items()}
+    qdist.verify(path, "--against", "run")
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_an_adapter_in_the_state_is_merged(stage):
+    base = llama_folders.tensors(CONFIG, "F32")
+    adapter = adapter_files.factors(base)
+    head = gaussian(96, 256, dtype="F32", seed=2)
+    trained = {name.replace(".weight", ".default.weight"): tensor for name, tensor in adapter.items()}
+    trained["base_model.model.lm_head.modules_to_save.default.weight"] = head
+    frozen = {
+        name.replace("_proj.", "_proj.base_layer.").replace("lm_head.", "lm_head.original_module."): tensor
+        for name, tensor in under("base_model.model.", base).items()
+    }
+    zero_files.write("run/step", [trained | frozen], 3, stage)
+    hf_folders.write_files(Path("run"), {"latest": b"step", "config.json": json.dumps(CONFIG).encode()})
+    write_like()
+    command = ["convert", "run/step", "out", "--to", "hf", "--like", "like"]
+    qdist.refuses(*command, saying=["adapter_config.json", "scale"])
+    adapter_files.write("adapter", adapter, modules_to_save=["lm_head"])
+    # A trainer may have saved the adapter there too, and it must count once.
+    for path in Path("adapter").iterdir():
+        shutil.copy(path, "run" if stage == 3 else "like")
+    qdist.refuses(*command, "--lora", "adapter", saying=["already", "--lora"])
+    qdist.refuses(*command, "--exclude", "*lora_*", saying=["filter", "whole"])
+    qdist.succeeds(*command, ranks=2)
+    found, expected = hf_folders.read("out"), adapter_files.merged(base, adapter)
+    assert found.pop("lm_head.weight") == head
+    for name, tensor in found.items():
+        np.testing.assert_allclose(tensor.array, expected[name], atol=1e-5)
 
 
 def test_like_is_an_input():

@@ -2,8 +2,8 @@
  *
  *   model_world_size_W_rank_R.pt          the same names in the same order on every rank
  *   optim_world_size_*, extra_state_*     never opened
- *   huggingface/                          config and tokenizer, which older releases put beside the ranks'
- * files lora_adapter/                         PEFT's files, if an adapter was trained
+ *   huggingface/                          config and tokenizer, which older releases put one level up
+ *   lora_adapter/                         PEFT's files, if an adapter was trained
  */
 #include "format.h"
 
@@ -138,6 +138,7 @@ static qd_status add_side_files(verl_reader *r) {
             model->files.items[n_kept++] = model->files.items[i];
     model->files.count = n_kept;
     model->spare_files.count = 0;
+    if (!qd_model_find_file(model, "adapter_config.json")) QD_TRY(add_if_there(r, "adapter_config.json"));
     QD_TRY(add_if_there(r, "lora_adapter/adapter_config.json"));
     return add_if_there(r, "lora_adapter/adapter_model.safetensors");
 }

@@ -1,8 +1,9 @@
 /* Parameters from the ranks' flat vectors. Each group has one vector on each of W ranks.
  *
- *   stages 1 and 2   The ranks' vectors are joined, and the parameters follow each other in that, perhaps
- * with padding. The last vectors may be shorter. stage 3          A parameter of n elements takes ceil(n / W)
- * at one offset of every vector. A frozen one has a vector of its own in each rank's state.
+ *   stages 1 and 2   The ranks' vectors are joined, and the parameters follow each other in that,
+ *                    perhaps with padding. The last vectors may be shorter.
+ *   stage 3          A parameter of n elements takes ceil(n / W) at one offset of every vector. A frozen
+ *                    one has a vector of its own in each rank's state.
  *
  * One file is open at a time, and only the place of each vector is kept of it. */
 #include "zero.h"

@@ -146,8 +146,40 @@ static qd_status choose_root(finder *f, root *best) {
     return QD_OK;
 }
 
+static const qd_tensor *owner_of(const qd_model *model, const qd_tensor *tensor) {
+    return tensor->tied_to == QD_UNTIED ? tensor : &model->tensors.items[tensor->tied_to];
+}
+
+/* NULL if the model has a head of its own. */
+static const qd_tensor *find_lone_embedding(const finder *f, root r) {
+    const qd_tensor *embedding = NULL, *tensors = f->model->tensors.items;
+    for (const qd_tensor *t = tensors; f->template->dialect && t < tensors + f->model->tensors.count; t++) {
+        if (!counts_for(f, r, t)) continue;
+        qd_identity identity = qd_parse_name(f->template->dialect, t->name + r.length);
+        if (qd_is_weight_of(identity, QD_ROLE_HEAD)) return NULL;
+        if (qd_is_weight_of(identity, QD_ROLE_EMBEDDING)) embedding = t;
+    }
+    return embedding && embedding->n_dims == 2 && !is_base_class(f->template) ? embedding : NULL;
+}
+
+/* Without these, the model would load and give other logits than it was trained to. */
+static qd_status check_left_out(const qd_tensor *tensor, const qd_tensor *embedding, const qd_model *model) {
+    if (qd_is_trainers_tensor(tensor)) return QD_OK;
+    if (strstr(tensor->name, "prompt_encoder."))
+        return qd_fail("tensor '%s': it is of a prompt that PEFT has trained, and without that the model is "
+                       "the untrained one; serve the adapter beside its base",
+                       tensor->name);
+    if (!embedding || tensor->n_dims != 2 ||
+        memcmp(tensor->shape, embedding->shape, 2 * sizeof *tensor->shape) != 0 ||
+        owner_of(model, tensor) == owner_of(model, embedding))
+        return QD_OK;
+    return qd_fail(
+        "tensor '%s': it lies outside a model that has no head, and has the shape of one; --rename it "
+        "to the model's head, or --exclude it",
+        tensor->name);
+}
+
 qd_status qd_find_model(const qd_template *template, qd_model *model) {
-    QD_TRY(qd_refuse_unmerged_adapter(model));
     QD_TRY(qd_remove_wrappers(model, false));
     finder f = {.template = template, .model = model};
     root best;
@@ -155,10 +187,13 @@ qd_status qd_find_model(const qd_template *template, qd_model *model) {
     bool *is_dropped;
     QD_NEW(&model->arena, is_dropped, model->tensors.count);
     qd_mention others = {0};
+    const qd_tensor *embedding = find_lone_embedding(&f, best);
     for (size_t i = 0; i < model->tensors.count; i++) {
         const qd_tensor *tensor = &model->tensors.items[i];
         is_dropped[i] = !is_under(best, tensor);
-        if (is_dropped[i] && qd_recipe_keeps(template->recipe, tensor)) qd_mention_add(&others, tensor->name);
+        if (!is_dropped[i] || !qd_recipe_keeps(template->recipe, tensor)) continue;
+        QD_TRY(check_left_out(tensor, embedding, model));
+        qd_mention_add(&others, tensor->name);
     }
     QD_TRY(qd_model_drop(model, is_dropped));
     for (qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++) {

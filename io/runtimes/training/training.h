@@ -31,6 +31,15 @@ bool qd_is_trainers_tensor(const qd_tensor *tensor);
  * wrappers out of their names. */
 qd_status qd_find_model(const qd_template *template, qd_model *model);
 
+/* Whether it is the state of a PEFT model: a base, with an adapter's tensors among its own. */
+bool qd_holds_adapter(const qd_model *model);
+
+/* Gives the base's tensors the names that they had before PEFT wrapped them. */
+qd_status qd_unwrap_base(qd_model *model);
+
+/* Moves the adapter's tensors into a further input of the model. */
+qd_status qd_part_adapter(const qd_recipe *recipe, qd_model *model, qd_model **adapter);
+
 /* Checks every name and shape, and adds the towers and prediction layers that only --like has. */
 qd_status qd_conform(const qd_template *template, qd_model *model);
 
