@@ -2,7 +2,7 @@
 
     python scripts/oracles/deepspeed_zero.py FOLDER [--qdist PATH] [--fixture FILE.tar.xz]
 
-The Python needs torch, transformers and deepspeed. A FOLDER that has the checkpoints already is only compared.
+The Python needs torch, transformers and deepspeed. A FOLDER that has the checkpoints is only compared.
 The model has two parameter groups, frozen weights, buffers, a tied head and sizes that 3 does not divide.
 """
 

@@ -1,4 +1,4 @@
-"""Saves a tiny Llama from real FSDP ranks into tests/data/training/fsdp, and compares qdist's folders with it.
+"""Saves a tiny Llama from real FSDP ranks into tests/data/training/fsdp, and compares qdist's folders.
 
     python scripts/oracles/fsdp.py [QDIST]
 

@@ -1,4 +1,4 @@
-"""Folders as Meta and Mistral release them, and their forward pass in NumPy, whose rope turns adjacent rows."""
+"""Folders as Meta and Mistral release them, and their forward pass, whose rope turns adjacent rows."""
 
 import json
 from pathlib import Path

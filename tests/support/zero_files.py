@@ -78,7 +78,7 @@ def state_of(groups, n_ranks, stage):
 
 
 def write(folder, groups, n_ranks, stage=3, gap=0, frozen=None, **entries):
-    """A step's folder. `gap` elements pad each parameter before stage 3, and `entries` replace the state's."""
+    """A step's folder. `gap` elements pad each parameter before stage 3; `entries` replace the state's."""
     vectors = [_vectors(group, n_ranks, stage, gap) for group in groups]
     state = state_of(groups, n_ranks, stage) | entries
     shares = {name: _rows(t.array, n_ranks) for name, t in (frozen or {}).items()}
