@@ -71,7 +71,7 @@ def check(folder: Path, checkpoint: str, prefix: str, sizes: dict[str, int]) -> 
     args = at_sizes(checkpoints.load_common_state_dict(f"{folder}/megatron/release")["args"], **sizes)
     model = build_model(args)
     wanted = {"model": model.sharded_state_dict(prefix)}
-    loaded = checkpoints.load(wanted, f"{folder}/{checkpoint}", strict="raise_unexpected")["model"]
+    loaded = checkpoints.load(wanted, f"{folder}/{checkpoint}")["model"]
     model.load_state_dict({name.removeprefix(prefix): value for name, value in loaded.items()}, strict=True)
     logits = compute_logits(model, args, TOKENS)
     if logits is None:

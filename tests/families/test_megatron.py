@@ -15,6 +15,7 @@ from support import (
     megatron_files,
     nemo_files,
     qdist,
+    safetensors_files,
     small_models,
     tiny_models,
     torch_files,
