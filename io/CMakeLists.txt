@@ -77,9 +77,8 @@ qdist_folder(runtimes/compressed_tensors
   PRIVATE runtimes/packed runtimes/transformers formats/hf formats/safetensors store)
 qdist_folder(runtimes/megatron
   PUBLIC runtimes/common containers/pickle
-  PRIVATE runtimes/training runtimes/tokenizers formats/nemo formats/distributed formats/torch containers/yaml
-          containers/sentencepiece
-          store)
+  PRIVATE runtimes/training runtimes/tokenizers formats/nemo formats/distributed formats/torch formats/safetensors
+          containers/yaml containers/sentencepiece store)
 qdist_folder(runtimes/marian
   PUBLIC base PRIVATE runtimes/common formats/marian containers/sentencepiece containers/yaml store PkgConfig::YAML)
 

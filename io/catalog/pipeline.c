@@ -6,6 +6,7 @@
 #include "gguf.h"
 #include "hf_config.h"
 #include "imatrix.h"
+#include "layout_mark.h"
 #include "megatron_names.h"
 #include "megatron_write.h"
 #include "nemo.h"
@@ -127,7 +128,7 @@ static qd_status translate(const qd_conversion *conversion, qd_model *source, qd
     QD_TRY(keep_adapter_beside(source, recipe, destination));
     QD_TRY(edit(source, recipe, destination));
     QD_TRY(lower(source, recipe, destination->runtime));
-    return QD_OK;
+    return destination->runtime->lower ? QD_OK : qd_megatron_mark_layout(source, destination->format);
 }
 
 /* Rank folders hold what they are given, so no runtime has anything to add. */

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import os
 import tempfile
@@ -38,6 +39,7 @@ class ZeroCentredNorm(torch.nn.Module):  # type: ignore[misc, unused-ignore]
         return torch.nn.functional.rms_norm(x, self.weight.shape, 1 + self.weight, self.eps)
 
 
+@functools.cache
 def run_on_cpu() -> None:
     warnings.simplefilter("ignore")
     # torch 2.16 dropped it, and megatron-core names it without calling it.
@@ -46,6 +48,8 @@ def run_on_cpu() -> None:
     tensor_parallel = core("tensor_parallel")
     mock.patch("torch.cuda.current_device", lambda: "cpu").start()
     mock.patch("torch.cuda.synchronize", lambda: None).start()
+    # Stages exchange a tied embedding on the GPU.
+    mock.patch.object(torch.Tensor, "cuda", lambda tensor: tensor).start()
     mock.patch.object(tensor_parallel, "get_cuda_rng_tracker", lambda: tracker).start()
     vars(core("transformer.moe.moe_utils")).setdefault("te_general_gemm", None)
     core("transformer.multi_latent_attention").HAVE_TE = False
@@ -77,11 +81,17 @@ def launch(n_ranks: int, work: Callable[..., None], *arguments: Any) -> None:
         )
 
 
-def at_sizes(args: Namespace, tp: int = 1, pp: int = 1, ep: int = 1) -> Namespace:
-    """Collective. Regroups the ranks, and pads the vocabulary as Megatron-LM does."""
+@functools.lru_cache(maxsize=1)
+def regroup(tp: int, pp: int, ep: int) -> None:
+    """Collective. Old groups keep their polling threads, so a process should change its sizes seldom."""
     state = core("parallel_state")
     state.destroy_model_parallel()
     state.initialize_model_parallel(tp, pp, expert_model_parallel_size=ep)
+
+
+def at_sizes(args: Namespace, tp: int = 1, pp: int = 1, ep: int = 1) -> Namespace:
+    """Collective. Regroups the ranks, and pads the vocabulary as Megatron-LM does."""
+    regroup(tp, pp, ep)
     multiple = args.make_vocab_size_divisible_by * tp
     sizes = {
         "tensor_model_parallel_size": tp,

@@ -82,13 +82,12 @@ def check(folder: Path, checkpoint: str, prefix: str, sizes: dict[str, int]) -> 
     assert error < TOLERANCE
 
 
-def check_all(folders: list[Path]) -> None:
+def check_all(folders: list[Path], sizes: dict[str, int]) -> None:
     for folder in folders:
-        has_experts = "num_experts_per_tok" in CONFIGS[folder.name][1]
-        for sizes in [{"tp": 1}, {"tp": 2}, {"pp": 2}] + [{"ep": 2}] * has_experts:
+        if "ep" not in sizes or "num_experts_per_tok" in CONFIGS[folder.name][1]:
             check(folder, "megatron/release", "", sizes)
-        if (folder / "nemo-dir").exists():
-            check(folder, "nemo-dir/model_weights", "model.", {"tp": 2})
+        if sizes == {"tp": 2} and (folder / "nemo-dir").exists():
+            check(folder, "nemo-dir/model_weights", "model.", sizes)
 
 
 def main() -> None:
@@ -100,7 +99,8 @@ def main() -> None:
         for folder in folders:
             folder.mkdir()
             prepare(sys.argv[1], folder, *CONFIGS[folder.name])
-        launch(2, check_all, folders)
+        for sizes in ({"tp": 1}, {"tp": 2}, {"pp": 2}, {"ep": 2}):
+            launch(2, check_all, folders, sizes)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,6 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from megatron_cpu import build_model, compute_logits, core, launch
@@ -84,13 +83,6 @@ def check_case(folder: Path, sizes: str) -> None:
             print(f"{folder.name} {sizes}: equal to torch_dist; logits within {error:.1e}", flush=True)
 
 
-def check_all(root: Path) -> None:
-    # Stages exchange a tied embedding on the GPU.
-    mock.patch.object(torch.Tensor, "cuda", lambda tensor: tensor).start()
-    for model, sizes in CASES:
-        check_case(root / model, sizes)
-
-
 def main() -> None:
     if len(sys.argv) != 3:
         sys.exit(__doc__)
@@ -105,7 +97,7 @@ def main() -> None:
         for folder in {root / model for model, _ in CASES}:
             qdist("convert", folder / "torch_dist", folder / "hf", "--to", "hf", "--like", folder / "like")
             served = importlib.import_module("transformers").AutoModelForCausalLM.from_pretrained(
-                folder / "hf"
+                folder / "hf", experts_implementation="eager"
             )
             with torch.no_grad():
                 torch.save(served(torch.tensor([TOKENS])).logits[0], folder / "logits.pt")
@@ -114,7 +106,7 @@ def main() -> None:
             options = ("--to", "megatron", "--parallel", f"{sizes},impl=local")
             for source, output in [("torch_dist", "resharded"), ("hf", "lowered")]:
                 qdist("convert", root / model / source, root / model / sizes / output, *options)
-        launch(N_RANKS, check_all, root)
+            launch(N_RANKS, check_case, root / model, sizes)
         for model, sizes in CASES:
             folder, merged = root / model, root / model / sizes / "merged"
             qdist("convert", folder / sizes / "saved", merged, "--to", "hf", "--like", folder / "like")

@@ -1,10 +1,10 @@
-"""Runs megatron-core with the settings that change its mathematics, and keeps its logits as the tests' fixture.
+"""Runs megatron-core with the settings that change its mathematics, and keeps its logits as a fixture.
 
 Usage: python scripts/oracles/megatron_settings.py QDIST tests/data/training/megatron_settings.npz
 
 It needs megatron-core 0.16.1 and no GPU. For each model it prints how far from megatron-core's logits are
-transformers', with the config that qdist makes, and megatron-core's, with the run_config.yaml that qdist makes
-of that config. The fixture has each model's `settings` as JSON, its `logits`, and its weights in 32nds.
+transformers', with the config that qdist makes, and megatron-core's, with the run_config.yaml that qdist
+makes of that config. The fixture has each model's `settings` as JSON, its `logits`, and its weights in 32nds.
 """
 
 import dataclasses

@@ -215,6 +215,15 @@ def test_gemma_3_goes_back_beside_its_tower():
     text = {"model." + name.removeprefix("model."): array for name, array in text.items()}
     write(megatron_files.saved(megatron_files.whole_model(text, whole.config.text_config.to_dict())), {})
     assert_gives(expected, like=("--like", "whole"))
+    for options in ([], ["--parallel", "tp=2"]):
+        qdist.convert("whole", "start", "--to", "megatron", "--force", *options)
+        assert_gives(expected, "start", like=("--like", "whole"))
+        assert_gives(text, "start", like=())
+    alone = tiny_models.auto_class("gemma3_text").from_pretrained("out")
+    inputs = tiny_models.text_inputs(alone, tiny_models.IDS)
+    np.testing.assert_allclose(
+        tiny_models.outputs(alone, inputs), tiny_models.outputs(whole, inputs), atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -266,7 +275,9 @@ def test_nemo_1_has_added_one_to_gemmas_norms():
     nemo_files.pack(
         "in.nemo", {"model_config.yaml": text.encode(), "model_weights.ckpt": Path("in.pt").read_bytes()}
     )
-    assert_gives({name: array - 1 if "norm" in name else array for name, array in stored.items()}, "in.nemo")
+    qdist.convert("in.nemo", "in.safetensors")
+    for source in ("in.nemo", "in.safetensors"):
+        assert_gives({name: array - 1 if "norm" in name else array for name, array in stored.items()}, source)
 
 
 def _check_output(config, weights):
@@ -287,7 +298,9 @@ def _check_output(config, weights):
 
 @pytest.mark.parametrize("family", VARIANTS)
 def test_to_megatron_and_back(family):
-    _check_output(*tiny(family))
+    config, weights = tiny(family)
+    # Megatron ranks groups of experts otherwise than DeepSeek V2 does.
+    _check_output(config | ({"topk_method": "greedy"} if family == "deepseek_v2" else {}), weights)
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])

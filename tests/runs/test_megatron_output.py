@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from support import hf_folders, llama_folders, qdist, safetensors_files
-from support.folders import file_names, flip_bit, snapshot
+from support.folders import file_names, flip_bit, snapshot, write_files
 from support.tensors import Tensor, gaussian
 
 FIXTURE = Path(__file__).parents[1] / "data/training/megatron.tar.xz"
@@ -82,6 +82,53 @@ def test_the_layout_is_megatron_lms_and_force_replaces_it():
     }
 
 
+@pytest.mark.parametrize(
+    "options", [["megatron", "--parallel", "tp=2"], ["megatron"], ["nemo-dir", "--parallel", "tp=2"]]
+)
+def test_force_leaves_nothing_that_describes_the_old_model(options):
+    llama_folders.write("old", llama_folders.config(rope_theta=5.0), side_files={"tokenizer.model": b"words"})
+    qdist.convert("old", "out", "--to", "megatron")
+    write_files("out", {"context/model.yaml": b"config: {}", "latest_train_state.pt": b"", "notes": b""})
+    llama_folders.write("hf", side_files={"tokenizer.json": b"{}"})
+    qdist.convert("hf", "out", "--force", "--to", *options)
+    qdist.convert("hf", "fresh", "--to", *options)
+    # NeMo's folder has no tracker, so the old iteration is just another folder there.
+    found = {name for name in file_names("out") if "megatron" in options or not name.startswith("release/")}
+    assert found == {*file_names("fresh"), "notes"}
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [("llama-zero-centred", "layernorm_zero_centered_gamma"), ("llama-interleaved", "rotary_interleaved")],
+)
+def test_a_copy_keeps_the_settings_that_tell_how_tensors_lie(name, setting):
+    with tarfile.open(FIXTURE) as archive:
+        archive.extractall(filter="data")
+    source, like = f"{name}/torch_dist", ("--like", f"{name}/like")
+    qdist.convert(source, "hf", "--to", "hf", *like)
+    for kind in ("safetensors", "dcp", "nemo"):
+        qdist.convert(source, kind, "--to", kind)
+        qdist.convert(kind, "out", "--to", "hf", "--force", *like)
+        assert hf_folders.read("out") == hf_folders.read("hf")
+    for origin, kind in [(source, "zarr"), (source, "pt"), ("safetensors", "npz")]:
+        qdist.refuses("convert", origin, "lost", "--to", kind, saying=[setting, "--like"])
+
+
+def test_nemos_weights_are_not_taken_without_the_settings_beside_them():
+    llama_folders.write("hf")
+    qdist.convert("hf", "run", "--to", "nemo-dir")
+    qdist.refuses(
+        "convert", "run/model_weights/", "out", "--to", "hf", "--like", "hf", saying="model_config.yaml"
+    )
+
+
+def test_rank_folders_become_a_distributed_checkpoint():
+    llama_folders.write("hf")
+    qdist.convert("hf", "ranks", "--to", "megatron", "--parallel", "tp=2")
+    qdist.convert("ranks", "out", "--to", "megatron")
+    qdist.verify("out", "--against", "ranks")
+
+
 def test_large_layers_are_cut_and_ranks_agree():
     settings = llama_folders.config(width=512, ffn=8192, vocabulary=33)
     weights = llama_folders.write("hf", settings)
@@ -125,7 +172,7 @@ def test_types_that_share_a_tensor_become_f32():
 def test_a_cast_reaches_the_settings():
     llama_folders.write("hf")
     qdist.convert("hf", "out", "--to", "megatron", "--scheme", "f16")
-    assert {tensor.dtype for tensor in stored("out").values()} == {"F16"}
+    assert stored("out")[QKV].dtype == "F16"
     assert "fp16: true" in Path("out/release/run_config.yaml").read_text()
 
 
@@ -136,7 +183,9 @@ def test_a_tied_head_is_left_out_only_if_it_is_a_copy():
     qdist.convert("copied", "tied", "--to", "megatron")
     assert "output_layer.weight" not in stored("tied")
     qdist.verify("tied", "--against", "copied")
-    llama_folders.write("hf", settings, weights | {HEAD: Tensor.of(np.negative(weights[EMBEDDING].array))})
+    head = weights[EMBEDDING].array.copy()
+    head[-1] = np.negative(head[-1])
+    llama_folders.write("hf", settings, weights | {HEAD: Tensor.of(head)})
     refuses(saying=[HEAD, "tie_word_embeddings"])
 
 

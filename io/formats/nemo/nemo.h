@@ -16,6 +16,8 @@
 #include "tree.h"
 
 #define QD_NEMO_CONFIG "model_config.yaml"
+#define QD_NEMO_2_CONFIG "context/model.yaml"
+#define QD_BRIDGE_CONFIG "run_config.yaml"
 #define QD_NEMO_WEIGHTS "model_weights.ckpt"
 #define QD_NEMO_DISTRIBUTED "model_weights/"
 
@@ -75,5 +77,6 @@ qd_status qd_nemo_merge_ranks(qd_model *model);
 
 qd_status qd_nemo_lay_out(qd_sink *sink, bool is_tar);
 qd_status qd_nemo_finish(qd_sink *sink);
+qd_entry_role qd_nemo_classify_entry(const char *name, const char *main_name);
 
 #endif

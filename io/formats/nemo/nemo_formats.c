@@ -5,6 +5,7 @@
 #include "arithmetic.h"
 #include "distributed.h"
 #include "file.h"
+#include "hf_folder.h"
 #include "tar.h"
 #include "torch.h"
 
@@ -135,9 +136,9 @@ static qd_status lay_out_folder(qd_sink *sink) {
 }
 
 static qd_entry_role classify_in_weights_folder(const char *name) {
-    static const char *const distributed[] = {"*/.metadata", "*/__*.metadata",  "*.distcp",
-                                              "*/common.pt", "*/metadata.json", "*/.zarray",
-                                              "*/.zattrs",   "*/shard_*.pt",    NULL};
+    static const char *const distributed[] = {
+        "*/.metadata", "*/__*.metadata", "*.distcp",     "*/common.pt",       "*/metadata.json",
+        "*/.zarray",   "*/.zattrs",      "*/shard_*.pt", "*/run_config.yaml", NULL};
     const char *base = strrchr(name, '/') + 1;
     bool is_zarr_chunk = base != strchr(name, '/') + 1 && !base[strspn(base, "0123456789.")];
     bool is_own =
@@ -145,15 +146,22 @@ static qd_entry_role classify_in_weights_folder(const char *name) {
     return is_own ? QD_ENTRY_WEIGHTS : QD_ENTRY_WEIGHTS_FOLDER;
 }
 
-/* Of Megatron-LM's iterations, only the one that is being written is replaced. */
-static qd_entry_role classify_entry(const char *name, const char *main_name) {
-    static const char *const folders[] = {"model_weights", "weights", "mp_rank_[0-9]*", "tp_rank_[0-9]*",
+/* Of Megatron-LM's iterations, only the one that is being written is replaced. The old model's settings and
+ * tokenizer must not stay beside the new ones, nor Megatron-Bridge's own tracker, which it reads first. */
+qd_entry_role qd_nemo_classify_entry(const char *name, const char *main_name) {
+    static const char *const folders[] = {"model_weights",  "weights",        "context",
+                                          "mp_rank_[0-9]*", "tp_rank_[0-9]*", NULL};
+    static const char *const weights[] = {QD_NEMO_WEIGHTS, QD_MEGATRON_TRACKER, "latest_train_state.pt",
                                           NULL};
+    static const char *const settings[] = {QD_NEMO_CONFIG, QD_NEMO_2_CONFIG, QD_BRIDGE_CONFIG, NULL};
+    if (qd_matches_any(name, settings)) return QD_ENTRY_COMPANION;
+    if (qd_starts_with(name, "context/")) return QD_ENTRY_FOREIGN;
     if (strchr(name, '/')) return classify_in_weights_folder(name);
-    if (strcmp(name, QD_NEMO_WEIGHTS) == 0 || strcmp(name, QD_MEGATRON_TRACKER) == 0) return QD_ENTRY_WEIGHTS;
+    if (qd_matches_any(name, weights)) return QD_ENTRY_WEIGHTS;
     if (qd_matches_any(name, folders) || (qd_starts_with(main_name, name) && main_name[strlen(name)] == '/'))
         return QD_ENTRY_WEIGHTS_FOLDER;
-    return strcmp(name, QD_NEMO_CONFIG) == 0 ? QD_ENTRY_COMPANION : QD_ENTRY_FOREIGN;
+    qd_entry_role role = qd_format_hf.classify_entry(name, "model.safetensors");
+    return role == QD_ENTRY_COMPANION || role == QD_ENTRY_DEPENDENT ? role : QD_ENTRY_FOREIGN;
 }
 
 const qd_format qd_format_nemo_folder = {
@@ -165,7 +173,7 @@ const qd_format qd_format_nemo_folder = {
     .merge_ranks = qd_nemo_merge_ranks,
     .lay_out = lay_out_folder,
     .finish = qd_nemo_finish,
-    .classify_entry = classify_entry,
+    .classify_entry = qd_nemo_classify_entry,
     .holds_tied_names = true,
     .holds_side_files = true,
     .needs_crcs = true,

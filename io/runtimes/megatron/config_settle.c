@@ -5,11 +5,15 @@
 #include "config_tokenizer.h"
 #include "file.h"
 #include "hf_config.h"
+#include "nemo.h"
 #include "settings_dialects.h"
 
 #include <inttypes.h>
+#include <limits.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #define NAME_LIKE "add --like with the Hugging Face folder of the model, which needs no weights"
 
@@ -273,9 +277,27 @@ static qd_status make_config(settler *s) {
                    difference.megatron, family->model_type, difference.hf);
 }
 
+/* NeMo keeps its settings beside its weights, and the weights alone do not tell how they lie. */
+static qd_status refuse_bare_weights(qd_model *model) {
+    char real[PATH_MAX];
+    if (!realpath(model->path, real) ||
+        !qd_matches_any(strrchr(real, '/') + 1, QD_WORDS("weights", "model_weights", QD_NEMO_WEIGHTS)))
+        return QD_OK;
+    *strrchr(real, '/') = '\0';
+    for (const char *const *name = QD_WORDS(QD_NEMO_CONFIG, QD_NEMO_2_CONFIG); *name; name++) {
+        const char *path = qd_arena_format(&model->arena, "%s/%s", real, *name);
+        struct stat info;
+        QD_NEED(path);
+        if (qd_is_found(stat(path, &info), path))
+            return qd_fail("its settings lie outside it, in %s; give the folder %s", *name, real);
+    }
+    return QD_OK;
+}
+
 static qd_status settle(settler *s) {
     bool has_config = s->like || qd_model_find_file(s->model, QD_HF_CONFIG);
-    if (!s->settings->values)
+    if (!s->settings->values) QD_TRY(refuse_bare_weights(s->model));
+    if (!s->settings->trainer)
         return has_config
                    ? QD_OK
                    : qd_fail("it is Megatron's checkpoint, with neither settings nor a " QD_HF_CONFIG

@@ -163,7 +163,7 @@ static qd_status refuse_codes(const lifter *l, const qd_dialect *dialect) {
 static qd_status recenter_norms(lifter *l) {
     qd_model *model = l->model;
     bool is_centered = qd_has(&l->settings, QD_CENTERS_NORMS);
-    if (!l->trained.trainer || l->trained.has_zero_centered_norms == is_centered) return QD_OK;
+    if (!l->trained.values || l->trained.has_zero_centered_norms == is_centered) return QD_OK;
     for (qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++) {
         if (!qd_is_norm(t->identity.role)) continue;
         qd_tensor moved;

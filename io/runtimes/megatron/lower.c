@@ -3,6 +3,9 @@
  * several types to what Megatron holds in one tensor. */
 #include "megatron_lower.h"
 
+#include "access.h"
+#include "arithmetic.h"
+#include "file.h"
 #include "guess.h"
 #include "hf_config.h"
 #include "json_text.h"
@@ -10,15 +13,18 @@
 #include "megatron_names.h"
 #include "names.h"
 #include "prequantized.h"
-#include "small_tensor.h"
+#include "settings_dialects.h"
+#include "stop.h"
+#include "tensor_parallel.h"
 #include "tensors.h"
 #include "translate.h"
 #include "wrappers.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
-enum { N_SAMPLED_ROWS = 8 };
+static const size_t PIECE_BYTES = 1 << 20;
 
 typedef struct {
     qd_model *model;
@@ -101,25 +107,34 @@ static qd_status widen(qd_arena *arena, const qd_tensor *tensor, qd_tensor *wide
     return QD_OK;
 }
 
-static qd_status sample_rows(qd_arena *arena, const qd_tensor *table, qd_text *bytes) {
-    uint64_t shape[] = {table->shape[0] < N_SAMPLED_ROWS ? 1 : N_SAMPLED_ROWS, table->shape[1]};
-    qd_view rows = {.n_axes = 1, .counts = {shape[0]}, .strides = {table->shape[0] / N_SAMPLED_ROWS}};
-    qd_tensor sample;
-    QD_TRY(qd_tensor_pick_rows(arena, table, &rows, shape, 2, &sample));
-    QD_TRY(widen(arena, &sample, &sample));
-    return qd_load_small_tensor(&sample, bytes);
+static qd_status compare_bytes(const qd_array *a, const qd_array *b, char *pieces, bool *is_equal) {
+    qd_access *access = NULL;
+    qd_status status = qd_access_open(&access, 4 * PIECE_BYTES, false, true);
+    *is_equal = true;
+    for (uint64_t at = 0, end = qd_array_bytes(a); status == QD_OK && *is_equal && at < end;
+         at += PIECE_BYTES) {
+        uint64_t n_bytes = qd_min(PIECE_BYTES, end - at);
+        status = qd_check_stop();
+        if (status == QD_OK) status = qd_access_read(access, a, at, n_bytes, pieces, NULL);
+        if (status == QD_OK) status = qd_access_read(access, b, at, n_bytes, pieces + PIECE_BYTES, NULL);
+        *is_equal = status == QD_OK && memcmp(pieces, pieces + PIECE_BYTES, n_bytes) == 0;
+    }
+    qd_access_close(access);
+    return status;
 }
 
-/* Tables that were trained apart differ in all rows of the one that predicts, so a few rows tell. */
-static qd_status is_copy_of(qd_arena *arena, const qd_tensor *table, const qd_tensor *copy, bool *is_copy) {
-    *is_copy = false;
-    if (copy->n_dims != 2 || memcmp(copy->shape, table->shape, 2 * sizeof *copy->shape) != 0) return QD_OK;
-    qd_text a = {0}, b = {0};
-    qd_status status = sample_rows(arena, table, &a);
-    if (status == QD_OK) status = sample_rows(arena, copy, &b);
-    *is_copy = status == QD_OK && memcmp(a.data, b.data, a.length) == 0;
-    qd_text_free(&a);
-    qd_text_free(&b);
+/* Every row counts, since training may have touched only those of a few new tokens. */
+static qd_status is_copy_of(qd_arena *arena, qd_tensor table, qd_tensor copy, bool *is_copy) {
+    *is_copy = copy.n_dims == 2 && memcmp(copy.shape, table.shape, 2 * sizeof *copy.shape) == 0;
+    if (!*is_copy || qd_compare_copies(&table, &copy) == QD_COPIES_EQUAL) return QD_OK;
+    if (!qd_is_none(table.scheme) || !qd_is_none(copy.scheme) || table.parts->dtype != copy.parts->dtype) {
+        QD_TRY(widen(arena, &table, &table));
+        QD_TRY(widen(arena, &copy, &copy));
+    }
+    char *pieces = malloc(2 * PIECE_BYTES);
+    QD_NEED(pieces);
+    qd_status status = compare_bytes(table.parts, copy.parts, pieces, is_copy);
+    free(pieces);
     return status;
 }
 
@@ -145,7 +160,8 @@ static qd_status drop_spare_tensors(const lowerer *l) {
         const qd_tensor *table = find_shared_table(l, tensor);
         if (table) {
             tensor->identity.is_known = false;
-            QD_TRY_IN(is_copy_of(&model->arena, table, tensor, &is_dropped[i]), "tensor '%s'", tensor->name);
+            QD_TRY_IN(is_copy_of(&model->arena, *table, *tensor, &is_dropped[i]), "tensor '%s'",
+                      tensor->name);
         } else if (!tensor->identity.is_known) {
             qd_identity guess = qd_guess_identity(tensor->name, tensor->n_dims);
             bool is_in_tower = is_wrapper && guess.is_in_side_network;
@@ -237,6 +253,37 @@ static void untie(qd_model *model) {
     }
 }
 
+static qd_status write_text_config(const lowerer *l, json_object *config, qd_text *text) {
+    const qd_family *family = l->settings.family;
+    json_object *inner = qd_json_get(config, "text_config", json_type_object);
+    if (inner) QD_TRY(qd_add_members(config, inner, QD_WORDS("text_config")));
+    for (const char *const *key = QD_WORDS("text_config", "vision_config", "audio_config", "auto_map"); *key;
+         key++)
+        json_object_object_del(config, *key);
+    QD_TRY(qd_put_setting(config, "model_type", "\"%s\"", family->model_type));
+    QD_TRY(qd_put_setting(config, "architectures", "[\"%s\"]", family->model_class));
+    QD_TRY(
+        qd_put_setting(config, "tie_word_embeddings", qd_has(&l->settings, QD_IS_TIED) ? "true" : "false"));
+    qd_json_add_file(text, config);
+    qd_model *model = l->model;
+    size_t index = (size_t)(qd_model_find_file(model, QD_HF_CONFIG) - model->files.items);
+    QD_TRY(qd_add_side_text(model, QD_HF_CONFIG, text));
+    model->files.items[index] = model->files.items[--model->files.count];
+    return QD_OK;
+}
+
+/* The towers stay behind, so the config for the way back is that of the language model. */
+static qd_status unwrap_config(const lowerer *l) {
+    if (!qd_is_wrapper(l->config)) return QD_OK;
+    json_object *config;
+    QD_TRY(qd_load_json_file(l->model, QD_HF_CONFIG, &config));
+    qd_text text = {0};
+    qd_status status = write_text_config(l, config, &text);
+    qd_text_free(&text);
+    json_object_put(config);
+    return status;
+}
+
 static qd_status lower(lowerer *l) {
     qd_model *model = l->model;
     QD_TRY(read_config(l));
@@ -254,7 +301,8 @@ static qd_status lower(lowerer *l) {
     QD_TRY(unify_types(l));
     QD_TRY(qd_lower(settings, family->megatron, model));
     QD_TRY(qd_take_aliases(family->megatron, model));
-    return name_prediction_layers(l);
+    QD_TRY(name_prediction_layers(l));
+    return unwrap_config(l);
 }
 
 qd_status qd_megatron_lower_whole(qd_model *model) {

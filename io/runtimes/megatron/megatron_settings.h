@@ -5,8 +5,6 @@
 #include "model.h"
 #include "pickle.h"
 
-#define QD_BRIDGE_CONFIG "run_config.yaml"
-
 struct json_object;
 
 /* Who saved the settings. Each has its own names and defaults for some. */
@@ -14,7 +12,7 @@ typedef enum { QD_NO_TRAINER, QD_MEGATRON_LM, QD_BRIDGE, QD_NEMO_1, QD_NEMO_2 } 
 
 /* Starts as zeros. */
 typedef struct {
-    qd_megatron_trainer trainer; /* QD_NO_TRAINER if the checkpoint has no settings */
+    qd_megatron_trainer trainer; /* QD_NO_TRAINER with no settings, or only those of layout_mark.h */
     const char *label;           /* what messages call them */
     struct json_object *values;  /* under the names of Megatron Core's TransformerConfig, where it has one */
 

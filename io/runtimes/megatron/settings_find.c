@@ -5,6 +5,7 @@
 #include "arithmetic.h"
 #include "dcp.h"
 #include "file.h"
+#include "layout_mark.h"
 #include "nemo.h"
 #include "settings.h"
 #include "torch.h"
@@ -24,7 +25,7 @@ static const struct {
     qd_megatron_trainer trainer;
 } yaml_files[] = {
     {QD_BRIDGE_CONFIG, "model", QD_BRIDGE},
-    {"context/model.yaml", "config", QD_NEMO_2},
+    {QD_NEMO_2_CONFIG, "config", QD_NEMO_2},
     {QD_NEMO_CONFIG, NULL, QD_NEMO_1},
 };
 
@@ -154,7 +155,7 @@ static qd_status load(searcher *s, const qd_side_file *file, qd_range *range) {
 
 /* A byte entry has the state in a list. */
 static qd_status take_state(const searcher *s, qd_py *root) {
-    if (qd_py_is(root, QD_PY_LIST)) root = qd_py_item(root, 0);
+    if (qd_py_is(root, QD_PY_LIST) || qd_py_is(root, QD_PY_TUPLE)) root = qd_py_item(root, 0);
     QD_TRY(take_arguments(root, s->settings));
     return s->pickled && s->settings->values ? qd_pickle_write(root, 2, s->pickled) : QD_OK;
 }
@@ -253,6 +254,7 @@ qd_status qd_megatron_read_settings(qd_model *model, qd_megatron_settings *setti
     *settings = (qd_megatron_settings){0};
     QD_TRY(read_yaml(model, settings));
     if (!settings->values) QD_TRY(read_arguments(model, settings));
+    if (!settings->values) QD_TRY(qd_read_layout_mark(model, settings));
     if (!settings->values) return QD_OK;
     QD_TRY_IN(qd_adopt_settings(settings->values, settings->trainer), "%s", settings->label);
     for (const char *const *key = QD_WORDS("layernorm_zero_centered_gamma", "rotary_interleaved"); *key;

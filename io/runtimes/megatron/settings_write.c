@@ -185,7 +185,8 @@ static qd_status check_against(const qd_computation *wanted, const json_object *
     qd_computation computed;
     qd_difference difference;
     if (qd_computation_of_settings(values, trainer, &computed) != QD_OK)
-        return qd_fail("%.*s", (int)strcspn(qd_message(), ",;"), qd_message());
+        return trainer == QD_NEMO_1 ? qd_fail("it has no settings for its kind of layers")
+                                    : qd_fail("%.*s", (int)strcspn(qd_message(), ",;"), qd_message());
     if (!qd_find_difference(&computed, wanted, &difference)) return QD_OK;
     return qd_fail("the config has %s, and the nearest settings give %s", difference.hf, difference.megatron);
 }

@@ -141,6 +141,7 @@ qd_status qd_megatron_was_lowered(const qd_model *copy, const qd_model *original
                    qd_model_find_file(copy, QD_HF_CONFIG);
     if (!*was_lowered || !qd_has_megatron_names(original) || !qd_model_find_file(original, QD_HF_CONFIG))
         return QD_OK;
+    if (qd_has_rank_files(original) && qd_distributed_kind_of(copy) != QD_NOT_DISTRIBUTED) return QD_OK;
     /* From one Megatron checkpoint to another, the tracker tells. */
     qd_iteration now, before;
     QD_TRY(qd_find_iteration(copy, &now));
