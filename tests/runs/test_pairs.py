@@ -20,7 +20,6 @@ FAMILIES = {
     "FBGEMM's": "packed8avx2",
 }
 OWN_SOURCES = {sink.name: sink.source for sink in sinks.SINKS} | {"qd": "llama", "fbtt": "matrix"}
-ONLY_READ = {"deepspeed", "verl", "meta"}
 TRIES_ALL = os.environ.get("QDIST_SWEEP") == "full"
 
 
@@ -73,7 +72,7 @@ def works(source, sink, scheme):
 
 
 def test_the_table_has_every_format_and_scheme():
-    assert set(TABLE) | ONLY_READ == set(qdist.listed("Formats"))
+    assert set(TABLE) | sinks.ONLY_READ == set(qdist.listed("Formats"))
     manual = (qdist.REPOSITORY / "docs/schemes.md").read_text()
     assert [
         name for name in qdist.listed("Schemes") + qdist.listed("Mixes") if f"`{name}`" not in manual

@@ -61,7 +61,7 @@ def resume(command, *options, **keywords):
 
 
 def test_every_sink_is_tried():
-    assert set(qdist.listed("Formats")) == set(map(str, SINKS))
+    assert set(qdist.listed("Formats")) == set(map(str, SINKS)) | sinks.ONLY_READ
 
 
 @pytest.mark.parametrize("sink", SINKS, ids=str)

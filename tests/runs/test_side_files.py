@@ -42,6 +42,12 @@ def mode_of(path):
     return stat.S_IMODE(Path(path).stat().st_mode)
 
 
+@pytest.fixture
+def no_family(folder):
+    """NeMo's formats would translate a Llama, and these tensors make none."""
+    Path("in/config.json").write_text("{}")
+
+
 @pytest.fixture(autouse=True)
 def folder(in_an_empty_folder):
     older = os.umask(0o022)
@@ -83,6 +89,7 @@ def test_files_that_a_dcp_does_not_list_are_archived():
 
 
 @pytest.mark.parametrize("form", ["dcp", "zarr", "nemo-dir"])
+@pytest.mark.usefixtures("no_family")
 def test_a_stray_file_of_weights_is_not_taken_for_the_model(form):
     safetensors_files.write("in/ema.safetensors", TUNED)
     qdist.convert("in", "between", "--to", form)
@@ -100,6 +107,7 @@ def test_a_folder_in_its_sources_folder_does_not_take_itself(again):
 
 
 @pytest.mark.parametrize("output", ["in/out.safetensors", "in/out.nemo", "in/checkpoint-1/out.qd"])
+@pytest.mark.usefixtures("no_family")
 def test_a_file_in_its_sources_folder_is_written_again(output):
     Path("in/checkpoint-1").mkdir()
     qdist.convert("in", output)
@@ -179,6 +187,7 @@ def test_a_huge_side_file_is_streamed():
 
 
 @pytest.mark.parametrize("form", ["qd", "hf", "nemo"])
+@pytest.mark.usefixtures("no_family")
 def test_a_long_copy_heeds_a_stop_and_is_resumed(form):
     write_sparse("in/corpus.txt", 16 << 20)
     command = ["convert", "in", "out", "--to", form]
@@ -217,6 +226,7 @@ def test_a_quantized_folder_does_not_take_the_trainers_files(source):
 
 
 @pytest.mark.parametrize("form", ["hf", "hf-bin", "dcp", "zarr", "nemo-dir"])
+@pytest.mark.usefixtures("no_family")
 def test_credentials_and_links_that_lead_out_stay_behind(form):
     qdist.convert("in", "source", "--to", form)
     write_files("source", dict.fromkeys(SECRETS, SECRET))
@@ -235,6 +245,7 @@ def test_credentials_and_links_that_lead_out_stay_behind(form):
         assert all(word in notes for word in ("credentials", ".env", "notes.txt", "data/", ".git/"))
 
 
+@pytest.mark.usefixtures("no_family")
 def test_credentials_in_a_tar_or_a_zip_stay_behind():
     qdist.convert("in", "in.nemo")
     with tarfile.open("in.nemo", "a") as tar:

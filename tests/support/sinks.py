@@ -89,6 +89,7 @@ class Sink:
         return self.name
 
 
+ONLY_READ = {"deepspeed", "verl", "meta"}
 ARCHIVE = Sink("qd", options=("--scheme", "int8"))
 HF = Sink("hf", options=("--shard-size", "10MB"))
 SINKS = [
