@@ -156,13 +156,14 @@ static qd_status average(qd_conversion *conversion, qd_model *source, qd_destina
     return QD_OK;
 }
 
-qd_status qd_pair_with_sink(const qd_conversion *asked, uint64_t memory_bytes, qd_model *source,
+qd_status qd_pair_with_sink(const qd_conversion *conversion, uint64_t memory_bytes, qd_model *source,
                             qd_destination *destination, qd_plan *plan) {
-    qd_conversion remaining = *asked, *conversion = &remaining;
+    qd_conversion remaining = *conversion;
+    conversion = &remaining;
     const qd_recipe *recipe = conversion->recipe;
     QD_TRY(open_source(conversion, source));
     QD_TRY(find_format(conversion, source, destination));
-    QD_TRY(average(conversion, source, destination));
+    QD_TRY(average(&remaining, source, destination));
     QD_TRY(conversion->parallel ? split(conversion, source, destination)
                                 : translate(conversion, source, destination));
     if (recipe->imatrix) QD_TRY(qd_read_imatrix(source, recipe->imatrix));

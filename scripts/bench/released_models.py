@@ -200,7 +200,7 @@ def write_folder(folder: Path, config: Config, *, is_sparse: bool) -> list[Entry
         shards[-1].append(entry)
         filled += _n_bytes(entry)
     folder.mkdir()
-    places = {}
+    places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         _write_shard(folder / file, shard, is_sparse)

@@ -78,7 +78,7 @@ def run_rank(rank: int, meeting: str) -> None:
     }
     save_rank("sharded_tensor", sharded, rank)
     weights, moments = get_state_dict(model, optimizer)
-    save: Any = dcp.save  # type: ignore[attr-defined]
+    save: Any = dcp.save
     save({"app": {"model": weights, "optim": moments}}, checkpoint_id=meeting + ".dcp")
     with torch.no_grad():
         logits = model(IDS, use_cache=False).logits

@@ -67,7 +67,7 @@ def compare(qdist: str, package: str, flavor: str, model_type: str, folder: Path
     state = titan.build().state_dict()
     for tensor in state.values():
         tensor.normal_()
-    save: Any = dcp.save  # type: ignore[attr-defined]
+    save: Any = dcp.save
     save(state, checkpoint_id=folder / "step")
     theirs = adapter(titan, None).to_hf(state)
     (folder / "like").mkdir()

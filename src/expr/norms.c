@@ -95,7 +95,7 @@ static qd_status measure_columns(const qd_node *n, scratch *s, held_factors *hel
     qd_extent matrix = qd_rescaled_matrix(n->array);
     memset(s->squares, 0, matrix.n_cols * sizeof *s->squares);
     for (uint64_t row = 0, n_rows; row < matrix.n_rows; row += n_rows) {
-        n_rows = qd_min(matrix.n_rows - row, CHUNK_VALUES / matrix.n_cols);
+        n_rows = qd_min(matrix.n_rows - row, CHUNK_VALUES / qd_max(matrix.n_cols, 1));
         QD_TRY(read_values(n, row * matrix.n_cols, n_rows * matrix.n_cols, s->values));
         for (const float *v = s->values; v < s->values + n_rows * matrix.n_cols; v += matrix.n_cols)
             for (uint64_t col = 0; col < matrix.n_cols; col++) s->squares[col] += (double)v[col] * v[col];

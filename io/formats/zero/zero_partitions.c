@@ -196,7 +196,7 @@ static qd_status take_masters(master_reader *r, const qd_torch_container *file, 
 /* Before anything is allocated for each rank. */
 static qd_status check_rank_files(qd_zero *zero, qd_zero_ranks ranks,
                                   const char *(*path_of)(const qd_zero *, uint64_t)) {
-    if (ranks.last_rank >= zero->n_ranks) {
+    if (zero->n_ranks == 0 || ranks.last_rank >= zero->n_ranks) {
         const char *path = path_of(zero, ranks.last_rank);
         QD_NEED(path);
         return qd_fail("%s: the world size in %s is only %" PRIu64

@@ -261,8 +261,9 @@ static qd_status take_tensor(qd_model *model, qd_tensor tensor) {
 
 static qd_status take_networks(conformer *c) {
     const qd_model *like = c->template->like;
+    if (!like) return QD_OK;
     qd_mention taken = {0};
-    for (size_t i = 0; like && i < like->tensors.count; i++) {
+    for (size_t i = 0; i < like->tensors.count; i++) {
         const qd_tensor *tensor = &like->tensors.items[i];
         network *n = network_of(c, tensor);
         if (!n) continue;
