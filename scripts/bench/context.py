@@ -77,18 +77,18 @@ class Context:
         remove(command.output)
         return run
 
-    def warm(self) -> None:
-        """Readies more memory than a copy of the checkpoint takes."""
-        warm_free_memory(3 * self.params)
+    def warm(self, bytes_a_parameter: int = 3) -> None:
+        """Readies memory, by default more than a copy of the checkpoint takes."""
+        warm_free_memory(bytes_a_parameter * self.params)
 
-    def interleave(self, *commands: Command) -> list[list[Run]]:
+    def interleave(self, *commands: Command, bytes_a_parameter: int = 3) -> list[list[Run]]:
         """Returns each command's runs. The commands take turns, and the order flips each round, so that
         neither a drift in the machine's speed nor going first favours one of them."""
         runs: list[list[Run]] = [[] for _ in commands]
         turns = list(zip(commands, runs, strict=True))
         for _ in range(self.repeats):
             for command, own_runs in turns:
-                self.warm()
+                self.warm(bytes_a_parameter)
                 own_runs.append(self.run_and_discard(command))
             turns.reverse()
         return runs

@@ -101,7 +101,7 @@ static qd_status cut_stripes(qd_zero *zero, group *g, const qd_py *shapes) {
     for (size_t i = 0; i < qd_py_entries(shapes); i++) {
         qd_zero_parameter parameter;
         QD_TRY(qd_zero_parameter_at(zero, shapes, i, &parameter));
-        uint64_t length = qd_ceil_div(parameter.n_elements, zero->n_ranks);
+        uint64_t length = qd_ceil_div(parameter.n_elements, qd_max(zero->n_ranks, 1));
         if (!qd_within(offset, length, g->first_length)) return refuse_size(zero, g, 0);
         QD_TRY(add_parameter(zero, g, &parameter, (qd_stripes){.offset = offset, .length = length},
                              length * zero->n_ranks - parameter.n_elements));
@@ -114,7 +114,7 @@ static qd_status cut_stripes(qd_zero *zero, group *g, const qd_py *shapes) {
 
 /* `end` is that of the last parameter, and `padded_end` that of the padding after it. */
 static qd_status check_joined_size(qd_zero *zero, group *g, uint64_t end, uint64_t padded_end) {
-    uint64_t n_held = 0, alignment = 2 * zero->n_ranks;
+    uint64_t n_held = 0, alignment = 2 * qd_max(zero->n_ranks, 1);
     for (uint64_t rank = 0, n_left = end; rank < zero->n_ranks; rank++) {
         uint64_t n_used = qd_min(n_left, g->first_length);
         if (g->lengths[rank] < n_used) return refuse_size(zero, g, rank);
@@ -196,7 +196,7 @@ static qd_status take_masters(master_reader *r, const qd_torch_container *file, 
 /* Before anything is allocated for each rank. */
 static qd_status check_rank_files(qd_zero *zero, qd_zero_ranks ranks,
                                   const char *(*path_of)(const qd_zero *, uint64_t)) {
-    if (zero->n_ranks == 0 || ranks.last_rank >= zero->n_ranks) {
+    if (ranks.last_rank >= zero->n_ranks) {
         const char *path = path_of(zero, ranks.last_rank);
         QD_NEED(path);
         return qd_fail("%s: the world size in %s is only %" PRIu64
@@ -309,7 +309,8 @@ qd_status qd_zero_read_fragments(qd_zero *zero, const qd_py *frozen_shapes) {
         QD_TRY(qd_zero_parameter_at(zero, frozen_shapes, i, &parameter));
         /* A parameter that ZeRO was never given is whole on every rank. */
         uint64_t length = g->first_length, n_held;
-        if ((length != qd_ceil_div(parameter.n_elements, zero->n_ranks) && length != parameter.n_elements) ||
+        if ((length != qd_ceil_div(parameter.n_elements, qd_max(zero->n_ranks, 1)) &&
+             length != parameter.n_elements) ||
             !qd_multiply(length, zero->n_ranks, &n_held))
             return qd_fail("%s: tensor '%s': its shares do not make up its shape; " QD_DAMAGED,
                            zero->state_path, parameter.name);

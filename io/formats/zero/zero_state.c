@@ -219,8 +219,7 @@ static qd_status add_from_module(module_reader *r, const char *name, qd_py *tens
     }
     QD_TRY_IN(describe_view(zero, tensor, &r->key), "%s: tensor '%s'", zero->state_path, name);
     uint64_t index;
-    if (r->key.length && qd_dictionary_find(&zero->views, r->key.data, &index) &&
-        index < zero->weights.count) {
+    if (r->key.length && zero->weights.items && qd_dictionary_find(&zero->views, r->key.data, &index)) {
         const qd_zero_weight *known = &zero->weights.items[index];
         return add_entry(zero,
                          (qd_zero_weight){.name = name, .owner = known->owner ? known->owner : known->name});

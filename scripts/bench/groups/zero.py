@@ -22,7 +22,7 @@ def against_floor(context: Context, ours: Command, folder: Path) -> list[str]:
     n_bytes = context.run(ours).output_bytes
     ours.output.rename(masters)
     floor, _ = fastest_floor(context, masters, ours.output, n_bytes)
-    runs, floor_runs = context.interleave(ours, floor)
+    runs, floor_runs = context.interleave(ours, floor, bytes_a_parameter=5)
     remove(masters)
     ratio = time_ratio(runs, floor_runs)
     return [
@@ -46,7 +46,8 @@ def against_peer(context: Context, python: str, ours: Command, source: Path) -> 
     }
     capture(python, "-c", "import deepspeed")  # so that the first setting does not pay for a cold start
     fastest = min(commands, key=lambda setting: context.run_and_discard(commands[setting]).seconds)
-    their_runs, runs = context.interleave(commands[fastest], ours)
+    # The peer holds the masters in memory while it writes them.
+    their_runs, runs = context.interleave(commands[fastest], ours, bytes_a_parameter=10)
     speedup = time_ratio(their_runs, runs)
     return [
         f"`zero_to_fp32.py {fastest}`",
