@@ -114,6 +114,20 @@ def test_a_copy_keeps_the_settings_that_tell_how_tensors_lie(name, setting):
         qdist.refuses("convert", origin, "lost", "--to", kind, saying=[setting, "--like"])
 
 
+@pytest.mark.parametrize("kind", ["dcp", "zarr"])
+def test_a_bare_checkpoint_takes_the_place_of_the_iteration(kind):
+    weights = llama_folders.write("hf")
+    qdist.convert("hf", "run", "--to", "megatron")
+    write_files("run", {"notes.txt": b"of the run", "release/notes.txt": b"of the iteration"})
+    qdist.convert("run", "bare", "--to", kind)
+    assert not Path("bare/latest_checkpointed_iteration.txt").exists()
+    for name in ("run_config.yaml", "notes.txt"):
+        assert Path("bare", name).read_bytes() == Path("run/release", name).read_bytes()
+    qdist.verify("bare", "--against", "run")
+    qdist.convert("bare", "back", "--to", "hf")
+    assert hf_folders.read("back") == weights
+
+
 def test_nemos_weights_are_not_taken_without_the_settings_beside_them():
     llama_folders.write("hf")
     qdist.convert("hf", "run", "--to", "nemo-dir")

@@ -73,9 +73,8 @@ def test_a_stopped_run_ends_with_the_same_bytes_on_other_ranks(sources, lookalik
     assert str(WORK) in message
     assert not Path("out").exists()
 
-    qdist.refuses(
-        *sink.command(lookalikes), "--resume", saying=["has changed", "layers.0|'w'|embed_tokens", "--force"]
-    )
+    changed = "layers.0|'w'|embed_tokens|word_embeddings"
+    qdist.refuses(*sink.command(lookalikes), "--resume", saying=["has changed", changed, "--force"])
     report = resume(command, "--memory", "7MiB" if sink.source == "marian" else "4MiB", ranks=3)
     assert 0 < report["resumed_slices"] < report["slices"]
     assert snapshot("out") == expected

@@ -1,7 +1,11 @@
 /* A distributed checkpoint in a folder of its own, as the formats `dcp` and `zarr`. */
 #include "dcp.h"
+#include "file.h"
+#include "file_roles.h"
 #include "zarr.h"
 
+#include <limits.h>
+#include <stdio.h>
 #include <string.h>
 
 /* One .distcp file is a run of torch zips, and would otherwise be read as the last of them. */
@@ -30,6 +34,25 @@ static qd_status open_folder(const char *path, qd_model *model) {
     return status;
 }
 
+/* The weights leave Megatron-LM's iteration folder, so the files beside them do too, and the tracker would
+ * point to nothing. */
+static qd_status add_side_files(const qd_model *model, qd_tree_writer *tree) {
+    qd_iteration iteration;
+    QD_TRY(qd_find_iteration(model, &iteration));
+    for (size_t i = 0; i < model->files.count; i++) {
+        const qd_side_file *file = &model->files.items[i];
+        if (qd_is_form_file(file) || strcmp(file->name, QD_MEGATRON_TRACKER) == 0) continue;
+        if (qd_starts_with(file->name, iteration.name)) {
+            QD_TRY(qd_tree_add_file(tree, file->name + strlen(iteration.name), file));
+            continue;
+        }
+        char closer[PATH_MAX];
+        snprintf(closer, sizeof closer, "%s%s", iteration.name, file->name);
+        if (!qd_model_find_file(model, closer)) QD_TRY(qd_tree_add_file(tree, file->name, file));
+    }
+    return QD_OK;
+}
+
 static qd_status lay_out_folder(qd_sink *sink, qd_distributed_kind kind) {
     const qd_model *model = sink->model;
     const char *path = qd_output_path(sink->output);
@@ -43,10 +66,7 @@ static qd_status lay_out_folder(qd_sink *sink, qd_distributed_kind kind) {
             path);
     qd_tree_writer *tree;
     QD_TRY(qd_tree_writer_start(sink, false, &tree));
-    for (size_t i = 0; i < model->files.count; i++) {
-        const qd_side_file *file = &model->files.items[i];
-        if (!qd_is_form_file(file)) QD_TRY(qd_tree_add_file(tree, file->name, file));
-    }
+    QD_TRY(add_side_files(model, tree));
     qd_distributed_writer *writer;
     QD_TRY(qd_distributed_lay_out(sink, tree, "", kind, &writer));
     sink->state = writer;
