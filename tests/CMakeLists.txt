@@ -22,7 +22,8 @@ set(pytest_environment
   QDIST_FAULT_INJECTOR=$<TARGET_FILE:fault_injector>
   QDIST_SANITIZED=$<BOOL:${QDIST_SANITIZE}>
   # uv installs no bytecode, and compiling torch again would take each process longer than most of its tests.
-  PYTHONPYCACHEPREFIX=${PROJECT_BINARY_DIR}/bytecode)
+  PYTHONPYCACHEPREFIX=${PROJECT_BINARY_DIR}/bytecode
+  PYTHONDONTWRITEBYTECODE=)
 
 function(add_pytest name label)
   add_test(NAME ${name} COMMAND ${QDIST_PYTHON} -m pytest --color=no ${ARGN})
@@ -44,3 +45,6 @@ foreach(label runs interop cluster)
     add_pytest(${test_name} ${label} ${test_file})
   endforeach()
 endforeach()
+
+# It mostly waits for Slurm, so it starts first and does not end alone.
+set_tests_properties(cluster.slurm PROPERTIES COST 1000)
