@@ -98,7 +98,21 @@ def samples(*globs):
     return [path for path in paths if path.suffix != ".json"]
 
 
-@functools.cache
+def written_once(sources):
+    """Each function gets a folder of its own, so that their names cannot collide."""
+
+    @functools.cache
+    def paths():
+        before, folder = Path.cwd(), Path(tempfile.mkdtemp(dir=".")).resolve()
+        os.chdir(folder)
+        written = [folder / source for source in sources()]
+        os.chdir(before)
+        return written
+
+    return paths
+
+
+@written_once
 def safetensors_sources():
     safetensors_files.write("plain.safetensors", TENSORS, {"format": "pt"})
     hf_folders.write("sharded", TENSORS, side_files={"config.json": b"{}"})
@@ -106,7 +120,7 @@ def safetensors_sources():
     return ["plain.safetensors", "sharded", "fp8", *samples("st_dtypes*", "st_names*")]
 
 
-@functools.cache
+@written_once
 def numpy_sources():
     arrays = {"a": np.arange(6, dtype=">i2").reshape(2, 3).T, "b/c": np.float32(1), "text": np.array(["x"])}
     np.save("one.npy", arrays["a"])
@@ -125,7 +139,7 @@ def python_objects():
     return [plain, cycle, frozenset("a"), collections.OrderedDict(a=1), argparse.Namespace(a=Path("b"))]
 
 
-@functools.cache
+@written_once
 def torch_sources():
     weight = torch.arange(12.0).reshape(3, 4)
     objects = {
@@ -149,7 +163,7 @@ def saved(value):
     return stream.getvalue()
 
 
-@functools.cache
+@written_once
 def distributed_sources():
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is")
@@ -175,7 +189,7 @@ def rank_state(prefix):
     return state | {f"{prefix}decoder.layers.0.mlp.linear_fc1._extra_state": None}
 
 
-@functools.cache
+@written_once
 def nemo_sources():
     sizes = {"hidden_size": 2, "ffn_hidden_size": 2, "num_attention_heads": 2, "num_layers": 2}
     sizes |= {"tensor_model_parallel_size": 2, "pipeline_model_parallel_size": 2}
@@ -206,6 +220,7 @@ def tiny_llama(folder, **settings):
     return weights
 
 
+@written_once
 def megatron_sources():
     tiny_llama("served")
     outputs = {
@@ -220,6 +235,7 @@ def megatron_sources():
     return [*outputs, *sorted(Path("saved").glob("*/[tpe]*"))]
 
 
+@written_once
 def zero_sources():
     with tarfile.open(TRAINING / "deepspeed.tar.xz") as tar:
         tar.extractall("zero", filter="data")
@@ -228,6 +244,7 @@ def zero_sources():
     return [path for path in sorted(Path("zero").iterdir()) if path.is_dir()]
 
 
+@written_once
 def lora_sources():
     tokens = {
         f"{adapter_files.PREFIX}model.embed_tokens.token_adapter.trainable_tokens_delta": gaussian(2, 8)
@@ -245,10 +262,12 @@ def lora_sources():
     return list(cases)
 
 
+@written_once
 def verl_sources():
     return [TRAINING / "fsdp" / name for name in ("dtensor", "hybrid", "sharded_tensor")]
 
 
+@written_once
 def meta_sources():
     sizes = {"dim": 8, "n_layers": 1, "n_heads": 2, "n_kv_heads": 1, "norm_eps": 1e-5}
     meta_files.write("llama", sizes | {"multiple_of": 2}, n_ranks=2, ffn=4, vocabulary=6)
@@ -274,7 +293,7 @@ def archive_seeds():
                 yield archive_bundle("seed.qd")
 
 
-@functools.cache
+@written_once
 def fbtt_sources():
     cached = fbtt_files.with_cache(fbtt_files.random_module([2, 3], [2, 2], [2]), n_columns=4)
     batched = fbtt_files.random_module([2, 1, 2], [1, 2, 2], [2, 3], n_tables=2)
@@ -325,11 +344,7 @@ def recipe_seeds():
     yield b"--scheme tt:rank=2,int4,int8\n--max-error 0.1"
 
 
-def listed_once(sources):
-    return functools.cache(lambda: list(sources()))
-
-
-@listed_once
+@written_once
 def marian_sources():
     arrays = {"Wemb": gaussian(3, 16), "a_ffn_W1": gaussian(16, 16), "a_ffn_W2": gaussian(16, 16)}
     config = {"transformer-dim-ffn": 16, "dim-vocabs": [3, 3]}
@@ -369,7 +384,7 @@ def sources_for_the_way_back():
     yield "settings"
 
 
-@listed_once
+@written_once
 def gguf_sources():
     llama_folders.write("llama", llama_folders.config(n_layers=1, width=32, ffn=32, vocabulary=4))
     yield "llama"
