@@ -24,6 +24,7 @@ qd_status qd_names_index(const qd_model *model, qd_names *names) {
 }
 
 const qd_tensor *qd_names_find(const qd_names *names, const char *name) {
+    if (names->count == 0) return NULL;
     const qd_tensor *key = &(qd_tensor){.name = name};
     const qd_tensor **found = bsearch(&key, names->sorted, names->count, sizeof key, compare_tensors);
     return found ? *found : NULL;
