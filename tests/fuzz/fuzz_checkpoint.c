@@ -64,11 +64,11 @@ static qd_status open_path(const void *path, qd_model *model) {
     return qd_source_open(path, model);
 }
 
-static void take_back(const char *path) {
+static void take_back(const char *path, const char *output) {
     qd_conversion lifting = {.open_source = open_path,
                              .context = path,
                              .recipe = &(qd_recipe){.decodes = true},
-                             .output = FUZZ_OUTPUT "-back",
+                             .output = output,
                              .format = qd_format_named("hf")};
     if (fuzz_convert(lifting) == QD_OK) require_readable(lifting.output);
 }
@@ -101,7 +101,7 @@ static void write_gguf(void) {
                                 .format = qd_format_named("gguf")};
     if (fuzz_convert(describing) != QD_OK) return;
     require_readable(describing.output);
-    take_back(describing.output);
+    take_back(describing.output, FUZZ_OUTPUT "-from-gguf");
 }
 
 void fuzz_checkpoint(fuzz_bytes input) {
@@ -122,7 +122,7 @@ void fuzz_checkpoint(fuzz_bytes input) {
                               .format = qd_format_named("safetensors")};
     bool is_decoded = fuzz_convert(decoding) == QD_OK;
     if (is_decoded) require_readable(decoding.output);
-    if (opened == qd_format_named("gguf") && is_restored) take_back(FUZZ_INPUT);
-    if (opened->origin != QD_FROM_ANYWHERE && is_decoded) take_back(FUZZ_INPUT);
+    if (opened == qd_format_named("gguf") && is_restored) take_back(FUZZ_INPUT, FUZZ_OUTPUT "-back");
+    if (opened->origin != QD_FROM_ANYWHERE && is_decoded) take_back(FUZZ_INPUT, FUZZ_OUTPUT "-back");
     if (has_tokenizer()) write_gguf();
 }
