@@ -1,7 +1,7 @@
 /* The staging folder, in which an output grows. output_internal.h lists its entries. A job claims it thus:
  *
  *   1. It makes the folder if there is none, and locks `lock`, which keeps other jobs out. If the holder has
- *      removed that file meanwhile, it starts again.
+ *      removed that file or the folder meanwhile, it starts again.
  *   2. It waits until it can lock `writers`, which the ranks of a killed job hold for as long as they live.
  *   3. It repairs what a killed job left. `old` means that an exchange was under way, which is undone.
  *      `replaced` means that one was complete, so only its remains are removed. `new` is work to resume.
@@ -104,12 +104,14 @@ static qd_status lock_staging(qd_output *output, bool *is_new, bool *is_gone) {
     int flags = O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW;
     int lock = open(output->lock_path, flags, 0666);
     if (lock < 0) {
+        *is_gone = errno == ENOENT;
         qd_set_errno_message("%s: cannot write there", path);
         rmdir(output->staging);
         return QD_FAILED;
     }
     unsigned long n_failures = qd_count_system_failures();
     int writers = open(output->writers_path, flags, 0666);
+    *is_gone = writers < 0 && errno == ENOENT;
     qd_status status = writers < 0 ? qd_fail_errno("%s: cannot write there", path)
                                    : take_locks(output, lock, writers, is_gone);
     if (writers >= 0) close(writers);

@@ -135,17 +135,30 @@ def test_a_zarr_loses_its_metadata_before_any_chunk():
     assert {name for name in file_names("out") if "partial" not in name} == set(chunks)
 
 
-def test_a_resume_waits_for_a_job_that_is_ending():
+def wait_for_state(pid, state):
+    while f"State:\t{state}" not in Path(f"/proc/{pid}/status").read_text():
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("overtaken_at", [None, "lock", "writers"])
+def test_a_resume_waits_for_a_job_that_is_ending(overtaken_at):
     hf_folders.write("in", small_model())
     command = ["convert", "in", "out.qd", "--resume"]
     results = []
 
     def start_second(_, first_pid):
-        while "State:\tT" not in Path(f"/proc/{first_pid}/status").read_text():
-            time.sleep(0.01)
-        has_lock_open = Fault("open", "partial/writers")
-        go_on = faults.run(has_lock_open, *command, once_fired=lambda *_: os.kill(first_pid, signal.SIGCONT))
-        results.append(go_on.result)
+        def end_first(_, second_pid):
+            os.kill(first_pid, signal.SIGCONT)
+            if overtaken_at:
+                wait_for_state(first_pid, "Z")
+                wait_for_state(second_pid, "T")
+                os.kill(second_pid, signal.SIGCONT)
+
+        wait_for_state(first_pid, "T")
+        opening = Fault("open", "partial/writers")
+        if overtaken_at:
+            opening = Fault("open", f"partial/{overtaken_at}", signal=signal.SIGSTOP)
+        results.append(faults.run(opening, *command, once_fired=end_first).result)
 
     freeze = Fault("rename", "partial/new", signal=signal.SIGSTOP)
     assert faults.run(freeze, *command, once_fired=start_second).result.status == 0
