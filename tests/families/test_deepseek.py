@@ -294,8 +294,10 @@ def test_no_build_runs_glm_5_without_its_indexer():
     qdist.convert("model", "out.gguf")
     try:
         ids, logits = llama_cpp.evaluate("out.gguf", families.TEXT, *families.EXACTLY)
-    except AssertionError as refusal:
-        assert "expert_feed_forward_length" in str(refusal)
+    except AssertionError:
+        # llama-debug logs from a thread, and may exit before that has printed the reason.
+        with pytest.raises(AssertionError, match="expert_feed_forward_length"):
+            llama_cpp.run("simple", "-m", "out.gguf")
     else:
         assert relative_error(logits, families.logits_of("glm_moe_dsa", ids)) < 1e-3
 
