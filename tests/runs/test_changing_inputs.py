@@ -29,11 +29,6 @@ WORK = Path("out.qd.qdist-partial")
 AFTER_A_SLICE = Fault("pread", "/in/model.safetensors", first=-3, signal=signal.SIGSTOP)
 
 
-def wait_until_frozen(pid):
-    while "State:\tT" not in Path(f"/proc/{pid}/status").read_text():
-        time.sleep(0.005)
-
-
 def run_with(event, fault, *command, ranks=None):
     """A negative `first` counts from the last call of an undisturbed run."""
     if fault.first < 0:
@@ -43,7 +38,7 @@ def run_with(event, fault, *command, ranks=None):
 
     def meanwhile(_, pid):
         try:
-            wait_until_frozen(pid)
+            faults.wait_for_state(pid, "T")
             time.sleep(0.02)  # a tick of the clock that stamps files
             event(pid)
         finally:
@@ -147,12 +142,12 @@ def test_an_imatrix_that_is_another_for_a_while():
     before_each_sync = Fault("fsync", "partial/", persists=True, signal=signal.SIGSTOP)
 
     def swap_and_kill(_, pid):
-        wait_until_frozen(pid)
+        faults.wait_for_state(pid, "T")
         journal = Path("out.gguf.qdist-partial/journal")
         write_imatrix("imatrix", 2)
         while journal.stat().st_size < 1000:
             os.kill(pid, signal.SIGCONT)
-            wait_until_frozen(pid)
+            faults.wait_for_state(pid, "T")
         os.kill(pid, signal.SIGKILL)
 
     faults.run(before_each_sync, *command, once_fired=swap_and_kill)

@@ -4,7 +4,6 @@ import errno
 import gzip
 import os
 import signal
-import time
 from pathlib import Path
 
 import pytest
@@ -135,11 +134,6 @@ def test_a_zarr_loses_its_metadata_before_any_chunk():
     assert {name for name in file_names("out") if "partial" not in name} == set(chunks)
 
 
-def wait_for_state(pid, state):
-    while f"State:\t{state}" not in Path(f"/proc/{pid}/status").read_text():
-        time.sleep(0.01)
-
-
 @pytest.mark.parametrize("overtaken_at", [None, "lock", "writers"])
 def test_a_resume_waits_for_a_job_that_is_ending(overtaken_at):
     hf_folders.write("in", small_model())
@@ -150,11 +144,11 @@ def test_a_resume_waits_for_a_job_that_is_ending(overtaken_at):
         def end_first(_, second_pid):
             os.kill(first_pid, signal.SIGCONT)
             if overtaken_at:
-                wait_for_state(first_pid, "Z")
-                wait_for_state(second_pid, "T")
+                faults.wait_for_state(first_pid, "Z")
+                faults.wait_for_state(second_pid, "T")
                 os.kill(second_pid, signal.SIGCONT)
 
-        wait_for_state(first_pid, "T")
+        faults.wait_for_state(first_pid, "T")
         opening = Fault("open", "partial/writers")
         if overtaken_at:
             opening = Fault("open", f"partial/{overtaken_at}", signal=signal.SIGSTOP)

@@ -88,6 +88,12 @@ def run(fault, *arguments, ranks=None, traces=False, once_fired=None, n_fired=1)
         return Outcome(result, _read_log(log.name))
 
 
+def wait_for_state(pid, state):
+    """As /proc spells it: T for a stopped process, Z for one that has ended."""
+    while f"State:\t{state}" not in Path(f"/proc/{pid}/status").read_text():
+        time.sleep(0.005)
+
+
 def _is_running(pid):
     try:
         return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
