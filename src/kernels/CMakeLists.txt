@@ -1,6 +1,6 @@
 pkg_check_modules(XXHASH REQUIRED libxxhash>=0.8)
 
-qdist_layer(qd_kernels scatter.c checksum.c isa.c level_scalar.c)
+qdist_layer(qd_kernels scatter.c checksum.c codebook.c codebook_points.c isa.c level_scalar.c)
 target_link_libraries(qd_kernels PUBLIC qd_core Threads::Threads)
 target_include_directories(qd_kernels PRIVATE ${XXHASH_INCLUDE_DIRS})
 # The templates rely on short loops being unrolled, and the scalar level on long ones being vectorized.

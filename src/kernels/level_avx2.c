@@ -149,6 +149,15 @@ INLINE words add_pair_products(words a, words b) {
     return multiply_shorts((__m256i)a, (__m256i)b);
 }
 
+INLINE words lesser_words(words a, words b) {
+    return (words)_mm256_min_epu32((__m256i)a, (__m256i)b);
+}
+
+INLINE words look_up(const int8_t table[16], words index) {
+    __m256i tables = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
+    return (words)_mm256_shuffle_epi8(tables, (__m256i)index) << 24;
+}
+
 /* Within each 128 bits. */
 INLINE void transpose_fours(const words rows[], __m256i columns[]) {
     __m256i a = _mm256_unpacklo_epi32((__m256i)rows[0], (__m256i)rows[1]),

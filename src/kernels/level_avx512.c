@@ -155,6 +155,15 @@ INLINE words add_pair_products(words a, words b) {
     return multiply_shorts((__m512i)a, (__m512i)b);
 }
 
+INLINE words lesser_words(words a, words b) {
+    return (words)_mm512_min_epu32((__m512i)a, (__m512i)b);
+}
+
+INLINE words look_up(const int8_t table[16], words index) {
+    __m512i tables = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
+    return (words)_mm512_shuffle_epi8(tables, (__m512i)index) << 24;
+}
+
 /* Within each 128 bits. */
 INLINE void transpose_fours(const words rows[], __m512i columns[]) {
     __m512i a = _mm512_unpacklo_epi32((__m512i)rows[0], (__m512i)rows[1]),

@@ -153,6 +153,14 @@ INLINE words add_pair_products(words a, words b) {
     return (words)vpaddq_s32(lower, vmull_high_s16((shorts)a, (shorts)b));
 }
 
+INLINE words lesser_words(words a, words b) {
+    return vminq_u32(a, b);
+}
+
+INLINE words look_up(const int8_t table[16], words index) {
+    return (words)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)index) << 24;
+}
+
 INLINE void transpose(words rows[]) {
     uint32x4x2_t even = vzipq_u32(rows[0], rows[2]), odd = vzipq_u32(rows[1], rows[3]);
     for (size_t half = 0; half < 2; half++) {

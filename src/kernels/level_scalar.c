@@ -131,6 +131,15 @@ INLINE words add_pair_products(words a, words b) {
     return multiply_shorts((int16_t)a, (int16_t)b) + multiply_shorts((int16_t)(a >> 16), (int16_t)(b >> 16));
 }
 
+INLINE words lesser_words(words a, words b) {
+    return a < b ? a : b;
+}
+
+/* The entry, in the top byte. Only the lowest byte of `index` counts, and it is below 16. */
+INLINE words look_up(const int8_t table[16], words index) {
+    return (words)table[index & 15] << 24;
+}
+
 /* Of LANES vectors, as a square. */
 INLINE void transpose(const words rows[]) {
     (void)rows;

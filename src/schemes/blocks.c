@@ -1,13 +1,8 @@
 /* The encoder and decoder of all GGUF's block types. In each group of a block, value = step * level + offset.
  *
- * Rows are whole blocks, so the encoder takes a region as one long row, in batches of 16 spans of 256 values:
- *
- *   1. It pads a short batch with zeros and, if there is an imatrix, gives each value its column's
- * importance.
- *   2. The kernel search_spans chooses steps, offsets and levels, and sums the error. template_spans.h says
- * how.
- *   3. The steps and offsets, or a super-block's units, become F16. One that overflows refuses the tensor.
- *   4. The type packs each block's bits.
+ * The kernel search_spans chooses steps, offsets and levels for a batch of spans, and sums the error. The
+ * steps and offsets, or a super-block's units, then become F16, where one that overflows refuses the tensor.
+ * Last, the type packs each block's bits.
  *
  * The decoder unpacks one block at a time. So does round_again, which rounds other values with the stored
  * scales. */
@@ -16,12 +11,11 @@
 #include "arithmetic.h"
 #include "floats.h"
 #include "runs.h"
+#include "span_batches.h"
 #include "values.h"
 
 #include <inttypes.h>
 #include <math.h>
-
-enum { BATCH_VALUES = QD_BATCH_SPANS * QD_SPAN };
 
 qd_status qd_blocks_configure(qd_codec *codec) {
     const qd_block_type *type = codec->scheme->details;
@@ -46,12 +40,13 @@ static inline group_scale scale_of(const qd_span_search *search, const qd_block 
     group_scale scale = {.step = search->furthest_multiple ? first * (float)block->steps[group] : first,
                          .offset =
                              search->furthest_multiple ? -second * (float)block->offsets[group] : second};
+    if (search->kind != QD_LINEAR_LEVELS) scale.step *= search->alphabet_unit;
     if (!search->has_offsets) scale.offset = -0.0F; /* keeps the sign of a zero */
     return scale;
 }
 
-static void decode_block(const qd_block_type *type, const uint8_t *bytes, size_t n_values,
-                         float *restrict values) {
+static void decode_block(const qd_block_type *type, const float *restrict letters, const uint8_t *bytes,
+                         size_t n_values, float *restrict values) {
     const qd_span_search *search = &type->search;
     uint8_t levels[QD_SPAN];
     qd_block block = {.levels = levels, .lowest = search->lowest};
@@ -59,8 +54,12 @@ static void decode_block(const qd_block_type *type, const uint8_t *bytes, size_t
     float first = qd_f16_to_float(block.halves[0]), second = qd_f16_to_float(block.halves[1]);
     for (size_t at = 0; at < n_values; at += QD_MAX_SPAN_GROUPS) {
         group_scale scale = scale_of(search, &block, first, second, at / search->group);
-        for (size_t i = at; i < at + QD_MAX_SPAN_GROUPS; i++)
-            values[i] = scale.step * (float)(levels[i] + block.lowest) + scale.offset;
+        if (search->kind == QD_LINEAR_LEVELS) {
+            for (size_t i = at; i < at + QD_MAX_SPAN_GROUPS; i++)
+                values[i] = scale.step * (float)(levels[i] + block.lowest) + scale.offset;
+        } else {
+            for (size_t i = at; i < at + QD_MAX_SPAN_GROUPS; i++) values[i] = scale.step * letters[levels[i]];
+        }
     }
 }
 
@@ -68,11 +67,13 @@ static void decode_run(const qd_held *held, uint64_t row, uint64_t col, size_t n
     const qd_block_type *type = held->codec->scheme->details;
     const uint8_t *bytes = qd_held_at(held, 0, row, col);
     size_t n_cols = held->codec->scheme->block_cols;
+    float letters[QD_COUNT(type->search.alphabet)];
+    for (size_t i = 0; i < QD_COUNT(letters); i++) letters[i] = type->search.alphabet[i];
     for (size_t done = 0, skipped = col % n_cols, n; done < n_values;
          done += n, skipped = 0, bytes += type->n_bytes) {
         float whole[QD_SPAN];
         n = qd_min(n_cols - skipped, n_values - done);
-        decode_block(type, bytes, n_cols, n == n_cols ? values + done : whole);
+        decode_block(type, letters, bytes, n_cols, n == n_cols ? values + done : whole);
         if (n < n_cols) memcpy(values + done, whole + skipped, n * sizeof *values);
     }
 }
@@ -83,12 +84,25 @@ void qd_blocks_decode(const qd_codec *codec, qd_region region, const void *const
                       dtype);
 }
 
+static float nearest_level(const qd_span_search *search, float scaled) {
+    float lowest = (float)search->lowest, n_steps = (float)(search->highest - search->lowest);
+    if (search->kind == QD_NONLINEAR_LEVELS) {
+        int level = 0;
+        for (int i = 0; i < search->highest; i++)
+            level += 2 * scaled > (float)(search->alphabet[i] + search->alphabet[i + 1]);
+        return search->alphabet[level];
+    }
+    float level = scaled - lowest;
+    level = level > 0 ? level : 0;
+    level = level < n_steps ? level : n_steps;
+    return (float)(int)(level + 0.5F) + lowest;
+}
+
 bool qd_blocks_round_again(const qd_codec *codec, qd_region region, const void *const parts[],
                            const float *values, float *nearest) {
     const qd_block_type *type = codec->scheme->details;
     const qd_span_search *search = &type->search;
     const uint8_t *bytes = parts[0];
-    float lowest = (float)search->lowest, n_steps = (float)(search->highest - search->lowest);
     for (uint64_t done = 0; done < qd_area(region); bytes += type->n_bytes) {
         uint8_t levels[QD_SPAN];
         qd_block block = {.levels = levels, .lowest = search->lowest};
@@ -97,30 +111,13 @@ bool qd_blocks_round_again(const qd_codec *codec, qd_region region, const void *
         for (size_t g = 0; g < codec->cell.n_cols / search->group; g++) {
             group_scale scale = scale_of(search, &block, first, second, g);
             float inverse = scale.step != 0 ? 1 / scale.step : 0;
-            for (uint64_t end = done + search->group; done < end; done++) {
-                float level = (values[done] - scale.offset) * inverse - lowest;
-                level = level > 0 ? level : 0;
-                level = level < n_steps ? level : n_steps;
-                nearest[done] = scale.step * ((float)(int)(level + 0.5F) + lowest) + scale.offset;
-            }
+            for (uint64_t end = done + search->group; done < end; done++)
+                nearest[done] = scale.step * nearest_level(search, (values[done] - scale.offset) * inverse) +
+                                scale.offset;
         }
     }
     /* llama.cpp does so in the types of 4 and 5 bits that have no super-blocks. */
     return search->furthest_multiple || search->highest == INT8_MAX;
-}
-
-/* For the values of a dense region from `first` on. */
-static void spread_importance(const qd_codec *codec, qd_region region, uint64_t first, size_t n_values,
-                              float *spread) {
-    uint64_t set_rows = codec->importance.set_rows;
-    for (size_t done = 0, n; done < n_values; done += n) {
-        uint64_t row = region.row + (first + done) / region.n_cols, col = (first + done) % region.n_cols;
-        n = qd_min(n_values - done, region.n_cols - col);
-        memcpy(spread + done,
-               codec->importance.values + (row / set_rows - region.row / set_rows) * region.n_cols + col,
-               n * sizeof *spread);
-    }
-    memset(spread + n_values, 0, (BATCH_VALUES - n_values) * sizeof *spread);
 }
 
 /* Returns false if one is not a finite F16. */
@@ -169,31 +166,14 @@ static qd_status refuse(const qd_codec *codec, qd_region region, const void *val
 qd_status qd_blocks_encode(const qd_codec *codec, qd_region region, const void *values, qd_dtype dtype,
                            void *const parts[], qd_error_sums *sums) {
     const qd_block_type *type = codec->scheme->details;
-    qd_error_sums quick = {0, 0};
-    qd_span_codes codes = {0};
-    for (uint64_t first = 0, n; first < qd_area(region); first += n) {
-        float spare[BATCH_VALUES], importance[BATCH_VALUES];
-        const void *batch = (const uint8_t *)values + first * qd_value_bytes(dtype);
-        n = qd_min(BATCH_VALUES, qd_area(region) - first);
-        bool is_direct = n == BATCH_VALUES && qd_kernels_take(dtype);
-        if (!is_direct) {
-            qd_convert_values(batch, dtype, spare, QD_F32, n);
-            memset(spare + n, 0, (BATCH_VALUES - n) * sizeof *spare);
-        }
-        if (codec->importance.values) spread_importance(codec, region, first, n, importance);
-        size_t n_spans = qd_ceil_div(n, QD_SPAN);
-        qd_kernels()->search_spans(&type->search, is_direct ? batch : spare, is_direct ? dtype : QD_F32,
-                                   codec->importance.values ? importance : NULL, n_spans, &codes);
-        for (size_t span = 0; span < n_spans; span++) {
-            quick.difference += codes.difference[span];
-            quick.source += codes.source[span];
-        }
-        if (!isfinite(quick.source) ||
-            !pack_batch(codec->scheme, &codes, n,
-                        (uint8_t *)parts[0] + first / codec->cell.n_cols * type->n_bytes))
+    qd_span_batches b = {
+        .codec = codec, .search = &type->search, .region = region, .values = values, .dtype = dtype};
+    while (qd_next_batch(&b)) {
+        uint8_t *bytes = (uint8_t *)parts[0] + b.first / codec->cell.n_cols * type->n_bytes;
+        if (!isfinite(b.sums.source) || !pack_batch(codec->scheme, &b.codes, b.n_values, bytes))
             return refuse(codec, region, values, dtype);
     }
     return qd_measure_by_runs(
         &(qd_held){.codec = codec, .region = region, .parts = (const void *const *)parts}, decode_run, values,
-        dtype, &quick, sums);
+        dtype, &b.sums, sums);
 }

@@ -1,5 +1,5 @@
 /* What GGUF's block types share. Each row is a run of blocks that hold their own steps and offsets, in the
- * one part `blocks`. A type says how its levels are searched and where their bits go: see block_types.c. */
+ * one part `blocks`. A type says how its levels are searched and where their bits go: see block_types*.c. */
 #ifndef QD_BLOCKS_H
 #define QD_BLOCKS_H
 

@@ -1,10 +1,42 @@
 #include "fp4.h"
 
 #include "arithmetic.h"
+#include "floats.h"
 
 #include <string.h>
 
 const float qd_fp4_levels[16] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+
+/* clang-format off */
+#define FP4_LEVELS .kind = QD_FLOAT4_LEVELS, .base_weight = 1, .alphabet_unit = 0.5F, \
+    .alphabet = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}
+
+/* Under the largest power of two, every level is still a finite F32. */
+static const qd_span_search mxfp4_search = {
+    FP4_LEVELS, .group = QD_MXFP4_GROUP, .n_trials = 3, .n_trials_with_importance = 3,
+    .float4 = {.least_step = 0x1p-126F, .most_step = 0x1p125F, .moves = {0, -1, 1}}};
+
+/* Moves of 4 to 6 put the peak near the level 4, below which the levels lie closer together. */
+static const qd_span_search nvfp4_search = {
+    FP4_LEVELS, .group = QD_NVFP4_GROUP, .n_trials = 6, .n_trials_with_importance = 8,
+    .float4 = {.mantissa_bits = 3, .least_step = 0x1p-9F, .most_step = 448, .moves = {0, 5, -1, 4, 1, 6, 3, -2}}};
+/* clang-format on */
+
+qd_span_search qd_fp4_search(const qd_fp4_type *type, float factor) {
+    qd_span_search search = type->scale_dtype == QD_F8_E8M0 ? mxfp4_search : nvfp4_search;
+    search.float4.factor = factor;
+    return search;
+}
+
+uint8_t qd_fp4_scale_byte(const qd_span_batches *batches, size_t group) {
+    bool is_power = batches->search->group == QD_MXFP4_GROUP;
+    float step =
+        is_power ? batches->codes.steps[group % 8][group / 8] : batches->codes.steps[group % 16][group / 16];
+    if (is_power) return (uint8_t)(qd_float_bits(step) >> 23);
+    /* The mask is for the step of a NaN, which is refused later. */
+    return (uint8_t)(step < 0x1p-6F ? (uint32_t)(step * 0x1p9F)
+                                    : ((qd_float_bits(step) >> 20) - (120 << 3)) & 0x7F);
+}
 
 const qd_spec *qd_without_factors(const qd_spec *spec) {
     const qd_scheme *scheme = qd_scheme_of(spec);

@@ -8,6 +8,7 @@
 #define QD_FP4_H
 
 #include "runs.h"
+#include "span_batches.h"
 
 enum { QD_MXFP4_GROUP = 32, QD_NVFP4_GROUP = 16 };
 
@@ -25,6 +26,12 @@ extern const float qd_fp4_levels[16];
 /* The scheme of the same codes and scales alone, or NULL unless the spec has factors. They are its last part,
  * with one for each row, which is the same throughout each matrix of the last two axes. */
 const qd_spec *qd_without_factors(const qd_spec *spec);
+
+/* The search for the type's codes and scales, where all values are multiplied by `factor`. */
+qd_span_search qd_fp4_search(const qd_fp4_type *type, float factor);
+
+/* The byte of the scale that the search has found for the batch's group of this number. */
+uint8_t qd_fp4_scale_byte(const qd_span_batches *batches, size_t group);
 
 /* For a scheme whose `details` are a qd_fp4_type. */
 void qd_fp4_add_factors(qd_codec *codec);

@@ -1,12 +1,10 @@
 /* GGUF's `mxfp4` and `nvfp4`. A block is the scales of its groups, and then their codes. Byte i of a group
  * has code i, and above it the code that lies half a group further. GGUF keeps NVFP4's factor in a tensor of
- * its own; `nvfp4_scaled` is the two together.
- *
- * The encoder gives each group the scale that suits its largest magnitude, and each value the nearest level.
- */
+ * its own; `nvfp4_scaled` is the two together. */
 #include "fp4.h"
 
 #include "arithmetic.h"
+#include "block_bits.h"
 #include "floats.h"
 #include "repack.h"
 #include "values.h"
@@ -18,7 +16,6 @@
 enum {
     BLOCKS,
     NVFP4_BLOCK = 64,
-    SIGN = 8,
     E4M3_NAN = 0x7F,
     LARGEST_EXPONENT = 252, /* under which every level is a finite F32 */
 };
@@ -69,50 +66,45 @@ static void decode_groups(const qd_held *held, uint64_t row, uint64_t col, size_
     }
 }
 
-/* The power of two that puts the peak from 3.5 up to 7, where the level 6 still serves it. */
-static uint8_t exponent_for(float peak) {
-    uint32_t rounded = (qd_float_bits(peak) + (1U << 21)) >> 23;
-    return (uint8_t)qd_min(qd_max(rounded, 2) - 2, LARGEST_EXPONENT);
+static void pack_batch(const qd_fp4_type *type, const qd_span_batches *b, uint8_t *block) {
+    size_t n_in_block = groups_in_block(type), half = type->group / 2;
+    const uint8_t *levels = (const uint8_t *)b->codes.levels;
+    for (size_t g = 0; g < b->n_values / type->group; g += n_in_block) {
+        for (size_t i = 0; i < n_in_block; i++) *block++ = qd_fp4_scale_byte(b, g + i);
+        for (size_t i = 0; i < n_in_block; i++, levels += type->group, block += half) {
+            if (type->group == QD_MXFP4_GROUP)
+                pack_nibbles(levels, QD_MXFP4_GROUP / 2, block);
+            else
+                pack_nibbles(levels, QD_NVFP4_GROUP / 2, block);
+        }
+    }
 }
 
-/* A tie goes to the even code. */
-static uint8_t nearest_code(float level) {
-    float size = fabsf(level);
-    int code = (size > 0.25F) + (size >= 0.75F) + (size > 1.25F) + (size >= 1.75F) + (size > 2.5F) +
-               (size >= 3.5F) + (size > 5);
-    return (uint8_t)(code | (level < 0 && code ? SIGN : 0));
-}
-
-static void encode_group(const qd_fp4_type *type, const float *values, float peak, uint8_t *scale,
-                         uint8_t *codes) {
-    *scale = type->scale_dtype == QD_F8_E8M0
-                 ? exponent_for(peak)
-                 : (uint8_t)qd_max(qd_f8_nearest(QD_F8_E4M3, peak / LARGEST_LEVEL), 1);
-    float step = qd_f8_values(type->scale_dtype)[*scale];
-    for (size_t i = 0, half = type->group / 2; i < half; i++)
-        codes[i] = (uint8_t)(nearest_code(values[i] / step) | nearest_code(values[i + half] / step) << 4);
+/* Without a factor, the largest E4M3 scale sets a limit. */
+static qd_status check_reach(const qd_span_batches *b) {
+    float limit = LARGEST_LEVEL * b->search->float4.most_step;
+    if (b->sums.source <= (double)limit * limit) return QD_OK;
+    const void *values = (const uint8_t *)b->values + b->first * qd_value_bytes(b->dtype);
+    size_t worst = qd_find_worst(values, b->dtype, b->n_values);
+    double peak = fabs(qd_value_at(values, b->dtype, worst));
+    if (!isfinite(peak) || peak <= limit) return QD_OK;
+    return qd_fail("%.9g is too large for the scales of %s, in row %" PRIu64, peak, b->codec->scheme->name,
+                   b->region.row + (b->first + worst) / b->region.n_cols);
 }
 
 static qd_status encode(const qd_codec *codec, qd_region region, const void *values, qd_dtype dtype,
                         void *const parts[], qd_error_sums *sums) {
     const qd_fp4_type *type = codec->scheme->details;
-    float limit =
-        type->scale_dtype == QD_F8_E4M3 ? LARGEST_LEVEL * qd_f8_values(QD_F8_E4M3)[E4M3_NAN - 1] : INFINITY;
-    size_t n_in_block = groups_in_block(type), half = type->group / 2;
-    uint8_t *block = parts[BLOCKS];
-    for (uint64_t first = 0; first < qd_area(region); block += codec->parts[BLOCKS].width) {
-        for (size_t g = 0; g < n_in_block; g++, first += type->group) {
-            float spare[QD_MXFP4_GROUP], peak = 0;
-            const float *group = qd_as_floats(values, dtype, first, type->group, spare);
-            for (size_t i = 0; i < type->group; i++) peak = fabsf(group[i]) > peak ? fabsf(group[i]) : peak;
-            if (isfinite(peak) && peak > limit)
-                return qd_fail("%.9g is too large for the scales of %s, in row %" PRIu64, (double)peak,
-                               codec->scheme->name, region.row + first / region.n_cols);
-            encode_group(type, group, peak, block + g, block + n_in_block + g * half);
-        }
+    qd_span_search search = qd_fp4_search(type, 1);
+    qd_span_batches b = {
+        .codec = codec, .search = &search, .region = region, .values = values, .dtype = dtype};
+    while (qd_next_batch(&b)) {
+        if (type->scale_dtype == QD_F8_E4M3) QD_TRY(check_reach(&b));
+        pack_batch(type, &b,
+                   (uint8_t *)parts[BLOCKS] + b.first / codec->cell.n_cols * codec->parts[BLOCKS].width);
     }
     qd_held held = {.codec = codec, .region = region, .parts = (const void *const *)parts};
-    return qd_measure_by_runs(&held, qd_fp4_decode_run, values, dtype, NULL, sums);
+    return qd_measure_by_runs(&held, qd_fp4_decode_run, values, dtype, &b.sums, sums);
 }
 
 const qd_scheme qd_scheme_mxfp4 = {
@@ -120,6 +112,7 @@ const qd_scheme qd_scheme_mxfp4 = {
     .options_help = "",
     .summary = "GGUF's 4.25 bits: 4-bit floats, a power of two for each 32",
     .family = QD_BLOCK_SCHEMES,
+    .heeds_importance = true,
     .block_cols = QD_MXFP4_GROUP,
     .fallback = &qd_spec_f16,
     .details = &(const qd_fp4_type){.group = QD_MXFP4_GROUP,
@@ -135,6 +128,7 @@ const qd_scheme qd_scheme_nvfp4 = {
     .options_help = "",
     .summary = "GGUF's 4.5 bits: 4-bit floats, an FP8 scale for each 16",
     .family = QD_BLOCK_SCHEMES,
+    .heeds_importance = true,
     .block_cols = NVFP4_BLOCK,
     .fallback = &qd_spec_q4_0,
     .details = &(const qd_fp4_type){.group = QD_NVFP4_GROUP,

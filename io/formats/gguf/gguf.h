@@ -25,8 +25,10 @@ enum { QD_GGUF_VERSION = 3, QD_GGUF_ALIGNMENT = 32, QD_GGUF_MAX_DIMS = 4, QD_GGU
 typedef struct {
     uint32_t id;
     const qd_spec *scheme;
-    qd_dtype dtype;                      /* of a plain tensor, or what blocks decode to */
-    uint32_t file_type, mixed_file_type; /* for general.file_type; the second if wider blocks are mixed in */
+    qd_dtype dtype; /* of a plain tensor, or what blocks decode to */
+    /* The values of general.file_type that have it as their base: for the type alone, for wider blocks mixed
+     * in, and for other mixes. */
+    uint32_t file_types[4];
 } qd_gguf_type;
 
 /* These return NULL if there is none. */
@@ -36,7 +38,8 @@ const qd_gguf_type *qd_gguf_type_of(const qd_tensor *tensor);
 /* Why llama.cpp needs the tensor in floats, or NULL. */
 const char *qd_gguf_reason_for_floats(const qd_tensor *tensor);
 
-/* The general.file_type that describes the model. `earlier` stays if it still does. */
+/* The general.file_type that describes the model. The one that was asked for, to which the model's
+ * format_state may point, comes first if it does, and then `earlier`. */
 uint32_t qd_gguf_file_type(const qd_model *model, uint32_t earlier);
 
 extern const qd_format qd_format_gguf;

@@ -135,11 +135,9 @@ static qd_status read_tensor(gguf_reader *r) {
     QD_NEED(name);
     const qd_gguf_type *type = qd_gguf_type_with_id((uint32_t)record.type);
     if (!type)
-        return qd_fail(
-            "tensor '%s': qdist does not read GGUF's type %" PRIu64
-            ", only floats, q4_0 to q8_0, q4_k, q5_k and "
-            "q6_k; start from a float model, or from `llama-quantize --allow-requantize IN OUT F16`",
-            name, record.type);
+        return qd_fail("tensor '%s': qdist does not read GGUF's type %" PRIu64
+                       "; start from a float model, or from `llama-quantize --allow-requantize IN OUT F16`",
+                       name, record.type);
     qd_tensor *tensor;
     QD_TRY(qd_model_add_tensor(r->model, name, type->dtype, record.shape, record.n_dims, &tensor));
     QD_TRY_IN(place_tensor(r, &record, type, tensor), "tensor '%s'", name);
