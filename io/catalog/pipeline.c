@@ -52,6 +52,8 @@ static qd_status find_runtime(const qd_model *source, const qd_recipe *recipe, q
     if ((options->pre_tokenizer || options->entries.count) && !runtime->takes_entries)
         return qd_fail_usage("%s does not apply to the %s format; drop it",
                              options->pre_tokenizer ? "--pre-tokenizer" : "--set", format->name);
+    if (options->types_from && !runtime->takes_entries)
+        return qd_fail_usage("--types-from is for a GGUF output; drop it, or add --to gguf");
     if (options->keeps_shapes && !runtime->pads)
         return qd_fail_usage("--no-pad does not apply to the %s format; drop it", format->name);
     return QD_OK;

@@ -126,10 +126,11 @@ static void describe_schemes(qd_text *out) {
         if (*(*scheme)->options_help)
             qd_text_format(out, "                %s%s\n", (*scheme)->name, (*scheme)->options_help);
     }
-    qd_text_add(out, "\nMixes of schemes:\n");
+    qd_text_add(out, "\nMixes of schemes (for GGUF a type's name is a mix too, unless --pure):\n");
     for (const qd_runtime *const *runtime = qd_runtimes; *runtime; runtime++)
         for (const qd_preset *preset = (*runtime)->presets; preset && preset->name; preset++)
-            qd_text_format(out, "  %-13s %s\n", preset->name, preset->summary);
+            if (!preset->names_type)
+                qd_text_format(out, "  %-13s llama.cpp's mix around %s\n", preset->name, qd_spec_text(preset->scheme).text);
 }
 
 static void add_synopsis(qd_text *out, const qd_command *command) {

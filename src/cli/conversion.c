@@ -43,6 +43,8 @@ static void add_recipe(qd_text *out, const qd_recipe *recipe, const qd_average *
     qd_json_add_string(out, recipe->preset   ? recipe->preset->name
                             : recipe->scheme ? recipe->scheme_text
                                              : qd_scheme_none.name);
+    if (recipe->is_pure) qd_text_add(out, ",\"pure\":true");
+    if (recipe->format_options.types_from) qd_text_add(out, ",\"types_from\":true");
     if (recipe->imatrix) qd_text_add(out, ",\"imatrix\":true");
     qd_json_add_member(out, "activations", recipe->format_options.activations);
     if (recipe->format_options.is_for_vllm) qd_json_add_member(out, "runtime", "vllm");
@@ -190,6 +192,7 @@ qd_status qd_run_conversion(const qd_arguments *arguments, const qd_world *world
      */
     qd_recipe recipe = arguments->recipe;
     recipe.decodes |= arguments->source.adapters.count && conversion.format == qd_format_named("hf");
+    qd_recipe_settle_preset(&recipe, conversion.format && qd_runtime_of(conversion.format)->presets);
     conversion.recipe = &recipe;
     conversion.recipe_json = recipe_json.data;
     conversion.shard_bytes = arguments->shard_bytes;

@@ -50,14 +50,14 @@ static qd_status mention_presets(qd_status status) {
     qd_set_message("%s; a lone --scheme may also be one of the mixes", qd_message());
     for (const qd_runtime *const *runtime = qd_runtimes; *runtime; runtime++)
         for (const qd_preset *preset = (*runtime)->presets; preset && preset->name; preset++)
-            qd_set_message("%s %s", qd_message(), preset->name);
+            if (!preset->names_type) qd_set_message("%s %s", qd_message(), preset->name);
     return status;
 }
 
 static qd_status set_scheme(qd_arguments *a, const char *value) {
     const qd_preset *preset = a->recipe.preset = qd_preset_named(value);
-    return mention_presets(
-        qd_recipe_set_scheme(&a->recipe, preset ? qd_spec_text(preset->scheme).text : value));
+    return mention_presets(qd_recipe_set_scheme(
+        &a->recipe, preset && !preset->names_type ? qd_spec_text(preset->scheme).text : value));
 }
 
 static qd_status set_activations(qd_arguments *a, const char *value) {
@@ -233,6 +233,15 @@ const qd_cli_option qd_cli_options[] = {
      .value_name = "GLOB=S",
      .help = "for the tensors that match; the first match wins",
      .set = add_rule},
+    {.group = QD_SCHEME_OPTIONS,
+     .name = "--pure",
+     .help = "one type throughout, in place of llama.cpp's mix of that name",
+     QD_FIELD(recipe.is_pure)},
+    {.group = QD_SCHEME_OPTIONS,
+     .name = "--types-from",
+     .value_name = "FILE",
+     .help = "give each tensor the type that it has in this GGUF file",
+     QD_FIELD(recipe.format_options.types_from)},
     {.group = QD_SCHEME_OPTIONS,
      .name = "--max-error",
      .value_name = "E",

@@ -22,15 +22,18 @@ typedef struct {
 /* The options that only some runtimes heed. */
 typedef struct {
     bool keeps_shapes, is_for_vllm;
-    const char *activations, *pre_tokenizer; /* or NULL */
-    QD_LIST(const char *) entries;           /* KEY=VALUE */
+    const char *activations, *pre_tokenizer, *types_from; /* or NULL */
+    QD_LIST(const char *) entries;                        /* KEY=VALUE */
 } qd_format_options;
 
+typedef struct qd_preset qd_preset;
+
 typedef struct {
-    const qd_model *source; /* with the names that --rename gives */
-    qd_choice *choices;     /* one for each of its tensors */
-    qd_model *target;       /* has no tensors yet, and takes notes and side files */
-    const qd_spec *scheme;  /* of --scheme, or NULL */
+    const qd_model *source;  /* with the names that --rename gives */
+    qd_choice *choices;      /* one for each of its tensors */
+    qd_model *target;        /* has no tensors yet, and takes notes and side files */
+    const qd_spec *scheme;   /* of --scheme, or NULL */
+    const qd_preset *preset; /* that it comes from, or NULL */
     bool restores;
     const qd_format_options *options;
     bool has_max_error;
@@ -39,11 +42,13 @@ typedef struct {
 typedef qd_status (*qd_amender)(const qd_proposal *proposal);
 
 /* A name for --scheme that stands for a mix: `scheme`, and then what `amend` changes. */
-typedef struct {
-    const char *name, *summary;
+struct qd_preset {
+    const char *name;
+    bool names_type; /* it is a scheme's name too, and means the mix only for its own runtime */
     const qd_spec *scheme;
     qd_amender amend;
-} qd_preset;
+    const void *details;
+};
 
 static inline void qd_choose(qd_choice *choice, const qd_spec *scheme, const char *reason) {
     choice->scheme = scheme;

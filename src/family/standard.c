@@ -163,6 +163,8 @@ static const struct {
     {.glob = "*attn_qkv.weight", .role = QD_ROLE_QKV},
     {.glob = "*attn_kv_b.weight", .role = QD_ROLE_LATENT_KV},
     {.glob = "*attn_output.weight", .role = QD_ROLE_ATTENTION_OUTPUT},
+    {.glob = "*ffn_up*", .role = QD_ROLE_UP},
+    {.glob = "*ffn_gate*", .role = QD_ROLE_GATE},
     {.glob = "*ffn_down*", .role = QD_ROLE_DOWN},
 };
 

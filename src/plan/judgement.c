@@ -32,6 +32,11 @@ enum { WINDOW = 32, WINDOWS_AT_ONCE = 8, CELLS_BEYOND_CHANCE = 64 };
 #define REFITTED_LIMIT 1.35 /* llama-quantize reached 1.11 on SmolLM2, in Q4_0 with an imatrix */
 #define PEER_LIMIT 1.01
 
+/* At one or two bits, zeros are within those ratios. So a tensor may go only this share of the way from our
+ * squared error to theirs, and a block that is no better than they are must keep its larger values' signs. */
+#define SHARE_OF_ZEROS 0.75
+#define SIGNS_LOST_LIMIT 0.3 /* beyond the share that we lose; noise loses half */
+
 /* Relative errors. */
 #define LEAST_GUIDED_DAMAGE 0.9 /* of a window that an imatrix may have clipped; 0.6 has been seen */
 #define LEAST_DAMAGE                                                                                         \
@@ -150,6 +155,28 @@ static void look_for_damage(const qd_tile_pair *p, const float *original, const 
     }
 }
 
+static bool has_lost_signs(const float *original, const float *stored, const float *ours, uint64_t n_values) {
+    double mean = 0, n_large = 0, n_lost = 0;
+    for (uint64_t i = 0; i < n_values; i++) mean += fabsf(original[i]) / (double)n_values;
+    for (uint64_t i = 0; i < n_values; i++) {
+        if (fabsf(original[i]) <= mean) continue;
+        n_large++;
+        n_lost += (original[i] * (double)stored[i] <= 0) - (original[i] * (double)ours[i] <= 0);
+    }
+    return n_large >= WINDOW && n_lost > SIGNS_LOST_LIMIT * n_large;
+}
+
+static void look_for_lost_blocks(const qd_tile_pair *p, const float *original, const float *ours,
+                                 qd_evidence *evidence) {
+    const float *stored = p->stored;
+    for (uint64_t at = 0; at + QD_SPAN <= qd_area(p->tile) && !evidence->first_wrong; at += QD_SPAN) {
+        qd_error_sums error = measure(original + at, stored + at, QD_SPAN);
+        if (error.difference > square(LEAST_GUIDED_DAMAGE) * error.source &&
+            has_lost_signs(original + at, stored + at, ours + at, QD_SPAN))
+            note_wrong(p, at, evidence);
+    }
+}
+
 /* Compensation changes many values, and the error of a whole tile only moderately. */
 static bool may_be_compensated(const qd_tile_pair *p, const float *original, const float *ours,
                                double reference) {
@@ -219,8 +246,10 @@ static void examine_codes(const qd_tile_pair *p, qd_evidence *evidence) {
         evidence->nearest += reference;
         return;
     }
-    if (!evidence->is_out_of_order) evidence->is_out_of_order = is_out_of_order(p, original);
     const qd_scheme *scheme = p->codec->scheme;
+    if (!evidence->is_out_of_order && !scheme->codes_runs)
+        evidence->is_out_of_order = is_out_of_order(p, original);
+    if (scheme->block_cols == QD_SPAN) look_for_lost_blocks(p, original, ours, evidence);
     tolerance t = {.usual = reference * WINDOW / (double)n_values,
                    .least_damage = scheme->heeds_importance ? LEAST_GUIDED_DAMAGE : LEAST_DAMAGE,
                    .allows_compensation =
@@ -280,7 +309,8 @@ static qd_status judge_codes(const qd_task *task, const qd_codec *codec, const q
         return qd_fail("%s, with values far off from row %" PRIu64 ", column %" PRIu64, qd_message(),
                        c->wrong_row, c->wrong_col);
     }
-    if (!(error <= square(TENSOR_LIMIT) * c->reference) ||
+    double near_zeros = c->reference + SHARE_OF_ZEROS * fmax(c->error.source - c->reference, 0);
+    if (!(error <= square(TENSOR_LIMIT) * c->reference) || error > near_zeros ||
         (encoder.is_ours && has_peers(task, codec) &&
          c->error.difference > square(PEER_LIMIT) * c->reference))
         return refuse_error(c, "its scheme gives", c->reference);

@@ -218,6 +218,7 @@ static qd_proposal propose(const planner *p, const qd_model *source, qd_choice *
                          .choices = choices,
                          .target = &p->plan->target,
                          .scheme = recipe->scheme,
+                         .preset = recipe->preset,
                          .restores = recipe->decodes,
                          .options = &recipe->format_options,
                          .has_max_error = recipe->has_max_error};
@@ -261,6 +262,7 @@ static qd_status plan_tensors(planner *p, qd_choice *choices, size_t *planned) {
     if (p->holds.amend) QD_TRY(let_runtime_amend(p, choices));
     qd_proposal proposal = propose(p, source, choices);
     if (p->recipe->preset) QD_TRY(p->recipe->preset->amend(&proposal));
+    if (p->holds.approve) QD_TRY(p->holds.approve(&proposal));
     QD_TRY(qd_keep_scales_with_weights(p->recipe, source, choices));
     for (size_t i = 0; i < source->tensors.count; i++) {
         const qd_tensor *tensor = &source->tensors.items[i];

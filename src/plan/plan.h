@@ -11,8 +11,8 @@
 typedef struct {
     const char *format;
     bool any_scheme, tied_names, checksums, crcs, refuses_nan;
-    unsigned schemes; /* the families besides the plain schemes */
-    qd_amender amend; /* or NULL */
+    unsigned schemes;          /* the families besides the plain schemes */
+    qd_amender amend, approve; /* or NULL */
 } qd_capacity;
 
 /* A tensor whose scheme trials must decide: see trials.h. */

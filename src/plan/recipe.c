@@ -55,11 +55,12 @@ static qd_status read_schemes(qd_arena *arena, const char *text, const qd_spec *
 }
 
 bool qd_recipe_converts(const qd_recipe *recipe) {
-    return recipe->scheme || recipe->rules.count || recipe->float_scheme;
+    return recipe->scheme || recipe->rules.count || recipe->float_scheme || recipe->format_options.types_from;
 }
 
 bool qd_recipe_may_round(const qd_recipe *recipe) {
-    bool rounds = recipe->float_scheme || (recipe->scheme && !qd_is_none(recipe->scheme));
+    bool rounds = recipe->float_scheme || recipe->format_options.types_from ||
+                  (recipe->scheme && !qd_is_none(recipe->scheme));
     for (size_t i = 0; i < recipe->rules.count; i++) rounds |= !qd_is_none(recipe->rules.items[i].scheme);
     return rounds;
 }
@@ -84,7 +85,12 @@ bool qd_recipe_uses_family(const qd_recipe *recipe, qd_scheme_family family) {
 }
 
 qd_status qd_recipe_check(const qd_recipe *recipe) {
-    if (recipe->has_max_error && recipe->preset)
+    if (recipe->is_pure && !recipe->scheme)
+        return qd_fail_usage(
+            "--pure gives every matrix the type of --scheme; add one, such as --scheme q4_k");
+    if (recipe->has_max_error && recipe->format_options.types_from)
+        return qd_fail_usage("--max-error and --types-from would both choose the types; drop one of them");
+    if (recipe->has_max_error && recipe->preset && !recipe->preset->names_type && !recipe->is_pure)
         return qd_fail_usage(
             "--max-error chooses among schemes, and %s is a fixed mix; give a list such as --scheme %s,q8_0",
             recipe->preset->name, recipe->scheme_text);
@@ -99,6 +105,13 @@ qd_status qd_recipe_check(const qd_recipe *recipe) {
                                  rule.scheme_text);
     }
     return QD_OK;
+}
+
+void qd_recipe_settle_preset(qd_recipe *recipe, bool is_for_its_runtime) {
+    const qd_preset *preset = recipe->preset;
+    if (preset && (recipe->is_pure || recipe->has_max_error || (preset->names_type && !is_for_its_runtime)))
+        recipe->preset = NULL;
+    if (recipe->preset) recipe->scheme = preset->scheme;
 }
 
 qd_status qd_recipe_set_scheme(qd_recipe *recipe, const char *text) {

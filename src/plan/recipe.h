@@ -19,6 +19,7 @@ typedef struct {
     const qd_spec *scheme; /* for weight matrices; NULL means `none`. Here and in rules, it may be a list. */
     const char *scheme_text; /* as in a rule */
     const qd_preset *preset; /* that `scheme` comes from, or NULL */
+    bool is_pure;            /* a preset stands for one scheme throughout */
     const char *imatrix;     /* a path, or NULL */
     bool has_max_error;
     double max_error;
@@ -47,6 +48,9 @@ bool qd_recipe_needs_identities(const qd_recipe *recipe);
 
 /* Once all options are in. */
 qd_status qd_recipe_check(const qd_recipe *recipe);
+
+/* Once the output is known: leaves `preset` set only if the mix applies. */
+void qd_recipe_settle_preset(qd_recipe *recipe, bool is_for_its_runtime);
 
 /* `text` is a scheme or a list S,S..., in any case, since llama.cpp's users type Q4_K. */
 qd_status qd_recipe_set_scheme(qd_recipe *recipe, const char *text);

@@ -53,7 +53,7 @@ static inline void unpack_crumbs(const uint8_t bytes[2][RUN], uint8_t *levels) {
 }
 
 /* The arguments after the summary are the fields of a qd_span_search. */
-#define ANY_BLOCK_SCHEME(NAME, N_VALUES, FALLBACK, ROUND_AGAIN, SUMMARY, ...)                                \
+#define ANY_BLOCK_SCHEME(NAME, N_VALUES, FALLBACK, CODES_RUNS, SUMMARY, ...)                                 \
     static const qd_block_type NAME = {.n_bytes = sizeof(block_##NAME),                                      \
                                        .pack = pack_##NAME,                                                  \
                                        .unpack = unpack_##NAME,                                              \
@@ -69,11 +69,12 @@ static inline void unpack_crumbs(const uint8_t bytes[2][RUN], uint8_t *levels) {
         .details = &(NAME),                                                                                  \
         .configure = qd_blocks_configure,                                                                    \
         .encode = qd_blocks_encode,                                                                          \
-        .round_again = ROUND_AGAIN,                                                                          \
+        .codes_runs = (CODES_RUNS),                                                                          \
+        .round_again = (CODES_RUNS) ? NULL : qd_blocks_round_again,                                          \
         .decode = qd_blocks_decode,                                                                          \
     }
 
 #define BLOCK_SCHEME(NAME, N_VALUES, FALLBACK, ...)                                                          \
-    ANY_BLOCK_SCHEME(NAME, N_VALUES, FALLBACK, qd_blocks_round_again, __VA_ARGS__)
+    ANY_BLOCK_SCHEME(NAME, N_VALUES, FALLBACK, false, __VA_ARGS__)
 
 #endif

@@ -325,11 +325,11 @@ static void unpack_iq1_m(const void *stored, qd_block *block) {
     spell_fields(&fields, QD_IQ1_POINTS, 8, block);
 }
 
-/* A point's values are chosen together, so there is no rounding again. The trials were tuned for the error of
+/* The trials were tuned for the error of
  * GPT-2 and SmolLM2-135M under their imatrices, and the regrowth for those models' KL divergence. */
 /* clang-format off */
 #define CODEBOOK_SCHEME(NAME, SUMMARY, N_TRIALS, ...) \
-    ANY_BLOCK_SCHEME(NAME, QD_SPAN, iq4_nl, NULL, SUMMARY, .kind = QD_CODEBOOK_LEVELS, .base_weight = 2, \
+    ANY_BLOCK_SCHEME(NAME, QD_SPAN, iq4_nl, true, SUMMARY, .kind = QD_CODEBOOK_LEVELS, .base_weight = 2, \
                      .n_trials = (N_TRIALS), .n_trials_with_importance = (N_TRIALS), __VA_ARGS__)
 #define IQ2_LEVELS .furthest_multiple = 31, .alphabet_unit = 0.125F, \
     .alphabet = {8, 25, 43, [QD_LEVEL_FLAG] = -8, -25, -43}

@@ -92,6 +92,7 @@ struct qd_scheme {
     bool needs_peak;          /* to encode, or to tell whether values reach the next figure */
     float saturates_at;       /* if it clips larger magnitudes, or else 0 */
     bool heeds_importance;
+    bool codes_runs;           /* of values together, so that rounding need not keep their order of size */
     uint64_t block_cols;       /* if not 0, a matrix whose columns are no multiple of this gets */
     const qd_spec *fallback;   /* this scheme instead */
     const qd_spec *transposed; /* whose parts are these, transposed, for the transposed matrix; or NULL */

@@ -390,7 +390,7 @@ def gguf_sources():
     yield "llama"
     qdist.convert("llama", "floats.gguf")
     yield "floats.gguf"
-    for scheme in gguf_files.BLOCK_SCHEMES + gguf_files.FP4_SCHEMES:
+    for scheme in gguf_files.ALL_SCHEMES:
         gguf_files.write(
             "in.gguf", {"a": gaussian(2, 256, dtype="F32").array}, prepare=lambda w: w.add_array("b", ["c"])
         )

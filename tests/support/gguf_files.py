@@ -1,5 +1,6 @@
 """GGUF files and importance matrices, through llama.cpp's own Python package."""
 
+import re
 import struct
 from pathlib import Path
 
@@ -7,7 +8,10 @@ import gguf
 import numpy as np
 
 BLOCK_SCHEMES = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k"]
+CODEBOOK_SCHEMES = ["iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs", "iq1_m", "iq1_s"]
+LOW_BIT_SCHEMES = ["q2_k", "q3_k", "iq4_nl", "iq4_xs", *CODEBOOK_SCHEMES, "tq1_0", "tq2_0"]
 FP4_SCHEMES = ["mxfp4", "nvfp4"]
+ALL_SCHEMES = BLOCK_SCHEMES + LOW_BIT_SCHEMES + FP4_SCHEMES
 
 
 def type_of(scheme):
@@ -61,6 +65,21 @@ def write_imatrix(path, sums):
         f"{name}.counts": np.ones((len(np.atleast_2d(array)), 1), np.float32) for name, array in sums.items()
     }
     write(path, arrays, prepare=describe)
+
+
+def plausible_sums(model_path, spread=1.0):
+    """Log-normal sums for each matrix of the layers. Those of attention's inputs suit the layer's norm."""
+    generator, tensors = np.random.default_rng(0), {t.name: t for t in gguf.GGUFReader(model_path).tensors}
+    sums = {}
+    for name, tensor in tensors.items():
+        if "blk." not in name or not name.endswith("weight") or len(tensor.shape) < 2:
+            continue
+        rows = np.exp(spread * generator.standard_normal((int(np.prod(tensor.shape[2:])), int(tensor.shape[0]))))
+        sums[name] = rows / rows.mean()
+        norm = tensors.get(re.sub(r"attn_(q|k|v|qkv|q_a|kv_a_mqa)\.", "attn_norm.", name))
+        if norm is not None and norm is not tensor and norm.n_elements == tensor.shape[0]:
+            sums[name] *= np.square(norm.data)
+    return sums
 
 
 def write_older_imatrix(path, sums):

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -10,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import gguf_files
+from support import gguf_files, qdist
 
 PATH = os.pathsep.join([os.environ.get("QDIST_LLAMA_CPP", ""), os.environ["PATH"]])
 needed = pytest.mark.skipif(
@@ -28,6 +29,22 @@ def run(program, *arguments):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     return done
+
+
+MIXES = (
+    "q8_0 q6_k q5_k_m q5_k q5_k_s q5_1 q5_0 q4_k_m q4_k q4_k_s q4_1 q4_0 iq4_nl iq4_xs mxfp4_moe q3_k_l q3_k_m q3_k "
+    "q3_k_s iq3_m iq3_s iq3_xs iq3_xxs q2_k q2_k_s iq2_m iq2_s iq2_xs iq2_xxs iq1_m iq1_s tq2_0 tq1_0"
+).split()
+
+
+def planned_types(source, mix, *options):
+    """What qdist and llama-quantize would give each tensor that the second quantizes."""
+    log = run("quantize", "--dry-run", *options, source, mix).stderr
+    theirs = {name: kind.lower() for name, kind in re.findall(r"\] (\S+) +- \[.*-> .*\((\w+)\)", log)}
+    assert theirs, log
+    report = qdist.convert(source, "planned.gguf", "--scheme", mix, "--dry-run", *options)
+    ours = {name: kind for name, kind in qdist.column(report, "scheme").items() if name in theirs}
+    return ours, theirs
 
 
 @functools.cache

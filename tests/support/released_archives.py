@@ -34,7 +34,7 @@ MARIANS = [
     "packed8avx2",
     "packed8avx512",
 ]
-SHAPED = dict.fromkeys(gguf_files.BLOCK_SCHEMES + gguf_files.FP4_SCHEMES, BLOCKED) | dict.fromkeys(
+SHAPED = dict.fromkeys(gguf_files.ALL_SCHEMES, BLOCKED) | dict.fromkeys(
     MARIANS, TILED
 )
 TRAINS = ["tt", "tt:cores=f16", "tt:cores=int8", "tt:reorder"]

@@ -82,7 +82,7 @@ def _decode_packed16(scheme, view, parts):
 
 
 DECODERS = {
-    **dict.fromkeys(gguf_files.BLOCK_SCHEMES + gguf_files.FP4_SCHEMES, _decode_blocks),
+    **dict.fromkeys(gguf_files.ALL_SCHEMES, _decode_blocks),
     **dict.fromkeys(["intgemm8", "intgemm16"], _decode_intgemm),
     **dict.fromkeys(["packed8avx2", "packed8avx512"], _decode_packed8),
     "packed16": _decode_packed16,

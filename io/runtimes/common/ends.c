@@ -16,7 +16,8 @@ static qd_capacity holds_of(const qd_format *format, const qd_runtime *runtime) 
                          .crcs = format->needs_crcs,
                          .refuses_nan = runtime->refuses_nan,
                          .schemes = format->holds_schemes | runtime->packs_schemes,
-                         .amend = runtime->amend};
+                         .amend = runtime->amend,
+                         .approve = runtime->approve};
 }
 
 /* The config would have loaders look for scales that are gone. */

@@ -39,6 +39,8 @@ typedef struct {
     qd_status (*lower)(qd_model *source, const qd_format_options *options);
     /* Its say in names, shapes and schemes, after the recipe's. */
     qd_amender amend;
+    /* Refuses choices, once a mix has had its say too. */
+    qd_amender approve;
     /* Once schemes are chosen: refuses a model that it would not load, and writes its config. */
     qd_status (*configure)(const qd_sink *sink);
     /* If it wants each part of a tensor stored as a plain tensor: adds those to `stored` in the order of the

@@ -1,10 +1,7 @@
-/* Which tensors a GGUF file gets, under which names and in which types; and llama.cpp's mixes, which give a
- * wider type than their base to the tensors that matter most. */
+/* Which tensors a GGUF file gets, under which names and in which types. mixes.c may then change the types. */
 #include "arithmetic.h"
-#include "entries.h"
 #include "factors.h"
 #include "family.h"
-#include "file.h"
 #include "hf_config.h"
 #include "llama_cpp.h"
 #include "names.h"
@@ -27,7 +24,7 @@ static qd_status choose_type(const qd_proposal *proposal, const qd_tensor *tenso
     const char *reason = qd_gguf_reason_for_floats(tensor);
     bool is_float = qd_dtype_is_wide_float(tensor->dtype);
     if (reason || !is_float) {
-        bool was_asked = proposal->scheme || choice->has_rule,
+        bool was_asked = proposal->scheme || proposal->options->types_from || choice->has_rule,
              is_kept_as_it_is =
                  !is_float || (!tensor->alias && qd_is_none(tensor->scheme) && tensor->dtype != QD_F64);
         qd_choose(choice, is_kept_as_it_is ? &qd_spec_none : &qd_spec_f32, was_asked ? reason : NULL);
@@ -92,10 +89,12 @@ static qd_status keep_codes(const qd_tensor *tensor, qd_choice *choice, qd_menti
 qd_status qd_gguf_amend(const qd_proposal *proposal) {
     qd_mention kept = {0};
     bool is_adapted = !qd_is_from_gguf(proposal->source);
+    for (size_t i = 0; is_adapted && i < proposal->source->tensors.count; i++)
+        QD_TRY(choose_name(proposal, &proposal->source->tensors.items[i], &proposal->choices[i]));
+    if (proposal->options->types_from) QD_TRY(qd_copy_types(proposal));
     for (size_t i = 0; i < proposal->source->tensors.count; i++) {
         const qd_tensor *tensor = &proposal->source->tensors.items[i];
         qd_choice *choice = &proposal->choices[i];
-        if (is_adapted) QD_TRY(choose_name(proposal, tensor, choice));
         if (!choice->is_kept) continue;
         QD_TRY(choose_type(proposal, tensor, choice));
         QD_TRY(keep_codes(tensor, choice, &kept));
@@ -106,104 +105,46 @@ qd_status qd_gguf_amend(const qd_proposal *proposal) {
                            "(a --rule overrides this)");
 }
 
-enum { LAYERS_OF_70B = 80, MIXTRAL_EXPERTS = 8 };
-
-typedef struct {
-    uint64_t n_layers, n_experts, n_values, n_values_seen, query_rows, value_rows;
-    bool has_head, has_down, is_falcon;
-} outline;
-
-static bool is_values(qd_identity identity) {
-    return qd_is_weight_of(identity, QD_ROLE_V) || qd_is_weight_of(identity, QD_ROLE_QKV) ||
-           qd_is_weight_of(identity, QD_ROLE_LATENT_KV);
+/* llama-quantize refuses these without an imatrix, as the model would be ruined. */
+static bool needs_imatrix(const qd_proposal *proposal, const qd_spec *spec) {
+    static const qd_spec *const types[] = {&qd_spec_iq3_xxs, &qd_spec_iq2_s, &qd_spec_iq2_xs,
+                                           &qd_spec_iq2_xxs, &qd_spec_iq1_m, &qd_spec_iq1_s};
+    for (size_t i = 0; i < QD_COUNT(types); i++)
+        if (spec->row == types[i]->row) return true;
+    return qd_mix_needs_imatrix(proposal->preset) && spec->row == proposal->scheme->row;
 }
 
-static bool is_down(qd_role role) {
-    return role == QD_ROLE_DOWN || role == QD_ROLE_EXPERT_DOWN || role == QD_ROLE_SHARED_DOWN;
+static qd_status check_importance(const qd_proposal *proposal, const qd_tensor *tensor, const qd_spec *spec) {
+    qd_role role = qd_standard_identity(tensor).role;
+    bool is_encoded = spec->row != tensor->scheme->row && needs_imatrix(proposal, spec) &&
+                      tensor->view.n_cols % qd_scheme_of(spec)->block_cols == 0;
+    if (!is_encoded || tensor->importance || role == QD_ROLE_EMBEDDING || role == QD_ROLE_HEAD) return QD_OK;
+    if (!proposal->source->importance_checksum)
+        return qd_fail_usage("tensor '%s': %s would ruin it without an importance matrix; make one with "
+                             "llama-imatrix and add --imatrix FILE, or choose q2_k, iq3_s or a wider type",
+                             tensor->name, qd_scheme_of(spec)->name);
+    return qd_fail("tensor '%s': the imatrix has nothing for it, and %s would ruin it without; run "
+                   "llama-imatrix on more text, or give it q2_k or a wider type with --rule",
+                   tensor->name, qd_scheme_of(spec)->name);
 }
 
-static qd_status read_architecture(const qd_model *model, outline *o) {
-    const qd_side_file *file = qd_model_find_file(model, QD_GGUF_ENTRIES_FILE);
-    qd_text form = {0};
-    qd_status status = file ? qd_side_file_load(file, &form) : QD_OK;
-    if (file && status == QD_OK) {
-        for (qd_gguf_cursor cursor = {.at = form.data, .end = form.data + form.length};
-             qd_gguf_is_sound(&cursor);) {
-            qd_gguf_entry entry = qd_gguf_take_entry(&cursor);
-            o->is_falcon |=
-                qd_gguf_equals(entry.key, "general.architecture") && qd_gguf_equals(entry.value, "falcon");
-        }
-    }
-    qd_text_free(&form);
-    return status;
+qd_status qd_gguf_approve(const qd_proposal *proposal) {
+    for (size_t i = 0; i < proposal->source->tensors.count; i++)
+        for (const qd_spec *spec = proposal->choices[i].scheme; spec && proposal->choices[i].is_kept;
+             spec = spec->next)
+            QD_TRY(check_importance(proposal, &proposal->source->tensors.items[i], spec));
+    return QD_OK;
 }
 
-static qd_status draw_outline(const qd_model *model, outline *o) {
-    for (size_t i = 0; i < model->tensors.count; i++) {
-        const qd_tensor *tensor = &model->tensors.items[i];
-        qd_identity identity = qd_standard_identity(tensor);
-        o->n_layers = qd_max(o->n_layers, identity.layer + 1);
-        o->n_values += is_values(identity);
-        o->has_down |= is_down(identity.role);
-        o->has_head |= qd_is_weight_of(identity, QD_ROLE_HEAD) && tensor->tied_to == QD_UNTIED;
-        if (qd_is_weight_of(identity, QD_ROLE_ROUTER)) o->n_experts = tensor->view.n_rows;
-        if (qd_is_weight_of(identity, QD_ROLE_Q)) o->query_rows = tensor->view.n_rows;
-        if (qd_is_weight_of(identity, QD_ROLE_V)) o->value_rows = tensor->view.n_rows;
-    }
-    return read_architecture(model, o);
+qd_status qd_ask_for_file_type(qd_model *target, uint32_t file_type) {
+    QD_NEED(target->format_state = qd_arena_copy(&target->arena, &file_type, sizeof file_type));
+    return QD_OK;
 }
 
-/* The first and the last eighth, and every third between them. */
-static bool gets_more_bits(uint64_t index, uint64_t count) {
-    return index < count / 8 || index >= 7 * count / 8 || (index - count / 8) % 3 == 2;
+const char *qd_gguf_name_of(const qd_tensor *tensor, qd_spelling *room) {
+    if (tensor->alias) return tensor->alias;
+    qd_identity identity = qd_standard_identity(tensor);
+    if (!identity.is_known) return tensor->name;
+    *room = qd_spell(&qd_standard_gguf, identity);
+    return room->text;
 }
-
-static const qd_spec *type_for(const outline *o, qd_identity identity, const qd_spec *base) {
-    bool is_4_bits = qd_same_spec(base, &qd_spec_q4_k), is_mixtral = o->n_experts == MIXTRAL_EXPERTS;
-    if (qd_is_weight_of(identity, QD_ROLE_HEAD) ||
-        (!o->has_head && qd_is_weight_of(identity, QD_ROLE_EMBEDDING)))
-        return o->is_falcon ? &qd_spec_q8_0 : &qd_spec_q6_k;
-    if (is_values(identity)) {
-        /* In a hybrid model, only the layers with attention count. */
-        bool is_wide = o->n_values == o->n_layers ? gets_more_bits(identity.layer, o->n_layers)
-                                                  : gets_more_bits(o->n_values_seen, o->n_values);
-        bool is_70b = o->n_layers == LAYERS_OF_70B && o->value_rows < o->query_rows;
-        return is_mixtral ? &qd_spec_q8_0 : is_wide ? &qd_spec_q6_k : is_70b ? &qd_spec_q5_k : base;
-    }
-    if (qd_is_weight_of(identity, QD_ROLE_K)) return is_mixtral ? &qd_spec_q8_0 : base;
-    if (qd_is_weight_of(identity, QD_ROLE_ATTENTION_OUTPUT)) return is_mixtral ? &qd_spec_q5_k : base;
-    if (!is_down(identity.role)) return base;
-    bool is_wide = gets_more_bits(identity.layer, o->n_layers);
-    if (o->is_falcon && is_4_bits)
-        return identity.layer < o->n_layers / 16 ? &qd_spec_q6_k : is_wide ? &qd_spec_q5_k : base;
-    return is_wide ? &qd_spec_q6_k : base;
-}
-
-static qd_status mix(const qd_proposal *proposal) {
-    outline o = {0};
-    QD_TRY(draw_outline(proposal->source, &o));
-    for (size_t i = 0; i < proposal->source->tensors.count; i++) {
-        qd_identity identity = qd_standard_identity(&proposal->source->tensors.items[i]);
-        qd_choice *choice = &proposal->choices[i];
-        if (!choice->has_rule && !choice->keeps_codes && qd_same_spec(choice->scheme, proposal->scheme))
-            choice->scheme = type_for(&o, identity, proposal->scheme);
-        o.n_values_seen += is_values(identity);
-    }
-    if (o.n_values || o.has_down) return QD_OK;
-    return qd_model_note(
-        proposal->target,
-        "the mix goes by Llama's names for attention and FFN, which this model lacks, so they get %s",
-        qd_spec_text(proposal->scheme).text);
-}
-
-const qd_preset qd_gguf_presets[] = {
-    {.name = "q4_k_m",
-     .summary = "llama.cpp's mix of q4_k and q6_k; for --scheme only",
-     .scheme = &qd_spec_q4_k,
-     .amend = mix},
-    {.name = "q5_k_m",
-     .summary = "llama.cpp's mix of q5_k and q6_k; for --scheme only",
-     .scheme = &qd_spec_q5_k,
-     .amend = mix},
-    {0},
-};

@@ -2,12 +2,31 @@
 #ifndef QD_LLAMA_CPP_H
 #define QD_LLAMA_CPP_H
 
+#include "family.h"
 #include "gguf.h"
 #include "json_text.h"
 
-/* The runtime's `amend` and `presets`. */
+/* The runtime's `amend`, `approve` and `presets`. */
 qd_status qd_gguf_amend(const qd_proposal *proposal);
+qd_status qd_gguf_approve(const qd_proposal *proposal);
 extern const qd_preset qd_gguf_presets[];
+
+/* Whether the mix, which may be NULL, needs an imatrix for its base whatever that is. */
+bool qd_mix_needs_imatrix(const qd_preset *preset);
+
+/* Applies --types-from. */
+qd_status qd_copy_types(const qd_proposal *proposal);
+
+/* The file gets this general.file_type if that describes it. */
+qd_status qd_ask_for_file_type(qd_model *target, uint32_t file_type);
+
+/* What the tensor, or the stack that it is in, would be called in a GGUF file. The result may lie in `room`.
+ */
+const char *qd_gguf_name_of(const qd_tensor *tensor, qd_spelling *room);
+
+static inline bool qd_is_of_experts(const char *gguf_name) {
+    return strstr(gguf_name, "_exps.") != NULL;
+}
 
 /* The values are those of GGUF's pooling_type. */
 typedef enum {

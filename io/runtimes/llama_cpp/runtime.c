@@ -207,6 +207,7 @@ const qd_runtime qd_runtime_llama_cpp = {
     .lift = qd_gguf_lift,
     .lower = lower,
     .amend = qd_gguf_amend,
+    .approve = qd_gguf_approve,
     .align = align,
     .presets = qd_gguf_presets,
     .takes_entries = true,

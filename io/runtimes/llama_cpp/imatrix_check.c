@@ -1,0 +1,79 @@
+/* Whether an imatrix was measured on this model, or on one close to it.
+ *
+ * Two models may have the same shapes, as Mistral 7B and Llama 3 8B do. But attention's input is a norm's
+ * output, so if each of its mean squares is divided by the square of the norm's weight, they average to 1
+ * whatever the text. A fine-tune hardly moves those weights, and another model has its own. */
+#include "imatrix_check.h"
+
+#include "llama_cpp.h"
+#include "small_tensor.h"
+#include "values.h"
+
+/* The norm's epsilon can spoil the average in a first layer or two, so it takes most of several. */
+enum { LEAST_LAYERS = 4, MOST_LAYERS = 16, MOST_COLUMNS = 1 << 17 };
+#define FURTHEST_RATIO 1.5
+
+typedef struct {
+    const qd_tensor *norm, *reader; /* of the norm's output */
+    bool has_bias;
+} attention_input;
+
+static qd_status average_ratio(const attention_input *input, double n_tokens, qd_text *weights, qd_text *sums,
+                               double *ratio) {
+    QD_TRY(qd_load_small_tensor(input->norm, weights));
+    qd_tensor entry = {.name = input->reader->name, .scheme = &qd_spec_none, .n_parts = 1};
+    entry.parts = (qd_array *)input->reader->importance;
+    QD_TRY(qd_load_small_tensor(&entry, sums));
+    uint64_t n_cols = input->reader->view.n_cols;
+    *ratio = 0;
+    for (uint64_t i = 0; i < n_cols; i++) {
+        double weight = qd_value_at(weights->data, input->norm->dtype, i);
+        if (weight != 0) *ratio += qd_value_at(sums->data, QD_F32, i) / (weight * weight);
+    }
+    *ratio /= n_tokens * (double)n_cols;
+    return QD_OK;
+}
+
+static bool can_tell(const attention_input *input) {
+    const qd_tensor *norm = input->norm, *reader = input->reader;
+    return norm && reader && !input->has_bias && qd_is_none(norm->scheme) &&
+           qd_dtype_is_wide_float(norm->dtype) && qd_tensor_elements(norm) == reader->view.n_cols &&
+           reader->n_dims == 2 && reader->view.n_cols <= MOST_COLUMNS;
+}
+
+static void find_inputs(const qd_model *model, attention_input inputs[MOST_LAYERS]) {
+    for (const qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++) {
+        qd_identity identity = qd_standard_identity(t);
+        if (!identity.is_known || !identity.has_layer || identity.layer >= MOST_LAYERS) continue;
+        attention_input *input = &inputs[identity.layer];
+        /* Other dialects may store a norm's weight less one. */
+        if (qd_is_weight_of(identity, QD_ROLE_ATTENTION_NORM) && (t->alias || qd_is_from_gguf(model)))
+            input->norm = t;
+        input->has_bias |= identity.role == QD_ROLE_ATTENTION_NORM && identity.parameter == QD_PARAMETER_BIAS;
+        bool is_reader =
+            identity.role == QD_ROLE_Q || identity.role == QD_ROLE_QKV || identity.role == QD_ROLE_KV_DOWN;
+        if (is_reader && t->importance) input->reader = t;
+    }
+}
+
+qd_status qd_check_norms(const qd_model *model, qd_token_counter count_tokens, void *context) {
+    attention_input inputs[MOST_LAYERS] = {0};
+    size_t n_layers = 0, n_off = 0;
+    find_inputs(model, inputs);
+    for (const attention_input *input = inputs; input < inputs + MOST_LAYERS; input++) {
+        double n_tokens = 0, ratio = 1;
+        if (can_tell(input)) QD_TRY(count_tokens(context, input->reader, &n_tokens));
+        if (!(n_tokens > 0)) continue;
+        qd_text weights = {0}, sums = {0};
+        qd_status status = average_ratio(input, n_tokens, &weights, &sums, &ratio);
+        qd_text_free(&weights);
+        qd_text_free(&sums);
+        QD_TRY(status);
+        n_layers++;
+        n_off += ratio > FURTHEST_RATIO || ratio < 1 / FURTHEST_RATIO;
+    }
+    if (n_layers < LEAST_LAYERS || n_off <= n_layers / 2) return QD_OK;
+    return qd_fail(
+        "in %zu of %zu layers, the model's norm cannot give the inputs that it records; " QD_FOREIGN_IMATRIX,
+        n_off, n_layers);
+}
