@@ -48,15 +48,19 @@ INLINE void cheapest_points(size_t n_values, const qd_trellis *trellis, bundle q
     const uint8_t *slot = trellis->row_slots, *length = trellis->row_lengths;
     FOR_BUNDLE(b) best[b] = ~bits_of(splat(0));
     for (size_t fourth = 0; fourth < n_values; fourth++) {
+        bundle of_thirds;
+        bool has_any = false;
+        FOR_BUNDLE(b) of_thirds[b] = ~bits_of(splat(0));
         for (size_t third = 0; third < n_values; third++, length++) {
             if (*length == 0) continue;
             const uint8_t *end = slot + *length;
             bundle least;
             FOR_BUNDLE(b) least[b] = slots[*slot][b];
             while (++slot < end) FOR_BUNDLE(b) least[b] = lesser_words(least[b], slots[*slot][b]);
-            FOR_BUNDLE(b)
-            best[b] = lesser_words(best[b], least[b] + quarters[2][third][b] + quarters[3][fourth][b]);
+            FOR_BUNDLE(b) of_thirds[b] = lesser_words(of_thirds[b], least[b] + quarters[2][third][b]);
+            has_any = true;
         }
+        if (has_any) FOR_BUNDLE(b) best[b] = lesser_words(best[b], of_thirds[b] + quarters[3][fourth][b]);
     }
 }
 
@@ -212,7 +216,8 @@ static void fit_steps(const point_search *s, size_t n_trials, floats steps[], fl
         floats tried[QD_MAX_SPAN_GROUPS] = {0};
         for (size_t g = 0; g < n_groups; g++)
             tried[g] = typical[g] * (1 / s->of->codebook.typical_letters[t]);
-        find_points(s, tried, &choice);
+        /* The shift hardly changes the step, so a trial takes only one. */
+        find_shifted_points(s, tried, t % 2 ? -s->shift : s->shift, &choice);
         spell_keys(s, &choice, levels);
         for (size_t g = 0; g < n_groups; g++) {
             point_sums sums = sum_group(s, levels, g);

@@ -32,8 +32,9 @@ enum { WINDOW = 32, WINDOWS_AT_ONCE = 8, CELLS_BEYOND_CHANCE = 64 };
 #define REFITTED_LIMIT 1.35 /* llama-quantize reached 1.11 on SmolLM2, in Q4_0 with an imatrix */
 #define PEER_LIMIT 1.01
 
-/* At one or two bits, zeros are within those ratios. So a tensor may go only this share of the way from our
- * squared error to theirs, and a block that is no better than they are must keep its larger values' signs. */
+/* At one or two bits, zeros are within those ratios. So a codebook's tensor may go only this share of the way
+ * from our squared error to theirs, and a block that is no better than they are must keep its larger values'
+ * signs. */
 #define SHARE_OF_ZEROS 0.75
 #define SIGNS_LOST_LIMIT 0.3 /* beyond the share that we lose; noise loses half */
 
@@ -156,12 +157,13 @@ static void look_for_damage(const qd_tile_pair *p, const float *original, const 
 }
 
 static bool has_lost_signs(const float *original, const float *stored, const float *ours, uint64_t n_values) {
+    if (measure(stored, stored, n_values).source == 0) return measure(ours, ours, n_values).source > 0;
     double mean = 0, n_large = 0, n_lost = 0;
     for (uint64_t i = 0; i < n_values; i++) mean += fabsf(original[i]) / (double)n_values;
     for (uint64_t i = 0; i < n_values; i++) {
         if (fabsf(original[i]) <= mean) continue;
         n_large++;
-        n_lost += (original[i] * (double)stored[i] <= 0) - (original[i] * (double)ours[i] <= 0);
+        n_lost += (original[i] * (double)stored[i] < 0) - (original[i] * (double)ours[i] < 0);
     }
     return n_large >= WINDOW && n_lost > SIGNS_LOST_LIMIT * n_large;
 }
@@ -310,7 +312,8 @@ static qd_status judge_codes(const qd_task *task, const qd_codec *codec, const q
                        c->wrong_row, c->wrong_col);
     }
     double near_zeros = c->reference + SHARE_OF_ZEROS * fmax(c->error.source - c->reference, 0);
-    if (!(error <= square(TENSOR_LIMIT) * c->reference) || error > near_zeros ||
+    if (!(error <= square(TENSOR_LIMIT) * c->reference) ||
+        (codec->scheme->codes_runs && error > near_zeros) ||
         (encoder.is_ours && has_peers(task, codec) &&
          c->error.difference > square(PEER_LIMIT) * c->reference))
         return refuse_error(c, "its scheme gives", c->reference);

@@ -336,7 +336,7 @@ static void unpack_iq1_m(const void *stored, qd_block *block) {
 #define IQ2_TRIALS .regrowth = 0.3F, .typical_letters = {17.8F, 25.2F, 35.8F}
 #define IQ1_LEVELS .furthest_multiple = 15, .alphabet_unit = 0.125F, \
     .alphabet = {-7, 1, 9, [QD_LEVEL_FLAG] = -9, -1, 7}
-#define IQ1_TRIALS .id = QD_IQ1_POINTS, .regrowth = 0.7F, .typical_letters = {7.4F}
+#define IQ1_TRIALS .id = QD_IQ1_POINTS, .regrowth = 0.7F, .typical_letters = {7, 7.4F}
 
 CODEBOOK_SCHEME(iq3_s, "GGUF's 3.44 bits with a codebook", 4,
                 .group = RUN, .furthest_multiple = 31, .alphabet_unit = 1,
@@ -353,8 +353,8 @@ CODEBOOK_SCHEME(iq2_xs, "GGUF's 2.31 bits with a codebook", 3, .group = RUN / 2,
                 .codebook = {.id = QD_IQ2_XS_POINTS, .has_even_signs = true, IQ2_TRIALS});
 CODEBOOK_SCHEME(iq2_xxs, "GGUF's 2.06 bits with a codebook", 3, .group = RUN, IQ2_LEVELS,
                 .codebook = {.id = QD_IQ2_XXS_POINTS, .has_even_signs = true, IQ2_TRIALS});
-CODEBOOK_SCHEME(iq1_m, "GGUF's 1.75 bits with a codebook", 1, .group = RUN / 2, IQ1_LEVELS,
+CODEBOOK_SCHEME(iq1_m, "GGUF's 1.75 bits with a codebook", 2, .group = RUN / 2, IQ1_LEVELS,
                 .codebook = {.shifted_run = 8, IQ1_TRIALS});
-CODEBOOK_SCHEME(iq1_s, "GGUF's 1.56 bits with a codebook", 1, .group = RUN, IQ1_LEVELS,
+CODEBOOK_SCHEME(iq1_s, "GGUF's 1.56 bits with a codebook", 2, .group = RUN, IQ1_LEVELS,
                 .codebook = {.shifted_run = RUN, IQ1_TRIALS});
 /* clang-format on */

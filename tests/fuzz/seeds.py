@@ -392,9 +392,11 @@ def gguf_sources():
     yield "floats.gguf"
     for scheme in gguf_files.ALL_SCHEMES:
         gguf_files.write(
-            "in.gguf", {"a": gaussian(2, 256, dtype="F32").array}, prepare=lambda w: w.add_array("b", ["c"])
+            "in.gguf",
+            {"output.weight": gaussian(2, 256, dtype="F32").array},
+            prepare=lambda w: w.add_array("b", ["c"]),
         )
-        qdist.convert("in.gguf", f"{scheme}.gguf", "--rule", f"a={scheme}")
+        qdist.convert("in.gguf", f"{scheme}.gguf", "--rule", f"*={scheme}")
         yield f"{scheme}.gguf"
     for number, layout in enumerate(fp4_files.LAYOUTS):
         settings = llama_folders.config(n_layers=1, width=64, ffn=64, vocabulary=4)

@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support import gguf_files, llama_cpp, llama_folders, qdist, safetensors_files, small_models
-from support.gguf_files import BLOCK_SCHEMES
+from support.gguf_files import BLOCK_SCHEMES, LOW_BIT_SCHEMES
 from support.hub import download
 from support.llama_cpp import evaluate
 from support.small_models import TEXTS
@@ -81,30 +81,50 @@ def test_a_real_model_tokenizes_and_predicts_as_in_transformers():
     )
 
 
-@pytest.mark.parametrize("preset", ["q4_k_m", "q5_k_m"])
+MIXTRAL = {"ffn": 256, "model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
+SOME_MIXES = ["q5_k_m", "q4_k_m", "q4_k_s", "q3_k_m", "q2_k", "iq3_m", "iq2_m"]
+
+
 @pytest.mark.parametrize(
-    "settings",
+    ("settings", "mixes"),
     [
-        {"n_layers": 11, "ffn": 288},
-        {"n_layers": 9, "width": 96, "ffn": 40, "tie_word_embeddings": True},
-        {"n_layers": 80, "ffn": 32, "head_dim": 8},
-        {
-            "n_layers": 3,
-            "ffn": 256,
-            "model_type": "mixtral",
-            "num_local_experts": 8,
-            "num_experts_per_tok": 2,
-        },
+        ({"n_layers": 17, "ffn": 256}, llama_cpp.MIXES),
+        ({"n_layers": 9, "num_key_value_heads": 1} | MIXTRAL, llama_cpp.MIXES),
+        (
+            {"n_layers": 11, "ffn": 288, "num_key_value_heads": 1},
+            [*SOME_MIXES, "iq4_xs", "iq3_xxs", "q2_k_s"],
+        ),
+        ({"n_layers": 9, "width": 96, "ffn": 40, "tie_word_embeddings": True}, SOME_MIXES),
+        ({"n_layers": 80, "ffn": 32, "head_dim": 8}, SOME_MIXES),
     ],
-    ids=["odd ffn", "tied and narrow", "70B", "8 experts"],
+    ids=["dense", "8 experts", "grouped, odd ffn", "tied and narrow", "70B"],
 )
-def test_a_preset_chooses_llama_cpps_types(preset, settings):
+def test_a_mix_chooses_llama_cpps_types(settings, mixes):
     llama_folders.write("model", llama_folders.config(**settings))
     qdist.convert("model", "floats.gguf")
-    llama_cpp.run("quantize", "floats.gguf", "theirs.gguf", preset, 1)
-    for source in "model", "floats.gguf":
-        qdist.convert(source, "ours.gguf", "--scheme", preset, "--force")
-        assert gguf_files.types("ours.gguf") == gguf_files.types("theirs.gguf")
+    gguf_files.write_imatrix("i.gguf", gguf_files.plausible_sums("floats.gguf"))
+    for mix, *options in [(mix, "--imatrix", "i.gguf") for mix in mixes] + [("q4_0",), ("iq4_xs",)]:
+        ours, theirs = llama_cpp.planned_types("floats.gguf", mix, *options)
+        assert ours == theirs, mix
+    llama_cpp.run("quantize", "floats.gguf", "theirs.gguf", "q3_k_l", 1)
+    qdist.convert("model", "ours.gguf", "--scheme", "Q3_K_L")
+    assert gguf_files.types("ours.gguf") == gguf_files.types("theirs.gguf")
+    assert gguf_files.entries("ours.gguf")["general.file_type"] == 13
+
+
+def test_llama_cpp_computes_with_the_values_of_each_low_bit_type():
+    small_models.build("llama", intermediate_size=256).save_pretrained("model")
+    small_models.save_tokenizer("model", "pieces")
+    qdist.convert("model", "floats.gguf")
+    sums = gguf_files.plausible_sums("floats.gguf")
+    gguf_files.write_imatrix("i.gguf", sums)
+    wanted = dict(zip(sums, [*LOW_BIT_SCHEMES, "mxfp4"], strict=True))
+    qdist.convert("model", "low.gguf", "--imatrix", "i.gguf", *(f"--rule={n}={s}" for n, s in wanted.items()))
+    assert gguf_files.types("low.gguf").items() >= wanted.items()
+    qdist.convert("low.gguf", "decoded.gguf", "--scheme", "f32")
+    low, decoded, original = (evaluate(f"{stem}.gguf", TEXTS[0])[1] for stem in ("low", "decoded", "floats"))
+    # llama.cpp rounds the activations to 8 bits for blocks.
+    assert relative_error(low, decoded) < 0.05 < relative_error(original, decoded) / 4
 
 
 @pytest.mark.parametrize("has_imatrix", [False, True])
@@ -118,9 +138,14 @@ def test_each_type_has_no_more_error_than_llama_cpps_and_theirs_decodes(has_imat
     }
     gguf_files.write_imatrix("imatrix.gguf", sums)
     options = ["--imatrix", "imatrix.gguf"] * has_imatrix
-    for scheme in BLOCK_SCHEMES:
+    # llama-quantize takes many seconds to index the larger codebooks.
+    for scheme in [*BLOCK_SCHEMES, "q2_k", "q3_k", "iq4_nl", "iq4_xs", "iq3_s", "tq1_0"] + [
+        "iq3_xxs",
+        "iq2_xxs",
+    ] * has_imatrix:
         llama_cpp.run("quantize", "--pure", *options, "floats.gguf", "theirs.gguf", scheme, 1)
-        qdist.convert("floats.gguf", "ours.gguf", "--scheme", scheme, "--force", *options)
+        qdist.convert("floats.gguf", "ours.gguf", "--scheme", scheme, "--pure", "--force", *options)
+        qdist.verify("theirs.gguf", "--against", "floats.gguf")
         qdist.convert("theirs.gguf", "theirs.safetensors", "--force")
         ours, theirs, decoded = (
             gguf_files.values("ours.gguf"),

@@ -24,7 +24,7 @@ def floats(*shape, seed=0):
 def test_the_package_decodes_each_type_as_qdist_does(scheme):
     arrays = {"a.weight": floats(70, 768), "b.weight": floats(3, 5, 256), "zeros.weight": 0 * floats(2, 256)}
     gguf_files.write("in.gguf", arrays)
-    report = qdist.convert("in.gguf", "out.gguf", "--scheme", scheme, ranks=2)
+    report = qdist.convert("in.gguf", "out.gguf", "--scheme", scheme, "--pure", ranks=2)
     decoded = gguf_files.values("out.gguf")
     assert gguf_files.types("out.gguf") == dict.fromkeys(arrays, scheme)
     errors = {name: relative_error(decoded[name], array) for name, array in arrays.items()}
@@ -240,7 +240,9 @@ def test_a_model_that_llama_cpp_would_get_wrong_is_refused(settings, saying):
         (["--exclude", "*experts.2.*"], ["experts.2", "one tensor"]),
         (["--exclude", "*layers.1.self_attn*"], ["layers.1.self_attn", "needs it"]),
         (["--no-pad"], ["--no-pad"]),
-        (["--scheme", "q4_k_s"], ["unknown", "q4_k_m"]),
+        (["--scheme", "q4_k_l"], ["unknown", "q4_k_m"]),
+        (["--pure"], ["--pure", "--scheme"]),
+        (["--types-from", "a.gguf", "--scheme", "q4_k,q8_0", "--max-error", "0.1"], ["drop one"]),
         (["--scheme", "q8_0", "--activations", "int8"], ["--activations"]),
     ],
 )
@@ -288,8 +290,8 @@ def test_a_cut_or_foreign_file_is_refused():
     for length, saying in (6, "header"), (60, "header"), (len(whole) - 1, "w.weight"):
         Path("in.gguf").write_bytes(whole[:length])
         qdist.refuses("inspect", "in.gguf", saying=["in.gguf", saying, "truncated"])
-    gguf_files.write("in.gguf", {"w.weight": (floats(8, 256), "tq1_0")})
-    qdist.refuses("inspect", "in.gguf", saying=["w.weight", "type 34", "llama-quantize"])
+    gguf_files.write("in.gguf", {"w.weight": (np.zeros((8, 40), np.uint8), "q8_1")})
+    qdist.refuses("inspect", "in.gguf", saying=["w.weight", "type 9", "llama-quantize"])
     gguf_files.write("in.gguf", {"w.weight": floats(8, 32)}, endianess=gguf.GGUFEndian.BIG)
     qdist.refuses("inspect", "in.gguf", saying="big-endian")
 

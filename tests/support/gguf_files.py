@@ -19,13 +19,16 @@ def type_of(scheme):
 
 
 def write(path, arrays, architecture="llama", prepare=None, **options):
-    """An array may be paired with the scheme that the package is to quantize it to."""
+    """An array may be paired with the scheme that the package is to quantize it to, or whose blocks it is."""
     writer = gguf.GGUFWriter(path, architecture, **options)
     if prepare:
         prepare(writer)
     for name, array in arrays.items():
         if isinstance(array, tuple):
-            writer.add_tensor(name, gguf.quantize(array[0], type_of(array[1])), raw_dtype=type_of(array[1]))
+            data, kind = array[0], type_of(array[1])
+            writer.add_tensor(
+                name, data if data.dtype == np.uint8 else gguf.quantize(data, kind), raw_dtype=kind
+            )
         else:
             writer.add_tensor(name, array)
     writer.write_header_to_file()
@@ -72,9 +75,11 @@ def plausible_sums(model_path, spread=1.0):
     generator, tensors = np.random.default_rng(0), {t.name: t for t in gguf.GGUFReader(model_path).tensors}
     sums = {}
     for name, tensor in tensors.items():
-        if "blk." not in name or not name.endswith("weight") or len(tensor.shape) < 2:
+        if "blk." not in name or not name.endswith("weight") or len(tensor.shape) < 2 or "conv" in name:
             continue
-        rows = np.exp(spread * generator.standard_normal((int(np.prod(tensor.shape[2:])), int(tensor.shape[0]))))
+        rows = np.exp(
+            spread * generator.standard_normal((int(np.prod(tensor.shape[2:])), int(tensor.shape[0])))
+        )
         sums[name] = rows / rows.mean()
         norm = tensors.get(re.sub(r"attn_(q|k|v|qkv|q_a|kv_a_mqa)\.", "attn_norm.", name))
         if norm is not None and norm is not tensor and norm.n_elements == tensor.shape[0]:

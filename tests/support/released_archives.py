@@ -34,9 +34,7 @@ MARIANS = [
     "packed8avx2",
     "packed8avx512",
 ]
-SHAPED = dict.fromkeys(gguf_files.ALL_SCHEMES, BLOCKED) | dict.fromkeys(
-    MARIANS, TILED
-)
+SHAPED = dict.fromkeys(gguf_files.ALL_SCHEMES, BLOCKED) | dict.fromkeys(MARIANS, TILED)
 TRAINS = ["tt", "tt:cores=f16", "tt:cores=int8", "tt:reorder"]
 
 # By file name: the source's format and the scheme.

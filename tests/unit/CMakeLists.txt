@@ -27,6 +27,7 @@ target_include_directories(test_cache PRIVATE ${PROJECT_SOURCE_DIR}/src/reader)
 qdist_unit_test(reader qdist_static)
 target_compile_definitions(test_reader PRIVATE DATA_FOLDER="${PROJECT_SOURCE_DIR}/tests/data")
 
+qdist_unit_test(codebook)
 qdist_unit_test(error)
 qdist_unit_test(families qd_family)
 qdist_unit_test(gather qd_store)

@@ -2,6 +2,7 @@
 #include "arithmetic.h"
 #include "blocks.h"
 #include "floats.h"
+#include "fp4.h"
 #include "harness.h"
 #include "kernels.h"
 #include "samples.h"
@@ -347,11 +348,14 @@ static void check_search(const qd_span_search *search, qd_dtype dtype, kind of, 
 static void search_spans_matches_scalar(void) {
     uint64_t seed = 1;
     for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++) {
-        for (size_t i = 0; (*scheme)->encode == qd_blocks_encode && i < 2 * QD_COUNT(dtypes) * ANY_BITS;
-             i++, seed++) {
+        if ((*scheme)->family != QD_BLOCK_SCHEMES) continue;
+        qd_span_search search = (*scheme)->encode == qd_blocks_encode
+                                    ? ((const qd_block_type *)(*scheme)->details)->search
+                                    : qd_fp4_search((*scheme)->details, 0.3F);
+        for (size_t i = 0; i < 2 * QD_COUNT(dtypes) * ANY_BITS; i++, seed++) {
             unit_context("%s, case %zu, seed %" PRIu64, (*scheme)->name, i, seed);
-            check_search(&((const qd_block_type *)(*scheme)->details)->search, dtypes[i % QD_COUNT(dtypes)],
-                         (kind)(i / 2 / QD_COUNT(dtypes)), i % 2, seed);
+            check_search(&search, dtypes[i % QD_COUNT(dtypes)], (kind)(i / 2 / QD_COUNT(dtypes)), i % 2,
+                         seed);
             unit_release();
         }
     }

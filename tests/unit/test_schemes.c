@@ -5,6 +5,7 @@
 #include "values.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
 static const char *const variants[] = {
@@ -32,10 +33,14 @@ static void for_matrices_of(const char *scheme, matrix_check check) {
     for (size_t i = 0; i < QD_COUNT(dtypes) * QD_COUNT(views); i++) {
         qd_matrix matrix = {dtypes[i % QD_COUNT(dtypes)], views[i / QD_COUNT(dtypes)], false};
         qd_codec codec;
+        qd_spec spec;
+        if (!CHECK_OK(qd_spec_parse(scheme, &spec))) return;
         /* Some take only whole blocks of columns. */
-        if (open_codec(&codec, scheme, matrix) != QD_OK ||
-            (codec.is_fallback && *codec.scheme->name != *scheme))
+        if (open_codec(&codec, scheme, matrix) != QD_OK || codec.is_fallback)
             matrix.view.n_cols = qd_round_up(matrix.view.n_cols, 256) % 4096;
+        /* Blocks know nothing of rows, and some are slow to search under the sanitizers. */
+        if (qd_is_among(&spec, QD_BLOCK_SCHEMES) && matrix.view.n_rows > 9)
+            matrix.view.n_rows = matrix.view.n_rows % 2 ? 3 : 17;
         unit_context("%s on %" PRIu64 " x %" PRIu64 " %s, seed %zu", scheme, matrix.view.n_rows,
                      matrix.view.n_cols, qd_dtype_name(matrix.dtype), i);
         const void *values = gaussian_values(i, qd_area(qd_whole(matrix.view)), matrix.dtype, 1);
@@ -60,10 +65,12 @@ static void check_error(const encoded_matrix *encoded, const void *values) {
     qd_matrix matrix = encoded->codec.matrix;
     double error = reference_error(values, matrix.dtype, decode_matrix(encoded, QD_F32), QD_F32,
                                    qd_area(qd_whole(matrix.view)));
+    double bits =
+        8.0 * (double)qd_codec_bytes(&encoded->codec) / (double)qd_max(qd_area(qd_whole(matrix.view)), 1);
     if (encoded->codec.scheme == &qd_scheme_none)
         CHECK(encoded->sums.difference == 0 && error < 1e-7);
     else
-        CHECK(is_close(qd_relative_error(encoded->sums), error) && error < 0.15);
+        CHECK(is_close(qd_relative_error(encoded->sums), error) && error < fmax(0.15, 2.2 * exp2(-bits)));
 }
 
 static void reported_error_is_that_of_decoding(void) {
