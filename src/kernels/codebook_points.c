@@ -1,6 +1,6 @@
 /* The keys of the codebooks' points, in the order of their indices. They are constants of the GGUF format,
- * made by the ggml authors and published under the MIT licence, which THIRD_PARTY.md quotes. These are the
- * grids of the `gguf` package, version 0.19, with each level replaced by its rank. */
+ * made by the ggml authors and published under the MIT licence, which docs/third-party.md quotes. These are
+ * the grids of the `gguf` package, version 0.19, with each level replaced by its rank. */
 #include "codebook.h"
 
 #include "arithmetic.h"

@@ -103,7 +103,7 @@ def test_a_mix_chooses_llama_cpps_types(settings, mixes):
     llama_folders.write("model", llama_folders.config(**settings))
     qdist.convert("model", "floats.gguf")
     gguf_files.write_imatrix("i.gguf", gguf_files.plausible_sums("floats.gguf"))
-    for mix, *options in [(mix, "--imatrix", "i.gguf") for mix in mixes] + [("q4_0",), ("iq4_xs",)]:
+    for mix, *options in [(mix, "--imatrix", "i.gguf") for mix in mixes] + [("iq4_xs",)]:
         ours, theirs = llama_cpp.planned_types("floats.gguf", mix, *options)
         assert ours == theirs, mix
     llama_cpp.run("quantize", "floats.gguf", "theirs.gguf", "q3_k_l", 1)

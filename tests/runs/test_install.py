@@ -121,7 +121,7 @@ def test_the_man_page_has_all_that_help_lists(prefix):
     [
         ("ver", ["verify"]),
         ("convert a b --sch", ["--scheme"]),
-        ("convert a b --scheme q4_k", ["q4_k", "q4_k_m"]),
+        ("convert a b --scheme q4_k", ["q4_k", "q4_k_m", "q4_k_s"]),
         ("convert a b --to = hf", ["hf", "hf-bin"]),
         ("verify a --q", ["--quiet"]),
         ("convert mod", []),

@@ -9,7 +9,7 @@ from pydoc_data.topics import topics
 
 from bench.context import Context
 from bench.language_model import TEXT, download
-from bench.peers.gguf_file import error_ratios, write_gpt2, write_random_imatrix
+from bench.peers.gguf_file import error_ratios, write_random_imatrix
 from bench.process import BenchError, Command, Word, capture
 from bench.report import Skipped, Table, progress, verdict
 
@@ -19,12 +19,12 @@ WINDOW_TOKENS, N_WINDOWS = 512, 16
 
 
 def quantize_both(
-    context: Context, source: Path, kind: str, imatrix: Path | None, *peer_options: str
+    context: Context, source: Path, kind: str, imatrix: Path | None, *more: str
 ) -> tuple[Path, Path]:
     ours, theirs = source.with_name("ours.gguf"), source.with_name("theirs.gguf")
-    options: list[Word] = ["--imatrix", imatrix] if imatrix else []
+    options: list[Word] = [*more, "--imatrix", imatrix] if imatrix else [*more]
     context.run(context.qdist("convert", source, ours, "--scheme", kind, "--force", *options))
-    capture(context.llama("quantize"), *peer_options, *options, source, theirs, kind, context.ranks)
+    capture(context.llama("quantize"), *options, source, theirs, kind, context.ranks)
     return ours, theirs
 
 
@@ -109,7 +109,7 @@ def run(context: Context) -> Iterator[Table]:
         gaussian = files["Gaussian"][0]
         context.run(Command([context.qdist_program, "synth", gaussian, "--params", "30M"], gaussian))
         write_random_imatrix(*files["Gaussian"])
-        write_gpt2(download("openai-community/gpt2"), files["GPT-2"][0])
+        context.run(context.qdist("convert", download("openai-community/gpt2"), files["GPT-2"][0]))
         real = {"GPT-2": files["GPT-2"]}
         try:
             llama_like = download("HuggingFaceTB/SmolLM2-135M-Instruct")
