@@ -36,24 +36,37 @@ INLINE floats step_to_try(const qd_span_search *search, floats peak, int move) {
     return clamp(step + rounder - rounder, least, most);
 }
 
+INLINE floats float4_error(floats scaled, const floats *weights, size_t i) {
+    floats miss = nearest_float4(scaled) - scaled;
+    return weights ? miss * miss * weights[i] : miss * miss;
+}
+
+/* The loops are apart so that no trial waits for a division. */
 INLINE floats best_float4_step(size_t n, const qd_span_search *search, size_t n_trials, const floats x[],
                                const floats *weights) {
     floats magnitudes[2 * QD_MAX_SPAN_GROUPS], peak = splat(0);
+    floats steps[QD_MAX_SPAN_TRIALS], inverses[QD_MAX_SPAN_TRIALS], errors[QD_MAX_SPAN_TRIALS];
     for (size_t i = 0; i < n; i++) {
         magnitudes[i] = magnitude_of(x[i]) * (1 / search->float4.factor);
         peak = greater(peak, magnitudes[i]);
     }
+    for (size_t t = 0; t < n_trials; t++) {
+        steps[t] = step_to_try(search, peak, search->float4.moves[t]);
+        inverses[t] = 1.0F / steps[t];
+    }
+    for (size_t t = 0; t < n_trials; t++) {
+        floats even = splat(0), odd = splat(0);
+        for (size_t i = 0; i < n; i += 2) {
+            even += float4_error(magnitudes[i] * inverses[t], weights, i);
+            odd += float4_error(magnitudes[i + 1] * inverses[t], weights, i + 1);
+        }
+        errors[t] = even + odd;
+    }
     floats first = step_to_try(search, peak, 0), best = first, least_error = splat(0x1p100F);
     for (size_t t = 0; t < n_trials; t++) {
-        floats step = step_to_try(search, peak, search->float4.moves[t]), inverse = 1.0F / step;
-        floats errors[2] = {splat(0), splat(0)};
-        for (size_t i = 0; i < n; i++) {
-            floats scaled = magnitudes[i] * inverse, miss = nearest_float4(scaled) - scaled;
-            errors[i % 2] += weights ? miss * miss * weights[i] : miss * miss;
-        }
         /* In units of the first step, no square overflows or vanishes. */
-        floats ratio = first * inverse, error = (errors[0] + errors[1]) / (ratio * ratio);
-        best = pick(is_less(error, least_error), step, best);
+        floats ratio = first * inverses[t], error = errors[t] / (ratio * ratio);
+        best = pick(is_less(error, least_error), steps[t], best);
         least_error = lesser(error, least_error);
     }
     return best;
