@@ -17,6 +17,7 @@ typedef struct {
     const qd_tensor *edited; /* what is converted in its place, or NULL */
     bool keeps_codes;        /* the scheme is an exact repack, which a mix leaves alone */
     uint32_t least_rows;     /* see qd_tensor */
+    uint32_t peak_set;       /* see qd_task */
 } qd_choice;
 
 /* The options that only some runtimes heed. */

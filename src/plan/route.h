@@ -50,6 +50,7 @@ typedef struct {
     bool refuses_nan;            /* even where the scheme could hold it */
     qd_infinities infinities;    /* that such a task lets pass */
     bool may_be_spared;          /* from those refusals, by a rule */
+    uint32_t peak_set;           /* 0, or a number for the tasks that all take the largest of their peaks */
     float peak;
     qd_finding *finding; /* of a fit or a trial, on rank 0 */
 } qd_task;

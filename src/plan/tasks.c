@@ -133,8 +133,8 @@ qd_status qd_plan_add_task(qd_plan *plan, qd_task task, uint64_t memory_bytes) {
     if (!task.is_trial && !task.crc_group)
         QD_TRY(plan_crcs(plan, &task, !qd_is_whole(&route.from), memory_bytes));
     QD_TRY(count_memory(plan, &task, &route, memory_bytes));
-    task.needs_peak =
-        task.judges ? route.from.scheme->needs_peak : task.action == QD_RECODE && route.to.scheme->needs_peak;
+    task.needs_peak = task.judges ? route.from.scheme->needs_peak
+                                  : task.action == QD_RECODE && route.to.scheme->needs_peak && !route.repack;
     task.least_run_elements =
         least_run_elements(&(task.action == QD_COMPARE ? task.target : task.source)->parts[0]);
     QD_APPEND(plan->tasks, task);

@@ -1,5 +1,9 @@
 #include "trials.h"
 
+#include "arithmetic.h"
+
+#include <math.h>
+
 qd_status qd_plan_survey(qd_plan *survey, qd_plan *plan, uint64_t memory_bytes) {
     for (size_t i = 0; i < plan->tasks.count; i++) {
         qd_task *task = &plan->tasks.items[i];
@@ -29,6 +33,20 @@ static qd_status check_range(const qd_task *task) {
                    limit);
 }
 
+static qd_status share_peaks(qd_plan *plan) {
+    qd_task *tasks = plan->tasks.items;
+    uint64_t last_set = 0;
+    for (size_t i = 0; i < plan->tasks.count; i++) last_set = qd_max(last_set, tasks[i].peak_set);
+    if (last_set == 0) return QD_OK;
+    float *peaks;
+    QD_NEW(&plan->target.arena, peaks, last_set + 1);
+    for (size_t i = 0; i < plan->tasks.count; i++)
+        peaks[tasks[i].peak_set] = fmaxf(peaks[tasks[i].peak_set], tasks[i].peak);
+    for (size_t i = 0; i < plan->tasks.count; i++)
+        if (tasks[i].peak_set) tasks[i].peak = peaks[tasks[i].peak_set];
+    return QD_OK;
+}
+
 qd_status qd_adopt_peaks(qd_plan *plan, const qd_plan *survey) {
     for (size_t i = 0, n_adopted = 0; i < plan->tasks.count; i++) {
         qd_task *task = &plan->tasks.items[i];
@@ -36,7 +54,7 @@ qd_status qd_adopt_peaks(qd_plan *plan, const qd_plan *survey) {
         task->peak = survey->tasks.items[n_adopted++].peak;
         QD_TRY(check_range(task));
     }
-    return QD_OK;
+    return share_peaks(plan);
 }
 
 static qd_task *next_trial(const qd_undecided *tensor) {
