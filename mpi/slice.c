@@ -68,7 +68,7 @@ static void look_for_bad_value(slice_work *w, qd_region tile) {
 }
 
 static void require_finite_scales(slice_work *w, const void *values, qd_dtype dtype, size_t n_values) {
-    if (!qd_dtype_is_wide_float(dtype) ||
+    if (!(qd_dtype_is_wide_float(dtype) || qd_dtype_is_f8(dtype)) ||
         qd_find_outside(values, dtype, n_values, -DBL_MAX, DBL_MAX) == n_values)
         return;
     w->has_met_bad_scale = true;

@@ -1,6 +1,7 @@
 #include "tensors.h"
 
 #include "arithmetic.h"
+#include "fp4.h"
 #include "stored.h"
 
 #include <inttypes.h>
@@ -205,6 +206,12 @@ static qd_status transpose_codes(qd_arena *arena, const qd_tensor *input, const 
     for (size_t i = 0; i < from->n_parts; i++) {
         const qd_part_layout *part = &from->parts[i];
         qd_array swapped;
+        if (i + 1 == from->n_parts && qd_without_factors(tensor->scheme)) {
+            qd_view factors = {.n_axes = 2,
+                               .counts = {input->view.n_rows / qd_max(n_rows, 1), input->view.n_cols},
+                               .strides = {n_rows, 0}};
+            return qd_expr_view(arena, &input->parts[i], &factors, tensor->parts[i], &tensor->parts[i]);
+        }
         QD_TRY(qd_transpose_stack(arena, &input->parts[i], part->dtype,
                                   (qd_extent){n_rows / part->per.n_rows, part->extent.n_cols}, &swapped));
         QD_TRY(qd_expr_spread(arena, &swapped, tensor->parts[i], &tensor->parts[i]));

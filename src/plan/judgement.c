@@ -13,6 +13,7 @@
 #include "judgement.h"
 
 #include "arithmetic.h"
+#include "fp4.h"
 #include "kernels.h"
 #include "leaves.h"
 #include "values.h"
@@ -94,7 +95,7 @@ static bool encode_again(const qd_tile_pair *p, const float *original, float *de
     qd_matrix matrix = {.dtype = p->codec->matrix.dtype, .view = {p->tile.n_rows, p->tile.n_cols}};
     qd_region all = qd_whole(matrix.view);
     if (qd_codec_open(&codec, &p->codec->spec, matrix) != QD_OK) return false;
-    codec.peak = p->task->peak;
+    codec.peak = qd_without_factors(&codec.spec) ? qd_nvfp4_peak(p->codec, p->parts) : p->task->peak;
     void *parts[QD_MAX_PARTS];
     uint64_t n_bytes = 0;
     for (size_t i = 0; i < codec.n_parts; i++) {
@@ -231,7 +232,8 @@ static void examine_codes(const qd_tile_pair *p, qd_evidence *evidence) {
     float *original = p->room, *ours = p->room + n_values;
     if (p->original != original)
         qd_convert_values(p->original, p->original_dtype, original, QD_F32, n_values);
-    if (!p->codec->scheme->encode) {
+    if (!p->codec->scheme->encode ||
+        (qd_without_factors(&p->codec->spec) && qd_without_factors(p->task->target->scheme))) {
         /* qdist makes such codes only by moving them. */
         memcpy(ours, original, n_values * sizeof *ours);
     } else if (!encode_again(p, original, ours)) {

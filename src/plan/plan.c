@@ -146,7 +146,7 @@ static void mention_recoding(planner *p, const qd_tensor *source, const qd_codec
     if (qd_repack_between(from, to)) return;
     bool was_coded = !from->scheme->is_plain || qd_decodes(source->parts);
     if (was_coded && !to->scheme->is_plain &&
-        (!source->has_joined_scales || source->packing || !from->scheme->encode))
+        (!source->has_joined_scales || source->packing || !(from->scheme->family || from->scheme->is_plain)))
         qd_mention_add(&p->rounded_twice, source->name);
     if (to->is_fallback) qd_mention_add(&p->fallen_back, source->name);
     if (!to->scheme->heeds_importance || !p->recipe->imatrix) return;
@@ -189,6 +189,7 @@ static qd_status plan_task(planner *p, const qd_tensor *source, qd_choice choice
     if (p->holds.checksums) QD_NEW(&model->arena, target->checksums, qd_tensor_slices(target));
     model->n_elements += qd_tensor_elements(target);
     if (choice.name) target->name = choice.name;
+    task.peak_set = choice.peak_set;
     task.refuses_nan = p->holds.refuses_nan;
     task.makes_crc = p->holds.crcs && !qd_is_whole(&to);
     return qd_plan_add_task(p->plan, task, p->memory_bytes);

@@ -3,6 +3,7 @@
 #include "arithmetic.h"
 #include "floats.h"
 
+#include <math.h>
 #include <string.h>
 
 const float qd_fp4_levels[16] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
@@ -21,6 +22,25 @@ static const qd_span_search nvfp4_search = {
     FP4_LEVELS, .group = QD_NVFP4_GROUP, .n_trials = 6, .n_trials_with_importance = 8,
     .float4 = {.mantissa_bits = 3, .least_step = 0x1p-9F, .most_step = 448, .moves = {0, 5, -1, 4, 1, 6, 3, -2}}};
 /* clang-format on */
+
+/* The level 4 under the largest scale, so that the search has its whole choice for the peak too. */
+#define SCALED_PEAK (4 * 448.0F)
+
+/* Within these bounds, every value but 0 is a normal F32. */
+#define LEAST_FACTOR 0x1p-116F
+#define MOST_FACTOR 0x1p116F
+
+float qd_nvfp4_factor(float peak) {
+    if (peak == 0) return 1;
+    float factor = ldexpf(1, ilogbf(fminf(fmaxf(peak / SCALED_PEAK, LEAST_FACTOR), MOST_FACTOR)));
+    return factor * SCALED_PEAK < peak && factor < MOST_FACTOR ? 2 * factor : factor;
+}
+
+float qd_nvfp4_peak(const qd_codec *codec, const void *const parts[]) {
+    float factor;
+    memcpy(&factor, parts[codec->n_parts - 1], sizeof factor);
+    return factor * SCALED_PEAK;
+}
 
 qd_span_search qd_fp4_search(const qd_fp4_type *type, float factor) {
     qd_span_search search = type->scale_dtype == QD_F8_E8M0 ? mxfp4_search : nvfp4_search;
@@ -53,6 +73,14 @@ void qd_fp4_add_factors(qd_codec *codec) {
                                                           .extent = {view.n_rows, 1},
                                                           .per = {1, qd_max(view.n_cols, 1)},
                                                           .width = 1};
+    if (type->has_divisor)
+        codec->parts[codec->n_parts++] =
+            (qd_part_layout){.name = "divisor",
+                             .dtype = QD_F32,
+                             .extent = {view.n_rows > 0, view.n_cols > 0},
+                             .per = {qd_max(view.n_rows, 1), qd_max(view.n_cols, 1)},
+                             .width = 1,
+                             .is_common = true};
 }
 
 void qd_fp4_decode_run(const qd_held *held, uint64_t row, uint64_t col, size_t n_values, float *values) {
@@ -66,9 +94,10 @@ void qd_fp4_decode_run(const qd_held *held, uint64_t row, uint64_t col, size_t n
                             is_partial ? whole : values + done);
         if (is_partial) memcpy(values + done, whole + n_skipped, n * sizeof *values);
     }
-    if (!type->without_factors) return;
+    if (!type->without_factors && !type->has_divisor) return;
     float factor;
     memcpy(&factor, qd_held_at(held, held->codec->n_parts - 1, row, col), sizeof factor);
+    if (type->has_divisor) factor = 1 / factor;
     for (size_t i = 0; i < n_values; i++) values[i] *= factor;
 }
 

@@ -17,6 +17,7 @@ typedef struct {
     qd_dtype scale_dtype;
     const qd_spec *without_factors; /* in a scheme that has them: the one of its other parts */
     bool needs_factors;             /* it has them, and there is no such scheme */
+    bool has_divisor;               /* one for the matrix, in their place */
     /* Decodes whole groups of a row, from `col`, without the factor. */
     void (*decode_groups)(const qd_held *held, uint64_t row, uint64_t col, size_t n_groups, float *values);
 } qd_fp4_type;
@@ -26,6 +27,13 @@ extern const float qd_fp4_levels[16];
 /* The scheme of the same codes and scales alone, or NULL unless the spec has factors. They are its last part,
  * with one for each row, which is the same throughout each matrix of the last two axes. */
 const qd_spec *qd_without_factors(const qd_spec *spec);
+
+/* The factor under which NVFP4's scales suit a matrix with this largest magnitude. It is a power of two, so
+ * every value is exact in BF16, and the same under any factor that keeps its scale a normal number. */
+float qd_nvfp4_factor(float peak);
+
+/* A peak that gives a region with factors its first one, or else the next power of two. */
+float qd_nvfp4_peak(const qd_codec *codec, const void *const parts[]);
 
 /* The search for the type's codes and scales, where all values are multiplied by `factor`. */
 qd_span_search qd_fp4_search(const qd_fp4_type *type, float factor);

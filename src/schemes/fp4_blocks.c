@@ -202,3 +202,61 @@ static bool move_nvfp4(const qd_held *from, void *const parts[], qd_error_sums *
 }
 
 const qd_repack qd_repack_nvfp4 = {.to = &qd_spec_nvfp4, .takes = is_nvfp4, .move = move_nvfp4};
+
+/* The repacks into pairs. */
+
+static void move_to_pairs(const qd_held *from, uint8_t *pairs, uint8_t *scales) {
+    const qd_fp4_type *type = from->codec->scheme->details;
+    const uint8_t *block = from->parts[BLOCKS];
+    size_t n_in_block = groups_in_block(type), quarter = type->group / 4;
+    for (uint64_t g = 0; g < qd_area(from->region) / type->group; g += n_in_block) {
+        memcpy(scales + g, block, n_in_block);
+        block += n_in_block;
+        for (size_t i = 0; i < n_in_block; i++, block += 2 * quarter, pairs += 2 * quarter) {
+            for (size_t j = 0; j < quarter; j++) {
+                pairs[j] = (uint8_t)((block[2 * j] & 15) | block[2 * j + 1] << 4);
+                pairs[j + quarter] = (uint8_t)(block[2 * j] >> 4 | (block[2 * j + 1] & 0xF0));
+            }
+        }
+    }
+}
+
+static bool is_mxfp4_blocks(const qd_codec *from) {
+    return from->scheme == &qd_scheme_mxfp4;
+}
+
+static bool move_mxfp4_to_pairs(const qd_held *from, void *const parts[], qd_error_sums *sums) {
+    (void)sums;
+    const uint8_t *scales = parts[1];
+    move_to_pairs(from, parts[0], parts[1]);
+    for (uint64_t g = 0; g < qd_area(from->region) / QD_MXFP4_GROUP; g++)
+        if (scales[g] > LARGEST_EXPONENT) return false;
+    return true;
+}
+
+const qd_repack qd_repack_mxfp4_packed = {
+    .to = &qd_spec_mxfp4_packed, .takes = is_mxfp4_blocks, .move = move_mxfp4_to_pairs};
+
+/* Blocks without a factor have mostly subnormal scales, which not all of vLLM's kernels read. They go through
+ * the search, which finds the same values under a factor. */
+static bool is_nvfp4_blocks(const qd_codec *from) {
+    return from->scheme == &qd_scheme_nvfp4_scaled;
+}
+
+/* Each scale becomes what ggml reads it as. This never fails, since a tile that was encoded anew would have a
+ * divisor of its own. */
+static bool move_nvfp4_to_pairs(const qd_held *from, void *const parts[], qd_error_sums *sums) {
+    (void)sums;
+    uint8_t *scales = parts[1];
+    move_to_pairs(from, parts[0], scales);
+    for (uint64_t g = 0; g < qd_area(from->region) / QD_NVFP4_GROUP; g++)
+        scales[g] = (scales[g] & E4M3_NAN) == E4M3_NAN ? 0 : scales[g] & E4M3_NAN;
+    float factor;
+    memcpy(&factor, from->parts[1], sizeof factor);
+    float divisor = 1 / factor;
+    memcpy(parts[2], &divisor, sizeof divisor);
+    return true;
+}
+
+const qd_repack qd_repack_nvfp4_packed = {
+    .to = &qd_spec_nvfp4_packed, .takes = is_nvfp4_blocks, .move = move_nvfp4_to_pairs};

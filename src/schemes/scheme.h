@@ -81,6 +81,7 @@ typedef enum {
     QD_BLOCK_SCHEMES = 2,  /* GGUF's */
     QD_MARIAN_SCHEMES = 4,
     QD_TRAIN_SCHEMES = 8,
+    QD_PACKED_FP4_SCHEMES = 16, /* compressed-tensors' */
 } qd_scheme_family;
 
 struct qd_scheme {
@@ -143,7 +144,7 @@ static inline size_t qd_streamed_parts(const qd_codec *codec) {
     return qd_is_whole(codec) ? 0 : codec->n_parts;
 }
 
-/* Ends with NULL. Those that only decode lie beyond it, where only a spec's row finds them. */
+/* Ends with NULL. Those that no option names lie beyond it, where only a spec's row finds them. */
 extern const qd_scheme *const qd_schemes[];
 #define QD_UNKNOWN_SCHEME "unknown scheme" /* starts the message that lists them */
 
