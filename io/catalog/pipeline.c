@@ -48,7 +48,7 @@ static qd_status find_runtime(const qd_model *source, const qd_recipe *recipe, q
                              options->activations);
     if (options->is_for_vllm && !runtime->takes_activations)
         return qd_fail_usage(
-            "--runtime is for compressed-tensors; add --to hf and --scheme int4, int8 or fp8");
+            "--runtime is for compressed-tensors; add --to hf and --scheme int4, int8, fp8, nvfp4 or mxfp4");
     if ((options->pre_tokenizer || options->entries.count) && !runtime->takes_entries)
         return qd_fail_usage("%s does not apply to the %s format; drop it",
                              options->pre_tokenizer ? "--pre-tokenizer" : "--set", format->name);

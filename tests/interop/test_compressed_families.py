@@ -268,6 +268,7 @@ def test_a_loader_that_needs_each_weight_is_told_to_decode_as_it_loads(name):
     ("options", "saying"),
     [
         ("--scheme fp8 --runtime vllm", "int4"),
+        ("--scheme mxfp4 --runtime vllm", "int4"),
         ("--scheme int8 --activations int8 --runtime vllm", "without --activations"),
         ("--scheme bf16 --runtime vllm", "compressed-tensors"),
         ("--scheme int8 --runtime sglang", "vllm"),

@@ -33,12 +33,20 @@ VARIANTS = {
     "fp8": ("--scheme fp8", 0.15),
     "fp8 dynamic": ("--scheme fp8 --activations fp8", 0.2),
     "fp8 blocks": ("--scheme fp8:block=128 --activations fp8", 0.2),
+    "nvfp4": ("--scheme nvfp4", 0.35),
+    "mxfp4": ("--scheme mxfp4", 0.45),
+    "mixed with fp4": (
+        "--scheme nvfp4 --rule *.0.mlp.*=mxfp4 --rule *o_proj*=int4 --rule *.1.*.[qkv]_proj*=fp8",
+        0.4,
+    ),
     "mixed": (
         "--scheme int4 --rule *.mlp.*=fp8 --rule *o_proj*=none --rule *.[qkv]_proj*=int8 --shard-size 300KB",
         0.4,
     ),
 }
 FOR_EXPERTS = {
+    "nvfp4 and float experts": ("--scheme nvfp4 --rule *.experts.*=none", 0.35),
+    "nvfp4 but for experts": ("--scheme nvfp4 --rule *.experts.*=mxfp4", 0.45),
     "a group a row": ("--scheme int8:group=128", 0.05),
     "W8A8 but for experts": ("--scheme int8 --activations int8 --rule *.experts.*=fp8", 0.15),
 }
@@ -88,6 +96,9 @@ def test_rows_and_columns_that_do_not_fill_words(scheme):
         ("qwen3_moe", EXPERTS, "int4"),
         ("qwen3_moe", EXPERTS, "W8A8 but for experts"),
         ("qwen3_moe", EXPERTS, "mixed"),
+        ("qwen3_moe", EXPERTS, "mxfp4"),
+        ("mixtral", {"num_local_experts": 2}, "nvfp4 and float experts"),
+        ("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 128}, "nvfp4 but for experts"),
         ("qwen3_moe", EXPERTS | {"hidden_size": 256}, "a group a row"),
         ("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 128}, "fp8"),
         ("mixtral", {"num_local_experts": 2}, "int8"),
@@ -99,6 +110,42 @@ def test_mixtures_of_experts_load(model_type, settings, variant, is_fused):
     assert any("gate_up_proj" in name for name in hf_folders.read("model")) == is_fused
     assert_loads_and_is_right(model, *(VARIANTS | FOR_EXPERTS)[variant])
     qdist.verify("out", "--against", "model")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "loaded_dtype"),
+    [
+        (torch.float16, "--scheme nvfp4", torch.float16),
+        (torch.float32, "--scheme mxfp4", torch.float32),
+        (torch.float16, "--scheme nvfp4 --rule *o_proj*=int8", torch.bfloat16),
+    ],
+)
+def test_fp4_gives_transformers_the_very_values_in_any_type(dtype, options, loaded_dtype):
+    original = small_models.build("qwen2", dtype)
+    original.save_pretrained("model")
+    report = qdist.convert("model", "out", "--to", "hf", *options.split())
+    assert ("names bfloat16" in str(report["notes"])) == (loaded_dtype != dtype)
+    loaded = load("out")
+    assert loaded.dtype == loaded_dtype
+    assert 0 < relative_error(small_models.logits(loaded, IDS), small_models.logits(original, IDS)) < 0.45
+    qdist.convert("out", "decoded", "--to", "hf", "--scheme", "f32")
+    name = "model.layers.1.mlp.up_proj.weight"
+    values = loaded.state_dict()[name].float().numpy()
+    np.testing.assert_allclose(values, hf_folders.read("decoded")[name].array, rtol=0, atol=2**-24)
+
+
+def test_unless_stopped_transformers_would_ignore_the_global_scales_of_experts():
+    """Once this fails, transformers may have learnt to apply them."""
+    original = small_models.build("qwen3_moe", torch.bfloat16, **EXPERTS)
+    original.save_pretrained("model")
+    qdist.convert("model", "out", "--to", "hf", "--scheme", "nvfp4", "--runtime", "vllm")
+    with pytest.raises(ValueError, match="only vLLM loads"):
+        load("out")
+    config = json.loads(Path("out/config.json").read_text())
+    del config["quantization_config"]["global_compression_ratio"]
+    Path("out/config.json").write_text(json.dumps(config))
+    before, after = (model.model.layers[0].mlp.experts.down_proj for model in (original, load("out")))
+    assert after.norm() > 1000 * before.norm()
 
 
 TEXT = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -194,14 +241,20 @@ def save_family(family):
         ("phimoe", "--scheme fp8:block=64"),
         ("classifier", "--scheme fp8:block=64"),
         ("partial blocks", "--scheme fp8:block=64"),
+        *((family, "--scheme nvfp4") for family in ("llava", "t5", "mamba", "granitemoe", "llama4")),
+        ("llama4", "--scheme nvfp4 --rule *o_proj*=mxfp4"),
+        ("phimoe", "--scheme mxfp4"),
     ],
 )
 @torch.no_grad()
 def test_families_whose_modules_are_renamed_tied_or_not_linear(family, options):
     original, inputs = save_family(family)
     qdist.convert("model", "out", "--to", "hf", *options.split())
-    before, after = (model(**inputs).logits.numpy() for model in (original, load("out", type(original))))
-    assert 0 < relative_error(after, before) < (0.15 if "fp8" in options else 0.05)
+    before, after = (
+        model(**inputs).logits.float().numpy() for model in (original, load("out", type(original)))
+    )
+    limit = 0.35 if "fp4" in options else 0.15 if "fp8" in options else 0.05
+    assert 0 < relative_error(after, before) < limit
 
 
 @pytest.mark.parametrize("family", ["t5", "whisper", "llava"])

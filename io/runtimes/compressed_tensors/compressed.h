@@ -5,15 +5,24 @@
  *   weight_packed      I32 [N, words]: each row's 4- or 8-bit codes, plus 8 or 128, from the lowest bits up
  *   weight_shape       with that, I64 [2]: N and K
  *   weight_scale       the model's float type, [N or its blocks, groups]
- *   weight_zero_point  if asymmetric, I32 [N / 8, groups]: a nibble for each of eight rows */
+ *   weight_zero_point  if asymmetric, I32 [N / 8, groups]: a nibble for each of eight rows
+ *
+ * FP4 has these instead:
+ *
+ *   weight_packed        U8 [N, K / 2]
+ *   weight_scale         in MXFP4, U8 [N, K / 32]; in NVFP4, F8_E4M3 [N, K / 16]
+ *   weight_global_scale  in NVFP4, F32 [1], which divides */
 #ifndef QD_COMPRESSED_H
 #define QD_COMPRESSED_H
 
 #include "compressed_modules.h"
+#include "fp4.h"
 #include "runtime.h"
 #include "scheme.h"
 
 #define QD_WEIGHT ".weight"
+
+enum { QD_COMPRESSED_SCHEMES = QD_SCALED_SCHEMES | QD_PACKED_FP4_SCHEMES };
 
 /* Runtimes load experts as one module and under names of their own, so one expression stands for them. */
 #define QD_EXPERTS_TARGET "re:.*\\.experts(\\..*)?$"
@@ -24,6 +33,14 @@ typedef struct {
     bool is_float, is_asymmetric, is_packed, has_activations;
     uint64_t group, block; /* both 0 for a scale a row */
 } qd_compression;
+
+static inline bool qd_is_fp4(qd_compression how) {
+    return how.is_float && how.bits == 4;
+}
+
+static inline bool qd_has_global_scale(qd_compression how) {
+    return qd_is_fp4(how) && how.group == QD_NVFP4_GROUP;
+}
 
 /* `activations` is "int8", "fp8" or NULL. */
 qd_compression qd_compression_of(const qd_codec *codec, const char *activations);
@@ -48,6 +65,7 @@ const char *qd_compressed_find_set(const char *name, size_t *n_common);
 typedef struct {
     qd_loader loader;
     const char *config; /* NULL if nothing is quantized */
+    bool needs_bf16;
 } qd_compressed_state;
 
 qd_status qd_compressed_amend(const qd_proposal *proposal);

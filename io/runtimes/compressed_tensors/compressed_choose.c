@@ -3,28 +3,26 @@
  * 1. Each module is chosen for alone. It stays in floats if its role says so (roles.h) or a loader demands
  * it, and otherwise its scheme is checked against what the runtimes have kernels for.
  * 2. Modules that a runtime treats as one, such as q, k and v, are joined in sets, and must agree.
- * 3. The whole is checked against the model's loader, and described in a config.
+ * 3. FP4 modules keep their source's codes if they can, and get their global scales (compressed_fp4.h).
+ * 4. The whole is checked against the model's loader, and described in a config.
  *
  * What the user asked for and cannot have is refused. Codes that only come with the source are decoded. */
 #include "compressed.h"
 
 #include "arithmetic.h"
-#include "arranged.h"
+#include "compressed_checks.h"
+#include "compressed_fp4.h"
 #include "dictionary.h"
 #include "hf_config.h"
 #include "names.h"
 #include "roles.h"
 #include "scaled.h"
 
-#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define DEQUANTIZE "quantization_config=CompressedTensorsConfig(dequantize=True)"
-
-/* Eight such rows fit in a slice, and their zero points in one write. */
-enum { MAX_ASYMMETRIC_COLS = QD_ARRANGING_BYTES / 2 };
 
 /* Modules that runtimes treat as one. */
 typedef struct {
@@ -48,7 +46,7 @@ typedef struct {
     qd_loading loading;
     uint64_t source_bytes, output_bytes, stack_bytes; /* the last of the experts that stay fused */
     bool had_coded_stacks;
-    bool packs, has_activations, quantizes_side, quantizes_encoder, has_experts, has_rule;
+    bool packs, has_fp4, has_activations, quantizes_side, quantizes_encoder, has_experts, has_rule;
     qd_mention overruled, decoded, slow, only_for_vllm, by_rows, given_activations, unnamed, early;
 } chooser;
 
@@ -78,69 +76,6 @@ static const char *reason_for_float(const chooser *c, const qd_module *module) {
     return is_unknown ? "not known to be a linear module" : NULL;
 }
 
-/* Appends the usual sizes that divide both. */
-static qd_status suggest_sizes(const char *scheme, const char *option, uint64_t a, uint64_t b) {
-    static const uint64_t sizes[] = {128, 64, 32, 16};
-    const char *lead = "use";
-    for (size_t i = 0; i < QD_COUNT(sizes); i++) {
-        if (a % sizes[i] != 0 || b % sizes[i] != 0) continue;
-        qd_set_message("%s %s %s:%s=%" PRIu64, qd_message(), lead, scheme, option, sizes[i]);
-        lead = "or";
-    }
-    return qd_fail("%s %s %s, with a scale for each row", qd_message(), lead,
-                   strcmp(scheme, "fp8") == 0 ? scheme : "int8");
-}
-
-static bool joins_packed_experts(const chooser *c, const qd_module *module) {
-    return module->how.is_packed && module->name.identity.is_in_experts && c->loader.traits & QD_JOINS_FLOATS;
-}
-
-static qd_status check_loader(const chooser *c, const qd_module *module) {
-    static const char unpacked[] = "use fp8, or int8 with --activations int8";
-    unsigned traits = qd_traits_of(&c->loader, &module->name);
-    qd_compression how = module->how;
-    if (module->name.identity.is_in_side_network && traits & QD_FLOAT_TOWER)
-        return qd_fail("transformers loads this model's tower only in floats; use --scheme, which spares it");
-    if (how.is_packed && traits & QD_CUTS_ROWS)
-        return qd_fail("transformers cannot load this model's modules with packed codes; %s", unpacked);
-    if (joins_packed_experts(c, module) && !c->proposal->options->is_for_vllm)
-        return qd_fail("transformers cannot load this model with packed experts; %s, or add --runtime vllm",
-                       unpacked);
-    if (how.block && traits & QD_CUTS_ROWS)
-        return qd_fail(
-            "transformers cuts this model's modules across their blocks; use fp8, with a scale for each row");
-    return QD_OK;
-}
-
-static qd_status check_codec(const qd_module *module, const qd_codec *codec) {
-    qd_extent view = codec->matrix.view;
-    qd_compression how = module->how;
-    const char *name = codec->scheme->name;
-    if (codec->spec.axis == QD_DOWN_COLUMNS)
-        return qd_fail("compressed-tensors has groups only along rows; drop axis=0");
-    if (how.block && ((how.has_activations && view.n_cols % how.block != 0) ||
-                      (module->name.identity.is_in_experts && view.n_rows % how.block != 0))) {
-        qd_set_message("runtimes need whole blocks for %s, and it has %" PRIu64 " x %" PRIu64 " values;",
-                       module->name.identity.is_in_experts ? "experts" : "each row of activations",
-                       view.n_rows, view.n_cols);
-        return suggest_sizes(name, "block", module->name.identity.is_in_experts ? view.n_rows : view.n_cols,
-                             view.n_cols);
-    }
-    if (how.group && (how.is_float || how.has_activations))
-        return qd_fail("vLLM has no kernel for %s in groups%s; use %s, with a scale for each row", name,
-                       how.is_float ? "" : " with --activations", name);
-    if (how.group && view.n_cols % how.group != 0) {
-        qd_set_message("runtimes need whole groups, and %" PRIu64 " does not divide its %" PRIu64 " columns;",
-                       how.group, view.n_cols);
-        return suggest_sizes(name, "group", view.n_cols, view.n_cols);
-    }
-    if (how.is_asymmetric && module->name.identity.is_in_experts)
-        return qd_fail("runtimes take experts only in symmetric int4; drop asym for them");
-    if (how.is_asymmetric && view.n_cols > MAX_ASYMMETRIC_COLS)
-        return qd_fail("asym takes at most %d columns here; drop it", MAX_ASYMMETRIC_COLS);
-    return QD_OK;
-}
-
 static void choose_floats(qd_module *module, qd_choice *choice, const char *reason) {
     const qd_tensor *tensor = module->tensor;
     module->how = (qd_compression){0};
@@ -148,7 +83,8 @@ static void choose_floats(qd_module *module, qd_choice *choice, const char *reas
                          : tensor->has_joined_scales || tensor->dtype == QD_BF16 ? &qd_spec_bf16
                                                                                  : &qd_spec_f32;
     bool is_coded = tensor->has_joined_scales || qd_is_among(tensor->scheme, QD_SCALED_SCHEMES);
-    if (qd_is_among(choice->scheme, QD_SCALED_SCHEMES) || (is_coded && qd_is_none(choice->scheme)))
+    if (qd_is_among(qd_packed_scheme(choice->scheme), QD_COMPRESSED_SCHEMES) ||
+        (is_coded && qd_is_none(choice->scheme)))
         qd_choose(choice, is_coded ? own : &qd_spec_none, reason);
 }
 
@@ -159,6 +95,7 @@ static qd_matrix matrix_of(const qd_tensor *tensor) {
 static qd_status choose_codes(const chooser *c, qd_module *module, qd_choice *choice, const qd_spec *scheme,
                               qd_codec *codec) {
     qd_choose(choice, scheme, NULL);
+    QD_TRY(qd_check_fp4_width(module->tensor, scheme));
     QD_TRY(qd_codec_open(codec, scheme, matrix_of(module->tensor)));
     module->how = qd_compression_for(&c->loader, &module->name, codec, c->activations);
     return QD_OK;
@@ -174,7 +111,7 @@ static bool asks_for_activations(const chooser *c, const char *type) {
 
 static const qd_spec *wanted_scheme(const chooser *c, const qd_tensor *tensor, const qd_choice *choice) {
     if (!is_asked_for(c, choice)) return tensor->has_joined_scales ? &qd_spec_none : tensor->scheme;
-    const qd_spec *asked = choice->has_rule ? choice->scheme : c->proposal->scheme;
+    const qd_spec *asked = qd_packed_scheme(choice->has_rule ? choice->scheme : c->proposal->scheme);
     return asks_for_activations(c, qd_scheme_of(asked)->name) ? asked : qd_keeping_groups(tensor, asked);
 }
 
@@ -201,7 +138,7 @@ static qd_status choose(chooser *c, qd_module *module, qd_choice *choice) {
                        "start from the FP8 model, or --exclude '*_scale_inv' if they are applied",
                        tensor->name);
     const qd_spec *wanted = wanted_scheme(c, tensor, choice);
-    bool is_wanted = qd_is_among(wanted, QD_SCALED_SCHEMES);
+    bool is_wanted = qd_is_among(wanted, QD_COMPRESSED_SCHEMES);
     module->is_left_fused = is_wanted && tensor->identity.stacks_experts;
     module->float_row = qd_find_float_row(&c->loader, &module->name, c->packs);
     const char *reason = reason_for_float(c, module);
@@ -218,13 +155,13 @@ static qd_status choose(chooser *c, qd_module *module, qd_choice *choice) {
     }
     qd_codec codec;
     qd_status status = choose_codes(c, module, choice, wanted, &codec);
-    if (status == QD_OK) status = check_codec(module, &codec);
+    if (status == QD_OK) status = qd_check_codec(module, &codec);
     if (status != QD_OK && tensor->packing && wanted == tensor->scheme)
         qd_set_message("it is %s already, and %s (a scheme with a group, such as int4:group=32, rounds it a "
                        "second time)",
                        qd_spec_text(wanted).text, qd_message());
     if (status == QD_OK) status = check_repack(tensor, wanted);
-    if (status == QD_OK) status = check_loader(c, module);
+    if (status == QD_OK) status = qd_check_loader(&c->loader, module, c->proposal->options->is_for_vllm);
     if (status == QD_OK) {
         c->quantizes_side |= module->name.identity.is_in_side_network;
         c->quantizes_encoder |= module->name.identity.is_in_encoder;
@@ -334,13 +271,14 @@ static void count_bytes(chooser *c, const qd_module *module, const qd_choice *ch
 static qd_status heed_loaders(chooser *c, const qd_module *module, const qd_choice *choice) {
     const qd_tensor *tensor = module->tensor;
     bool is_single_expert = choice->is_kept && tensor->identity.has_expert && qd_is_module_weight(tensor);
-    if (is_single_expert && c->loader.experts && c->loader.experts->packed_up && !module->how.is_packed)
+    if (is_single_expert && c->loader.experts && c->loader.experts->packed_up &&
+        (!module->how.is_packed || qd_is_fp4(module->how)))
         return qd_fail_usage(
             "tensor '%s': vLLM takes this model's experts one by one only in int4, or in int8 "
             "without --activations; use one of those, or start from fused experts and drop --runtime",
             tensor->name);
     c->loading.is_only_for_vllm |=
-        (is_single_expert && c->loader.traits & QD_KEEPS_STACKS) || joins_packed_experts(c, module);
+        (is_single_expert && c->loader.traits & QD_KEEPS_STACKS) || qd_needs_vllm(&c->loader, module);
     c->loading.decodes_on_load |=
         module->how.is_packed && qd_traits_of(&c->loader, &module->name) & QD_NEEDS_WEIGHT;
     if (!module->how.bits) return QD_OK;
@@ -360,6 +298,7 @@ static void finish_choice(chooser *c, const qd_module *module, qd_choice *choice
         c->loader.traits & QD_SKIPS_FORWARD)
         qd_mention_add(&c->early, tensor->name);
     c->has_rule |= choice->has_rule;
+    c->has_fp4 |= qd_is_fp4(how);
     bool was_given_activations = how.has_activations && how.is_float && !asks_for_activations(c, "fp8");
     c->has_activations |= how.has_activations && !was_given_activations;
     if (was_given_activations) qd_mention_add(&c->given_activations, tensor->name);
@@ -368,7 +307,7 @@ static void finish_choice(chooser *c, const qd_module *module, qd_choice *choice
         qd_mention_add(&c->only_for_vllm, tensor->name);
     bool suits_marlin = tensor->shape[0] % 64 == 0 && tensor->shape[1] % 128 == 0 &&
                         (how.group == 0 || how.group == 32 || how.group == 64 || how.group == 128 ||
-                         how.group == tensor->shape[1]);
+                         how.group == tensor->shape[1] || qd_is_fp4(how));
     if ((how.is_packed && !suits_marlin) || (how.block && (how.block != 128 || tensor->shape[1] % 128 != 0)))
         qd_mention_add(&c->slow, tensor->name);
 }
@@ -476,10 +415,13 @@ static qd_status describe(chooser *c) {
     size_t n_kept = 0;
     for (size_t i = 0; i < p->source->tensors.count; i++)
         if (p->choices[i].is_kept) c->modules[n_kept++] = c->modules[i];
+    /* Only so does FP4 get the model's type, and transformers can do it only for one scheme. */
+    c->loading.decodes_on_load |= c->has_fp4 && !c->unlike;
     QD_TRY(qd_describe_compression(&c->loader, c->loading, c->modules, n_kept, &c->config));
     qd_compressed_state *state;
     QD_NEW(&p->target->arena, state, 1);
     state->loader = c->loader;
+    state->needs_bf16 = c->has_fp4 && !c->loading.decodes_on_load;
     if (c->config.length) QD_NEED(state->config = qd_arena_string(&p->target->arena, c->config.data));
     p->target->format_state = state;
     p->target->activations = c->activations;
@@ -510,8 +452,9 @@ static bool wants_packing(const chooser *c) {
     for (size_t i = 0; i < p->source->tensors.count; i++) {
         const qd_spec *wanted = wanted_scheme(c, &p->source->tensors.items[i], &p->choices[i]);
         const qd_scheme *scheme = qd_scheme_of(wanted);
-        if (p->choices[i].is_kept && (scheme == &qd_scheme_int4 || (packs_int8 && scheme == &qd_scheme_int8)))
-            return true;
+        bool packs = scheme == &qd_scheme_int4 || (packs_int8 && scheme == &qd_scheme_int8) ||
+                     qd_is_among(wanted, QD_PACKED_FP4_SCHEMES);
+        if (p->choices[i].is_kept && packs) return true;
     }
     return false;
 }
@@ -543,6 +486,7 @@ static qd_status amend(chooser *c) {
         if (p->choices[i].is_kept) count_bytes(c, &c->modules[i], &p->choices[i]);
     }
     QD_TRY(check_outcome(c));
+    QD_TRY(qd_settle_fp4(p, c->modules));
     QD_TRY(describe(c));
     QD_TRY(declare_cast(c));
     return add_notes(c);

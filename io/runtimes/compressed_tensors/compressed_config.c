@@ -47,6 +47,7 @@ typedef struct {
 } config_writer;
 
 static const char *format_of(qd_compression how) {
+    if (qd_is_fp4(how)) return qd_has_global_scale(how) ? "nvfp4-pack-quantized" : "mxfp4-pack-quantized";
     return how.is_packed ? "pack-quantized" : how.is_float ? "float-quantized" : "int-quantized";
 }
 
@@ -146,7 +147,11 @@ static void add_rounding(qd_text *out, qd_compression how, bool is_dynamic) {
         out,
         "{\"num_bits\": %u, \"type\": \"%s\", \"symmetric\": %s, \"dynamic\": %s, \"strategy\": ", how.bits,
         how.is_float ? "float" : "int", how.is_asymmetric ? "false" : "true", is_dynamic ? "true" : "false");
-    if (how.block && !is_dynamic)
+    if (qd_is_fp4(how))
+        qd_text_format(out, "\"%s\", \"group_size\": %" PRIu64 ", \"scale_dtype\": \"torch.%s\"}",
+                       qd_has_global_scale(how) ? "tensor_group" : "group", how.group,
+                       qd_has_global_scale(how) ? "float8_e4m3fn" : "uint8");
+    else if (how.block && !is_dynamic)
         qd_text_format(out, "\"block\", \"block_structure\": [%" PRIu64 ", %" PRIu64 "]}", how.block,
                        how.block);
     else if (how.block || how.group)

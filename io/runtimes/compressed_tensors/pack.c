@@ -27,6 +27,18 @@ static qd_status rename_expert_codes(qd_model *stored, const qd_expert_layout *l
     return QD_OK;
 }
 
+/* MXFP4's exponents count as plain bytes, and the global scale as a vector. */
+static qd_status pack_fp4(qd_model *stored, const qd_tensor *tensor, qd_compression how) {
+    for (size_t i = 0; i < tensor->n_parts; i++) {
+        qd_array like = tensor->parts[i];
+        qd_tensor *added;
+        if (like.dtype == QD_F8_E8M0) like.dtype = QD_U8;
+        if (i > QD_SCALES) like.n_dims = 1;
+        QD_TRY(add_plain(stored, tensor, qd_compressed_suffix(how, i), &like, &added));
+    }
+    return QD_OK;
+}
+
 qd_status qd_compressed_pack(const qd_model *model, qd_tensor *tensor, qd_model *stored) {
     const qd_compressed_state *state = model->format_state;
     qd_codec codec;
@@ -35,6 +47,7 @@ qd_status qd_compressed_pack(const qd_model *model, qd_tensor *tensor, qd_model 
     if (codec.scheme->is_plain) return add_plain(stored, tensor, "", tensor->parts, &added);
     qd_module_name module = qd_spell_module(tensor->name, tensor->identity);
     qd_compression how = qd_compression_for(&state->loader, &module, &codec, model->activations);
+    if (qd_is_fp4(how)) return pack_fp4(stored, tensor, how);
     for (size_t i = 0; i < tensor->n_parts; i++) {
         qd_array *part = &tensor->parts[i];
         part->arrangement = qd_compressed_arrangement(how, i);

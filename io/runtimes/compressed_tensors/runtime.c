@@ -1,6 +1,7 @@
 /* compressed-tensors as a runtime: the Hugging Face folders that transformers and vLLM load quantized. */
 #include "compressed.h"
 
+#include "compressed_fp4.h"
 #include "hf_config.h"
 #include "hf_folder.h"
 #include "prequantized.h"
@@ -11,8 +12,10 @@
 #include <string.h>
 
 qd_compression qd_compression_of(const qd_codec *codec, const char *activations) {
-    qd_code code = qd_scaled_code(codec);
     qd_extent per = codec->parts[QD_SCALES].per;
+    if (codec->scheme->family == QD_PACKED_FP4_SCHEMES)
+        return (qd_compression){.bits = 4, .is_float = true, .is_packed = true, .group = per.n_cols};
+    qd_code code = qd_scaled_code(codec);
     qd_compression c = {.bits = code == QD_CODE_INT4 ? 4 : 8,
                         .is_float = code == QD_CODE_FP8,
                         .is_asymmetric = qd_has_zero_points(codec)};
@@ -31,7 +34,7 @@ qd_compression qd_compression_for(const qd_loader *loader, const qd_module_name 
                                   const qd_codec *codec, const char *activations) {
     qd_compression c = qd_compression_of(codec, activations);
     /* vLLM multiplies FP8 experts only by FP8 activations. */
-    c.has_activations |= c.is_float && module->identity.is_in_experts;
+    c.has_activations |= c.is_float && c.bits == 8 && module->identity.is_in_experts;
     if (c.bits == 8 && qd_traits_of(loader, module) & QD_NOT_IN_VLLM) c.is_packed = false;
     return c;
 }
@@ -43,13 +46,12 @@ bool qd_is_same_compression(qd_compression a, qd_compression b) {
 }
 
 const char *qd_compressed_suffix(qd_compression compression, size_t part) {
-    return part == QD_SCALES        ? "_scale"
-           : part == QD_ZERO_POINTS ? "_zero_point"
-           : compression.is_packed  ? "_packed"
-                                    : "";
+    if (part == QD_CODES) return compression.is_packed ? "_packed" : "";
+    return part == QD_SCALES ? "_scale" : qd_is_fp4(compression) ? "_global_scale" : "_zero_point";
 }
 
 qd_arrangement qd_compressed_arrangement(qd_compression compression, size_t part) {
+    if (qd_is_fp4(compression)) return (qd_arrangement){0};
     bool is_packed = part == QD_CODES && compression.is_packed;
     return (qd_arrangement){.flipped_bits = is_packed && compression.bits == 8 ? 0x80 : 0,
                             .pads_rows = is_packed,
@@ -80,17 +82,21 @@ static qd_status align(qd_model *model, qd_model *original) {
     return qd_split_expert_stacks(original, loader.experts ? loader.experts : &qd_usual_experts);
 }
 
+static bool uses_fp4(const qd_recipe *recipe) {
+    return qd_recipe_uses(recipe, &qd_scheme_mxfp4) || qd_recipe_uses(recipe, &qd_scheme_nvfp4);
+}
+
 /* PEFT finds no `weight` in a packed module, and cannot compute with FP8 ones. */
 static bool applies_adapter(const qd_recipe *recipe) {
     const char *activations = recipe->format_options.activations;
     return activations && strcmp(activations, "int8") == 0 && !qd_recipe_uses(recipe, &qd_scheme_int4) &&
-           !qd_recipe_uses(recipe, &qd_scheme_fp8);
+           !qd_recipe_uses(recipe, &qd_scheme_fp8) && !uses_fp4(recipe);
 }
 
 static bool has_only_our_codes(const qd_model *model) {
     for (size_t i = 0; i < model->tensors.count; i++) {
         const qd_tensor *tensor = &model->tensors.items[i];
-        if (qd_is_among(tensor->scheme, QD_SCALED_SCHEMES) && !tensor->is_our_rounding) return false;
+        if (qd_is_among(tensor->scheme, QD_COMPRESSED_SCHEMES) && !tensor->is_our_rounding) return false;
     }
     return true;
 }
@@ -99,6 +105,7 @@ static qd_status configure(const qd_sink *sink) {
     qd_model *model = sink->model;
     const qd_compressed_state *state = model->format_state;
     QD_TRY(qd_set_quantization_config(model, state->config, NULL));
+    if (state->needs_bf16) QD_TRY(qd_declare_bf16(model));
     if (has_only_our_codes(model)) QD_TRY(qd_safetensors_mark_rounded(model));
     return qd_check_loadable(sink);
 }
@@ -112,7 +119,8 @@ static bool needs_config(const qd_model *source) {
 }
 
 static bool is_wanted(const qd_model *source, const qd_recipe *recipe) {
-    if (qd_recipe_uses_family(recipe, QD_SCALED_SCHEMES)) return true;
+    if (qd_recipe_uses_family(recipe, QD_SCALED_SCHEMES) || (uses_fp4(recipe) && !recipe->preset))
+        return true;
     bool keeps_codes = !recipe->decodes && (!recipe->scheme || qd_is_none(recipe->scheme));
     for (size_t i = 0; i < source->tensors.count; i++)
         if (qd_is_among(source->tensors.items[i].scheme, QD_SCALED_SCHEMES) &&
@@ -132,6 +140,6 @@ const qd_runtime qd_runtime_compressed_tensors = {
     .pack = qd_compressed_pack,
     .align = align,
     .find_set = qd_compressed_find_set,
-    .packs_schemes = QD_SCALED_SCHEMES,
+    .packs_schemes = QD_COMPRESSED_SCHEMES,
     .takes_activations = true,
 };
