@@ -28,7 +28,7 @@ def parse_count(text: str) -> int:
 
 
 def parse_arguments() -> argparse.Namespace:
-    listing = "\n".join(f"  {name:14}{group.__doc__}" for name, group in GROUPS.items())
+    listing = "\n".join(f"  {name:16}{group.__doc__}" for name, group in GROUPS.items())
     parser = argparse.ArgumentParser(
         prog="scripts/bench.sh",
         description=__doc__,
@@ -45,6 +45,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--llama-quantize", default="llama-quantize", metavar="PATH", help="llama.cpp's program (from PATH)")
     add("--marian-conv", default="", metavar="PATH", help="the Bergamot fork's own converter, for marian")
     add("--llm-compressor", metavar="PATH", help="a Python that has llmcompressor, for compressed")
+    add(
+        "--fp4-model", type=Path, metavar="PATH", help="a Hugging Face folder, for compressed_fp4 (synthetic)"
+    )
     add("--deepspeed", metavar="PATH", help="a Python that has deepspeed, for zero")
     add("--word-vectors", type=Path, metavar="PATH", help="a table in a .npy file, for tt_quality")
     add("--plot", type=Path, metavar="PATH", help="where tt_quality draws error against size (.svg or .png)")
@@ -53,7 +56,7 @@ def parse_arguments() -> argparse.Namespace:
     for name in arguments.groups:
         if name not in GROUPS:
             parser.error(f"no group {name!r}; choose from {', '.join(GROUPS)}")
-    for folder in (arguments.work_dir, arguments.disk_dir):
+    for folder in (arguments.work_dir, arguments.disk_dir, arguments.fp4_model):
         if folder and not folder.is_dir():
             parser.error(f"{folder} is not a folder")
     return arguments
@@ -110,6 +113,7 @@ def main() -> int:
             llama_quantize=shutil.which(arguments.llama_quantize),
             marian_conv=shutil.which(arguments.marian_conv),
             llm_compressor=arguments.llm_compressor,
+            fp4_model=arguments.fp4_model,
             deepspeed=arguments.deepspeed,
             word_vectors=arguments.word_vectors,
             plot=arguments.plot,

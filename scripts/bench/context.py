@@ -25,6 +25,7 @@ class Context:
     llama_quantize: str | None
     marian_conv: str | None
     llm_compressor: str | None
+    fp4_model: Path | None
     deepspeed: str | None
     word_vectors: Path | None
     plot: Path | None

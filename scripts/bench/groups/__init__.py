@@ -44,6 +44,7 @@ GROUPS: dict[str, Callable[[Context], Iterator[Table]]] = {
     "marian": marian.run,
     "gguf": gguf_speed.run,
     "compressed": compressed.run,
+    "compressed_fp4": compressed.run_fp4,
     "families": families.run,
     "error": error.run,
     "quality": quality.run,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bench.context import Context
 from bench.process import Command, capture, remove
-from bench.report import Skipped, Table, mebibytes, peak_bytes, progress, seconds, time_ratio, verdict
+from bench.report import MIB, Skipped, Table, mebibytes, peak_bytes, progress, seconds, time_ratio, verdict
 
 PRESETS = {
     "W8A16": "int8:group=128",
@@ -17,6 +17,9 @@ PRESETS = {
     "FP8_BLOCK": "fp8:block=128 --activations fp8",
 }
 LEAST_SPEEDUP = 5
+FP4_PRESETS = {"NVFP4A16": "nvfp4", "MXFP4A16": "mxfp4"}
+LEAST_FP4_SPEEDUP = 15
+MOST_RANK_BYTES = 96 * MIB
 
 
 def errors_of(context: Context, command: Command, model: Path) -> dict[str, float]:
@@ -28,23 +31,25 @@ def errors_of(context: Context, command: Command, model: Path) -> dict[str, floa
     return {tensor["name"]: tensor["rel_error"] for tensor in report["tensors"] if tensor["rel_error"]}
 
 
-def run(context: Context) -> Iterator[Table]:
-    """llm-compressor's model_free_ptq: time and error"""
+def race(
+    context: Context, title: str, presets: dict[str, str], least_speedup: int, given: Path | None
+) -> Table:
+    """On the given model, or else on the synthetic checkpoint."""
     if not context.llm_compressor:
         raise Skipped("give --llm-compressor, a Python that has that package")
     table = Table(
-        "Against llm-compressor",
+        title,
         ["Work", "Time", "Error, worst tensor", "Result", "qdist", "Peer", "Memory, qdist a rank / peer"],
-        note=f"The targets are {LEAST_SPEEDUP}x faster, and 100% of the peer's error. "
-        "Both read the same shards of 500 MB.",
+        note=f"The targets are {least_speedup}x faster, 100% of the peer's error, and "
+        f"{mebibytes(MOST_RANK_BYTES)} a rank. Both read the same shards of 500 MB"
+        + (f", made from {given.name}." if given else "."),
     )
     script = Path(__file__).parents[1] / "peers" / "model_free_ptq.py"
-    with context.scratch(4 * context.params) as folder:
+    source = given or context.checkpoint.parent
+    with context.scratch(2 * sum(file.stat().st_size for file in source.glob("*.safetensors"))) as folder:
         model = folder / "model"
-        context.run(
-            context.qdist("convert", context.checkpoint.parent, model, "--to", "hf", "--shard-size", "500MB")
-        )
-        for preset, options in PRESETS.items():
+        context.run(context.qdist("convert", source, model, "--to", "hf", "--shard-size", "500MB"))
+        for preset, options in presets.items():
             progress(preset)
             theirs = Command(
                 [context.llm_compressor, script, model, folder / "a", preset, context.ranks], folder / "a"
@@ -54,13 +59,24 @@ def run(context: Context) -> Iterator[Table]:
             worst = max(our_errors[name] / error for name, error in their_errors.items())
             their_runs, our_runs = context.interleave(theirs, ours)
             speedup = time_ratio(their_runs, our_runs)
+            is_small = peak_bytes(our_runs) <= MOST_RANK_BYTES
             table.add(
                 f"`{options}` against {preset}",
                 speedup.text("x"),
                 f"{worst:.1%}",
-                verdict(speedup.median >= LEAST_SPEEDUP and worst <= 1),
+                verdict(speedup.median >= least_speedup and worst <= 1 and is_small),
                 seconds(our_runs),
                 seconds(their_runs),
                 f"{mebibytes(peak_bytes(our_runs))} / {mebibytes(peak_bytes(their_runs))}",
             )
-    yield table
+    return table
+
+
+def run(context: Context) -> Iterator[Table]:
+    """llm-compressor's model_free_ptq: time and error"""
+    yield race(context, "Against llm-compressor", PRESETS, LEAST_SPEEDUP, None)
+
+
+def run_fp4(context: Context) -> Iterator[Table]:
+    """the same in NVFP4 and MXFP4"""
+    yield race(context, "FP4, against llm-compressor", FP4_PRESETS, LEAST_FP4_SPEEDUP, context.fp4_model)
