@@ -46,8 +46,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--marian-conv", default="", metavar="PATH", help="the Bergamot fork's own converter, for marian")
     add("--llm-compressor", metavar="PATH", help="a Python that has llmcompressor, for compressed")
     add(
-        "--fp4-model", type=Path, metavar="PATH", help="a Hugging Face folder, for compressed_fp4 (synthetic)"
+        "--model",
+        type=Path,
+        metavar="PATH",
+        help="a Hugging Face folder, for compressed_fp4 and gguf_low_bit",
     )
+    add("--text", type=Path, metavar="PATH", help="text to calibrate and evaluate on, for gguf_low_bit")
     add("--deepspeed", metavar="PATH", help="a Python that has deepspeed, for zero")
     add("--word-vectors", type=Path, metavar="PATH", help="a table in a .npy file, for tt_quality")
     add("--plot", type=Path, metavar="PATH", help="where tt_quality draws error against size (.svg or .png)")
@@ -56,7 +60,7 @@ def parse_arguments() -> argparse.Namespace:
     for name in arguments.groups:
         if name not in GROUPS:
             parser.error(f"no group {name!r}; choose from {', '.join(GROUPS)}")
-    for folder in (arguments.work_dir, arguments.disk_dir, arguments.fp4_model):
+    for folder in (arguments.work_dir, arguments.disk_dir, arguments.model):
         if folder and not folder.is_dir():
             parser.error(f"{folder} is not a folder")
     return arguments
@@ -113,7 +117,8 @@ def main() -> int:
             llama_quantize=shutil.which(arguments.llama_quantize),
             marian_conv=shutil.which(arguments.marian_conv),
             llm_compressor=arguments.llm_compressor,
-            fp4_model=arguments.fp4_model,
+            model=arguments.model,
+            text=arguments.text,
             deepspeed=arguments.deepspeed,
             word_vectors=arguments.word_vectors,
             plot=arguments.plot,

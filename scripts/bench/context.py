@@ -25,7 +25,8 @@ class Context:
     llama_quantize: str | None
     marian_conv: str | None
     llm_compressor: str | None
-    fp4_model: Path | None
+    model: Path | None
+    text: Path | None
     deepspeed: str | None
     word_vectors: Path | None
     plot: Path | None

@@ -64,7 +64,8 @@ typedef struct {
         struct {
             unsigned mantissa_bits; /* of a step */
             float least_step, most_step;
-            float factor;                     /* of all steps */
+            float clipping_weight; /* without an importance, what the peak loses counts this much again */
+            float factor;          /* of all steps */
             int8_t moves[QD_MAX_SPAN_TRIALS]; /* from the step that suits the peak, in encodings */
         } float4;
     };

@@ -60,7 +60,8 @@ INLINE floats best_float4_step(size_t n, const qd_span_search *search, size_t n_
             even += float4_error(magnitudes[i] * inverses[t], weights, i);
             odd += float4_error(magnitudes[i + 1] * inverses[t], weights, i + 1);
         }
-        errors[t] = even + odd;
+        floats clipped = greater(peak * inverses[t] - TOP_FLOAT4, splat(0));
+        errors[t] = weights ? even + odd : even + odd + clipped * clipped * search->float4.clipping_weight;
     }
     floats first = step_to_try(search, peak, 0), best = first, least_error = splat(0x1p100F);
     for (size_t t = 0; t < n_trials; t++) {

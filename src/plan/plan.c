@@ -155,7 +155,7 @@ static void mention_recoding(planner *p, const qd_tensor *source, const qd_codec
 }
 
 static qd_status refuse_idle_importance(void) {
-    qd_set_message("--imatrix would change nothing; add a --scheme that it guides:");
+    qd_set_message("--imatrix would change nothing; for GGUF or an archive, add a --scheme that it guides:");
     for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++)
         if ((*scheme)->heeds_importance) qd_set_message("%s %s", qd_message(), (*scheme)->name);
     return QD_USAGE;

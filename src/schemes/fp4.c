@@ -12,10 +12,11 @@ const float qd_fp4_levels[16] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1,
 #define FP4_LEVELS .kind = QD_FLOAT4_LEVELS, .base_weight = 1, .alphabet_unit = 0.5F, \
     .alphabet = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}
 
-/* Under the largest power of two, every level is still a finite F32. */
+/* Under the largest power of two, every level is still a finite F32. Half the step clips the peak by a
+ * seventh or more. Where that only just lowers the error, it raises the KL divergence by a tenth. */
 static const qd_span_search mxfp4_search = {
-    FP4_LEVELS, .group = QD_MXFP4_GROUP, .n_trials = 3, .n_trials_with_importance = 3,
-    .float4 = {.least_step = 0x1p-126F, .most_step = 0x1p125F, .moves = {0, -1, 1}}};
+    FP4_LEVELS, .group = QD_MXFP4_GROUP, .n_trials = 2, .n_trials_with_importance = 3,
+    .float4 = {.least_step = 0x1p-126F, .most_step = 0x1p125F, .clipping_weight = 1, .moves = {0, -1, 1}}};
 
 /* Moves of 4 to 6 put the peak near the level 4, below which the levels lie closer together. */
 static const qd_span_search nvfp4_search = {

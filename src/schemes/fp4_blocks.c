@@ -110,7 +110,7 @@ static qd_status encode(const qd_codec *codec, qd_region region, const void *val
 const qd_scheme qd_scheme_mxfp4 = {
     .name = "mxfp4",
     .options_help = "",
-    .summary = "GGUF's 4.25 bits: 4-bit floats, a power of two for each 32",
+    .summary = "4.25 bits: 4-bit floats, a power of two for each 32",
     .family = QD_BLOCK_SCHEMES,
     .heeds_importance = true,
     .block_cols = QD_MXFP4_GROUP,
@@ -126,7 +126,7 @@ const qd_scheme qd_scheme_mxfp4 = {
 const qd_scheme qd_scheme_nvfp4 = {
     .name = "nvfp4",
     .options_help = "",
-    .summary = "GGUF's 4.5 bits: 4-bit floats, an FP8 scale for each 16",
+    .summary = "4.5 bits: 4-bit floats, an FP8 scale for each 16",
     .family = QD_BLOCK_SCHEMES,
     .heeds_importance = true,
     .block_cols = NVFP4_BLOCK,

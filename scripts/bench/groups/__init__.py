@@ -9,6 +9,7 @@ from bench.groups import (
     error,
     families,
     floor,
+    gguf_low_bit,
     gguf_quality,
     gguf_speed,
     lookup,
@@ -49,5 +50,6 @@ GROUPS: dict[str, Callable[[Context], Iterator[Table]]] = {
     "error": error.run,
     "quality": quality.run,
     "gguf_quality": gguf_quality.run,
+    "gguf_low_bit": gguf_low_bit.run,
     "tt_quality": tt_quality.run,
 }

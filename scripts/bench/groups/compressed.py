@@ -79,4 +79,4 @@ def run(context: Context) -> Iterator[Table]:
 
 def run_fp4(context: Context) -> Iterator[Table]:
     """the same in NVFP4 and MXFP4"""
-    yield race(context, "FP4, against llm-compressor", FP4_PRESETS, LEAST_FP4_SPEEDUP, context.fp4_model)
+    yield race(context, "FP4, against llm-compressor", FP4_PRESETS, LEAST_FP4_SPEEDUP, context.model)
