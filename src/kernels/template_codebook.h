@@ -260,7 +260,10 @@ static void search_codebook(const qd_span_search *of, const lane_spans *spans) {
     size_t n_groups = QD_SPAN / of->group;
     floats steps[QD_MAX_SPAN_GROUPS] = {0}, spreads[QD_MAX_SPAN_GROUPS], multiples[QD_MAX_SPAN_GROUPS];
     fit_steps(&s, spans->n_trials, steps, spreads);
-    floats unit = fit_unit(of, steps, spreads), inverse = inverse_of(unit);
+    /* F16 is coarse for a tiny unit, so the multiples must be those of one that it holds. */
+    floats to_stored = peak * (1 / of->alphabet_unit);
+    floats unit = nearest_f16(fit_unit(of, steps, spreads) * to_stored) / to_stored,
+           inverse = inverse_of(unit);
     for (size_t g = 0; g < n_groups; g++) {
         multiples[g] = nearest_multiple(multiples_of(of), steps[g] * inverse);
         steps[g] = multiples[g] * unit;
@@ -271,7 +274,7 @@ static void search_codebook(const qd_span_search *of, const lane_spans *spans) {
     find_points(&s, steps, &best);
     spell_keys(&s, &best, levels);
 
-    unit = nearest_f16(refit_unit(&s, levels, multiples) * peak * (1 / of->alphabet_unit));
+    unit = round_to_f16(refit_unit(&s, levels, multiples) * to_stored, 0);
     store_lanes(spans->codes->units[0], spans->first_span, unit);
     for (size_t g = 0; g < n_groups; g++) steps[g] = multiples[g] * unit;
     for (size_t i = 0; has_signs && i < QD_SPAN; i++) levels[i] |= s.flags[i];

@@ -44,13 +44,17 @@ INLINE floats inverse_of(floats values) {
     return from_bits(bits_of(1.0F / pick(is_zero, splat(1), values)) & ~is_zero);
 }
 
-/* Among F16's subnormals it rounds away from zero, so that a tiny step still covers its values. */
-INLINE floats nearest_f16(floats values) {
+INLINE floats round_to_f16(floats values, float subnormal_bias) {
     floats magnitude = magnitude_of(values);
     floats rounder =
         from_bits((bits_of(greater(magnitude, splat(0x1p-14F))) & QD_F32_INFINITY) + (13U << 23));
-    magnitude += pick(is_less(magnitude, splat(0x1p-14F)), splat(0x1p-25F), splat(0));
+    magnitude += pick(is_less(magnitude, splat(0x1p-14F)), splat(subnormal_bias), splat(0));
     return from_bits(bits_of(magnitude + rounder - rounder) | (bits_of(values) & QD_F32_SIGN));
+}
+
+/* Among F16's subnormals it rounds away from zero, so that a tiny step still covers its values. */
+INLINE floats nearest_f16(floats values) {
+    return round_to_f16(values, 0x1p-25F);
 }
 
 /* columns[i] gets value `first + i` of each lane's span. */

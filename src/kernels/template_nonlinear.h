@@ -80,6 +80,8 @@ static void search_nonlinear(const qd_span_search *search, const lane_spans *spa
     weigh_values(search, spans, weights);
     for (size_t g = 0; g < n_groups; g++) {
         letter_fit fit = fit_letters(search, &cells, spans->n_trials, spans->x + g * n, weights + g * n);
+        /* IQ4 has no level 0, so the least F16 would be further off than that. */
+        fit.step = pick(is_less(magnitude_of(fit.step), splat(0x1p-29F)), splat(0), fit.step);
         steps[g] = search->furthest_multiple ? fit.step : nearest_f16(fit.step);
         costs[g] = fit.spread;
     }

@@ -42,11 +42,12 @@ enum { WINDOW = 32, WINDOWS_AT_ONCE = 8, CELLS_BEYOND_CHANCE = 64 };
 /* Relative errors. */
 #define LEAST_GUIDED_DAMAGE 0.9 /* of a window that an imatrix may have clipped; 0.6 has been seen */
 #define LEAST_DAMAGE                                                                                         \
-    0.125                   /* of a window: one large value may be rounded luckily by us and badly by others \
-                             */
-#define BF16_DETOUR 0x1p-9  /* of an original that was cast on its way to the encoder */
-#define COMPUTED_LIMIT 1e-5 /* of values that each converter computes from a config */
-#define SAME_FACTORS 1e-3   /* of a whole scheme's copy, which may have wider or narrower factors */
+    0.125 /* of a window: one large value may be rounded luckily by us and badly by others                   \
+           */
+#define USUAL_CODEBOOK_ERROR 0.15 /* at least; we may have met a point by luck */
+#define BF16_DETOUR 0x1p-9        /* of an original that was cast on its way to the encoder */
+#define COMPUTED_LIMIT 1e-5       /* of values that each converter computes from a config */
+#define SAME_FACTORS 1e-3         /* of a whole scheme's copy, which may have wider or narrower factors */
 
 /* Encoders choose codes before they round a scale to F16, which is coarse for tiny scales. */
 #define SUBNORMAL_SCALE_ERROR 2e-6
@@ -158,7 +159,7 @@ static void look_for_damage(const qd_tile_pair *p, const float *original, const 
 }
 
 static bool has_lost_signs(const float *original, const float *stored, const float *ours, uint64_t n_values) {
-    if (measure(stored, stored, n_values).source == 0) return measure(ours, ours, n_values).source > 0;
+    if (measure(stored, stored, n_values).source == 0) return true;
     double mean = 0, n_large = 0, n_lost = 0;
     for (uint64_t i = 0; i < n_values; i++) mean += fabsf(original[i]) / (double)n_values;
     for (uint64_t i = 0; i < n_values; i++) {
@@ -169,12 +170,15 @@ static bool has_lost_signs(const float *original, const float *stored, const flo
     return n_large >= WINDOW && n_lost > SIGNS_LOST_LIMIT * n_large;
 }
 
+/* A block that is tiny beside the others may vanish honestly, when its F16 scale underflows. */
 static void look_for_lost_blocks(const qd_tile_pair *p, const float *original, const float *ours,
-                                 qd_evidence *evidence) {
+                                 double reference, qd_evidence *evidence) {
     const float *stored = p->stored;
+    double usual = reference * QD_SPAN / (double)qd_area(p->tile);
     for (uint64_t at = 0; at + QD_SPAN <= qd_area(p->tile) && !evidence->first_wrong; at += QD_SPAN) {
         qd_error_sums error = measure(original + at, stored + at, QD_SPAN);
-        if (error.difference > square(LEAST_GUIDED_DAMAGE) * error.source &&
+        if (error.difference > fmax(square(LEAST_GUIDED_DAMAGE) * error.source, 2 * usual) &&
+            error.difference > 2 * measure(original + at, ours + at, QD_SPAN).difference &&
             has_lost_signs(original + at, stored + at, ours + at, QD_SPAN))
             note_wrong(p, at, evidence);
     }
@@ -253,7 +257,7 @@ static void examine_codes(const qd_tile_pair *p, qd_evidence *evidence) {
     const qd_scheme *scheme = p->codec->scheme;
     if (!evidence->is_out_of_order && !scheme->codes_runs)
         evidence->is_out_of_order = is_out_of_order(p, original);
-    if (scheme->block_cols == QD_SPAN) look_for_lost_blocks(p, original, ours, evidence);
+    if (scheme->block_cols == QD_SPAN) look_for_lost_blocks(p, original, ours, reference, evidence);
     tolerance t = {.usual = reference * WINDOW / (double)n_values,
                    .least_damage = scheme->heeds_importance ? LEAST_GUIDED_DAMAGE : LEAST_DAMAGE,
                    .allows_compensation =
@@ -304,6 +308,13 @@ static qd_status refuse_error(const qd_case *c, const char *rival, double rival_
         qd_relative_error((qd_error_sums){.difference = rival_difference, .source = c->error.source}));
 }
 
+static double most_error(const qd_scheme *scheme, const qd_case *c) {
+    double source = c->error.source, reference = c->reference;
+    if (!scheme->codes_runs) return square(TENSOR_LIMIT) * reference;
+    double most = square(TENSOR_LIMIT) * fmax(reference, square(USUAL_CODEBOOK_ERROR) * source);
+    return reference < source / 2 ? fmin(most, reference + SHARE_OF_ZEROS * (source - reference)) : most;
+}
+
 static qd_status judge_codes(const qd_task *task, const qd_codec *codec, const qd_case *c,
                              qd_encoder encoder) {
     bool may_be_cast = qd_dtype_bits(task->target->dtype) > 16;
@@ -313,11 +324,8 @@ static qd_status judge_codes(const qd_task *task, const qd_codec *codec, const q
         return qd_fail("%s, with values far off from row %" PRIu64 ", column %" PRIu64, qd_message(),
                        c->wrong_row, c->wrong_col);
     }
-    double near_zeros = c->reference + SHARE_OF_ZEROS * fmax(c->error.source - c->reference, 0);
-    if (!(error <= square(TENSOR_LIMIT) * c->reference) ||
-        (codec->scheme->codes_runs && error > near_zeros) ||
-        (encoder.is_ours && has_peers(task, codec) &&
-         c->error.difference > square(PEER_LIMIT) * c->reference))
+    if (!(error <= most_error(codec->scheme, c)) || (encoder.is_ours && has_peers(task, codec) &&
+                                                     c->error.difference > square(PEER_LIMIT) * c->reference))
         return refuse_error(c, "its scheme gives", c->reference);
     if (codec->scheme->round_again &&
         error > square(c->may_be_refitted ? REFITTED_LIMIT : NEAREST_LIMIT) * c->nearest)

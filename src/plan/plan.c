@@ -25,6 +25,7 @@ typedef struct {
     qd_capacity holds;
     uint64_t memory_bytes;
     qd_mention rounded_twice, fallen_back, unweighted;
+    qd_mention unguided;
     bool uses_importance;
     const qd_spec *last_spec; /* that a target got, for the next to share */
     size_t index;             /* of the source's tensor at hand */
@@ -149,13 +150,15 @@ static void mention_recoding(planner *p, const qd_tensor *source, const qd_codec
         (!source->has_joined_scales || source->packing || !(from->scheme->family || from->scheme->is_plain)))
         qd_mention_add(&p->rounded_twice, source->name);
     if (to->is_fallback) qd_mention_add(&p->fallen_back, source->name);
+    if (to->scheme->codes_runs && !p->recipe->imatrix) qd_mention_add(&p->unguided, source->name);
     if (!to->scheme->heeds_importance || !p->recipe->imatrix) return;
     p->uses_importance |= source->importance != NULL;
     if (!source->importance) qd_mention_add(&p->unweighted, source->name);
 }
 
 static qd_status refuse_idle_importance(void) {
-    qd_set_message("--imatrix would change nothing; for GGUF or an archive, add a --scheme that it guides:");
+    qd_set_message(
+        "--imatrix would change nothing; drop it, or encode GGUF or an archive in a type that it guides:");
     for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++)
         if ((*scheme)->heeds_importance) qd_set_message("%s %s", qd_message(), (*scheme)->name);
     return QD_USAGE;
@@ -167,6 +170,8 @@ static qd_status add_notes(const planner *p) {
         return refuse_idle_importance();
     QD_TRY(qd_mention_note(&p->fallen_back, model, "given a wider type, as their rows are not whole blocks"));
     QD_TRY(qd_mention_note(&p->unweighted, model, "not in the imatrix, so quantized without it"));
+    QD_TRY(
+        qd_mention_note(&p->unguided, model, "given a codebook without --imatrix, which costs a model much"));
     return qd_mention_note(&p->rounded_twice, model,
                            "quantized a second time, so the errors shown are on top of the first");
 }

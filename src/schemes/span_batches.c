@@ -8,16 +8,16 @@
 enum { BATCH_VALUES = QD_BATCH_SPANS * QD_SPAN };
 
 /* Gives each value of the batch its column's importance, after ending the batch with its set of rows. Returns
- * false if the set has only zeros, as that of an expert which the calibration never reached does. */
+ * false if all columns have the same, as those of an expert that the calibration never reached do. */
 static bool spread_importance(qd_span_batches *b, float *spread) {
     qd_region region = b->region;
     uint64_t set_rows = b->codec->importance.set_rows,
              set = (region.row + b->first / region.n_cols) / set_rows;
     const float *columns = b->codec->importance.values + (set - region.row / set_rows) * region.n_cols;
     b->n_values = qd_min(b->n_values, ((set + 1) * set_rows - region.row) * region.n_cols - b->first);
-    uint64_t n_zeros = 0;
-    while (n_zeros < region.n_cols && columns[n_zeros] == 0) n_zeros++;
-    if (n_zeros == region.n_cols) return false;
+    uint64_t n_alike = 1;
+    while (n_alike < region.n_cols && columns[n_alike] == columns[0]) n_alike++;
+    if (n_alike == region.n_cols) return false;
     for (size_t done = 0, n; done < b->n_values; done += n) {
         uint64_t col = (b->first + done) % region.n_cols;
         n = qd_min(b->n_values - done, region.n_cols - col);

@@ -72,6 +72,26 @@ def test_zeros_stay_zeros_and_rows_of_any_size_keep_their_error():
             assert relative_error(values[rows], array[rows]) < 1.1 * ERRORS[name.partition(".")[0]], name
 
 
+def test_rows_below_the_reach_of_f16_scales_are_no_worse_than_zeros():
+    array = floats(16, 256) * np.float32([2e-4, 5e-5, 1e-6, 5e-8]).repeat(4)[:, None]
+    in_each_type(array)
+    for name, values in gguf_files.values("out.gguf").items():
+        errors = [relative_error(values[row : row + 4], array[row : row + 4]) for row in range(0, 16, 4)]
+        assert errors[0] < 0.7, name
+        assert max(errors) <= 1.001, name
+
+
+def test_verify_lets_a_nearly_dead_row_vanish():
+    array = floats(64, 256).copy()
+    array[9] *= 1e-3
+    gguf_files.write("in.gguf", {"output.weight": array})
+    qdist.convert("in.gguf", "out.gguf", "--scheme", "q6_k")
+    blocks = np.array(gguf.GGUFReader("out.gguf").tensors[0].data)
+    blocks[9] = 0
+    gguf_files.write("theirs.gguf", {"output.weight": (blocks, "q6_k")})
+    qdist.verify("theirs.gguf", "--against", "in.gguf")
+
+
 def test_any_blocks_decode_as_in_the_package():
     generator, arrays = np.random.default_rng(0), {}
     for scheme in LOW_BIT_SCHEMES:
@@ -189,19 +209,22 @@ def test_an_imatrix_of_zeros_or_of_another_model_is_refused(write):
     ]:
         write("i", sums)
         qdist.refuses(*command, saying=saying)
-    write("i", {name: 1.2 * array for name, array in own.items()})
-    qdist.succeeds(*command)
+    for factor in 1.2, 512:  # early files count batches for tokens
+        write("i", {name: factor * array for name, array in own.items()})
+        qdist.succeeds(*command, "--force")
 
 
 @pytest.mark.parametrize("source", ["model", "model.gguf"])
 def test_unseen_experts_are_named_and_quantized_without_the_imatrix(source):
     sums = write_model(settings=MIXTRAL)
     for kind in "gate", "up", "down":
-        sums[f"blk.0.ffn_{kind}_exps.weight"][[1, 3]] = sums[f"blk.1.ffn_{kind}_exps.weight"][2] = 0
+        sums[f"blk.0.ffn_{kind}_exps.weight"][[1, 3]] = [[0], [1]]  # the older form has ones
+        sums[f"blk.1.ffn_{kind}_exps.weight"][2] = 0
     gguf_files.write_imatrix("i.gguf", sums)
     notes = qdist.convert(source, "out.gguf", "--scheme", "iq2_xxs", "--pure", "--imatrix", "i.gguf")["notes"]
     assert [note.partition(": ")[2] for note in notes if "never saw" in note] == ["layer 0: 1, 3; layer 1: 2"]
-    qdist.convert("model.gguf", "plain.qd", "--scheme", "iq2_xxs")
+    qdist.refuses("convert", source, "plain.qd", "--scheme", "iq2_m", saying="--imatrix", status=WRONG_USAGE)
+    assert "without --imatrix" in str(qdist.convert("model.gguf", "plain.qd", "--scheme", "iq2_xxs")["notes"])
     qdist.convert("plain.qd", "plain.gguf")
     guided, plain = (
         gguf_files.values(f"{stem}.gguf")["blk.0.ffn_up_exps.weight"] for stem in ("out", "plain")

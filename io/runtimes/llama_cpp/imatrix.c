@@ -4,8 +4,8 @@
  *   each entry: i32 length, the name, i32 calls, i32 count, that many F32
  *
  * The first has the number of tokens in NAME.counts. The second has mean squares times the calls. An entry
- * has a set of sums for each expert, and those of an expert that no token reached are zeros. Only ratios
- * within a set matter to the encoders, so they get the sums as they lie. */
+ * has a set of sums for each expert. Those of an expert that no token reached are zeros, or in the older form
+ * all alike. Only ratios within a set matter to the encoders, so they get the sums as they lie. */
 #include "imatrix.h"
 
 #include "arithmetic.h"
@@ -132,13 +132,16 @@ static qd_status read_older_form(imatrix_reader *r) {
     return QD_OK;
 }
 
-static qd_status has_only_zeros(imatrix_reader *r, qd_range sums, uint64_t set, uint64_t n_cols, bool *has) {
-    *has = true;
-    for (uint64_t done = 0, n; *has && done < n_cols; done += n) {
+/* Gives the value that all the set's sums have, or -1. */
+static qd_status find_common_sum(imatrix_reader *r, qd_range sums, uint64_t set, uint64_t n_cols,
+                                 float *common) {
+    *common = 0;
+    for (uint64_t done = 0, n; *common >= 0 && done < n_cols; done += n) {
         float some[256];
         n = qd_min(QD_COUNT(some), n_cols - done);
         QD_TRY(qd_range_read(&r->reader, sums, (set * n_cols + done) * sizeof *some, n * sizeof *some, some));
-        for (uint64_t i = 0; i < n; i++) *has &= some[i] == 0;
+        if (done == 0) *common = some[0];
+        for (uint64_t i = 0; i < n; i++) *common = some[i] == *common ? *common : -1;
     }
     return QD_OK;
 }
@@ -151,9 +154,9 @@ static qd_status list_unseen(imatrix_reader *r, qd_identity identity, qd_range s
     QD_TRY(qd_dictionary_add(&r->listed_layers, key, 0));
     size_t n_before = r->n_unseen;
     for (uint64_t expert = 0; expert < sums.size_bytes / sizeof(float) / n_cols; expert++) {
-        bool is_unseen;
-        QD_TRY(has_only_zeros(r, sums, expert, n_cols, &is_unseen));
-        if (!is_unseen || r->n_unseen++ >= MOST_NAMED) continue;
+        float common;
+        QD_TRY(find_common_sum(r, sums, expert, n_cols, &common));
+        if (common < 0 || r->n_unseen++ >= MOST_NAMED) continue;
         if (r->n_unseen == n_before + 1)
             qd_text_format(&r->unseen, "%slayer %s: %" PRIu64, n_before ? "; " : "", key, expert);
         else
@@ -170,6 +173,15 @@ static qd_status note_unseen(imatrix_reader *r) {
                          r->unseen.data);
 }
 
+/* Only Llama's names are known in Hugging Face's spelling as well. */
+static const char *way_out(const qd_model *model) {
+    bool has_gguf_names = qd_is_from_gguf(model);
+    for (size_t i = 0; i < model->tensors.count; i++) has_gguf_names |= model->tensors.items[i].alias != NULL;
+    return has_gguf_names
+               ? "use an imatrix of this model"
+               : "use an imatrix of this model, and if it is one, convert the model to a float GGUF first";
+}
+
 static qd_status attach(imatrix_reader *r, qd_tensor *tensor, const char *name, qd_range sums) {
     qd_identity identity = qd_standard_identity(tensor);
     uint64_t n_cols = tensor->view.n_cols, row_bytes = n_cols * sizeof(float),
@@ -178,13 +190,12 @@ static qd_status attach(imatrix_reader *r, qd_tensor *tensor, const char *name, 
     if (sums.size_bytes % row_bytes != 0 ||
         (identity.has_expert ? identity.expert >= n_sets : n_sets != shape[0]) ||
         tensor->view.n_rows % shape[0] != 0)
-        return qd_fail("tensor '%s': it has %" PRIu64 " columns, and its entry %" PRIu64
-                       " values; use an imatrix of this model",
-                       tensor->name, n_cols, sums.size_bytes / sizeof(float));
-    bool is_idle = false;
-    if (n_sets == 1) QD_TRY(has_only_zeros(r, sums, 0, n_cols, &is_idle));
+        return qd_fail("tensor '%s': it has %" PRIu64 " columns, and its entry %" PRIu64 " values; %s",
+                       tensor->name, n_cols, sums.size_bytes / sizeof(float), way_out(r->model));
+    float common = -1;
+    if (n_sets == 1) QD_TRY(find_common_sum(r, sums, 0, n_cols, &common));
     if (n_sets > 1 && qd_is_of_experts(name)) QD_TRY(list_unseen(r, identity, sums, n_cols));
-    if (is_idle) return QD_OK;
+    if (common == 0) return QD_OK;
     qd_array array = {.dtype = QD_F32,
                       .n_dims = 2,
                       .shape = qd_arena_copy(&r->model->arena, shape, sizeof shape),
@@ -244,7 +255,7 @@ static qd_status read_and_attach(imatrix_reader *r, bool is_gguf) {
                          identity.expert == 0 && !qd_gguf_reason_for_floats(tensor);
     }
     if (!r->model->importance_checksum)
-        return qd_fail("it names none of the model's tensors; use an imatrix of this model");
+        return qd_fail("it names none of the model's tensors; %s", way_out(r->model));
     QD_TRY(check_depth(r, own, n_lacking));
     QD_TRY(qd_names_index(&r->gguf, &r->names));
     QD_TRY(qd_check_norms(r->model, count_tokens, r));

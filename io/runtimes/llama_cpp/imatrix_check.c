@@ -12,6 +12,8 @@
 /* The norm's epsilon can spoil the average in a first layer or two, so it takes most of several. */
 enum { LEAST_LAYERS = 4, MOST_LAYERS = 16, MOST_COLUMNS = 1 << 17 };
 #define FURTHEST_RATIO 1.5
+/* Early files count batches and not tokens, which puts one factor on all layers. */
+#define FURTHEST_ALIKE 1.1
 
 typedef struct {
     const qd_tensor *norm, *reader; /* of the norm's output */
@@ -56,9 +58,17 @@ static void find_inputs(const qd_model *model, attention_input inputs[MOST_LAYER
     }
 }
 
+static size_t count_near(const double ratios[], size_t n_layers, double centre, double furthest) {
+    size_t n_near = 0;
+    for (size_t i = 0; i < n_layers; i++)
+        n_near += ratios[i] <= centre * furthest && ratios[i] >= centre / furthest;
+    return n_near;
+}
+
 qd_status qd_check_norms(const qd_model *model, qd_token_counter count_tokens, void *context) {
     attention_input inputs[MOST_LAYERS] = {0};
-    size_t n_layers = 0, n_off = 0;
+    size_t n_layers = 0;
+    double ratios[MOST_LAYERS];
     find_inputs(model, inputs);
     for (const attention_input *input = inputs; input < inputs + MOST_LAYERS; input++) {
         double n_tokens = 0, ratio = 1;
@@ -69,9 +79,11 @@ qd_status qd_check_norms(const qd_model *model, qd_token_counter count_tokens, v
         qd_text_free(&weights);
         qd_text_free(&sums);
         QD_TRY(status);
-        n_layers++;
-        n_off += ratio > FURTHEST_RATIO || ratio < 1 / FURTHEST_RATIO;
+        ratios[n_layers++] = ratio;
     }
+    for (size_t i = 0; i < n_layers; i++)
+        if (4 * count_near(ratios, n_layers, ratios[i], FURTHEST_ALIKE) > 3 * n_layers) return QD_OK;
+    size_t n_off = n_layers - count_near(ratios, n_layers, 1, FURTHEST_RATIO);
     if (n_layers < LEAST_LAYERS || n_off <= n_layers / 2) return QD_OK;
     return qd_fail(
         "in %zu of %zu layers, the model's norm cannot give the inputs that it records; " QD_FOREIGN_IMATRIX,

@@ -64,8 +64,11 @@ static qd_status apply_rules(const qd_proposal *proposal, qd_traits *traits) {
             choice->scheme = type_for(m, traits[i], proposal->scheme);
         seen |= traits[i];
     }
-    if (strcmp(proposal->target->format, QD_GGUF_FORMAT) == 0 && !proposal->target->format_state)
+    bool is_gguf = strcmp(proposal->target->format, QD_GGUF_FORMAT) == 0;
+    if (is_gguf && !proposal->target->format_state)
         QD_TRY(qd_ask_for_file_type(proposal->target, m->file_type));
+    /* A mix in an archive is a GGUF file in waiting. */
+    if (!is_gguf) QD_TRY(qd_gguf_approve(proposal));
     if (seen & (QD_ATTN_V | QD_DOWN) || proposal->preset->names_type) return QD_OK;
     return qd_model_note(
         proposal->target,
