@@ -130,7 +130,8 @@ static void describe_schemes(qd_text *out) {
     for (const qd_runtime *const *runtime = qd_runtimes; *runtime; runtime++)
         for (const qd_preset *preset = (*runtime)->presets; preset && preset->name; preset++)
             if (!preset->names_type)
-                qd_text_format(out, "  %-13s llama.cpp's mix around %s\n", preset->name, qd_spec_text(preset->scheme).text);
+                qd_text_format(out, "  %-13s llama.cpp's mix around %s\n", preset->name,
+                               qd_spec_text(preset->scheme).text);
 }
 
 static void add_synopsis(qd_text *out, const qd_command *command) {

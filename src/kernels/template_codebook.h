@@ -3,7 +3,7 @@
  *  1. Signs are taken out. Where a run must have an even number of them, the value that it costs least to get
  *     wrong takes the other sign (take_signs).
  *  2. Each trial guesses a group's step from its magnitudes, finds the points for that step, and fits the
- * step to them by least squares. The best trial wins (fit_steps).
+ *     step to them by least squares. The best trial wins (fit_steps).
  *  3. The steps become multiples of a unit, and the points are found once more.
  *  4. Least squares refits the unit to the points (refit_unit).
  *
@@ -20,7 +20,6 @@ enum { SIGN_RUN = 8, MAX_SPAN_POINTS = QD_SPAN / 4, KEY_MASK = (1 << QD_KEY_BITS
 
 /* Points go through the trellis several at a time, which shares the reading of its steps. */
 typedef words bundle[BLOCK_VECTORS];
-#define FOR_BUNDLE(b) for (size_t b = 0; b < BLOCK_VECTORS; b++)
 
 typedef struct {
     const qd_span_search *of;
@@ -40,31 +39,36 @@ INLINE void cheapest_points(size_t n_values, const qd_trellis *trellis, bundle q
     bundle slots[QD_MAX_SLOTS], *next = slots;
     for (size_t second = 0; second < n_values; second++)
         for (size_t first = 0; first < n_values; first++, next++)
-            FOR_BUNDLE(b)(*next)[b] = quarters[0][first][b] + quarters[1][second][b];
+            for (size_t b = 0; b < BLOCK_VECTORS; b++)
+                (*next)[b] = quarters[0][first][b] + quarters[1][second][b];
     for (size_t i = 0, n_merges = trellis->n_merges; i < n_merges; i++, next++) {
         const words *one = slots[trellis->merges[i][0]], *other = slots[trellis->merges[i][1]];
-        FOR_BUNDLE(b)(*next)[b] = lesser_words(one[b], other[b]);
+        for (size_t b = 0; b < BLOCK_VECTORS; b++) (*next)[b] = lesser_words(one[b], other[b]);
     }
     const uint8_t *slot = trellis->row_slots, *length = trellis->row_lengths;
-    FOR_BUNDLE(b) best[b] = ~bits_of(splat(0));
+    for (size_t b = 0; b < BLOCK_VECTORS; b++) best[b] = ~bits_of(splat(0));
     for (size_t fourth = 0; fourth < n_values; fourth++) {
         bundle of_thirds;
         bool has_any = false;
-        FOR_BUNDLE(b) of_thirds[b] = ~bits_of(splat(0));
+        for (size_t b = 0; b < BLOCK_VECTORS; b++) of_thirds[b] = ~bits_of(splat(0));
         for (size_t third = 0; third < n_values; third++, length++) {
             if (*length == 0) continue;
             const uint8_t *end = slot + *length;
             bundle least;
-            FOR_BUNDLE(b) least[b] = slots[*slot][b];
-            while (++slot < end) FOR_BUNDLE(b) least[b] = lesser_words(least[b], slots[*slot][b]);
-            FOR_BUNDLE(b) of_thirds[b] = lesser_words(of_thirds[b], least[b] + quarters[2][third][b]);
+            for (size_t b = 0; b < BLOCK_VECTORS; b++) least[b] = slots[*slot][b];
+            while (++slot < end)
+                for (size_t b = 0; b < BLOCK_VECTORS; b++) least[b] = lesser_words(least[b], slots[*slot][b]);
+            for (size_t b = 0; b < BLOCK_VECTORS; b++)
+                of_thirds[b] = lesser_words(of_thirds[b], least[b] + quarters[2][third][b]);
             has_any = true;
         }
-        if (has_any) FOR_BUNDLE(b) best[b] = lesser_words(best[b], of_thirds[b] + quarters[3][fourth][b]);
+        if (has_any)
+            for (size_t b = 0; b < BLOCK_VECTORS; b++)
+                best[b] = lesser_words(best[b], of_thirds[b] + quarters[3][fourth][b]);
     }
 }
 
-/* Fills in lane b of the quarters for the point at `first`, and returns the error that a cost of 1 means. */
+/* Fills in vector b of the quarters for the point at `first`, and returns the error that a cost of 1 means. */
 INLINE floats price_digits(size_t n_digits, const point_search *s, size_t first, floats step, floats inverse,
                            float shift, size_t b, bundle quarters[4][QD_QUARTER_VALUES]) {
     unsigned radix = radix_of(n_digits), place = 1;
@@ -104,13 +108,13 @@ INLINE void find_points_of(size_t n_digits, const point_search *s, const floats 
     unsigned group_bits = (unsigned)__builtin_ctzll(s->of->group);
     for (size_t point = 0; point < QD_SPAN / n_digits; point += BLOCK_VECTORS) {
         bundle quarters[4][QD_QUARTER_VALUES], best;
-        FOR_BUNDLE(b) {
+        for (size_t b = 0; b < BLOCK_VECTORS; b++) {
             size_t first = (point + b) * n_digits, g = first >> group_bits;
             choice->errors[point + b] =
                 price_digits(n_digits, s, first, steps[g], inverses[g], shift, b, quarters);
         }
         cheapest_points(n_digits == 4 ? 8 : QD_QUARTER_VALUES, s->trellis, quarters, best);
-        FOR_BUNDLE(b) {
+        for (size_t b = 0; b < BLOCK_VECTORS; b++) {
             choice->keys[point + b] = (best[b] & KEY_MASK) | (uint32_t)(shift < 0) << QD_KEY_BITS;
             choice->errors[point + b] *= from_integers(best[b] >> QD_KEY_BITS);
         }

@@ -72,7 +72,8 @@ qd_status qd_check_norms(const qd_model *model, qd_token_counter count_tokens, v
     find_inputs(model, inputs);
     for (const attention_input *input = inputs; input < inputs + MOST_LAYERS; input++) {
         double n_tokens = 0, ratio = 1;
-        if (can_tell(input)) QD_TRY(count_tokens(context, input->reader, &n_tokens));
+        if (!can_tell(input)) continue;
+        QD_TRY(count_tokens(context, input->reader, &n_tokens));
         if (!(n_tokens > 0)) continue;
         qd_text weights = {0}, sums = {0};
         qd_status status = average_ratio(input, n_tokens, &weights, &sums, &ratio);
