@@ -1,13 +1,15 @@
 /* Opens a checkpoint as the program would and, if it is small, converts it: into its own form, whose sink
  * parses the form files, and into F32 safetensors with its ranks merged, which decodes every value and merges
- * an adapter beside them. A * folder with a tokenizer also becomes GGUF, whose sink parses that, with each
- * line of its set.txt as a
- * --set. That GGUF, or one that is the input, goes back to a folder, as does a trainer's checkpoint. */
+ * an adapter beside them. A folder with a tokenizer or an imatrix also becomes GGUF, whose sink parses those,
+ * with each line of its set.txt as a --set. That GGUF, or one that is the input, goes back to a folder, as
+ * does a trainer's checkpoint. */
 #include "bundle.h"
 
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
+
+#define IMATRIX FUZZ_INPUT "/imatrix"
 
 enum { MAX_ELEMENTS = 1 << 18, MAX_SETTINGS = 16, MAX_SETTING_BYTES = 256 };
 
@@ -92,6 +94,9 @@ static void write_gguf(void) {
     const char *settings[MAX_SETTINGS];
     const qd_format *opened;
     qd_recipe recipe = {0};
+    if (access(IMATRIX, F_OK) == 0)
+        recipe =
+            (qd_recipe){.scheme = &qd_spec_q3_k, .preset = qd_preset_named("q3_k_m"), .imatrix = IMATRIX};
     recipe.format_options.entries.items = settings;
     recipe.format_options.entries.count = read_settings(lines, settings);
     qd_conversion describing = {.open_source = open_input,
@@ -124,5 +129,5 @@ void fuzz_checkpoint(fuzz_bytes input) {
     if (is_decoded) require_readable(decoding.output);
     if (opened == qd_format_named("gguf") && is_restored) take_back(FUZZ_INPUT, FUZZ_OUTPUT "-back");
     if (opened->origin != QD_FROM_ANYWHERE && is_decoded) take_back(FUZZ_INPUT, FUZZ_OUTPUT "-back");
-    if (has_tokenizer()) write_gguf();
+    if (has_tokenizer() || access(IMATRIX, F_OK) == 0) write_gguf();
 }

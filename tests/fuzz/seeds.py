@@ -398,6 +398,13 @@ def gguf_sources():
         )
         qdist.convert("in.gguf", f"{scheme}.gguf", "--rule", f"*={scheme}")
         yield f"{scheme}.gguf"
+    experts = {"model_type": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 1}
+    for number, write in enumerate([gguf_files.write_imatrix, gguf_files.write_older_imatrix]):
+        name = f"imatrix-{number}"
+        llama_folders.write(name, llama_folders.config(n_layers=1, width=32, ffn=32, vocabulary=4, **experts))
+        qdist.convert(name, f"{name}.gguf")
+        write(f"{name}/imatrix", gguf_files.plausible_sums(f"{name}.gguf"))
+        yield name
     for number, layout in enumerate(fp4_files.LAYOUTS):
         settings = llama_folders.config(n_layers=1, width=64, ffn=64, vocabulary=4)
         llama_folders.write(f"fp4-{number}", *fp4_files.packed_llama(layout, settings)[0])
