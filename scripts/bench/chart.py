@@ -12,6 +12,7 @@ BARS = {
     "lossless save, against tar and gzip -9": "`none` against `tar`",
     "tensor train, against tensorly's full SVD": "1M rows, against tensorly's `truncated_svd`",
     "GGUF Q4_K_M, against llama-quantize": "Q4_K_M |",
+    "GGUF IQ2_M, against llama-quantize": "IQ2_M |",
     "W4A16, against llm-compressor": "`int4` against W4A16 |",
     "int8, against a torch script": "`int8` against a torch",
     "DCP to one file, against torch": "DCP to torch zip, against",
