@@ -68,7 +68,7 @@ INLINE void cheapest_points(size_t n_values, const qd_trellis *trellis, bundle q
     }
 }
 
-/* Fills in vector b of the quarters for the point at `first`, and returns the error that a cost of 1 means. */
+/* Fills in vector b of the quarters for the point at `first`, and returns the error of a cost of 1. */
 INLINE floats price_digits(size_t n_digits, const point_search *s, size_t first, floats step, floats inverse,
                            float shift, size_t b, bundle quarters[4][QD_QUARTER_VALUES]) {
     unsigned radix = radix_of(n_digits), place = 1;
