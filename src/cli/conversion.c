@@ -1,7 +1,7 @@
 /* Runs a conversion as the arguments ask, and reports on its outcome. */
 #include "command.h"
 
-#include "fitter.h"
+#include "blas.h"
 #include "isa.h"
 #include "json_text.h"
 #include "print.h"

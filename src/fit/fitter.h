@@ -37,8 +37,4 @@ typedef struct {
 /* Every whole scheme has one. */
 const qd_fitter *qd_fitter_of(const qd_scheme *scheme);
 
-/* The kernels that BLAS chose for this CPU, and advice if they are far slower than it could run; or NULL. */
-const char *qd_blas_kernels(void);
-const char *qd_blas_advice(void);
-
 #endif

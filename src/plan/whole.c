@@ -1,6 +1,7 @@
 /* Tensors of whole schemes: who fits them, and what the user should know afterwards. */
 #include "plan.h"
 
+#include "blas.h"
 #include "fitter.h"
 #include "names.h"
 #include "stored.h"
