@@ -4,6 +4,9 @@ add_subdirectory(scale)
 add_executable(evaluate support/evaluate.c)
 target_link_libraries(evaluate PRIVATE qd_mpi qd_catalog)
 
+add_executable(logits support/logits.c)
+target_link_libraries(logits PRIVATE qd_mpi qd_catalog qd_forward)
+
 find_program(QDIST_PYTHON python3 DOC "The Python that has the packages of tests/requirements.txt")
 find_package(MPI REQUIRED COMPONENTS C)
 if(NOT QDIST_PYTHON)

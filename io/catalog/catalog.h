@@ -45,6 +45,10 @@ qd_status qd_source_unpack(qd_model *model, qd_wishes wishes);
 qd_status qd_source_lift(qd_model *model, const qd_format *target, const qd_source_options *options,
                          const qd_recipe *recipe);
 
+/* Opens any source as a language model for the forward pass: it has a config.json, and its known tensors are
+ * the plain weights. A head that is tied may be absent. Free the model after a failure too. */
+qd_status qd_open_network(const char *path, const qd_source_options *options, qd_model *model);
+
 /* --parallel: cuts the model into rank folders, and settles the format that holds them. */
 qd_status qd_source_split(qd_model *model, const qd_conversion *conversion, const qd_format **format);
 

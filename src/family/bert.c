@@ -124,6 +124,7 @@ static const qd_architecture bert = {
     .weights = {weights},                                                                                      \
     .left_out = QD_WORDS("*pooler.dense.*", "cls.predictions.*", "cls.seq_relationship.*", "lm_head.*",        \
                          "*embeddings.token_type_ids"),                                                        \
+    .has_encoder = true,                                                                                     \
     .values = {[QD_HAS_NO_ROPE] = true, [QD_HAS_NORM_BIASES] = true, [QD_HAS_QKV_BIASES] = true,               \
                [QD_HAS_OUTPUT_BIAS] = true, [QD_HAS_FFN_BIASES] = true, [SKIPS_POSITIONS] = (skips_positions)}, \
     .hf = &hf,                                                                                                 \

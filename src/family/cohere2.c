@@ -1,6 +1,6 @@
 /* Command R7B and Command A. Attention and the FFN read one layer norm, side by side. Three of four layers
  * slide, and only those have a rope, which turns adjacent rows as llama.cpp's does. */
-#include "settings.h"
+#include "formula.h"
 
 enum { LOGIT_SCALE = QD_OWN_REAL };
 enum { WINDOW_PERIOD = 4 };
@@ -42,6 +42,21 @@ static const qd_architecture cohere2 = {
     .find_misfit = find_misfit,
 };
 
+static qd_status adapt(const qd_settings *layer, uint32_t index, qd_formula *formula) {
+    (void)index;
+    if (!qd_has(layer, QD_SLIDES)) formula->attention.rotary.n_turned = 0;
+    formula->logit_scale = layer->values[LOGIT_SCALE];
+    return QD_OK;
+}
+
+static const qd_decoder decoder = {
+    .formula = {.has_layer_norms = true,
+                .is_parallel = true,
+                .attention = {.rotary = {.pairs_neighbours = true}}},
+    .settings = qd_attention_biases,
+    .adapt = adapt,
+};
+
 // clang-format off
 const qd_family qd_family_cohere2 = {
     .model_type = "cohere2",
@@ -50,6 +65,7 @@ const qd_family qd_family_cohere2 = {
     .weights = {weights},
     .values = {[QD_WINDOW_PERIOD] = WINDOW_PERIOD},
     .hf = &hf,
+    .decoder = &decoder,
     .gguf = &cohere2,
     .defaults = QD_JSON({"max_position_embeddings": 8192, "layer_norm_eps": 1e-5, "logit_scale": 0.0625,
                          "tie_word_embeddings": true}),

@@ -67,6 +67,16 @@ static qd_status recall(qd_settings *settings, const json_object *entries) {
 
 static const qd_architecture falcon = {.name = "falcon", .dialect = &gguf, .activations = qd_any_gelu};
 
+static const qd_setting_row biases[] = {
+    {.key = "bias", .setting = QD_HAS_QKV_BIASES},
+    {.key = "bias", .setting = QD_HAS_OUTPUT_BIAS},
+    {.key = "bias", .setting = QD_HAS_FFN_BIASES},
+    {0},
+};
+
+static const qd_decoder decoder = {
+    .formula = {QD_GPT_LIKE_FORMULA, .is_parallel = true, .activation = QD_GELU}, .settings = biases};
+
 // clang-format off
 const qd_family qd_family_falcon = {
     .model_type = "falcon",
@@ -78,6 +88,7 @@ const qd_family qd_family_falcon = {
     .hf = &hf,
     .derive = derive,
     .recall = recall,
+    .decoder = &decoder,
     .gguf = &falcon,
     .defaults = QD_JSON({"max_position_embeddings": 2048, "layer_norm_epsilon": 1e-5, "multi_query": true,
                          "tie_word_embeddings": true}),

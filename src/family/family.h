@@ -96,6 +96,9 @@ typedef struct qd_family {
     qd_status (*derive)(qd_settings *settings);
     void (*describe_layer)(qd_settings *layer, uint32_t index);
 
+    const struct qd_decoder *decoder; /* see formula.h; NULL if the forward pass does not compute it */
+    bool has_encoder;
+
     const qd_dialect *megatron; /* or NULL */
 
     const qd_architecture *gguf, *gguf_fallback; /* the second, or NULL, if the first cannot run a model */

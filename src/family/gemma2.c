@@ -75,6 +75,15 @@ static const qd_architecture gemma2 = {
     .find_misfit = find_misfit,
 };
 
+static qd_status adapt(const qd_settings *layer, uint32_t index, qd_formula *formula) {
+    (void)index;
+    formula->embedding_scale = sqrt(layer->values[QD_HIDDEN]);
+    return QD_OK;
+}
+
+const qd_decoder qd_gemma_decoder = {
+    .formula = {.activation = QD_TANH_GELU}, .settings = qd_attention_biases, .adapt = adapt};
+
 // clang-format off
 const qd_family qd_family_gemma2 = {
     .model_type = "gemma2",
@@ -83,6 +92,7 @@ const qd_family qd_family_gemma2 = {
     .values = {[QD_HAS_POST_NORMS] = true, [QD_CENTERS_NORMS] = true, [QD_WINDOW_PERIOD] = WINDOW_PERIOD},
     .hf = &hf,
     .megatron = &qd_standard_megatron,
+    .decoder = &qd_gemma_decoder,
     .gguf = &gemma2,
     .recall = recall,
     .defaults = QD_JSON({"max_position_embeddings": 8192, "num_key_value_heads": 4, "head_dim": 256,

@@ -81,6 +81,7 @@ const qd_family qd_family_gemma3 = {
                [QD_CENTERS_NORMS] = true, [QD_WINDOW_PERIOD] = WINDOW_PERIOD, [QD_SLIDING_THETA] = 1e4},
     .hf = &hf,
     .megatron = &qd_standard_megatron,
+    .decoder = &qd_gemma_decoder,
     .gguf = &gemma3,
     .defaults = QD_JSON({"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216,
                          "num_hidden_layers": 26, "num_attention_heads": 8, "num_key_value_heads": 4,

@@ -1,6 +1,6 @@
 /* GLM-4-0414 and GLM-Z1 have a norm before and after both attention and the FFN. Their rope turns adjacent
  * rows, as llama.cpp's does, in half of each head. */
-#include "family.h"
+#include "formula.h"
 
 static const qd_tensor_row hf_tensors[] = {
     {.pattern = QD_HF_LAYER "post_self_attn_layernorm", .role = QD_ROLE_POST_ATTENTION_NORM},
@@ -22,6 +22,8 @@ static const qd_architecture glm4 = {
     .activations = qd_silu,
 };
 
+static const qd_decoder decoder = {.formula = {.attention = {.rotary = {.pairs_neighbours = true}}}};
+
 // clang-format off
 const qd_family qd_family_glm4 = {
     .model_type = "glm4",
@@ -30,6 +32,7 @@ const qd_family qd_family_glm4 = {
     .weights = {qd_joint_gate_weights},
     .values = {[QD_HAS_POST_NORMS] = true, [QD_TURNS_PART] = true},
     .hf = &hf,
+    .decoder = &decoder,
     .gguf = &glm4,
     .defaults = QD_JSON({"max_position_embeddings": 131072, "num_key_value_heads": 2, "head_dim": 128,
                          "rms_norm_eps": 1.5625e-7, "partial_rotary_factor": 0.5, "attention_bias": true}),

@@ -28,6 +28,8 @@ static qd_status recall_lite(qd_settings *settings, const json_object *entries) 
     return qd_recall_latent(settings, entries);
 }
 
+static const qd_decoder decoder = {.formula = {.attention = {.never_slides = true}}};
+
 // clang-format off
 const qd_family qd_family_glm4_moe = {
     .model_type = "glm4_moe",
@@ -41,6 +43,7 @@ const qd_family qd_family_glm4_moe = {
         "partial_rotary_factor": 0.5, "first_k_dense_replace": 1, "n_shared_experts": 1,
         "num_experts_per_tok": 8, "routed_scaling_factor": 1.0, "norm_topk_prob": true, "num_mtp_layers": 1}),
     .derive = qd_derive_grouped_experts,
+    .decoder = &decoder,
     .gguf = &glm4moe,
 };
 

@@ -1,6 +1,8 @@
 /* GPT-2 learns a table of positions, and stores its matrices with their inputs first. */
 #include "gpt_like.h"
 
+enum { SCALES_SCORES = QD_OWN_FLAG, DIVIDES_BY_DEPTH };
+
 #define LAYER "transformer.h.{L}."
 
 static const qd_weight weights[] = {
@@ -44,6 +46,24 @@ static qd_status recall(qd_settings *settings, const json_object *entries) {
 static const qd_architecture gpt2 = {
     .name = "gpt2", .dialect = &qd_gpt_like_gguf, .activations = qd_any_gelu};
 
+static const qd_setting_row score_settings[] = {
+    {.key = "scale_attn_weights", .setting = SCALES_SCORES},
+    {.key = "scale_attn_by_inverse_layer_idx", .setting = DIVIDES_BY_DEPTH},
+    {0},
+};
+
+static qd_status adapt(const qd_settings *layer, uint32_t index, qd_formula *formula) {
+    if (!qd_has(layer, SCALES_SCORES)) formula->attention.score_scale = 1;
+    if (qd_has(layer, DIVIDES_BY_DEPTH)) formula->attention.score_scale /= index + 1;
+    return QD_OK;
+}
+
+static const qd_decoder decoder = {
+    .formula = {QD_GPT_LIKE_FORMULA, .positions = QD_ROLE_POSITIONS, .activation = QD_TANH_GELU},
+    .settings = score_settings,
+    .adapt = adapt,
+};
+
 // clang-format off
 const qd_family qd_family_gpt2 = {
     .model_type = "gpt2",
@@ -51,10 +71,11 @@ const qd_family qd_family_gpt2 = {
     .base_class = "GPT2Model",
     .weights = {weights, qd_gpt_like_weights},
     .values = {[QD_HAS_NO_ROPE] = true, [QD_HAS_NORM_BIASES] = true, [QD_HAS_QKV_BIASES] = true,
-               [QD_HAS_OUTPUT_BIAS] = true, [QD_HAS_FFN_BIASES] = true},
+               [QD_HAS_OUTPUT_BIAS] = true, [QD_HAS_FFN_BIASES] = true, [SCALES_SCORES] = true},
     .hf = &hf,
     .derive = qd_derive_gpt_like,
     .recall = recall,
+    .decoder = &decoder,
     .gguf = &gpt2,
     .defaults = QD_JSON({"n_positions": 1024, "layer_norm_epsilon": 1e-5, "tie_word_embeddings": true}),
     .activation_key = "activation_function",

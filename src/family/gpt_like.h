@@ -3,9 +3,12 @@
 #ifndef QD_GPT_LIKE_H
 #define QD_GPT_LIKE_H
 
-#include "settings.h"
+#include "formula.h"
 
 enum { QD_ROLE_POSITIONS = QD_OWN_ROLE, QD_GPT_LIKE_OWN_ROLE };
+
+/* For a family's formula. */
+#define QD_GPT_LIKE_FORMULA .has_layer_norms = true, .attention = {.never_slides = true}
 
 #define QD_GELU_LIMIT "llama.cpp computes GELU by its tanh approximation"
 

@@ -61,6 +61,15 @@ static qd_status recall(qd_settings *settings, const json_object *entries) {
 static const qd_architecture gptneox = {
     .name = "gptneox", .dialect = &gguf, .activations = qd_any_gelu, .logits_from = QD_HEAD_ONLY};
 
+static qd_status adapt(const qd_settings *layer, uint32_t index, qd_formula *formula) {
+    (void)index;
+    formula->is_parallel = qd_has(layer, IS_PARALLEL);
+    return QD_OK;
+}
+
+static const qd_decoder decoder = {
+    .formula = {QD_GPT_LIKE_FORMULA, .activation = QD_GELU}, .settings = qd_attention_biases, .adapt = adapt};
+
 // clang-format off
 const qd_family qd_family_gpt_neox = {
     .model_type = "gpt_neox",
@@ -72,6 +81,7 @@ const qd_family qd_family_gpt_neox = {
     .hf = &hf,
     .derive = derive,
     .recall = recall,
+    .decoder = &decoder,
     .gguf = &gptneox,
     .defaults = QD_JSON({"max_position_embeddings": 2048, "layer_norm_eps": 1e-5, "use_parallel_residual": true,
                          "rotary_emb_base": 1e4, "rotary_pct": 0.25}),

@@ -1,8 +1,10 @@
 /* gpt-oss is a mixture with a bias in every product. Every other layer slides, and each head has a sink: a
  * score that takes part in the softmax and has no value. */
+#include "formula.h"
 #include "megatron.h"
 
 enum { SINKS = QD_OWN_ROLE };
+enum { CLAMP = QD_OWN_REAL };
 enum { WINDOW_PERIOD = 2 };
 
 static const qd_weight weights[] = {
@@ -65,6 +67,21 @@ static const qd_architecture gpt_oss = {
     .logits_from = QD_HEAD_ONLY,
 };
 
+/* Its experts do not read hidden_act. */
+static qd_status adapt(const qd_settings *layer, uint32_t index, qd_formula *formula) {
+    (void)index;
+    formula->activation = QD_QUICK_GELU;
+    formula->clamp = layer->values[CLAMP];
+    return QD_OK;
+}
+
+static const qd_decoder decoder = {
+    .formula = {.attention = {.sinks = SINKS}, .up_offset = 1, .experts = {.normalizes = true}},
+    .settings =
+        (const qd_setting_row[]){QD_ATTENTION_BIAS_ROWS, {.key = "swiglu_limit", .setting = CLAMP}, {0}},
+    .adapt = adapt,
+};
+
 // clang-format off
 const qd_family qd_family_gpt_oss = {
     .model_type = "gpt_oss",
@@ -72,9 +89,10 @@ const qd_family qd_family_gpt_oss = {
     .base_class = "GptOssModel",
     .weights = {weights},
     .values = {[QD_HAS_EXPERTS] = true, [QD_HAS_EXPERT_BIASES] = true, [QD_HAS_QKV_BIASES] = true,
-               [QD_HAS_OUTPUT_BIAS] = true, [QD_WINDOW_PERIOD] = WINDOW_PERIOD},
+               [QD_HAS_OUTPUT_BIAS] = true, [QD_WINDOW_PERIOD] = WINDOW_PERIOD, [CLAMP] = 7},
     .hf = &hf,
     .megatron = &megatron,
+    .decoder = &decoder,
     .gguf = &gpt_oss,
     .defaults = QD_JSON({"max_position_embeddings": 131072, "num_key_value_heads": 8, "head_dim": 64,
                          "sliding_window": 128, "rms_norm_eps": 1e-5, "num_experts_per_tok": 4,

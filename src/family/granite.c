@@ -1,5 +1,5 @@
 /* Granite and its mixture are Llamas with four constant factors. */
-#include "family.h"
+#include "formula.h"
 
 enum { SCORE_SCALE = QD_OWN_REAL, EMBEDDING_SCALE, RESIDUAL_SCALE, LOGIT_DIVISOR };
 
@@ -62,6 +62,17 @@ static const qd_architecture granitemoe = {
     .takes_rope_factors = true,
 };
 
+static qd_status adapt(const qd_settings *layer, uint32_t index, qd_formula *formula) {
+    (void)index;
+    formula->attention.score_scale = layer->values[SCORE_SCALE];
+    formula->embedding_scale = layer->values[EMBEDDING_SCALE];
+    formula->residual_scale = layer->values[RESIDUAL_SCALE];
+    formula->logit_scale = 1 / layer->values[LOGIT_DIVISOR];
+    return QD_OK;
+}
+
+static const qd_decoder decoder = {.formula = {.experts = {.normalizes = true}}, .adapt = adapt};
+
 // clang-format off
 static const char defaults[] = QD_JSON({
     "max_position_embeddings": 2048, "attention_multiplier": 1, "embedding_multiplier": 1,
@@ -72,6 +83,7 @@ const qd_family qd_family_granite = {
     .model_class = "GraniteForCausalLM",
     .base_class = "GraniteModel",
     .hf = &hf,
+    .decoder = &decoder,
     .gguf = &granite,
     .defaults = defaults,
     .fixed = QD_JSON({"use_sliding_window": false, "layer_types": null}),
@@ -83,6 +95,7 @@ const qd_family qd_family_granitemoe = {
     .base_class = "GraniteMoeModel",
     .values = {[QD_HAS_EXPERTS] = true},
     .hf = &mixture_hf,
+    .decoder = &decoder,
     .gguf = &granitemoe,
     .defaults = defaults,
     .fixed = QD_JSON({"use_sliding_window": false, "layer_types": null, "moe_intermediate_size": null}),

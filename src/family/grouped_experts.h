@@ -3,7 +3,7 @@
 #ifndef QD_GROUPED_EXPERTS_H
 #define QD_GROUPED_EXPERTS_H
 
-#include "settings.h"
+#include "formula.h"
 
 /* For a family's values: V3's router. */
 #define QD_SIGMOID_ROUTER [QD_HAS_EXPERTS] = true, [QD_HAS_CHOICE_BIAS] = true, [QD_GATING] = QD_SIGMOID

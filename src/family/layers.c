@@ -74,23 +74,23 @@ qd_status qd_derive_window_period(qd_settings *settings) {
     return QD_OK;
 }
 
-static qd_status check_layer_types(const qd_settings *settings) {
+const char *qd_find_unknown_layer_type(const qd_settings *settings) {
     const char *const *own = settings->family->layer_types;
     for (uint32_t i = 0; i < qd_json_length(qd_json_get(settings->config, LAYER_TYPES, json_type_array));
          i++) {
         const char *type = qd_layer_word(settings, LAYER_TYPES, i);
         if (qd_matches_any(type, QD_WORDS(SLIDING, "full_attention", "attention"))) continue;
-        if (!own || !qd_matches_any(type, own))
-            return qd_fail(LAYER_TYPES
-                           " has '%s', which qdist does not know for %s; serve this model with --to hf",
-                           type, settings->family->model_type);
+        if (!own || !qd_matches_any(type, own)) return type;
     }
-    return QD_OK;
+    return NULL;
 }
 
 qd_status qd_find_window(const qd_settings *settings, uint64_t *window) {
     QD_TRY(qd_read_flag(settings->config, "use_sliding_window", &(bool){false}));
-    QD_TRY(check_layer_types(settings));
+    if (qd_find_unknown_layer_type(settings))
+        return qd_fail(LAYER_TYPES
+                       " has '%s', which qdist does not know for %s; serve this model with --to hf",
+                       qd_find_unknown_layer_type(settings), settings->family->model_type);
     bool has_window = !qd_has_period(settings, QD_SLIDES, 1);
     double length = 0;
     if (has_window &&

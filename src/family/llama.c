@@ -1,4 +1,5 @@
 /* Llama, and the two that GGUF counts as Llama. */
+#include "formula.h"
 #include "megatron.h"
 
 /* llama.cpp rotates adjacent rows of a head, and transformers its two halves. */
@@ -35,6 +36,7 @@ const qd_family qd_family_llama = {
     .may_lack_biases = true,
     .hf = &qd_llama_hf,
     .megatron = &qd_standard_megatron,
+    .decoder = &qd_plain_decoder,
     .gguf = &qd_architecture_llama,
     .defaults = QD_JSON({"max_position_embeddings": 2048}),
     .fixed = QD_JSON({"use_sliding_window": false, "layer_types": null}),
@@ -47,6 +49,7 @@ const qd_family qd_family_mistral = {
     .base_class = "MistralModel",
     .hf = &qd_standard_hf,
     .megatron = &qd_standard_megatron,
+    .decoder = &qd_plain_decoder,
     .gguf = &qd_architecture_llama,
     .defaults = QD_JSON({"max_position_embeddings": 131072, "num_key_value_heads": 8}),
     .fixed = QD_JSON({"use_sliding_window": true, "max_window_layers": 0}),
@@ -59,6 +62,7 @@ const qd_family qd_family_mixtral = {
     .values = {[QD_HAS_EXPERTS] = true},
     .hf = &mixtral_hf,
     .megatron = &qd_standard_megatron,
+    .decoder = &qd_mixture_decoder,
     .gguf = &qd_architecture_llama,
     .defaults = QD_JSON({"max_position_embeddings": 131072, "num_key_value_heads": 8, "rope_theta": 1e6,
                          "rms_norm_eps": 1e-5, "sliding_window": null, "num_experts_per_tok": 2}),

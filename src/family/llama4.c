@@ -1,7 +1,7 @@
 /* Llama 4 has experts, and one shared expert, in the last of each few layers. Three layers in four have a
  * rope and attend within chunks of the text. The fourth sees all, and scales its queries up with their
  * position. Its rope already turns neighbouring rows, as llama.cpp's does. */
-#include "settings.h"
+#include "formula.h"
 
 #include <math.h>
 #include <string.h>
@@ -121,17 +121,52 @@ static const qd_architecture llama4 = {
     .find_shorter_context = find_shorter_context,
 };
 
+static qd_status read_chunk(const qd_settings *layer, uint32_t index, qd_attention_formula *attention) {
+    const char *type = qd_layer_word(layer, "layer_types", index);
+    bool is_chunked = *type ? strcmp(type, "chunked_attention") == 0 : qd_has(layer, HAS_ROPE);
+    double chunk = 0;
+    if (is_chunked && json_object_object_get(layer->config, "attention_chunk_size"))
+        QD_TRY(qd_read_count(layer->config, "attention_chunk_size", &chunk));
+    attention->chunk = (uint64_t)chunk;
+    return QD_OK;
+}
+
+static qd_status read_temperature(const json_object *config, qd_attention_formula *attention) {
+    if (!json_object_get_boolean(json_object_object_get(config, "attn_temperature_tuning"))) return QD_OK;
+    attention->temperature.offset = 1;
+    attention->temperature.length = CHUNK;
+    attention->temperature.scale = qd_setting(config, "attn_scale", QUERY_SCALE);
+    if (!isfinite(attention->temperature.scale)) return qd_fail("attn_scale is not a number; mend it");
+    return qd_read_positive(config, "floor_scale", &attention->temperature.length);
+}
+
+static qd_status adapt(const qd_settings *layer, uint32_t index, qd_formula *formula) {
+    qd_attention_formula *attention = &formula->attention;
+    QD_TRY(read_chunk(layer, index, attention));
+    attention->norms_turned = qd_has(layer, HAS_ROPE) && qd_has(layer, NORMS_QK);
+    if (qd_has(layer, HAS_ROPE)) return QD_OK;
+    attention->rotary.n_turned = 0;
+    return read_temperature(layer->config, attention);
+}
+
+static const qd_decoder decoder = {
+    .formula = {.attention = {.rotary = {.pairs_neighbours = true}}, .experts = {.weighs_inputs = true}},
+    .settings = qd_attention_biases,
+    .adapt = adapt,
+};
+
 // clang-format off
 const qd_family qd_family_llama4 = {
     .model_type = "llama4_text",
     .wrappers = QD_WORDS("llama4"),
     .model_class = "Llama4ForCausalLM",
     .base_class = "Llama4TextModel",
-    .values = {[QD_HAS_EXPERTS] = true},
+    .values = {[QD_HAS_EXPERTS] = true, [QD_GATING] = QD_SIGMOID},
     .hf = &hf,
     .layer_types = QD_WORDS("chunked_attention"),
     .describe_layer = describe_layer,
     .recall = recall,
+    .decoder = &decoder,
     .gguf = &llama4,
     .defaults = QD_JSON({"max_position_embeddings": 131072, "num_key_value_heads": 8, "head_dim": 128,
                          "intermediate_size_mlp": 16384, "rms_norm_eps": 1e-5, "rope_theta": 5e5,

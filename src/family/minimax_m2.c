@@ -1,6 +1,6 @@
 /* MiniMax-M2 norms the queries and keys of all heads together, turns half of each head, and chooses experts
  * by a sigmoid plus a bias. */
-#include "settings.h"
+#include "formula.h"
 
 static const qd_weight weights[] = {
     {.role = QD_ROLE_Q_NORM, .shape = {QD_QUERIES}},
@@ -55,6 +55,7 @@ const qd_family qd_family_minimax_m2 = {
                [QD_GATING] = QD_SIGMOID},
     .hf = &hf,
     .derive = derive,
+    .decoder = &qd_mixture_decoder,
     .gguf = &minimax_m2,
     .defaults = QD_JSON({"max_position_embeddings": 196608, "num_key_value_heads": 8, "head_dim": 128,
                          "num_experts_per_tok": 8, "rope_theta": 5e6}),

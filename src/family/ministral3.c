@@ -1,6 +1,6 @@
 /* Ministral 3 and Devstral 2 are Llamas whose queries grow with the logarithm of the position, counted in
  * YaRN's original contexts. */
-#include "settings.h"
+#include "formula.h"
 
 enum { QUERY_GROWTH = QD_OWN_REAL };
 
@@ -44,6 +44,15 @@ static const qd_architecture mistral3 = {
     .find_misfit = find_misfit,
 };
 
+static qd_status adapt(const qd_settings *layer, uint32_t index, qd_formula *formula) {
+    (void)index;
+    formula->attention.temperature.scale = layer->values[QUERY_GROWTH];
+    formula->attention.temperature.length = layer->rope.original_context;
+    return find_misfit(layer) ? qd_refuse_setting(find_misfit(layer)) : QD_OK;
+}
+
+static const qd_decoder decoder = {.adapt = adapt};
+
 // clang-format off
 const qd_family qd_family_ministral3 = {
     .model_type = "ministral3",
@@ -51,6 +60,7 @@ const qd_family qd_family_ministral3 = {
     .model_class = "Ministral3ForCausalLM",
     .base_class = "Ministral3Model",
     .hf = &hf,
+    .decoder = &decoder,
     .gguf = &mistral3,
     .recall = recall,
     .defaults = QD_JSON({"max_position_embeddings": 262144, "num_key_value_heads": 8, "head_dim": 128,

@@ -1,8 +1,9 @@
 /* The OLMo models have a norm over all heads' queries, and one over their keys. OLMo 2 has its other norms
  * after attention and the FFN, not before. Olmo 3 is an OLMo 2 in which three of four layers slide, with a
  * rope that is never scaled. */
-#include "settings.h"
+#include "formula.h"
 
+enum { CLIP = QD_OWN_REAL };
 enum { WINDOW_PERIOD = 4 };
 
 static const qd_weight whole_norms[] = {
@@ -79,6 +80,21 @@ static const qd_architecture olmoe = {
     .find_misfit = find_olmoe_misfit,
 };
 
+static const qd_setting_row olmoe_settings[] = {
+    QD_ATTENTION_BIAS_ROWS,
+    QD_NORM_TOPK_ROW,
+    {.key = "clip_qkv", .setting = CLIP, .is_optional = true},
+    {0},
+};
+
+static qd_status adapt_olmoe(const qd_settings *layer, uint32_t index, qd_formula *formula) {
+    (void)index;
+    formula->attention.clip = layer->values[CLIP];
+    return QD_OK;
+}
+
+static const qd_decoder olmoe_decoder = {.settings = olmoe_settings, .adapt = adapt_olmoe};
+
 // clang-format off
 const qd_family qd_family_olmo2 = {
     .model_type = "olmo2",
@@ -87,6 +103,7 @@ const qd_family qd_family_olmo2 = {
     .weights = {whole_norms, no_first_norms},
     .values = {[QD_HAS_POST_NORMS] = true},
     .hf = &olmo2_hf,
+    .decoder = &qd_biased_decoder,
     .gguf = &olmo2,
     .defaults = QD_JSON({"max_position_embeddings": 2048, "rms_norm_eps": 1e-5}),
     .fixed = QD_JSON({"use_sliding_window": false, "layer_types": null}),
@@ -100,6 +117,7 @@ const qd_family qd_family_olmo3 = {
     .weights = {whole_norms, no_first_norms},
     .values = {[QD_HAS_POST_NORMS] = true, [QD_HAS_TWO_ROPES] = true, [QD_WINDOW_PERIOD] = WINDOW_PERIOD},
     .hf = &olmo3_hf,
+    .decoder = &qd_biased_decoder,
     .gguf = &olmo2_with_windows,
     .defaults = QD_JSON({"max_position_embeddings": 2048, "rms_norm_eps": 1e-5, "rope_theta": 5e5}),
     .fixed = QD_JSON({"use_sliding_window": true, "max_window_layers": 0}),
@@ -113,6 +131,7 @@ const qd_family qd_family_olmoe = {
     .weights = {whole_norms},
     .values = {[QD_HAS_EXPERTS] = true},
     .hf = &qd_standard_hf,
+    .decoder = &olmoe_decoder,
     .gguf = &olmoe,
     .defaults = QD_JSON({"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "num_experts_per_tok": 8}),
     .fixed = QD_JSON({"use_sliding_window": false, "layer_types": null, "moe_intermediate_size": null}),

@@ -1,6 +1,6 @@
 /* Phi-3 and Phi-4 have one matrix for queries, keys and values, and one for the gate and up projections, as
  * GGUF does. */
-#include "settings.h"
+#include "formula.h"
 
 #include <math.h>
 
@@ -83,6 +83,7 @@ const qd_family qd_family_phi3 = {
     .weights = {weights, qd_joint_gate_weights},
     .values = {[QD_TURNS_PART] = true},
     .hf = &hf,
+    .decoder = &qd_plain_decoder,
     .gguf = &phi3,
     .recall = recall,
     .defaults = QD_JSON({"max_position_embeddings": 4096, "original_max_position_embeddings": 4096,

@@ -1,4 +1,5 @@
 /* Qwen2 and Qwen2.5, and their mixture with a shared expert. */
+#include "formula.h"
 #include "megatron.h"
 
 const qd_architecture qd_architecture_qwen2 = {
@@ -19,6 +20,8 @@ static const qd_architecture qwen2moe = {
 static const qd_setting_row moe_settings[] = {{.key = "qkv_bias", .setting = QD_HAS_QKV_BIASES}, {0}};
 static const qd_dialect moe_hf = {.base = &qd_standard_hf, .settings = moe_settings};
 
+static const qd_decoder moe_decoder = {.settings = (const qd_setting_row[]){QD_NORM_TOPK_ROW, {0}}};
+
 // clang-format off
 const qd_family qd_family_qwen2 = {
     .model_type = "qwen2",
@@ -27,6 +30,7 @@ const qd_family qd_family_qwen2 = {
     .values = {[QD_HAS_QKV_BIASES] = true},
     .hf = &qd_standard_hf,
     .megatron = &qd_standard_megatron,
+    .decoder = &qd_plain_decoder,
     .gguf = &qd_architecture_qwen2,
     .gguf_fallback = &qd_architecture_llama,
     .defaults = QD_JSON({"num_key_value_heads": 32}),
@@ -40,6 +44,7 @@ const qd_family qd_family_qwen2_moe = {
     .may_lack_biases = true,
     .hf = &moe_hf,
     .megatron = &qd_standard_megatron,
+    .decoder = &moe_decoder,
     .gguf = &qwen2moe,
     .defaults = QD_JSON({"num_key_value_heads": 16, "num_experts_per_tok": 4, "qkv_bias": true}),
     .demands = QD_JSON({"norm_topk_prob": false}),

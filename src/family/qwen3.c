@@ -1,4 +1,5 @@
 /* Qwen3 and its mixture: each head's queries and keys have a norm. */
+#include "formula.h"
 #include "megatron.h"
 
 static const qd_architecture qwen3 = {
@@ -13,6 +14,9 @@ static const qd_architecture qwen3moe = {
     .activations = qd_silu,
 };
 
+static const qd_decoder moe_decoder = {
+    .settings = (const qd_setting_row[]){QD_ATTENTION_BIAS_ROWS, QD_NORM_TOPK_ROW, {0}}};
+
 // clang-format off
 const qd_family qd_family_qwen3 = {
     .model_type = "qwen3",
@@ -21,6 +25,7 @@ const qd_family qd_family_qwen3 = {
     .values = {[QD_HAS_QK_NORMS] = true},
     .hf = &qd_standard_hf,
     .megatron = &qd_standard_megatron,
+    .decoder = &qd_biased_decoder,
     .gguf = &qwen3,
     .defaults = QD_JSON({"num_key_value_heads": 32, "head_dim": 128}),
 };
@@ -32,6 +37,7 @@ const qd_family qd_family_qwen3_moe = {
     .values = {[QD_HAS_EXPERTS] = true, [QD_HAS_QK_NORMS] = true},
     .hf = &qd_standard_hf,
     .megatron = &qd_standard_megatron,
+    .decoder = &moe_decoder,
     .gguf = &qwen3moe,
     .defaults = QD_JSON({"num_key_value_heads": 4, "num_experts_per_tok": 8, "norm_topk_prob": false}),
     .demands = QD_JSON({"norm_topk_prob": true}),

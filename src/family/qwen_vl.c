@@ -1,7 +1,7 @@
 /* The language models of Qwen2-VL, Qwen2.5-VL and Qwen3-VL: Qwen2 and Qwen3 with a rope in sections. A token
  * has a time, a height and a width, which are equal in a text, and each pair of a head's rows turns with one
  * of them. */
-#include "settings.h"
+#include "formula.h"
 
 extern const qd_family qd_family_qwen2, qd_family_qwen3, qd_family_qwen3_moe;
 
@@ -63,6 +63,9 @@ static const qd_architecture qwen2vl = {
 static const qd_architecture qwen3vl = {.name = "qwen3vl", .dialect = &gguf, .activations = qd_silu};
 static const qd_architecture qwen3vlmoe = {.name = "qwen3vlmoe", .dialect = &gguf, .activations = qd_silu};
 
+static const qd_decoder moe_decoder = {.formula = {.experts = {.normalizes = true}},
+                                       .settings = qd_attention_biases};
+
 // clang-format off
 const qd_family qd_family_qwen2_5_vl = {
     .model_type = "qwen2_5_vl_text",
@@ -75,6 +78,7 @@ const qd_family qd_family_qwen2_5_vl = {
     .defaults = QD_JSON({"vocab_size": 152064, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6,
                          "max_window_layers": 80}),
     .derive = derive_qwen2,
+    .decoder = &qd_plain_decoder,
     .gguf = &qwen2vl,
     .gguf_fallback = &qd_architecture_qwen2,
     .text_family = &qd_family_qwen2,
@@ -92,6 +96,7 @@ const qd_family qd_family_qwen3_vl = {
                          "max_position_embeddings": 128000}),
     .fixed = QD_JSON({"use_sliding_window": false}),
     .derive = derive_qwen3,
+    .decoder = &qd_biased_decoder,
     .gguf = &qwen3vl,
     .text_family = &qd_family_qwen3,
     .demands = QD_JSON({"attention_bias": false}),
@@ -108,6 +113,7 @@ const qd_family qd_family_qwen3_vl_moe = {
                          "max_position_embeddings": 128000}),
     .fixed = QD_JSON({"use_sliding_window": false}),
     .derive = derive_qwen3,
+    .decoder = &moe_decoder,
     .gguf = &qwen3vlmoe,
     .text_family = &qd_family_qwen3_moe,
     .demands = QD_JSON({"attention_bias": false}),

@@ -35,6 +35,10 @@ typedef struct {
 
 enum { QD_USUAL_BETA_SLOW = 1, QD_USUAL_BETA_FAST = 32 };
 
+static inline qd_rope qd_unscaled_rope(double theta) {
+    return (qd_rope){.theta = theta, .attention_factor = 1, .share = 1};
+}
+
 qd_status qd_rope_read(qd_rope *rope, const json_object *config, uint64_t context);
 
 /* For a family with a rope for each type of layer: leaves in the config only that of the layers that do not

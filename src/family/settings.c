@@ -103,6 +103,11 @@ static qd_status read_rows(qd_settings *settings) {
     return QD_OK;
 }
 
+qd_status qd_read_setting_rows(qd_settings *settings, const qd_setting_row *rows) {
+    for (; rows && rows->key; rows++) QD_TRY(read_row(settings, rows, true));
+    return QD_OK;
+}
+
 static qd_status read_rope(qd_settings *settings) {
     double *values = settings->values;
     if (qd_has(settings, QD_HAS_TWO_ROPES)) QD_TRY(qd_keep_full_layers_rope(settings->config));

@@ -21,6 +21,9 @@ qd_status qd_read_settings(qd_settings *settings, const qd_family *family, json_
 /* One of its steps. A family with sections presets transformers' default ones, or QD_INTERLEAVES_SECTIONS. */
 qd_status qd_read_rope_sections(qd_settings *settings);
 
+/* Reads further rows, which may be NULL. Each is the only one of its setting. */
+qd_status qd_read_setting_rows(qd_settings *settings, const qd_setting_row *rows);
+
 qd_settings qd_settings_of_layer(const qd_settings *settings, uint32_t index);
 
 /* Sets QD_QUERIES, QD_KEYS, QD_QKV and QD_GATE_AND_UP. */
@@ -66,6 +69,24 @@ const char *qd_class_of(const qd_settings *settings);
 
 /* Whether it was saved from the class that has no head. */
 bool qd_is_base_model(const qd_settings *settings);
+
+/* Whether it names no class, that one, or the one that predicts tokens. */
+bool qd_has_usual_class(const qd_settings *settings);
+
+/* The class in auto_map that may compute something else than the family does, or NULL. */
+const char *qd_own_code_of(const qd_settings *settings);
+
+/* For a member of a family's `demands`. */
+bool qd_meets_demand(const json_object *config, const qd_json_member *demand);
+
+/* Whether per_layer_config says more than the family has read. */
+bool qd_has_layer_overrides(const qd_settings *settings);
+
+/* Most families' unscaled rope turns the whole head, whatever the config says. A scaled one would not. */
+bool qd_has_stray_rotary_factor(const qd_settings *settings);
+
+/* NULL if the family knows all of layer_types. */
+const char *qd_find_unknown_layer_type(const qd_settings *settings);
 
 /* The sliding window, or 0 if no layer has one that a text within the context could outgrow. */
 qd_status qd_find_window(const qd_settings *settings, uint64_t *window);

@@ -1,5 +1,5 @@
 /* SmolLM3 is a Llama in which every fourth layer has no rope. Only those layers can slide by default. */
-#include "settings.h"
+#include "formula.h"
 
 #include <math.h>
 #include <string.h>
@@ -38,12 +38,27 @@ static const qd_architecture smollm3 = {
     .find_misfit = find_misfit,
 };
 
+static qd_status adapt(const qd_settings *layer, uint32_t index, qd_formula *formula) {
+    (void)index;
+    if (!qd_has(layer, HAS_ROPE)) formula->attention.rotary.n_turned = 0;
+    return QD_OK;
+}
+
+static const qd_setting_row biases[] = {
+    QD_ATTENTION_BIAS_ROWS,
+    {.key = "mlp_bias", .setting = QD_HAS_FFN_BIASES},
+    {0},
+};
+
+static const qd_decoder decoder = {.settings = biases, .adapt = adapt};
+
 // clang-format off
 const qd_family qd_family_smollm3 = {
     .model_type = "smollm3",
     .model_class = "SmolLM3ForCausalLM",
     .base_class = "SmolLM3Model",
     .hf = &qd_standard_hf,
+    .decoder = &decoder,
     .gguf = &smollm3,
     .defaults = QD_JSON({"num_key_value_heads": 4, "rope_theta": 2e6, "sliding_window": null,
                          "tie_word_embeddings": true}),

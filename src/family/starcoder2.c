@@ -1,5 +1,5 @@
 /* StarCoder2 has layer norms, an FFN without a gate, and a bias in everything. */
-#include "family.h"
+#include "formula.h"
 
 static const qd_weight weights[] = {{.role = QD_ROLE_GATE}, {0}};
 
@@ -30,6 +30,16 @@ static const qd_architecture starcoder2 = {
     .needs_square_queries = true,
 };
 
+static const qd_setting_row biases[] = {
+    {.key = "use_bias", .setting = QD_HAS_QKV_BIASES},
+    {.key = "use_bias", .setting = QD_HAS_OUTPUT_BIAS},
+    {.key = "use_bias", .setting = QD_HAS_FFN_BIASES},
+    {0},
+};
+
+static const qd_decoder decoder = {.formula = {.has_layer_norms = true, .activation = QD_TANH_GELU},
+                                   .settings = biases};
+
 // clang-format off
 const qd_family qd_family_starcoder2 = {
     .model_type = "starcoder2",
@@ -39,6 +49,7 @@ const qd_family qd_family_starcoder2 = {
     .values = {[QD_HAS_NORM_BIASES] = true, [QD_HAS_QKV_BIASES] = true, [QD_HAS_OUTPUT_BIAS] = true,
                [QD_HAS_FFN_BIASES] = true},
     .hf = &hf,
+    .decoder = &decoder,
     .gguf = &starcoder2,
     .defaults = QD_JSON({"max_position_embeddings": 4096, "num_key_value_heads": 2, "norm_epsilon": 1e-5,
                          "sliding_window": null, "tie_word_embeddings": true}),

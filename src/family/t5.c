@@ -197,6 +197,7 @@ static const qd_architecture t5encoder = {
     .repeats_embedding = true,                                                                             \
     .weights = {weights},                                                                                  \
     .left_out = QD_WORDS("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"),        \
+    .has_encoder = true,                                                                                   \
     .values = {[QD_HAS_NO_ROPE] = true, [QD_IS_TIED] = true, [SCALES_OUTPUT] = true, [QD_CONTEXT] = 512,   \
                [QD_HEAD_DIM] = 64, [N_BUCKETS] = 32, [QD_NORM_EPSILON] = 1e-6F},                           \
     .hf = &hf,                                                                                             \

@@ -162,17 +162,23 @@ qd_status qd_multiply_rows(const qd_batch *batch, const qd_operand *weight, uint
     return QD_OK;
 }
 
-qd_status qd_project(const qd_batch *batch, unsigned role, uint32_t expert, qd_rows input, qd_rows *output) {
+qd_status qd_project_rows(const qd_batch *batch, unsigned role, uint32_t expert, uint64_t first_row,
+                          qd_rows input, qd_rows output) {
     const qd_operand *weight = qd_operand_of(batch, role, QD_PARAMETER_WEIGHT, expert);
-    QD_TRY(qd_new_rows(batch, input, weight->view.n_rows, output));
-    QD_TRY(qd_multiply_rows(batch, weight, 0, input, *output));
+    QD_TRY(qd_multiply_rows(batch, weight, first_row, input, output));
     if (qd_count_rows(input) == 0) return QD_OK;
 
     size_t mark = qd_mark_stack(batch);
     const float *bias;
     QD_TRY(qd_load_operand(batch, qd_operand_of(batch, role, QD_PARAMETER_BIAS, expert), &bias));
     for (uint64_t i = 0; bias && i < qd_count_rows(input); i++)
-        for (uint64_t j = 0; j < output->n_cols; j++) qd_row(*output, i)[j] += bias[j];
+        for (uint64_t j = 0; j < output.n_cols; j++) qd_row(output, i)[j] += bias[first_row + j];
     qd_unwind_stack(batch, mark);
     return QD_OK;
+}
+
+qd_status qd_project(const qd_batch *batch, unsigned role, uint32_t expert, qd_rows input, qd_rows *output) {
+    const qd_operand *weight = qd_operand_of(batch, role, QD_PARAMETER_WEIGHT, expert);
+    QD_TRY(qd_new_rows(batch, input, weight->view.n_rows, output));
+    return qd_project_rows(batch, role, expert, 0, input, *output);
 }

@@ -129,7 +129,11 @@ void qd_multiply_panel(qd_rows input, const float *panel, qd_rows output);
 qd_status qd_multiply_rows(const qd_batch *batch, const qd_operand *weight, uint64_t first_row, qd_rows input,
                            qd_rows output);
 
-/* A linear module, with its bias if it has one, into new rows. */
+/* The same for a linear module, with its bias if it has one. */
+qd_status qd_project_rows(const qd_batch *batch, unsigned role, uint32_t expert, uint64_t first_row,
+                          qd_rows input, qd_rows output);
+
+/* All of it, into new rows. */
 qd_status qd_project(const qd_batch *batch, unsigned role, uint32_t expert, qd_rows input, qd_rows *output);
 
 #endif

@@ -3,8 +3,18 @@
 #include "blas.h"
 #include "expr.h"
 #include "json_text.h"
+#include "kernels.h"
 
 #include <stdlib.h>
+#include <string.h>
+
+/* A model that cannot be computed still has its settings and operands. */
+static qd_status list_formulas(qd_network *network) {
+    unsigned long n_failures = qd_count_system_failures();
+    if (qd_list_formulas(&network->arena, network->layers, network->n_layers, &network->formulas) != QD_OK)
+        QD_NEED(network->refusal = qd_arena_string(&network->arena, qd_message()));
+    return qd_unless_system_failed(n_failures, QD_OK);
+}
 
 qd_status qd_network_open(qd_network *network, const char *config, size_t length) {
     qd_settings settings;
@@ -14,7 +24,8 @@ qd_status qd_network_open(qd_network *network, const char *config, size_t length
     if (!family) return qd_fail("its model_type is not among those that `qdist families` lists");
     QD_TRY(qd_read_settings(&settings, family, network->config));
     network->n_layers = (uint32_t)qd_count_of(&settings, QD_N_LAYERS);
-    return qd_list_layers(&network->arena, &settings, &network->layers);
+    QD_TRY(qd_list_layers(&network->arena, &settings, &network->layers));
+    return list_formulas(network);
 }
 
 void qd_network_free(qd_network *network) {
@@ -26,6 +37,25 @@ void qd_network_free(qd_network *network) {
 static int compare_operands(const void *left, const void *right) {
     qd_identity a = ((const qd_operand *)left)->identity, b = ((const qd_operand *)right)->identity;
     return a.has_layer != b.has_layer ? a.has_layer - b.has_layer : qd_compare_identities(a, b);
+}
+
+static qd_status find_values(qd_arena *arena, const qd_tensor *tensor, qd_array *values) {
+    QD_TRY(qd_expr_values(arena, tensor, values));
+    if (qd_kernels_take(values->dtype) || qd_dtype_is_integer(values->dtype)) return QD_OK;
+    return qd_expr_map(arena, values, (qd_map){.scale = 1}, QD_F32, values);
+}
+
+void qd_widen_values(const void *values, qd_dtype dtype, size_t n_values, float *floats) {
+    if (qd_kernels_take(dtype)) {
+        qd_kernels()->convert(values, dtype, floats, QD_F32, n_values);
+        return;
+    }
+    size_t n_bytes = qd_dtype_bytes(dtype, 1);
+    for (size_t i = 0; i < n_values; i++) {
+        uint64_t number = 0; /* a negative one comes out too large for any expert */
+        memcpy(&number, (const char *)values + i * n_bytes, n_bytes);
+        floats[i] = (float)number;
+    }
 }
 
 qd_status qd_list_operands(qd_model *model, uint32_t n_layers, const qd_operands **lists) {
@@ -40,7 +70,7 @@ qd_status qd_list_operands(qd_model *model, uint32_t n_layers, const qd_operands
         all[count] = (qd_operand){.identity = t->identity,
                                   .name = t->name,
                                   .view = {.n_rows = qd_tensor_elements(t) / n_cols, .n_cols = n_cols}};
-        QD_TRY_IN(qd_expr_values(&model->arena, t, &all[count++].values), "tensor '%s'", t->name);
+        QD_TRY_IN(find_values(&model->arena, t, &all[count++].values), "tensor '%s'", t->name);
     }
     qsort(all, count, sizeof *all, compare_operands);
     for (const qd_operand *operand = all; operand < all + count; operand++) {

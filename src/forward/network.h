@@ -3,8 +3,8 @@
 #ifndef QD_NETWORK_H
 #define QD_NETWORK_H
 
+#include "formula.h"
 #include "model.h"
-#include "settings.h"
 
 /* A plain weight or bias, as lifting gives it. */
 typedef struct {
@@ -23,7 +23,9 @@ typedef struct {
 /* Starts as zeros. Its owner sets the operands, of which it need hold no more than one layer's. */
 typedef struct {
     struct json_object *config;
-    const qd_settings *layers; /* each layer's, and then the model's */
+    const qd_settings *layers;  /* each layer's, and then the model's */
+    const qd_formula *formulas; /* likewise; or NULL, for the reason that qd_check_decoder gives */
+    const char *refusal;
     uint32_t n_layers;
     qd_operands outer, inner; /* outside the layers, and of the layer at hand */
     qd_arena arena;
@@ -39,6 +41,9 @@ static inline const qd_settings *qd_network_settings(const qd_network *network) 
 
 /* Of a lifted model: those of each layer, and then those outside the layers. They live in its arena. */
 qd_status qd_list_operands(qd_model *model, uint32_t n_layers, const qd_operands **lists);
+
+/* For whoever reads operands. Their values are F16, BF16 or F32, or in a table of experts I32 or I64. */
+void qd_widen_values(const void *values, qd_dtype dtype, size_t n_values, float *floats);
 
 /* NULL if there is none. Only the role, parameter, layer and expert count. */
 const qd_operand *qd_find_operand(qd_operands operands, qd_identity identity);

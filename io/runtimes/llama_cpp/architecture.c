@@ -2,7 +2,6 @@
  * refuses where the two would differ. */
 #include "architecture.h"
 
-#include "arithmetic.h"
 #include "hf_config.h"
 
 #include <string.h>
@@ -67,43 +66,21 @@ static qd_status check_experts(const qd_llm *llm) {
 }
 
 static qd_status check_class(const qd_settings *settings) {
-    static const char *const loaders[] = {"AutoModel", "AutoModelForCausalLM"};
-    json_object *own_code = qd_json_get(settings->config, "auto_map", json_type_object);
-    for (size_t i = 0; i < QD_COUNT(loaders) && !settings->family->is_released_with_code; i++)
-        if (qd_json_get_string(own_code, loaders[i]))
-            return qd_fail("auto_map names the model's own code, %s, and llama.cpp would compute a plain %s; "
-                           "remove auto_map if that is the same, or " QD_SERVE_AS_HF,
-                           qd_json_get_string(own_code, loaders[i]), settings->family->model_type);
+    if (qd_own_code_of(settings))
+        return qd_fail("auto_map names the model's own code, %s, and llama.cpp would compute a plain %s; "
+                       "remove auto_map if that is the same, or " QD_SERVE_AS_HF,
+                       qd_own_code_of(settings), settings->family->model_type);
     const char *name = qd_class_of(settings);
-    const char *ending =
-        qd_is_wrapper(settings->config) ? "ForConditionalGeneration" : settings->family->model_class;
     const char *const *others = settings->family->other_classes;
-    if (name && others && qd_matches_any(name, others)) return QD_OK;
-    if (!name || qd_ends_with(name, "ForCausalLM") || qd_ends_with(name, ending) ||
-        qd_is_base_model(settings))
-        return QD_OK;
+    if (qd_has_usual_class(settings) || (others && qd_matches_any(name, others))) return QD_OK;
     return qd_fail("architectures names %s, and the file would compute only a %s; name that class if it is "
                    "enough, or " QD_SERVE_AS_HF,
                    name, settings->family->model_class);
 }
 
-static bool is_same_value(json_object *a, json_object *b) {
-    bool are_numbers = json_object_is_type(a, json_type_double) || json_object_is_type(b, json_type_double);
-    return json_object_equal(a, b) || (are_numbers && !qd_json_as_string(a) && !qd_json_as_string(b) &&
-                                       json_object_get_double(a) == json_object_get_double(b));
-}
-
 static qd_status check_demand(void *context, const qd_json_member *demand) {
     const qd_llm *llm = context;
-    json_object *given = json_object_object_get(llm->config, demand->key);
-    /* transformers takes a null flag for false. */
-    bool is_met = given ? is_same_value(given, demand->value)
-                        : !json_object_is_type(demand->value, json_type_boolean) ||
-                              !json_object_get_boolean(demand->value) ||
-                              !json_object_object_get_ex(llm->config, demand->key, NULL);
-    for (size_t i = 0; !is_met && i < qd_json_length(demand->value); i++)
-        is_met = is_same_value(given, json_object_array_get_idx(demand->value, i));
-    if (is_met) return QD_OK;
+    if (qd_meets_demand(llm->config, demand)) return QD_OK;
     return qd_fail("llama.cpp runs %s only with %s %.*s, so it would compute another model; " QD_SERVE_AS_HF,
                    llm->architecture->name, demand->key, (int)demand->length, demand->text);
 }
@@ -122,17 +99,14 @@ static qd_status check_activation(const qd_llm *llm) {
 static qd_status check(const qd_llm *llm) {
     const qd_settings *settings = &llm->settings;
     const char *demands = settings->family->demands;
-    /* Most families' unscaled rope turns the whole head, whatever the config says. */
-    if (settings->rope.type != QD_ROPE_DEFAULT && settings->rope.share != 1 &&
-        !qd_has(settings, QD_TURNS_PART))
+    if (qd_has_stray_rotary_factor(settings))
         return qd_fail(
             "partial_rotary_factor is not 1, which llama.cpp cannot run for this family; " QD_SERVE_AS_HF);
     if (demands) QD_TRY(qd_json_each_member(demands, strlen(demands), check_demand, (void *)llm));
     if (qd_has(settings, QD_HAS_EXPERTS)) QD_TRY(check_experts(llm));
     QD_TRY(check_class(&llm->settings));
     QD_TRY(check_activation(llm));
-    json_object *overrides = qd_json_get(llm->config, "per_layer_config", json_type_object);
-    if (overrides && json_object_object_length(overrides) > 0)
+    if (qd_has_layer_overrides(settings))
         return qd_fail(
             "per_layer_config makes the layers differ, which llama.cpp would ignore; " QD_SERVE_AS_HF);
     QD_TRY(qd_llm_check_betas(llm));

@@ -15,30 +15,19 @@
 #include "prequantized.h"
 #include "recall.h"
 #include "tensors.h"
+#include "tie.h"
 #include "tokenizer.h"
 #include "translate.h"
 #include "wrappers.h"
 
 #include <stdlib.h>
 
-#define ABSENT SIZE_MAX
 #define NO_HEAD "it has no head, so it gives embeddings and no text; choose llama.cpp's --pooling"
-
-static size_t find_weight(const qd_llm *llm, const qd_model *model, qd_role role) {
-    for (size_t i = model->tensors.count; i-- > 0;)
-        if (qd_is_weight_of(qd_parse_name(llm->settings.family->hf, model->tensors.items[i].name), role))
-            return i;
-    return ABSENT;
-}
-
-static qd_spelling name_of_weight(const qd_llm *llm, qd_role role) {
-    return qd_spell(llm->settings.family->hf, (qd_identity){.role = role, .parameter = QD_PARAMETER_WEIGHT});
-}
 
 /* T5 saves its one embedding under up to three names. */
 static qd_status keep_one_embedding(const qd_llm *llm, qd_model *model) {
-    size_t kept = find_weight(llm, model, QD_ROLE_EMBEDDING);
-    if (kept == ABSENT || !llm->settings.family->repeats_embedding) return QD_OK;
+    size_t kept = qd_find_weight(llm->settings.family, model, QD_ROLE_EMBEDDING);
+    if (kept == QD_NO_TENSOR || !llm->settings.family->repeats_embedding) return QD_OK;
     bool *is_replaced;
     QD_NEW(&model->arena, is_replaced, model->tensors.count);
     for (size_t i = 0; i < kept; i++)
@@ -47,34 +36,11 @@ static qd_status keep_one_embedding(const qd_llm *llm, qd_model *model) {
     return qd_model_replace(model, is_replaced);
 }
 
-/* Most architectures take the embedding for a head that is not there. The others get it twice. */
-static qd_status tie_head(const qd_llm *llm, qd_model *model) {
-    size_t embedding = find_weight(llm, model, QD_ROLE_EMBEDDING),
-           head = find_weight(llm, model, QD_ROLE_HEAD);
-    bool needs_head = llm->architecture->logits_from == QD_HEAD_ONLY;
-    if (embedding == head) return QD_OK;
-    if (head == ABSENT)
-        return needs_head ? qd_model_add_tied_name(model, name_of_weight(llm, QD_ROLE_HEAD).text, embedding)
-                          : QD_OK;
-    if (!qd_has(&llm->settings, QD_IS_TIED)) return QD_OK;
-    /* safetensors' own save_model keeps the head's name. */
-    if (embedding == ABSENT) {
-        embedding = model->tensors.count;
-        QD_TRY(qd_model_add_tied_name(model, name_of_weight(llm, QD_ROLE_EMBEDDING).text, head));
-    }
-    const qd_tensor *tensors = model->tensors.items;
-    if (needs_head || (tensors[head].tied_to != embedding && tensors[embedding].tied_to != head))
-        return QD_OK;
-    bool *is_replaced;
-    QD_NEW(&model->arena, is_replaced, model->tensors.count);
-    is_replaced[head] = true;
-    return qd_model_drop(model, is_replaced); /* the embedding is checked, and has the same bytes */
-}
-
 /* A tensor that the architecture has no place for is left without an alias. */
 static qd_status map_tensors(const qd_llm *llm, qd_model *model) {
     QD_TRY(qd_refuse_packed_tensors(model));
-    QD_TRY(tie_head(llm, model));
+    /* Most architectures take the embedding for a head that is not there. The others get it twice. */
+    QD_TRY(qd_tie_head(&llm->settings, llm->architecture->logits_from == QD_HEAD_ONLY, model));
     QD_TRY(keep_one_embedding(llm, model));
     qd_settings settings = llm->settings;
     if (llm->architecture->logits_from == QD_EMBEDDING_ONLY) settings.values[QD_HAS_HEAD] = false;
@@ -95,8 +61,8 @@ static qd_status check_head(const qd_llm *llm, qd_model *model, qd_pooling pooli
                        " does not set tie_word_embeddings, and llama.cpp's %s always takes the embedding "
                        "for the head; " QD_SERVE_AS_HF,
                        llm->architecture->name);
-    size_t head = find_weight(llm, model, QD_ROLE_HEAD);
-    if (head != ABSENT) {
+    size_t head = qd_find_weight(llm->settings.family, model, QD_ROLE_HEAD);
+    if (head != QD_NO_TENSOR) {
         model->tensors.items[head].is_spare =
             can_do_without && llm->architecture->logits_from != QD_HEAD_ONLY;
         return QD_OK;
@@ -105,7 +71,7 @@ static qd_status check_head(const qd_llm *llm, qd_model *model, qd_pooling pooli
         return qd_fail("it has no %s, and " QD_HF_CONFIG
                        " does not set tie_word_embeddings; give the whole model, or for embeddings alone "
                        "name %s in its architectures",
-                       name_of_weight(llm, QD_ROLE_HEAD).text,
+                       qd_name_of_weight(settings->family, QD_ROLE_HEAD).text,
                        settings->family->base_class ? settings->family->base_class : "its base class");
     if (qd_has(settings, QD_IS_TIED) || pooling) return QD_OK;
     return qd_model_note(model,
