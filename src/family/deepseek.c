@@ -28,6 +28,8 @@ static const qd_architecture deepseek2_for_v2 = {
     .find_misfit = find_v2_misfit,
 };
 
+static const qd_decoder v2_decoder = {.formula = {.experts = {.ranks_groups_by_best = true}}, .adapt = qd_adapt_latent};
+
 // clang-format off
 const qd_family qd_family_deepseek_v2 = {
     .model_type = "deepseek_v2",
@@ -43,6 +45,7 @@ const qd_family qd_family_deepseek_v2 = {
         "qk_nope_head_dim": 128, "v_head_dim": 128, "n_shared_experts": 2, "routed_scaling_factor": 1.0}),
     .derive = derive_v2,
     .recall = qd_recall_latent,
+    .decoder = &v2_decoder,
     .gguf = &deepseek2_for_v2,
     .demands = QD_JSON({
         "topk_method": ["greedy", "group_limited_greedy"], "scoring_func": "softmax", "norm_topk_prob": false,
@@ -68,6 +71,7 @@ const qd_family qd_family_deepseek_v3 = {
         "norm_topk_prob": true, "num_mtp_layers": 1}),
     .derive = qd_derive_latent,
     .recall = qd_recall_latent,
+    .decoder = &qd_latent_decoder,
     .gguf = &qd_architecture_deepseek2,
     .demands = QD_JSON({
         "topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1, "attention_bias": false}),

@@ -131,6 +131,28 @@ static const qd_architecture glm_dsa = {
 
 static const char *const layer_types[] = {"indexed_attention", "deepseek_sparse_attention", NULL};
 
+static qd_status adapt(const qd_settings *layer, uint32_t index, qd_formula *formula) {
+    formula->attention.indexer = (qd_indexer){.n_chosen = qd_count_of(layer, N_CHOSEN),
+                                              .head_dim = qd_count_of(layer, INDEX_DIM),
+                                              .queries = INDEX_Q,
+                                              .weights = INDEX_WEIGHTS,
+                                              .keys = INDEX_K,
+                                              .key_norm = INDEX_K_NORM};
+    return qd_adapt_latent(layer, index, formula);
+}
+
+/* A choice widens the state, so it goes there only if some layer takes it over. */
+static qd_status adapt_glm(const qd_settings *layer, uint32_t index, qd_formula *formula) {
+    bool is_next_sharing = index + 1 < layer->values[QD_N_LAYERS] && shares_choice(layer, index + 1);
+    formula->handover.is_read = !qd_has(layer, INDEXES);
+    if (formula->handover.is_read || is_next_sharing) formula->handover.n_cols = qd_count_of(layer, N_CHOSEN);
+    QD_TRY(adapt(layer, index, formula));
+    formula->attention.indexer.pairs_neighbours = true;
+    return QD_OK;
+}
+
+static const qd_decoder decoder = {.adapt = adapt}, glm_decoder = {.adapt = adapt_glm};
+
 // clang-format off
 const qd_family qd_family_deepseek_v32 = {
     .model_type = "deepseek_v32",
@@ -148,6 +170,7 @@ const qd_family qd_family_deepseek_v32 = {
     .layer_types = layer_types,
     .derive = derive,
     .recall = qd_recall_latent,
+    .decoder = &decoder,
     .gguf = &deepseek32,
     .demands = QD_JSON({
         "scoring_func": "sigmoid", "rope_interleave": true, "indexer_rope_interleave": false,
@@ -172,6 +195,7 @@ const qd_family qd_family_glm_moe_dsa = {
     .derive = derive,
     .describe_layer = describe_glm_layer,
     .recall = recall_glm,
+    .decoder = &glm_decoder,
     .gguf = &glm_dsa,
     .demands = QD_JSON({
         "scoring_func": "sigmoid", "rope_interleave": true, "indexer_rope_interleave": true,

@@ -332,6 +332,54 @@ static const qd_architecture deepseek4 = {
     .find_misfit = find_misfit,
 };
 
+static qd_status adapt_attention(const qd_settings *layer, qd_attention_formula *attention) {
+    uint64_t ratio = qd_count_of(layer, RATIO);
+    if (ratio != 0 && ratio != SPARSE_RATIO && ratio != HEAVY_RATIO)
+        return qd_refuse_setting("compress_ratios other than 0, 4 and 128");
+    if (layer->rope.type == QD_ROPE_LONGROPE || layer->rope.type == QD_ROPE_PROPORTIONAL)
+        return qd_refuse_setting("this rope_type");
+    attention->window = qd_count_of(layer, QD_WINDOW);
+    attention->compressor.ratio = attention->indexer.compressor.ratio = ratio;
+    attention->indexer.head_dim = qd_count_of(layer, INDEX_DIM);
+    if (qd_has(layer, INDEXES)) attention->indexer.n_chosen = qd_count_of(layer, N_CHOSEN);
+    if (ratio)
+        attention->rotary.rope.theta = layer->values[COMPRESSED_THETA];
+    else
+        attention->rotary.rope = qd_unscaled_rope(layer->rope.theta);
+    return QD_OK;
+}
+
+static qd_status adapt(const qd_settings *layer, uint32_t index, qd_formula *formula) {
+    (void)index;
+    formula->clamp = layer->values[CLAMP];
+    formula->streams.count = qd_count_of(layer, N_STREAMS);
+    formula->streams.n_sinkhorn_steps = qd_count_of(layer, N_SINKHORN_STEPS);
+    formula->streams.epsilon = layer->values[MIX_EPSILON];
+    return adapt_attention(layer, &formula->attention);
+}
+
+// clang-format off
+static const qd_decoder decoder = {
+    .formula = {
+        .attention = {
+            .kind = QD_COMPRESSED_ATTENTION,
+            .rotary = {.turns_last = true, .pairs_neighbours = true},
+            .sinks = SINKS,
+            .indexer = {.queries = INDEX_Q, .weights = INDEX_WEIGHTS, .turns_last = true, .pairs_neighbours = true,
+                        .compressor = {.values = INDEX_KV, .gate = INDEX_GATE, .positions = INDEX_POSITIONS,
+                                       .norm = INDEX_NORM}},
+            .compressor = {.values = COMPRESSOR_KV, .gate = COMPRESSOR_GATE, .positions = COMPRESSOR_POSITIONS,
+                           .norm = COMPRESSOR_NORM},
+            .grouped_output = GROUPED_OUTPUT},
+        .experts = {.normalizes = true, .table = EXPERT_TABLE},
+        .streams = {.attention = {.weight = ATTENTION_MIX, .base = ATTENTION_BASE, .scale = ATTENTION_SCALE},
+                    .ffn = {.weight = FFN_MIX, .base = FFN_BASE, .scale = FFN_SCALE},
+                    .head = {.weight = HEAD_MIX, .base = HEAD_BASE, .scale = HEAD_SCALE}}},
+    .follows = QD_WORDS("hc_mult"),
+    .adapt = adapt,
+};
+// clang-format on
+
 // clang-format off
 const qd_family qd_family_deepseek_v4 = {
     .model_type = "deepseek_v4",
@@ -352,6 +400,7 @@ const qd_family qd_family_deepseek_v4 = {
     .derive = derive,
     .describe_layer = describe_layer,
     .recall = recall,
+    .decoder = &decoder,
     .gguf = &deepseek4,
     .demands = QD_JSON({
         "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128},

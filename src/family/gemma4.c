@@ -237,6 +237,33 @@ static const qd_architecture gemma4 = {
     .find_misfit = find_misfit,
 };
 
+/* Each type of layer has a slot, in which the last with keys of its own leaves them. */
+static qd_status adapt(const qd_settings *layer, uint32_t index, qd_formula *formula) {
+    formula->attention.score_scale = 1;
+    formula->attention.rotary.n_turned = qd_count_of(layer, QD_HEAD_DIM);
+    if (qd_has(layer, N_SHARING_LAYERS))
+        formula->handover = (qd_handover){.n_cols = 2 * qd_count_of(layer, QD_KEYS),
+                                          .slot = qd_has(layer, QD_SLIDES),
+                                          .is_read = qd_has(layer, SHARES_KEYS)};
+    return qd_gemma_decoder.adapt(layer, index, formula);
+}
+
+// clang-format off
+static const qd_decoder decoder = {
+    .formula = {
+        .layer_scale = LAYER_SCALE,
+        .attention = {.norms_values = true},
+        .activation = QD_TANH_GELU,
+        .experts = {.normalizes = true, .output_scales = EXPERT_SCALES, .router_norm = ROUTER_SCALE,
+                    .input_norm = EXPERTS_NORM, .output_norm = POST_EXPERTS_NORM,
+                    .dense_output_norm = POST_DENSE_NORM},
+        .layer_input = {.table = INPUTS_EMBEDDING, .projection = INPUTS_PROJECTION, .norm = INPUTS_NORM,
+                        .gate = INPUT_GATE, .output = INPUT_PROJECTION, .output_norm = POST_INPUT_NORM}},
+    .settings = qd_attention_biases,
+    .adapt = adapt,
+};
+// clang-format on
+
 /* The releases hold keys and values for the layers that share another's, too. */
 // clang-format off
 const qd_family qd_family_gemma4 = {
@@ -250,6 +277,7 @@ const qd_family qd_family_gemma4 = {
     .values = {[QD_HAS_POST_NORMS] = true, [QD_HAS_QK_NORMS] = true, [QD_HAS_TWO_ROPES] = true,
                [QD_WINDOW_PERIOD] = WINDOW_PERIOD, [QD_SLIDING_THETA] = 1e4},
     .hf = &hf,
+    .decoder = &decoder,
     .gguf = &gemma4,
     .defaults = QD_JSON({"vocab_size": 262144, "vocab_size_per_layer_input": 262144, "num_attention_heads": 8,
                          "num_key_value_heads": 4, "head_dim": 256, "global_head_dim": 512,

@@ -62,6 +62,7 @@ const qd_family qd_family_glm4_moe_lite = {
         "num_mtp_layers": 1}),
     .derive = qd_derive_latent,
     .recall = recall_lite,
+    .decoder = &qd_latent_decoder,
     .gguf = &qd_architecture_deepseek2,
     .demands = QD_JSON({"attention_bias": false}),
 };

@@ -129,6 +129,24 @@ qd_status qd_recall_latent(qd_settings *settings, const json_object *entries) {
     return qd_has(settings, QD_QUERY_RANK) ? QD_OK : qd_suggest(settings, "q_lora_rank", "null");
 }
 
+qd_status qd_adapt_latent(const qd_settings *layer, uint32_t index, qd_formula *formula) {
+    (void)index;
+    const qd_rope *rope = &layer->rope;
+    qd_attention_formula *attention = &formula->attention;
+    if (rope->type == QD_ROPE_DYNAMIC && rope->mscale_all_dim)
+        return qd_refuse_setting("a dynamic rope with mscale_all_dim");
+    double mscale = qd_yarn_scale(rope->factor, rope->mscale_all_dim);
+    attention->kind = QD_LATENT_ATTENTION;
+    attention->window = 0;
+    attention->score_scale *= mscale * mscale;
+    attention->latent_epsilon = 1e-6; /* whatever rms_norm_eps is */
+    attention->rotary.turns_last = true;
+    attention->rotary.pairs_neighbours = !qd_has(layer, QD_TURNS_HALVES);
+    return QD_OK;
+}
+
+const qd_decoder qd_latent_decoder = {.adapt = qd_adapt_latent};
+
 /* llama.cpp scales the scores by a multiple of the factor's logarithm, which must therefore be above 0. */
 const char *qd_find_latent_rope_misfit(const qd_settings *settings) {
     const qd_rope *rope = &settings->rope;

@@ -17,6 +17,10 @@ extern const qd_dialect qd_latent_hf, qd_latent_gguf;
 qd_status qd_derive_latent(qd_settings *settings);
 qd_status qd_recall_latent(qd_settings *settings, const json_object *entries);
 
+/* DeepSeek V3's, on whose `adapt` the others build. */
+extern const qd_decoder qd_latent_decoder;
+qd_status qd_adapt_latent(const qd_settings *layer, uint32_t index, qd_formula *formula);
+
 /* For llama.cpp's architectures that scale scores as deepseek2 does, and for those that share its loader. */
 const char *qd_find_latent_rope_misfit(const qd_settings *settings);
 const char *qd_find_deepseek2_misfit(const qd_settings *settings);

@@ -53,6 +53,14 @@ static const qd_architecture mistral4 = {
     .find_misfit = qd_find_deepseek2_misfit,
 };
 
+static qd_status adapt(const qd_settings *layer, uint32_t index, qd_formula *formula) {
+    formula->attention.temperature.scale = layer->values[TEMPERATURE_SCALE];
+    formula->attention.temperature.length = layer->values[TEMPERATURE_LENGTH];
+    return qd_adapt_latent(layer, index, formula);
+}
+
+static const qd_decoder decoder = {.adapt = adapt};
+
 const qd_family qd_family_mistral4 = {
     .model_type = "mistral4",
     .model_class = "Mistral4ForCausalLM",
@@ -66,6 +74,7 @@ const qd_family qd_family_mistral4 = {
         "routed_scaling_factor": 1.0, "norm_topk_prob": true}),
     .derive = qd_derive_latent,
     .recall = recall,
+    .decoder = &decoder,
     .gguf = &mistral4,
     .demands = QD_JSON({"attention_bias": false}),
 };

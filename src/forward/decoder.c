@@ -42,21 +42,27 @@ qd_status qd_start_state(const qd_batch *batch, qd_rows state) {
     qd_clear_rows(qd_columns(state, stream.n_cols, formula->state_width - stream.n_cols));
     QD_TRY(qd_look_up(batch, qd_weight_of(batch, QD_ROLE_EMBEDDING), batch->ids, stream));
     qd_scale_rows(stream, formula->embedding_scale);
+    for (uint64_t i = 1; i < formula->streams.count; i++)
+        qd_copy_rows(stream, qd_columns(state, i * stream.n_cols, stream.n_cols));
     return formula->positions ? add_positions(batch, qd_weight_of(batch, formula->positions), stream) : QD_OK;
 }
 
-/* A block's input, and then its output. */
 typedef struct {
-    qd_rows rows;
+    qd_rows rows;  /* its input, and then its output */
+    qd_rows mixes; /* with hyper-connections */
 } block;
 
-static qd_status open_block(const qd_batch *batch, unsigned norm, qd_rows state, block *b) {
-    QD_TRY(qd_clone_rows(batch, first_stream(batch, state), &b->rows));
+static qd_status open_block(const qd_batch *batch, qd_mixer mixer, unsigned norm, qd_rows state, block *b) {
+    if (qd_formula_of(batch)->streams.count)
+        QD_TRY(qd_read_streams(batch, mixer, state, &b->rows, &b->mixes));
+    else
+        QD_TRY(qd_clone_rows(batch, first_stream(batch, state), &b->rows));
     return qd_normalize(batch, norm, b->rows);
 }
 
 static qd_status close_block(const qd_batch *batch, unsigned norm, qd_rows state, const block *b) {
     QD_TRY(qd_normalize(batch, norm, b->rows));
+    if (qd_formula_of(batch)->streams.count) return qd_write_streams(batch, b->rows, b->mixes, state);
     qd_add_rows(first_stream(batch, state), b->rows, qd_formula_of(batch)->residual_scale);
     return QD_OK;
 }
@@ -65,12 +71,28 @@ static bool shares_input(const qd_batch *batch) {
     return qd_formula_of(batch)->is_parallel && !qd_weight_of(batch, QD_ROLE_FFN_NORM);
 }
 
+static qd_status observe_attention(const qd_batch *batch, qd_rows input) {
+    const qd_attention_formula *attention = &qd_formula_of(batch)->attention;
+    const qd_indexer *indexer = &attention->indexer;
+    if (shares_input(batch))
+        QD_OBSERVE(batch, input, QD_ROLE_Q, QD_ROLE_K, QD_ROLE_V, QD_ROLE_QKV, QD_ROLE_GATE, QD_ROLE_UP);
+    else
+        QD_OBSERVE(batch, input, QD_ROLE_Q, QD_ROLE_K, QD_ROLE_V, QD_ROLE_QKV, QD_ROLE_Q_DOWN, QD_ROLE_KV_DOWN,
+                   attention->compressor.values, attention->compressor.gate, indexer->weights, indexer->keys,
+                   indexer->compressor.values, indexer->compressor.gate);
+    return QD_OK;
+}
+
 static qd_status run_attention(const qd_batch *batch, qd_rows state, const block *b) {
     const qd_formula *formula = qd_formula_of(batch);
     qd_rows handover = qd_columns(state, formula->handover.first_col, formula->handover.n_cols);
-    QD_OBSERVE(batch, b->rows, QD_ROLE_Q, QD_ROLE_K, QD_ROLE_V, QD_ROLE_QKV,
-               shares_input(batch) ? QD_ROLE_GATE : 0, shares_input(batch) ? QD_ROLE_UP : 0);
-    QD_TRY(qd_run_grouped_attention(batch, b->rows, handover));
+    QD_TRY(observe_attention(batch, b->rows));
+    if (formula->attention.kind == QD_GROUPED_ATTENTION)
+        QD_TRY(qd_run_grouped_attention(batch, b->rows, handover));
+    else if (formula->attention.kind == QD_LATENT_ATTENTION)
+        QD_TRY(qd_run_latent_attention(batch, b->rows, handover));
+    else
+        QD_TRY(qd_run_compressed_attention(batch, b->rows));
     return close_block(batch, QD_ROLE_POST_ATTENTION_NORM, state, b);
 }
 
@@ -85,28 +107,35 @@ static qd_status run_ffn(const qd_batch *batch, qd_rows state, const block *b) {
 }
 
 static qd_status run_blocks(const qd_batch *batch, qd_rows state) {
-    bool is_parallel = qd_formula_of(batch)->is_parallel;
+    const qd_formula *formula = qd_formula_of(batch);
     unsigned ffn_norm = shares_input(batch) ? QD_ROLE_ATTENTION_NORM : QD_ROLE_FFN_NORM;
     block attention, ffn;
-    if (is_parallel) QD_TRY(open_block(batch, ffn_norm, state, &ffn));
+    if (formula->is_parallel) QD_TRY(open_block(batch, formula->streams.ffn, ffn_norm, state, &ffn));
     size_t mark = qd_mark_stack(batch);
-    QD_TRY(open_block(batch, QD_ROLE_ATTENTION_NORM, state, &attention));
+    QD_TRY(open_block(batch, formula->streams.attention, QD_ROLE_ATTENTION_NORM, state, &attention));
     QD_TRY(run_attention(batch, state, &attention));
     qd_unwind_stack(batch, mark);
-    if (!is_parallel) QD_TRY(open_block(batch, ffn_norm, state, &ffn));
+    if (!formula->is_parallel) QD_TRY(open_block(batch, formula->streams.ffn, ffn_norm, state, &ffn));
     return run_ffn(batch, state, &ffn);
 }
 
 qd_status qd_run_layer(const qd_batch *batch, qd_rows state) {
+    const qd_formula *formula = qd_formula_of(batch);
+    qd_rows stream = first_stream(batch, state);
     size_t mark = qd_mark_stack(batch);
     QD_TRY(run_blocks(batch, state));
+    qd_unwind_stack(batch, mark);
+    if (qd_weight_of(batch, formula->layer_input.gate)) QD_TRY(qd_add_layer_input(batch, stream));
+    const float *scale;
+    QD_TRY(qd_load_weight(batch, formula->layer_scale, stream, &scale));
+    if (scale) qd_scale_rows(stream, *scale);
     qd_unwind_stack(batch, mark);
     return QD_OK;
 }
 
 qd_status qd_finish_state(const qd_batch *batch, qd_rows state, qd_rows *hidden) {
     block head;
-    QD_TRY(open_block(batch, QD_ROLE_FINAL_NORM, state, &head));
+    QD_TRY(open_block(batch, qd_formula_of(batch)->streams.head, QD_ROLE_FINAL_NORM, state, &head));
     *hidden = head.rows;
     QD_OBSERVE(batch, *hidden, QD_ROLE_HEAD);
     return QD_OK;

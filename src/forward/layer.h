@@ -87,9 +87,24 @@ qd_status qd_attend(const qd_batch *batch, const qd_attention *attention);
 /* The kinds of attention, a file each. The caller has shown their input to the observer. `handover` is the
  * formula's columns of the state. */
 qd_status qd_run_grouped_attention(const qd_batch *batch, qd_rows rows, qd_rows handover);
+qd_status qd_run_latent_attention(const qd_batch *batch, qd_rows rows, qd_rows handover);
+qd_status qd_run_compressed_attention(const qd_batch *batch, qd_rows rows);
+
+/* For the last two: new rows of unturned queries, and the indexer's choice if the layer has one. */
+qd_status qd_make_latent_queries(const qd_batch *batch, qd_rows input, qd_rows choice, qd_rows *queries);
 
 /* Shows its input to the observer, and writes over `rows`. */
 qd_status qd_project_attention_output(const qd_batch *batch, qd_rows mixed, qd_rows rows);
+
+/* indexer.c */
+
+/* Gives each token the indices of the keys that it sees, and then -1 for any that are left. */
+qd_status qd_run_indexer(const qd_batch *batch, qd_rows input, qd_rows latent_queries, qd_rows choice);
+
+/* compressor.c */
+
+/* New rows, one for each whole run of tokens, and not yet turned. */
+qd_status qd_compress(const qd_batch *batch, const qd_compressor *compressor, qd_rows input, qd_rows *keys);
 
 /* mlp.c */
 
@@ -115,5 +130,15 @@ qd_status qd_route(const qd_batch *batch, qd_rows input, qd_rows *weights);
 
 /* The whole FFN of a routed layer. `stream` is the residual one, of which `rows` are the norm. */
 qd_status qd_run_mixture(const qd_batch *batch, qd_rows stream, qd_rows rows);
+
+/* hyper_connections.c */
+
+/* Both outputs are new rows: a block's input, and the weights with which it is to write its output. */
+qd_status qd_read_streams(const qd_batch *batch, qd_mixer mixer, qd_rows state, qd_rows *input, qd_rows *mixes);
+qd_status qd_write_streams(const qd_batch *batch, qd_rows output, qd_rows mixes, qd_rows state);
+
+/* layer_input.c */
+
+qd_status qd_add_layer_input(const qd_batch *batch, qd_rows stream);
 
 #endif

@@ -23,6 +23,11 @@ def _tokenizer_files(kind):
         return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
+def add_tokenizer(folder, kind="llama-bpe"):
+    for file, content in _tokenizer_files(kind).items():
+        Path(folder, file).write_bytes(content)
+
+
 def _changed(config, changes):
     inner = (
         {"text_config": _changed(config["text_config"], changes["text_config"])}
@@ -38,8 +43,7 @@ def save(name, changes=None, *, fused=False, dtype=torch.float32, tokenizer="lla
     tiny_models.save(tiny_models.build(name, dtype, **settings), "model", fused)
     path = Path("model/config.json")
     path.write_text(json.dumps(_changed(json.loads(path.read_text()), changes or {})))
-    for file, content in _tokenizer_files(tokenizer).items():
-        Path("model", file).write_bytes(content)
+    add_tokenizer("model", tokenizer)
 
 
 def logits_of(name, ids, folder="model", **changes):
