@@ -250,7 +250,7 @@ const qd_cli_option qd_cli_options[] = {
     {.group = QD_SCHEME_OPTIONS,
      .name = "--imatrix",
      .value_name = "FILE",
-     .help = "llama.cpp's importance matrix, for GGUF's block types",
+     .help = "llama.cpp's importance matrix, which guides the scales",
      QD_FIELD(recipe.imatrix)},
     {.group = QD_SCHEME_OPTIONS,
      .name = "--activations",

@@ -46,6 +46,24 @@ typedef struct {
     float qx[QD_N_TRIALS], qq[QD_N_TRIALS];
 } qd_trial_sums;
 
+/* Scales to try under an importance. Trial t rounds y = v * inverses[t] to the nearest level q. */
+enum { QD_N_WEIGHTED_TRIALS = 16 };
+typedef struct {
+    qd_code code;
+    float per_mean_importance, per_peak; /* of the group */
+    float inverses[QD_N_WEIGHTED_TRIALS], zeros[QD_N_WEIGHTED_TRIALS];
+} qd_weighted_trials;
+
+/* Only so many of them count. */
+static inline size_t qd_count_weighted_trials(qd_code code) {
+    return code == QD_CODE_INT4 ? QD_N_WEIGHTED_TRIALS : QD_N_WEIGHTED_TRIALS / 2;
+}
+
+/* The weighted sums of (y - q)^2 and (y - q) * y for each trial, and that of v^2. */
+typedef struct {
+    float miss_squares[QD_N_WEIGHTED_TRIALS], miss_products[QD_N_WEIGHTED_TRIALS], source;
+} qd_weighted_sums;
+
 /* Codes in a row, and the scales of the groups that they belong to. */
 typedef struct {
     qd_code code;
@@ -105,6 +123,10 @@ typedef struct {
     /* Adds to *sums. */
     void (*try_scales)(const void *values, qd_dtype dtype, size_t n_values, const qd_trials *trials,
                        qd_trial_sums *sums);
+
+    /* Likewise. As in `encode`, only 4-bit codes are clamped. */
+    void (*try_weighted)(const void *values, qd_dtype dtype, const float *importance, size_t n_values,
+                         const qd_weighted_trials *trials, qd_weighted_sums *sums);
 
     /* Rounds finite values to the nearest codes. The scale is normal, or 0 if all values are. Only 4-bit
      * codes are clamped, so for the others the scale must cover the values. A spare last nibble is 0. */

@@ -1,6 +1,9 @@
 /* The search for FP4 codes. A step is a float of one byte, so few are worth a try: the one that brings the
  * group's peak nearest to the top level, and some of its neighbours. Each is judged by the error that
  * rounding leaves, and the first wins a tie. */
+#ifndef QD_TEMPLATE_FLOAT4_H
+#define QD_TEMPLATE_FLOAT4_H
+
 #include "template_lanes.h"
 
 #define TOP_FLOAT4 6.0F
@@ -91,3 +94,5 @@ static void search_float4(const qd_span_search *search, const lane_spans *spans)
     }
     finish_letters(search, spans, levels, steps);
 }
+
+#endif

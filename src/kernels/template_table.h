@@ -11,10 +11,12 @@
 #include "template_spans.h"
 #include "template_sum.h"
 #include "template_update.h"
+#include "template_weighted.h"
 
 const qd_kernel_table LEVEL_TABLE = {
     .reach = reach,
     .try_scales = try_scales,
+    .try_weighted = try_weighted,
     .encode = encode,
     .decode = decode,
     .interleave = interleave,

@@ -16,6 +16,7 @@
 #include "fp4.h"
 #include "kernels.h"
 #include "leaves.h"
+#include "scaled.h"
 #include "values.h"
 
 #include <inttypes.h>
@@ -231,6 +232,12 @@ static bool is_out_of_order(const qd_tile_pair *p, const float *original) {
     return false;
 }
 
+/* The scales of 8-bit codes cover their values, with an imatrix too. */
+static bool may_be_clipped(const qd_codec *codec) {
+    return qd_can_be_guided(codec) &&
+           (codec->scheme->family != QD_SCALED_SCHEMES || qd_scaled_code(codec) == QD_CODE_INT4);
+}
+
 static void examine_codes(const qd_tile_pair *p, qd_evidence *evidence) {
     uint64_t n_values = qd_area(p->tile);
     float *original = p->room, *ours = p->room + n_values;
@@ -259,7 +266,7 @@ static void examine_codes(const qd_tile_pair *p, qd_evidence *evidence) {
         evidence->is_out_of_order = is_out_of_order(p, original);
     if (scheme->block_cols == QD_SPAN) look_for_lost_blocks(p, original, ours, reference, evidence);
     tolerance t = {.usual = reference * WINDOW / (double)n_values,
-                   .least_damage = scheme->heeds_importance ? LEAST_GUIDED_DAMAGE : LEAST_DAMAGE,
+                   .least_damage = may_be_clipped(p->codec) ? LEAST_GUIDED_DAMAGE : LEAST_DAMAGE,
                    .allows_compensation =
                        !scheme->round_again && may_be_compensated(p, original, ours, reference)};
     look_for_damage(p, original, ours, t, evidence);
@@ -291,7 +298,7 @@ void qd_case_add(qd_case *c, const qd_tensor *stored, uint64_t slice, qd_evidenc
 
 /* An imatrix may guide some tensors and not others. */
 static bool has_peers(const qd_task *task, const qd_codec *codec) {
-    return !codec->scheme->is_plain && !qd_is_whole(codec) && !codec->scheme->heeds_importance &&
+    return !codec->scheme->is_plain && !qd_is_whole(codec) && !qd_can_be_guided(codec) &&
            !has_one_scale(task->source);
 }
 

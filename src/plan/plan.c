@@ -12,6 +12,7 @@
 #include "rename.h"
 #include "roles.h"
 #include "scale_tensors.h"
+#include "scaled.h"
 #include "tensors.h"
 
 #include <math.h>
@@ -25,7 +26,7 @@ typedef struct {
     qd_capacity holds;
     uint64_t memory_bytes;
     qd_mention rounded_twice, fallen_back, unweighted;
-    qd_mention unguided;
+    qd_mention unguided, grouped_across;
     bool uses_importance;
     const qd_spec *last_spec; /* that a target got, for the next to share */
     size_t index;             /* of the source's tensor at hand */
@@ -152,13 +153,16 @@ static void mention_recoding(planner *p, const qd_tensor *source, const qd_codec
     if (to->is_fallback) qd_mention_add(&p->fallen_back, source->name);
     if (to->scheme->codes_runs && !p->recipe->imatrix) qd_mention_add(&p->unguided, source->name);
     if (!to->scheme->heeds_importance || !p->recipe->imatrix) return;
-    p->uses_importance |= source->importance != NULL;
-    if (!source->importance) qd_mention_add(&p->unweighted, source->name);
+    p->uses_importance |= source->importance && qd_can_be_guided(to);
+    if (!source->importance)
+        qd_mention_add(&p->unweighted, source->name);
+    else if (!qd_can_be_guided(to))
+        qd_mention_add(&p->grouped_across, source->name);
 }
 
 static qd_status refuse_idle_importance(void) {
-    qd_set_message(
-        "--imatrix would change nothing; drop it, or encode GGUF or an archive in a type that it guides:");
+    qd_set_message("--imatrix would change nothing; drop it, or encode in a type that it guides, with groups "
+                   "along rows:");
     for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++)
         if ((*scheme)->heeds_importance) qd_set_message("%s %s", qd_message(), (*scheme)->name);
     return QD_USAGE;
@@ -169,7 +173,10 @@ static qd_status add_notes(const planner *p) {
     if (p->recipe->imatrix && !p->uses_importance && !p->recipe->has_max_error)
         return refuse_idle_importance();
     QD_TRY(qd_mention_note(&p->fallen_back, model, "given a wider type, as their rows are not whole blocks"));
-    QD_TRY(qd_mention_note(&p->unweighted, model, "not in the imatrix, so quantized without it"));
+    QD_TRY(qd_mention_note(&p->unweighted, model,
+                           "not in the imatrix, or stored with their inputs first, so quantized without it"));
+    QD_TRY(qd_mention_note(&p->grouped_across, model,
+                           "not guided by the imatrix, as their groups do not run along rows"));
     QD_TRY(
         qd_mention_note(&p->unguided, model, "given a codebook without --imatrix, which costs a model much"));
     return qd_mention_note(&p->rounded_twice, model,

@@ -105,6 +105,7 @@ static const qd_fp4_type mxfp4 = {
 
 const qd_scheme qd_scheme_mxfp4_pairs = {
     .name = "mxfp4_pairs",
+    .heeds_importance = true,
     .details = &mxfp4,
     .configure = configure,
     .encode = encode_mxfp4,
@@ -122,6 +123,7 @@ const qd_scheme qd_scheme_nvfp4_pairs = {
 
 const qd_scheme qd_scheme_nvfp4_pairs_scaled = {
     .name = "nvfp4_pairs_scaled",
+    .heeds_importance = true,
     .details = &(const qd_fp4_type){.group = QD_NVFP4_GROUP,
                                     .scale_dtype = QD_F8_E4M3,
                                     .decode_groups = decode_groups,
@@ -141,6 +143,7 @@ static qd_status configure_packed(qd_codec *codec) {
 const qd_scheme qd_scheme_mxfp4_packed = {
     .name = "mxfp4",
     .family = QD_PACKED_FP4_SCHEMES,
+    .heeds_importance = true,
     .details = &mxfp4,
     .configure = configure_packed,
     .encode = encode_mxfp4,
@@ -151,6 +154,7 @@ const qd_scheme qd_scheme_nvfp4_packed = {
     .name = "nvfp4",
     .family = QD_PACKED_FP4_SCHEMES,
     .needs_peak = true,
+    .heeds_importance = true,
     .details = &(const qd_fp4_type){.group = QD_NVFP4_GROUP,
                                     .scale_dtype = QD_F8_E4M3,
                                     .decode_groups = decode_groups,

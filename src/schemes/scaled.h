@@ -19,6 +19,13 @@ qd_code qd_scaled_code(const qd_codec *codec);
 qd_status qd_scaled_encode(const qd_codec *codec, qd_region region, const void *values, qd_dtype dtype,
                            void *const parts[], qd_error_sums *sums);
 
+/* Of any codec. An importance ranks the columns within a group, so it cannot guide scales that span rows. */
+static inline bool qd_can_be_guided(const qd_codec *codec) {
+    return codec->scheme->heeds_importance &&
+           (codec->scheme->family != QD_SCALED_SCHEMES ||
+            (codec->parts[QD_SCALES].per.n_rows == 1 && codec->parts[QD_SCALES].per.n_cols > 1));
+}
+
 static inline bool qd_has_zero_points(const qd_codec *codec) {
     return codec->n_parts > QD_ZERO_POINTS;
 }

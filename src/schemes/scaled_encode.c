@@ -3,9 +3,12 @@
  *
  *   reach    how far its values go on each side of zero
  *   trials   for 4-bit codes only: round the values with four scales, from the one that just covers them to
- * one that clips the outermost, and sum what least squares need scale    for 8-bit codes the peak over the
- * largest code, and otherwise the best trial's, refitted; then rounded to the type that stores it codes round
- * the values with that stored scale, and sum the error
+ *            one that clips the outermost, and sum what least squares need
+ *   scale    for 8-bit codes the peak over the largest code, and otherwise the best trial's, refitted; then
+ *            rounded to the type that stores it
+ *   codes    round the values with that stored scale, and sum the error
+ *
+ * Where columns have an importance, the search of scaled_search.c takes the place of the middle two.
  *
  * Each stage ends in a chain of reductions and divisions. Taking a batch of groups through one stage at a
  * time lets the CPU overlap that chain with the next group's work. */
@@ -13,6 +16,7 @@
 
 #include "arithmetic.h"
 #include "floats.h"
+#include "scaled_search.h"
 #include "values.h"
 
 #include <math.h>
@@ -30,6 +34,7 @@ typedef struct {
 
 typedef struct {
     const uint8_t *values;
+    const float *importance; /* or NULL */
     uint8_t *codes;
     size_t n_cols;
     qd_step step; /* the result; its scale is a value of scale_dtype */
@@ -49,6 +54,7 @@ typedef struct {
     double gain;
     qd_reach reach; /* after the gain */
     float peak;
+    bool is_weighted;
     bool is_searched; /* only then are these two set: */
     qd_trials trials;
     qd_trial_sums sums;
@@ -106,7 +112,9 @@ PER_GROUP bool open_view(const quantizer_settings *with, value_group *group, vie
     opened->gain = 1;
     find_reach(with, opened, copy);
     float peak = opened->peak;
-    opened->is_searched = with->code == QD_CODE_INT4 && peak > 0;
+    opened->is_weighted = group->importance && peak >= LEAST_ORDINARY && peak <= MOST_ORDINARY &&
+                          peak <= qd_largest_finite(with->scale_dtype);
+    opened->is_searched = with->code == QD_CODE_INT4 && peak > 0 && !opened->is_weighted;
     if ((peak >= LEAST_ORDINARY && peak <= MOST_ORDINARY) || peak == 0) return true;
     if (!isfinite(peak)) return false;
     opened->is_copied = true;
@@ -178,6 +186,23 @@ PER_GROUP qd_step choose_step(const quantizer_settings *with, const view *of) {
     return step;
 }
 
+static qd_step choose_weighted_step(const quantizer_settings *with, const view *of, float copy[]) {
+    qd_weighted_group group = {.code = with->code,
+                               .has_zero_points = with->has_zero_points,
+                               .scale_dtype = with->scale_dtype,
+                               .importance = of->group->importance,
+                               .n_values = of->group->n_cols,
+                               .reach = of->reach};
+    float least_scale = with->code == QD_CODE_INT4 ? round_scale(of->peak / 64, with->scale_dtype, false)
+                                                   : choose_step(with, of).scale;
+    qd_weighted_search search;
+    qd_start_weighted_search(&search, &group, least_scale);
+    for (run at = {0}; next_run(with, of, &at, copy);)
+        with->kernels->try_weighted(at.values, at.dtype, group.importance + at.col, at.n_values,
+                                    &search.trials, &search.sums);
+    return qd_best_weighted_step(&search);
+}
+
 /* A copy has lost F64's precision, and knows nothing of how decoding saturates and underflows. */
 static void measure_by_decoding(const quantizer_settings *with, qd_step step, const run *at,
                                 const uint8_t *codes, float decoded[], qd_error_sums *sums) {
@@ -222,7 +247,9 @@ static __attribute__((noinline)) bool quantize_groups(const quantizer_settings *
         if (views[i].is_searched) views[i].trials = plan_trials(quantizer, &views[i]);
     for (size_t i = 0; i < n_groups; i++)
         if (views[i].is_searched) run_trials(quantizer, &views[i], copy);
-    for (size_t i = 0; i < n_groups; i++) groups[i].step = choose_step(quantizer, &views[i]);
+    for (size_t i = 0; i < n_groups; i++)
+        groups[i].step = views[i].is_weighted ? choose_weighted_step(quantizer, &views[i], copy)
+                                              : choose_step(quantizer, &views[i]);
     for (size_t i = 0; i < n_groups; i++) {
         if (isinf(groups[i].step.scale)) return false;
         write_codes(quantizer, &views[i], copy, sums);
@@ -234,6 +261,7 @@ static __attribute__((noinline)) bool quantize_groups(const quantizer_settings *
 typedef struct {
     quantizer_settings quantizer;
     const uint8_t *values;
+    const float *importance; /* or NULL */
     size_t n_cols;
     uint8_t *codes, *scales, *zeros;
 } band;
@@ -250,6 +278,7 @@ static bool encode_groups(const band *in, size_t group_cols, qd_error_sums *sums
         size_t n_groups = 0;
         for (; n_groups < GROUP_BATCH && col < in->n_cols; col += group_cols)
             groups[n_groups++] = (value_group){.values = in->values + col * quantizer->value_bytes,
+                                               .importance = in->importance ? in->importance + col : NULL,
                                                .codes = in->codes + qd_code_bytes(quantizer->code, col),
                                                .n_cols = qd_min(group_cols, in->n_cols - col)};
         if (!quantize_groups(quantizer, groups, n_groups, sums)) return false;
@@ -321,6 +350,16 @@ static bool encode_columns(const band *in, qd_error_sums *sums) {
     return true;
 }
 
+/* Of a row of the region. NULL if all columns have the same, as those of an expert that the calibration never
+ * reached do. */
+static const float *importance_of(const qd_codec *codec, qd_region region, uint64_t row) {
+    if (!codec->importance.values || !qd_can_be_guided(codec)) return NULL;
+    uint64_t set_rows = codec->importance.set_rows,
+             set = (region.row + row) / set_rows - region.row / set_rows;
+    const float *columns = codec->importance.values + set * region.n_cols;
+    return memcmp(columns, columns + 1, (region.n_cols - 1) * sizeof *columns) != 0 ? columns : NULL;
+}
+
 qd_status qd_scaled_encode(const qd_codec *codec, qd_region region, const void *values, qd_dtype dtype,
                            void *const parts[], qd_error_sums *sums) {
     if (qd_area(region) == 0) return QD_OK;
@@ -342,6 +381,7 @@ qd_status qd_scaled_encode(const qd_codec *codec, qd_region region, const void *
         band in = {
             .quantizer = quantizer,
             .values = (const uint8_t *)values + row * quantizer.values_row_bytes,
+            .importance = importance_of(codec, region, row),
             .n_cols = region.n_cols,
             .codes = (uint8_t *)parts[QD_CODES] + row * quantizer.codes_row_bytes,
             .scales = (uint8_t *)parts[QD_SCALES] + n_done * qd_float_size(quantizer.scale_dtype),

@@ -102,6 +102,26 @@ static void check_try_scales(sample in) {
     }
 }
 
+static void check_try_weighted(sample in) {
+    float *importance = unit_allocate(in.n * sizeof *importance);
+    for (size_t i = 0; i < in.n; i++) importance[i] = fabsf(random_value(TINY, &in.seed));
+    for (qd_code code = QD_CODE_INT8; code <= QD_CODE_FP8; code++) {
+        qd_weighted_trials trials = {.code = code, .per_mean_importance = 9, .per_peak = 1.0F / 7};
+        for (size_t t = 0; t < QD_N_WEIGHTED_TRIALS; t++) {
+            trials.inverses[t] = 1 + 0.7F * (float)t;
+            trials.zeros[t] = (float)t;
+        }
+        qd_weighted_sums expected = {.miss_squares = {1, 2}, .miss_products = {3, 4}, .source = 5},
+                         actual = expected;
+        scalar->try_weighted(in.values, in.dtype, importance, in.n, &trials, &expected);
+        tested()->try_weighted(in.values, in.dtype, importance, in.n, &trials, &actual);
+        CHECK(actual.source == expected.source);
+        for (size_t t = 0; t < qd_count_weighted_trials(code); t++)
+            CHECK(actual.miss_squares[t] == expected.miss_squares[t] &&
+                  actual.miss_products[t] == expected.miss_products[t]);
+    }
+}
+
 static void check_encode(sample in) {
     static const qd_step steps[][3] = {
         [QD_CODE_INT8] = {{0.5F, 0}, {7.0F / 127, 0}, {0.0613F, 0}},
@@ -252,6 +272,7 @@ static void check_checksum(sample in) {
 
 SLOT_CASE(reach, N_KINDS)
 SLOT_CASE(try_scales, ANY_BITS)
+SLOT_CASE(try_weighted, ANY_BITS)
 SLOT_CASE(encode, ANY_BITS)
 SLOT_CASE(decode, N_KINDS)
 SLOT_CASE(interleave, N_KINDS)
@@ -261,7 +282,7 @@ SLOT_CASE(measure, N_KINDS)
 SLOT_CASE(multiply, N_KINDS)
 SLOT_CASE(checksum, N_KINDS)
 
-_Static_assert(sizeof(qd_kernel_table) == 18 * sizeof(void (*)(void)), "a new slot needs a case here");
+_Static_assert(sizeof(qd_kernel_table) == 19 * sizeof(void (*)(void)), "a new slot needs a case here");
 
 static void add_rows_matches_scalar(void) {
     uint64_t seed = 1;
@@ -380,6 +401,7 @@ static void every_16_bit_value_converts_alike(void) {
 const unit_case unit_cases[] = {
     UNIT_CASE(reach_matches_scalar),
     UNIT_CASE(try_scales_matches_scalar),
+    UNIT_CASE(try_weighted_matches_scalar),
     UNIT_CASE(encode_matches_scalar),
     UNIT_CASE(decode_matches_scalar),
     UNIT_CASE(interleave_matches_scalar),

@@ -16,9 +16,9 @@ static const struct {
     uint64_t digest;
 } expected[] = {
     {"f16", 0x756019a7abb12eebU},         {"bf16", 0xf6ecc5471ed9ab4eU},
-    {"int8", 0x1ed37ed27b6ac89fU},        {"int8:axis=0", 0x36b1bfc1517e82f7U},
-    {"int4", 0xde80efa89d9b7754U},        {"int4:group=32:asym", 0x609fd8900070fc7bU},
-    {"fp8", 0x2ba812c97338b000U},         {"fp8:block=128", 0xba7ff228b97b5ca3U},
+    {"int8", 0xd01185ab52e8e2dbU},        {"int8:axis=0", 0x36b1bfc1517e82f7U},
+    {"int4", 0xd694881a06d56c32U},        {"int4:group=32:asym", 0xcffa3f4cbbf28f60U},
+    {"fp8", 0x81b31f96e6b02aadU},         {"fp8:block=128", 0xba7ff228b97b5ca3U},
     {"q8_0", 0xb430c21d3a948209U},        {"q4_0", 0x105db1e02978b0bdU},
     {"q4_1", 0xac16b1c296f67a00U},        {"q5_0", 0x47522ce3f20f26b6U},
     {"q5_1", 0xc09a11487be5ba11U},        {"q4_k", 0x8eaff3b9278b1357U},
