@@ -168,7 +168,7 @@ qd_status qd_pair_with_sink(const qd_conversion *conversion, uint64_t memory_byt
     QD_TRY(average(&remaining, source, destination));
     QD_TRY(conversion->parallel ? split(conversion, source, destination)
                                 : translate(conversion, source, destination));
-    if (recipe->imatrix) QD_TRY(qd_read_imatrix(source, recipe->imatrix));
+    if (recipe->imatrix) QD_TRY(qd_read_imatrix(source, recipe->imatrix, recipe));
     QD_TRY(identify(source, recipe, destination->runtime));
     QD_TRY(qd_choose_side_files(source, conversion, destination));
     return qd_choose_schemes(conversion, memory_bytes, source, destination, NULL, plan);

@@ -41,6 +41,7 @@ def values(path):
     return {
         t.name: gguf.dequantize(t.data, t.tensor_type).reshape(t.shape[::-1])
         for t in gguf.GGUFReader(path).tensors
+        if t.tensor_type != gguf.GGMLQuantizationType.I32
     }
 
 

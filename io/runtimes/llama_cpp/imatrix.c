@@ -14,12 +14,12 @@
 #include "family.h"
 #include "file.h"
 #include "imatrix_check.h"
+#include "imatrix_places.h"
 #include "llama_cpp.h"
 #include "names.h"
 #include "reader.h"
 
 #include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -27,25 +27,6 @@
 #define NOT_AN_IMATRIX "not an importance matrix, or a truncated one; make one with llama-imatrix"
 /* Times a squared error, a larger sum could overflow. */
 #define LARGEST_SUM 0x1p70F
-
-enum { MOST_NAMED = 400 }; /* experts, which fit a note */
-
-/* Layers that predict further tokens come last, and either side may be without them. */
-typedef struct {
-    uint64_t n_layers, first_predicting;
-} depth;
-
-static void add_layer(depth *d, const char *name) {
-    if (!qd_starts_with(name, "blk.")) return;
-    uint64_t layer = qd_min(strtoull(name + strlen("blk."), NULL, 10), UINT32_MAX);
-    d->n_layers = qd_max(d->n_layers, layer + 1);
-    if (strstr(name, ".nextn."))
-        d->first_predicting = d->first_predicting ? qd_min(d->first_predicting, layer) : layer;
-}
-
-static uint64_t main_layers(depth d) {
-    return d.first_predicting ? d.first_predicting : d.n_layers;
-}
 
 typedef struct {
     qd_range sums;
@@ -58,13 +39,14 @@ typedef struct {
     qd_names names; /* of that */
     qd_reader reader;
     qd_range file;
-    qd_dictionary indices, listed_layers;
+    qd_dictionary indices;
+    qd_imatrix_map map;
     QD_LIST(imatrix_entry) entries;
     qd_checksum checksum;
     bool has_sums; /* other than 0 */
-    depth measured;
-    qd_text unseen; /* the experts, for a note */
-    size_t n_unseen;
+    bool names_inputs_first;
+    qd_imatrix_depth depth;
+    qd_unseen_experts unseen;
 } imatrix_reader;
 
 static qd_status check_sums(void *context, const void *bytes, size_t n_bytes) {
@@ -92,7 +74,7 @@ static qd_status add_entry(imatrix_reader *r, const char *name, uint64_t offset_
     QD_TRY(qd_dictionary_add(&r->indices, name, r->entries.count));
     QD_APPEND(r->entries,
               (imatrix_entry){.sums = qd_subrange(r->file, offset_bytes, n_bytes), .n_calls = n_calls});
-    add_layer(&r->measured, name);
+    qd_count_layer(&r->depth.measured, name);
     return QD_OK;
 }
 
@@ -132,58 +114,33 @@ static qd_status read_older_form(imatrix_reader *r) {
     return QD_OK;
 }
 
-/* Gives the value that all the set's sums have, or -1. */
-static qd_status find_common_sum(imatrix_reader *r, qd_range sums, uint64_t set, uint64_t n_cols,
-                                 float *common) {
-    *common = 0;
-    for (uint64_t done = 0, n; *common >= 0 && done < n_cols; done += n) {
-        float some[256];
-        n = qd_min(QD_COUNT(some), n_cols - done);
-        QD_TRY(qd_range_read(&r->reader, sums, (set * n_cols + done) * sizeof *some, n * sizeof *some, some));
-        if (done == 0) *common = some[0];
-        for (uint64_t i = 0; i < n; i++) *common = some[i] == *common ? *common : -1;
-    }
-    return QD_OK;
-}
-
-/* A layer's matrices see the same tokens, so each expert is named once. */
-static qd_status list_unseen(imatrix_reader *r, qd_identity identity, qd_range sums, uint64_t n_cols) {
-    char key[32];
-    snprintf(key, sizeof key, "%" PRIu32, identity.layer);
-    if (qd_dictionary_find(&r->listed_layers, key, &(uint64_t){0})) return QD_OK;
-    QD_TRY(qd_dictionary_add(&r->listed_layers, key, 0));
-    size_t n_before = r->n_unseen;
-    for (uint64_t expert = 0; expert < sums.size_bytes / sizeof(float) / n_cols; expert++) {
-        float common;
-        QD_TRY(find_common_sum(r, sums, expert, n_cols, &common));
-        if (common < 0 || r->n_unseen++ >= MOST_NAMED) continue;
-        if (r->n_unseen == n_before + 1)
-            qd_text_format(&r->unseen, "%slayer %s: %" PRIu64, n_before ? "; " : "", key, expert);
-        else
-            qd_text_format(&r->unseen, ", %" PRIu64, expert);
-    }
-    return qd_text_status(&r->unseen);
-}
-
-static qd_status note_unseen(imatrix_reader *r) {
-    if (r->n_unseen == 0) return QD_OK;
-    if (r->n_unseen > MOST_NAMED) qd_text_format(&r->unseen, " and %zu more", r->n_unseen - MOST_NAMED);
-    QD_TRY(qd_text_status(&r->unseen));
-    return qd_model_note(r->model, "experts that the imatrix never saw, so they are quantized without it: %s",
-                         r->unseen.data);
-}
-
-/* Only Llama's names are known in Hugging Face's spelling as well. */
-static const char *way_out(const qd_model *model) {
-    bool has_gguf_names = qd_is_from_gguf(model);
-    for (size_t i = 0; i < model->tensors.count; i++) has_gguf_names |= model->tensors.items[i].alias != NULL;
-    return has_gguf_names
+/* Without a family, only Llama's names are known in Hugging Face's spelling as well. */
+static const char *way_out(const imatrix_reader *r) {
+    return r->map.layers || qd_is_from_gguf(r->model)
                ? "use an imatrix of this model"
                : "use an imatrix of this model, and if it is one, convert the model to a float GGUF first";
 }
 
-static qd_status attach(imatrix_reader *r, qd_tensor *tensor, const char *name, qd_range sums) {
-    qd_identity identity = qd_standard_identity(tensor);
+/* Gives the sums the tensor's order of columns. */
+static qd_status reorder(qd_arena *arena, const qd_imatrix_place *place, qd_array *sums) {
+    uint64_t n_cols = sums->shape[1], *indices;
+    QD_NEW(arena, indices, n_cols);
+    for (uint64_t i = 0; i < n_cols; i++) {
+        uint64_t col = place->columns(place->settings, i);
+        if (col >= n_cols)
+            return qd_fail("the settings do not divide the columns of '%s' into their parts; use the config "
+                           "that was saved with these weights",
+                           place->name);
+        indices[col] = i;
+    }
+    qd_array stored = *sums;
+    return qd_expr_gather(arena, &stored, 1, indices, n_cols, sums);
+}
+
+/* Every tensor that gets an importance gets it here. */
+static qd_status attach(imatrix_reader *r, qd_tensor *tensor, const qd_imatrix_place *place) {
+    qd_identity identity = place->identity;
+    qd_range sums = r->entries.items[place->entry].sums;
     uint64_t n_cols = tensor->view.n_cols, row_bytes = n_cols * sizeof(float),
              n_sets = sums.size_bytes / row_bytes;
     uint64_t shape[] = {tensor->n_dims == 3 ? tensor->shape[0] : 1, n_cols};
@@ -191,17 +148,21 @@ static qd_status attach(imatrix_reader *r, qd_tensor *tensor, const char *name, 
         (identity.has_expert ? identity.expert >= n_sets : n_sets != shape[0]) ||
         tensor->view.n_rows % shape[0] != 0)
         return qd_fail("tensor '%s': it has %" PRIu64 " columns, and its entry %" PRIu64 " values; %s",
-                       tensor->name, n_cols, sums.size_bytes / sizeof(float), way_out(r->model));
+                       tensor->name, n_cols, sums.size_bytes / sizeof(float), way_out(r));
     float common = -1;
-    if (n_sets == 1) QD_TRY(find_common_sum(r, sums, 0, n_cols, &common));
-    if (n_sets > 1 && qd_is_of_experts(name)) QD_TRY(list_unseen(r, identity, sums, n_cols));
+    if (n_sets == 1) QD_TRY(qd_find_common_sum(&r->reader, sums, 0, n_cols, &common));
+    if (n_sets > 1 && qd_is_of_experts(place->name))
+        QD_TRY(qd_list_unseen(&r->unseen, &r->reader, identity.layer, sums, n_cols));
     if (common == 0) return QD_OK;
+    qd_arena *arena = &r->model->arena;
     qd_array array = {.dtype = QD_F32,
                       .n_dims = 2,
-                      .shape = qd_arena_copy(&r->model->arena, shape, sizeof shape),
+                      .shape = qd_arena_copy(arena, shape, sizeof shape),
                       .store = sums.store,
                       .offset_bytes = sums.offset_bytes + identity.expert * row_bytes};
-    QD_NEED(array.shape && (tensor->importance = qd_arena_copy(&r->model->arena, &array, sizeof array)));
+    QD_NEED(array.shape);
+    if (place->columns) QD_TRY(reorder(arena, place, &array));
+    QD_NEED(tensor->importance = qd_arena_copy(arena, &array, sizeof array));
     r->model->importance_checksum = qd_checksum_value(&r->checksum) | 1;
     return QD_OK;
 }
@@ -223,15 +184,24 @@ static qd_status count_tokens(void *context, const qd_tensor *tensor, double *n_
     return QD_OK;
 }
 
-/* A file that was cut down to some tensors on purpose may end early, so only a full one counts as too short.
- */
-static qd_status check_depth(const imatrix_reader *r, depth own, size_t n_lacking) {
-    uint64_t n_measured = main_layers(r->measured), n_layers = main_layers(own);
-    bool is_deeper = own.n_layers && n_measured > own.n_layers;
-    bool is_shallower = n_measured && n_measured < n_layers && n_lacking < r->entries.count / 2;
-    if (!is_deeper && !is_shallower) return QD_OK;
-    return qd_fail("it has %" PRIu64 " layers, and the model %" PRIu64 "; " QD_FOREIGN_IMATRIX, n_measured,
-                   n_layers);
+static qd_status attach_all(imatrix_reader *r) {
+    for (size_t i = 0; i < r->model->tensors.count; i++) {
+        qd_tensor *tensor = &r->model->tensors.items[i];
+        qd_imatrix_place place;
+        qd_find_imatrix_place(&r->map, i, &place);
+        if (!tensor->identity.is_in_prediction_layer) qd_count_layer(&r->depth.own, place.name);
+        if (!place.has_entry || qd_tensor_elements(tensor) == 0)
+            qd_count_lacking(&r->depth, tensor, place.identity);
+        else if (place.is_inputs_first)
+            r->names_inputs_first = true;
+        else
+            QD_TRY(attach(r, tensor, &place));
+    }
+    if (r->model->importance_checksum) return QD_OK;
+    if (r->names_inputs_first)
+        return qd_fail("it names only matrices that are stored with their inputs first, which it cannot "
+                       "guide; drop --imatrix, or write GGUF");
+    return qd_fail("it names none of the model's tensors; %s", way_out(r));
 }
 
 static qd_status read_and_attach(imatrix_reader *r, bool is_gguf) {
@@ -239,27 +209,11 @@ static qd_status read_and_attach(imatrix_reader *r, bool is_gguf) {
     QD_TRY(is_gguf ? read_gguf_form(r) : read_older_form(r));
     if (r->entries.count == 0) return qd_fail(NOT_AN_IMATRIX);
     if (!r->has_sums) return qd_fail("all its sums are 0; run llama-imatrix again, on some text");
-    depth own = {0};
-    size_t n_lacking = 0; /* matrices of the layers that it has */
-    for (size_t i = 0; i < r->model->tensors.count; i++) {
-        qd_tensor *tensor = &r->model->tensors.items[i];
-        qd_spelling room;
-        const char *name = qd_gguf_name_of(tensor, &room);
-        qd_identity identity = qd_standard_identity(tensor);
-        uint64_t index;
-        if (!tensor->identity.is_in_prediction_layer) add_layer(&own, name);
-        if (qd_tensor_elements(tensor) > 0 && qd_dictionary_find(&r->indices, name, &index))
-            QD_TRY(attach(r, tensor, name, r->entries.items[index].sums));
-        else
-            n_lacking += identity.has_layer && identity.layer < r->measured.n_layers &&
-                         identity.expert == 0 && !qd_gguf_reason_for_floats(tensor);
-    }
-    if (!r->model->importance_checksum)
-        return qd_fail("it names none of the model's tensors; %s", way_out(r->model));
-    QD_TRY(check_depth(r, own, n_lacking));
+    QD_TRY(attach_all(r));
+    QD_TRY(qd_check_depth(&r->depth, r->entries.count));
     QD_TRY(qd_names_index(&r->gguf, &r->names));
     QD_TRY(qd_check_norms(r->model, count_tokens, r));
-    return note_unseen(r);
+    return qd_note_unseen(&r->unseen, r->model);
 }
 
 static qd_status read_file(imatrix_reader *r, const char *path) {
@@ -273,15 +227,16 @@ static qd_status read_file(imatrix_reader *r, const char *path) {
     return QD_OK;
 }
 
-qd_status qd_read_imatrix(qd_model *model, const char *path) {
+qd_status qd_read_imatrix(qd_model *model, const char *path, const qd_recipe *recipe) {
     imatrix_reader r = {.model = model};
-    qd_status status = read_file(&r, path);
+    qd_status status = qd_imatrix_map_open(&r.map, model, recipe, &r.indices);
+    if (status == QD_OK) status = read_file(&r, path);
+    qd_imatrix_map_free(&r.map);
     qd_model_free(&r.gguf);
     qd_reader_close(&r.reader);
     qd_dictionary_free(&r.indices);
-    qd_dictionary_free(&r.listed_layers);
     qd_names_free(&r.names);
-    qd_text_free(&r.unseen);
+    qd_unseen_free(&r.unseen);
     free(r.entries.items);
     return status;
 }

@@ -2,9 +2,9 @@
 #ifndef QD_IMATRIX_H
 #define QD_IMATRIX_H
 
-#include "model.h"
+#include "recipe.h"
 
-/* Gives the model's tensors their importance, which stays in the file. */
-qd_status qd_read_imatrix(qd_model *model, const char *path);
+/* Gives the model's tensors their importance, which stays in the file. The recipe is for --rename. */
+qd_status qd_read_imatrix(qd_model *model, const char *path, const qd_recipe *recipe);
 
 #endif
