@@ -37,7 +37,8 @@ CASES = [
 if os.environ.get("QDIST_SWEEP") == "full":
     names = sorted(tiny_models.MODELS.keys() - HAS_OTHER_TOKENIZER - {"gpt2"})
     CASES = [(name, output) for name in names for output in (FOR_VLLM, ARCHIVE)]
-    CASES.remove(("gpt_oss", FOR_VLLM))  # it has no way on to GGUF
+    for name in "gpt_oss", "deepseek_v4":
+        CASES.remove((name, FOR_VLLM))  # once cut, their experts have no way on to GGUF
 
 
 def entry_of(name):

@@ -27,6 +27,9 @@ static const qd_tensor_row cut_experts[] = {
     {.pattern = ".up_proj.weight", .role = QD_ROLE_EXPERT_UP},
     {.pattern = ".gate_up_proj.weight", .role = QD_ROLE_EXPERT_GATE, .with = {QD_ROLE_EXPERT_UP}},
     {.pattern = ".down_proj.weight", .role = QD_ROLE_EXPERT_DOWN},
+    {.pattern = ".w1.weight", .role = QD_ROLE_EXPERT_GATE},
+    {.pattern = ".w3.weight", .role = QD_ROLE_EXPERT_UP},
+    {.pattern = ".w2.weight", .role = QD_ROLE_EXPERT_DOWN},
 };
 
 qd_status qd_imatrix_map_open(qd_imatrix_map *map, const qd_model *model, const qd_recipe *recipe,
