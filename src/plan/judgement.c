@@ -33,6 +33,7 @@ enum { WINDOW = 32, WINDOWS_AT_ONCE = 8, CELLS_BEYOND_CHANCE = 64 };
 #define NEAREST_LIMIT 1.02
 #define REFITTED_LIMIT 1.35 /* llama-quantize reached 1.11 on SmolLM2, in Q4_0 with an imatrix */
 #define PEER_LIMIT 1.01
+#define GUIDED_PEER_LIMIT 2.0 /* an imatrix may guide some tensors and not others */
 
 /* At one or two bits, zeros are within those ratios. So a codebook's tensor may go only this share of the way
  * from our squared error to theirs, and a block that is no better than they are must keep its larger values'
@@ -42,6 +43,8 @@ enum { WINDOW = 32, WINDOWS_AT_ONCE = 8, CELLS_BEYOND_CHANCE = 64 };
 
 /* Relative errors. */
 #define LEAST_GUIDED_DAMAGE 0.9 /* of a window that an imatrix may have clipped; 0.6 has been seen */
+#define MOST_CLIPPED 0.65       /* by our guided search, in int4 and MXFP4 */
+#define MOST_CLIPPED_IN_NVFP4 0.35
 #define LEAST_DAMAGE                                                                                         \
     0.125 /* of a window: one large value may be rounded luckily by us and badly by others                   \
            */
@@ -232,10 +235,13 @@ static bool is_out_of_order(const qd_tile_pair *p, const float *original) {
     return false;
 }
 
-/* The scales of 8-bit codes cover their values, with an imatrix too. */
-static bool may_be_clipped(const qd_codec *codec) {
-    return qd_can_be_guided(codec) &&
-           (codec->scheme->family != QD_SCALED_SCHEMES || qd_scaled_code(codec) == QD_CODE_INT4);
+/* llama-quantize writes GGUF's blocks too. Elsewhere, the reach of our own trials sets the bound. */
+static double least_damage(const qd_codec *codec) {
+    if (!qd_can_be_guided(codec)) return LEAST_DAMAGE;
+    if (codec->scheme->family == QD_BLOCK_SCHEMES) return LEAST_GUIDED_DAMAGE;
+    if (codec->scheme->family == QD_SCALED_SCHEMES)
+        return qd_scaled_code(codec) == QD_CODE_INT4 ? MOST_CLIPPED : LEAST_DAMAGE;
+    return codec->parts[QD_SCALES].per.n_cols == QD_NVFP4_GROUP ? MOST_CLIPPED_IN_NVFP4 : MOST_CLIPPED;
 }
 
 static void examine_codes(const qd_tile_pair *p, qd_evidence *evidence) {
@@ -266,7 +272,7 @@ static void examine_codes(const qd_tile_pair *p, qd_evidence *evidence) {
         evidence->is_out_of_order = is_out_of_order(p, original);
     if (scheme->block_cols == QD_SPAN) look_for_lost_blocks(p, original, ours, reference, evidence);
     tolerance t = {.usual = reference * WINDOW / (double)n_values,
-                   .least_damage = may_be_clipped(p->codec) ? LEAST_GUIDED_DAMAGE : LEAST_DAMAGE,
+                   .least_damage = least_damage(p->codec),
                    .allows_compensation =
                        !scheme->round_again && may_be_compensated(p, original, ours, reference)};
     look_for_damage(p, original, ours, t, evidence);
@@ -296,9 +302,8 @@ void qd_case_add(qd_case *c, const qd_tensor *stored, uint64_t slice, qd_evidenc
     c->wrong_col = region.col + (evidence.first_wrong - 1) % stored->slice.n_cols;
 }
 
-/* An imatrix may guide some tensors and not others. */
 static bool has_peers(const qd_task *task, const qd_codec *codec) {
-    return !codec->scheme->is_plain && !qd_is_whole(codec) && !qd_can_be_guided(codec) &&
+    return !codec->scheme->is_plain && !qd_is_whole(codec) && codec->scheme->family != QD_BLOCK_SCHEMES &&
            !has_one_scale(task->source);
 }
 
@@ -326,13 +331,14 @@ static qd_status judge_codes(const qd_task *task, const qd_codec *codec, const q
                              qd_encoder encoder) {
     bool may_be_cast = qd_dtype_bits(task->target->dtype) > 16;
     double error = c->error.difference - (may_be_cast ? square(BF16_DETOUR) * c->error.source : 0);
+    double peer_limit = qd_can_be_guided(codec) ? GUIDED_PEER_LIMIT : PEER_LIMIT;
     if (c->has_wrong_place) {
         refuse_error(c, "its scheme gives", c->reference);
         return qd_fail("%s, with values far off from row %" PRIu64 ", column %" PRIu64, qd_message(),
                        c->wrong_row, c->wrong_col);
     }
     if (!(error <= most_error(codec->scheme, c)) || (encoder.is_ours && has_peers(task, codec) &&
-                                                     c->error.difference > square(PEER_LIMIT) * c->reference))
+                                                     c->error.difference > square(peer_limit) * c->reference))
         return refuse_error(c, "its scheme gives", c->reference);
     if (codec->scheme->round_again &&
         error > square(c->may_be_refitted ? REFITTED_LIMIT : NEAREST_LIMIT) * c->nearest)
