@@ -28,7 +28,8 @@ static const qd_architecture deepseek2_for_v2 = {
     .find_misfit = find_v2_misfit,
 };
 
-static const qd_decoder v2_decoder = {.formula = {.experts = {.ranks_groups_by_best = true}}, .adapt = qd_adapt_latent};
+static const qd_decoder v2_decoder = {.formula = {.experts = {.ranks_groups_by_best = true}},
+                                      .adapt = qd_adapt_latent};
 
 // clang-format off
 const qd_family qd_family_deepseek_v2 = {

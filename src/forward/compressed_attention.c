@@ -29,7 +29,8 @@ static qd_status project_groups(const qd_batch *batch, qd_rows mixed, qd_rows *o
     const qd_operand *weight = qd_weight_of(batch, role);
     uint64_t n_inputs = weight->view.n_cols, n_groups = mixed.n_cols / n_inputs;
     uint64_t n_outputs = weight->view.n_rows / n_groups;
-    QD_TRY(qd_observe(batch, (qd_input){.rows = mixed, .roles = {role}, .expert = QD_NO_EXPERT, .n_sets = n_groups}));
+    QD_TRY(qd_observe(
+        batch, (qd_input){.rows = mixed, .roles = {role}, .expert = QD_NO_EXPERT, .n_sets = n_groups}));
     QD_TRY(qd_new_rows(batch, mixed, weight->view.n_rows, output));
     for (uint64_t g = 0; g < n_groups; g++)
         QD_TRY(qd_multiply_rows(batch, weight, g * n_outputs, qd_columns(mixed, g * n_inputs, n_inputs),

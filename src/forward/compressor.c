@@ -15,7 +15,8 @@ typedef struct {
 static void take_run(const pool *p, uint64_t first_token, uint64_t column, uint64_t at) {
     for (uint64_t i = 0; i < p->ratio; i++) {
         p->terms[at + i] = qd_row(p->values, first_token + i)[column];
-        p->weights[at + i] = qd_row(p->gates, first_token + i)[column] + p->position_biases[i * p->gates.n_cols + column];
+        p->weights[at + i] =
+            qd_row(p->gates, first_token + i)[column] + p->position_biases[i * p->gates.n_cols + column];
     }
 }
 
@@ -35,7 +36,8 @@ qd_status qd_compress(const qd_batch *batch, const qd_compressor *compressor, qd
     pool p = {.ratio = compressor->ratio, .width = qd_weight_of(batch, compressor->norm)->view.n_cols};
     uint64_t *starts;
     QD_SCRATCH(batch, starts, input.n_sequences + 1);
-    for (size_t s = 0; s < input.n_sequences; s++) starts[s + 1] = starts[s] + qd_length_of(input, s) / p.ratio;
+    for (size_t s = 0; s < input.n_sequences; s++)
+        starts[s + 1] = starts[s] + qd_length_of(input, s) / p.ratio;
     QD_TRY(qd_new_rows(batch, (qd_rows){.starts = starts, .n_sequences = input.n_sequences}, p.width, keys));
 
     size_t mark = qd_mark_stack(batch);

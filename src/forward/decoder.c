@@ -77,9 +77,9 @@ static qd_status observe_attention(const qd_batch *batch, qd_rows input) {
     if (shares_input(batch))
         QD_OBSERVE(batch, input, QD_ROLE_Q, QD_ROLE_K, QD_ROLE_V, QD_ROLE_QKV, QD_ROLE_GATE, QD_ROLE_UP);
     else
-        QD_OBSERVE(batch, input, QD_ROLE_Q, QD_ROLE_K, QD_ROLE_V, QD_ROLE_QKV, QD_ROLE_Q_DOWN, QD_ROLE_KV_DOWN,
-                   attention->compressor.values, attention->compressor.gate, indexer->weights, indexer->keys,
-                   indexer->compressor.values, indexer->compressor.gate);
+        QD_OBSERVE(batch, input, QD_ROLE_Q, QD_ROLE_K, QD_ROLE_V, QD_ROLE_QKV, QD_ROLE_Q_DOWN,
+                   QD_ROLE_KV_DOWN, attention->compressor.values, attention->compressor.gate,
+                   indexer->weights, indexer->keys, indexer->compressor.values, indexer->compressor.gate);
     return QD_OK;
 }
 

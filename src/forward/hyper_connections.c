@@ -1,4 +1,5 @@
-/* With hyper-connections a token has n residual streams. A product with the norm of them all gives its *mixes*:
+/* With hyper-connections a token has n residual streams. A product with the norm of them all gives its
+ * *mixes*:
  *
  *   n      weights by which the streams are added up to a block's input
  *   n      weights by which the block's output is added to each
@@ -58,7 +59,8 @@ static qd_status find_mixes(const qd_batch *batch, qd_mixer mixer, qd_rows strea
     return QD_OK;
 }
 
-qd_status qd_read_streams(const qd_batch *batch, qd_mixer mixer, qd_rows state, qd_rows *input, qd_rows *mixes) {
+qd_status qd_read_streams(const qd_batch *batch, qd_mixer mixer, qd_rows state, qd_rows *input,
+                          qd_rows *mixes) {
     uint64_t n = qd_formula_of(batch)->streams.count, width = qd_size_of(batch, QD_HIDDEN);
     QD_TRY(qd_new_rows(batch, state, qd_weight_of(batch, mixer.weight)->view.n_rows, mixes));
     QD_TRY(find_mixes(batch, mixer, qd_columns(state, 0, n * width), *mixes));

@@ -49,16 +49,21 @@ static qd_status choose_in_sequence(const ranker *r, size_t sequence) {
     for (uint64_t first = 0; first < length; first += BLOCK_QUERIES) {
         uint64_t n_queries = qd_min(BLOCK_QUERIES, length - first), n_keys = (first + n_queries) / r->ratio;
         QD_TRY(qd_check_stop());
-        if (n_keys > r->choice.n_cols) score_block(r, start + first, n_queries, r->keys.starts[sequence], n_keys);
+        if (n_keys > r->choice.n_cols)
+            score_block(r, start + first, n_queries, r->keys.starts[sequence], n_keys);
         for (uint64_t i = 0; i < n_queries; i++)
-            choose(r, r->scores + i * n_keys, (first + i + 1) / r->ratio, qd_row(r->choice, start + first + i));
+            choose(r, r->scores + i * n_keys, (first + i + 1) / r->ratio,
+                   qd_row(r->choice, start + first + i));
     }
     return QD_OK;
 }
 
 static qd_status make_keys(const qd_batch *batch, const qd_indexer *indexer, qd_rows input, qd_rows *keys) {
     if (!indexer->keys) return qd_compress(batch, &indexer->compressor, input, keys);
-    qd_norm norm = {.role = indexer->key_norm, .width = indexer->head_dim, .epsilon = KEY_EPSILON, .subtracts_mean = true};
+    qd_norm norm = {.role = indexer->key_norm,
+                    .width = indexer->head_dim,
+                    .epsilon = KEY_EPSILON,
+                    .subtracts_mean = true};
     QD_TRY(qd_project(batch, indexer->keys, QD_NO_EXPERT, input, keys));
     return qd_apply_norm(batch, norm, *keys);
 }

@@ -1,17 +1,19 @@
 /* Multi-head latent attention; see latent.h. It expands the latent vectors, as transformers does. llama.cpp
- * multiplies the queries by the keys' expansion instead, and applies that of the values to each head's mixture
- * of latent vectors. An observer is shown the inputs of both ways. */
+ * multiplies the queries by the keys' expansion instead, and applies that of the values to each head's
+ * mixture of latent vectors. An observer is shown the inputs of both ways. */
 #include "layer.h"
 
 enum { KEYS_PART = 1, VALUES_PART };
 
 static qd_status normalize_latent(const qd_batch *batch, unsigned role, qd_rows rows) {
-    qd_norm norm = {.role = role, .width = rows.n_cols, .epsilon = qd_formula_of(batch)->attention.latent_epsilon};
+    qd_norm norm = {
+        .role = role, .width = rows.n_cols, .epsilon = qd_formula_of(batch)->attention.latent_epsilon};
     return qd_apply_norm(batch, norm, rows);
 }
 
 qd_status qd_make_latent_queries(const qd_batch *batch, qd_rows input, qd_rows choice, qd_rows *queries) {
-    if (!qd_has(batch->settings, QD_QUERY_RANK)) return qd_project(batch, QD_ROLE_Q, QD_NO_EXPERT, input, queries);
+    if (!qd_has(batch->settings, QD_QUERY_RANK))
+        return qd_project(batch, QD_ROLE_Q, QD_NO_EXPERT, input, queries);
     const qd_indexer *indexer = &qd_formula_of(batch)->attention.indexer;
     qd_rows latent;
     QD_TRY(qd_new_rows(batch, input, qd_size_of(batch, QD_QUERIES), queries));
@@ -39,7 +41,8 @@ static qd_status observe_unturned(const qd_batch *batch, qd_heads queries) {
     qd_rows unturned;
     QD_TRY(qd_new_rows(batch, queries.rows, queries.count * width, &unturned));
     for (uint64_t h = 0; h < queries.count; h++)
-        qd_copy_rows(qd_columns(queries.rows, h * queries.stride, width), qd_columns(unturned, h * width, width));
+        qd_copy_rows(qd_columns(queries.rows, h * queries.stride, width),
+                     qd_columns(unturned, h * width, width));
     QD_TRY(observe_part(batch, KEYS_PART, unturned));
     qd_unwind_stack(batch, mark);
     return QD_OK;
@@ -87,9 +90,10 @@ qd_status qd_run_latent_attention(const qd_batch *batch, qd_rows rows, qd_rows h
         QD_TRY(qd_new_rows(batch, rows, formula->indexer.n_chosen, &choice));
     QD_TRY(qd_make_latent_queries(batch, rows, choice, &queries));
     QD_TRY(qd_turn(batch, &formula->rotary, head_dim, 1, queries));
-    QD_TRY(attend(batch, rows, (qd_attention){.queries = qd_heads_of(queries, head_dim),
-                                              .outputs = qd_heads_of(mixed, qd_size_of(batch, QD_VALUE_DIM)),
-                                              .choice = choice}));
+    QD_TRY(attend(batch, rows,
+                  (qd_attention){.queries = qd_heads_of(queries, head_dim),
+                                 .outputs = qd_heads_of(mixed, qd_size_of(batch, QD_VALUE_DIM)),
+                                 .choice = choice}));
     qd_unwind_stack(batch, inner_mark);
     QD_TRY(qd_project_attention_output(batch, mixed, rows));
     qd_unwind_stack(batch, mark);

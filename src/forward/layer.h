@@ -134,7 +134,8 @@ qd_status qd_run_mixture(const qd_batch *batch, qd_rows stream, qd_rows rows);
 /* hyper_connections.c */
 
 /* Both outputs are new rows: a block's input, and the weights with which it is to write its output. */
-qd_status qd_read_streams(const qd_batch *batch, qd_mixer mixer, qd_rows state, qd_rows *input, qd_rows *mixes);
+qd_status qd_read_streams(const qd_batch *batch, qd_mixer mixer, qd_rows state, qd_rows *input,
+                          qd_rows *mixes);
 qd_status qd_write_streams(const qd_batch *batch, qd_rows output, qd_rows mixes, qd_rows state);
 
 /* layer_input.c */

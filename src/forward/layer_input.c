@@ -1,6 +1,7 @@
 /* Gemma 4's per-layer inputs. A token has a short vector for each layer: the sum of its part of a row in a
  * second table, and of a projection of its embedding. The layer ends by gating that into the residual stream.
- * Each layer makes its own from the ids, since those of all layers would make the state several times as wide. */
+ * Each layer makes its own from the ids, since those of all layers would make the state several times as
+ * wide. */
 #include "layer.h"
 
 #include <math.h>

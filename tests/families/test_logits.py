@@ -203,7 +203,11 @@ def test_gguf(case, saved):
 
 @pytest.mark.parametrize(
     ("output", "options"),
-    [("out.gguf", ["--scheme", "q4_0"]), ("out.qd", ["--scheme", "int8"]), ("out", ["--to", "hf", "--scheme", "fp8"])],
+    [
+        ("out.gguf", ["--scheme", "q4_0"]),
+        ("out.qd", ["--scheme", "int8"]),
+        ("out", ["--to", "hf", "--scheme", "int4:group=32"]),
+    ],
 )
 def test_a_quantized_source_computes_with_its_values(output, options, saved):
     model, folder = saved("mixtral")
@@ -256,7 +260,19 @@ def test_an_observer_sees_what_llama_imatrix_does(name):
     qdist.convert("model", "out.gguf")
     ids = llama_cpp.evaluate("out.gguf", families.TEXT)[0][:32]
     Path("text").write_text(families.TEXT)
-    options = ["-t", 1, "-c", len(ids), "-b", len(ids), "--chunks", 1, "--no-ppl", "--no-escape", *families.EXACTLY]
+    options = [
+        "-t",
+        1,
+        "-c",
+        len(ids),
+        "-b",
+        len(ids),
+        "--chunks",
+        1,
+        "--no-ppl",
+        "--no-escape",
+        *families.EXACTLY,
+    ]
     llama_cpp.run("imatrix", "-m", "out.gguf", "-f", "text", "-o", "imatrix.gguf", *options)
     theirs = {
         key.removesuffix(".in_sum2"): sums.ravel()

@@ -22,7 +22,9 @@ class Pass:
 
 def _start(source, sequences, job):
     text = json.dumps({"sequences": sequences} | job)
-    return subprocess.run([DRIVER, source, "logits.f32"], input=text, capture_output=True, text=True, timeout=60)
+    return subprocess.run(
+        [DRIVER, source, "logits.f32"], input=text, capture_output=True, text=True, timeout=60
+    )
 
 
 def run(source, *sequences, **job):
