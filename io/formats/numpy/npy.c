@@ -148,7 +148,7 @@ static qd_status load_more(qd_reader *reader, qd_range content, uint64_t n_bytes
     return qd_range_load(reader, qd_subrange(content, bytes->length, n_bytes), bytes);
 }
 
-static qd_status read_header(qd_reader *reader, qd_range content, qd_text *bytes, qd_npy_header *header) {
+qd_status qd_npy_read_header(qd_reader *reader, qd_range content, qd_text *bytes, qd_npy_header *header) {
     QD_TRY(load_more(reader, content, VERSION_END, bytes));
     if (!qd_starts_with(bytes->data, QD_NPY_MAGIC)) return qd_fail("it is not an npy array; " QD_DAMAGED);
     unsigned version = (unsigned char)bytes->data[strlen(QD_NPY_MAGIC)];
@@ -186,7 +186,7 @@ qd_status qd_npy_read(qd_npy_source *source, const char *name, qd_range content,
                       bool *is_tensor) {
     qd_npy_header header = {0};
     qd_text bytes = {0};
-    qd_status status = read_header(source->reader, content, &bytes, &header);
+    qd_status status = qd_npy_read_header(source->reader, content, &bytes, &header);
     uint32_t header_crc = qd_crc_of(bytes.data, bytes.length);
     qd_text_free(&bytes);
     QD_TRY_IN(status, "tensor '%s'", name);

@@ -28,6 +28,9 @@ typedef struct {
 /* Parses the dictionary and its comment. The message gives the cause alone. */
 qd_status qd_npy_parse(const char *text, qd_npy_header *header);
 
+/* Loads all that comes before the elements into the empty `bytes`, and parses it. */
+qd_status qd_npy_read_header(qd_reader *reader, qd_range content, qd_text *bytes, qd_npy_header *header);
+
 /* Appends all that comes before the elements, which is a multiple of 64 bytes. It mentions the tensor in
  * `opaque` if NumPy lacks its dtype. */
 qd_status qd_npy_add_header(qd_text *out, const qd_tensor *tensor, qd_mention *opaque);

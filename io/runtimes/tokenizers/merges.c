@@ -22,8 +22,8 @@ static size_t n_merges(const qd_tokenizer *t) {
     return qd_json_length(t->merges);
 }
 
-/* Sets `text` to the two halves with `between` between them. The file has "LEFT RIGHT" or a pair. */
-static qd_status read_merge(const qd_tokenizer *t, size_t rank, const char *between, qd_text *text) {
+/* The file has "LEFT RIGHT" or a pair. */
+qd_status qd_read_merge(const qd_tokenizer *t, size_t rank, const char *between, qd_text *text) {
     json_object *item = json_object_array_get_idx(t->merges, rank);
     bool is_pair = qd_json_length(item) == 2;
     const char *left = qd_json_as_string(is_pair ? json_object_array_get_idx(item, 0) : item);
@@ -44,7 +44,7 @@ qd_status qd_describe_merges(const qd_tokenizer *t, qd_text *entries) {
     qd_status status = QD_OK;
     qd_gguf_put_array(entries, "tokenizer.ggml.merges", QD_GGUF_STRING, n_merges(t));
     for (size_t rank = 0, n = n_merges(t); rank < n && status == QD_OK; rank++) {
-        status = read_merge(t, rank, " ", &text);
+        status = qd_read_merge(t, rank, " ", &text);
         if (status == QD_OK) qd_gguf_add_string(entries, text.data, text.length);
     }
     qd_text_free(&text);
@@ -58,7 +58,7 @@ qd_status qd_score_by_merges(qd_tokenizer *t) {
     qd_status status = QD_OK;
     for (size_t rank = n_merges(t); rank-- > 0 && status == QD_OK;) {
         uint64_t id;
-        status = read_merge(t, rank, "", &text);
+        status = qd_read_merge(t, rank, "", &text);
         if (status == QD_OK && qd_json_get_count(vocabulary, text.data, &id) && id < t->n_tokens)
             t->tokens[id].score = -(float)rank;
     }
@@ -109,7 +109,7 @@ static bool can_be_word(const char *text) {
 
 static qd_status find_unmerged(merger *m, const qd_tokenizer *t, size_t most_parts, const char **text) {
     for (size_t rank = 0, n = n_merges(t); rank < n; rank++) {
-        QD_TRY(read_merge(t, rank, " ", &m->key));
+        QD_TRY(qd_read_merge(t, rank, " ", &m->key));
         if (!qd_dictionary_find(&m->ranks, m->key.data, &(uint64_t){0}))
             QD_TRY(qd_dictionary_add(&m->ranks, m->key.data, rank));
     }

@@ -12,7 +12,7 @@
 #define PATTERN_NAME "pat_str"
 
 /* GPT-2's alphabet: a byte that prints in Latin-1 is that character, and the others count up from U+0100. */
-static void add_character(qd_text *text, unsigned byte) {
+void qd_add_byte_character(qd_text *text, unsigned byte) {
     unsigned code = byte <= 0x20                   ? 0x100 + byte
                     : byte >= 0x7F && byte <= 0xA0 ? 0x121 + byte - 0x7F
                     : byte == 0xAD                 ? 0x143
@@ -29,7 +29,7 @@ static qd_status add_token(qd_tokenizer *t, uint64_t id, const char **encoded) {
     if (t->tokens[id].text) return qd_fail("two tokens have the rank %" PRIu64 "; " QD_DAMAGED, id);
     qd_text bytes = {0}, text = {0};
     *encoded = qd_decode_base64(*encoded, &bytes);
-    for (size_t i = 0; i < bytes.length; i++) add_character(&text, (uint8_t)bytes.data[i]);
+    for (size_t i = 0; i < bytes.length; i++) qd_add_byte_character(&text, (uint8_t)bytes.data[i]);
     const char *copy =
         bytes.failed || text.failed ? NULL : qd_arena_string(&t->arena, text.data ? text.data : "");
     qd_text_free(&bytes);

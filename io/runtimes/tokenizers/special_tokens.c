@@ -150,22 +150,50 @@ static qd_status describe_encoder_tokens(const qd_tokenizer *t, const wrapping *
     return QD_OK;
 }
 
-qd_status qd_describe_special_tokens(qd_tokenizer *t, qd_text *entries) {
+static void read_file_wrapping(const qd_tokenizer *t, wrapping *w) {
+    if (t->class && t->file == &t->class->file) {
+        extend_by_name(t, &w->before, t->class->before);
+        extend_by_name(t, &w->after, t->class->after);
+        w->doubles_separator = t->class->doubles_separator;
+        return;
+    }
+    bool has_bos = find_named(t, "bos_token", t->bos_piece) != QD_NO_TOKEN;
+    extend(&w->before, t->bos_id, has_bos && qd_json_get_flag(t->settings, "add_bos_token", t->adds_bos));
+    extend(&w->after, t->eos_id,
+           t->eos_id != QD_NO_TOKEN && qd_json_get_flag(t->settings, "add_eos_token", false));
+}
+
+static void find_named_ends(qd_tokenizer *t) {
     t->bos_id = or_configured(t, find_named(t, "bos_token", t->bos_piece), "bos_token_id");
     t->eos_id = find_named(t, "eos_token", t->eos_piece);
+}
+
+qd_status qd_find_text_ends(qd_tokenizer *t, bool *adds_bos) {
+    find_named_ends(t);
     wrapping w = {0};
-    if (t->json) {
-        QD_TRY_IN(read_json_wrapping(t, &w), QD_TOKENIZER_JSON);
-    } else if (t->class && t->file == &t->class->file) {
-        extend_by_name(t, &w.before, t->class->before);
-        extend_by_name(t, &w.after, t->class->after);
-        w.doubles_separator = t->class->doubles_separator;
-    } else {
-        bool has_bos = find_named(t, "bos_token", t->bos_piece) != QD_NO_TOKEN;
-        extend(&w.before, t->bos_id, has_bos && qd_json_get_flag(t->settings, "add_bos_token", t->adds_bos));
-        extend(&w.after, t->eos_id,
-               t->eos_id != QD_NO_TOKEN && qd_json_get_flag(t->settings, "add_eos_token", false));
+    if (t->json)
+        QD_TRY(read_processor(qd_json_get(t->json, "post_processor", json_type_object), &w));
+    else
+        read_file_wrapping(t, &w);
+    /* GLM puts two tokens there, and llama.cpp leaves both to the chat template. */
+    *adds_bos = w.before.count == 1;
+    if (*adds_bos) {
+        QD_TRY(check_affix(t, w.before, "before"));
+        t->bos_id = w.before.id;
     }
+    if (w.after.count == 1) t->eos_id = w.after.id;
+    if (t->eos_id == QD_NO_TOKEN) t->eos_id = id_in(json_object_object_get(t->config, "eos_token_id"), 0);
+    t->eos_id = or_configured(t, t->eos_id, "eos_token_id");
+    return QD_OK;
+}
+
+qd_status qd_describe_special_tokens(qd_tokenizer *t, qd_text *entries) {
+    find_named_ends(t);
+    wrapping w = {0};
+    if (t->json)
+        QD_TRY_IN(read_json_wrapping(t, &w), QD_TOKENIZER_JSON);
+    else
+        read_file_wrapping(t, &w);
     if (w.before.count) t->bos_id = w.before.id;
     if (w.after.count) t->eos_id = w.after.id;
     QD_TRY(qd_describe_stop_tokens(t, entries));

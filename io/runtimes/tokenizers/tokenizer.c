@@ -103,23 +103,36 @@ static void describe_segments(const qd_tokenizer *t, qd_text *entries) {
         qd_gguf_put_count(entries, "tokenizer.ggml.token_type_count", (uint32_t)count);
 }
 
-static qd_status describe(qd_tokenizer *t, qd_text *entries) {
-    describe_segments(t, entries);
+qd_status qd_open_tokenizer(qd_tokenizer *t) {
     QD_TRY(load(t, QD_TOKENIZER_JSON, &t->json));
     QD_TRY(load(t, QD_TOKENIZER_CONFIG, &t->settings));
     t->class = qd_find_tokenizer_class(t);
     /* As in transformers. Extending a vocabulary changes tokenizer.json alone. */
     if (!t->json) t->file = find_vocabulary_file(t);
-    if (!t->json && !t->file) return describe_absence(t, entries);
+    if (!t->json && !t->file) return QD_OK;
     QD_TRY(load(t, "special_tokens_map.json", &t->special_map));
     QD_TRY(load(t, "added_tokens.json", &t->added));
     QD_TRY(load(t, "chat_template.json", &t->legacy_template));
     QD_TRY(qd_load_json_file(t->model, QD_GENERATION_CONFIG, &t->generation));
     QD_NEED(t->tokens = calloc(t->n_tokens, sizeof *t->tokens));
-    if (t->file)
-        QD_TRY(read_vocabulary_file(t));
-    else
-        QD_TRY_IN(qd_read_tokenizer_json(t), QD_TOKENIZER_JSON);
+    return t->file ? read_vocabulary_file(t) : QD_OK;
+}
+
+void qd_close_tokenizer(qd_tokenizer *t) {
+    json_object *files[] = {t->json,       t->settings,        t->special_map, t->added,
+                            t->generation, t->legacy_template, t->named,       t->merges};
+    for (size_t i = 0; i < QD_COUNT(files); i++) json_object_put(files[i]);
+    qd_text_free(&t->rules.charsmap);
+    qd_dictionary_free(&t->ids);
+    qd_arena_free(&t->arena);
+    free(t->tokens);
+}
+
+static qd_status describe(qd_tokenizer *t, qd_text *entries) {
+    describe_segments(t, entries);
+    QD_TRY(qd_open_tokenizer(t));
+    if (!t->json && !t->file) return describe_absence(t, entries);
+    if (t->json) QD_TRY_IN(qd_read_tokenizer_json(t), QD_TOKENIZER_JSON);
     QD_TRY(qd_read_added_tokens(t));
     QD_TRY(qd_describe_edge_rules(t, entries));
     QD_TRY_IN(describe_vocabulary(t, entries), "%s", t->file ? t->file->name : QD_TOKENIZER_JSON);
@@ -131,12 +144,6 @@ qd_status qd_describe_tokenizer(qd_model *model, const json_object *config, uint
                                 const char *pre_tokenizer, qd_text *entries) {
     qd_tokenizer t = {.model = model, .config = config, .pre_tokenizer = pre_tokenizer, .n_tokens = n_tokens};
     qd_status status = describe(&t, entries);
-    json_object *files[] = {t.json,       t.settings,        t.special_map, t.added,
-                            t.generation, t.legacy_template, t.named,       t.merges};
-    for (size_t i = 0; i < QD_COUNT(files); i++) json_object_put(files[i]);
-    qd_text_free(&t.rules.charsmap);
-    qd_dictionary_free(&t.ids);
-    qd_arena_free(&t.arena);
-    free(t.tokens);
+    qd_close_tokenizer(&t);
     return status;
 }

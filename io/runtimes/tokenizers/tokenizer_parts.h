@@ -101,6 +101,10 @@ struct qd_tokenizer {
     uint64_t bos_id, eos_id;           /* as written */
 };
 
+/* tokenizer.c. The caller sets `model`, `config` and `n_tokens`, and closes it after a failure too. This parses the files and, unless there is a tokenizer.json, reads the vocabulary. Without any, `json` and `file` stay NULL. */
+qd_status qd_open_tokenizer(qd_tokenizer *t);
+void qd_close_tokenizer(qd_tokenizer *t);
+
 /* base64.c. The first gives the end of what it could decode. */
 const char *qd_decode_base64(const char *encoded, qd_text *bytes);
 void qd_encode_base64(const qd_text *bytes, qd_text *encoded);
@@ -134,16 +138,22 @@ qd_status qd_read_added_tokens(qd_tokenizer *t);
 /* What the configs give for a key such as "bos_token": NULL if they lack it, and "" if it is null. */
 const char *qd_named_token(const qd_tokenizer *t, const char *key);
 
+/* The same as it is written, which is a text or an AddedToken; and the text of either. */
+bool qd_find_token_setting(const qd_tokenizer *t, const char *key, json_object **value);
+const char *qd_token_text(json_object *token);
+
 /* edge_rules.c. The first may change the general.name that is among the entries. */
 qd_status qd_describe_edge_rules(qd_tokenizer *t, qd_text *entries);
 bool qd_is_phi3_name(const char *name);
 bool qd_strips_in_phi3(const qd_token *token);
 
-/* tokenizer_files.c */
+/* tokenizer_files.c. The second reads the model alone, whatever llama.cpp would make of the steps. */
 qd_status qd_read_tokenizer_json(qd_tokenizer *t);
+qd_status qd_read_json_vocabulary(qd_tokenizer *t);
 qd_status qd_read_sentencepiece(qd_tokenizer *t, const qd_text *content);
 
 /* ranks.c */
+void qd_add_byte_character(qd_text *text, unsigned byte);
 bool qd_is_tiktoken(const qd_text *content);
 qd_status qd_read_tiktoken(qd_tokenizer *t, const qd_text *content);
 qd_status qd_read_tekken(qd_tokenizer *t, const qd_text *content);
@@ -168,6 +178,9 @@ qd_status qd_read_piece_splitting(const json_object *step, qd_text_rules *rules)
 
 /* merges.c */
 
+/* Sets `text` to the two halves with `between` between them. */
+qd_status qd_read_merge(const qd_tokenizer *t, size_t rank, const char *between, qd_text *text);
+
 /* From the ranks of an indexed tokenizer. */
 qd_status qd_recover_merges(qd_tokenizer *t);
 
@@ -188,6 +201,8 @@ void qd_describe_text_rules(const qd_tokenizer *t, qd_text *entries);
 /* special_tokens.c. The second sets bos_id and eos_id. */
 bool qd_json_adds_bos(const qd_tokenizer *t);
 qd_status qd_describe_special_tokens(qd_tokenizer *t, qd_text *entries);
+/* Sets them too, without the demands of a GGUF. */
+qd_status qd_find_text_ends(qd_tokenizer *t, bool *adds_bos);
 /* The first is for a byte-level BPE. The second chooses eos_id, if that is QD_NO_TOKEN. */
 void qd_hide_false_stops(qd_tokenizer *t);
 qd_status qd_describe_stop_tokens(qd_tokenizer *t, qd_text *entries);

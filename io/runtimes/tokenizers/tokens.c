@@ -96,13 +96,13 @@ static json_object *tokens_by_id(const qd_tokenizer *t) {
 }
 
 /* special_tokens_map.json wins only in folders that are older than added_tokens_decoder. */
-static bool find_setting(const qd_tokenizer *t, const char *key, json_object **value) {
+bool qd_find_token_setting(const qd_tokenizer *t, const char *key, json_object **value) {
     bool is_old = !tokens_by_id(t);
     return json_object_object_get_ex(is_old ? t->special_map : t->settings, key, value) ||
            json_object_object_get_ex(is_old ? t->settings : t->special_map, key, value);
 }
 
-static const char *text_of(json_object *token) {
+const char *qd_token_text(json_object *token) {
     const char *text = qd_json_as_string(token);
     return text ? text : qd_json_get_string(token, "content");
 }
@@ -121,12 +121,12 @@ static qd_status collect_own_names(qd_tokenizer *t) {
     if (!t->settings) return QD_OK;
     json_object_object_foreach(t->settings, key, token) {
         if (qd_ends_with(key, "_token") && !qd_starts_with(key, "add_") &&
-            qd_find_token(t, text_of(token)) != QD_NO_TOKEN)
-            QD_TRY(name_token(t, key, text_of(token)));
+            qd_find_token(t, qd_token_text(token)) != QD_NO_TOKEN)
+            QD_TRY(name_token(t, key, qd_token_text(token)));
     }
     json_object *extra = qd_json_get(t->settings, "extra_special_tokens", json_type_object);
     if (!extra) return QD_OK;
-    json_object_object_foreach(extra, name, value) QD_TRY(name_token(t, name, text_of(value)));
+    json_object_object_foreach(extra, name, value) QD_TRY(name_token(t, name, qd_token_text(value)));
     return QD_OK;
 }
 
@@ -138,7 +138,7 @@ static qd_status collect_names(qd_tokenizer *t) {
     for (size_t i = 0; i < QD_COUNT(usual); i++) {
         json_object *token;
         if (json_object_object_add(t->named, usual[i], NULL) != 0) return qd_fail_memory();
-        if (find_setting(t, usual[i], &token)) QD_TRY(name_token(t, usual[i], token ? text_of(token) : ""));
+        if (qd_find_token_setting(t, usual[i], &token)) QD_TRY(name_token(t, usual[i], token ? qd_token_text(token) : ""));
     }
     for (const char *const *name = t->class ? t->class->names : NULL; name && *name; name += 2)
         if (qd_find_token(t, name[1]) != QD_NO_TOKEN) QD_TRY(name_token(t, name[0], name[1]));
@@ -193,11 +193,11 @@ static void add_token(qd_tokenizer *t, uint64_t id, const char *text, const json
 static qd_status read_tokens_by_id(qd_tokenizer *t) {
     json_object_object_foreach(tokens_by_id(t), key, token) {
         uint64_t id = strtoull(key, NULL, 10);
-        if (t->json && has_other_text(t, id, text_of(token)))
+        if (t->json && has_other_text(t, id, qd_token_text(token)))
             return qd_fail("the token %" PRIu64 " is '%s' in " QD_TOKENIZER_JSON
                            " and '%s' in " QD_TOKENIZER_CONFIG "; give it one text in both",
-                           id, t->tokens[id].text, text_of(token));
-        add_token(t, id, text_of(token), token);
+                           id, t->tokens[id].text, qd_token_text(token));
+        add_token(t, id, qd_token_text(token), token);
     }
     return QD_OK;
 }
@@ -207,7 +207,7 @@ static qd_status read_listed_tokens(qd_tokenizer *t) {
     for (size_t i = 0; i < qd_json_length(listed); i++) {
         json_object *token = json_object_array_get_idx(listed, i);
         uint64_t id;
-        if (qd_json_get_count(token, "id", &id)) add_token(t, id, text_of(token), token);
+        if (qd_json_get_count(token, "id", &id)) add_token(t, id, qd_token_text(token), token);
     }
     if (tokens_by_id(t)) return read_tokens_by_id(t);
     if (!t->added) return QD_OK;
@@ -243,9 +243,9 @@ static qd_status read_named_tokens(qd_tokenizer *t) {
     static const char *const lists[] = {"extra_special_tokens", "additional_special_tokens"};
     for (size_t i = 0; i < QD_COUNT(lists); i++) {
         json_object *list = NULL;
-        find_setting(t, lists[i], &list);
+        qd_find_token_setting(t, lists[i], &list);
         for (size_t k = 0; k < qd_json_length(list); k++)
-            QD_TRY(add_named_token(t, text_of(json_object_array_get_idx(list, k))));
+            QD_TRY(add_named_token(t, qd_token_text(json_object_array_get_idx(list, k))));
     }
     return QD_OK;
 }
