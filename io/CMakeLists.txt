@@ -33,6 +33,8 @@ if(QDIST_READER_ONLY)
 endif()
 
 pkg_check_modules(YAML REQUIRED IMPORTED_TARGET yaml-0.1)
+pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
+pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 
 # Containers: what is in a file, with no regard to checkpoints.
 qdist_folder(containers/hdf5          PUBLIC base qd_schemes qd_hdf5_library)
@@ -82,7 +84,12 @@ qdist_folder(runtimes/megatron
 qdist_folder(runtimes/marian
   PUBLIC base PRIVATE runtimes/common formats/marian containers/sentencepiece containers/yaml store PkgConfig::YAML)
 
+# Text as a model's token ids.
+qdist_folder(text
+  PUBLIC base
+  PRIVATE runtimes/tokenizers formats/gguf formats/numpy containers/sentencepiece PkgConfig::PCRE2 PkgConfig::UTF8PROC)
+
 # The tables of all formats and runtimes, and what chooses among them.
 set(listed ${folders})
 list(FILTER listed INCLUDE REGEX "^(formats|runtimes)/")
-qdist_folder(catalog PUBLIC runtimes/common runtimes/packed PRIVATE ${listed} store)
+qdist_folder(catalog PUBLIC runtimes/common runtimes/packed text PRIVATE ${listed} store)

@@ -16,6 +16,8 @@ DEPENDENCIES=(
     'build  | libjson-c-dev         | has_library json-c json-c/json.h'
     'build  | libdeflate-dev        | has_library libdeflate libdeflate.h'
     'build  | libyaml-dev           | has_library yaml-0.1 yaml.h'
+    'build  | libpcre2-dev          | has_library libpcre2-8 pcre2posix.h'
+    'build  | libutf8proc-dev       | has_library libutf8proc utf8proc.h'
     'build  | libxxhash-dev         | has_library libxxhash xxhash.h'
     'build  | libopenblas-serial-dev | has_library openblas openblas_config.h'
     'build  | liblapacke-dev        | has_library lapacke lapacke.h'

@@ -7,6 +7,9 @@ target_link_libraries(evaluate PRIVATE qd_mpi qd_catalog)
 add_executable(logits support/logits.c)
 target_link_libraries(logits PRIVATE qd_mpi qd_catalog qd_forward)
 
+add_executable(tokenize support/tokenize.c)
+target_link_libraries(tokenize PRIVATE qd_catalog)
+
 find_program(QDIST_PYTHON python3 DOC "The Python that has the packages of tests/requirements.txt")
 find_package(MPI REQUIRED COMPONENTS C)
 if(NOT QDIST_PYTHON)
