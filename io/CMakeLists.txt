@@ -72,7 +72,7 @@ qdist_folder(runtimes/training     PUBLIC runtimes/common PRIVATE store)
 qdist_folder(runtimes/peft         PUBLIC runtimes/common PRIVATE formats/hf formats/safetensors formats/torch)
 qdist_folder(runtimes/fbtt         PRIVATE runtimes/common formats/fbtt)
 qdist_folder(runtimes/tokenizers   PRIVATE formats/gguf containers/sentencepiece)
-qdist_folder(runtimes/llama_cpp    PUBLIC runtimes/common PRIVATE formats/gguf runtimes/tokenizers store)
+qdist_folder(runtimes/llama_cpp    PUBLIC runtimes/common qd_forward PRIVATE formats/gguf runtimes/tokenizers store)
 qdist_folder(runtimes/meta         PRIVATE runtimes/training runtimes/tokenizers formats/meta)
 qdist_folder(runtimes/transformers PUBLIC runtimes/common PRIVATE formats/hf formats/nemo)
 qdist_folder(runtimes/compressed_tensors

@@ -10,6 +10,7 @@
 #include "slice.h"
 
 #include "arithmetic.h"
+#include "compensation.h"
 #include "file.h"
 #include "side.h"
 #include "stop.h"
@@ -34,6 +35,7 @@ typedef struct {
     uint64_t importance_checksum,
         importance_sum; /* of what is held; and of that for each tile of the slice */
     float peak;
+    char *compensation_room;
     char *code_room; /* for a tile that is judged */
     qd_region slice;
     qd_error_sums error;
@@ -90,7 +92,7 @@ static bool has_coded_scales(const qd_side *s) {
 }
 
 static qd_status read_importance(slice_work *w, qd_region tile) {
-    const qd_array *array = w->from.tensor->importance;
+    const qd_array *array = &w->from.tensor->importance->sums;
     uint64_t set_rows = w->route->view.n_rows / array->shape[0], first = tile.row / set_rows;
     qd_region wanted = {.row = first,
                         .col = tile.col,
@@ -126,8 +128,7 @@ static void recode_tile(slice_work *w, qd_region tile) {
     if (values.bytes && has_coded_scales(&w->from))
         require_finite_scales(w, values.bytes, values.dtype, qd_area(tile));
     if (!is_direct && !is_repacked && w->encoding == QD_OK)
-        w->encoding =
-            to->codec->scheme->encode(to->codec, tile, values.bytes, values.dtype, to->tile, &w->error);
+        w->encoding = w->route->compensation_bytes ? qd_encode_compensated(w->worker->access, w->from.tensor->importance, to, tile, values, w->compensation_room, &w->error) : to->codec->scheme->encode(to->codec, tile, values.bytes, values.dtype, to->tile, &w->error);
     if (w->writes && w->encoding == QD_OK) qd_side_sum_tile(to, tile);
 }
 
@@ -320,6 +321,7 @@ static qd_status assign_buffers(slice_work *w) {
     w->from.decoded = take(&next, route->from_values_bytes);
     w->to.decoded = take(&next, route->to_values_bytes);
     w->importance = (float *)take(&next, route->importance_bytes);
+    w->compensation_room = take(&next, route->compensation_bytes);
     w->code_room = take(&next, route->judging_bytes);
     qd_access_expect(worker->access, NULL, 0);
     return load_side(worker, 1, &w->to, w->action == QD_COMPARE);

@@ -134,7 +134,11 @@ static const qd_tensor *wire_tensor(qd_wire *wire, const qd_tensor *original, qd
         wire_array(wire, part, follows_view ? wanted : QD_EVERY_ELEMENT);
     }
     FOLLOW_ITEMS(tensor->importance, 1);
-    if (tensor->importance) wire_array(wire, (qd_array *)tensor->importance, QD_EVERY_ELEMENT);
+    qd_importance *importance = (qd_importance *)tensor->importance;
+    if (!importance) return tensor;
+    wire_array(wire, &importance->sums, QD_EVERY_ELEMENT);
+    wire_array(wire, &importance->order, QD_EVERY_ELEMENT);
+    wire_array(wire, &importance->factor, QD_EVERY_ELEMENT);
     return tensor;
 }
 
@@ -154,4 +158,14 @@ const qd_span *qd_wire_span(qd_wire *wire, const qd_span *original) {
     FOLLOW(span->task.target, wire_tensor(wire, span->task.target, wanted));
     FOLLOW_ITEMS(span->expected, span->n_slices);
     return span;
+}
+
+qd_operands qd_wire_operands(qd_wire *wire, qd_operands original) {
+    size_t count = *(size_t *)qd_wire_bytes(wire, &original.count, sizeof count);
+    qd_operand *items = qd_wire_bytes(wire, original.items, count * sizeof *items);
+    for (size_t i = 0; i < count; i++) {
+        FOLLOW_STRING(items[i].name);
+        wire_array(wire, &items[i].values, QD_EVERY_ELEMENT);
+    }
+    return (qd_operands){.items = items, .count = count};
 }

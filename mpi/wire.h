@@ -4,6 +4,7 @@
 #ifndef QD_WIRE_H
 #define QD_WIRE_H
 
+#include "network.h"
 #include "route.h"
 #include "text.h"
 
@@ -31,5 +32,6 @@ typedef struct {
 void *qd_wire_bytes(qd_wire *wire, const void *bytes, size_t n_bytes);
 const qd_store *qd_wire_store(qd_wire *wire, const qd_store *original);
 const qd_span *qd_wire_span(qd_wire *wire, const qd_span *original);
+qd_operands qd_wire_operands(qd_wire *wire, qd_operands original);
 
 #endif

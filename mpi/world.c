@@ -113,7 +113,18 @@ void qd_combine(const qd_world *world, void *values, uint64_t n_values, MPI_Data
     }
 }
 
-static void broadcast_bytes(const qd_world *world, void *bytes, uint64_t n_bytes, int root) {
+void qd_sum_at(const qd_world *world, int32_t *values, uint64_t n_values, int root) {
+    for (uint64_t done = 0, n; done < n_values; done += n) {
+        n = qd_min(n_values - done, 2 * QD_MIB / sizeof *values);
+        MPI_Request request;
+        MPI_Ireduce(world->rank == root ? MPI_IN_PLACE : values + done,
+                    world->rank == root ? values + done : NULL, (int)n, MPI_INT32_T, MPI_SUM, root,
+                    world->comm, &request);
+        qd_wait(&request);
+    }
+}
+
+void qd_broadcast_bytes(const qd_world *world, void *bytes, uint64_t n_bytes, int root) {
     for (uint64_t done = 0, n; done < n_bytes; done += n) {
         n = qd_min(n_bytes - done, 1024 * QD_MIB);
         MPI_Request request;
@@ -131,7 +142,7 @@ qd_status qd_agree(const qd_world *world, qd_status status) {
         char message[QD_MESSAGE_BYTES];
     } verdict = {.status = status};
     snprintf(verdict.message, sizeof verdict.message, "%s", qd_message());
-    broadcast_bytes(world, &verdict, sizeof verdict, world->size - (int)from_last);
+    qd_broadcast_bytes(world, &verdict, sizeof verdict, world->size - (int)from_last);
     qd_set_message("%s", verdict.message);
     return verdict.status == QD_OK ? QD_FAILED : verdict.status;
 }
@@ -140,7 +151,7 @@ qd_status qd_broadcast(const qd_world *world, qd_text *bytes) {
     uint64_t length = qd_largest(world, world->rank == 0 ? bytes->length : 0);
     if (world->rank != 0) qd_text_repeat(bytes, '\0', length);
     QD_TRY(qd_agree(world, qd_text_status(bytes)));
-    broadcast_bytes(world, bytes->data, length, 0);
+    qd_broadcast_bytes(world, bytes->data, length, 0);
     return QD_OK;
 }
 

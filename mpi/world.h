@@ -28,6 +28,12 @@ qd_status qd_agree(const qd_world *world, qd_status status);
 /* Collective. Gives every rank the bytes that rank 0 has. */
 qd_status qd_broadcast(const qd_world *world, qd_text *bytes);
 
+/* Collective. The same for bytes whose number all ranks know, from any rank. */
+void qd_broadcast_bytes(const qd_world *world, void *bytes, uint64_t n_bytes, int root);
+
+/* Collective. Gives one rank the sums, in place. */
+void qd_sum_at(const qd_world *world, int32_t *values, uint64_t n_values, int root);
+
 /* Collective. */
 uint64_t qd_largest(const qd_world *world, uint64_t value);
 

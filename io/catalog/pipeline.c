@@ -170,6 +170,7 @@ qd_status qd_pair_with_sink(const qd_conversion *conversion, uint64_t memory_byt
                                 : translate(conversion, source, destination));
     if (recipe->imatrix) QD_TRY(qd_read_imatrix(source, recipe->imatrix, recipe));
     QD_TRY(identify(source, recipe, destination->runtime));
+    if (recipe->awaits_imatrix) QD_TRY(qd_expect_imatrix(source));
     QD_TRY(qd_choose_side_files(source, conversion, destination));
     return qd_choose_schemes(conversion, memory_bytes, source, destination, NULL, plan);
 }

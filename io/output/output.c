@@ -360,6 +360,16 @@ qd_status qd_output_commit(qd_output *output) {
     return QD_OK;
 }
 
+qd_status qd_output_scratch(qd_output *output, const char **folder) {
+    *folder = output->new_path;
+    if (mkdir(*folder, S_IRWXU) == 0 || errno == EEXIST) return QD_OK;
+    return qd_fail_errno("%s: cannot write there", output->staging);
+}
+
+bool qd_output_has_scratch(const qd_output *output) {
+    return rmdir(output->new_path) != 0 && errno != ENOENT;
+}
+
 void qd_output_keep(qd_output *output, bool keeps) {
     output->is_kept = keeps;
 }

@@ -125,6 +125,11 @@ qd_status qd_output_note_locks(const qd_output *output, qd_model *model);
 /* Syncs the files and gives them their names. On failure the older output is as it was. */
 qd_status qd_output_commit(qd_output *output);
 
+/* In place of beginning it: a private folder in the staging folder, for a job whose steps have outputs of their
+ * own. An earlier run's is still there, if that kept it. */
+qd_status qd_output_scratch(qd_output *output, const char **folder);
+bool qd_output_has_scratch(const qd_output *output);
+
 /* Whether the staging folder outlives the output. */
 void qd_output_keep(qd_output *output, bool keeps);
 bool qd_output_is_kept(const qd_output *output);

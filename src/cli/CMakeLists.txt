@@ -6,7 +6,7 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS report.html)
 
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 add_executable(qdist ${sources} ${CMAKE_CURRENT_BINARY_DIR}/report_page.c)
-target_link_libraries(qdist PRIVATE qd_mpi qd_reader qd_catalog qd_formats_synth qd_runtimes_marian
+target_link_libraries(qdist PRIVATE qd_mpi qd_reader qd_catalog qd_formats_synth qd_formats_gguf qd_runtimes_llama_cpp qd_runtimes_marian
   qd_runtimes_compressed_tensors)
 target_compile_definitions(qdist PRIVATE QDIST_VERSION="${PROJECT_VERSION}")
 set_target_properties(qdist PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -19,11 +19,13 @@ enum {
     QD_RUN_OPTIONS = 1 << 9,
     QD_PADDING_OPTIONS = 1 << 10,
     QD_REPORT_OPTIONS = 1 << 11,
+    QD_CALIBRATION_OPTIONS = 1 << 12,
+    QD_TEXT_OPTIONS = 1 << 13,
 };
 
 typedef enum { QD_PROGRESS_AUTO, QD_PROGRESS_BAR, QD_PROGRESS_LINES, QD_PROGRESS_NONE } qd_progress_mode;
 
-enum { QD_MAX_OPERANDS = 3 };
+enum { QD_MAX_OPERANDS = 3, QD_LEAST_CONTEXT = 4 };
 
 typedef struct {
     const char *operands[QD_MAX_OPERANDS];
@@ -39,6 +41,16 @@ typedef struct {
         qd_globs vocabularies, shortlist;
         bool is_upstream;
     } marian;
+    struct {
+        const char *text, *calibration_text, *reference, *saved_types;
+        uint64_t length, n_tokens, size_bytes;
+        double bits;
+        bool makes_hessians, makes_sensitivities;
+    } forward;
+    /* For a conversion that is one step of several: whether it reports nothing, or what its report gains. */
+    bool is_silent;
+    const qd_text *more_members, *more_lines;
+    bool has_memory, has_time_limit;
     uint64_t shard_bytes, memory_bytes, n_parameters, seed;
     qd_progress_mode progress;
     bool force, resumes, is_dry_run, is_quiet, is_verbose, wants_json, wants_help;
@@ -95,6 +107,8 @@ qd_status qd_read_average(qd_arguments *arguments, const char *const *paths, siz
 
 /* --to, or else the output's suffix, or else NULL. */
 const qd_format *qd_requested_format(const qd_arguments *arguments, const char *output);
+
+uint64_t qd_peak_memory_bytes(void);
 
 /* "qd, safetensors, ..." */
 void qd_list_sinks(qd_text *out);

@@ -44,7 +44,7 @@ static void add_recipe(qd_text *out, const qd_recipe *recipe, const qd_average *
                             : recipe->scheme ? recipe->scheme_text
                                              : qd_scheme_none.name);
     if (recipe->is_pure) qd_text_add(out, ",\"pure\":true");
-    if (recipe->format_options.types_from) qd_text_add(out, ",\"types_from\":true");
+    if (qd_gives_types(&recipe->format_options)) qd_text_add(out, ",\"types_from\":true");
     if (recipe->imatrix) qd_text_add(out, ",\"imatrix\":true");
     qd_json_add_member(out, "activations", recipe->format_options.activations);
     if (recipe->format_options.is_for_vllm) qd_json_add_member(out, "runtime", "vllm");
@@ -66,7 +66,7 @@ static void add_recipe(qd_text *out, const qd_recipe *recipe, const qd_average *
 }
 
 /* getrusage would also count what the launcher held before it started this program. */
-static uint64_t peak_memory_bytes(void) {
+uint64_t qd_peak_memory_bytes(void) {
     FILE *status = fopen("/proc/self/status", "re");
     uint64_t kibibytes = 0;
     for (char line[256]; status && fgets(line, sizeof line, status);)
@@ -78,9 +78,15 @@ static uint64_t peak_memory_bytes(void) {
 typedef struct {
     const qd_job *job;
     const qd_conversion *conversion;
+    const qd_text *more_members, *more_lines;
     uint64_t peak_bytes;
     double seconds;
 } outcome;
+
+static void add_more(qd_text *out, const qd_text *more) {
+    if (more && more->length) qd_text_add(out, more->data);
+    out->failed |= more && more->failed;
+}
 
 static void add_members(qd_text *out, outcome o) {
     const qd_plan *plan = &o.job->plan;
@@ -98,6 +104,7 @@ static void add_members(qd_text *out, outcome o) {
     qd_text_format(out, ",\"slices\":%" PRIu64 ",\"resumed_slices\":%" PRIu64 ",\"was_complete\":%s",
                    o.job->pass.n_slices, o.job->pass.n_earlier,
                    o.job->output_mode == QD_VERIFY_ONLY ? "true" : "false");
+    add_more(out, o.more_members);
     qd_json_add_member(out, "blas", qd_blas_kernels());
     qd_text_format(out,
                    ",\"input_bytes\":%" PRIu64 ",\"output_bytes\":%" PRIu64 ",\"memory_bytes\":%" PRIu64
@@ -149,6 +156,7 @@ static void add_text(qd_text *out, outcome o, bool is_verbose) {
                        100.0 * (double)o.job->output_bytes / (double)source_bytes);
     qd_text_add(out, "\n");
     qd_report_summary(out, &plan->target);
+    add_more(out, o.more_lines);
     if (is_dry_run) {
         qd_text_format(out, "Memory a rank: %s of buffers, on top of at most %s for MPI, HDF5 and metadata\n",
                        qd_size_figure(plan->buffer_bytes).text, qd_size_figure(o.peak_bytes).text);
@@ -166,8 +174,8 @@ static void add_text(qd_text *out, outcome o, bool is_verbose) {
 
 static qd_status report(const qd_arguments *arguments, const qd_job *job, const qd_conversion *conversion) {
     outcome o = {.job = job,
-                 .conversion = conversion,
-                 .peak_bytes = qd_largest(job->world, peak_memory_bytes()),
+                 .conversion = conversion, .more_members = arguments->more_members, .more_lines = arguments->more_lines,
+                 .peak_bytes = qd_largest(job->world, qd_peak_memory_bytes()),
                  .seconds = qd_now_seconds() - arguments->start_seconds};
     if (!conversion->is_dry_run && write_report(arguments->report, o) != QD_OK)
         return qd_fail("%s. The output itself is complete", qd_message());
@@ -200,7 +208,7 @@ qd_status qd_run_conversion(const qd_arguments *arguments, const qd_world *world
     conversion.force = arguments->force;
     conversion.resumes = arguments->resumes;
     conversion.is_dry_run = arguments->is_dry_run;
-    conversion.warn = arguments->is_quiet ? NULL : qd_print_note;
+    conversion.warn = arguments->is_quiet || arguments->is_silent ? NULL : qd_print_note;
     qd_meter meter;
     qd_job job = {.world = world,
                   .memory_bytes = arguments->memory_bytes,
@@ -209,7 +217,7 @@ qd_status qd_run_conversion(const qd_arguments *arguments, const qd_world *world
     qd_status status = qd_agree(world, qd_text_status(&recipe_json));
     if (status == QD_OK) status = qd_job_convert(&job, &conversion);
     qd_meter_stop(&meter);
-    if (status == QD_OK) status = report(arguments, &job, &conversion);
+    if (status == QD_OK && !arguments->is_silent) status = report(arguments, &job, &conversion);
     qd_job_free(&job);
     qd_text_free(&recipe_json);
     return status;

@@ -30,7 +30,7 @@ static void add_rule(qd_text *out, const qd_runtime *runtime, const qd_tensor *s
     size_t n_common = strlen(name);
     const char *rest = runtime->find_set ? runtime->find_set(name, &n_common) : NULL;
     qd_text rule = {0};
-    qd_describe_sparing_rule(&rule, name, n_common, rest ? rest : "");
+    qd_describe_rule(&rule, name, n_common, rest ? rest : "", qd_scheme_none.name);
     out->failed |= rule.failed;
     qd_json_add_member(out, "rule", rule.data);
     qd_text_free(&rule);

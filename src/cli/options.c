@@ -12,6 +12,7 @@
 #include <strings.h>
 
 #define MAX_STOPPING_SECONDS 60.0
+enum { MAX_CONTEXT = 1 << 17 };
 
 typedef struct {
     const char *suffix;
@@ -170,7 +171,31 @@ static qd_status set_shard_size(qd_arguments *a, const char *value) {
 }
 
 static qd_status set_memory(qd_arguments *a, const char *value) {
+    a->has_memory = true;
     return parse_size(value, &a->memory_bytes);
+}
+
+static qd_status set_size(qd_arguments *a, const char *value) {
+    return parse_size(value, &a->forward.size_bytes);
+}
+
+static qd_status set_bits(qd_arguments *a, const char *value) {
+    char *end;
+    a->forward.bits = strtod(value, &end);
+    if (end > value && !*end && a->forward.bits >= 1 && a->forward.bits <= 32) return QD_OK;
+    return qd_fail_usage("not a number of bits from 1 to 32, such as 4.25");
+}
+
+static const unit token_units[] = {{.suffix = "", .factor = 1}, {.suffix = "K", .factor = 0x1p10}, {.suffix = "M", .factor = 0x1p20}, {.suffix = NULL, .factor = 0}};
+
+static qd_status set_context(qd_arguments *a, const char *value) {
+    bool is_count = parse_quantity(value, token_units, &a->forward.length);
+    if (is_count && a->forward.length >= QD_LEAST_CONTEXT && a->forward.length <= MAX_CONTEXT) return QD_OK;
+    return qd_fail_usage("not a count from %d to %d, such as 2048", QD_LEAST_CONTEXT, MAX_CONTEXT);
+}
+
+static qd_status set_tokens(qd_arguments *a, const char *value) {
+    return parse_quantity(value, token_units, &a->forward.n_tokens) ? QD_OK : qd_fail_usage("not a count such as 8192 or 64K");
 }
 
 static qd_status add_io_hint(qd_arguments *a, const char *value) {
@@ -208,6 +233,7 @@ static bool parse_duration(const char *text, double *seconds) {
 static qd_status set_time_limit(qd_arguments *a, const char *value) {
     double seconds;
     if (!parse_duration(value, &seconds)) return qd_fail_usage("not a time such as 90s, 20m, 2h or 1:30:00");
+    a->has_time_limit = true;
     qd_request_stop_at(a->start_seconds + seconds - fmin(seconds / 10, MAX_STOPPING_SECONDS));
     return QD_OK;
 }
@@ -240,7 +266,7 @@ const qd_cli_option qd_cli_options[] = {
     {.group = QD_SCHEME_OPTIONS,
      .name = "--types-from",
      .value_name = "FILE",
-     .help = "give each tensor the type that it has in this GGUF file",
+     .help = "give each tensor the type that it has in this GGUF file or list",
      QD_FIELD(recipe.format_options.types_from)},
     {.group = QD_SCHEME_OPTIONS,
      .name = "--max-error",
@@ -252,6 +278,13 @@ const qd_cli_option qd_cli_options[] = {
      .value_name = "FILE",
      .help = "llama.cpp's importance matrix, which guides the scales",
      QD_FIELD(recipe.imatrix)},
+    {.group = QD_CALIBRATION_OPTIONS, .name = "--calibrate", .value_name = "TEXT", .help = "run the model on this text, and compensate its rounding errors", QD_FIELD(forward.calibration_text)},
+    {.group = QD_CALIBRATION_OPTIONS, .name = "--size", .value_name = "SIZE", .help = "choose each tensor's type for the best GGUF within this size", .set = set_size},
+    {.group = QD_CALIBRATION_OPTIONS, .name = "--bits", .value_name = "N", .help = "the same, within this many bits a weight", .set = set_bits},
+    {.group = QD_CALIBRATION_OPTIONS, .name = "--save-types", .value_name = "FILE", .help = "save that choice, for --types-from", QD_FIELD(forward.saved_types)},
+    {.group = QD_TEXT_OPTIONS, .name = "--text", .value_name = "FILE", .help = "to measure on: plain text, JSON lines or a .npy of ids", QD_FIELD(forward.text)},
+    {.group = QD_TEXT_OPTIONS, .name = "--context", .value_name = "N", .help = "the tokens in each sequence of a text; 512 by default", .set = set_context},
+    {.group = QD_TEXT_OPTIONS, .name = "--tokens", .value_name = "N", .help = "take at most so many, from all over the text", .set = set_tokens},
     {.group = QD_SCHEME_OPTIONS,
      .name = "--activations",
      .value_name = "TYPE",
@@ -375,7 +408,7 @@ const qd_cli_option qd_cli_options[] = {
     {.group = QD_JOB_OPTIONS,
      .name = "--memory",
      .value_name = "SIZE",
-     .help = "the limit on a rank's buffers; 64MiB by default",
+     .help = "the limit on a rank's buffers; 64MiB, or 256MiB in a forward pass",
      .set = set_memory},
     {.group = QD_JOB_OPTIONS,
      .name = "--io-hint",

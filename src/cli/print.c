@@ -63,7 +63,7 @@ static bool writes_to_terminal(void) {
     return isatty(STDERR_FILENO) || (qd_launcher_rank() >= 0 && has_terminal_stderr(getppid()));
 }
 
-static qd_figure duration_figure(double seconds) {
+qd_figure qd_duration_figure(double seconds) {
     qd_figure figure;
     unsigned whole = (unsigned)fmin(ceil(seconds), 99 * 3600);
     if (whole < 3600)
@@ -79,7 +79,7 @@ static void show(qd_meter *meter, double share, uint64_t total_bytes, double ela
     snprintf(status, sizeof status, "%3d%% of %s, %s/s, %s left", (int)(100 * share),
              qd_size_figure(total_bytes).text,
              qd_size_figure((uint64_t)(done_bytes / fmax(elapsed, 1e-6))).text,
-             share > 0 ? duration_figure(elapsed * (1 - share) / share).text : "-:--");
+             share > 0 ? qd_duration_figure(elapsed * (1 - share) / share).text : "-:--");
     for (int i = 0; i < BAR_WIDTH; i++) bar[i] = i < (int)(share * BAR_WIDTH) ? '#' : '-';
     meter->has_open_line = meter->mode == QD_PROGRESS_BAR;
     if (meter->has_open_line)

@@ -18,6 +18,9 @@ void qd_print_some(qd_text *out);
 /* Writes the rest and frees the text. Fails if any of it was lost. */
 qd_status qd_print_rest(qd_text *out);
 
+/* "1:05", "2:30:00" */
+qd_figure qd_duration_figure(double seconds);
+
 /* Progress on stderr: a bar on a terminal, plain lines in a log. */
 typedef struct {
     qd_progress_mode mode;

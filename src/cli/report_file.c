@@ -22,6 +22,7 @@ typedef struct {
     const qd_model *model;
     const qd_tensor **sources;
     bool is_page;
+    const char *rest; /* of the page, after the data */
     qd_output *output;
     qd_output_file *file;
     uint64_t n_written;
@@ -50,13 +51,16 @@ static qd_status check_replaceable(const char *path) {
     return qd_fail("%s: it exists and is not a report of qdist's; give --report another name", path);
 }
 
-static qd_status open_report(const char *path, qd_privacy privacy, qd_output **output) {
+qd_status qd_open_report(const char *path, qd_privacy privacy, bool keeps_work, qd_output **output) {
     static const qd_model no_input = {0};
     if (!has_suffix(path, ".html") && !has_suffix(path, ".json"))
         return qd_fail_usage("--report '%s': end the name in .html or .json", path);
     QD_TRY(check_replaceable(path));
-    QD_TRY(qd_output_open(output,
-                          (qd_output_request){path, .force = true, .input = &no_input, .privacy = privacy}));
+    return qd_output_open(output, (qd_output_request){.path = path, .force = true, .keeps_work = keeps_work, .input = &no_input, .privacy = privacy});
+}
+
+static qd_status open_report(const char *path, qd_privacy privacy, qd_output **output) {
+    QD_TRY(qd_open_report(path, privacy, false, output));
     return qd_output_begin(*output, QD_CREATE);
 }
 
@@ -102,6 +106,32 @@ static void find_sources(const qd_plan *plan, const qd_model *model, const qd_te
     }
 }
 
+/* Writes the page up to its data, which `data` then opens. */
+static void begin_report(report_writer *w, qd_text *data) {
+    const char *page = w->is_page ? qd_report_page : DATA_MARK "\n", *mark = strstr(page, DATA_MARK);
+    write_bytes(w, page, (size_t)(mark - page));
+    w->rest = mark + strlen(DATA_MARK);
+    qd_text_add(data, JSON_START "1,");
+}
+
+static qd_status end_report(report_writer *w, qd_text *data) {
+    qd_text_add(data, "}");
+    write_data(w, data);
+    qd_text_free(data);
+    write_bytes(w, w->rest, strlen(w->rest));
+    QD_TRY(w->status);
+    QD_TRY(qd_output_seal(w->file, w->n_written));
+    return qd_output_commit(w->output);
+}
+
+qd_status qd_write_evaluation(qd_output *output, qd_output_file *file, const qd_text *members) {
+    report_writer w = {.is_page = has_suffix(qd_output_path(output), ".html"), .output = output, .file = file};
+    qd_text data = {0};
+    begin_report(&w, &data);
+    qd_text_add(&data, members->data);
+    return end_report(&w, &data);
+}
+
 static qd_status write_report(report_writer *w, const qd_job *job, const char *path, const qd_text *members,
                               const double *seconds) {
     QD_TRY(qd_text_status(members));
@@ -112,22 +142,13 @@ static qd_status write_report(report_writer *w, const qd_job *job, const char *p
     QD_TRY(qd_privacy_add_model(&privacy, &job->original));
     QD_TRY(open_report(path, privacy, &w->output));
     QD_TRY(qd_output_create(w->output, NULL, QD_STORE_FILE, &w->file));
-    const char *page = w->is_page ? qd_report_page : DATA_MARK "\n", *mark = strstr(page, DATA_MARK);
-    write_bytes(w, page, (size_t)(mark - page));
     qd_text data = {0};
-    qd_text_add(&data, JSON_START "1,");
+    begin_report(w, &data);
     qd_report_members(&data, w->model, extend_tensor, w);
     qd_text_add(&data, members->data);
     qd_add_worst_tensors(&data, w->model, w->sources);
     qd_add_rank_times(&data, seconds, (size_t)job->world->size);
-    qd_text_add(&data, "}");
-    write_data(w, &data);
-    qd_text_free(&data);
-    mark += strlen(DATA_MARK);
-    write_bytes(w, mark, strlen(mark));
-    QD_TRY(w->status);
-    QD_TRY(qd_output_seal(w->file, w->n_written));
-    return qd_output_commit(w->output);
+    return end_report(w, &data);
 }
 
 qd_status qd_write_report(const qd_job *job, const char *path, const qd_model *model,

@@ -4,6 +4,7 @@
 #define QD_CHOICE_H
 
 #include "model.h"
+#include "text.h"
 
 typedef struct {
     const qd_spec *decision; /* of trials, which replaces the recipe's scheme; or NULL */
@@ -24,8 +25,13 @@ typedef struct {
 typedef struct {
     bool keeps_shapes, is_for_vllm;
     const char *activations, *pre_tokenizer, *types_from; /* or NULL */
+    const qd_text *types; /* in place of that file: what --size chose; or NULL */
     QD_LIST(const char *) entries;                        /* KEY=VALUE */
 } qd_format_options;
+
+static inline bool qd_gives_types(const qd_format_options *options) {
+    return options->types_from || options->types;
+}
 
 typedef struct qd_preset qd_preset;
 

@@ -116,6 +116,14 @@ typedef struct {
     uint64_t source; /* of the values that they were made from */
 } qd_slice_checksums;
 
+/* What an imatrix says of a matrix's inputs. Each array has a set for each equal share of the matrix's rows, or
+ * one for all. In a dry run before a calibration they have no store. */
+typedef struct {
+    qd_array sums;          /* F32 [sets, columns] */
+    qd_array order, factor; /* see hessian.h */
+    bool has_hessian;
+} qd_importance;
+
 #define QD_UNTIED SIZE_MAX
 
 /* The packing of a weight whose groups are no runs of columns. */
@@ -139,7 +147,10 @@ typedef struct {
     size_t tied_to;                /* an earlier tensor of which this is another name, or QD_UNTIED */
 
     qd_identity identity;
-    const qd_array *importance; /* F32 [sets, columns], each set for an equal share of the rows; or NULL */
+    const qd_importance *importance; /* or NULL */
+    float sensitivity; /* see imatrix_names.h */
+    bool has_sensitivity;
+    bool is_compensated; /* in a plan: errors pass from column to column */
     const char *alias;          /* what the output's format calls it, or NULL; globs match this too */
     const char *former_name;    /* if the source was renamed, the name that globs match too; or NULL */
     const char *packing;        /* of another library's integer codes, such as "nf4", or NULL */

@@ -10,7 +10,7 @@ static qd_status attend(const qd_batch *batch, qd_rows input, qd_rows queries, q
     qd_rows keys;
     qd_attention attention = {.queries = qd_heads_of(queries, head_dim), .choice = choice};
     QD_TRY(qd_project(batch, QD_ROLE_KV_DOWN, QD_NO_EXPERT, input, &keys));
-    QD_TRY(qd_normalize(batch, QD_ROLE_LATENT_KV_NORM, keys));
+    QD_TRY(qd_normalize_rows(batch, QD_ROLE_LATENT_KV_NORM, keys));
     QD_TRY(qd_turn(batch, &formula->rotary, head_dim, 1, keys));
     if (ratio) {
         QD_TRY(qd_compress(batch, &formula->compressor, input, &attention.compressed));

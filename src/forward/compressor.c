@@ -50,5 +50,5 @@ qd_status qd_compress(const qd_batch *batch, const qd_compressor *compressor, qd
         for (uint64_t run = 0; run < qd_length_of(*keys, s); run++)
             pool_run(&p, input.starts[s] + run * p.ratio, run == 0, qd_row(*keys, starts[s] + run));
     qd_unwind_stack(batch, mark);
-    return qd_normalize(batch, compressor->norm, *keys);
+    return qd_normalize_rows(batch, compressor->norm, *keys);
 }

@@ -57,11 +57,11 @@ static qd_status open_block(const qd_batch *batch, qd_mixer mixer, unsigned norm
         QD_TRY(qd_read_streams(batch, mixer, state, &b->rows, &b->mixes));
     else
         QD_TRY(qd_clone_rows(batch, first_stream(batch, state), &b->rows));
-    return qd_normalize(batch, norm, b->rows);
+    return qd_normalize_rows(batch, norm, b->rows);
 }
 
 static qd_status close_block(const qd_batch *batch, unsigned norm, qd_rows state, const block *b) {
-    QD_TRY(qd_normalize(batch, norm, b->rows));
+    QD_TRY(qd_normalize_rows(batch, norm, b->rows));
     if (qd_formula_of(batch)->streams.count) return qd_write_streams(batch, b->rows, b->mixes, state);
     qd_add_rows(first_stream(batch, state), b->rows, qd_formula_of(batch)->residual_scale);
     return QD_OK;

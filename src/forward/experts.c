@@ -103,20 +103,20 @@ static qd_status run_beside_dense(const qd_batch *batch, qd_rows stream, qd_rows
     const qd_expert_formula *formula = &qd_formula_of(batch)->experts;
     QD_OBSERVE(batch, rows, QD_ROLE_GATE, QD_ROLE_UP);
     QD_TRY(qd_run_mlp(batch, QD_DENSE_MLP, rows));
-    QD_TRY(qd_normalize(batch, formula->dense_output_norm, rows));
+    QD_TRY(qd_normalize_rows(batch, formula->dense_output_norm, rows));
 
     qd_rows input, weights, sums;
     QD_TRY(qd_clone_rows(batch, stream, &input));
-    QD_TRY(qd_normalize(batch, formula->router_norm, input));
+    QD_TRY(qd_normalize_rows(batch, formula->router_norm, input));
     qd_scale_rows(input, 1 / sqrt((double)input.n_cols));
     QD_OBSERVE(batch, input, QD_ROLE_ROUTER);
     QD_TRY(qd_route(batch, input, &weights));
 
     qd_copy_rows(stream, input);
-    QD_TRY(qd_normalize(batch, formula->input_norm, input));
+    QD_TRY(qd_normalize_rows(batch, formula->input_norm, input));
     QD_OBSERVE(batch, input, QD_ROLE_EXPERT_GATE, QD_ROLE_EXPERT_UP);
     QD_TRY(sum_routed(batch, input, weights, &sums));
-    QD_TRY(qd_normalize(batch, formula->output_norm, sums));
+    QD_TRY(qd_normalize_rows(batch, formula->output_norm, sums));
     qd_add_rows(rows, sums, 1);
     return QD_OK;
 }

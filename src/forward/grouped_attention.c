@@ -19,7 +19,7 @@ static void clip(const qd_batch *batch, qd_rows rows) {
 static qd_status finish_heads(const qd_batch *batch, unsigned norm, qd_rows rows) {
     const qd_attention_formula *formula = &qd_formula_of(batch)->attention;
     uint64_t head_dim = qd_size_of(batch, QD_HEAD_DIM);
-    QD_TRY(qd_normalize(batch, norm, rows));
+    QD_TRY(qd_normalize_rows(batch, norm, rows));
     clip(batch, rows);
     QD_TRY(qd_turn(batch, &formula->rotary, head_dim, 1, rows));
     return formula->norms_turned ? qd_normalize_plainly(batch, head_dim, rows) : QD_OK;

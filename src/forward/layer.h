@@ -48,7 +48,7 @@ typedef struct {
 qd_status qd_apply_norm(const qd_batch *batch, qd_norm norm, qd_rows rows);
 
 /* The family's usual norm, as wide as its weight. Without that weight it does nothing. */
-qd_status qd_normalize(const qd_batch *batch, unsigned role, qd_rows rows);
+qd_status qd_normalize_rows(const qd_batch *batch, unsigned role, qd_rows rows);
 
 /* An RMS norm without a weight. */
 qd_status qd_normalize_plainly(const qd_batch *batch, uint64_t width, qd_rows rows);

@@ -16,7 +16,7 @@ static qd_status project_embeddings(const qd_batch *batch, qd_rows inputs) {
                            embeddings, inputs));
     qd_scale_rows(inputs, formula->embedding_scale / sqrt((double)embeddings.n_cols));
     qd_unwind_stack(batch, mark);
-    return qd_normalize(batch, formula->layer_input.norm, inputs);
+    return qd_normalize_rows(batch, formula->layer_input.norm, inputs);
 }
 
 static qd_status make_inputs(const qd_batch *batch, qd_rows inputs) {
@@ -47,7 +47,7 @@ qd_status qd_add_layer_input(const qd_batch *batch, qd_rows stream) {
     }
     QD_OBSERVE(batch, gates, formula->layer_input.output);
     QD_TRY(qd_project(batch, formula->layer_input.output, QD_NO_EXPERT, gates, &output));
-    QD_TRY(qd_normalize(batch, formula->layer_input.output_norm, output));
+    QD_TRY(qd_normalize_rows(batch, formula->layer_input.output_norm, output));
     qd_add_rows(stream, output, 1);
     qd_unwind_stack(batch, mark);
     return QD_OK;

@@ -29,7 +29,7 @@ qd_status qd_apply_norm(const qd_batch *batch, qd_norm norm, qd_rows rows) {
     return QD_OK;
 }
 
-qd_status qd_normalize(const qd_batch *batch, unsigned role, qd_rows rows) {
+qd_status qd_normalize_rows(const qd_batch *batch, unsigned role, qd_rows rows) {
     const qd_operand *weight = qd_weight_of(batch, role);
     if (!weight) return QD_OK;
     qd_norm norm = {.role = role,

@@ -131,15 +131,19 @@ static inline int32_t rank_of(float value) {
     return rank_of_bits(bits_of(value + 0.0F)); /* which makes -0 equal to 0 */
 }
 
-static float find_highest(const float *values, size_t count, float least) {
+float qd_find_highest(const float *values, size_t count, float least) {
     int32_t highest = rank_of(least);
     for (size_t i = 0; i < count; i++) highest = rank_of(values[i]) > highest ? rank_of(values[i]) : highest;
     return float_of((uint32_t)rank_of_bits((uint32_t)highest));
 }
 
+void qd_exponentiate(const float *values, size_t count, float shift, float *powers) {
+    for (size_t i = 0; i < count; i++) powers[i] = exponential(values[i] - shift);
+}
+
 void qd_softmax(float *scores, size_t count, float sink) {
-    float highest = find_highest(scores, count, sink);
-    for (size_t i = 0; i < count; i++) scores[i] = exponential(scores[i] - highest);
+    float highest = qd_find_highest(scores, count, sink);
+    qd_exponentiate(scores, count, highest, scores);
     qd_scale_floats(scores, count, 1 / (qd_sum_floats(scores, count) + exponential(sink - highest)));
 }
 

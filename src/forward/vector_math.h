@@ -24,6 +24,12 @@ void qd_cap_floats(float *values, size_t count, float cap);
 void qd_sigmoid(float *values, size_t count);
 void qd_activate(float *values, size_t count, qd_activation activation);
 
+/* The largest, or `least` if none is above it. */
+float qd_find_highest(const float *values, size_t count, float least);
+
+/* powers = e^(values - shift). The two may be one array. */
+void qd_exponentiate(const float *values, size_t count, float shift, float *powers);
+
 /* `sink` is one more score, whose share is dropped; or -INFINITY, as masked scores are. */
 void qd_softmax(float *scores, size_t count, float sink);
 

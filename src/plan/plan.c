@@ -32,6 +32,10 @@ typedef struct {
     size_t index;             /* of the source's tensor at hand */
 } planner;
 
+static bool is_guided(const planner *p) {
+    return p->recipe->imatrix || p->recipe->awaits_imatrix;
+}
+
 static bool can_hold(const planner *p, const qd_scheme *scheme) {
     return scheme->is_plain || (p->holds.any_scheme && scheme->family) ||
            (p->holds.schemes & scheme->family) != 0;
@@ -80,7 +84,8 @@ static qd_status make_task(planner *p, const qd_tensor *source, const qd_codec *
     target->view = to->matrix.view;
     target->checksums = NULL;
     target->packing = NULL;
-    target->is_our_rounding = !is_copy || source->rel_error > 0;
+    target->is_compensated = !is_copy && qd_compensates(source, from, to);
+    target->is_our_rounding = !target->is_compensated && (!is_copy || source->rel_error > 0);
     if (!is_copy) {
         bool may_round = to->scheme != &qd_scheme_none || target->dtype != source->dtype;
         target->rel_error = may_round && qd_tensor_elements(source) > 0 ? NAN : 0;
@@ -151,8 +156,8 @@ static void mention_recoding(planner *p, const qd_tensor *source, const qd_codec
         (!source->has_joined_scales || source->packing || !(from->scheme->family || from->scheme->is_plain)))
         qd_mention_add(&p->rounded_twice, source->name);
     if (to->is_fallback) qd_mention_add(&p->fallen_back, source->name);
-    if (to->scheme->codes_runs && !p->recipe->imatrix) qd_mention_add(&p->unguided, source->name);
-    if (!to->scheme->heeds_importance || !p->recipe->imatrix) return;
+    if (to->scheme->codes_runs && !is_guided(p)) qd_mention_add(&p->unguided, source->name);
+    if (!to->scheme->heeds_importance || !is_guided(p)) return;
     p->uses_importance |= source->importance && qd_can_be_guided(to);
     if (!source->importance)
         qd_mention_add(&p->unweighted, source->name);
@@ -160,9 +165,8 @@ static void mention_recoding(planner *p, const qd_tensor *source, const qd_codec
         qd_mention_add(&p->grouped_across, source->name);
 }
 
-static qd_status refuse_idle_importance(void) {
-    qd_set_message("--imatrix would change nothing; drop it, or encode in a type that it guides, with groups "
-                   "along rows:");
+static qd_status refuse_idle_importance(const planner *p) {
+    qd_set_message("%s would change nothing; drop it, or encode in a type that it guides, with groups along rows:", p->recipe->awaits_imatrix ? "--calibrate" : "--imatrix");
     for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++)
         if ((*scheme)->heeds_importance) qd_set_message("%s %s", qd_message(), (*scheme)->name);
     return QD_USAGE;
@@ -170,8 +174,8 @@ static qd_status refuse_idle_importance(void) {
 
 static qd_status add_notes(const planner *p) {
     qd_model *model = &p->plan->target;
-    if (p->recipe->imatrix && !p->uses_importance && !p->recipe->has_max_error)
-        return refuse_idle_importance();
+    if (is_guided(p) && !p->uses_importance && !p->recipe->has_max_error && !p->recipe->chooses_types && !p->recipe->format_options.types)
+        return refuse_idle_importance(p);
     QD_TRY(qd_mention_note(&p->fallen_back, model, "given a wider type, as their rows are not whole blocks"));
     QD_TRY(qd_mention_note(&p->unweighted, model,
                            "not in the imatrix, or stored with their inputs first, so quantized without it"));

@@ -55,11 +55,11 @@ static qd_status read_schemes(qd_arena *arena, const char *text, const qd_spec *
 }
 
 bool qd_recipe_converts(const qd_recipe *recipe) {
-    return recipe->scheme || recipe->rules.count || recipe->float_scheme || recipe->format_options.types_from;
+    return recipe->scheme || recipe->rules.count || recipe->float_scheme || qd_gives_types(&recipe->format_options) || recipe->chooses_types;
 }
 
 bool qd_recipe_may_round(const qd_recipe *recipe) {
-    bool rounds = recipe->float_scheme || recipe->format_options.types_from ||
+    bool rounds = recipe->float_scheme || qd_gives_types(&recipe->format_options) || recipe->chooses_types ||
                   (recipe->scheme && !qd_is_none(recipe->scheme));
     for (size_t i = 0; i < recipe->rules.count; i++) rounds |= !qd_is_none(recipe->rules.items[i].scheme);
     return rounds;
@@ -198,6 +198,10 @@ static const qd_spec *scheme_of(const qd_recipe *recipe, size_t rule) {
     return recipe->float_scheme ? recipe->float_scheme : recipe->scheme;
 }
 
+bool qd_recipe_has_rule(const qd_recipe *recipe, const qd_tensor *tensor) {
+    return first_rule(recipe, tensor) < recipe->rules.count;
+}
+
 bool qd_recipe_names_scheme(const qd_recipe *recipe, const qd_tensor *tensor) {
     return !is_none(scheme_of(recipe, first_rule(recipe, tensor)));
 }
@@ -256,7 +260,7 @@ qd_status qd_recipe_choose(const qd_recipe *recipe, const qd_model *model, qd_ch
 }
 
 /* The user will paste this into a shell. */
-void qd_describe_sparing_rule(qd_text *out, const char *name, size_t n_bytes, const char *rest) {
+void qd_describe_rule(qd_text *out, const char *name, size_t n_bytes, const char *rest, const char *scheme) {
     qd_text_add(out, "--rule '");
     for (const char *c = name; c < name + n_bytes; c++) {
         if (*c == '\'') {
@@ -268,7 +272,7 @@ void qd_describe_sparing_rule(qd_text *out, const char *name, size_t n_bytes, co
             qd_text_append(out, c, 1);
         }
     }
-    qd_text_format(out, "%s=none'", rest);
+    qd_text_format(out, "%s=%s'", rest, scheme);
 }
 
 void qd_recipe_suggest_sparing(const qd_recipe *recipe, const char *name) {
@@ -278,7 +282,7 @@ void qd_recipe_suggest_sparing(const qd_recipe *recipe, const char *name) {
         return;
     }
     qd_text rule = {0};
-    qd_describe_sparing_rule(&rule, name, strlen(name), "");
+    qd_describe_rule(&rule, name, strlen(name), "", qd_scheme_none.name);
     if (!rule.failed)
         qd_set_message("%s; to leave it alone, add %s%s", qd_message(), rule.data,
                        recipe->rules.count ? " before the other rules" : "");

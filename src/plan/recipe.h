@@ -21,6 +21,9 @@ typedef struct {
     const qd_preset *preset; /* that `scheme` comes from, or NULL */
     bool is_pure;            /* a preset stands for one scheme throughout */
     const char *imatrix;     /* a path, or NULL */
+    bool awaits_imatrix;     /* a dry run, in which a calibration has not made it */
+    bool ignores_hessians;   /* of the imatrix */
+    bool chooses_types;      /* a plan from which --size starts */
     bool has_max_error;
     double max_error;
     QD_LIST(qd_rule) rules;
@@ -76,9 +79,11 @@ qd_status qd_recipe_choose(const qd_recipe *recipe, const qd_model *model, qd_ch
 /* Whether --scheme, --dtype or a rule asks for another scheme than `none`, whatever the tensor is. */
 bool qd_recipe_names_scheme(const qd_recipe *recipe, const qd_tensor *tensor);
 
-/* The option that leaves alone the tensors whose names are the first bytes of this one, and then the glob
+bool qd_recipe_has_rule(const qd_recipe *recipe, const qd_tensor *tensor);
+
+/* The option that gives a scheme to the tensors whose names are the first bytes of this one, and then the glob
  * `rest`. */
-void qd_describe_sparing_rule(qd_text *out, const char *name, size_t n_bytes, const char *rest);
+void qd_describe_rule(qd_text *out, const char *name, size_t n_bytes, const char *rest, const char *scheme);
 
 /* Appends to the message the option that would leave the tensor as it is. */
 void qd_recipe_suggest_sparing(const qd_recipe *recipe, const char *name);

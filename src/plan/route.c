@@ -1,6 +1,7 @@
 #include "route.h"
 
 #include "arithmetic.h"
+#include "compensate.h"
 #include "expr.h"
 
 enum {
@@ -40,6 +41,11 @@ qd_extent qd_choose_slice(const qd_tensor *source, const qd_codec *from, const q
     return slice;
 }
 
+bool qd_compensates(const qd_tensor *source, const qd_codec *from, const qd_codec *to) {
+    return source->importance && source->importance->has_hessian && qd_can_compensate(to) &&
+           !qd_repack_between(from, to) && qd_choose_slice(source, from, to).n_cols == to->matrix.view.n_cols;
+}
+
 qd_status qd_choose_own_slice(qd_tensor *tensor) {
     qd_codec codec;
     QD_TRY(qd_tensor_codec(tensor, &codec));
@@ -67,7 +73,7 @@ static uint64_t batch_room(const qd_route *route, qd_action action, qd_extent ba
     if (action == QD_CHECK || action == QD_COPY) return n_bytes;
     if (action == QD_SURVEY) return n_bytes + route->from_values_bytes;
     return n_bytes + parts_room(&route->to, batch) + route->from_values_bytes + route->to_values_bytes +
-           route->importance_bytes + route->judging_bytes;
+           route->importance_bytes + route->compensation_bytes + route->judging_bytes;
 }
 
 /* Decoding saturates, whereas encoding refuses. */
@@ -89,6 +95,9 @@ static void size_values(qd_route *route, const qd_task *task) {
     route->to_values_bytes = action == QD_COMPARE ? 2 * n_bytes : 0; /* it may be F64 */
     route->importance_bytes =
         action == QD_RECODE && route->to.scheme->heeds_importance && task->source->importance ? n_bytes : 0;
+    if (route->importance_bytes)
+        route->importance_bytes = qd_min(n_bytes, qd_round_up(qd_array_bytes(&task->source->importance->sums), QD_BUFFER_ALIGNMENT));
+    route->compensation_bytes = action == QD_RECODE && task->target->is_compensated ? qd_compensation_bytes(&route->to, route->tile.n_rows) : 0;
     route->judging_bytes = task->judges && !from_is_raw ? parts_room(&route->from, route->tile) : 0;
 }
 
@@ -127,7 +136,9 @@ qd_status qd_route_open(qd_route *route, const qd_task *task, uint64_t memory_by
     if (has_same_slices && qd_falls_on_cells(route->from.cell, cell, route->view)) cell = route->from.cell;
     route->checks_source = has_same_slices && qd_falls_on_cells(cell, route->from.cell, route->view);
     if (cell.n_rows > 1) cell.n_cols = route->slice.n_cols;
-    route->tile = qd_grid_step(route->slice, cell, TILE_ELEMENTS);
+    /* Compensation reads a whole factor for each tile. */
+    bool compensates = task->action == QD_RECODE && task->target->is_compensated;
+    route->tile = compensates ? route->slice : qd_grid_step(route->slice, cell, TILE_ELEMENTS);
     size_values(route, task);
 
     /* Each batch of rows reads such columns again. */

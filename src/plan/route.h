@@ -63,6 +63,7 @@ typedef struct {
     bool decodes_to_target; /* decoding one side gives the other's raw bytes */
     uint64_t from_values_bytes, to_values_bytes; /* for a tile decoded to F32, where one is needed */
     uint64_t importance_bytes;                   /* for a tile's columns, likewise */
+    uint64_t compensation_bytes; /* likewise, and the tile is then the whole slice */
     uint64_t judging_bytes;                      /* for the parts of a tile that is encoded again, likewise */
     uint64_t buffer_bytes;                       /* for those and a batch; see also qd_loaded_bytes */
 } qd_route;
@@ -74,6 +75,9 @@ enum {
 
 /* If not even one tile fits in `memory_bytes`, the batch is one tile and buffer_bytes says what it needs. */
 qd_status qd_route_open(qd_route *route, const qd_task *task, uint64_t memory_bytes);
+
+/* Whether its errors pass from column to column on that way. */
+bool qd_compensates(const qd_tensor *source, const qd_codec *from, const qd_codec *to);
 
 /* The slice for a tensor that is made from `source` and encoded by `to`. */
 qd_extent qd_choose_slice(const qd_tensor *source, const qd_codec *from, const qd_codec *to);

@@ -71,6 +71,8 @@ static inline void unpack_crumbs(const uint8_t bytes[2][RUN], uint8_t *levels) {
         .encode = qd_blocks_encode,                                                                          \
         .codes_runs = (CODES_RUNS),                                                                          \
         .round_again = (CODES_RUNS) ? NULL : qd_blocks_round_again,                                          \
+        .list_steps = (CODES_RUNS) ? NULL : qd_blocks_list_steps,                                            \
+        .put_levels = (CODES_RUNS) ? NULL : qd_blocks_put_levels,                                            \
         .decode = qd_blocks_decode,                                                                          \
     }
 

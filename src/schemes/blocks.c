@@ -120,6 +120,42 @@ bool qd_blocks_round_again(const qd_codec *codec, qd_region region, const void *
     return search->furthest_multiple || search->highest == INT8_MAX;
 }
 
+qd_levels qd_blocks_list_steps(const qd_codec *codec, qd_region region, const void *const parts[],
+                               float *steps, float *offsets) {
+    const qd_block_type *type = codec->scheme->details;
+    const qd_span_search *search = &type->search;
+    const uint8_t *bytes = parts[0];
+    for (uint64_t done = 0; done < qd_area(region); bytes += type->n_bytes) {
+        uint8_t levels[QD_SPAN];
+        qd_block block = {.levels = levels, .lowest = search->lowest};
+        type->unpack(bytes, &block);
+        float first = qd_f16_to_float(block.halves[0]), second = qd_f16_to_float(block.halves[1]);
+        for (size_t g = 0; g < codec->cell.n_cols / search->group; g++) {
+            group_scale scale = scale_of(search, &block, first, second, g);
+            for (uint64_t end = done + search->group; done < end; done++) {
+                steps[done] = scale.step;
+                offsets[done] = scale.offset;
+            }
+        }
+    }
+    return (qd_levels){.lowest = search->lowest,
+                       .highest = search->highest,
+                       .alphabet = search->kind == QD_LINEAR_LEVELS ? NULL : search->alphabet};
+}
+
+void qd_blocks_put_levels(const qd_codec *codec, qd_region region, const uint8_t *levels,
+                          void *const parts[]) {
+    const qd_block_type *type = codec->scheme->details;
+    uint8_t *bytes = parts[0];
+    for (uint64_t done = 0; done < qd_area(region); done += codec->cell.n_cols, bytes += type->n_bytes) {
+        uint8_t own[QD_SPAN];
+        qd_block block = {.levels = own, .lowest = type->search.lowest};
+        type->unpack(bytes, &block);
+        memcpy(own, levels + done, codec->cell.n_cols);
+        type->pack(&block, bytes);
+    }
+}
+
 /* Returns false if one is not a finite F16. */
 static bool narrow(const float *values, size_t n_values, uint16_t *halves) {
     qd_reach reach = qd_kernels()->reach(values, QD_F32, n_values);

@@ -28,5 +28,9 @@ void qd_blocks_decode(const qd_codec *codec, qd_region region, const void *const
                       qd_dtype dtype);
 bool qd_blocks_round_again(const qd_codec *codec, qd_region region, const void *const parts[],
                            const float *values, float *nearest);
+qd_levels qd_blocks_list_steps(const qd_codec *codec, qd_region region, const void *const parts[],
+                               float *steps, float *offsets);
+void qd_blocks_put_levels(const qd_codec *codec, qd_region region, const uint8_t *levels,
+                          void *const parts[]);
 
 #endif

@@ -26,6 +26,11 @@ static inline bool qd_can_be_guided(const qd_codec *codec) {
             (codec->parts[QD_SCALES].per.n_rows == 1 && codec->parts[QD_SCALES].per.n_cols > 1));
 }
 
+qd_levels qd_scaled_list_steps(const qd_codec *codec, qd_region region, const void *const parts[],
+                               float *steps, float *offsets);
+void qd_scaled_put_levels(const qd_codec *codec, qd_region region, const uint8_t *levels,
+                          void *const parts[]);
+
 static inline bool qd_has_zero_points(const qd_codec *codec) {
     return codec->n_parts > QD_ZERO_POINTS;
 }

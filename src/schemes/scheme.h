@@ -84,6 +84,12 @@ typedef enum {
     QD_PACKED_FP4_SCHEMES = 16, /* compressed-tensors' */
 } qd_scheme_family;
 
+/* A value is step * level + offset, for a level from `lowest` to `highest` or that entry of an alphabet. */
+typedef struct {
+    int lowest, highest;
+    const int8_t *alphabet; /* ascends; or NULL */
+} qd_levels;
+
 struct qd_scheme {
     const char *name;
     const char *options_help; /* "[:group=N]", or "" */
@@ -123,6 +129,11 @@ struct qd_scheme {
      * refit a scale afterwards, and so miss the nearest by a little. */
     bool (*round_again)(const qd_codec *codec, qd_region region, const void *const parts[],
                         const float *values, float *nearest);
+    /* Optional, for a scheme in which any value may take any level. The first gives each value's step and
+     * offset. The second keeps those, and stores other levels, which count from the lowest. */
+    qd_levels (*list_steps)(const qd_codec *codec, qd_region region, const void *const parts[], float *steps,
+                            float *offsets);
+    void (*put_levels)(const qd_codec *codec, qd_region region, const uint8_t *levels, void *const parts[]);
 
     /* A whole scheme has these two in place of `encode` and `decode`. `prepare` fills in `state`, which may
      * point into the parts, and fails on parts that contradict each other. The parts need no alignment. */

@@ -35,6 +35,7 @@ typedef struct qd_conversion {
     const qd_format *format; /* NULL for the form that the source had at first */
     const char *parallel;    /* the sizes of the rank folders to write, as the user gave them; or NULL */
     uint64_t shard_bytes;
+    uint64_t most_bytes; /* of the output, or 0 */
     bool force, resumes, is_dry_run;
     void (*warn)(const char *warning); /* is told the plan's on rank 0, before the work; or NULL */
 } qd_conversion;

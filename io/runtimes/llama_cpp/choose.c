@@ -24,7 +24,7 @@ static qd_status choose_type(const qd_proposal *proposal, const qd_tensor *tenso
     const char *reason = qd_gguf_reason_for_floats(tensor);
     bool is_float = qd_dtype_is_wide_float(tensor->dtype);
     if (reason || !is_float) {
-        bool was_asked = proposal->scheme || proposal->options->types_from || choice->has_rule,
+        bool was_asked = proposal->scheme || qd_gives_types(proposal->options) || choice->has_rule,
              is_kept_as_it_is =
                  !is_float || (!tensor->alias && qd_is_none(tensor->scheme) && tensor->dtype != QD_F64);
         qd_choose(choice, is_kept_as_it_is ? &qd_spec_none : &qd_spec_f32, was_asked ? reason : NULL);
@@ -91,7 +91,7 @@ qd_status qd_gguf_amend(const qd_proposal *proposal) {
     bool is_adapted = !qd_is_from_gguf(proposal->source);
     for (size_t i = 0; is_adapted && i < proposal->source->tensors.count; i++)
         QD_TRY(choose_name(proposal, &proposal->source->tensors.items[i], &proposal->choices[i]));
-    if (proposal->options->types_from) QD_TRY(qd_copy_types(proposal));
+    if (qd_gives_types(proposal->options)) QD_TRY(qd_copy_types(proposal));
     for (size_t i = 0; i < proposal->source->tensors.count; i++) {
         const qd_tensor *tensor = &proposal->source->tensors.items[i];
         qd_choice *choice = &proposal->choices[i];
@@ -120,8 +120,8 @@ static qd_status check_importance(const qd_proposal *proposal, const qd_tensor *
                       tensor->view.n_cols % qd_scheme_of(spec)->block_cols == 0;
     if (!is_encoded || tensor->importance || role == QD_ROLE_EMBEDDING || role == QD_ROLE_HEAD) return QD_OK;
     if (!proposal->source->importance_checksum)
-        return qd_fail_usage("tensor '%s': %s would ruin it without an importance matrix; make one with "
-                             "llama-imatrix and add --imatrix FILE, or choose q2_k, iq3_s or a wider type",
+        return qd_fail_usage("tensor '%s': %s would ruin it without an importance matrix; add "
+                             "--calibrate TEXT or --imatrix FILE, or choose q2_k, iq3_s or a wider type",
                              tensor->name, qd_scheme_of(spec)->name);
     return qd_fail("tensor '%s': the imatrix has nothing for it, and %s would ruin it without; run "
                    "llama-imatrix on more text, or give it q2_k or a wider type with --rule",

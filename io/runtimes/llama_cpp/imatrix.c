@@ -14,6 +14,8 @@
 #include "family.h"
 #include "file.h"
 #include "imatrix_check.h"
+#include "imatrix_extras.h"
+#include "imatrix_names.h"
 #include "imatrix_places.h"
 #include "llama_cpp.h"
 #include "names.h"
@@ -23,8 +25,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define SUMS_ENDING ".in_sum2"
-#define NOT_AN_IMATRIX "not an importance matrix, or a truncated one; make one with llama-imatrix"
+#define NOT_AN_IMATRIX "not an importance matrix, or a truncated one; make one with qdist calibrate"
 /* Times a squared error, a larger sum could overflow. */
 #define LARGEST_SUM 0x1p70F
 
@@ -44,7 +45,7 @@ typedef struct {
     QD_LIST(imatrix_entry) entries;
     qd_checksum checksum;
     bool has_sums; /* other than 0 */
-    bool names_inputs_first;
+    bool names_inputs_first, takes_hessians, has_hessians;
     qd_imatrix_depth depth;
     qd_unseen_experts unseen;
 } imatrix_reader;
@@ -81,10 +82,10 @@ static qd_status add_entry(imatrix_reader *r, const char *name, uint64_t offset_
 static qd_status read_gguf_form(imatrix_reader *r) {
     for (size_t i = 0; i < r->gguf.tensors.count; i++) {
         const qd_tensor *tensor = &r->gguf.tensors.items[i];
-        if (!qd_ends_with(tensor->name, SUMS_ENDING)) continue;
+        if (!qd_ends_with(tensor->name, QD_SUMS_ENDING)) continue;
         if (tensor->parts->dtype != QD_F32 || r->gguf.stores.count > 1) return qd_fail(NOT_AN_IMATRIX);
         const char *name =
-            qd_arena_copy(&r->gguf.arena, tensor->name, strlen(tensor->name) - strlen(SUMS_ENDING));
+            qd_arena_copy(&r->gguf.arena, tensor->name, strlen(tensor->name) - strlen(QD_SUMS_ENDING));
         QD_NEED(name);
         QD_TRY(add_entry(r, name, tensor->parts->offset_bytes, qd_tensor_bytes(tensor), 0));
     }
@@ -137,6 +138,10 @@ static qd_status reorder(qd_arena *arena, const qd_imatrix_place *place, qd_arra
     return qd_expr_gather(arena, &stored, 1, indices, n_cols, sums);
 }
 
+static qd_imatrix_file file_of(imatrix_reader *r) {
+    return (qd_imatrix_file){.names = &r->names, .reader = &r->reader, .file = r->file};
+}
+
 /* Every tensor that gets an importance gets it here. */
 static qd_status attach(imatrix_reader *r, qd_tensor *tensor, const qd_imatrix_place *place) {
     qd_identity identity = place->identity;
@@ -162,8 +167,11 @@ static qd_status attach(imatrix_reader *r, qd_tensor *tensor, const qd_imatrix_p
                       .offset_bytes = sums.offset_bytes + identity.expert * row_bytes};
     QD_NEED(array.shape);
     if (place->columns) QD_TRY(reorder(arena, place, &array));
-    QD_NEED(tensor->importance = qd_arena_copy(arena, &array, sizeof array));
-    r->model->importance_checksum = qd_checksum_value(&r->checksum) | 1;
+    qd_importance importance = {.sums = array};
+    if (r->takes_hessians && !place->columns) QD_TRY(qd_find_hessian(file_of(r), place->name, identity.expert, arena, &importance));
+    r->has_hessians |= importance.has_hessian;
+    QD_NEED(tensor->importance = qd_arena_copy(arena, &importance, sizeof importance));
+    r->model->importance_checksum = (qd_checksum_value(&r->checksum) + 2 * (uint64_t)r->has_hessians) | 1;
     return QD_OK;
 }
 
@@ -174,7 +182,7 @@ static qd_status count_tokens(void *context, const qd_tensor *tensor, double *n_
     uint64_t index = 0;
     qd_dictionary_find(&r->indices, name, &index);
     *n_tokens = r->entries.items[index].n_calls;
-    const char *counts_name = qd_arena_format(&r->gguf.arena, "%s.counts", name);
+    const char *counts_name = qd_arena_format(&r->gguf.arena, "%s" QD_COUNTS_ENDING, name);
     QD_NEED(counts_name);
     const qd_tensor *counts = qd_names_find(&r->names, counts_name);
     if (!counts || counts->parts->dtype != QD_F32 || qd_tensor_elements(counts) != 1) return QD_OK;
@@ -190,6 +198,7 @@ static qd_status attach_all(imatrix_reader *r) {
         qd_imatrix_place place;
         qd_find_imatrix_place(&r->map, i, &place);
         if (!tensor->identity.is_in_prediction_layer) qd_count_layer(&r->depth.own, place.name);
+        QD_TRY(qd_find_sensitivity(file_of(r), place.name, tensor));
         if (!place.has_entry || qd_tensor_elements(tensor) == 0)
             qd_count_lacking(&r->depth, tensor, place.identity);
         else if (place.is_inputs_first)
@@ -209,9 +218,9 @@ static qd_status read_and_attach(imatrix_reader *r, bool is_gguf) {
     QD_TRY(is_gguf ? read_gguf_form(r) : read_older_form(r));
     if (r->entries.count == 0) return qd_fail(NOT_AN_IMATRIX);
     if (!r->has_sums) return qd_fail("all its sums are 0; run llama-imatrix again, on some text");
+    QD_TRY(qd_names_index(&r->gguf, &r->names));
     QD_TRY(attach_all(r));
     QD_TRY(qd_check_depth(&r->depth, r->entries.count));
-    QD_TRY(qd_names_index(&r->gguf, &r->names));
     QD_TRY(qd_check_norms(r->model, count_tokens, r));
     return qd_note_unseen(&r->unseen, r->model);
 }
@@ -228,7 +237,7 @@ static qd_status read_file(imatrix_reader *r, const char *path) {
 }
 
 qd_status qd_read_imatrix(qd_model *model, const char *path, const qd_recipe *recipe) {
-    imatrix_reader r = {.model = model};
+    imatrix_reader r = {.model = model, .takes_hessians = !recipe->ignores_hessians};
     qd_status status = qd_imatrix_map_open(&r.map, model, recipe, &r.indices);
     if (status == QD_OK) status = read_file(&r, path);
     qd_imatrix_map_free(&r.map);
@@ -239,4 +248,17 @@ qd_status qd_read_imatrix(qd_model *model, const char *path, const qd_recipe *re
     qd_unseen_free(&r.unseen);
     free(r.entries.items);
     return status;
+}
+
+qd_status qd_expect_imatrix(qd_model *model) {
+    for (qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++) {
+        qd_identity identity = qd_standard_identity(t);
+        bool is_multiplied = t->identity.has_layer || identity.has_layer || identity.role == QD_ROLE_HEAD;
+        if (t->n_dims < 2 || !is_multiplied || t->identity.is_inputs_first) continue;
+        qd_importance importance = {.sums = {.dtype = QD_F32, .n_dims = 2}, .has_hessian = true};
+        QD_NEED(importance.sums.shape = qd_arena_copy(&model->arena, (uint64_t[]){1, t->view.n_cols}, 2 * sizeof(uint64_t)));
+        QD_NEED(t->importance = qd_arena_copy(&model->arena, &importance, sizeof importance));
+    }
+    model->importance_checksum = 1;
+    return QD_OK;
 }

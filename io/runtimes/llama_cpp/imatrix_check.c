@@ -32,7 +32,7 @@ static qd_status average_ratio(const attention_input *input, double n_tokens, qd
                                double *ratio) {
     QD_TRY(qd_load_small_tensor(input->norm, weights));
     qd_tensor entry = {.name = input->reader->name, .scheme = &qd_spec_none, .n_parts = 1};
-    entry.parts = (qd_array *)input->reader->importance;
+    entry.parts = (qd_array *)&input->reader->importance->sums;
     QD_TRY(qd_load_small_tensor(&entry, sums));
     uint64_t n_cols = input->reader->view.n_cols;
     *ratio = 0;
