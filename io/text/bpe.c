@@ -1,9 +1,9 @@
-/* BPE starts from a word's characters, and keeps joining the two neighbours whose merge comes first in the list,
- * the leftmost of equals. The symbols are a linked list, and the possible merges wait in a heap; one that an
- * earlier merge has spoilt is dropped when its turn comes. That takes n log n.
+/* BPE starts from a word's characters, and keeps joining the two neighbours whose merge comes first in the
+ * list, the leftmost of equals. The symbols are a linked list, and the possible merges wait in a heap; one
+ * that an earlier merge has spoilt is dropped when its turn comes. That takes n log n.
  *
- * To SentencePiece's kind a whole text is one word. But where no merge has the two characters on either side of
- * its seam, nothing is ever joined, so the symbols before such a place can be finished and forgotten. */
+ * To SentencePiece's kind a whole text is one word. But where no merge has the two characters on either side
+ * of its seam, nothing is ever joined, so the symbols before such a place can be finished and forgotten. */
 #include "text_encoder.h"
 
 #include "file.h"
@@ -20,9 +20,9 @@ typedef struct {
 } symbol;
 
 struct qd_bpe {
-    qd_pair_map characters; /* from a code and 0 to its id */
-    qd_pair_map ranks;      /* from two ids */
-    qd_pair_map seams;      /* has the pairs of codes that some merge joins */
+    qd_pair_map characters;    /* from a code and 0 to its id */
+    qd_pair_map ranks;         /* from two ids */
+    qd_pair_map seams;         /* has the pairs of codes that some merge joins */
     QD_LIST(uint32_t) results; /* by rank */
     QD_LIST(symbol) symbols;
     QD_LIST(uint64_t) heap; /* a rank, and below it the place of the left symbol */
@@ -136,13 +136,15 @@ static qd_status finish_symbols(qd_text_encoder *e) {
 
 static bool may_join_last(const qd_text_encoder *e, uint32_t id) {
     uint32_t last = e->bpe->symbols.items[e->bpe->symbols.count - 1].id;
-    return qd_pair_map_get(&e->bpe->seams, last_code(text_of(e, last)), first_code(text_of(e, id))) != QD_NO_ID;
+    return qd_pair_map_get(&e->bpe->seams, last_code(text_of(e, last)), first_code(text_of(e, id))) !=
+           QD_NO_ID;
 }
 
 static qd_status add_symbol(qd_text_encoder *e, uint32_t id) {
     struct qd_bpe *bpe = e->bpe;
     if (bpe->symbols.count >= LEAST_SYMBOLS && !may_join_last(e, id)) QD_TRY(finish_symbols(e));
-    if (bpe->symbols.count == INT32_MAX) return qd_fail("a word is too long for the tokenizer; give a shorter text");
+    if (bpe->symbols.count == INT32_MAX)
+        return qd_fail("a word is too long for the tokenizer; give a shorter text");
     uint32_t at = (uint32_t)bpe->symbols.count;
     QD_APPEND(bpe->symbols, (symbol){.id = id, .previous = at - 1, .next = at + 1});
     return QD_OK;

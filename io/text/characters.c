@@ -15,7 +15,8 @@ size_t qd_count_valid_bytes(const qd_text *text) {
 int32_t qd_next_character(qd_chars text, size_t *at) {
     const uint8_t *bytes = (const uint8_t *)text.data + *at;
     int32_t code = *bytes;
-    utf8proc_ssize_t length = code < 0x80 ? 1 : utf8proc_iterate(bytes, (utf8proc_ssize_t)(text.length - *at), &code);
+    utf8proc_ssize_t length =
+        code < 0x80 ? 1 : utf8proc_iterate(bytes, (utf8proc_ssize_t)(text.length - *at), &code);
     *at += length > 0 ? (size_t)length : 1;
     return code;
 }

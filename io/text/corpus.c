@@ -19,8 +19,9 @@ typedef struct {
 
 static qd_status read_bytes(corpus_reader *r, int fd, uint64_t size_bytes) {
     if (size_bytes > QD_MAX_CORPUS_BYTES)
-        return qd_fail("%s: its %s pass the limit of 1 GiB for text; give a sample, such as `head -n 10000` takes", r->path,
-                       qd_size_figure(size_bytes).text);
+        return qd_fail(
+            "%s: its %s pass the limit of 1 GiB for text; give a sample, such as `head -n 10000` takes",
+            r->path, qd_size_figure(size_bytes).text);
     QD_NEED(r->content.data = calloc(size_bytes + 1, 1));
     r->content.length = size_bytes;
     r->content.capacity = size_bytes + 1;
@@ -71,7 +72,8 @@ static qd_status open_encoder(corpus_reader *r) {
     /* The readers of the files give a way out for a GGUF, which is none here. */
     const char *cause = qd_message(), *advice = strstr(cause, "; " QD_NOT_IN_GGUF);
     int length = advice ? (int)(advice - cause) : (int)strlen(cause);
-    return qd_fail("%s: %.*s%s" QD_GIVE_IDS, r->model->path, length, cause, memchr(cause, ';', (size_t)length) ? ", or " : "; ");
+    return qd_fail("%s: %.*s%s" QD_GIVE_IDS, r->model->path, length, cause,
+                   memchr(cause, ';', (size_t)length) ? ", or " : "; ");
 }
 
 static qd_status read_text(corpus_reader *r) {
@@ -81,7 +83,8 @@ static qd_status read_text(corpus_reader *r) {
     QD_TRY_IN(qd_recognise_json_lines(text, &is_json_lines), "%s", r->path);
     QD_TRY(open_encoder(r));
     take_bos(r);
-    QD_TRY_IN(is_json_lines ? qd_encode_json_lines(&r->encoder, text) : qd_encode_text(&r->encoder, text), "%s", r->path);
+    QD_TRY_IN(is_json_lines ? qd_encode_json_lines(&r->encoder, text) : qd_encode_text(&r->encoder, text),
+              "%s", r->path);
     return QD_OK;
 }
 

@@ -48,11 +48,14 @@ static qd_status refuse_other_json(qd_chars text) {
     size_t end = json_tokener_get_parse_end(tokener);
     json_tokener_free(tokener);
     bool is_json = error == json_tokener_continue && text.length > HEAD_BYTES;
-    if (error == json_tokener_success) is_json = end == text.length || (opening == '{' && text.data[end] == '{');
+    if (error == json_tokener_success)
+        is_json = end == text.length || (opening == '{' && text.data[end] == '{');
     if (!is_json) return QD_OK;
     if (opening == '{')
-        return qd_fail("it is JSON that is spread over lines; put each object with its `" TEXT_FIELD "` on one, as with `jq -c .`");
-    return qd_fail("it is one JSON array; put each object with its `" TEXT_FIELD "` on a line, as with `jq -c '.[]'`, or save ids with numpy.save");
+        return qd_fail("it is JSON that is spread over lines; put each object with its `" TEXT_FIELD
+                       "` on one, as with `jq -c .`");
+    return qd_fail("it is one JSON array; put each object with its `" TEXT_FIELD
+                   "` on a line, as with `jq -c '.[]'`, or save ids with numpy.save");
 }
 
 qd_status qd_recognise_json_lines(qd_chars text, bool *is_json_lines) {
@@ -71,11 +74,13 @@ static qd_status refuse_object(const json_object *object) {
     for (size_t i = 0; i < QD_COUNT(chats); i++)
         if (json_object_object_get_ex(object, chats[i], NULL))
             return qd_fail("it has `%s` but no `" TEXT_FIELD "`; fill that with transformers' "
-                           "tokenizer.apply_chat_template(messages, tokenize=False)", chats[i]);
+                           "tokenizer.apply_chat_template(messages, tokenize=False)",
+                           chats[i]);
     qd_mention keys = {0};
     for (struct lh_entry *entry = json_object_get_object(object)->head; entry; entry = entry->next)
         qd_mention_add(&keys, lh_entry_k(entry));
-    return qd_fail("it has no `" TEXT_FIELD "`%s%s; give the document that name, as with `jq -c '{text: .FIELD}'`",
+    return qd_fail("it has no `" TEXT_FIELD
+                   "`%s%s; give the document that name, as with `jq -c '{text: .FIELD}'`",
                    keys.count ? ", but " : "", keys.text);
 }
 
@@ -94,9 +99,11 @@ static void drop_second_bos(qd_text_encoder *e, size_t first) {
 static qd_status encode_document(qd_text_encoder *e, const json_object *object) {
     json_object *field = qd_json_get(object, TEXT_FIELD, json_type_string);
     if (!field) return refuse_object(object);
-    qd_text text = {.data = (char *)json_object_get_string(field), .length = (size_t)json_object_get_string_len(field)};
+    qd_text text = {.data = (char *)json_object_get_string(field),
+                    .length = (size_t)json_object_get_string_len(field)};
     if (!text.length) return QD_OK;
-    if (qd_count_valid_bytes(&text) < text.length) return qd_fail("its `" TEXT_FIELD "` has half of a surrogate pair; take that out");
+    if (qd_count_valid_bytes(&text) < text.length)
+        return qd_fail("its `" TEXT_FIELD "` has half of a surrogate pair; take that out");
     if (e->corpus->ids.count) QD_TRY(separate(e));
     size_t first = e->corpus->ids.count;
     QD_TRY(qd_encode_text(e, qd_chars_of(&text)));
@@ -108,7 +115,9 @@ static qd_status encode_line(qd_text_encoder *e, qd_chars line) {
     unsigned long n_failures = qd_count_system_failures();
     json_object *object;
     if (qd_json_parse(line.data, line.length, &object) != QD_OK)
-        return qd_unless_system_failed(n_failures, qd_fail("%s; in JSON lines each is a whole object, so mend it or take it out", qd_message()));
+        return qd_unless_system_failed(
+            n_failures,
+            qd_fail("%s; in JSON lines each is a whole object, so mend it or take it out", qd_message()));
     qd_status status = encode_document(e, object);
     json_object_put(object);
     return status;

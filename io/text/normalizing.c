@@ -100,10 +100,12 @@ static qd_status apply_charsmap(const normalizer *step, pass *p) {
         }
     }
     QD_TRY(qd_text_status(p->out));
-    return qd_count_valid_bytes(p->out) == p->out->length ? QD_OK : qd_fail("the tokenizer's precompiled_charsmap gives what is not UTF-8");
+    return qd_count_valid_bytes(p->out) == p->out->length
+               ? QD_OK
+               : qd_fail("the tokenizer's precompiled_charsmap gives what is not UTF-8");
 }
 
-qd_status qd_normalize(qd_text_encoder *e, qd_chars *text, bool *is_first) {
+qd_status qd_normalize_text(qd_text_encoder *e, qd_chars *text, bool *is_first) {
     size_t most_bytes = MAX_GROWTH * (text->length + MAX_CONTENT_BYTES);
     for (size_t i = 0; e->normalizers && i < e->normalizers->count && text->length; i++) {
         const normalizer *step = &e->normalizers->steps[i];
@@ -111,7 +113,9 @@ qd_status qd_normalize(qd_text_encoder *e, qd_chars *text, bool *is_first) {
         p.out->length = 0;
         QD_TRY(step->apply(step, &p));
         QD_TRY(qd_text_status(p.out));
-        if (p.out->length > most_bytes) return qd_fail("the tokenizer's normalizer makes it over %d times as long; " QD_GIVE_IDS, MAX_GROWTH);
+        if (p.out->length > most_bytes)
+            return qd_fail("the tokenizer's normalizer makes it over %d times as long; " QD_GIVE_IDS,
+                           MAX_GROWTH);
         *text = qd_chars_of(p.out);
         *is_first &= !p.removes_start;
     }
@@ -120,14 +124,16 @@ qd_status qd_normalize(qd_text_encoder *e, qd_chars *text, bool *is_first) {
 
 static qd_status new_step(qd_text_encoder *e, normalizer **step) {
     if (!e->normalizers) QD_NEED(e->normalizers = calloc(1, sizeof *e->normalizers));
-    if (e->normalizers->count == QD_MAX_TEXT_STEPS) return qd_fail("its normalizer has over %d steps", QD_MAX_TEXT_STEPS);
+    if (e->normalizers->count == QD_MAX_TEXT_STEPS)
+        return qd_fail("its normalizer has over %d steps", QD_MAX_TEXT_STEPS);
     *step = &e->normalizers->steps[e->normalizers->count++];
     return QD_OK;
 }
 
 static qd_status read_content(normalizer *step, const json_object *json, const char *key) {
     const char *content = qd_json_get_string(json, key);
-    if (!content || strlen(content) > MAX_CONTENT_BYTES || !qd_is_utf8(content)) return qd_refuse_text_step(json);
+    if (!content || strlen(content) > MAX_CONTENT_BYTES || !qd_is_utf8(content))
+        return qd_refuse_text_step(json);
     memcpy(step->content, content, strlen(content));
     return QD_OK;
 }

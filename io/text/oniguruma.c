@@ -18,7 +18,9 @@
 
 #define SCRIPT (PCRE2_MAJOR > 10 || PCRE2_MINOR >= 40 ? "sc:" : "")
 #define SPACES "\\p{Z}\\t-\\r\\x{85}"
-#define WORDS "\\p{L}\\p{M}\\p{Nd}\\p{Nl}\\p{Pc}\\x{24b6}-\\x{24e9}\\x{1f130}-\\x{1f149}\\x{1f150}-\\x{1f169}\\x{1f170}-\\x{1f189}"
+#define WORDS                                                                                                \
+    "\\p{L}\\p{M}\\p{Nd}\\p{Nl}\\p{Pc}\\x{24b6}-\\x{24e9}\\x{1f130}-\\x{1f149}\\x{1f150}-\\x{1f169}\\x{"     \
+    "1f170}-\\x{1f189}"
 /* Outside a class, Oniguruma takes Latin-1's superscripts and fractions for letters too. */
 #define BARE_WORDS WORDS "\\x{b2}\\x{b3}\\x{b9}\\x{bc}-\\x{be}"
 #define WORD "[" BARE_WORDS "]"
@@ -150,11 +152,17 @@ static qd_status translate_count(translator *t) {
 
 static qd_status translate_item(translator *t) {
     switch (*t->at) {
-    case '\\': return translate_escape(t, false);
-    case '[': return translate_class(t);
-    case '(': return translate_group(t);
-    case '{': return translate_count(t);
-    default: copy(t, 1); return QD_OK;
+    case '\\':
+        return translate_escape(t, false);
+    case '[':
+        return translate_class(t);
+    case '(':
+        return translate_group(t);
+    case '{':
+        return translate_count(t);
+    default:
+        copy(t, 1);
+        return QD_OK;
     }
 }
 

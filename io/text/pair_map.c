@@ -21,7 +21,8 @@ static struct qd_pair_slot *find_slot(const qd_pair_map *map, uint32_t left, uin
 }
 
 static qd_status grow(qd_pair_map *map) {
-    qd_pair_map larger = {.count = map->count, .capacity = map->capacity ? 2 * map->capacity : FIRST_CAPACITY};
+    qd_pair_map larger = {.count = map->count,
+                          .capacity = map->capacity ? 2 * map->capacity : FIRST_CAPACITY};
     QD_NEED(larger.slots = calloc(larger.capacity, sizeof *larger.slots));
     for (size_t i = 0; i < map->capacity; i++) {
         struct qd_pair_slot slot = map->slots[i];

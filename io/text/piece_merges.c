@@ -1,5 +1,5 @@
-/* SentencePiece joins any two pieces that make a third. transformers lists those merges: its plain class takes
- * the normal pieces by their scores, and the others take all pieces by their ids. */
+/* SentencePiece joins any two pieces that make a third. transformers lists those merges: its plain class
+ * takes the normal pieces by their scores, and the others take all pieces by their ids. */
 #include "text_encoder.h"
 
 #include <math.h>
@@ -23,18 +23,22 @@ static int compare_merges(const void *first, const void *second) {
 }
 
 static bool takes_part(const qd_text_encoder *e, uint32_t id) {
-    return id != QD_NO_ID && e->files.tokens[id].text && (e->class ? e->own_types[id] != 0 : e->own_types[id] == QD_PIECE_NORMAL);
+    return id != QD_NO_ID && e->files.tokens[id].text &&
+           (e->class ? e->own_types[id] != 0 : e->own_types[id] == QD_PIECE_NORMAL);
 }
 
 static qd_status add_merges_into(const qd_text_encoder *e, uint32_t whole, merge_list *merges) {
     const qd_token *token = &e->files.tokens[whole];
     size_t length = strlen(token->text);
-    if (length > MAX_PIECE_BYTES) return qd_fail("the piece %u is too long for qdist to find its merges", whole);
+    if (length > MAX_PIECE_BYTES)
+        return qd_fail("the piece %u is too long for qdist to find its merges", whole);
     char left[MAX_PIECE_BYTES + 1];
     for (size_t cut = 1; cut < length; cut++) {
         left[cut - 1] = token->text[cut - 1];
         left[cut] = '\0';
-        merge m = {.score = e->class || isnan(token->score) ? 0 : token->score, .left = qd_find_own_token(e, left), .whole = whole};
+        merge m = {.score = e->class || isnan(token->score) ? 0 : token->score,
+                   .left = qd_find_own_token(e, left),
+                   .whole = whole};
         if (!takes_part(e, m.left)) continue;
         m.left_text = e->files.tokens[m.left].text;
         m.right = qd_find_own_token(e, token->text + cut);

@@ -1,18 +1,19 @@
-/* The steps that transformers gives a tokenizer: those of its class, of tokenizer.json, or of a file that stands
- * in for that. All are spelled as tokenizer.json would have them. */
+/* The steps that transformers gives a tokenizer: those of its class, of tokenizer.json, or of a file that
+ * stands in for that. All are spelled as tokenizer.json would have them. */
 #include "text_encoder.h"
 
 #include "splitting_rules.h"
 
 #include <stdio.h>
 
-#define REPLACE(kind, pattern, content) \
+#define REPLACE(kind, pattern, content)                                                                      \
     "{\"type\":\"Replace\",\"pattern\":{\"" kind "\":\"" pattern "\"},\"content\":\"" content "\"}"
 #define ESCAPE_SPACES REPLACE("String", " ", QD_METASPACE)
 
 enum { MAX_STEP_BYTES = 128 };
 
-static qd_status add(qd_text_encoder *e, qd_status (*add_step)(qd_text_encoder *, const json_object *), const char *json) {
+static qd_status add(qd_text_encoder *e, qd_status (*add_step)(qd_text_encoder *, const json_object *),
+                     const char *json) {
     json_object *step;
     QD_TRY(qd_json_parse(json, strlen(json), &step));
     qd_status status = add_step(e, step);
@@ -23,7 +24,9 @@ static qd_status add(qd_text_encoder *e, qd_status (*add_step)(qd_text_encoder *
 static qd_status add_metaspace(qd_text_encoder *e, const char *scheme) {
     char json[MAX_STEP_BYTES];
     snprintf(json, sizeof json,
-             "{\"type\":\"Metaspace\",\"replacement\":\"" QD_METASPACE "\",\"prepend_scheme\":\"%s\",\"split\":false}", scheme);
+             "{\"type\":\"Metaspace\",\"replacement\":\"" QD_METASPACE
+             "\",\"prepend_scheme\":\"%s\",\"split\":false}",
+             scheme);
     return add(e, qd_add_splitter, json);
 }
 
@@ -42,7 +45,8 @@ static const char *pattern_of(const char *rule) {
 
 static qd_status read_byte_level_class(qd_text_encoder *e) {
     if (e->class->has_nfc) QD_TRY(add(e, qd_add_normalizer, "{\"type\":\"NFC\"}"));
-    if (e->class->splits_digits) QD_TRY(add(e, qd_add_splitter, "{\"type\":\"Digits\",\"individual_digits\":true}"));
+    if (e->class->splits_digits)
+        QD_TRY(add(e, qd_add_splitter, "{\"type\":\"Digits\",\"individual_digits\":true}"));
     return add_byte_level(e, pattern_of(e->class->splitting_rule),
                           qd_json_get_flag(e->files.settings, "add_prefix_space", false));
 }
@@ -54,7 +58,8 @@ static qd_status read_piece_class(qd_text_encoder *e) {
     e->falls_back_to_bytes = e->fuses_unknown = true;
     if (!e->class->has_metaspace) return add(e, qd_add_normalizer, ESCAPE_SPACES);
     if (!qd_json_get_flag(t->settings, "add_prefix_space", true)) return add_metaspace(e, "never");
-    bool is_legacy = qd_starts_with(e->class->name, "Llama") && qd_json_get_flag(t->settings, "legacy", false);
+    bool is_legacy =
+        qd_starts_with(e->class->name, "Llama") && qd_json_get_flag(t->settings, "legacy", false);
     return add_metaspace(e, is_legacy ? "always" : "first");
 }
 
@@ -100,9 +105,11 @@ static qd_status read_json_model(qd_text_encoder *e) {
     const json_object *model = qd_json_model(&e->files);
     for (size_t i = 0; i < QD_COUNT(affixes); i++) {
         const char *affix = qd_json_get_string(model, affixes[i]);
-        if (affix && *affix) return qd_fail("its model has the %s '%s', which qdist cannot apply", affixes[i], affix);
+        if (affix && *affix)
+            return qd_fail("its model has the %s '%s', which qdist cannot apply", affixes[i], affix);
     }
-    if (qd_json_get_number(model, "dropout", 0) > 0) return qd_fail("its model has a dropout, so its ids are random");
+    if (qd_json_get_number(model, "dropout", 0) > 0)
+        return qd_fail("its model has a dropout, so its ids are random");
     e->unknown_id = qd_find_own_token(e, qd_json_get_string(model, "unk_token"));
     if (e->files.kind == QD_UNIGRAM) e->unknown_id = find_by_type(e, QD_PIECE_UNKNOWN);
     e->falls_back_to_bytes = qd_json_get_flag(model, "byte_fallback", false);

@@ -6,7 +6,8 @@
 #include <errno.h>
 #include <iconv.h>
 
-#define BYTES(literal) {.data = (literal), .length = sizeof(literal) - 1}
+#define BYTES(literal)                                                                                       \
+    { .data = (literal), .length = sizeof(literal) - 1 }
 #define EXPORT "export its text column as JSON lines, as with datasets' to_json"
 
 enum { CHUNK_BYTES = 1 << 16 };
@@ -27,7 +28,9 @@ static const signature marks[] = {
 static const signature binaries[] = {
     {BYTES("\x1F\x8B"), "compressed with gzip; unpack it with gunzip"},
     {BYTES("\x28\xB5\x2F\xFD"), "compressed with zstd; unpack it with unzstd"},
-    {BYTES("\xFD" "7zXZ"), "compressed with xz; unpack it with unxz"},
+    {BYTES("\xFD"
+           "7zXZ"),
+     "compressed with xz; unpack it with unxz"},
     {BYTES("BZh"), "compressed with bzip2; unpack it with bunzip2"},
     {BYTES("PK\3\4"), "a zip, such as an .npz or a .pt; unpack its text, or save its ids with numpy.save"},
     {BYTES("PAR1"), "a Parquet table; " EXPORT},
@@ -38,14 +41,16 @@ static const signature binaries[] = {
 };
 
 static const char *recognise(const qd_text *content, const signature *known) {
-    while (known->meaning && (content->length < known->start.length || memcmp(content->data, known->start.data, known->start.length) != 0))
+    while (known->meaning && (content->length < known->start.length ||
+                              memcmp(content->data, known->start.data, known->start.length) != 0))
         known++;
     return known->meaning;
 }
 
 static size_t line_at(const qd_text *text, size_t at) {
     size_t line = 1;
-    for (size_t i = 0; i < at; i++) line += text->data[i] == '\n' || (text->data[i] == '\r' && text->data[i + 1] != '\n');
+    for (size_t i = 0; i < at; i++)
+        line += text->data[i] == '\n' || (text->data[i] == '\r' && text->data[i + 1] != '\n');
     return line;
 }
 
@@ -53,19 +58,22 @@ static qd_status convert(iconv_t converter, const char *encoding, const qd_text 
     char *from = content->data;
     for (size_t n_left = content->length; n_left;) {
         char chunk[CHUNK_BYTES], *to = chunk;
-        bool is_invalid = iconv(converter, &from, &n_left, &to, &(size_t){sizeof chunk}) == SIZE_MAX && errno != E2BIG;
+        bool is_invalid =
+            iconv(converter, &from, &n_left, &to, &(size_t){sizeof chunk}) == SIZE_MAX && errno != E2BIG;
         qd_text_append(out, chunk, (size_t)(to - chunk));
         QD_TRY(qd_text_status(out));
         QD_TRY(qd_check_stop());
         if (is_invalid)
-            return qd_fail("line %zu: not valid %s, which its first bytes announce; save it again as UTF-8", line_at(out, out->length), encoding);
+            return qd_fail("line %zu: not valid %s, which its first bytes announce; save it again as UTF-8",
+                           line_at(out, out->length), encoding);
     }
     return QD_OK;
 }
 
 static qd_status convert_to_utf8(qd_text *content, const char *encoding) {
     iconv_t converter = iconv_open("UTF-8", encoding);
-    if ((intptr_t)converter == -1) return qd_fail("this system's iconv cannot read %s; save it as UTF-8", encoding);
+    if ((intptr_t)converter == -1)
+        return qd_fail("this system's iconv cannot read %s; save it as UTF-8", encoding);
     qd_text converted = {0};
     qd_status status = convert(converter, encoding, content, &converted);
     iconv_close(converter);
@@ -81,10 +89,14 @@ static qd_status check_is_text(const qd_text *content) {
     const char *kind = recognise(content, binaries);
     if (kind) return qd_fail("it is %s", kind);
     if (n_before_nul < content->length)
-        return qd_fail("line %zu: a NUL byte, so it is binary, or UTF-16 without a byte-order mark; give text in UTF-8, "
-                       "JSON lines or a .npy of ids", line_at(content, n_before_nul));
-    return qd_fail("line %zu: the byte 0x%02X is not UTF-8; convert the file, as with `iconv -f WINDOWS-1252 -t UTF-8`, "
-                   "or drop such bytes with `iconv -c -f UTF-8 -t UTF-8`", line_at(content, n_valid), (uint8_t)content->data[n_valid]);
+        return qd_fail(
+            "line %zu: a NUL byte, so it is binary, or UTF-16 without a byte-order mark; give text in UTF-8, "
+            "JSON lines or a .npy of ids",
+            line_at(content, n_before_nul));
+    return qd_fail(
+        "line %zu: the byte 0x%02X is not UTF-8; convert the file, as with `iconv -f WINDOWS-1252 -t UTF-8`, "
+        "or drop such bytes with `iconv -c -f UTF-8 -t UTF-8`",
+        line_at(content, n_valid), (uint8_t)content->data[n_valid]);
 }
 
 static void unify_lines(qd_text *content) {

@@ -1,5 +1,5 @@
-/* The pre-tokenizers of tokenizer.json, as steps that either cut a piece or rewrite it. Each hands what it makes to
- * the next step, which sees nothing around that. */
+/* The pre-tokenizers of tokenizer.json, as steps that either cut a piece or rewrite it. Each hands what it
+ * makes to the next step, which sees nothing around that. */
 #include "text_encoder.h"
 
 #include <stdlib.h>
@@ -80,8 +80,10 @@ static qd_status cut(const splitter *step, cutter *c) {
 
 static void mark_spaces(splitter *step, qd_chars text, bool is_first) {
     size_t n_bytes = strlen(step->space);
-    bool has_prefix = *text.data == ' ' || (text.length >= n_bytes && memcmp(text.data, step->space, n_bytes) == 0);
-    if (!has_prefix && (is_first ? step->prefixes_first : step->prefixes_others)) qd_text_add(&step->rewritten, step->space);
+    bool has_prefix =
+        *text.data == ' ' || (text.length >= n_bytes && memcmp(text.data, step->space, n_bytes) == 0);
+    if (!has_prefix && (is_first ? step->prefixes_first : step->prefixes_others))
+        qd_text_add(&step->rewritten, step->space);
     for (const char *space; (space = memchr(text.data, ' ', text.length));) {
         size_t at = (size_t)(space - text.data);
         qd_text_append(&step->rewritten, text.data, at);
@@ -96,12 +98,14 @@ static qd_status run_step(qd_text_encoder *e, size_t index, qd_chars text, bool 
     if (!e->splitters || index == e->splitters->count)
         return e->bpe ? qd_encode_by_bpe(e, text) : qd_encode_by_unigram(e, text);
     splitter *step = &e->splitters->steps[index];
-    if (step->kind == CUT) return cut(step, &(cutter){.encoder = e, .index = index, .text = text, .is_first = is_first});
+    if (step->kind == CUT)
+        return cut(step, &(cutter){.encoder = e, .index = index, .text = text, .is_first = is_first});
     step->rewritten.length = 0;
     if (step->kind == MARK_SPACES)
         mark_spaces(step, text, is_first);
     else
-        for (size_t i = 0; i < text.length; i++) qd_add_byte_character(&step->rewritten, (uint8_t)text.data[i]);
+        for (size_t i = 0; i < text.length; i++)
+            qd_add_byte_character(&step->rewritten, (uint8_t)text.data[i]);
     QD_TRY(qd_text_status(&step->rewritten));
     return run_step(e, index + 1, qd_chars_of(&step->rewritten), is_first);
 }
@@ -139,7 +143,8 @@ static qd_status add_cut(qd_text_encoder *e, const char *pattern, bool is_litera
     return qd_text_pattern_open(pattern, is_literal, &step->pattern);
 }
 
-static qd_status add_space_marks(qd_text_encoder *e, const char *space, bool prefixes_first, bool prefixes_others) {
+static qd_status add_space_marks(qd_text_encoder *e, const char *space, bool prefixes_first,
+                                 bool prefixes_others) {
     splitter *step;
     QD_TRY(new_step(e, MARK_SPACES, &step));
     memcpy(step->space, space, strlen(space));
@@ -149,10 +154,14 @@ static qd_status add_space_marks(qd_text_encoder *e, const char *space, bool pre
 }
 
 static qd_status read_behavior(const json_object *json, behavior *how) {
-    static const char *const names[] = {[ISOLATED] = "Isolated", [REMOVED] = "Removed", [WITH_PREVIOUS] = "MergedWithPrevious",
-                                        [WITH_NEXT] = "MergedWithNext", [CONTIGUOUS] = "Contiguous"};
+    static const char *const names[] = {[ISOLATED] = "Isolated",
+                                        [REMOVED] = "Removed",
+                                        [WITH_PREVIOUS] = "MergedWithPrevious",
+                                        [WITH_NEXT] = "MergedWithNext",
+                                        [CONTIGUOUS] = "Contiguous"};
     for (*how = ISOLATED; *how < N_BEHAVIORS; ++*how)
-        if (!json_object_object_get(json, "behavior") || qd_step_has(json, "behavior", names[*how])) return QD_OK;
+        if (!json_object_object_get(json, "behavior") || qd_step_has(json, "behavior", names[*how]))
+            return QD_OK;
     return qd_refuse_text_step(json);
 }
 
@@ -182,7 +191,8 @@ static qd_status add_byte_level(qd_text_encoder *e, const json_object *json) {
 static qd_status add_metaspace(qd_text_encoder *e, const json_object *json) {
     const char *space = qd_json_get_string(json, "replacement");
     if (!space || qd_utf8_length(space) != strlen(space)) return qd_refuse_text_step(json);
-    bool prefixes = qd_json_get_flag(json, "add_prefix_space", true) && !qd_step_has(json, "prepend_scheme", "never");
+    bool prefixes =
+        qd_json_get_flag(json, "add_prefix_space", true) && !qd_step_has(json, "prepend_scheme", "never");
     QD_TRY(add_space_marks(e, space, prefixes, prefixes && !qd_step_has(json, "prepend_scheme", "first")));
     return qd_json_get_flag(json, "split", true) ? add_cut(e, space, true, WITH_NEXT) : QD_OK;
 }
@@ -198,7 +208,8 @@ qd_status qd_add_splitter(qd_text_encoder *e, const json_object *step) {
     if (qd_step_has(step, "type", "Punctuation")) return add_punctuation(e, step);
     if (qd_step_has(step, "type", "WhitespaceSplit")) return add_cut(e, "\\s+", false, REMOVED);
     if (qd_step_has(step, "type", "Digits"))
-        return qd_add_pattern_splitter(e, qd_json_get_flag(step, "individual_digits", false) ? "\\p{N}" : "\\p{N}+");
+        return qd_add_pattern_splitter(e, qd_json_get_flag(step, "individual_digits", false) ? "\\p{N}"
+                                                                                             : "\\p{N}+");
     return qd_refuse_text_step(step);
 }
 

@@ -54,8 +54,8 @@ typedef struct {
     size_t unchecked_work;
 } qd_text_encoder;
 
-/* text_encoder.c. It starts as zeros, and is closed after a failure too. Opening it finds the BOS and the EOS, and
- * preparing it all else. */
+/* text_encoder.c. It starts as zeros, and is closed after a failure too. Opening it finds the BOS and the
+ * EOS, and preparing it all else. */
 qd_status qd_text_encoder_open(qd_text_encoder *e, const qd_model *model, uint64_t n_vocabulary);
 qd_status qd_text_encoder_prepare(qd_text_encoder *e, qd_corpus *corpus);
 void qd_text_encoder_close(qd_text_encoder *e);
@@ -79,7 +79,7 @@ void qd_free_added_tokens(struct qd_added_tokens *added);
 qd_status qd_add_normalizer(qd_text_encoder *e, const json_object *step);
 qd_status qd_add_charsmap(qd_text_encoder *e, const qd_text *charsmap);
 /* The result lasts until the next call. *is_first is cleared if the text's start is removed. */
-qd_status qd_normalize(qd_text_encoder *e, qd_chars *text, bool *is_first);
+qd_status qd_normalize_text(qd_text_encoder *e, qd_chars *text, bool *is_first);
 void qd_free_normalizers(struct qd_normalizers *normalizers);
 
 /* unicode_forms.c. `form` is "NFC", "NFD", "NFKC" or "NFKD". */

@@ -9,7 +9,12 @@
 #include <pcre2.h>
 
 /* A repeated group takes memory for each round, and the limit on steps ends a pattern that explodes. */
-enum { FIRST_STACK_BYTES = 32 << 10, MAX_STACK_BYTES = 256 << 20, LEAST_STEPS = 10 << 20, STEPS_PER_BYTE = 64 };
+enum {
+    FIRST_STACK_BYTES = 32 << 10,
+    MAX_STACK_BYTES = 256 << 20,
+    LEAST_STEPS = 10 << 20,
+    STEPS_PER_BYTE = 64
+};
 
 struct qd_text_pattern {
     pcre2_code *code;
@@ -62,11 +67,13 @@ void qd_text_pattern_close(qd_text_pattern *pattern) {
 }
 
 static int run(qd_text_pattern *p, qd_chars text, size_t at) {
-    return pcre2_match(p->code, (PCRE2_SPTR)text.data, text.length, at, PCRE2_NO_UTF_CHECK, p->match, p->context);
+    return pcre2_match(p->code, (PCRE2_SPTR)text.data, text.length, at, PCRE2_NO_UTF_CHECK, p->match,
+                       p->context);
 }
 
 static qd_status search(qd_text_pattern *p, qd_chars text, size_t at, qd_text_match *match) {
-    pcre2_set_match_limit(p->context, (uint32_t)qd_min(LEAST_STEPS + STEPS_PER_BYTE * text.length, UINT32_MAX));
+    pcre2_set_match_limit(p->context,
+                          (uint32_t)qd_min(LEAST_STEPS + STEPS_PER_BYTE * text.length, UINT32_MAX));
     int result = run(p, text, at);
     if (result == PCRE2_ERROR_JIT_STACKLIMIT && !p->stack) {
         QD_NEED(p->stack = pcre2_jit_stack_create(FIRST_STACK_BYTES, MAX_STACK_BYTES, NULL));

@@ -20,7 +20,8 @@ typedef struct {
     uint32_t node, value;
 } qd_trie_match;
 
-/* Goes on to the next longer string at match->start, if there is one. At first `end` is `start`, and the rest 0. */
+/* Goes on to the next longer string at match->start, if there is one. At first `end` is `start`, and the rest
+ * 0. */
 bool qd_trie_extend(const qd_trie *trie, qd_chars text, qd_trie_match *match);
 
 /* The longest of the leftmost strings from `at` on. */

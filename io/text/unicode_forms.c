@@ -1,6 +1,6 @@
-/* Unicode's normal forms. No character moves across, or joins, an ASCII character that follows it, so a text is
- * taken in the short stretches between those. utf8proc decomposes and composes them. Its own ordering of marks
- * takes quadratic time, so they are sorted here. */
+/* Unicode's normal forms. No character moves across, or joins, an ASCII character that follows it, so a text
+ * is taken in the short stretches between those. utf8proc decomposes and composes them. Its own ordering of
+ * marks takes quadratic time, so they are sorted here. */
 #include "text_encoder.h"
 
 #include <stdlib.h>
@@ -11,7 +11,8 @@ enum { MAX_DECOMPOSED = 18, CLASS_SHIFT = 56, PLACE_SHIFT = 21 };
 typedef struct {
     utf8proc_option_t options;
     QD_LIST(int32_t) codes;
-    QD_LIST(uint64_t) marks; /* of the present run: class, place and code, so that sorting keeps equals in order */
+    QD_LIST(uint64_t)
+    marks; /* of the present run: class, place and code, so that sorting keeps equals in order */
 } stretch;
 
 static int compare_marks(const void *first, const void *second) {
@@ -42,14 +43,16 @@ static qd_status add_code(stretch *s, int32_t code) {
 static qd_status add_character(stretch *s, int32_t code) {
     int32_t parts[MAX_DECOMPOSED];
     utf8proc_ssize_t n_parts = utf8proc_decompose_char(code, parts, MAX_DECOMPOSED, s->options, NULL);
-    if (n_parts < 0 || n_parts > MAX_DECOMPOSED) return qd_fail("utf8proc cannot decompose U+%04X", (unsigned)code);
+    if (n_parts < 0 || n_parts > MAX_DECOMPOSED)
+        return qd_fail("utf8proc cannot decompose U+%04X", (unsigned)code);
     for (utf8proc_ssize_t i = 0; i < n_parts; i++) QD_TRY(add_code(s, parts[i]));
     return QD_OK;
 }
 
 static qd_status flush(stretch *s, qd_text *out) {
     QD_TRY(add_code(s, 0)); /* ends the marks, and is room for the NUL that utf8proc writes */
-    utf8proc_ssize_t n_bytes = utf8proc_reencode(s->codes.items, (utf8proc_ssize_t)s->codes.count - 1, s->options);
+    utf8proc_ssize_t n_bytes =
+        utf8proc_reencode(s->codes.items, (utf8proc_ssize_t)s->codes.count - 1, s->options);
     if (n_bytes < 0) return qd_fail("utf8proc: %s", utf8proc_errmsg(n_bytes));
     qd_text_append(out, s->codes.items, (size_t)n_bytes);
     s->codes.count = 0;

@@ -1,5 +1,6 @@
 /* Unigram cuts a word into the pieces with the highest sum of scores. Going forwards, each place offers every
- * piece that starts there to the place where it ends; the best way is then read backwards from the word's end. */
+ * piece that starts there to the place where it ends; the best way is then read backwards from the word's
+ * end. */
 #include "text_encoder.h"
 
 #include <math.h>
@@ -36,7 +37,8 @@ qd_status qd_prepare_unigram(qd_text_encoder *e) {
         if (!text) continue;
         e->unigram->scores[id] = score_of(t, id);
         lowest = fmin(lowest, e->unigram->scores[id]);
-        QD_TRY(qd_trie_add(&e->unigram->pieces, (qd_chars){.data = text, .length = qd_max(strlen(text), 1)}, id));
+        QD_TRY(qd_trie_add(&e->unigram->pieces, (qd_chars){.data = text, .length = qd_max(strlen(text), 1)},
+                           id));
     }
     e->unigram->unknown_score = lowest - UNKNOWN_PENALTY;
     return QD_OK;
@@ -80,7 +82,8 @@ static qd_status emit_backwards(qd_text_encoder *e, qd_chars word) {
         bool is_unknown = places[end].id == e->unknown_id;
         start = end - places[end].n_bytes;
         while (is_unknown && start > 0 && places[start].id == e->unknown_id) start -= places[start].n_bytes;
-        QD_TRY(is_unknown ? emit_unknown_backwards(e, qd_chars_between(word, start, end)) : qd_emit_id(e, places[end].id));
+        QD_TRY(is_unknown ? emit_unknown_backwards(e, qd_chars_between(word, start, end))
+                          : qd_emit_id(e, places[end].id));
     }
     return QD_OK;
 }

@@ -109,8 +109,9 @@ qd_status qd_read_json_vocabulary(qd_tokenizer *t) {
     json_object *model = qd_json_model(t);
     t->kind = qd_json_get(model, "vocab", json_type_array)                    ? QD_UNIGRAM
               : qd_json_get(model, "max_input_chars_per_word", json_type_int) ? QD_WORD_PIECE
-              : qd_has_byte_level_step(qd_json_get(t->json, "pre_tokenizer", json_type_object)) ? QD_BYTE_LEVEL_BPE
-                                                                              : QD_PIECE_BPE;
+              : qd_has_byte_level_step(qd_json_get(t->json, "pre_tokenizer", json_type_object))
+                  ? QD_BYTE_LEVEL_BPE
+                  : QD_PIECE_BPE;
     t->merges = json_object_get(qd_json_get(model, "merges", json_type_array));
     t->ignores_merges = qd_json_get_flag(model, "ignore_merges", false);
     QD_TRY(t->kind == QD_UNIGRAM ? read_unigram(t, model) : read_vocabulary(t, model));

@@ -101,7 +101,9 @@ struct qd_tokenizer {
     uint64_t bos_id, eos_id;           /* as written */
 };
 
-/* tokenizer.c. The caller sets `model`, `config` and `n_tokens`, and closes it after a failure too. This parses the files and, unless there is a tokenizer.json, reads the vocabulary. Without any, `json` and `file` stay NULL. */
+/* tokenizer.c. The caller sets `model`, `config` and `n_tokens`, and closes it after a failure too. This
+ * parses the files and, unless there is a tokenizer.json, reads the vocabulary. Without any, `json` and
+ * `file` stay NULL. */
 qd_status qd_open_tokenizer(qd_tokenizer *t);
 void qd_close_tokenizer(qd_tokenizer *t);
 

@@ -138,7 +138,8 @@ static qd_status collect_names(qd_tokenizer *t) {
     for (size_t i = 0; i < QD_COUNT(usual); i++) {
         json_object *token;
         if (json_object_object_add(t->named, usual[i], NULL) != 0) return qd_fail_memory();
-        if (qd_find_token_setting(t, usual[i], &token)) QD_TRY(name_token(t, usual[i], token ? qd_token_text(token) : ""));
+        if (qd_find_token_setting(t, usual[i], &token))
+            QD_TRY(name_token(t, usual[i], token ? qd_token_text(token) : ""));
     }
     for (const char *const *name = t->class ? t->class->names : NULL; name && *name; name += 2)
         if (qd_find_token(t, name[1]) != QD_NO_TOKEN) QD_TRY(name_token(t, name[0], name[1]));
