@@ -344,6 +344,35 @@ def recipe_seeds():
     yield b"--scheme tt:rank=2,int4,int8\n--max-error 0.1"
 
 
+def text_seeds():
+    text = "ab a  b's<0> <x>12\r\ne\u0307\u0323 你好</s>"
+    corpora = [text.encode(), text.encode("utf-16"), b'{"text": "a\\u0000b"}\n\n{"text": "ab", "x": [1]}']
+    pattern = r"(?i:'s)|[\p{L}&&[^\p{Han}]]+|\d{1,3}\b|[^\s[.,]]\u0041|\s+(?!\S)|\w$"
+    splitters = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "MergedWithNext", "invert": True},
+        {"type": "Punctuation", "behavior": "Contiguous"},
+        {"type": "Digits"},
+        {"type": "ByteLevel", "add_prefix_space": True},
+    ]
+    normalizers = [
+        {"type": "NFKC"},
+        {"type": "Strip", "strip_left": True},
+        {"type": "Replace", "pattern": {"String": "b"}, "content": "ab"},
+    ]
+    steps = {"pre_tokenizer": {"pretokenizers": splitters}, "normalizer": {"normalizers": normalizers}}
+    flagged = tokenizer_files.added("<0>", " ", first=10, lstrip=True, single_word=True, normalized=True)
+    more = [
+        {"tokenizer.json": tokenizer_files.byte_level(**steps, added_tokens=flagged)},
+        tokenizer_files.SAMPLES[3] | {"tokenizer_config.json": {"tokenizer_class": "LlamaTokenizer"}},
+    ]
+    for files in [*tokenizer_files.SAMPLES, *more]:
+        members = {name: v if isinstance(v, bytes) else json.dumps(v).encode() for name, v in files.items()}
+        yield from (bundle("folder", members | {"corpus": corpus}) for corpus in corpora)
+    for ids in [np.arange(5, dtype="u1"), np.arange(6, dtype=">i8").reshape(2, 3).T]:
+        np.save("ids.npy", ids)
+        yield Path("ids.npy").read_bytes()
+
+
 @written_once
 def marian_sources():
     arrays = {"Wemb": gaussian(3, 16), "a_ffn_W1": gaussian(16, 16), "a_ffn_W2": gaussian(16, 16)}
@@ -465,6 +494,7 @@ SEEDS = {name: checkpoint_seeds(sources) for name, sources in SOURCES.items()} |
     "reader": archive_seeds,
     "tar": tar_seeds,
     "recipe": recipe_seeds,
+    "text": text_seeds,
     "pickle": lambda: (pickle.dumps(value, protocol) for value in python_objects() for protocol in range(6)),
 }
 

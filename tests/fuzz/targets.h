@@ -16,7 +16,7 @@ typedef struct {
 
 typedef void fuzz_target(fuzz_bytes input);
 
-fuzz_target fuzz_checkpoint, fuzz_pickle, fuzz_reader, fuzz_recipe, fuzz_tar;
+fuzz_target fuzz_checkpoint, fuzz_pickle, fuzz_reader, fuzz_recipe, fuzz_tar, fuzz_text;
 
 /* Once: starts MPI, and makes the scratch folder under TMPDIR. */
 void fuzz_start(void);
