@@ -41,10 +41,12 @@ function(add_pytest name label)
 endfunction()
 
 # These share one process, since importing transformers takes longer than most of their files.
-add_pytest(families families ${CMAKE_CURRENT_SOURCE_DIR}/families)
+set(with_families ${CMAKE_CURRENT_SOURCE_DIR}/interop/test_text.py)
+add_pytest(families families ${CMAKE_CURRENT_SOURCE_DIR}/families ${with_families})
 
 foreach(label runs interop cluster)
   file(GLOB test_files CONFIGURE_DEPENDS ${label}/test_*.py)
+  list(REMOVE_ITEM test_files ${with_families})
   foreach(test_file ${test_files})
     get_filename_component(topic ${test_file} NAME_WE)
     string(REGEX REPLACE "^test_" "${label}." test_name ${topic})

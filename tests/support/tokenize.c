@@ -1,6 +1,7 @@
 /* tokenize MODEL N_VOCABULARY FILE...
  *
- * Prints a line for each file: the BOS that the model adds or "-", and the ids; or "refused" and the message. */
+ * Prints a line for each file: the BOS that the model adds or "-", and the ids; or "refused" and the message.
+ */
 #include "catalog.h"
 #include "corpus.h"
 
@@ -27,7 +28,8 @@ int main(int argc, char **argv) {
     if (status == QD_OK)
         status = qd_source_lift(&model, qd_format_named("hf"), &(qd_source_options){0}, &(qd_recipe){0});
     if (status != QD_OK) fprintf(stderr, "%s\n", qd_message());
-    for (int i = 3; status == QD_OK && i < argc; i++) print_corpus(&model, argv[i], strtoull(argv[2], NULL, 10));
+    for (int i = 3; status == QD_OK && i < argc; i++)
+        print_corpus(&model, argv[i], strtoull(argv[2], NULL, 10));
     qd_model_free(&model);
     return (int)status;
 }
