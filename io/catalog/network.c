@@ -6,21 +6,19 @@
 #include "guess.h"
 #include "hf_config.h"
 #include "hf_folder.h"
+#include "llama_cpp.h"
 #include "prequantized.h"
 #include "spare.h"
 #include "tie.h"
 #include "translate.h"
 #include "wrappers.h"
 
-static qd_status open_in_hf_dialect(const char *path, qd_source_options options, qd_model *model) {
+static qd_status lift_to_hf_dialect(qd_source_options options, qd_model *model) {
     static const qd_recipe keeps_all = {0};
     options.merges_adapter_beside = true;
-    QD_TRY(qd_source_open(path, model));
-    QD_TRY(qd_source_interpret(model, &options));
     /* For GGUF a trainer's state needs no towers, but a GGUF file would stay as it is. */
     const qd_format *target = qd_is_from_gguf(model) ? &qd_format_hf : &qd_format_gguf;
-    QD_TRY(qd_source_lift(model, target, &options, &keeps_all));
-    return qd_source_unpack(model, (qd_wishes){.all = QD_JOIN});
+    return qd_source_lift(model, target, &options, &keeps_all);
 }
 
 static qd_status read_settings(json_object *config, qd_settings *settings) {
@@ -62,18 +60,22 @@ static qd_status check_unused(const qd_settings *settings, const qd_tensor *tens
                    tensor->name, settings->family->model_type);
 }
 
-static qd_status lift(json_object *config, qd_model *model) {
+static qd_status make_plain(const qd_settings *settings, qd_model *model) {
+    QD_TRY(qd_refuse_packed_tensors(model));
+    QD_TRY(qd_refuse_unmerged_adapter(model));
+    QD_TRY(qd_remove_wrappers(model, true));
+    QD_TRY(check_head(settings, model));
+    QD_TRY(qd_tie_head(settings, false, model));
+    return qd_lift(settings, settings->family->hf, model);
+}
+
+static qd_status lift(json_object *config, bool is_plain, qd_model *model) {
     qd_settings settings;
     if (!config)
         return qd_fail("it has no " QD_HF_CONFIG ", so its computation is unknown; give the Hugging Face "
                        "folder, name one with --like, or give a GGUF file");
     QD_TRY_IN(read_settings(config, &settings), QD_HF_CONFIG);
-    QD_TRY(qd_refuse_packed_tensors(model));
-    QD_TRY(qd_refuse_unmerged_adapter(model));
-    QD_TRY(qd_remove_wrappers(model, true));
-    QD_TRY(check_head(&settings, model));
-    QD_TRY(qd_tie_head(&settings, false, model));
-    QD_TRY(qd_lift(&settings, settings.family->hf, model));
+    if (!is_plain) QD_TRY(make_plain(&settings, model));
     for (const qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++)
         QD_TRY(t->identity.is_known ? check_type(&settings, t) : check_unused(&settings, t));
     return QD_OK;
@@ -81,9 +83,14 @@ static qd_status lift(json_object *config, qd_model *model) {
 
 qd_status qd_open_network(const char *path, const qd_source_options *options, qd_model *model) {
     json_object *config = NULL;
-    QD_TRY(open_in_hf_dialect(path, *options, model));
+    QD_TRY(qd_source_open(path, model));
+    QD_TRY(qd_source_interpret(model, options));
+    bool is_plain = qd_is_from_gguf(model) && !options->like && options->adapters.count == 0;
+    if (!is_plain) QD_TRY(lift_to_hf_dialect(*options, model));
+    QD_TRY(qd_source_unpack(model, (qd_wishes){.all = QD_JOIN}));
+    if (is_plain) QD_TRY_IN(qd_gguf_lift_to_plain(model), "%s", path);
     qd_status status = qd_load_json_file(model, QD_HF_CONFIG, &config);
-    if (status == QD_OK) status = lift(config, model);
+    if (status == QD_OK) status = lift(config, is_plain, model);
     json_object_put(config);
     QD_TRY_IN(status, "%s", path);
     return QD_OK;

@@ -48,6 +48,10 @@ qd_status qd_describe_sampling(const qd_model *model, const json_object *config,
 qd_status qd_restore_pooling(qd_model *model, qd_pooling pooling, uint64_t width);
 qd_status qd_restore_sampling(qd_model *model, const qd_text *entries);
 
+/* Lifts a GGUF file's model as for a folder, but leaves its tensors plain weights. Lifting a folder's again
+ * would transpose some of them twice, which is very slow to read. */
+qd_status qd_gguf_lift_to_plain(qd_model *model);
+
 /* Applies --set. */
 qd_status qd_override_entries(qd_model *model, const qd_format_options *options, qd_text *entries);
 

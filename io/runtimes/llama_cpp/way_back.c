@@ -20,6 +20,7 @@ typedef struct {
     qd_text entries, config;
     json_object *own; /* the entries of the architecture */
     qd_llm llm;
+    bool keeps_plain;
     int closeness; /* how far the last family came: the best one explains a refusal */
 } restorer;
 
@@ -114,6 +115,12 @@ static qd_dtype find_dtype(const qd_model *model) {
     return qd_is_none(largest->scheme) && qd_dtype_is_wide_float(largest->dtype) ? largest->dtype : QD_F32;
 }
 
+static qd_status lower(const qd_settings *settings, qd_model *model) {
+    QD_TRY(qd_add_zero_biases(settings, model));
+    QD_TRY(qd_lower(settings, settings->family->hf, model));
+    return qd_take_aliases(settings->family->hf, model);
+}
+
 static qd_status restore(restorer *r) {
     qd_model *model = r->model;
     const qd_side_file *file = qd_model_find_file(model, QD_GGUF_ENTRIES_FILE);
@@ -124,9 +131,7 @@ static qd_status restore(restorer *r) {
     QD_TRY(qd_lift(settings, r->llm.architecture->dialect, model));
     QD_TRY(drop_unlifted(r));
     qd_dtype dtype = find_dtype(model);
-    QD_TRY(qd_add_zero_biases(settings, model));
-    QD_TRY(qd_lower(settings, settings->family->hf, model));
-    QD_TRY(qd_take_aliases(settings->family->hf, model));
+    if (!r->keeps_plain) QD_TRY(lower(settings, model));
     model->files.count = 0;
     QD_TRY(qd_add_side_text(model, QD_HF_CONFIG, &r->config));
     QD_TRY(qd_set_config_dtype(model, dtype));
@@ -136,13 +141,21 @@ static qd_status restore(restorer *r) {
     return qd_restore_tokenizer(model, &r->entries);
 }
 
-qd_status qd_gguf_lift(qd_model *model, const qd_model *like) {
-    (void)like;
-    restorer r = {.model = model};
+static qd_status lift(qd_model *model, bool keeps_plain) {
+    restorer r = {.model = model, .keeps_plain = keeps_plain};
     qd_status status = restore(&r);
     qd_text_free(&r.entries);
     qd_text_free(&r.config);
     json_object_put(r.own);
     json_object_put(r.llm.config);
     return status;
+}
+
+qd_status qd_gguf_lift(qd_model *model, const qd_model *like) {
+    (void)like;
+    return lift(model, false);
+}
+
+qd_status qd_gguf_lift_to_plain(qd_model *model) {
+    return lift(model, true);
 }
