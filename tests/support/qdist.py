@@ -32,6 +32,9 @@ LAUNCHER_ENVIRONMENT = {
     # After a rank exits non-zero, mpiexec would wait a second or two for ranks that have already gone.
     "OMPI_MCA_odls_base_sigkill_timeout": "0",
 }
+# Looking for PCI devices and GPUs takes a quarter of a small run, and one host needs none. The cluster tests,
+# the demo and the benchmark still look.
+NO_DEVICES = {"HWLOC_COMPONENTS": "-linuxio", "HWLOC_PLUGINS_PATH": ""}
 
 
 @dataclass
@@ -82,7 +85,7 @@ def run(*arguments, ranks=None, env=None, stderr=subprocess.PIPE, stdout=subproc
             stdin=subprocess.DEVNULL,
             stdout=stdout,
             stderr=stderr,
-            env=LAUNCHER_ENVIRONMENT | starved | os.environ | {"TMPDIR": scratch},
+            env=LAUNCHER_ENVIRONMENT | NO_DEVICES | starved | os.environ | {"TMPDIR": scratch},
         ) as process,
     ):
         if meanwhile:
