@@ -27,12 +27,14 @@ set(pytest_environment
   QDIST_MPIEXEC=${MPIEXEC_EXECUTABLE}
   QDIST_FAULT_INJECTOR=$<TARGET_FILE:fault_injector>
   QDIST_SANITIZED=$<BOOL:${QDIST_SANITIZE}>
+  # The tests use no plugin, and those that other packages bring slow every start.
+  PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
   # uv installs no bytecode, and compiling torch again would take each process longer than most of its tests.
   PYTHONPYCACHEPREFIX=${PROJECT_BINARY_DIR}/bytecode
   PYTHONDONTWRITEBYTECODE=)
 
 function(add_pytest name label)
-  add_test(NAME ${name} COMMAND ${QDIST_PYTHON} -m pytest --color=no ${ARGN})
+  add_test(NAME ${name} COMMAND ${QDIST_PYTHON} -m pytest --color=no --continue-on-collection-errors ${ARGN})
   set_tests_properties(${name} PROPERTIES
     LABELS ${label}
     ENVIRONMENT "${pytest_environment}"
@@ -40,13 +42,22 @@ function(add_pytest name label)
     TIMEOUT 1800)
 endfunction()
 
-# These share one process, since importing transformers takes longer than most of their files.
-set(with_families ${CMAKE_CURRENT_SOURCE_DIR}/interop/test_text.py)
-add_pytest(families families ${CMAKE_CURRENT_SOURCE_DIR}/families ${with_families})
+# Importing torch and transformers takes longer than most files' tests, so those that do share two processes.
+file(GLOB interop_files CONFIGURE_DEPENDS interop/test_*.py)
+set(with_torch)
+foreach(test_file ${interop_files})
+  file(STRINGS ${test_file} imports REGEX "^(import|from) (torch|transformers)")
+  # test_dcp.py forks ranks, which is unsafe once other tests have started threads.
+  if(imports AND NOT test_file MATCHES "/test_dcp.py$")
+    list(APPEND with_torch ${test_file})
+  endif()
+endforeach()
+add_pytest(families families ${CMAKE_CURRENT_SOURCE_DIR}/families)
+add_pytest(interop.with_torch interop ${with_torch})
 
 foreach(label runs interop cluster)
   file(GLOB test_files CONFIGURE_DEPENDS ${label}/test_*.py)
-  list(REMOVE_ITEM test_files ${with_families})
+  list(REMOVE_ITEM test_files ${with_torch})
   foreach(test_file ${test_files})
     get_filename_component(topic ${test_file} NAME_WE)
     string(REGEX REPLACE "^test_" "${label}." test_name ${topic})
@@ -54,5 +65,5 @@ foreach(label runs interop cluster)
   endforeach()
 endforeach()
 
-# It mostly waits for Slurm, so it starts first and does not end alone.
-set_tests_properties(cluster.slurm PROPERTIES COST 1000)
+# The longest start first, so that none ends alone.
+set_tests_properties(cluster.slurm families interop.with_torch PROPERTIES COST 1000)
