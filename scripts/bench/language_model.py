@@ -5,12 +5,10 @@ from pathlib import Path
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 
 from bench.process import BenchError
-from bench.report import Skipped
+from bench.texts import TEXT
 
-TEXT = Path(__file__).with_name("prose.txt")
 WINDOW_TOKENS = 1024
 
 
@@ -35,14 +33,6 @@ class Predictions:
     def agreement_with(self, original: "Predictions") -> float:
         same = self.log_probabilities.argmax(dim=1) == original.log_probabilities.argmax(dim=1)
         return float(same.double().mean())
-
-
-def download(name: str) -> Path:
-    try:
-        wanted = ["*.safetensors", "*.json", "*.txt"]
-        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
-    except OSError as error:
-        raise Skipped(f"{name} could not be downloaded ({type(error).__name__})") from error
 
 
 def tokenize(folder: Path) -> list[torch.Tensor]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bench.context import Context
-from bench.language_model import download
+from bench.hub import download
 from bench.process import BenchError, Command, Word, capture, remove
 from bench.report import MIB, Skipped, Table, mebibytes, peak_bytes, progress, seconds, time_ratio, verdict
 

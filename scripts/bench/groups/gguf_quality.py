@@ -8,10 +8,11 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from bench.context import Context
-from bench.language_model import TEXT, download
+from bench.hub import download
 from bench.peers.gguf_file import error_ratios, write_random_imatrix
 from bench.process import BenchError, Command, Word, capture
 from bench.report import Skipped, Table, progress, verdict
+from bench.texts import TEXT
 
 TYPES = ["Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
 MIXES = [("Q4_K_M", False), ("Q4_K_M", True), ("Q5_K_M", False), ("Q6_K", False)]

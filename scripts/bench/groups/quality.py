@@ -4,8 +4,10 @@ import shlex
 from collections.abc import Iterator
 
 from bench.context import Context
+from bench.hub import download
 from bench.process import remove, size_of
 from bench.report import Table, progress, size, verdict
+from bench.texts import TEXT
 
 MODEL = "openai-community/gpt2"
 # Options of `convert`, and the largest change in perplexity that they may cause.
@@ -26,7 +28,7 @@ RECIPES = {
 def run(context: Context) -> Iterator[Table]:
     """GPT-2's perplexity before and after each scheme; downloads 550 MB"""
     # Importing torch takes seconds, which the other groups and --help should not wait for.
-    from bench.language_model import TEXT, download, predict, tokenize
+    from bench.language_model import predict, tokenize
 
     source = download(MODEL)
     windows = tokenize(source)

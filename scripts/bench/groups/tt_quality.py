@@ -11,6 +11,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from bench.context import Context
+from bench.hub import download
 from bench.process import BenchError, capture
 from bench.report import Skipped, Table, progress, verdict
 
@@ -119,9 +120,6 @@ def plot(outcomes: list[Outcome], path: Path) -> None:
 
 
 def measure_gpt2(context: Context) -> Table:
-    # Importing torch takes seconds, which the other groups and --help should not wait for.
-    from bench.language_model import download
-
     with safe_open(download(MODEL) / "model.safetensors", "np") as file:
         values = file.get_tensor("wte.weight")
     outcomes = measure(context, values, QUANTIZED + at_ratios([GPT2_EVEN, SEARCHED, REORDERED], GPT2_RATIOS))
