@@ -44,14 +44,27 @@ def parse_arguments() -> argparse.Namespace:
     add("--disk-dir", type=Path, help="where the largest files go (the build folder)")
     add("--llama-quantize", default="llama-quantize", metavar="PATH", help="llama.cpp's program (from PATH)")
     add("--marian-conv", default="", metavar="PATH", help="the Bergamot fork's own converter, for marian")
-    add("--llm-compressor", metavar="PATH", help="a Python that has llmcompressor, for compressed")
+    add("--llm-compressor", metavar="PATH", help="a Python that has llmcompressor, for compressed and gptq")
     add(
         "--model",
         type=Path,
         metavar="PATH",
-        help="a Hugging Face folder, for compressed_fp4 and gguf_low_bit",
+        help="a Hugging Face folder, for compressed_fp4 and the groups that take --text",
     )
-    add("--text", type=Path, metavar="PATH", help="text to calibrate and evaluate on, for gguf_low_bit")
+    add(
+        "--text",
+        type=Path,
+        metavar="PATH",
+        help="prose to calibrate and evaluate on, for gguf_low_bit, calibration, compensation and gptq",
+    )
+    add("--tokens", type=parse_count, default=16384, help="how many the last three calibrate on (16384)")
+    add(
+        "--evaluation-tokens",
+        type=parse_count,
+        default=4096,
+        metavar="TOKENS",
+        help="how many of prose, and of code, compensation and gptq evaluate on (4096)",
+    )
     add("--deepspeed", metavar="PATH", help="a Python that has deepspeed, for zero")
     add("--word-vectors", type=Path, metavar="PATH", help="a table in a .npy file, for tt_quality")
     add("--plot", type=Path, metavar="PATH", help="where tt_quality draws error against size (.svg or .png)")
@@ -119,6 +132,8 @@ def main() -> int:
             llm_compressor=arguments.llm_compressor,
             model=arguments.model,
             text=arguments.text,
+            tokens=arguments.tokens,
+            evaluation_tokens=arguments.evaluation_tokens,
             deepspeed=arguments.deepspeed,
             word_vectors=arguments.word_vectors,
             plot=arguments.plot,

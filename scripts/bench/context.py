@@ -27,6 +27,8 @@ class Context:
     llm_compressor: str | None
     model: Path | None
     text: Path | None
+    tokens: int
+    evaluation_tokens: int
     deepspeed: str | None
     word_vectors: Path | None
     plot: Path | None
@@ -43,6 +45,11 @@ class Context:
         if not self.llama_quantize:
             raise Skipped("llama-quantize was not found; put it on PATH or give --llama-quantize")
         return Path(self.llama_quantize).with_name(f"llama-{name}")
+
+    def require_text(self) -> Path:
+        if not self.text:
+            raise Skipped("it needs --text, a file of at least 200 kB such as WikiText-2's validation split")
+        return self.text
 
     def scaled(self, quantity: int) -> int:
         """Shrinks or grows a case's size along with --params."""
@@ -83,15 +90,19 @@ class Context:
         """Readies memory, by default more than a copy of the checkpoint takes."""
         warm_free_memory(bytes_a_parameter * self.params)
 
-    def interleave(self, *commands: Command, bytes_a_parameter: int = 3) -> list[list[Run]]:
+    def interleave(
+        self, *commands: Command, bytes_a_parameter: int = 3, keeps_outputs: bool = False
+    ) -> list[list[Run]]:
         """Returns each command's runs. The commands take turns, and the order flips each round, so that
         neither a drift in the machine's speed nor going first favours one of them."""
         runs: list[list[Run]] = [[] for _ in commands]
         turns = list(zip(commands, runs, strict=True))
         for _ in range(self.repeats):
             for command, own_runs in turns:
+                if keeps_outputs:
+                    remove(command.output)
                 self.warm(bytes_a_parameter)
-                own_runs.append(self.run_and_discard(command))
+                own_runs.append(self.run(command) if keeps_outputs else self.run_and_discard(command))
             turns.reverse()
         return runs
 

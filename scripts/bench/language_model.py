@@ -42,12 +42,29 @@ def tokenize(folder: Path) -> list[torch.Tensor]:
     return list(torch.tensor(tokens).split(WINDOW_TOKENS))
 
 
-def predict(folder: Path, windows: list[torch.Tensor]) -> Predictions:
+def load(folder: Path) -> transformers.PreTrainedModel:
     transformers.logging.disable_progress_bar()
-    model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
     if loading["missing_keys"]:
         raise BenchError(f"{folder} lacks {sorted(loading['missing_keys'])}")
-    model = model.float().eval()
-    with torch.inference_mode():
+    return model.eval()
+
+
+def _predict(model: transformers.PreTrainedModel, windows: list[torch.Tensor]) -> Predictions:
+    with torch.no_grad():
         logits = torch.cat([model(window[None]).logits[0, :-1] for window in windows])
         return Predictions(logits.log_softmax(dim=1), torch.cat([window[1:] for window in windows]))
+
+
+def predict(folder: Path, windows: list[torch.Tensor]) -> Predictions:
+    return _predict(load(folder), windows)
+
+
+def divergences_by_window(
+    model: transformers.PreTrainedModel, original: transformers.PreTrainedModel, windows: list[list[int]]
+) -> list[float]:
+    return [
+        _predict(model, [ids]).divergence_from(_predict(original, [ids])) for ids in torch.tensor(windows)
+    ]

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from bench.context import Context
 from bench.groups import (
     average,
+    calibration,
+    compensation,
     compressed,
     error,
     families,
@@ -12,6 +14,7 @@ from bench.groups import (
     gguf_low_bit,
     gguf_quality,
     gguf_speed,
+    gptq,
     lookup,
     lora,
     marian,
@@ -51,5 +54,8 @@ GROUPS: dict[str, Callable[[Context], Iterator[Table]]] = {
     "quality": quality.run,
     "gguf_quality": gguf_quality.run,
     "gguf_low_bit": gguf_low_bit.run,
+    "calibration": calibration.run,
+    "compensation": compensation.run,
+    "gptq": gptq.run,
     "tt_quality": tt_quality.run,
 }

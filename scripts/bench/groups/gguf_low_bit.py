@@ -9,7 +9,8 @@ from pathlib import Path
 from bench.context import Context
 from bench.hub import download
 from bench.process import BenchError, Command, Word, capture, remove
-from bench.report import MIB, Skipped, Table, mebibytes, peak_bytes, progress, seconds, time_ratio, verdict
+from bench.report import MIB, Table, mebibytes, peak_bytes, progress, seconds, time_ratio, verdict
+from bench.texts import halves
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SPEEDUPS = {
@@ -32,7 +33,7 @@ def window_divergences(report: str) -> list[float]:
     return [total - earlier for total, earlier in zip(totals, [0.0, *totals], strict=False)]
 
 
-def compare(ours: list[float], theirs: list[float]) -> list[str]:
+def compare(ours: list[float], theirs: list[float], least_gain: float = 0) -> list[str]:
     """Both means, and their difference with the standard error of the windows' pairs."""
     differences = [a - b for a, b in zip(ours, theirs, strict=True)]
     base, change = statistics.mean(theirs), statistics.mean(differences)
@@ -41,7 +42,7 @@ def compare(ours: list[float], theirs: list[float]) -> list[str]:
         f"{base + change:#.3g}",
         f"{base:#.3g}",
         f"{change / base:+.1%} ± {error / base:.1%}",
-        verdict(change <= 0),
+        verdict(change <= -least_gain * base),
     ]
 
 
@@ -74,8 +75,7 @@ def race(context: Context, model: Path, folder: Path, mix: str) -> list[str]:
 def run(context: Context) -> Iterator[Table]:
     """llama-quantize's mixes from 1.5 to 6.6 bits on a trained model: time and KL divergence"""
     context.llama("quantize")
-    if not context.text:
-        raise Skipped("it needs --text, a file of at least 100 kB such as WikiText-2's validation split")
+    first, second = halves(context)
     model = context.model or download(MODEL)
     times = Table("Time", ["Mix", "Target", "Measured", "Result", "qdist", "Peer", "Memory a rank"])
     quality = Table("KL divergence", ["Mix", "qdist", "llama.cpp", "Difference", "Result"])
@@ -85,10 +85,8 @@ def run(context: Context) -> Iterator[Table]:
             files: list[Word] = ["-m", folder / f"{file}.gguf", "-f", folder / text]
             return capture(context.llama(program), *files, "-t", context.ranks, *options)
 
-        text = context.text.read_bytes()
-        middle = text.rindex(b" ", 0, len(text) // 2)
-        (folder / "first").write_bytes(text[:middle])
-        (folder / "second").write_bytes(text[middle:])
+        (folder / "first").write_bytes(first)
+        (folder / "second").write_bytes(second)
         context.run(context.qdist("convert", model, folder / "bf16.gguf", "--scheme", "bf16"))
         llama("imatrix", "bf16", "first", *CALIBRATION, "-o", folder / "imatrix.gguf")
         evaluation = [*EVALUATION, "--kl-divergence-base", folder / "base.logits"]

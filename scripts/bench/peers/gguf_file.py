@@ -5,6 +5,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from bench.process import BenchError
+
 
 def _finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
@@ -31,6 +33,21 @@ def write_random_imatrix(model: Path, output: Path) -> None:
             writer.add_tensor(f"{tensor.name}.in_sum2", sums)
             writer.add_tensor(f"{tensor.name}.counts", np.ones((1, 1), np.float32))
     _finish(writer)
+
+
+def imatrix_differences(ours: Path, theirs: Path) -> tuple[float, float]:
+    """The largest relative difference of a tensor's sums, and of one column's, among the peer's entries."""
+    own, peer = ({t.name: t.data for t in gguf.GGUFReader(path).tensors} for path in (ours, theirs))
+    if missing := sorted(peer.keys() - own.keys()):
+        raise BenchError(f"qdist's imatrix lacks {missing}")
+    of_tensors, of_columns = [], []
+    for name in peer:
+        if name.endswith(".in_sum2"):
+            sums = peer[name].astype(np.float64).ravel()
+            differences = np.abs(own[name].ravel() - sums)
+            of_tensors.append(np.linalg.norm(differences) / np.linalg.norm(sums))
+            of_columns.append(np.max(differences[sums > 0] / sums[sums > 0]))
+    return float(np.max(of_tensors)), float(np.max(of_columns))
 
 
 def error_ratios(source: Path, ours: Path, theirs: Path, imatrix: Path | None) -> list[float]:
