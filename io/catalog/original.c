@@ -6,9 +6,9 @@
 #include "hf_config.h"
 #include "json_text.h"
 #include "megatron_write.h"
+#include "method.h"
 #include "prequantized.h"
 #include "rename.h"
-#include "safetensors.h"
 #include "tie.h"
 
 #include <string.h>
@@ -140,11 +140,35 @@ static qd_status plan_against(qd_model *copy, qd_model *original, const qd_verif
     return status;
 }
 
+static bool has_moved_codes(const qd_task *task) {
+    qd_codec from, to;
+    if (qd_tensor_codec(task->target, &from) != QD_OK || qd_tensor_codec(task->source, &to) != QD_OK)
+        return false;
+    return qd_same_spec(&from.spec, &to.spec) || qd_repack_between(&from, &to);
+}
+
+/* Workers judge tiles, and know only their tensors. Codes that the original has already get no margin for
+ * compensation. */
+static void spread_method(const qd_plan *plan, qd_model *copy, qd_method method) {
+    static const qd_importance some_importance = {0};
+    for (const qd_task *task = plan->tasks.items; task < plan->tasks.items + plan->tasks.count; task++) {
+        if (!task->judges) continue;
+        qd_tensor *stored = &copy->tensors.items[task->source - copy->tensors.items];
+        stored->importance = method & QD_GUIDED ? &some_importance : NULL;
+        stored->is_compensated = method == QD_COMPENSATED && !has_moved_codes(task);
+    }
+}
+
+static bool was_only_rounded(const qd_format *format, qd_method method) {
+    return method != QD_COMPENSATED && (qd_runtime_of(format)->only_rounds || !(method & QD_FOREIGN));
+}
+
 qd_status qd_pair_with_original(const qd_verification *verification, uint64_t memory_bytes, qd_model *copy,
                                 qd_model *original, qd_provenance *provenance, qd_plan *plan) {
     QD_TRY(qd_source_open(verification->copy, copy));
     const qd_format *format = qd_format_named(copy->format);
-    *provenance = (qd_provenance){.format = format, .was_only_rounded = qd_runtime_of(format)->only_rounds};
+    qd_method method = qd_method_of(copy);
+    *provenance = (qd_provenance){.format = format, .was_only_rounded = was_only_rounded(format, method)};
     if (!verification->original) {
         if (qd_require_archive(copy) != QD_OK)
             return qd_fail("%s. It has no checksums, so verify needs --against", qd_message());
@@ -153,7 +177,6 @@ qd_status qd_pair_with_original(const qd_verification *verification, uint64_t me
     QD_TRY(qd_source_open(verification->original, original));
     QD_TRY(qd_source_interpret(original, verification->options));
     QD_TRY(plan_against(copy, original, verification, memory_bytes, plan));
-    return provenance->was_only_rounded
-               ? QD_OK
-               : qd_safetensors_is_marked_rounded(copy, &provenance->was_only_rounded);
+    spread_method(plan, copy, method);
+    return QD_OK;
 }

@@ -8,6 +8,7 @@
 #include "crc_groups.h"
 #include "identify.h"
 #include "leaves.h"
+#include "method.h"
 #include "names.h"
 #include "rename.h"
 #include "roles.h"
@@ -28,8 +29,10 @@ typedef struct {
     qd_mention rounded_twice, fallen_back, unweighted;
     qd_mention unguided, grouped_across;
     bool uses_importance;
-    const qd_spec *last_spec; /* that a target got, for the next to share */
-    size_t index;             /* of the source's tensor at hand */
+    bool reads_codes, writes_codes;
+    qd_method inherited, method; /* of the source's codes, and of the target's so far */
+    const qd_spec *last_spec;    /* that a target got, for the next to share */
+    size_t index;                /* of the source's tensor at hand */
 } planner;
 
 static bool is_guided(const planner *p) {
@@ -85,7 +88,6 @@ static qd_status make_task(planner *p, const qd_tensor *source, const qd_codec *
     target->checksums = NULL;
     target->packing = NULL;
     target->is_compensated = !is_copy && qd_compensates(source, from, to);
-    target->is_our_rounding = !target->is_compensated && (!is_copy || source->rel_error > 0);
     if (!is_copy) {
         bool may_round = to->scheme != &qd_scheme_none || target->dtype != source->dtype;
         target->rel_error = may_round && qd_tensor_elements(source) > 0 ? NAN : 0;
@@ -165,8 +167,32 @@ static void mention_recoding(planner *p, const qd_tensor *source, const qd_codec
         qd_mention_add(&p->grouped_across, source->name);
 }
 
+static qd_method find_method(const planner *p, const qd_task *task, const qd_codec *from,
+                             const qd_codec *to) {
+    if (task->target->is_compensated) return QD_COMPENSATED;
+    if (task->action != QD_COPY && !qd_repack_between(from, to))
+        return task->source->importance && qd_can_be_guided(to) ? QD_GUIDED : QD_ROUNDED;
+    /* An archive that names no method shows by an error which codes qdist chose. */
+    return p->inherited == QD_FOREIGN && task->source->rel_error > 0 ? QD_ROUNDED : p->inherited;
+}
+
+static void note_method(planner *p, const qd_task *task, const qd_codec *from, const qd_codec *to) {
+    p->reads_codes |= !from->scheme->is_plain || task->source->has_joined_scales;
+    if (to->scheme->is_plain) return;
+    p->writes_codes = true;
+    p->method |= find_method(p, task, from, to);
+}
+
+/* A plain copy, and any weight that is left packed, moves codes as tensors like any other. */
+static qd_method settle_method(const planner *p) {
+    if (p->source->n_left_packed || !(p->reads_codes || p->writes_codes)) return p->method | p->inherited;
+    return p->writes_codes ? p->method : QD_FOREIGN;
+}
+
 static qd_status refuse_idle_importance(const planner *p) {
-    qd_set_message("%s would change nothing; drop it, or encode in a type that it guides, with groups along rows:", p->recipe->awaits_imatrix ? "--calibrate" : "--imatrix");
+    qd_set_message(
+        "%s would change nothing; drop it, or encode in a type that it guides, with groups along rows:",
+        p->recipe->awaits_imatrix ? "--calibrate" : "--imatrix");
     for (const qd_scheme *const *scheme = qd_schemes; *scheme; scheme++)
         if ((*scheme)->heeds_importance) qd_set_message("%s %s", qd_message(), (*scheme)->name);
     return QD_USAGE;
@@ -174,7 +200,8 @@ static qd_status refuse_idle_importance(const planner *p) {
 
 static qd_status add_notes(const planner *p) {
     qd_model *model = &p->plan->target;
-    if (is_guided(p) && !p->uses_importance && !p->recipe->has_max_error && !p->recipe->chooses_types && !p->recipe->format_options.types)
+    if (is_guided(p) && !p->uses_importance && !p->recipe->has_max_error && !p->recipe->chooses_types &&
+        !p->recipe->format_options.types)
         return refuse_idle_importance(p);
     QD_TRY(qd_mention_note(&p->fallen_back, model, "given a wider type, as their rows are not whole blocks"));
     QD_TRY(qd_mention_note(&p->unweighted, model,
@@ -200,6 +227,7 @@ static qd_status plan_task(planner *p, const qd_tensor *source, qd_choice choice
     if (p->plan->undecided.count > n_undecided) target->rel_error = NAN;
     if (choice.reason || task.action != QD_COPY || p->recipe->decodes) target->reason = choice.reason;
     if (task.action != QD_COPY) mention_recoding(p, source, &from, &to);
+    note_method(p, &task, &from, &to);
     target->least_rows = choice.least_rows;
     target->importance = NULL;
     if (p->holds.checksums) QD_NEW(&model->arena, target->checksums, qd_tensor_slices(target));
@@ -299,6 +327,7 @@ static qd_status plan_tensors(planner *p, qd_choice *choices, size_t *planned) {
     QD_TRY(qd_plan_group_crcs(p->plan, p->memory_bytes));
     QD_TRY(qd_plan_check_replaced(p->plan, source, p->memory_bytes));
     QD_TRY(qd_plan_pooled_crcs(p->plan, p->memory_bytes));
+    qd_set_method(model, settle_method(p));
     return add_notes(p);
 }
 
@@ -319,7 +348,7 @@ qd_status qd_plan_conversion(qd_plan *plan, const qd_model *source, const qd_rec
     for (size_t i = 0; i < source->files.count; i++) QD_APPEND(model->files, source->files.items[i]);
     for (size_t i = 0; i < source->notes.count; i++) QD_APPEND(model->notes, source->notes.items[i]);
 
-    planner p = {plan, source, recipe, holds, memory_bytes};
+    planner p = {plan, source, recipe, holds, memory_bytes, .inherited = qd_method_of(source)};
     qd_choice *choices = calloc(source->tensors.count + 1, sizeof *choices);
     size_t *planned = calloc(source->tensors.count + 1, sizeof *planned);
     qd_status status = choices && planned ? plan_tensors(&p, choices, planned) : qd_fail_memory();

@@ -6,11 +6,14 @@
 #include "format.h"
 #include "h5_layout.h"
 #include "manifest.h"
+#include "method.h"
 
+#include <string.h>
 #include <sys/stat.h>
 
 typedef struct {
     qd_output_file *file;
+    const char *recipe_json;
     uint64_t weights_end_bytes, manifest_bytes;
 } archive_layout;
 
@@ -64,7 +67,7 @@ static qd_status write_members(qd_sink *sink, tail_writer *w, qd_checksums_tail 
     archive_layout *layout = sink->state;
     start_member(w, QD_MANIFEST_MEMBER, layout->manifest_bytes);
     uint64_t manifest_start = position(w);
-    QD_TRY(qd_manifest_write(model, sink->recipe_json, append, w));
+    QD_TRY(qd_manifest_write(model, layout->recipe_json, append, w));
     layout->manifest_bytes = position(w) - manifest_start;
     tail->manifest = qd_checksum_value(&w->checksum);
 
@@ -119,10 +122,20 @@ static qd_status run_tail_writer(qd_sink *sink, const qd_output_file *file, uint
     return status;
 }
 
+/* The method follows from the plan, which the command's own recipe cannot know. */
+static const char *complete_recipe(const qd_sink *sink) {
+    const char *recipe = sink->recipe_json, *method = qd_method_name(qd_method_of(sink->model));
+    if (!method) return recipe;
+    int length = (int)strlen(recipe) - 1;
+    return qd_arena_format(&sink->model->arena, "%.*s%s\"" QD_METHOD_KEY "\":\"%s\"}", length, recipe,
+                           length > 1 ? "," : "", method);
+}
+
 static qd_status lay_out(qd_sink *sink) {
     archive_layout *layout;
     QD_NEW(&sink->model->arena, layout, 1);
     sink->state = layout;
+    QD_NEED(layout->recipe_json = complete_recipe(sink));
     sink->model->format_version = QD_ARCHIVE_VERSION;
     QD_TRY(qd_output_create(sink->output, NULL, QD_STORE_HDF5, &layout->file));
     qd_h5_layout options = {.user_block_bytes = QD_USER_BLOCK_BYTES,

@@ -1,10 +1,18 @@
 #include "gguf.h"
 
+#include "gguf_method.h"
+
 #include <fnmatch.h>
 #include <string.h>
 
 bool qd_is_from_gguf(const qd_model *model) {
     return strcmp(model->source_format, QD_GGUF_FORMAT) == 0;
+}
+
+bool qd_gguf_has_blocks(const qd_model *model) {
+    for (size_t i = 0; i < model->tensors.count; i++)
+        if (qd_is_among(model->tensors.items[i].scheme, QD_BLOCK_SCHEMES)) return true;
+    return false;
 }
 
 size_t qd_gguf_stem_length(const char *path) {

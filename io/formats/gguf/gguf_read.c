@@ -3,6 +3,8 @@
 #include "arithmetic.h"
 #include "entries.h"
 #include "file.h"
+#include "gguf_method.h"
+#include "method.h"
 #include "reader.h"
 #include "stored.h"
 
@@ -28,6 +30,7 @@ typedef struct {
     uint64_t n_tensors, n_entries, alignment, header_bytes;
     qd_gguf_cursor cursor;
     split split;
+    bool is_compensated;
 } gguf_reader;
 
 typedef struct {
@@ -154,6 +157,7 @@ static qd_status start_file(gguf_reader *r, const char *path) {
 }
 
 static qd_status finish_file(gguf_reader *r) {
+    r->is_compensated |= qd_gguf_find_number(&r->entries, QD_GGUF_COMPENSATED, 0) != 0;
     if (!qd_model_find_file(r->model, QD_GGUF_ENTRIES_FILE))
         QD_TRY(qd_add_side_text(r->model, QD_GGUF_ENTRIES_FILE, &r->entries));
     for (uint64_t i = 0; i < r->n_tensors; i++) QD_TRY_IN(read_tensor(r), "%s", r->file.store->label);
@@ -192,6 +196,8 @@ qd_status qd_gguf_open(const char *path, qd_model *model) {
     gguf_reader r = {.model = model};
     qd_status status = start_file(&r, path);
     if (status == QD_OK) status = r.split.n_files > 1 ? read_splits(&r, path) : finish_file(&r);
+    if (status == QD_OK && qd_gguf_has_blocks(model))
+        qd_set_method(model, r.is_compensated ? QD_COMPENSATED : QD_POSSIBLY_GUIDED);
     qd_reader_close(&r.reader);
     qd_text_free(&r.header);
     qd_text_free(&r.entries);

@@ -3,6 +3,8 @@
 #include "arithmetic.h"
 #include "entries.h"
 #include "file.h"
+#include "gguf_method.h"
+#include "method.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -92,14 +94,14 @@ static qd_status cut_into_files(gguf_writer *w) {
 
 static qd_status update_entries(gguf_writer *w) {
     QD_TRY(qd_side_file_load(qd_model_find_file(w->model, QD_GGUF_ENTRIES_FILE), &w->form));
-    bool has_file_type = false, needs_version = false;
-    for (size_t i = 0; i < w->model->tensors.count; i++)
-        needs_version |= qd_is_among(w->model->tensors.items[i].scheme, QD_BLOCK_SCHEMES);
+    bool has_file_type = false, needs_version = qd_gguf_has_blocks(w->model);
     for (qd_gguf_cursor cursor = {.at = w->form.data, .end = w->form.data + w->form.length};
-         cursor.at < cursor.end; w->n_entries++) {
+         cursor.at < cursor.end;) {
         qd_gguf_entry entry = qd_gguf_take_entry(&cursor);
         if (!qd_gguf_is_sound(&cursor))
             return qd_fail(QD_GGUF_ENTRIES_FILE ": an entry is invalid; " QD_DAMAGED);
+        if (qd_gguf_equals(entry.key, QD_GGUF_COMPENSATED)) continue;
+        w->n_entries++;
         needs_version &= !qd_gguf_equals(entry.key, "general.quantization_version");
         bool is_file_type = qd_gguf_equals(entry.key, "general.file_type");
         has_file_type |= is_file_type;
@@ -114,6 +116,13 @@ static qd_status update_entries(gguf_writer *w) {
     if (needs_file_type)
         qd_gguf_put_count(&w->entries, "general.file_type", qd_gguf_file_type(w->model, FILE_TYPE_UNKNOWN));
     w->n_entries += (uint64_t)needs_version + needs_file_type;
+    return qd_text_status(&w->entries);
+}
+
+static qd_status add_method(gguf_writer *w) {
+    if (qd_method_of(w->model) != QD_COMPENSATED || !qd_gguf_has_blocks(w->model)) return QD_OK;
+    qd_gguf_put(&w->entries, QD_GGUF_COMPENSATED, QD_GGUF_BOOL, &(uint8_t){1});
+    w->n_entries++;
     return qd_text_status(&w->entries);
 }
 
@@ -172,6 +181,7 @@ static qd_status write_files(gguf_writer *w) {
     QD_TRY(gather_stacks(w));
     QD_TRY(cut_into_files(w));
     QD_TRY(update_entries(w));
+    QD_TRY(add_method(w));
     /* The one that runtimes open arrives last. */
     unsigned n_files = (unsigned)w->first_stacks.count - 1;
     for (unsigned i = n_files; i-- > 0;) QD_TRY(write_file(w, i, n_files));

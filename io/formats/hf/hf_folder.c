@@ -271,6 +271,7 @@ static qd_status add_form(folder_reader *reader) {
     qd_text_format(form, ",\"fingerprint\":%" PRIu64 "}\n", qd_hf_fingerprint(reader->model));
     QD_TRY(qd_add_side_text(reader->model, QD_HF_FORM_FILE, form));
     if (reader->kind == &qd_hf_bin) return QD_OK;
+    qd_safetensors_read_mark(reader->model, &reader->metadata_lines);
     return qd_add_side_text(reader->model, QD_SAFETENSORS_METADATA_FILE, &reader->metadata_lines);
 }
 

@@ -3,6 +3,7 @@
 #include "arithmetic.h"
 #include "file.h"
 #include "json_text.h"
+#include "method.h"
 #include "reader.h"
 
 #include <inttypes.h>
@@ -231,24 +232,44 @@ qd_status qd_safetensors_lay_out(qd_sink *sink, const char *name, qd_tensor **te
 
 /* The mark lies in __metadata__, which loaders ignore and which tools that save a model anew do not keep. */
 
-#define MARK "\"qdist.quantization\":\"round-to-nearest\""
+#define MARK_KEY "qdist.quantization"
 
-/* A line is empty or a JSON object. */
-static void add_marked(qd_text *out, const char *line) {
-    const char *members = *line ? strchr(line, '{') + 1 : "\"format\":\"pt\"}";
-    bool is_empty = members[strspn(members, " \t\r")] == '}';
-    if (strstr(line, MARK))
-        qd_text_format(out, "%s\n", line);
-    else
-        qd_text_format(out, "{" MARK "%s%s\n", is_empty ? "" : ",", members);
+void qd_safetensors_read_mark(qd_model *model, const qd_text *metadata_lines) {
+    qd_set_method(model, qd_find_method(metadata_lines->data, MARK_KEY));
 }
 
-qd_status qd_safetensors_mark_rounded(qd_model *model) {
+/* A line is empty or a JSON object. */
+static void add_marked(qd_text *out, const char *line, qd_method method) {
+    const char *members = *line ? strchr(line, '{') + 1 : "\"format\":\"pt\"}";
+    bool is_empty = members[strspn(members, " \t\r")] == '}';
+    if (method == QD_FOREIGN)
+        qd_text_format(out, "%s\n", line);
+    else
+        qd_text_format(out, "{\"" MARK_KEY "\":\"%s\"%s%s\n", qd_method_name(method), is_empty ? "" : ",",
+                       members);
+}
+
+/* The line may have the mark of codes that are gone. */
+static qd_status add_marked_anew(qd_text *out, const char *line, qd_method method) {
+    if (!strstr(line, MARK_KEY)) {
+        add_marked(out, line, method);
+        return QD_OK;
+    }
+    json_object *object;
+    QD_TRY(qd_json_parse(line, strlen(line), &object));
+    json_object_object_del(object, MARK_KEY);
+    const char *rest = json_object_to_json_string_ext(object, JSON_C_TO_STRING_NOSLASHESCAPE);
+    if (rest) add_marked(out, rest, method);
+    json_object_put(object);
+    return rest ? QD_OK : qd_fail_memory();
+}
+
+qd_status qd_safetensors_write_mark(qd_model *model) {
     qd_safetensors_metadata metadata = {0};
     qd_text marked = {0};
     qd_status status = qd_safetensors_metadata_load(model, &metadata);
     for (size_t i = 0; status == QD_OK && i < qd_max(metadata.lines.count, 1); i++)
-        add_marked(&marked, qd_safetensors_metadata_of(&metadata, i));
+        status = add_marked_anew(&marked, qd_safetensors_metadata_of(&metadata, i), qd_method_of(model));
     size_t n_kept = 0;
     for (size_t i = 0; i < model->files.count; i++)
         if (strcmp(model->files.items[i].name, QD_SAFETENSORS_METADATA_FILE) != 0)
@@ -256,16 +277,6 @@ qd_status qd_safetensors_mark_rounded(qd_model *model) {
     model->files.count = n_kept;
     if (status == QD_OK) status = qd_add_side_text(model, QD_SAFETENSORS_METADATA_FILE, &marked);
     qd_text_free(&marked);
-    qd_safetensors_metadata_free(&metadata);
-    return status;
-}
-
-qd_status qd_safetensors_is_marked_rounded(const qd_model *model, bool *is_marked) {
-    qd_safetensors_metadata metadata = {0};
-    qd_status status = qd_safetensors_metadata_load(model, &metadata);
-    *is_marked = false;
-    for (size_t i = 0; i < metadata.lines.count; i++)
-        *is_marked |= strstr(metadata.lines.items[i], MARK) != NULL;
     qd_safetensors_metadata_free(&metadata);
     return status;
 }

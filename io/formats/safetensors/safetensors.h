@@ -40,9 +40,9 @@ qd_status qd_safetensors_metadata_load(const qd_model *model, qd_safetensors_met
 const char *qd_safetensors_metadata_of(const qd_safetensors_metadata *metadata, size_t shard);
 void qd_safetensors_metadata_free(qd_safetensors_metadata *metadata);
 
-/* Makes the metadata of the model's files say that its codes come from rounding each value by itself. */
-qd_status qd_safetensors_mark_rounded(qd_model *model);
-qd_status qd_safetensors_is_marked_rounded(const qd_model *model, bool *is_marked);
+/* These move the model's method (method.h) out of the metadata of its files, and into it. */
+void qd_safetensors_read_mark(qd_model *model, const qd_text *metadata_lines);
+qd_status qd_safetensors_write_mark(qd_model *model);
 
 /* Creates the file `name` in the output and places the tensors in it. It reorders `tensors`, and writes
  * those that are in memory already. */

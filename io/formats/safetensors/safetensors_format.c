@@ -18,6 +18,7 @@ static int bid(const qd_probe *probe) {
 static qd_status open_file(const char *path, qd_model *model) {
     qd_text metadata = {0};
     qd_status status = qd_safetensors_read(path, model, &metadata);
+    if (status == QD_OK) qd_safetensors_read_mark(model, &metadata);
     if (status == QD_OK) status = qd_add_side_text(model, QD_SAFETENSORS_METADATA_FILE, &metadata);
     qd_text_free(&metadata);
     return status;

@@ -93,20 +93,12 @@ static bool applies_adapter(const qd_recipe *recipe) {
            !qd_recipe_uses(recipe, &qd_scheme_fp8) && !uses_fp4(recipe);
 }
 
-static bool has_only_our_codes(const qd_model *model) {
-    for (size_t i = 0; i < model->tensors.count; i++) {
-        const qd_tensor *tensor = &model->tensors.items[i];
-        if (qd_is_among(tensor->scheme, QD_COMPRESSED_SCHEMES) && !tensor->is_our_rounding) return false;
-    }
-    return true;
-}
-
 static qd_status configure(const qd_sink *sink) {
     qd_model *model = sink->model;
     const qd_compressed_state *state = model->format_state;
     QD_TRY(qd_set_quantization_config(model, state->config, NULL));
     if (state->needs_bf16) QD_TRY(qd_declare_bf16(model));
-    if (has_only_our_codes(model)) QD_TRY(qd_safetensors_mark_rounded(model));
+    QD_TRY(qd_safetensors_write_mark(model));
     return qd_check_loadable(sink);
 }
 
