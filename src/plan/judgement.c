@@ -9,7 +9,12 @@
  *
  * The last three show a fine-tune whose change is smaller than the rounding. The order needs no margin: it
  * survives any choice of scales, any cast on the way and any rule for ties, whereas a fine-tune swaps some
- * close values on either side of a step. */
+ * close values on either side of a step.
+ *
+ * The margins follow the file's method (method.h), which the stored tensors carry: an importance if an
+ * imatrix may have guided them, and `is_compensated`. Compensation leaves little of the last three, and may
+ * move a few values by many times their size. Damage then shows in values that vanish or explode, and in long
+ * runs that have lost their signs. */
 #include "judgement.h"
 
 #include "arithmetic.h"
@@ -34,6 +39,13 @@ enum { WINDOW = 32, WINDOWS_AT_ONCE = 8, CELLS_BEYOND_CHANCE = 64 };
 #define REFITTED_LIMIT 1.35 /* llama-quantize reached 1.11 on SmolLM2, in Q4_0 with an imatrix */
 #define PEER_LIMIT 1.01
 #define GUIDED_PEER_LIMIT 2.0 /* an imatrix may guide some tensors and not others */
+
+/* For a file that says it is compensated. The comments give the most that SmolLM2 reached. */
+#define COMPENSATED_TENSOR_LIMIT 4.0   /* 2.2, in NVFP4 */
+#define COMPENSATED_WINDOW_LIMIT 100.0 /* 33, in FP4 */
+#define COMPENSATED_NEAREST_LIMIT 2.0  /* 1.23 in super-blocks; smaller blocks may be repacked integers */
+#define COMPENSATED_FREE_ERROR                                                                               \
+    0.1 /* relative; 0.036 in int8, whose scales are fixed beforehand and so clip */
 
 /* At one or two bits, zeros are within those ratios. So a codebook's tensor may go only this share of the way
  * from our squared error to theirs, and a block that is no better than they are must keep its larger values'
@@ -95,11 +107,11 @@ static qd_error_sums measure(const float *original, const float *values, uint64_
 }
 
 /* The tile is encoded as a matrix of its own. Returns false if the scheme cannot take it. */
-static bool encode_again(const qd_tile_pair *p, const float *original, float *decoded) {
+static bool encode_again(const qd_tile_pair *p, const qd_spec *spec, const float *original, float *decoded) {
     qd_codec codec;
     qd_matrix matrix = {.dtype = p->codec->matrix.dtype, .view = {p->tile.n_rows, p->tile.n_cols}};
     qd_region all = qd_whole(matrix.view);
-    if (qd_codec_open(&codec, &p->codec->spec, matrix) != QD_OK) return false;
+    if (qd_codec_open(&codec, spec, matrix) != QD_OK) return false;
     codec.peak = qd_without_factors(&codec.spec) ? qd_nvfp4_peak(p->codec, p->parts) : p->task->peak;
     void *parts[QD_MAX_PARTS];
     uint64_t n_bytes = 0;
@@ -111,6 +123,35 @@ static bool encode_again(const qd_tile_pair *p, const float *original, float *de
     if (codec.scheme->encode(&codec, all, original, QD_F32, parts, &(qd_error_sums){0}) != QD_OK)
         return false;
     codec.scheme->decode(&codec, all, (const void *const *)parts, decoded, QD_F32);
+    return true;
+}
+
+/* GGUF's NVFP4 with factors, which has no encoder of its own. */
+static bool has_factors_beside_blocks(const qd_codec *codec) {
+    return qd_without_factors(&codec->spec) == &qd_spec_nvfp4;
+}
+
+/* A damaged factor would ruin our encoding too, and so excuse itself. */
+static bool encode_under_factors(const qd_tile_pair *p, const float *original, float *decoded) {
+    const float *factors = p->parts[p->codec->n_parts - 1];
+    uint64_t n_values = qd_area(p->tile);
+    for (uint64_t i = 0; i < n_values; i++) decoded[i] = original[i] / factors[i / p->tile.n_cols];
+    if (!encode_again(p, &qd_spec_nvfp4, decoded, decoded)) return false;
+    for (uint64_t i = 0; i < n_values; i++) decoded[i] *= factors[i / p->tile.n_cols];
+    qd_error_sums error = measure(original, decoded, n_values);
+    return error.difference <= square(MOST_CLIPPED_IN_NVFP4) * error.source;
+}
+
+/* Returns false if the scheme cannot take the tile. */
+static bool make_ours(const qd_tile_pair *p, const float *original, float *ours) {
+    const qd_spec *original_spec = p->task->target->scheme;
+    if (has_factors_beside_blocks(p->codec) && qd_scheme_of(original_spec)->is_plain)
+        return encode_under_factors(p, original, ours);
+    if (p->codec->scheme->encode &&
+        !(qd_without_factors(&p->codec->spec) && qd_without_factors(original_spec)))
+        return encode_again(p, &p->codec->spec, original, ours);
+    /* qdist makes such codes only by moving them. */
+    memcpy(ours, original, qd_area(p->tile) * sizeof *ours);
     return true;
 }
 
@@ -130,14 +171,13 @@ static double allowance(const qd_tile_pair *p) {
 typedef struct {
     double usual;        /* the squared error of an average window of the tile */
     double least_damage; /* as a relative error */
-    bool allows_compensation;
+    double compensation; /* the ratio of errors that it may explain, or 0 */
 } tolerance;
 
 /* GPTQ moves the errors of early columns into later ones, which may then be far off. But they grow by it,
  * whereas lost bytes make values vanish. */
-static bool may_be_compensation(const float *stored, uint64_t n_values, qd_error_sums error,
-                                double expected) {
-    return error.difference <= square(COMPENSATION_LIMIT) * expected &&
+static bool may_be_compensation(const float *stored, uint64_t n_values, qd_error_sums error, double most) {
+    return error.difference <= most &&
            measure(stored, stored, n_values).source >= square(LEAST_SIZE_LEFT) * error.source;
 }
 
@@ -156,7 +196,7 @@ static void look_for_damage(const qd_tile_pair *p, const float *original, const 
             double expected = fmax(t.usual, measure(original + at, ours + at, n).difference);
             bool is_far = error.difference >
                           fmax(square(WINDOW_LIMIT) * expected, square(t.least_damage) * error.source);
-            if (is_far && !(t.allows_compensation && may_be_compensation(stored + at, n, error, expected)))
+            if (is_far && !may_be_compensation(stored + at, n, error, square(t.compensation) * expected))
                 note_wrong(p, at, evidence);
         }
     }
@@ -198,6 +238,14 @@ static bool may_be_compensated(const qd_tile_pair *p, const float *original, con
            measure(original, stored, n_values).difference <= square(WINDOW_LIMIT) * reference;
 }
 
+static double compensation_limit(const qd_tile_pair *p, const float *original, const float *ours,
+                                 double reference) {
+    if (p->task->source->is_compensated) return COMPENSATED_WINDOW_LIMIT;
+    return !p->codec->scheme->round_again && may_be_compensated(p, original, ours, reference)
+               ? COMPENSATION_LIMIT
+               : 0;
+}
+
 static bool has_swapped_pair(const qd_tile_pair *p, const float *original, uint64_t first, uint64_t stride,
                              uint64_t n_values) {
     float was[WINDOW], is[WINDOW];
@@ -214,7 +262,7 @@ static bool has_swapped_pair(const qd_tile_pair *p, const float *original, uint6
 
 /* Of the values under one scale. A super-block has a scale for each 16 or 32. */
 static qd_extent extent_of_scale(const qd_codec *codec) {
-    if (codec->n_parts > 1) return codec->parts[1].per;
+    if (codec->n_parts > 1 && !has_factors_beside_blocks(codec)) return codec->parts[1].per;
     return (qd_extent){.n_rows = 1, .n_cols = codec->cell.n_cols == WINDOW ? WINDOW : WINDOW / 2};
 }
 
@@ -235,9 +283,13 @@ static bool is_out_of_order(const qd_tile_pair *p, const float *original) {
     return false;
 }
 
+static bool may_be_guided(const qd_tensor *stored, const qd_codec *codec) {
+    return stored->importance && (qd_can_be_guided(codec) || has_factors_beside_blocks(codec));
+}
+
 /* llama-quantize writes GGUF's blocks too. Elsewhere, the reach of our own trials sets the bound. */
-static double least_damage(const qd_codec *codec) {
-    if (!qd_can_be_guided(codec)) return LEAST_DAMAGE;
+static double least_damage(const qd_tensor *stored, const qd_codec *codec) {
+    if (!may_be_guided(stored, codec)) return LEAST_DAMAGE;
     if (codec->scheme->family == QD_BLOCK_SCHEMES) return LEAST_GUIDED_DAMAGE;
     if (codec->scheme->family == QD_SCALED_SCHEMES)
         return qd_scaled_code(codec) == QD_CODE_INT4 ? MOST_CLIPPED : LEAST_DAMAGE;
@@ -249,11 +301,7 @@ static void examine_codes(const qd_tile_pair *p, qd_evidence *evidence) {
     float *original = p->room, *ours = p->room + n_values;
     if (p->original != original)
         qd_convert_values(p->original, p->original_dtype, original, QD_F32, n_values);
-    if (!p->codec->scheme->encode ||
-        (qd_without_factors(&p->codec->spec) && qd_without_factors(p->task->target->scheme))) {
-        /* qdist makes such codes only by moving them. */
-        memcpy(ours, original, n_values * sizeof *ours);
-    } else if (!encode_again(p, original, ours)) {
+    if (!make_ours(p, original, ours)) {
         /* Only a type with scales refuses values; one of floats may refuse a tile that is narrower than its
          * own. */
         for (uint64_t i = 0; i < n_values; i++) ours[i] = original[i] * (float)(1 + BF16_DETOUR);
@@ -268,17 +316,19 @@ static void examine_codes(const qd_tile_pair *p, qd_evidence *evidence) {
         return;
     }
     const qd_scheme *scheme = p->codec->scheme;
-    if (!evidence->is_out_of_order && !scheme->codes_runs)
+    bool is_compensated = p->task->source->is_compensated;
+    if (!evidence->is_out_of_order && !scheme->codes_runs && !is_compensated)
         evidence->is_out_of_order = is_out_of_order(p, original);
-    if (scheme->block_cols == QD_SPAN) look_for_lost_blocks(p, original, ours, reference, evidence);
+    if (scheme->block_cols == QD_SPAN || is_compensated)
+        look_for_lost_blocks(p, original, ours, reference, evidence);
     tolerance t = {.usual = reference * WINDOW / (double)n_values,
-                   .least_damage = least_damage(p->codec),
-                   .allows_compensation =
-                       !scheme->round_again && may_be_compensated(p, original, ours, reference)};
+                   .least_damage = least_damage(p->task->source, p->codec),
+                   .compensation = compensation_limit(p, original, ours, reference)};
     look_for_damage(p, original, ours, t, evidence);
     if (!scheme->round_again) return;
     evidence->may_be_refitted = !scheme->round_again(p->codec, p->tile, p->parts, original, ours);
     evidence->nearest += measure(original, ours, n_values).difference + extra;
+    if (is_compensated) return;
     look_for_damage(p, original, ours, (tolerance){.usual = t.usual, .least_damage = LEAST_DAMAGE}, evidence);
 }
 
@@ -304,7 +354,7 @@ void qd_case_add(qd_case *c, const qd_tensor *stored, uint64_t slice, qd_evidenc
 
 static bool has_peers(const qd_task *task, const qd_codec *codec) {
     return !codec->scheme->is_plain && !qd_is_whole(codec) && codec->scheme->family != QD_BLOCK_SCHEMES &&
-           !has_one_scale(task->source);
+           !has_one_scale(task->source) && !task->source->is_compensated;
 }
 
 bool qd_is_our_encoding(const qd_task *task, const qd_case *c) {
@@ -320,28 +370,39 @@ static qd_status refuse_error(const qd_case *c, const char *rival, double rival_
         qd_relative_error((qd_error_sums){.difference = rival_difference, .source = c->error.source}));
 }
 
-static double most_error(const qd_scheme *scheme, const qd_case *c) {
-    double source = c->error.source, reference = c->reference;
-    if (!scheme->codes_runs) return square(TENSOR_LIMIT) * reference;
-    double most = square(TENSOR_LIMIT) * fmax(reference, square(USUAL_CODEBOOK_ERROR) * source);
+static double most_error(const qd_tensor *stored, const qd_scheme *scheme, const qd_case *c) {
+    double source = c->error.source, reference = c->reference, most;
+    if (scheme->codes_runs)
+        most = square(TENSOR_LIMIT) * fmax(reference, square(USUAL_CODEBOOK_ERROR) * source);
+    else if (stored->is_compensated)
+        most = fmax(square(COMPENSATED_TENSOR_LIMIT) * reference, square(COMPENSATED_FREE_ERROR) * source);
+    else
+        return square(TENSOR_LIMIT) * reference;
     return reference < source / 2 ? fmin(most, reference + SHARE_OF_ZEROS * (source - reference)) : most;
+}
+
+static bool is_far_from_nearest(const qd_tensor *stored, const qd_scheme *scheme, const qd_case *c,
+                                double error) {
+    if (stored->is_compensated)
+        return scheme->block_cols == QD_SPAN && error > square(COMPENSATED_NEAREST_LIMIT) * c->nearest;
+    return error > square(c->may_be_refitted ? REFITTED_LIMIT : NEAREST_LIMIT) * c->nearest;
 }
 
 static qd_status judge_codes(const qd_task *task, const qd_codec *codec, const qd_case *c,
                              qd_encoder encoder) {
     bool may_be_cast = qd_dtype_bits(task->target->dtype) > 16;
     double error = c->error.difference - (may_be_cast ? square(BF16_DETOUR) * c->error.source : 0);
-    double peer_limit = qd_can_be_guided(codec) ? GUIDED_PEER_LIMIT : PEER_LIMIT;
+    double peer_limit = may_be_guided(task->source, codec) ? GUIDED_PEER_LIMIT : PEER_LIMIT;
     if (c->has_wrong_place) {
         refuse_error(c, "its scheme gives", c->reference);
         return qd_fail("%s, with values far off from row %" PRIu64 ", column %" PRIu64, qd_message(),
                        c->wrong_row, c->wrong_col);
     }
-    if (!(error <= most_error(codec->scheme, c)) || (encoder.is_ours && has_peers(task, codec) &&
-                                                     c->error.difference > square(peer_limit) * c->reference))
+    if (!(error <= most_error(task->source, codec->scheme, c)) ||
+        (encoder.is_ours && has_peers(task, codec) &&
+         c->error.difference > square(peer_limit) * c->reference))
         return refuse_error(c, "its scheme gives", c->reference);
-    if (codec->scheme->round_again &&
-        error > square(c->may_be_refitted ? REFITTED_LIMIT : NEAREST_LIMIT) * c->nearest)
+    if (codec->scheme->round_again && is_far_from_nearest(task->source, codec->scheme, c, error))
         return refuse_error(c, "rounding to its own scales gives", c->nearest);
     if (encoder.only_rounds && c->is_out_of_order)
         return qd_fail("its values are in another order of size, which rounding cannot cause");
