@@ -1,8 +1,16 @@
-# As an array, since C limits the length of a string.
-file(READ report.html page HEX)
+# The report's page holds its scripts, and becomes an array, since C limits the length of a string.
+set(scripts report_parts.js report_plot.js report_evaluation.js report_conversion.js)
+set(joined "")
+foreach(script ${scripts})
+  file(READ ${script} text)
+  string(APPEND joined "${text}\n")
+endforeach()
+file(READ report.html page)
+string(REPLACE "@SCRIPTS@" "${joined}" page "${page}")
+string(HEX "${page}" page)
 string(REGEX REPLACE ".." "0x\\0," page ${page})
 file(CONFIGURE OUTPUT report_page.c CONTENT "const char qd_report_page[] = {${page}0};\n")
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS report.html)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS report.html ${scripts})
 
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 add_executable(qdist ${sources} ${CMAKE_CURRENT_BINARY_DIR}/report_page.c)

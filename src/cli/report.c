@@ -3,6 +3,7 @@
 #include "arithmetic.h"
 #include "json_text.h"
 #include "leaves.h"
+#include "method.h"
 #include "names.h"
 #include "print.h"
 #include "scheme.h"
@@ -174,6 +175,9 @@ static void add_worst(qd_text *out, const qd_model *model) {
         add_mean_row_error(out, worst[i]);
         qd_text_add(out, "\n");
     }
+    if (n_worst && qd_method_of(model) & QD_GUIDED)
+        qd_text_add(out, "An imatrix or compensation raises these errors to lower the model's; rank files "
+                         "with `qdist evaluate`\n");
 }
 
 void qd_report_summary(qd_text *out, const qd_model *model) {

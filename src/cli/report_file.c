@@ -3,6 +3,8 @@
 #include "arithmetic.h"
 #include "file.h"
 #include "findings.h"
+#include "json_text.h"
+#include "method.h"
 #include "report.h"
 
 #include <stdlib.h>
@@ -10,7 +12,7 @@
 #include <strings.h>
 #include <unistd.h>
 
-/* report.html, which the build turns into an array. */
+/* report.html and its scripts, which the build joins into an array. */
 extern const char qd_report_page[];
 
 #define DATA_MARK "@DATA@"
@@ -56,7 +58,10 @@ qd_status qd_open_report(const char *path, qd_privacy privacy, bool keeps_work, 
     if (!has_suffix(path, ".html") && !has_suffix(path, ".json"))
         return qd_fail_usage("--report '%s': end the name in .html or .json", path);
     QD_TRY(check_replaceable(path));
-    return qd_output_open(output, (qd_output_request){.path = path, .force = true, .keeps_work = keeps_work, .input = &no_input, .privacy = privacy});
+    return qd_output_open(
+        output,
+        (qd_output_request){
+            .path = path, .force = true, .keeps_work = keeps_work, .input = &no_input, .privacy = privacy});
 }
 
 static qd_status open_report(const char *path, qd_privacy privacy, qd_output **output) {
@@ -125,7 +130,8 @@ static qd_status end_report(report_writer *w, qd_text *data) {
 }
 
 qd_status qd_write_evaluation(qd_output *output, qd_output_file *file, const qd_text *members) {
-    report_writer w = {.is_page = has_suffix(qd_output_path(output), ".html"), .output = output, .file = file};
+    report_writer w = {
+        .is_page = has_suffix(qd_output_path(output), ".html"), .output = output, .file = file};
     qd_text data = {0};
     begin_report(&w, &data);
     qd_text_add(&data, members->data);
@@ -146,6 +152,7 @@ static qd_status write_report(report_writer *w, const qd_job *job, const char *p
     begin_report(w, &data);
     qd_report_members(&data, w->model, extend_tensor, w);
     qd_text_add(&data, members->data);
+    qd_json_add_member(&data, QD_METHOD_KEY, qd_method_name(qd_method_of(w->model)));
     qd_add_worst_tensors(&data, w->model, w->sources);
     qd_add_rank_times(&data, seconds, (size_t)job->world->size);
     return end_report(w, &data);

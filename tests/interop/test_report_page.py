@@ -4,11 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
 from support import llama_folders, qdist, safetensors_files
-from support.tensors import gaussian
+from support.tensors import Tensor, gaussian
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed")
 
@@ -61,6 +62,7 @@ def test_it_shows_sizes_errors_rules_and_ranks(open_report):
         .startswith(worst)
     )
     assert column(page, "worst", 4)[0] == f"--rule '{worst}=none'"
+    assert page.is_hidden("#guided")
     assert column(page, "ranks", 1) == ["0", "1", "2"]
     assert (
         page.inner_text("#bottleneck b") == json.loads(page.text_content("#data"))["bottleneck"]["activity"]
@@ -69,6 +71,62 @@ def test_it_shows_sizes_errors_rules_and_ranks(open_report):
     assert column(page, "tensors", 1)[0] == worst
     page.click("#tensors button:text-is('Error')")
     assert column(page, "tensors", 1)[-1] == worst
+
+
+def write_model_and_text():
+    settings = llama_folders.config(n_layers=1, ffn=256)
+    weights = llama_folders.tensors(settings, "F32")
+    norms = {name: Tensor.of(np.ones(256, np.float32)) for name in weights if "norm" in name}
+    llama_folders.write("model", settings, weights | norms)
+    np.save("ids.npy", np.random.default_rng(0).integers(96, size=256))
+
+
+def evaluate(*candidates, context=32, n_tokens=256):
+    options = "--against", "model", "--text", "ids.npy", "--context", context, "--tokens", n_tokens
+    qdist.succeeds("evaluate", *candidates, *options, "--report", "report.html")
+
+
+def test_an_evaluation_ranks_plots_and_suggests(open_report):
+    write_model_and_text()
+    name = "<img src=x>.gguf"
+    qdist.convert("model", name, "--scheme", "q2_k")
+    qdist.convert("model", "a.gguf", "--scheme", "q8_0")
+    shutil.copy("a.gguf", "b.gguf")
+    evaluate(name, "a.gguf", "b.gguf")
+    page = open_report()
+    assert column(page, "candidates", 1) == ["a.gguf", "b.gguf", name, "model"]
+    assert column(page, "candidates", 7) == [
+        "best",
+        "within the errors of the best",
+        "worse",
+        "the reference",
+    ]
+    assert page.locator("#plot .point text").all_text_contents() == ["a.gguf", "b.gguf", name]
+    assert page.locator("#plot .point path").count() == 3
+    rules = [entry["rule"] for entry in json.loads(page.text_content("#data"))["suggestions"]]
+    assert column(page, "suggestions", 6) == rules != []
+    assert page.locator("img").count() == 0
+    assert page.is_hidden("#conversion")
+
+
+def test_one_equal_candidate_without_errors_is_plotted(open_report):
+    write_model_and_text()
+    evaluate("model", context=4, n_tokens=4)
+    page = open_report()
+    assert column(page, "candidates", 2) == ["0", ""]
+    assert page.locator("#plot circle").count() == 1
+    assert not any(word in page.inner_html("#evaluation") for word in ("NaN", "Infinity", "null"))
+    assert page.is_hidden("#dearest")
+
+
+def test_a_calibrated_conversion_leads_with_divergence(open_report):
+    write_model_and_text()
+    options = "--calibrate", "ids.npy", "--context", "32", "--bits", "5", "--report", "report.html"
+    assert "`qdist evaluate`" in qdist.succeeds("convert", "model", "a.gguf", *options).stdout
+    page = open_report()
+    assert page.inner_text("#cards").startswith("KL divergence before compensation")
+    assert "Largest error" not in page.inner_text("#cards")
+    assert page.is_visible("#guided")
 
 
 def test_names_stay_text(open_report):
