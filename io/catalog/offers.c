@@ -1,6 +1,6 @@
-/* A type's cost is the tensor's sensitivity, times the relative squared error that the type leaves in a sample
- * of its rows. `calibrate` measures sensitivities. With any other imatrix they are guessed from the role and
- * the depth. */
+/* A type's cost is the tensor's sensitivity, times the relative squared error that the type leaves in a
+ * sample of its rows. `calibrate` measures sensitivities. With any other imatrix they are guessed from the
+ * role and the depth. */
 #include "offers.h"
 
 #include "access.h"
@@ -17,9 +17,10 @@
 enum { SAMPLE_VALUES = 1 << 14, LEAST_SAMPLE_ROWS = 4 };
 
 static const qd_spec *const types[] = {
-    &qd_spec_iq1_s,   &qd_spec_iq1_m, &qd_spec_iq2_xxs, &qd_spec_iq2_xs, &qd_spec_iq2_s,  &qd_spec_q2_k, &qd_spec_iq3_xxs,
-    &qd_spec_iq3_s,   &qd_spec_q3_k,  &qd_spec_iq4_xs,  &qd_spec_iq4_nl, &qd_spec_q4_k,   &qd_spec_q4_0, &qd_spec_q4_1,
-    &qd_spec_q5_k,    &qd_spec_q5_0,  &qd_spec_q5_1,    &qd_spec_q6_k,   &qd_spec_q8_0,
+    &qd_spec_iq1_s,  &qd_spec_iq1_m,   &qd_spec_iq2_xxs, &qd_spec_iq2_xs, &qd_spec_iq2_s,
+    &qd_spec_q2_k,   &qd_spec_iq3_xxs, &qd_spec_iq3_s,   &qd_spec_q3_k,   &qd_spec_iq4_xs,
+    &qd_spec_iq4_nl, &qd_spec_q4_k,    &qd_spec_q4_0,    &qd_spec_q4_1,   &qd_spec_q5_k,
+    &qd_spec_q5_0,   &qd_spec_q5_1,    &qd_spec_q6_k,    &qd_spec_q8_0,
 };
 _Static_assert(QD_COUNT(types) < QD_MAX_OFFERS, "the tensor as it is makes one more");
 
@@ -32,17 +33,28 @@ typedef struct {
     QD_LIST(const qd_task *) members; /* of the item at hand */
 } lister;
 
-/* Medians of what `calibrate --sensitivities` found in small models, for all of a model's layers together. */
+/* Near what `calibrate --sensitivities` finds in SmolLM2-135M and GPT-2, for all of a model's layers
+ * together. */
 static double guess_sensitivity(const lister *l, const qd_tensor *tensor) {
+    enum { OF_HEAD = 10, OF_EMBEDDING = 1, OF_OTHERS = 3, OUTER_FACTOR = 3, OUTER_SHARE = 16 };
     static const float of_role[QD_N_ROLES] = {
-        [QD_ROLE_Q] = 0.5F,           [QD_ROLE_K] = 0.5F,           [QD_ROLE_V] = 2,    [QD_ROLE_QKV] = 3,
-        [QD_ROLE_ATTENTION_OUTPUT] = 1.5F, [QD_ROLE_GATE] = 1.5F,  [QD_ROLE_UP] = 2, [QD_ROLE_DOWN] = 2,
-        [QD_ROLE_EXPERT_GATE] = 1.5F, [QD_ROLE_EXPERT_UP] = 2,      [QD_ROLE_EXPERT_DOWN] = 2,
+        [QD_ROLE_Q] = 0.8F,
+        [QD_ROLE_K] = 0.9F,
+        [QD_ROLE_V] = 3.5F,
+        [QD_ROLE_QKV] = 4,
+        [QD_ROLE_ATTENTION_OUTPUT] = 1.2F,
+        [QD_ROLE_GATE] = 2.2F,
+        [QD_ROLE_EXPERT_GATE] = 2.2F,
     };
     qd_identity identity = qd_standard_identity(tensor);
-    if (!identity.has_layer) return identity.role == QD_ROLE_EMBEDDING && l->has_head ? 0.5 : 4;
-    bool is_outermost = identity.layer == 0 || identity.layer + 1 == l->n_layers;
-    return (of_role[identity.role] > 0 ? of_role[identity.role] : 2.0) * (is_outermost ? 2 : 1) / l->n_layers;
+    if (!identity.has_layer)
+        return identity.role == QD_ROLE_EMBEDDING && l->has_head ? OF_EMBEDDING : OF_HEAD;
+    bool is_scores = identity.role == QD_ROLE_Q || identity.role == QD_ROLE_K;
+    bool is_ffn = identity.role >= QD_ROLE_GATE && identity.role <= QD_ROLE_SHARED_DOWN;
+    bool is_outer = (!is_scores && identity.layer <= l->n_layers / OUTER_SHARE) ||
+                    (is_ffn && identity.layer + 1 == l->n_layers);
+    double of_all = of_role[identity.role] > 0 ? of_role[identity.role] : OF_OTHERS;
+    return of_all * (is_outer ? OUTER_FACTOR : 1) / l->n_layers;
 }
 
 static const char *name_of(const qd_tensor *tensor) {
@@ -61,7 +73,8 @@ static qd_status read_row(lister *l, const qd_tensor *tensor, uint64_t row, cons
     uint64_t row_bytes = qd_dtype_bytes(values.dtype, s->n_cols);
     QD_TRY(qd_access_read(l->access, &values, row * row_bytes, row_bytes, s->rounded, NULL));
     qd_convert_values(s->rounded, values.dtype, s->values + index * s->n_cols, QD_F32, s->n_cols);
-    QD_TRY(qd_require_finite(s->values + index * s->n_cols, (qd_region){.row = row, .n_rows = 1, .n_cols = s->n_cols}));
+    QD_TRY(qd_require_finite(s->values + index * s->n_cols,
+                             (qd_region){.row = row, .n_rows = 1, .n_cols = s->n_cols}));
     const qd_array *sums = tensor->importance ? &tensor->importance->sums : NULL;
     if (!sums || !sums->store) return QD_OK;
     uint64_t n_bytes = s->n_cols * sizeof(float);
@@ -72,7 +85,8 @@ static qd_status read_row(lister *l, const qd_tensor *tensor, uint64_t row, cons
 static qd_status take_sample(lister *l, sample *s) {
     qd_extent view = l->members.items[0]->source->view;
     uint64_t n_all = l->members.count * view.n_rows;
-    *s = (sample){.n_rows = qd_min(qd_max(SAMPLE_VALUES / view.n_cols, LEAST_SAMPLE_ROWS), n_all), .n_cols = view.n_cols};
+    *s = (sample){.n_rows = qd_min(qd_max(SAMPLE_VALUES / view.n_cols, LEAST_SAMPLE_ROWS), n_all),
+                  .n_cols = view.n_cols};
     QD_NEW(&l->arena, s->values, s->n_rows * s->n_cols);
     QD_NEW(&l->arena, s->sums, s->n_rows * s->n_cols);
     QD_NEW(&l->arena, s->rounded, (s->n_rows + 1) * s->n_cols);
@@ -94,7 +108,8 @@ static double error_of(const sample *s, const qd_spec *spec) {
     for (uint64_t first = 0, n; first < s->n_rows; first += n) {
         const float *sums = s->sums + first * s->n_cols;
         for (n = 1; first + n < s->n_rows && memcmp(sums, sums + n * s->n_cols, row_bytes) == 0;) n++;
-        if (qd_round_rows(spec, (qd_extent){n, s->n_cols}, sums, s->rounded + first * s->n_cols, &error) != QD_OK)
+        if (qd_round_rows(spec, (qd_extent){n, s->n_cols}, sums, s->rounded + first * s->n_cols, &error) !=
+            QD_OK)
             return INFINITY;
     }
     return error.source > 0 ? error.difference / error.source : 0;
@@ -104,7 +119,8 @@ static qd_status add_offers(lister *l, qd_item *item) {
     const qd_tensor *tensor = l->members.items[0]->source;
     /* What showed no effect on a short text may have one on a long text, as an indexer does. */
     bool is_unknown = tensor->has_sensitivity && !(tensor->sensitivity > 0);
-    double sensitivity = tensor->has_sensitivity && !is_unknown ? tensor->sensitivity : guess_sensitivity(l, tensor);
+    double sensitivity =
+        tensor->has_sensitivity && !is_unknown ? tensor->sensitivity : guess_sensitivity(l, tensor);
     sample s;
     QD_TRY(take_sample(l, &s));
     for (size_t i = is_unknown ? QD_COUNT(types) - 1 : 0; i < QD_COUNT(types); i++) {
@@ -115,7 +131,8 @@ static qd_status add_offers(lister *l, qd_item *item) {
         if (codec.is_fallback || n_bytes >= item->offers[0].n_bytes || (needs_sums && !s.has_sums)) continue;
         double error = error_of(&s, types[i]);
         if (isfinite(error))
-            item->offers[item->n_offers++] = (qd_offer){.spec = types[i], .n_bytes = n_bytes, .cost = sensitivity * error};
+            item->offers[item->n_offers++] =
+                (qd_offer){.spec = types[i], .n_bytes = n_bytes, .cost = sensitivity * error};
     }
     return QD_OK;
 }
@@ -123,8 +140,9 @@ static qd_status add_offers(lister *l, qd_item *item) {
 static qd_status add_item(lister *l) {
     const qd_tensor *target = l->members.items[0]->target;
     qd_item item = {.name = name_of(target), .n_offers = 1};
-    item.offers[0] = (qd_offer){.spec = &qd_spec_none,
-                                .n_bytes = qd_round_up(l->members.count * qd_tensor_bytes(target), QD_GGUF_ALIGNMENT)};
+    item.offers[0] =
+        (qd_offer){.spec = &qd_spec_none,
+                   .n_bytes = qd_round_up(l->members.count * qd_tensor_bytes(target), QD_GGUF_ALIGNMENT)};
     unsigned long n_failures = qd_count_system_failures();
     qd_status status = qd_unless_system_failed(n_failures, add_offers(l, &item));
     qd_arena_free(&l->arena);
@@ -137,9 +155,11 @@ static qd_status add_item(lister *l) {
 
 /* By layer, so that a saved list reads well. */
 static int compare_tasks(const void *left, const void *right) {
-    const qd_tensor *a = (*(const qd_task *const *)left)->target, *b = (*(const qd_task *const *)right)->target;
+    const qd_tensor *a = (*(const qd_task *const *)left)->target,
+                    *b = (*(const qd_task *const *)right)->target;
     int order = strverscmp(name_of(a), name_of(b));
-    return order ? order : (a->identity.expert > b->identity.expert) - (a->identity.expert < b->identity.expert);
+    return order ? order
+                 : (a->identity.expert > b->identity.expert) - (a->identity.expert < b->identity.expert);
 }
 
 static qd_status list(lister *l, const qd_plan *plan, const qd_recipe *recipe, const qd_task **tasks) {
@@ -156,14 +176,16 @@ static qd_status list(lister *l, const qd_plan *plan, const qd_recipe *recipe, c
     qsort(tasks, n_tasks, sizeof *tasks, compare_tasks);
     for (size_t i = 0; i < n_tasks; i++) {
         QD_APPEND(l->members, tasks[i]);
-        if (i + 1 < n_tasks && strcmp(name_of(tasks[i]->target), name_of(tasks[i + 1]->target)) == 0) continue;
+        if (i + 1 < n_tasks && strcmp(name_of(tasks[i]->target), name_of(tasks[i + 1]->target)) == 0)
+            continue;
         QD_TRY(add_item(l));
         l->members.count = 0;
     }
     return QD_OK;
 }
 
-qd_status qd_list_offers(const qd_plan *plan, const qd_recipe *recipe, uint64_t memory_bytes, qd_offers *offers) {
+qd_status qd_list_offers(const qd_plan *plan, const qd_recipe *recipe, uint64_t memory_bytes,
+                         qd_offers *offers) {
     lister l = {.offers = offers};
     const qd_task **tasks = calloc(plan->tasks.count + 1, sizeof(const qd_task *));
     qd_status status = tasks ? qd_access_open(&l.access, memory_bytes, false, true) : qd_fail_memory();

@@ -116,8 +116,8 @@ typedef struct {
     uint64_t source; /* of the values that they were made from */
 } qd_slice_checksums;
 
-/* What an imatrix says of a matrix's inputs. Each array has a set for each equal share of the matrix's rows, or
- * one for all. In a dry run before a calibration they have no store. */
+/* What an imatrix says of a matrix's inputs. Each array has a set for each equal share of the matrix's rows,
+ * or one for all. In a dry run before a calibration they have no store. */
 typedef struct {
     qd_array sums;          /* F32 [sets, columns] */
     qd_array order, factor; /* see hessian.h */
@@ -148,18 +148,17 @@ typedef struct {
 
     qd_identity identity;
     const qd_importance *importance; /* or NULL */
-    float sensitivity; /* see imatrix_names.h */
+    float sensitivity;               /* see imatrix_names.h */
     bool has_sensitivity;
-    bool is_compensated; /* in a plan: errors pass from column to column */
-    const char *alias;          /* what the output's format calls it, or NULL; globs match this too */
-    const char *former_name;    /* if the source was renamed, the name that globs match too; or NULL */
-    const char *packing;        /* of another library's integer codes, such as "nf4", or NULL */
-    bool is_spare;              /* the output can do without it */
-    bool is_our_rounding;       /* in a plan: qdist chose its codes, now or when it made the archive */
-    bool has_joined_scales; /* from tensors that no output describes, so `none` decodes it: see packed.h */
-    bool is_scales;         /* it was one of those tensors */
-    uint32_t factor_tensor; /* the index of the one in which GGUF keeps its global scale, or 0 */
-    uint32_t least_rows;    /* that the output takes at once, or 0 */
+    bool is_compensated;     /* in a plan: errors pass from column to column */
+    const char *alias;       /* what the output's format calls it, or NULL; globs match this too */
+    const char *former_name; /* if the source was renamed, the name that globs match too; or NULL */
+    const char *packing;     /* of another library's integer codes, such as "nf4", or NULL */
+    bool is_spare;           /* the output can do without it */
+    bool has_joined_scales;  /* from tensors that no output describes, so `none` decodes it: see packed.h */
+    bool is_scales;          /* it was one of those tensors */
+    uint32_t factor_tensor;  /* the index of the one in which GGUF keeps its global scale, or 0 */
+    uint32_t least_rows;     /* that the output takes at once, or 0 */
 } qd_tensor;
 
 /* Side files under this prefix are not the user's: they let a sink rebuild the original's form. */

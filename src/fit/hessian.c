@@ -8,19 +8,15 @@
 #include <math.h>
 #include <stdlib.h>
 
-static float knob(const char *name, float value) {
-    return getenv(name) ? (float)atof(getenv(name)) : value;
-}
-
 /* A correlation of 1. */
 #define FIXED_ONE 0x1p30F
 /* A column that the text hardly used may matter to another text, so each counts for this share of a typical
  * one at least. */
-#define DAMPING knob("K_DAMP", 0.02F)
+#define DAMPING 0.06
 /* Correlations are shrunk towards none. The fewer tokens a column has, the more of them is chance. And only
  * the strong ones hold for other kinds of text: relying on the rest would make those worse. */
-#define MOST_TRUST knob("K_TRUST", 0.6F)
-#define TOKENS_FOR_HALF_TRUST knob("K_HALF", 0.25F)
+#define MOST_TRUST 0.6F
+#define TOKENS_FOR_HALF_TRUST 0.25F
 
 bool qd_next_hessian_block(uint64_t n_cols, qd_hessian_block *block) {
     block->offset += qd_triangle_offset(block->n_cols, block->n_cols);

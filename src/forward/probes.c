@@ -6,9 +6,9 @@
 #include <stdlib.h>
 
 /* A probe runs through all later layers, so their number must not grow with the depth. All probes see the
- * same tokens, so few suffice to rank them. */
-enum { MOST_GROUPS = 24, PROBE_SEQUENCES = 2 };
-#define PROBE_LENGTH (getenv("K_PROBE") ? (uint64_t)atoi(getenv("K_PROBE")) : 48)
+ * same tokens, so few suffice to rank them. They take this share of a text, and so about as long as the text
+ * itself. */
+enum { MOST_GROUPS = 24, TEXT_SHARE = 64, PROBE_LENGTH = 64, LEAST_SEQUENCES = 2, MOST_SEQUENCES = 4 };
 
 struct qd_disturbance {
     const qd_probes *probes;
@@ -50,14 +50,20 @@ qd_status qd_list_sensitivities(const qd_network *network, const qd_rehearsal *r
     return QD_OK;
 }
 
+static uint64_t count_sequences(qd_passages passages) {
+    uint64_t n_wanted = passages.count * passages.length / TEXT_SHARE / PROBE_LENGTH;
+    return qd_min(qd_min(qd_max(n_wanted, LEAST_SEQUENCES), MOST_SEQUENCES), passages.count);
+}
+
 uint64_t qd_probe_tokens(qd_passages passages) {
-    return qd_min(PROBE_SEQUENCES, passages.count) * qd_min(PROBE_LENGTH, passages.length);
+    uint64_t n = count_sequences(passages), length = passages.count * passages.length / TEXT_SHARE / n;
+    return n * qd_min(qd_min(qd_max(length, PROBE_LENGTH), 2 * (uint64_t)PROBE_LENGTH), passages.length);
 }
 
 qd_status qd_probes_open(qd_probes *probes, qd_passages passages) {
     probes->count =
         probes->first < probes->n_all ? qd_ceil_div(probes->n_all - probes->first, probes->stride) : 0;
-    probes->n_each = qd_min(PROBE_SEQUENCES, passages.count);
+    probes->n_each = count_sequences(passages);
     qd_sequences *sequences = &probes->sequences;
     QD_TRY(qd_sequences_open(sequences, qd_probe_tokens(passages) / probes->n_each,
                              (1 + probes->count) * probes->n_each));

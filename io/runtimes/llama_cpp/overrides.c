@@ -111,7 +111,8 @@ static qd_status put_value(qd_text *out, const char *key, qd_gguf_entry old, con
 }
 
 static qd_status check_key(const char *key, const char *text) {
-    static const char *const written[] = {"general.alignment", "general.file_type", "split.*", NULL};
+    static const char *const written[] = {"general.alignment", "general.file_type", "quantize.compensated",
+                                          "split.*", NULL};
     if (!*key || key[strspn(key, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-")])
         return qd_fail_usage("a key is words and dots, such as general.name, and no space follows it");
     if (qd_matches_any(key, written)) return qd_fail_usage("qdist writes that key from the tensors; drop it");
