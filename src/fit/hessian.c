@@ -44,7 +44,8 @@ uint64_t qd_widest_hessian_block(uint64_t n_cols) {
 void qd_column_scales(const float *sums, uint64_t n_cols, float *scales) {
     double root = 0;
     for (uint64_t i = 0; i < n_cols; i++) root += sqrt((double)sums[i]) / (double)n_cols;
-    double least = root > 0x1p-40 ? DAMPING * root * root : 1;
+    /* No less than the sums may have lost in fixed point, or a correlation could pass 1. */
+    double least = root > 0x1p-40 ? fmax(DAMPING * root * root, 0x1p-18) : 1;
     for (uint64_t i = 0; i < n_cols; i++) scales[i] = (float)sqrt(sums[i] + least);
 }
 
