@@ -28,8 +28,9 @@ static qd_status record(void *context, const qd_input *input) {
                     .n_cols = input->rows.n_cols,
                     .n_sets = qd_max(input->n_sets, 1)};
     memcpy(site.roles, input->roles, sizeof site.roles);
-    for (size_t i = 0; i < QD_MAX_READERS && site.roles[i] && !site.part && site.n_sets == 1; i++) {
-        site.has_hessian |= site.roles[i] != QD_ROLE_ROUTER && !r->is_shared[site.roles[i]];
+    for (size_t i = 0; i < QD_MAX_READERS && site.roles[i]; i++) {
+        bool borrows = site.expert != QD_NO_EXPERT && r->is_shared[site.roles[i]];
+        site.has_hessian |= site.roles[i] != QD_ROLE_ROUTER && !borrows;
         r->is_shared[site.roles[i]] |= site.expert == QD_NO_EXPERT;
     }
     r->n_site_cols += site.n_cols;

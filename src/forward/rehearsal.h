@@ -9,10 +9,14 @@ typedef struct {
     uint32_t stage, expert, part;
     unsigned roles[QD_MAX_READERS];
     uint64_t n_cols, n_sets;
-    bool has_hessian; /* of its own, if any are wanted */
+    bool has_hessian; /* of its own for each set, if any are wanted */
     /* Where its statistics go in the imatrix, or 0. */
     uint64_t sums_offsets[QD_MAX_READERS], count_offsets[QD_MAX_READERS], order_offset, factor_offset;
 } qd_site;
+
+static inline uint64_t qd_set_cols(const qd_site *site) {
+    return site->n_cols / site->n_sets;
+}
 
 /* Starts as zeros. */
 typedef struct {

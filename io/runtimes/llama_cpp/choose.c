@@ -123,8 +123,8 @@ static qd_status check_importance(const qd_proposal *proposal, const qd_tensor *
         return qd_fail_usage("tensor '%s': %s would ruin it without an importance matrix; add "
                              "--calibrate TEXT or --imatrix FILE, or choose q2_k, iq3_s or a wider type",
                              tensor->name, qd_scheme_of(spec)->name);
-    return qd_fail("tensor '%s': the imatrix has nothing for it, and %s would ruin it without; run "
-                   "llama-imatrix on more text, or give it q2_k or a wider type with --rule",
+    return qd_fail("tensor '%s': the imatrix has nothing for it, and %s would ruin it without; make "
+                   "one that has it with qdist calibrate, or give it q2_k or a wider type with --rule",
                    tensor->name, qd_scheme_of(spec)->name);
 }
 

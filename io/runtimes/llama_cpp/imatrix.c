@@ -57,7 +57,7 @@ static qd_status check_sums(void *context, const void *bytes, size_t n_bytes) {
         r->has_sums |= sums[i] > 0;
         if (!(sums[i] >= 0 && sums[i] < LARGEST_SUM))
             return qd_fail(
-                "%g is no sum of squares; run llama-imatrix again, on a model that does not overflow",
+                "%g is no sum of squares; make it again, on a model that does not overflow",
                 sums[i]);
     }
     qd_checksum_add(&r->checksum, bytes, n_bytes);
@@ -142,13 +142,19 @@ static qd_imatrix_file file_of(imatrix_reader *r) {
     return (qd_imatrix_file){.names = &r->names, .reader = &r->reader, .file = r->file};
 }
 
+/* DeepSeek V4 stores the matrices of its groups of heads one under another. */
+static uint64_t count_sets(const qd_tensor *tensor, const qd_imatrix_place *place, uint64_t n_stored) {
+    if (tensor->n_dims == 3) return tensor->shape[0];
+    return qd_ends_with(place->name, ".attn_output_a.weight") ? qd_max(n_stored, 1) : 1;
+}
+
 /* Every tensor that gets an importance gets it here. */
 static qd_status attach(imatrix_reader *r, qd_tensor *tensor, const qd_imatrix_place *place) {
     qd_identity identity = place->identity;
     qd_range sums = r->entries.items[place->entry].sums;
     uint64_t n_cols = tensor->view.n_cols, row_bytes = n_cols * sizeof(float),
              n_sets = sums.size_bytes / row_bytes;
-    uint64_t shape[] = {tensor->n_dims == 3 ? tensor->shape[0] : 1, n_cols};
+    uint64_t shape[] = {count_sets(tensor, place, n_sets), n_cols};
     if (sums.size_bytes % row_bytes != 0 ||
         (identity.has_expert ? identity.expert >= n_sets : n_sets != shape[0]) ||
         tensor->view.n_rows % shape[0] != 0)
@@ -217,7 +223,7 @@ static qd_status read_and_attach(imatrix_reader *r, bool is_gguf) {
     qd_checksum_start(&r->checksum);
     QD_TRY(is_gguf ? read_gguf_form(r) : read_older_form(r));
     if (r->entries.count == 0) return qd_fail(NOT_AN_IMATRIX);
-    if (!r->has_sums) return qd_fail("all its sums are 0; run llama-imatrix again, on some text");
+    if (!r->has_sums) return qd_fail("all its sums are 0; make it again, on some text");
     QD_TRY(qd_names_index(&r->gguf, &r->names));
     QD_TRY(attach_all(r));
     QD_TRY(qd_check_depth(&r->depth, r->entries.count));
@@ -251,10 +257,13 @@ qd_status qd_read_imatrix(qd_model *model, const char *path, const qd_recipe *re
 }
 
 qd_status qd_expect_imatrix(qd_model *model) {
+    qd_layer_count layers = {0};
+    for (size_t i = 0; i < model->tensors.count; i++) qd_count_layer(&layers, model->tensors.items[i].name);
     for (qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++) {
         qd_identity identity = qd_standard_identity(t);
         bool is_multiplied = t->identity.has_layer || identity.has_layer || identity.role == QD_ROLE_HEAD;
-        if (t->n_dims < 2 || !is_multiplied || t->identity.is_inputs_first) continue;
+        bool is_run = !layers.first_predicting || identity.layer < layers.first_predicting;
+        if (t->n_dims < 2 || !is_multiplied || !is_run || t->identity.is_inputs_first) continue;
         qd_importance importance = {.sums = {.dtype = QD_F32, .n_dims = 2}, .has_hessian = true};
         QD_NEED(importance.sums.shape = qd_arena_copy(&model->arena, (uint64_t[]){1, t->view.n_cols}, 2 * sizeof(uint64_t)));
         QD_NEED(t->importance = qd_arena_copy(&model->arena, &importance, sizeof importance));

@@ -7,7 +7,7 @@
 #include "reader.h"
 #include "text.h"
 
-#define QD_FOREIGN_IMATRIX "it belongs to another model, so make one for this model with llama-imatrix"
+#define QD_FOREIGN_IMATRIX "it belongs to another model, so make one for this model with qdist calibrate"
 
 /* Gives what the sums of a tensor's importance must be divided by to be mean squares, or 0 if unknown. */
 typedef qd_status (*qd_token_counter)(void *context, const qd_tensor *tensor, double *n_tokens);

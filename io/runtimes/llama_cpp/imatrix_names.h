@@ -1,6 +1,6 @@
 /* The tensors of an imatrix in GGUF's form. For each of the model's matrices, under its name in GGUF:
  *
- *   NAME.in_sum2      F32 [sets, columns]  the sums of its inputs' squares; a set for each expert
+ *   NAME.in_sum2      F32 [experts, columns]  the sums of its inputs' squares; those of heads are in one row
  *   NAME.counts       F32 [experts, 1]     of the tokens in those sums
  *
  * llama.cpp reads those, and passes over what `qdist calibrate` may add:

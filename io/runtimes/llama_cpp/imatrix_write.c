@@ -106,10 +106,10 @@ static qd_status add_hessian(imatrix_writer *w, qd_site *site, const site_reader
     snprintf(order, sizeof order, QD_ORDER_NAME, number);
     snprintf(factor, sizeof factor, QD_FACTOR_NAME, number);
     for (size_t i = 0; i < QD_MAX_READERS; i++) w->of_role[site->roles[i]] = number;
-    QD_TRY(add_set(w, order, "", QD_I32, (qd_extent){reader->n_experts, site->n_cols}, reader->expert,
-                   &site->order_offset));
-    return add_set(w, factor, "", QD_F16, (qd_extent){reader->n_experts, qd_hessian_values(site->n_cols)},
-                   reader->expert, &site->factor_offset);
+    uint64_t n_sets = reader->n_experts * site->n_sets, n_cols = qd_set_cols(site);
+    QD_TRY(add_set(w, order, "", QD_I32, (qd_extent){n_sets, n_cols}, reader->expert, &site->order_offset));
+    return add_set(w, factor, "", QD_F16, (qd_extent){n_sets, qd_hessian_values(n_cols)}, reader->expert,
+                   &site->factor_offset);
 }
 
 static qd_status add_reader(imatrix_writer *w, qd_site *site, size_t i, const site_reader *reader) {
@@ -122,7 +122,8 @@ static qd_status add_reader(imatrix_writer *w, qd_site *site, size_t i, const si
             QD_APPEND(w->numbers, (hessian_number){.tensor = index, .value = w->of_role[site->roles[i]]});
     }
     if (reader->is_per_expert && site->expert == QD_NO_EXPERT) return QD_OK;
-    qd_extent sums = {reader->n_experts * site->n_sets, site->n_cols / site->n_sets};
+    /* llama.cpp wants a count for each row, so a dense tensor's sets share one. */
+    qd_extent sums = {reader->n_experts, site->n_cols};
     QD_TRY(add_set(w, name, QD_SUMS_ENDING, QD_F32, sums, reader->expert, &site->sums_offsets[i]));
     QD_TRY(add_set(w, name, QD_COUNTS_ENDING, QD_F32, (qd_extent){reader->n_experts, 1}, reader->expert,
                    &site->count_offsets[i]));
