@@ -15,8 +15,8 @@
 #include "column_sums.h"
 #include "decoder.h"
 #include "hessians.h"
-#include "inputs.h"
 #include "rounding.h"
+#include "stop.h"
 #include "walk.h"
 
 #include <stdlib.h>
@@ -38,7 +38,8 @@ typedef struct {
     qd_workspace workspace;
     uint64_t batch_rows, widest_block;
     qd_text ids, file, sent_sensitivities, stage_sites;
-    const qd_store *store; /* the imatrix */
+    qd_statistics_file imatrix; /* its checksum is of this rank's part in the stage at hand */
+    uint64_t finished_checksum; /* of all that the earlier stages wrote */
 
     /* Of the stage at hand. A site's words and sums start at the same index. */
     const qd_site *sites;
@@ -54,7 +55,8 @@ static qd_status add_squares(const calibrator *c, size_t index, qd_rows rows) {
     qd_identity identity = {.role = (qd_role)c->sites[index].roles[0],
                             .parameter = QD_PARAMETER_WEIGHT,
                             .has_layer = true,
-                            .layer = c->sites[index].stage - 1};
+                            .layer = c->sites[index].stage - 1,
+                            .expert = c->sites[index].expert == QD_NO_EXPERT ? 0 : c->sites[index].expert};
     const qd_operand *reader = qd_find_operand(c->model.network.inner, identity);
     return qd_fail(
         "%s: tensor '%s': its inputs overflow or are NaN; a weight before it is damaged, so calibrate "
@@ -122,25 +124,24 @@ static qd_status serve_unseen_experts(calibrator *c, uint32_t stage) {
     return qd_run_stage(&batch, stage, qd_states_of(&c->forced, 0, 1), NULL);
 }
 
-static qd_status write_floats(const calibrator *c, uint64_t offset_bytes, const float *values,
-                              uint64_t count) {
-    if (offset_bytes == 0) return QD_OK;
-    qd_array file = {.dtype = QD_U8, .store = c->store};
-    return qd_access_write(c->walk.access, &file, offset_bytes, count * sizeof *values, values);
-}
-
 static qd_status write_sums(calibrator *c, uint32_t stage) {
     QD_TRY(serve_unseen_experts(c, stage));
     for (size_t i = 0; i < c->n_sites; i++) {
-        const qd_site *site = &c->sites[i];
-        float *sums = c->sums + c->starts[i],
-              count = (float)qd_read_sums(c->words + c->starts[i], site->n_cols, sums);
-        for (size_t j = 0; j < QD_MAX_READERS; j++) {
-            QD_TRY(write_floats(c, site->sums_offsets[j], sums, site->n_cols));
-            QD_TRY(write_floats(c, site->count_offsets[j], &count, 1));
-        }
+        float *sums = c->sums + c->starts[i];
+        uint64_t n_tokens = qd_read_sums(c->words + c->starts[i], c->sites[i].n_cols, sums);
+        QD_TRY(qd_write_sums(&c->imatrix, &c->sites[i], sums, (float)n_tokens));
     }
     return QD_OK;
+}
+
+/* On rank 0. A checkpoint vouches only for its own bytes. */
+static qd_status check_earlier_stages(const calibrator *c, uint32_t n_stages) {
+    qd_statistics_file file = c->imatrix;
+    for (size_t i = 0; i < c->layout.n_sites && c->layout.sites[i].stage < n_stages; i++) {
+        QD_TRY(qd_check_stop());
+        QD_TRY(qd_reread_site(&file, &c->layout.sites[i]));
+    }
+    return file.checksum == c->finished_checksum ? QD_OK : qd_walk_refuse_damaged(&c->walk);
 }
 
 /* A matrix's sensitivity is the divergence that this type causes, over its relative squared error. */
@@ -183,6 +184,8 @@ static qd_status fetch_sites(calibrator *c, uint32_t stage) {
 
 static qd_status run_stage(void *context, uint32_t stage) {
     calibrator *c = context;
+    bool is_root = c->world->rank == 0;
+    if (stage == c->walk.n_resumed) QD_TRY(qd_agree(c->world, is_root ? check_earlier_stages(c, stage) : QD_OK));
     QD_TRY(qd_fetch_stage(&c->model, stage));
     QD_TRY(fetch_sites(c, stage));
     if (c->forced.count) memcpy(c->forced.states, c->sequences.states, qd_state_bytes(&c->forced));
@@ -194,10 +197,14 @@ static qd_status run_stage(void *context, uint32_t stage) {
         qd_read_sums(c->words + c->starts[i], c->sites[i].n_cols, c->sums + c->starts[i]);
     /* Before the unseen experts have sums, which rank 0 alone would know. */
     if (c->probes.count) status = qd_probes_run(&c->probes, stage, &c->workspace, c->batch_rows);
-    return qd_agree(c->world, status == QD_OK && c->world->rank == 0 ? write_sums(c, stage) : status);
+    QD_TRY(qd_agree(c->world, status == QD_OK && is_root ? write_sums(c, stage) : status));
+    qd_combine(c->world, &c->imatrix.checksum, 1, MPI_UINT64_T, MPI_SUM);
+    c->finished_checksum += c->imatrix.checksum;
+    c->imatrix.checksum = 0;
+    return QD_OK;
 }
 
-static qd_status write_sensitivities(const calibrator *c) {
+static qd_status write_sensitivities(calibrator *c) {
     for (size_t i = 0; i < c->layout.places.count; i++) {
         const qd_sensitivity_place *place = &c->layout.places.items[i];
         float total = 0;
@@ -207,7 +214,7 @@ static qd_status write_sensitivities(const calibrator *c) {
                 if (place->roles[j] == s->role && s->divergence > 0)
                     total += (float)(place->share * s->divergence * s->n_values / s->error / s->n_stages);
         }
-        QD_TRY(write_floats(c, place->offset, &total, 1));
+        QD_TRY(qd_write_sensitivity(&c->imatrix, place->offset, total));
     }
     return qd_access_sync(c->walk.access);
 }
@@ -221,8 +228,8 @@ static qd_status plan(calibrator *c) {
          s++) {
         if (!asked->makes_hessians || !s->has_hessian) continue;
         const double *values = qd_network_settings(&c->model.network)->values;
-        c->widest_block = qd_max(c->widest_block, qd_widest_hessian_block(s->n_cols));
-        n_products += (double)qd_hessian_values(s->n_cols) *
+        c->widest_block = qd_max(c->widest_block, qd_widest_hessian_block(qd_set_cols(s)));
+        n_products += (double)(s->n_sets * qd_hessian_values(qd_set_cols(s))) *
                       (s->expert == QD_NO_EXPERT ? 1 : values[QD_N_USED_EXPERTS] / values[QD_N_EXPERTS]);
     }
     if (asked->makes_sensitivities)
@@ -253,11 +260,13 @@ static qd_status plan(calibrator *c) {
         &figures->seconds);
 }
 
+/* The text's name is in the header, so its length moves every tensor. */
 static uint64_t fingerprint_of(const calibrator *c) {
     const qd_calibration *asked = c->calibration;
     uint64_t words[] = {c->model.fingerprint,       qd_checksum_of(c->ids.data, c->ids.length),
                         c->passages.length,         asked->makes_hessians,
-                        asked->makes_sensitivities, qd_checksum_of(QDIST_VERSION, sizeof QDIST_VERSION)};
+                        asked->makes_sensitivities, qd_checksum_of(QDIST_VERSION, sizeof QDIST_VERSION),
+                        qd_checksum_of(asked->text_name, strlen(asked->text_name))};
     return qd_checksum_of(words, sizeof words);
 }
 
@@ -282,6 +291,9 @@ static qd_status lay_out(calibrator *c) {
         uint64_t found = 0;
         QD_TRY(asked->read_fingerprint(asked->output, &found));
         c->result->was_complete = found == c->walk.fingerprint;
+        if (!c->result->was_complete && !asked->force)
+            return qd_fail("%s: it exists, and is of another model, text or options; use the same as then, or "
+                           "add --force to replace it", asked->output);
     }
     bool is_rehearsal = asked->is_dry_run || c->result->was_complete;
     if (!is_rehearsal) QD_TRY(qd_walk_find_checkpoint(&c->walk, asked->force));
@@ -306,7 +318,9 @@ static qd_status lay_out(calibrator *c) {
 
 static qd_status allocate(calibrator *c) {
     const qd_network *network = &c->model.network;
-    c->store = qd_wire_store(&(qd_wire){.in = c->file.data}, NULL);
+    c->imatrix = (qd_statistics_file){.access = &c->walk.access,
+                                      .store = qd_wire_store(&(qd_wire){.in = c->file.data}, NULL)};
+    QD_TRY(qd_walk_keep(&c->walk, &c->finished_checksum, sizeof c->finished_checksum));
     qd_share own = qd_own_passages(c->world, c->passages);
     QD_TRY(qd_start_sequences(&c->model, c->passages, own, c->passages.length, &c->sequences));
     QD_TRY(qd_walk_keep_sequences(&c->walk, &c->sequences, own.first, c->passages.count));
@@ -326,7 +340,7 @@ static qd_status allocate(calibrator *c) {
     QD_NEED(c->words = calloc(3 * n_cols, sizeof *c->words));
     QD_NEED(c->spare_words = calloc(3 * n_cols, sizeof *c->spare_words));
     QD_NEED(c->sums = calloc(3 * n_cols, sizeof *c->sums));
-    c->hessians = (qd_hessians){.world = c->world, .access = &c->walk.access, .store = c->store};
+    c->hessians = (qd_hessians){.world = c->world, .file = &c->imatrix};
     if (c->widest_block) QD_TRY(qd_hessians_open(&c->hessians, c->widest_block, n_cols));
     if (!c->calibration->makes_sensitivities) return QD_OK;
 
@@ -358,7 +372,7 @@ static qd_status run(void *context) {
     c->result->figures.n_resumed = c->walk.n_resumed;
     qd_gather_probes(world, &c->probes);
     QD_TRY(qd_agree(world, is_root ? write_sensitivities(c) : QD_OK));
-    QD_TRY(qd_check_inputs(&c->model.job));
+    QD_TRY(qd_confirm_inputs(&c->model, 1));
     return qd_agree(world, is_root ? qd_output_commit(c->model.job.output) : QD_OK);
 }
 

@@ -5,7 +5,6 @@
 #include "arithmetic.h"
 #include "checksum.h"
 #include "decoder.h"
-#include "inputs.h"
 #include "walk.h"
 
 #include <inttypes.h>
@@ -113,12 +112,12 @@ static qd_status borrow_weights(void *context, qd_sensitivity *sensitivity, cons
 
 static qd_status check_candidate(const evaluator *e, const qd_shared_network *candidate) {
     const qd_network *own = &candidate->network, *reference = &e->models->network;
-    uint64_t n_tokens = qd_head_of(own)->view.n_rows, n_wanted = qd_head_of(reference)->view.n_rows;
-    if (n_tokens != n_wanted || own->n_layers != reference->n_layers)
-        return qd_fail("%s: it has %" PRIu32 " layers and %" PRIu64 " tokens, and %s has %" PRIu32
-                       " and %" PRIu64 "; give --against the checkpoint that it was made from",
-                       candidate->job.source.path, own->n_layers, n_tokens, e->asked->reference,
-                       reference->n_layers, n_wanted);
+    qd_extent head = qd_head_of(own)->view, wanted = qd_head_of(reference)->view;
+    if (head.n_rows != wanted.n_rows || head.n_cols != wanted.n_cols || own->n_layers != reference->n_layers)
+        return qd_fail("%s: it has %" PRIu32 " layers of width %" PRIu64 " and %" PRIu64 " tokens, and %s has %" PRIu32
+                       " of %" PRIu64 " and %" PRIu64 "; give --against the checkpoint that it was made from",
+                       candidate->job.source.path, own->n_layers, head.n_cols, head.n_rows, e->asked->reference,
+                       reference->n_layers, wanted.n_cols, wanted.n_rows);
     return qd_check_length(candidate, e->passages.length);
 }
 
@@ -202,7 +201,7 @@ static qd_status sum_up(evaluator *e) {
 }
 
 static qd_status measure(evaluator *e) {
-    uint64_t words[] = {qd_checksum_of(e->ids.data, e->ids.length), e->passages.length, e->asked->finds_costs,
+    uint64_t words[] = {e->result.text_checksum, e->passages.length, e->asked->finds_costs,
                         qd_checksum_of(QDIST_VERSION, sizeof QDIST_VERSION)};
     e->walk.fingerprint = qd_checksum_of(words, sizeof words);
     for (size_t m = 0; m < e->n_models; m++) {
@@ -215,7 +214,7 @@ static qd_status measure(evaluator *e) {
     QD_TRY(qd_walk_run(&e->walk));
     qd_gather_probes(e->world, &e->probes);
     qd_combine(e->world, e->scores, e->n_models * e->result.n_scored * sizeof *e->scores, MPI_BYTE, MPI_BOR);
-    QD_TRY(qd_check_inputs(&e->models->job));
+    QD_TRY(qd_confirm_inputs(e->models, e->n_models));
     return qd_agree(e->world, e->world->rank == 0 ? sum_up(e) : QD_OK);
 }
 
@@ -232,7 +231,8 @@ static qd_status run(void *context) {
     e->n_scored = e->passages.length - 1 - e->first_scored;
     e->walk.n_stages = qd_last_stage(&e->models->network) + 1;
     e->result = (qd_evaluation_result){
-        .n_scored = e->n_scored * e->passages.count, .models = e->models, .n_models = e->n_models};
+        .n_scored = e->n_scored * e->passages.count, .models = e->models, .n_models = e->n_models,
+ .text_checksum = qd_checksum_of(e->ids.data, e->ids.length)};
     QD_TRY(qd_agree(e->world, is_root ? prepare(e) : QD_OK));
     if (!asked->is_dry_run) QD_TRY(measure(e));
     return qd_agree(e->world, is_root && asked->present ? asked->present(asked->context, &e->result, e->models->job.output, e->file)

@@ -11,6 +11,7 @@
 typedef struct {
     qd_forward_figures figures;
     uint64_t n_scored; /* tokens */
+    uint64_t text_checksum; /* of the ids that were taken */
     const qd_shared_network *models;
     const qd_quality *qualities; /* NULL after a dry run */
     size_t n_models;

@@ -27,22 +27,18 @@ void qd_hessians_free(qd_hessians *h) {
 }
 
 qd_status qd_finish_hessians(qd_hessians *h) {
-    qd_hessian_block block = h->waiting.block;
+    qd_block_place place = h->waiting.place;
     h->next_owner = 0;
-    h->waiting.block.n_cols = 0;
-    if (block.n_cols == 0) return QD_OK;
+    h->waiting.place.block.n_cols = 0;
+    if (place.block.n_cols == 0) return QD_OK;
     int32_t order[QD_MAX_BLOCK_COLS];
     uint16_t *factor = (uint16_t *)h->held;
-    qd_array file = {.dtype = QD_U8, .store = h->store};
-    QD_TRY(qd_factorize(block, h->held, h->waiting.scales, h->waiting.n_tokens, h->square, order, factor));
-    QD_TRY(qd_access_write(*h->access, &file, h->waiting.order_offset + block.col * sizeof *order,
-                           block.n_cols * sizeof *order, order));
-    return qd_access_write(*h->access, &file, h->waiting.factor_offset + block.offset * sizeof *factor,
-                           qd_triangle_offset(block.n_cols, block.n_cols) * sizeof *factor, factor);
+    QD_TRY(qd_factorize(place.block, h->held, h->waiting.scales, h->waiting.n_tokens, h->square, order, factor));
+    return qd_write_block(h->file, place, order, factor);
 }
 
-static void sum_block(qd_hessians *h, const qd_site *site, qd_hessian_block block, qd_rows rows,
-                      uint64_t n_tokens) {
+static void sum_block(qd_hessians *h, qd_block_place place, qd_rows rows, uint64_t n_tokens) {
+    qd_hessian_block block = place.block;
     int owner = h->next_owner++;
     int32_t *triangle = owner == h->world->rank ? h->held : h->passing;
     uint64_t n_values = qd_triangle_offset(block.n_cols, block.n_cols);
@@ -52,23 +48,25 @@ static void sum_block(qd_hessians *h, const qd_site *site, qd_hessian_block bloc
                             rows.pitch, block.n_cols, h->scales + block.col, h->square, triangle);
     qd_sum_at(h->world, triangle, n_values, owner);
     if (owner != h->world->rank) return;
-    h->waiting.block = block;
-    h->waiting.order_offset = site->order_offset;
-    h->waiting.factor_offset = site->factor_offset;
+    h->waiting.place = place;
     h->waiting.n_tokens = n_tokens;
     memcpy(h->waiting.scales, h->scales + block.col, block.n_cols * sizeof *h->scales);
 }
 
 qd_status qd_make_hessian(qd_hessians *h, const qd_site *site, qd_rows rows, const float *sums,
                           uint64_t n_tokens) {
+    uint64_t n_cols = qd_set_cols(site);
     /* Blocks of one size take equally long, so an input's own stay together if they can. */
-    bool starts_round = h->next_owner + (int)qd_ceil_div(site->n_cols, QD_MAX_BLOCK_COLS) > h->world->size;
+    bool starts_round = h->next_owner + (int)qd_ceil_div(n_cols, QD_MAX_BLOCK_COLS) > h->world->size;
     qd_status status = QD_OK;
-    qd_column_scales(sums, site->n_cols, h->scales);
-    for (qd_hessian_block block = {0}; qd_next_hessian_block(site->n_cols, &block); starts_round = false) {
-        qd_status finished = starts_round || h->next_owner == h->world->size ? qd_finish_hessians(h) : QD_OK;
-        if (status == QD_OK) status = finished;
-        sum_block(h, site, block, rows, n_tokens);
+    for (uint64_t set = 0; set < site->n_sets; set++) {
+        qd_column_scales(sums + set * n_cols, n_cols, h->scales);
+        for (qd_hessian_block block = {0}; qd_next_hessian_block(n_cols, &block); starts_round = false) {
+            bool ends_round = starts_round || h->next_owner == h->world->size;
+            qd_status finished = ends_round ? qd_finish_hessians(h) : QD_OK;
+            if (status == QD_OK) status = finished;
+            sum_block(h, qd_place_block(site, set, block), qd_columns(rows, set * n_cols, n_cols), n_tokens);
+        }
     }
     return status;
 }

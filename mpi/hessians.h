@@ -2,23 +2,20 @@
 #ifndef QD_HESSIANS_H
 #define QD_HESSIANS_H
 
-#include "access.h"
-#include "hessian.h"
-#include "rehearsal.h"
+#include "statistics.h"
 #include "world.h"
 
-/* The caller sets the first three fields, and the rest start as zeros. */
+/* The caller sets the first two fields, and the rest start as zeros. */
 typedef struct {
     const qd_world *world;
-    qd_access *const *access;
-    const qd_store *store; /* the imatrix */
+    qd_statistics_file *file;
 
     float *square, *scales;
     int32_t *passing, *held; /* triangles */
     int next_owner;
     struct {
-        qd_hessian_block block; /* has no columns if none is held */
-        uint64_t order_offset, factor_offset, n_tokens;
+        qd_block_place place; /* has no columns if none is held */
+        uint64_t n_tokens;
         float scales[QD_MAX_BLOCK_COLS];
     } waiting;
 } qd_hessians;

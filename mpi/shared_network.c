@@ -3,6 +3,7 @@
 #include "arithmetic.h"
 #include "checksum.h"
 #include "decoder.h"
+#include "inputs.h"
 #include "values.h"
 #include "visibility.h"
 
@@ -118,19 +119,39 @@ static void announce_checking(void *context, const char *activity) {
     stage->whole.announce(stage->whole.context, "checking");
 }
 
-qd_status qd_check_weights(qd_shared_network *shared) {
+static qd_status read_all_weights(qd_shared_network *shared, uint64_t *fingerprint) {
     qd_job *job = &shared->job;
-    const qd_world *world = job->world;
-    QD_TRY(qd_agree(world, plan_checks(job)));
-    QD_TRY(qd_check_same_files(job));
     qd_stage stage = {.whole = job->progress, .length = 1, .total_bytes = job->plan.input_bytes};
     job->progress =
         (qd_progress){.update = qd_stage_update, .context = &stage, .announce = announce_checking};
     qd_status status = qd_job_stream(job, &job->plan, 0, NULL);
     job->progress = stage.whole;
     QD_TRY(status);
+    *fingerprint = qd_largest(job->world, job->world->rank == 0 ? fingerprint_of(shared) : 0);
+    return QD_OK;
+}
+
+qd_status qd_confirm_inputs(qd_shared_network *models, size_t n_models) {
+    qd_job *job = &models->job;
+    qd_status status = qd_check_inputs(job);
+    if (job->input_change == QD_UNCHANGED || job->input_change == QD_CHANGED) return status;
+    for (qd_shared_network *model = models; model < models + n_models; model++) {
+        uint64_t fingerprint;
+        QD_TRY(read_all_weights(model, &fingerprint));
+        if (fingerprint == model->fingerprint) continue;
+        return qd_agree(job->world, job->world->rank ? QD_OK : qd_fail("%s: it was rewritten during the run, so what was read is a mix of two checkpoints; run again once nothing writes to it", model->job.source.path));
+    }
+    job->input_change = QD_UNCHANGED;
+    return QD_OK;
+}
+
+qd_status qd_check_weights(qd_shared_network *shared) {
+    qd_job *job = &shared->job;
+    const qd_world *world = job->world;
+    QD_TRY(qd_agree(world, plan_checks(job)));
+    QD_TRY(qd_check_same_files(job));
+    QD_TRY(read_all_weights(shared, &shared->fingerprint));
     QD_TRY(qd_agree(world, qd_record_results(&job->plan, job->pass.results)));
-    shared->fingerprint = qd_largest(world, world->rank == 0 ? fingerprint_of(shared) : 0);
 
     for (size_t i = 0; i < job->source.stores.count; i++)
         if (job->source.stores.items[i]->n_points)

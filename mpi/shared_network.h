@@ -52,6 +52,10 @@ qd_status qd_check_length(const qd_shared_network *shared, uint64_t length);
 /* Reads every weight once, for its checksums and the fingerprint, and prepares the ranks to read them. */
 qd_status qd_check_weights(qd_shared_network *shared);
 
+/* At the end, as qd_check_inputs for the first model's job. If a file was only touched or replaced, the
+ * weights are read again, since that is quicker than the pass that would be lost. */
+qd_status qd_confirm_inputs(qd_shared_network *models, size_t n_models);
+
 qd_status qd_fetch_stage(qd_shared_network *shared, uint32_t stage);
 
 /* Local. */

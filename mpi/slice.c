@@ -116,6 +116,14 @@ static bool repack_tile(slice_work *w, qd_region tile) {
     return w->route->repack && w->route->repack->move(&from, w->to.tile, &w->error);
 }
 
+static qd_status encode_tile(slice_work *w, qd_region tile, qd_tile_values values) {
+    const qd_side *to = &w->to;
+    if (w->route->compensation_bytes)
+        return qd_encode_compensated(w->worker->access, w->from.tensor->importance, to, tile, values,
+                                     w->compensation_room, &w->error);
+    return to->codec->scheme->encode(to->codec, tile, values.bytes, values.dtype, to->tile, &w->error);
+}
+
 static void recode_tile(slice_work *w, qd_region tile) {
     qd_side *to = &w->to;
     bool is_direct = w->route->decodes_to_target, is_repacked = repack_tile(w, tile);
@@ -128,7 +136,7 @@ static void recode_tile(slice_work *w, qd_region tile) {
     if (values.bytes && has_coded_scales(&w->from))
         require_finite_scales(w, values.bytes, values.dtype, qd_area(tile));
     if (!is_direct && !is_repacked && w->encoding == QD_OK)
-        w->encoding = w->route->compensation_bytes ? qd_encode_compensated(w->worker->access, w->from.tensor->importance, to, tile, values, w->compensation_room, &w->error) : to->codec->scheme->encode(to->codec, tile, values.bytes, values.dtype, to->tile, &w->error);
+        w->encoding = encode_tile(w, tile, values);
     if (w->writes && w->encoding == QD_OK) qd_side_sum_tile(to, tile);
 }
 

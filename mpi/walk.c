@@ -68,6 +68,10 @@ static qd_status refuse_checkpoint(const qd_walk *walk, const char *cause) {
                    cause);
 }
 
+qd_status qd_walk_refuse_damaged(const qd_walk *walk) {
+    return refuse_checkpoint(walk, "it is damaged; remove that folder");
+}
+
 qd_status qd_walk_find_checkpoint(qd_walk *walk, bool force) {
     qd_output *output = walk->job->output;
     const char *path = qd_output_journal(output), *label = qd_output_staging(output);
@@ -86,6 +90,7 @@ qd_status qd_walk_find_checkpoint(qd_walk *walk, bool force) {
         status = qd_fail_errno("%s: cannot write there", label);
     QD_TRY(qd_sync_and_close(fd, status, label));
     if (is_ours) walk->last = found;
+    walk->n_resumed = (uint32_t)walk->last.next_stage;
     qd_output_keep(output, is_ours);
     return QD_OK;
 }
@@ -127,7 +132,7 @@ static qd_status load(qd_walk *walk, const qd_store *store) {
     QD_TRY(move_slot(walk, store, walk->last.slot, false, &checksum));
     bool is_damaged = walk->job->output && checksum != walk->last.checksum;
     return qd_agree(walk->job->world,
-                    is_damaged ? refuse_checkpoint(walk, "it is damaged; remove that folder") : QD_OK);
+                    is_damaged ? qd_walk_refuse_damaged(walk) : QD_OK);
 }
 
 /* `store` is NULL if there are no checkpoints. */
@@ -150,6 +155,8 @@ static qd_status run_stages(qd_walk *walk, const qd_store *store) {
             continue;
         QD_TRY(save(walk, store, stage + 1));
         due_seconds = now + (qd_now_seconds() - now) * WORK_PER_CHECKPOINT;
+        /* A rank without sequences reads no weights, so only here does it heed a stop. */
+        QD_TRY(qd_agree(world, qd_check_stop()));
     }
     return qd_agree(world, qd_access_sync(walk->access));
 }

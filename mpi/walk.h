@@ -43,6 +43,9 @@ qd_status qd_walk_keep_probes(qd_walk *walk, const qd_probes *probes);
  * lets it be dropped. */
 qd_status qd_walk_find_checkpoint(qd_walk *walk, bool force);
 
+/* Rank 0. For a stage that finds an earlier run's results to be wrong. */
+qd_status qd_walk_refuse_damaged(const qd_walk *walk);
+
 /* Collective. After success all that was written is synced. */
 qd_status qd_walk_run(qd_walk *walk);
 
