@@ -5,8 +5,8 @@
  * The places go by spans, and for each:
  *
  *  1. One product gathers what the finished spans add to its terms.
- *  2. A triangular solve gives the values that would cancel all of those. The scheme's own encoder chooses
- * its scales for them, weighing each column by what its error still costs.
+ *  2. A triangular solve gives the values that would cancel all of those. The scheme's own encoder
+ *     chooses its scales for them, weighing each column by what its error still costs.
  *  3. If the scheme rounds each value by itself, the span is rounded again with those scales, place by place.
  *     Otherwise, as with a codebook, the encoder's codes stay, and only later spans make up for them.
  *
@@ -19,13 +19,16 @@
 #include "arithmetic.h"
 #include "blas.h"
 #include "hessian.h"
-#include "kernels.h"
 #include "scaled.h"
 #include "values.h"
 
 #include <math.h>
 
 enum { SPAN = QD_HESSIAN_SPAN, STRIDE = 16 /* places that are rounded between two products */ };
+
+/* The columns of a correlation's factor have length 1, but for F16's rounding. */
+#define LENGTH_TOLERANCE 0x1p-8F
+#define LEAST_DIAGONAL 0x1p-8F
 
 typedef struct {
     qd_codec codec;
@@ -41,6 +44,7 @@ typedef struct {
     uint16_t *halves;
     float *factor; /* the span's rows of U, from its first place on */
     uint64_t pitch;
+    float *lengths; /* of U's columns, squared, as far as they were read */
     float *errors;                            /* S E, of the block */
     float *weights, *terms, *steps, *offsets; /* of the span, in lines */
     float *dense, *other_dense;               /* likewise, in rows */
@@ -67,6 +71,7 @@ static uint64_t divide_room(compensator *c, uint64_t n_rows, char *room) {
     c->order = take(room, &used, n_cols * sizeof(int32_t));
     c->halves = take(room, &used, n_places * widest * sizeof(uint16_t));
     c->factor = take(room, &used, n_places * widest * sizeof(float));
+    c->lengths = take(room, &used, widest * sizeof(float));
     c->errors = take(room, &used, widest * n_rows * sizeof(float));
     float **arrays[] = {&c->weights, &c->terms, &c->steps, &c->offsets, &c->dense, &c->other_dense};
     for (size_t i = 0; i < QD_COUNT(arrays); i++) *arrays[i] = take(room, &used, n_values * sizeof(float));
@@ -138,20 +143,26 @@ static qd_status find_span(compensator *c, qd_hessian_block block, uint64_t end,
     return QD_OK;
 }
 
+static bool has_unit_lengths(const float *lengths, uint64_t n, bool is_whole) {
+    int n_sound = 0;
+    float least = is_whole ? 1 - LENGTH_TOLERANCE : 0;
+    for (uint64_t i = 0; i < n; i++) n_sound += (lengths[i] >= least) & (lengths[i] <= 1 + LENGTH_TOLERANCE);
+    return n_sound == (int)n;
+}
+
 static qd_status load_factor(compensator *c, qd_hessian_block block, uint64_t first) {
     uint64_t n = c->pitch = block.n_cols - first, n_values = qd_triangle_offset(n, c->span.n_cols);
+    float *lengths = c->lengths + first;
     QD_TRY(c->hessian.read(c->hessian.context, QD_FACTOR,
                            block.offset + qd_triangle_offset(block.n_cols, first), n_values, c->halves));
-    /* The columns of a correlation's factor have length 1. */
-    if (!(qd_kernels()->reach(c->halves, QD_F16, n_values).above <= 1) ||
-        !(qd_kernels()->reach(c->halves, QD_F16, n_values).below <= 1))
-        return refuse_hessian();
+    memset(lengths, 0, c->span.n_cols * sizeof *lengths);
     for (uint64_t place = 0; place < c->span.n_cols; place++) {
-        float *diagonal = c->factor + place * n + place;
-        qd_convert_values(c->halves + qd_triangle_offset(n, place), QD_F16, diagonal, QD_F32, n - place);
-        if (!(*diagonal > 0)) return refuse_hessian();
+        float *row = c->factor + place * n;
+        qd_convert_values(c->halves + qd_triangle_offset(n, place), QD_F16, row + place, QD_F32, n - place);
+        if (!(row[place] >= LEAST_DIAGONAL)) return refuse_hessian();
+        for (uint64_t i = place; i < n; i++) lengths[i] += row[i] * row[i];
     }
-    return QD_OK;
+    return has_unit_lengths(lengths, n, first == 0) ? QD_OK : refuse_hessian();
 }
 
 static void load_weights(const compensator *c) {

@@ -7,6 +7,8 @@
 enum {
     SLICE_ELEMENTS = 1 << 21,
     TILE_ELEMENTS = 1 << 15,
+    /* Compensation reads a whole factor for each tile, and takes some 7 kB for each row. */
+    COMPENSATED_ROWS = 1024,
     /* Slices of different schemes then mostly coincide, so an archive is checked as it is converted. */
     PREFERRED_SLICE_ROWS = 128,
 };
@@ -136,9 +138,9 @@ qd_status qd_route_open(qd_route *route, const qd_task *task, uint64_t memory_by
     if (has_same_slices && qd_falls_on_cells(route->from.cell, cell, route->view)) cell = route->from.cell;
     route->checks_source = has_same_slices && qd_falls_on_cells(cell, route->from.cell, route->view);
     if (cell.n_rows > 1) cell.n_cols = route->slice.n_cols;
-    /* Compensation reads a whole factor for each tile. */
     bool compensates = task->action == QD_RECODE && task->target->is_compensated;
-    route->tile = compensates ? route->slice : qd_grid_step(route->slice, cell, TILE_ELEMENTS);
+    uint64_t n_tile_values = compensates ? COMPENSATED_ROWS * route->slice.n_cols : TILE_ELEMENTS;
+    route->tile = qd_grid_step(route->slice, cell, n_tile_values);
     size_values(route, task);
 
     /* Each batch of rows reads such columns again. */
