@@ -362,7 +362,7 @@ qd_status qd_output_commit(qd_output *output) {
 
 qd_status qd_output_scratch(qd_output *output, const char **folder) {
     *folder = output->new_path;
-    if (mkdir(*folder, S_IRWXU) == 0 || errno == EEXIST) return QD_OK;
+    if (mkdir(*folder, 0777) == 0 || errno == EEXIST) return QD_OK;
     return qd_fail_errno("%s: cannot write there", output->staging);
 }
 

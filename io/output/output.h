@@ -125,8 +125,8 @@ qd_status qd_output_note_locks(const qd_output *output, qd_model *model);
 /* Syncs the files and gives them their names. On failure the older output is as it was. */
 qd_status qd_output_commit(qd_output *output);
 
-/* In place of beginning it: a private folder in the staging folder, for a job whose steps have outputs of their
- * own. An earlier run's is still there, if that kept it. */
+/* In place of beginning it: a folder in the staging folder, for a job whose steps have outputs of their
+ * own. An earlier run's is still there, if that kept it. The second removes it if it is empty. */
 qd_status qd_output_scratch(qd_output *output, const char **folder);
 bool qd_output_has_scratch(const qd_output *output);
 

@@ -5,7 +5,7 @@
 #include "calibration.h"
 #include "forward_pass.h"
 
-/* Collective. The model is the first operand, and the other fields of `forward` say what to make. */
+/* Collective. The model is the first operand, and the arguments' `forward` says what to make. */
 qd_status qd_calibrate(const qd_arguments *arguments, const qd_world *world, const char *text, const char *output,
                        qd_calibration_result *result);
 

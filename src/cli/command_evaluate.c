@@ -1,5 +1,6 @@
 #include "arithmetic.h"
 #include "catalog.h"
+#include "distinct_paths.h"
 #include "forward_pass.h"
 #include "json_text.h"
 #include "report.h"
@@ -87,6 +88,8 @@ static void add_members(qd_text *out, const presenter *p) {
     }
     qd_text_add(out, "]");
     qd_json_add_member(out, "text", arguments->forward.text);
+    /* Rank 0 has the most sequences, and the models. */
+    qd_text_format(out, ",\"peak_memory_bytes\":%" PRIu64, qd_peak_memory_bytes());
     qd_add_figures_json(out, &p->result->figures, arguments->is_dry_run);
     qd_text_format(out, ",\"scored_tokens\":%" PRIu64 ",\"ranks\":%d,\"seconds\":%.3f,\"dry_run\":%s",
                    p->result->n_scored, p->world->size, qd_now_seconds() - arguments->start_seconds,
@@ -147,10 +150,11 @@ static qd_status present(void *context, const qd_evaluation_result *result, qd_o
     else if (!p->arguments->is_quiet)
         add_text(&out, p);
     out.failed |= members.failed;
-    qd_status status = qd_print_rest(&out);
+    /* The figures took hours, so neither way of giving them waits on the other. */
+    qd_status status = qd_text_status(&members);
     if (status == QD_OK && output) status = qd_write_evaluation(output, file, &members);
     qd_text_free(&members);
-    return status;
+    return qd_print_rest(&out) == QD_OK ? status : QD_FAILED;
 }
 
 static qd_status run(qd_arguments *arguments, const qd_world *world) {
@@ -160,6 +164,7 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
                              reference ? "--text" : "--against");
     if (arguments->has_time_limit && !arguments->report)
         return qd_fail_usage("--time-limit needs a place to keep the finished layers; add --report FILE.json");
+    QD_TRY(qd_check_distinct_paths(arguments, world, NULL));
     qd_text_request request = qd_request_text(arguments, arguments->forward.text, QD_USUAL_TOKENS);
     presenter p = {.arguments = arguments, .world = world};
     qd_meter meter;

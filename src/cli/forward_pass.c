@@ -64,7 +64,12 @@ static qd_status read_text(const void *context, qd_model *model, const qd_settin
                            qd_passages *passages) {
     const qd_text_request *request = context;
     uint64_t longest = qd_has(settings, QD_CONTEXT) ? qd_count_of(settings, QD_CONTEXT) : USUAL_LENGTH;
+    if (request->n_tokens) longest = qd_min(longest, request->n_tokens);
     passages->length = request->length ? request->length : qd_max(qd_min(request->usual_length, longest), QD_LEAST_CONTEXT);
+    uint64_t most_tokens = request->arguments->forward.n_tokens;
+    if (most_tokens && most_tokens < passages->length)
+        return qd_fail_usage("--tokens %" PRIu64 " is less than one sequence of %" PRIu64 "; raise it, or lower --context",
+                             most_tokens, passages->length);
     qd_corpus corpus = {0};
     QD_TRY(qd_read_corpus(model, request->path, qd_count_of(settings, QD_VOCABULARY), &corpus));
     qd_status status = cut(request, &corpus, &model->arena, passages);

@@ -10,8 +10,12 @@
 
 enum { MOST_SUGGESTIONS = 20 };
 
+static bool needs_imatrix(const qd_spec *spec) {
+    return qd_scheme_of(spec)->codes_runs && spec->row != qd_spec_iq3_s.row;
+}
+
 /* A step of GGUF's ladder adds a tenth to a tensor at least, or it would be lost in the noise. */
-static const qd_spec *next_type(const qd_tensor *tensor, qd_codec *next) {
+static const qd_spec *next_type(const qd_tensor *tensor, qd_dtype dtype, qd_codec *next) {
     static const qd_spec *const ladder[] = {
         &qd_spec_iq2_xxs, &qd_spec_iq2_s, &qd_spec_iq3_xxs, &qd_spec_iq3_s, &qd_spec_iq4_xs,
         &qd_spec_q5_k,    &qd_spec_q6_k,  &qd_spec_q8_0,    &qd_spec_int8,  &qd_spec_none,
@@ -20,7 +24,8 @@ static const qd_spec *next_type(const qd_tensor *tensor, qd_codec *next) {
     bool is_block = qd_is_among(tensor->scheme, QD_BLOCK_SCHEMES);
     for (size_t i = 0; i < QD_COUNT(ladder); i++) {
         if (!qd_is_none(ladder[i]) && qd_is_among(ladder[i], QD_BLOCK_SCHEMES) != is_block) continue;
-        if (qd_codec_open(next, ladder[i], (qd_matrix){.dtype = QD_BF16, .view = tensor->view}) != QD_OK) continue;
+        if (needs_imatrix(ladder[i]) && !needs_imatrix(tensor->scheme)) continue;
+        if (qd_codec_open(next, ladder[i], (qd_matrix){.dtype = dtype, .view = tensor->view}) != QD_OK) continue;
         if (qd_codec_bytes(next) >= n_bytes + n_bytes / 10) return qd_bare_spec(&next->spec);
     }
     return NULL;
@@ -56,7 +61,7 @@ static double cost_of(const qd_evaluation_result *result, const qd_model *stored
 static qd_status suggest(const qd_evaluation_result *result, const qd_model *stored, const qd_tensor *tensor,
                          qd_arena *arena, qd_suggestions *list) {
     qd_codec next;
-    const qd_spec *spec = next_type(tensor, &next);
+    const qd_spec *spec = next_type(tensor, qd_head_of(&result->models->network)->values.dtype, &next);
     double cost = cost_of(result, stored, tensor);
     if (!spec || !(cost > 0)) return QD_OK;
 
