@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #define IMATRIX FUZZ_INPUT "/imatrix"
+#define TYPES FUZZ_INPUT "/types"
 
 enum { MAX_ELEMENTS = 1 << 18, MAX_SETTINGS = 16, MAX_SETTING_BYTES = 256 };
 
@@ -97,6 +98,7 @@ static void write_gguf(void) {
     if (access(IMATRIX, F_OK) == 0)
         recipe =
             (qd_recipe){.scheme = &qd_spec_q3_k, .preset = qd_preset_named("q3_k_m"), .imatrix = IMATRIX};
+    if (access(TYPES, F_OK) == 0) recipe.format_options.types_from = TYPES;
     recipe.format_options.entries.items = settings;
     recipe.format_options.entries.count = read_settings(lines, settings);
     qd_conversion describing = {.open_source = open_input,

@@ -23,6 +23,7 @@ import torch.distributed.checkpoint
 
 from support import (
     adapter_files,
+    calibrating,
     catalog,
     fbtt_files,
     fp4_files,
@@ -434,6 +435,12 @@ def gguf_sources():
         qdist.convert(name, f"{name}.gguf")
         write(f"{name}/imatrix", gguf_files.plausible_sums(f"{name}.gguf"))
         yield name
+    calibrating.write_model("hessians", n_layers=1, width=32, ffn=32, **experts)
+    calibrating.write_text()
+    calibrating.calibrate("hessians/imatrix", "--sensitivities", model="hessians")
+    sizing = "--imatrix", "hessians/imatrix", "--bits", 7, "--save-types", "hessians/types"
+    qdist.convert("hessians", "hessians.gguf", *sizing)
+    yield "hessians"
     for number, layout in enumerate(fp4_files.LAYOUTS):
         settings = llama_folders.config(n_layers=1, width=64, ffn=64, vocabulary=4)
         llama_folders.write(f"fp4-{number}", *fp4_files.packed_llama(layout, settings)[0])

@@ -158,7 +158,7 @@ def test_the_file_type_names_the_mix_and_survives_a_copy(mix, file_type):
 def test_the_smallest_types_need_an_imatrix_for_each_matrix(options):
     sums = write_model()
     command = "convert", "model", "out.gguf", *options.split()
-    qdist.refuses(*command, saying=["llama-imatrix", "--imatrix"], status=WRONG_USAGE)
+    qdist.refuses(*command, saying=["--calibrate", "--imatrix"], status=WRONG_USAGE)
     sums["blk.1.ffn_up.weight"] *= 0
     gguf_files.write_imatrix("i.gguf", sums)
     qdist.refuses(*command, "--imatrix", "i.gguf", saying=["layers.1.mlp.up_proj", "--rule"], ranks=2)
