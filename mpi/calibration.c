@@ -185,7 +185,8 @@ static qd_status fetch_sites(calibrator *c, uint32_t stage) {
 static qd_status run_stage(void *context, uint32_t stage) {
     calibrator *c = context;
     bool is_root = c->world->rank == 0;
-    if (stage == c->walk.n_resumed) QD_TRY(qd_agree(c->world, is_root ? check_earlier_stages(c, stage) : QD_OK));
+    if (stage == c->walk.n_resumed)
+        QD_TRY(qd_agree(c->world, is_root ? check_earlier_stages(c, stage) : QD_OK));
     QD_TRY(qd_fetch_stage(&c->model, stage));
     QD_TRY(fetch_sites(c, stage));
     if (c->forced.count) memcpy(c->forced.states, c->sequences.states, qd_state_bytes(&c->forced));
@@ -263,9 +264,12 @@ static qd_status plan(calibrator *c) {
 /* The text's name is in the header, so its length moves every tensor. */
 static uint64_t fingerprint_of(const calibrator *c) {
     const qd_calibration *asked = c->calibration;
-    uint64_t words[] = {c->model.fingerprint,       qd_checksum_of(c->ids.data, c->ids.length),
-                        c->passages.length,         asked->makes_hessians,
-                        asked->makes_sensitivities, qd_checksum_of(QDIST_VERSION, sizeof QDIST_VERSION),
+    uint64_t words[] = {c->model.fingerprint,
+                        qd_checksum_of(c->ids.data, c->ids.length),
+                        c->passages.length,
+                        asked->makes_hessians,
+                        asked->makes_sensitivities,
+                        qd_checksum_of(QDIST_VERSION, sizeof QDIST_VERSION),
                         qd_checksum_of(asked->text_name, strlen(asked->text_name))};
     return qd_checksum_of(words, sizeof words);
 }
@@ -292,8 +296,10 @@ static qd_status lay_out(calibrator *c) {
         QD_TRY(asked->read_fingerprint(asked->output, &found));
         c->result->was_complete = found == c->walk.fingerprint;
         if (!c->result->was_complete && !asked->force)
-            return qd_fail("%s: it exists, and is of another model, text or options; use the same as then, or "
-                           "add --force to replace it", asked->output);
+            return qd_fail(
+                "%s: it exists, and is of another model, text or options; use the same as then, or "
+                "add --force to replace it",
+                asked->output);
     }
     bool is_rehearsal = asked->is_dry_run || c->result->was_complete;
     if (!is_rehearsal) QD_TRY(qd_walk_find_checkpoint(&c->walk, asked->force));

@@ -31,9 +31,9 @@ qd_status qd_encode_compensated(qd_access *access, const qd_importance *importan
             const qd_part_layout *part = &to->codec->parts[i];
             parts[i] = (char *)to->tile[i] + (part->is_common ? 0 : qd_part_bytes(part, before));
         }
-        QD_TRY(qd_compensate(to->codec, rows, (const char *)values.bytes + qd_dtype_bytes(values.dtype, qd_area(before)),
-                             values.dtype, (qd_hessian_source){.read = read_hessian, .context = &reader}, room,
-                             parts, sums));
+        QD_TRY(qd_compensate(
+            to->codec, rows, (const char *)values.bytes + qd_dtype_bytes(values.dtype, qd_area(before)),
+            values.dtype, (qd_hessian_source){.read = read_hessian, .context = &reader}, room, parts, sums));
     }
     return QD_OK;
 }

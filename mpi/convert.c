@@ -45,7 +45,8 @@ static qd_status lay_out(converter *c) {
     QD_TRY(qd_lay_out(&c->destination, &c->sink));
     job->output_bytes = qd_output_bytes(job->output) + job->plan.undecided.count * UNDECIDED_SLACK_BYTES;
     if (conversion->most_bytes && job->output_bytes > conversion->most_bytes)
-        return qd_fail("%s: it would take %" PRIu64 " bytes, which is over --size; ask for a little less", conversion->output, job->output_bytes);
+        return qd_fail("%s: it would take %" PRIu64 " bytes, which is over --size; ask for a little less",
+                       conversion->output, job->output_bytes);
     QD_TRY(qd_output_reserve(job->output));
     return is_rehearsal ? QD_OK : qd_resume_lay_out(job);
 }

@@ -114,10 +114,11 @@ static qd_status check_candidate(const evaluator *e, const qd_shared_network *ca
     const qd_network *own = &candidate->network, *reference = &e->models->network;
     qd_extent head = qd_head_of(own)->view, wanted = qd_head_of(reference)->view;
     if (head.n_rows != wanted.n_rows || head.n_cols != wanted.n_cols || own->n_layers != reference->n_layers)
-        return qd_fail("%s: it has %" PRIu32 " layers of width %" PRIu64 " and %" PRIu64 " tokens, and %s has %" PRIu32
-                       " of %" PRIu64 " and %" PRIu64 "; give --against the checkpoint that it was made from",
-                       candidate->job.source.path, own->n_layers, head.n_cols, head.n_rows, e->asked->reference,
-                       reference->n_layers, wanted.n_cols, wanted.n_rows);
+        return qd_fail("%s: it has %" PRIu32 " layers of width %" PRIu64 " and %" PRIu64
+                       " tokens, and %s has %" PRIu32 " of %" PRIu64 " and %" PRIu64
+                       "; give --against the checkpoint that it was made from",
+                       candidate->job.source.path, own->n_layers, head.n_cols, head.n_rows,
+                       e->asked->reference, reference->n_layers, wanted.n_cols, wanted.n_rows);
     return qd_check_length(candidate, e->passages.length);
 }
 
@@ -230,12 +231,14 @@ static qd_status run(void *context) {
     e->first_scored = asked->scores_all_tokens ? 0 : e->passages.length / 2;
     e->n_scored = e->passages.length - 1 - e->first_scored;
     e->walk.n_stages = qd_last_stage(&e->models->network) + 1;
-    e->result = (qd_evaluation_result){
-        .n_scored = e->n_scored * e->passages.count, .models = e->models, .n_models = e->n_models,
- .text_checksum = qd_checksum_of(e->ids.data, e->ids.length)};
+    e->result = (qd_evaluation_result){.n_scored = e->n_scored * e->passages.count,
+                                       .models = e->models,
+                                       .n_models = e->n_models,
+                                       .text_checksum = qd_checksum_of(e->ids.data, e->ids.length)};
     QD_TRY(qd_agree(e->world, is_root ? prepare(e) : QD_OK));
     if (!asked->is_dry_run) QD_TRY(measure(e));
-    return qd_agree(e->world, is_root && asked->present ? asked->present(asked->context, &e->result, e->models->job.output, e->file)
+    return qd_agree(e->world, is_root && asked->present
+                                  ? asked->present(asked->context, &e->result, e->models->job.output, e->file)
                                   : QD_OK);
 }
 

@@ -10,7 +10,7 @@
 /* Model 0 is the reference. */
 typedef struct {
     qd_forward_figures figures;
-    uint64_t n_scored; /* tokens */
+    uint64_t n_scored;      /* tokens */
     uint64_t text_checksum; /* of the ids that were taken */
     const qd_shared_network *models;
     const qd_quality *qualities; /* NULL after a dry run */
@@ -26,7 +26,8 @@ typedef struct {
     size_t n_candidates;
     bool scores_all_tokens; /* and not only each sequence's second half, as llama-perplexity does */
     bool finds_costs, force, is_dry_run;
-    /* These run on rank 0. Either may be NULL. Checkpoints lie beside the first's file, which the second fills. */
+    /* These run on rank 0. Either may be NULL. Checkpoints lie beside the first's file, which the second
+     * fills. */
     qd_status (*open_output)(void *context, qd_privacy privacy, qd_output **output);
     qd_status (*present)(void *context, const qd_evaluation_result *result, qd_output *output,
                          qd_output_file *file);

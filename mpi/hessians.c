@@ -33,7 +33,8 @@ qd_status qd_finish_hessians(qd_hessians *h) {
     if (place.block.n_cols == 0) return QD_OK;
     int32_t order[QD_MAX_BLOCK_COLS];
     uint16_t *factor = (uint16_t *)h->held;
-    QD_TRY(qd_factorize(place.block, h->held, h->waiting.scales, h->waiting.n_tokens, h->square, order, factor));
+    QD_TRY(
+        qd_factorize(place.block, h->held, h->waiting.scales, h->waiting.n_tokens, h->square, order, factor));
     return qd_write_block(h->file, place, order, factor);
 }
 

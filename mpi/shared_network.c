@@ -139,7 +139,12 @@ qd_status qd_confirm_inputs(qd_shared_network *models, size_t n_models) {
         uint64_t fingerprint;
         QD_TRY(read_all_weights(model, &fingerprint));
         if (fingerprint == model->fingerprint) continue;
-        return qd_agree(job->world, job->world->rank ? QD_OK : qd_fail("%s: it was rewritten during the run, so what was read is a mix of two checkpoints; run again once nothing writes to it", model->job.source.path));
+        return qd_agree(job->world,
+                        job->world->rank
+                            ? QD_OK
+                            : qd_fail("%s: it was rewritten during the run, so what was read is a mix of two "
+                                      "checkpoints; run again once nothing writes to it",
+                                      model->job.source.path));
     }
     job->input_change = QD_UNCHANGED;
     return QD_OK;

@@ -135,8 +135,7 @@ static void recode_tile(slice_work *w, qd_region tile) {
         qd_checksum_add(&w->values_checksum, values.bytes, qd_dtype_bytes(values.dtype, qd_area(tile)));
     if (values.bytes && has_coded_scales(&w->from))
         require_finite_scales(w, values.bytes, values.dtype, qd_area(tile));
-    if (!is_direct && !is_repacked && w->encoding == QD_OK)
-        w->encoding = encode_tile(w, tile, values);
+    if (!is_direct && !is_repacked && w->encoding == QD_OK) w->encoding = encode_tile(w, tile, values);
     if (w->writes && w->encoding == QD_OK) qd_side_sum_tile(to, tile);
 }
 

@@ -23,11 +23,11 @@ static qd_status transfer(qd_statistics_file *file, uint64_t offset_bytes, uint6
 
 qd_block_place qd_place_block(const qd_site *site, uint64_t set, qd_hessian_block block) {
     uint64_t n_cols = qd_set_cols(site);
-    return (qd_block_place){
-        .block = block,
-        .order_offset = site->order_offset + (set * n_cols + block.col) * sizeof(int32_t),
-        .factor_offset =
-            site->factor_offset + (set * qd_hessian_values(n_cols) + block.offset) * sizeof(uint16_t)};
+    return (qd_block_place){.block = block,
+                            .order_offset = site->order_offset + (set * n_cols + block.col) * sizeof(int32_t),
+                            .factor_offset =
+                                site->factor_offset +
+                                (set * qd_hessian_values(n_cols) + block.offset) * sizeof(uint16_t)};
 }
 
 static qd_status transfer_sums(qd_statistics_file *file, const qd_site *site, const float *sums,

@@ -131,8 +131,7 @@ static qd_status load(qd_walk *walk, const qd_store *store) {
     uint64_t checksum;
     QD_TRY(move_slot(walk, store, walk->last.slot, false, &checksum));
     bool is_damaged = walk->job->output && checksum != walk->last.checksum;
-    return qd_agree(walk->job->world,
-                    is_damaged ? qd_walk_refuse_damaged(walk) : QD_OK);
+    return qd_agree(walk->job->world, is_damaged ? qd_walk_refuse_damaged(walk) : QD_OK);
 }
 
 /* `store` is NULL if there are no checkpoints. */

@@ -91,7 +91,7 @@ static void wire_vectors(qd_wire *wire, qd_expr *expr, qd_run wanted) {
     met = *(qd_run *)qd_wire_bytes(wire, &met, sizeof met);
     FOLLOW_ITEMS(expr->stripes.vectors, met.end);
     qd_vector *vectors = (qd_vector *)expr->stripes.vectors;
-    for (uint64_t i = met.first; i < met.end; i++)
+    for (uint64_t i = met.first; vectors && i < met.end; i++)
         FOLLOW(vectors[i].bytes.store, qd_wire_store(wire, vectors[i].bytes.store));
 }
 

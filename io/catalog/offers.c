@@ -38,13 +38,17 @@ typedef struct {
 static double guess_sensitivity(const lister *l, const qd_tensor *tensor) {
     enum { OF_HEAD = 10, OF_EMBEDDING = 1, OF_OTHERS = 3, OUTER_FACTOR = 3, OUTER_SHARE = 16 };
     static const float of_role[QD_N_ROLES] = {
-        [QD_ROLE_Q] = 0.8F,
-        [QD_ROLE_K] = 0.9F,
-        [QD_ROLE_V] = 3.5F,
-        [QD_ROLE_QKV] = 4,
-        [QD_ROLE_ATTENTION_OUTPUT] = 1.2F,
-        [QD_ROLE_GATE] = 2.2F,
-        [QD_ROLE_EXPERT_GATE] = 2.2F,
+        [QD_ROLE_Q] = 0.5F,
+        [QD_ROLE_K] = 0.5F,
+        [QD_ROLE_V] = 2,
+        [QD_ROLE_QKV] = 3,
+        [QD_ROLE_ATTENTION_OUTPUT] = 1.5F,
+        [QD_ROLE_GATE] = 1.5F,
+        [QD_ROLE_UP] = 2,
+        [QD_ROLE_DOWN] = 2,
+        [QD_ROLE_EXPERT_GATE] = 1.5F,
+        [QD_ROLE_EXPERT_UP] = 2,
+        [QD_ROLE_EXPERT_DOWN] = 2,
     };
     qd_identity identity = qd_standard_identity(tensor);
     if (!identity.has_layer)

@@ -10,12 +10,13 @@
 typedef struct {
     QD_LIST(qd_item) items;
     qd_dictionary indices;
-    uint64_t n_bytes;       /* of the items' tensors in the plan, with their padding */
+    uint64_t n_bytes; /* of the items' tensors in the plan, with their padding */
 } qd_offers;
 
-/* `plan` is that of a recipe without a scheme, whose rules fix their tensors' types. It reads a few rows of each
- * tensor. */
-qd_status qd_list_offers(const qd_plan *plan, const qd_recipe *recipe, uint64_t memory_bytes, qd_offers *offers);
+/* `plan` is that of a recipe without a scheme, whose rules fix their tensors' types. It reads a few rows of
+ * each tensor. */
+qd_status qd_list_offers(const qd_plan *plan, const qd_recipe *recipe, uint64_t memory_bytes,
+                         qd_offers *offers);
 void qd_offers_free(qd_offers *offers);
 
 /* NULL if the plan's target is no item's. */

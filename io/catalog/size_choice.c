@@ -1,7 +1,7 @@
-/* The conversion is first planned without a scheme, which tells the items: the tensors that are neither kept in
- * floats nor fixed by a rule. It is then laid out with their smallest types, and what that leaves of the budget
- * is spent on them. Headers, padding and the number of shards depend on the types, so each choice is laid out
- * too, and made again for less if it is over. */
+/* The conversion is first planned without a scheme, which tells the items: the tensors that are neither kept
+ * in floats nor fixed by a rule. It is then laid out with their smallest types, and what that leaves of the
+ * budget is spent on them. Headers, padding and the number of shards depend on the types, so each choice is
+ * laid out too, and made again for less if it is over. */
 #include "size_choice.h"
 
 #include "arithmetic.h"
@@ -41,7 +41,8 @@ static qd_status open_output(chooser *c) {
     const qd_conversion *conversion = &c->conversion;
     bool has_siblings = conversion->shard_bytes != 0;
     qd_output_request request = {.path = conversion->output,
-                                 .classify_entry = has_siblings ? c->destination.format->classify_sibling : NULL,
+                                 .classify_entry =
+                                     has_siblings ? c->destination.format->classify_sibling : NULL,
                                  .force = conversion->force,
                                  .resumes = conversion->resumes,
                                  .is_dry_run = true,
@@ -53,7 +54,8 @@ static qd_status open_output(chooser *c) {
 static qd_status measure_plan(const chooser *c, qd_model *target, uint64_t *n_bytes) {
     *n_bytes = 0;
     if (!c->budget.n_bytes) {
-        for (size_t i = 0; i < target->tensors.count; i++) *n_bytes += qd_tensor_bytes(&target->tensors.items[i]);
+        for (size_t i = 0; i < target->tensors.count; i++)
+            *n_bytes += qd_tensor_bytes(&target->tensors.items[i]);
         return QD_OK;
     }
     qd_sink sink = {.model = target, .output = c->output, .shard_bytes = c->conversion.shard_bytes};
@@ -99,16 +101,19 @@ static bool take_types(const chooser *c, const qd_plan *plan) {
         item->chosen = 0;
         for (size_t i = 1; i < item->n_offers; i++)
             if (item->offers[i].spec->row == task->target->scheme->row) item->chosen = i;
-        bool is_other = qd_tensor_bytes(task->target) < qd_tensor_bytes(task->source) && !qd_is_none(task->target->scheme);
+        bool is_other = qd_tensor_bytes(task->target) < qd_tensor_bytes(task->source) &&
+                        !qd_is_none(task->target->scheme);
         /* A tensor with one type on offer is in that. */
-        if (item->chosen == 0 && is_other && item->n_offers <= 2) item->chosen = item->n_offers - 1;
-        else if (item->chosen == 0 && is_other) return false;
+        if (item->chosen == 0 && is_other && item->n_offers <= 2)
+            item->chosen = item->n_offers - 1;
+        else if (item->chosen == 0 && is_other)
+            return false;
     }
     return true;
 }
 
-/* Gives the items the mix's types, or without one their smallest. *n_bytes is theirs, or 0 if the model cannot
- * have them. */
+/* Gives the items the mix's types, or without one their smallest. *n_bytes is theirs, or 0 if the model
+ * cannot have them. */
 static qd_status start_from(const chooser *c, const qd_preset *mix, uint64_t *n_bytes) {
     qd_choose_smallest(c->offers.items.items, c->offers.items.count);
     *n_bytes = total_of(c).n_bytes;
@@ -182,7 +187,8 @@ static qd_status choose(chooser *c, qd_size_choice *choice) {
     QD_TRY(open_output(c));
     QD_TRY(qd_privacy_add_model(&choice->privacy, &c->source));
     choice->importance_checksum = c->source.importance_checksum;
-    QD_TRY_IN(qd_list_offers(&c->plan, c->conversion.recipe, c->memory_bytes, &c->offers), "%s", c->source.path);
+    QD_TRY_IN(qd_list_offers(&c->plan, c->conversion.recipe, c->memory_bytes, &c->offers), "%s",
+              c->source.path);
     QD_TRY(find_budget(c));
     QD_TRY(fill_from(c, NULL, &n_bytes));
     add_candidate(c, n_bytes, choice);

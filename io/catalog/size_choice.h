@@ -19,8 +19,8 @@ typedef struct {
     bool is_underfilled;
 } qd_size_candidate;
 
-/* Starts as zeros. The first candidate is qdist's own. The second, unless it is the same or there is none, is the
- * largest standard mix that fits, with the rest of the budget spent in the same way. */
+/* Starts as zeros. The first candidate is qdist's own. The second, unless it is the same or there is none, is
+ * the largest standard mix that fits, with the rest of the budget spent in the same way. */
 typedef struct {
     qd_size_candidate candidates[QD_N_SIZE_CANDIDATES];
     size_t n_candidates;

@@ -13,7 +13,10 @@ static qd_status run_convert(qd_arguments *arguments, const qd_world *world) {
     const char *output = arguments->operands[1];
     const qd_format *format = qd_requested_format(arguments, output);
     if (format)
-        return qd_run_guided_conversion(arguments, world, (qd_conversion){.open_source = open_input, .context = arguments, .output = output, .format = format});
+        return qd_run_guided_conversion(
+            arguments, world,
+            (qd_conversion){
+                .open_source = open_input, .context = arguments, .output = output, .format = format});
     qd_text sinks = {0};
     qd_list_sinks(&sinks);
     qd_set_message("%s: its suffix names no format; end it in .qd, or add --to with one of %s", output,
@@ -27,8 +30,9 @@ const qd_command qd_command_convert = {
     .operands = {"INPUT", "OUTPUT"},
     .summary = "quantize, or move to another format",
     .example = "mpirun -n 64 qdist convert model/ model.qd --scheme int8",
-    .option_groups = QD_SOURCE_OPTIONS | QD_SCHEME_OPTIONS | QD_CALIBRATION_OPTIONS | QD_TEXT_OPTIONS | QD_FILTER_OPTIONS | QD_OUTPUT_OPTIONS |
-                     QD_PADDING_OPTIONS | QD_RUN_OPTIONS | QD_REPORT_OPTIONS | QD_JOB_OPTIONS,
+    .option_groups = QD_SOURCE_OPTIONS | QD_SCHEME_OPTIONS | QD_CALIBRATION_OPTIONS | QD_TEXT_OPTIONS |
+                     QD_FILTER_OPTIONS | QD_OUTPUT_OPTIONS | QD_PADDING_OPTIONS | QD_RUN_OPTIONS |
+                     QD_REPORT_OPTIONS | QD_JOB_OPTIONS,
     .uses_mpi = true,
     .run = run_convert,
 };

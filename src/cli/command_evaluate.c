@@ -77,8 +77,10 @@ static void add_members(qd_text *out, const presenter *p) {
     qd_text_add(out, "\n],\"reference\":");
     add_model_json(out, p, 0);
     qd_text_add(out, ",\"suggestions\":[");
-    for (const qd_suggestion *s = p->suggestions.items; s < p->suggestions.items + p->suggestions.count; s++) {
-        qd_text_format(out, "%s{\"more_bytes\":%" PRIu64, s > p->suggestions.items ? ",\n" : "\n", s->more_bytes);
+    for (const qd_suggestion *s = p->suggestions.items; s < p->suggestions.items + p->suggestions.count;
+         s++) {
+        qd_text_format(out, "%s{\"more_bytes\":%" PRIu64, s > p->suggestions.items ? ",\n" : "\n",
+                       s->more_bytes);
         qd_json_add_member(out, "tensor", s->name);
         qd_json_add_member(out, "scheme", s->scheme.text);
         qd_json_add_member(out, "next_scheme", s->next.text);
@@ -97,20 +99,21 @@ static void add_members(qd_text *out, const presenter *p) {
 }
 
 static void add_table(qd_text *out, const presenter *p) {
-    qd_text_format(out, "%-21s  %-14s  %-17s  %5s  %8s  %s\n", "KL divergence", "same top token", "perplexity", "bits",
-                   "size", "model");
+    qd_text_format(out, "%-21s  %-14s  %-17s  %5s  %8s  %s\n", "KL divergence", "same top token",
+                   "perplexity", "bits", "size", "model");
     for (size_t i = 1; i <= p->result->n_models; i++) {
         size_t index = i % p->result->n_models;
         qd_quality q = p->result->qualities[index];
         if (index)
-            qd_text_format(out, "%-#9.3g ± %-#9.2g  %5.1f%% ± %4.1f%%  ", q.divergence.mean, q.divergence.error,
-                           100 * q.agreement.mean, 100 * q.agreement.error);
+            qd_text_format(out, "%-#9.3g ± %-#9.2g  %5.1f%% ± %4.1f%%  ", q.divergence.mean,
+                           q.divergence.error, 100 * q.agreement.mean, 100 * q.agreement.error);
         else
             qd_text_format(out, "%-39s", "(the reference)");
-        qd_text_format(out, "%#7.4g ± %-#7.2g  %5.2f  %8s  ", q.perplexity.mean, q.perplexity.error, p->sizes[index].bits,
-                       qd_size_figure(p->sizes[index].n_bytes).text);
+        qd_text_format(out, "%#7.4g ± %-#7.2g  %5.2f  %8s  ", q.perplexity.mean, q.perplexity.error,
+                       p->sizes[index].bits, qd_size_figure(p->sizes[index].n_bytes).text);
         qd_text_add_printable(out, p->sizes[index].path);
-        qd_text_add(out, p->sizes[index].activations ? " (weights only: its runtime rounds activations too)\n" : "\n");
+        qd_text_add(out, p->sizes[index].activations ? " (weights only: its runtime rounds activations too)\n"
+                                                     : "\n");
     }
 }
 
@@ -120,9 +123,11 @@ static void add_text(qd_text *out, const presenter *p) {
         return;
     }
     add_table(out, p);
-    for (size_t i = 0; i < qd_min(p->suggestions.count, p->arguments->is_verbose ? SIZE_MAX : SHOWN_SUGGESTIONS); i++) {
+    for (size_t i = 0;
+         i < qd_min(p->suggestions.count, p->arguments->is_verbose ? SIZE_MAX : SHOWN_SUGGESTIONS); i++) {
         const qd_suggestion *s = &p->suggestions.items[i];
-        if (i == 0) qd_text_add(out, "The tensors that cost the first candidate most, and their next type up:\n");
+        if (i == 0)
+            qd_text_add(out, "The tensors that cost the first candidate most, and their next type up:\n");
         qd_text_format(out, "  %-#9.2g +%-8s  ", s->divergence, qd_size_figure(s->more_bytes).text);
         qd_text_add_printable(out, s->rule);
         qd_text_add(out, "\n");
@@ -140,7 +145,8 @@ static qd_status present(void *context, const qd_evaluation_result *result, qd_o
     qd_meter_stop(p->meter);
     p->result = result;
     QD_NEW(&p->arena, p->sizes, result->n_models);
-    for (size_t i = 0; i < result->n_models; i++) QD_TRY(measure_size(p, &result->models[i].job.source, &p->sizes[i]));
+    for (size_t i = 0; i < result->n_models; i++)
+        QD_TRY(measure_size(p, &result->models[i].job.source, &p->sizes[i]));
     QD_TRY(qd_list_suggestions(result, &p->arena, &p->suggestions));
 
     qd_text members = {0}, out = {0};
@@ -160,26 +166,29 @@ static qd_status present(void *context, const qd_evaluation_result *result, qd_o
 static qd_status run(qd_arguments *arguments, const qd_world *world) {
     const char *reference = arguments->forward.reference;
     if (!arguments->forward.text || !reference)
-        return qd_fail_usage("%s is missing; for example: qdist evaluate model.gguf --against model/ --text text.txt",
-                             reference ? "--text" : "--against");
+        return qd_fail_usage(
+            "%s is missing; for example: qdist evaluate model.gguf --against model/ --text text.txt",
+            reference ? "--text" : "--against");
     if (arguments->has_time_limit && !arguments->report)
-        return qd_fail_usage("--time-limit needs a place to keep the finished layers; add --report FILE.json");
+        return qd_fail_usage(
+            "--time-limit needs a place to keep the finished layers; add --report FILE.json");
     QD_TRY(qd_check_distinct_paths(arguments, world, NULL));
     qd_text_request request = qd_request_text(arguments, arguments->forward.text, QD_USUAL_TOKENS);
     presenter p = {.arguments = arguments, .world = world};
     qd_meter meter;
     qd_job job = qd_forward_job(arguments, world, &meter);
     p.meter = &meter;
-    qd_status status = qd_job_evaluate(&job, &(qd_evaluation){.inputs = qd_inputs_for(&request),
-                                                              .reference = reference,
-                                                              .candidates = arguments->listed.items,
-                                                              .n_candidates = arguments->listed.count,
-                                                              .finds_costs = arguments->report != NULL,
-                                                              .force = arguments->force,
-                                                              .is_dry_run = arguments->is_dry_run,
-                                                              .open_output = arguments->report ? open_report : NULL,
-                                                              .present = present,
-                                                              .context = &p});
+    qd_status status =
+        qd_job_evaluate(&job, &(qd_evaluation){.inputs = qd_inputs_for(&request),
+                                               .reference = reference,
+                                               .candidates = arguments->listed.items,
+                                               .n_candidates = arguments->listed.count,
+                                               .finds_costs = arguments->report != NULL,
+                                               .force = arguments->force,
+                                               .is_dry_run = arguments->is_dry_run,
+                                               .open_output = arguments->report ? open_report : NULL,
+                                               .present = present,
+                                               .context = &p});
     qd_meter_stop(&meter);
     free(p.suggestions.items);
     qd_arena_free(&p.arena);
@@ -187,7 +196,10 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
 }
 
 static const qd_cli_option options[] = {
-    {.name = "--against", .value_name = "SOURCE", .help = "the model that they were made from", QD_FIELD(forward.reference)},
+    {.name = "--against",
+     .value_name = "SOURCE",
+     .help = "the model that they were made from",
+     QD_FIELD(forward.reference)},
     {.name = "--report",
      .value_name = "FILE",
      .help = "write an .html page or a .json file, with the dearest tensors",

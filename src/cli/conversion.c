@@ -174,7 +174,9 @@ static void add_text(qd_text *out, outcome o, bool is_verbose) {
 
 static qd_status report(const qd_arguments *arguments, const qd_job *job, const qd_conversion *conversion) {
     outcome o = {.job = job,
-                 .conversion = conversion, .more_members = arguments->more_members, .more_lines = arguments->more_lines,
+                 .conversion = conversion,
+                 .more_members = arguments->more_members,
+                 .more_lines = arguments->more_lines,
                  .peak_bytes = qd_largest(job->world, qd_peak_memory_bytes()),
                  .seconds = qd_now_seconds() - arguments->start_seconds};
     if (!conversion->is_dry_run && write_report(arguments->report, o) != QD_OK)

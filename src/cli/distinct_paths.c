@@ -21,7 +21,8 @@ static bool are_one_place(const char *a, const char *b) {
     char folders[2][PATH_MAX];
     snprintf(folders[0], PATH_MAX, "%.*s.", (int)(basename(a) - a), a);
     snprintf(folders[1], PATH_MAX, "%.*s.", (int)(basename(b) - b), b);
-    return are_one_file(a, b) || (strcmp(basename(a), basename(b)) == 0 && are_one_file(folders[0], folders[1]));
+    return are_one_file(a, b) ||
+           (strcmp(basename(a), basename(b)) == 0 && are_one_file(folders[0], folders[1]));
 }
 
 static qd_status check(const qd_arguments *a, const char *output) {
@@ -37,8 +38,8 @@ static qd_status check(const qd_arguments *a, const char *output) {
     for (const named_path *written = paths; written < paths + N_OUTPUTS; written++)
         for (const named_path *other = written + 1; written->path && other < paths + QD_COUNT(paths); other++)
             if (other->path && are_one_place(written->path, other->path))
-                return qd_fail("%s: it is both %s and %s; choose another path", written->path, written->purpose,
-                               other->purpose);
+                return qd_fail("%s: it is both %s and %s; choose another path", written->path,
+                               written->purpose, other->purpose);
     return QD_OK;
 }
 

@@ -4,7 +4,8 @@
 
 #include "command.h"
 
-/* Collective. Fails if the output, which may be NULL, or an option's is an option's input or another output. */
+/* Collective. Fails if the output, which may be NULL, or an option's is an option's input or another output.
+ */
 qd_status qd_check_distinct_paths(const qd_arguments *arguments, const qd_world *world, const char *output);
 
 #endif

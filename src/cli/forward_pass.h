@@ -13,7 +13,7 @@ typedef struct {
     const qd_arguments *arguments; /* whose source options are for the reference */
     const char *path;
     uint64_t length, usual_length; /* the second if the first is 0, unless the model's context is shorter */
-    uint64_t n_tokens; /* 0 for the whole text */
+    uint64_t n_tokens;             /* 0 for the whole text */
     bool mentions_cut;
 } qd_text_request;
 

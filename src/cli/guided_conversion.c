@@ -18,25 +18,33 @@ static bool has_budget(const qd_arguments *arguments) {
     return arguments->forward.size_bytes || arguments->forward.bits > 0;
 }
 
-static qd_status check_options(const qd_arguments *a, const qd_format *format) {
+static qd_status check_budget_options(const qd_arguments *a, const qd_format *format) {
     const qd_recipe *recipe = &a->recipe;
-    if (a->forward.calibration_text && recipe->imatrix)
-        return qd_fail_usage("--calibrate makes its own imatrix; drop it or --imatrix");
-    if (a->forward.text && !has_budget(a))
-        return qd_fail_usage("--text is what --size checks its choice on; to calibrate on it, write --calibrate");
-    if ((a->forward.length || a->forward.n_tokens) && !a->forward.calibration_text && !a->forward.text)
-        return qd_fail_usage("--context and --tokens cut a text; add --calibrate FILE, or drop them");
-    if (!has_budget(a))
-        return a->forward.saved_types ? qd_fail_usage("--save-types keeps what --size or --bits chooses; add one") : QD_OK;
-    if (a->forward.size_bytes && a->forward.bits > 0) return qd_fail_usage("--size and --bits both set the budget; drop one");
+    if (a->forward.size_bytes && a->forward.bits > 0)
+        return qd_fail_usage("--size and --bits both set the budget; drop one");
     if (!qd_runtime_of(format)->presets)
         return qd_fail_usage("--size and --bits choose among GGUF's types; write a .gguf file, or drop them");
     if (recipe->scheme || recipe->has_max_error || recipe->format_options.types_from)
-        return qd_fail_usage("--size and --bits choose the types, as --scheme, --max-error and --types-from do; "
-                             "keep one of them, and fix single tensors with --rule");
+        return qd_fail_usage(
+            "--size and --bits choose the types, as --scheme, --max-error and --types-from do; "
+            "keep one of them, and fix single tensors with --rule");
     if (!a->forward.calibration_text && !recipe->imatrix)
-        return qd_fail_usage("--size and --bits must know which tensors matter; add --calibrate TEXT or --imatrix FILE");
+        return qd_fail_usage(
+            "--size and --bits must know which tensors matter; add --calibrate TEXT or --imatrix FILE");
     return QD_OK;
+}
+
+static qd_status check_options(const qd_arguments *a, const qd_format *format) {
+    if (a->forward.calibration_text && a->recipe.imatrix)
+        return qd_fail_usage("--calibrate makes its own imatrix; drop it or --imatrix");
+    if (a->forward.text && !has_budget(a))
+        return qd_fail_usage(
+            "--text is what --size checks its choice on; to calibrate on it, write --calibrate");
+    if ((a->forward.length || a->forward.n_tokens) && !a->forward.calibration_text && !a->forward.text)
+        return qd_fail_usage("--context and --tokens cut a text; add --calibrate FILE, or drop them");
+    if (a->forward.saved_types && !has_budget(a))
+        return qd_fail_usage("--save-types keeps what --size or --bits chooses; add one");
+    return has_budget(a) ? check_budget_options(a, format) : QD_OK;
 }
 
 /* Nothing ever gets this name, but the work folder is named after it. */
@@ -51,7 +59,8 @@ static qd_status name_work(qd_guide *g, const char **path) {
 static qd_status claim_work(qd_guide *g, const char *path) {
     static const qd_model no_input = {0};
     const char *folder;
-    QD_TRY(qd_output_open(&g->work, (qd_output_request){.path = path, .force = true, .keeps_work = true, .input = &no_input}));
+    QD_TRY(qd_output_open(
+        &g->work, (qd_output_request){.path = path, .force = true, .keeps_work = true, .input = &no_input}));
     qd_output_keep(g->work, qd_output_was_begun(g->work));
     QD_TRY(qd_output_scratch(g->work, &folder));
     qd_text_add(&g->folder, folder);
@@ -136,16 +145,19 @@ static void settle_work(qd_guide *g, qd_status status) {
     qd_output_keep(g->work, keeps);
     bool is_told = strstr(qd_message(), "kept in") && strstr(qd_message(), qd_output_staging(g->work));
     if (keeps && !is_told)
-        qd_set_message("%s. The earlier steps are kept for the next run in %s", qd_message(), qd_output_staging(g->work));
+        qd_set_message("%s. The earlier steps are kept for the next run in %s", qd_message(),
+                       qd_output_staging(g->work));
 }
 
-qd_status qd_run_guided_conversion(const qd_arguments *arguments, const qd_world *world, qd_conversion conversion) {
+qd_status qd_run_guided_conversion(const qd_arguments *arguments, const qd_world *world,
+                                   qd_conversion conversion) {
     QD_TRY(check_options(arguments, conversion.format));
     QD_TRY(qd_check_distinct_paths(arguments, world, conversion.output));
     if (!arguments->forward.calibration_text && !has_budget(arguments))
         return qd_run_conversion(arguments, world, conversion);
     QD_TRY(qd_check_report(world, arguments->report));
-    qd_guide g = {.arguments = *arguments, .world = world, .conversion = conversion, .divergences = {NAN, NAN}};
+    qd_guide g = {
+        .arguments = *arguments, .world = world, .conversion = conversion, .divergences = {NAN, NAN}};
     qd_status status = run(&g);
     if (g.work && g.folder.length) settle_work(&g, status);
     qd_output_close(g.work);

@@ -48,9 +48,13 @@ extern const qd_command qd_command_convert, qd_command_restore, qd_command_inspe
     qd_command_average, qd_command_diff, qd_command_calibrate, qd_command_evaluate;
 
 const qd_command *const qd_commands[] = {
-    &qd_command_convert, &qd_command_restore,     &qd_command_calibrate, &qd_command_evaluate, &qd_command_average, &qd_command_inspect,
-    &qd_command_verify,  &qd_command_diff,        &qd_command_lookup,  &qd_command_families,
-    &qd_command_synth,   &qd_command_marian_conv, &qd_command_alphas,  NULL,
+    &qd_command_convert,   &qd_command_restore,
+    &qd_command_calibrate, &qd_command_evaluate,
+    &qd_command_average,   &qd_command_inspect,
+    &qd_command_verify,    &qd_command_diff,
+    &qd_command_lookup,    &qd_command_families,
+    &qd_command_synth,     &qd_command_marian_conv,
+    &qd_command_alphas,    NULL,
 };
 
 static const qd_command *find_command(const char *name) {

@@ -186,7 +186,10 @@ static qd_status set_bits(qd_arguments *a, const char *value) {
     return qd_fail_usage("not a number of bits from 1 to 32, such as 4.25");
 }
 
-static const unit token_units[] = {{.suffix = "", .factor = 1}, {.suffix = "K", .factor = 0x1p10}, {.suffix = "M", .factor = 0x1p20}, {.suffix = NULL, .factor = 0}};
+static const unit token_units[] = {{.suffix = "", .factor = 1},
+                                   {.suffix = "K", .factor = 0x1p10},
+                                   {.suffix = "M", .factor = 0x1p20},
+                                   {.suffix = NULL, .factor = 0}};
 
 static qd_status set_context(qd_arguments *a, const char *value) {
     bool is_count = parse_quantity(value, token_units, &a->forward.length);
@@ -195,7 +198,9 @@ static qd_status set_context(qd_arguments *a, const char *value) {
 }
 
 static qd_status set_tokens(qd_arguments *a, const char *value) {
-    return parse_quantity(value, token_units, &a->forward.n_tokens) ? QD_OK : qd_fail_usage("not a count such as 8192 or 64K");
+    return parse_quantity(value, token_units, &a->forward.n_tokens)
+               ? QD_OK
+               : qd_fail_usage("not a count such as 8192 or 64K");
 }
 
 static qd_status add_io_hint(qd_arguments *a, const char *value) {
@@ -278,13 +283,41 @@ const qd_cli_option qd_cli_options[] = {
      .value_name = "FILE",
      .help = "llama.cpp's importance matrix, which guides the scales",
      QD_FIELD(recipe.imatrix)},
-    {.group = QD_CALIBRATION_OPTIONS, .name = "--calibrate", .value_name = "TEXT", .help = "run the model on this text, and compensate its rounding errors", QD_FIELD(forward.calibration_text)},
-    {.group = QD_CALIBRATION_OPTIONS, .name = "--size", .value_name = "SIZE", .help = "choose each tensor's type for the best GGUF within this size", .set = set_size},
-    {.group = QD_CALIBRATION_OPTIONS, .name = "--bits", .value_name = "N", .help = "the same, within this many bits a weight", .set = set_bits},
-    {.group = QD_CALIBRATION_OPTIONS, .name = "--save-types", .value_name = "FILE", .help = "save that choice, for --types-from", QD_FIELD(forward.saved_types)},
-    {.group = QD_TEXT_OPTIONS, .name = "--text", .value_name = "FILE", .help = "to measure on: plain text, JSON lines or a .npy of ids", QD_FIELD(forward.text)},
-    {.group = QD_TEXT_OPTIONS, .name = "--context", .value_name = "N", .help = "the tokens in each sequence of a text; 512 by default", .set = set_context},
-    {.group = QD_TEXT_OPTIONS, .name = "--tokens", .value_name = "N", .help = "take at most so many, from all over the text", .set = set_tokens},
+    {.group = QD_CALIBRATION_OPTIONS,
+     .name = "--calibrate",
+     .value_name = "TEXT",
+     .help = "run the model on this text, and compensate its rounding errors",
+     QD_FIELD(forward.calibration_text)},
+    {.group = QD_CALIBRATION_OPTIONS,
+     .name = "--size",
+     .value_name = "SIZE",
+     .help = "choose each tensor's type for the best GGUF within this size",
+     .set = set_size},
+    {.group = QD_CALIBRATION_OPTIONS,
+     .name = "--bits",
+     .value_name = "N",
+     .help = "the same, within this many bits a weight",
+     .set = set_bits},
+    {.group = QD_CALIBRATION_OPTIONS,
+     .name = "--save-types",
+     .value_name = "FILE",
+     .help = "save that choice, for --types-from",
+     QD_FIELD(forward.saved_types)},
+    {.group = QD_TEXT_OPTIONS,
+     .name = "--text",
+     .value_name = "FILE",
+     .help = "to measure on: plain text, JSON lines or a .npy of ids",
+     QD_FIELD(forward.text)},
+    {.group = QD_TEXT_OPTIONS,
+     .name = "--context",
+     .value_name = "N",
+     .help = "the tokens in each sequence of a text; 512 by default",
+     .set = set_context},
+    {.group = QD_TEXT_OPTIONS,
+     .name = "--tokens",
+     .value_name = "N",
+     .help = "take at most so many, from all over the text",
+     .set = set_tokens},
     {.group = QD_SCHEME_OPTIONS,
      .name = "--activations",
      .value_name = "TYPE",

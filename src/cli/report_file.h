@@ -11,7 +11,8 @@ qd_status qd_check_report(const qd_world *world, const char *path);
 /* Only rank 0 has the model, or NULL if there is nothing to report, and the command's own JSON members. */
 qd_status qd_write_report(const qd_job *job, const char *path, const qd_model *model, const qd_text *members);
 
-/* Local, for `evaluate`. The first opens the output without beginning it, and the second fills and commits it. */
+/* Local, for `evaluate`. The first opens the output without beginning it, and the second fills and commits
+ * it. */
 qd_status qd_open_report(const char *path, qd_privacy privacy, bool keeps_work, qd_output **output);
 qd_status qd_write_evaluation(qd_output *output, qd_output_file *file, const qd_text *members);
 

@@ -25,7 +25,8 @@ static const qd_spec *next_type(const qd_tensor *tensor, qd_dtype dtype, qd_code
     for (size_t i = 0; i < QD_COUNT(ladder); i++) {
         if (!qd_is_none(ladder[i]) && qd_is_among(ladder[i], QD_BLOCK_SCHEMES) != is_block) continue;
         if (needs_imatrix(ladder[i]) && !needs_imatrix(tensor->scheme)) continue;
-        if (qd_codec_open(next, ladder[i], (qd_matrix){.dtype = dtype, .view = tensor->view}) != QD_OK) continue;
+        if (qd_codec_open(next, ladder[i], (qd_matrix){.dtype = dtype, .view = tensor->view}) != QD_OK)
+            continue;
         if (qd_codec_bytes(next) >= n_bytes + n_bytes / 10) return qd_bare_spec(&next->spec);
     }
     return NULL;
@@ -38,7 +39,8 @@ static qd_status open_stored(const qd_shared_network *candidate, qd_model *store
     const qd_family *family = qd_network_settings(&candidate->network)->family;
     for (size_t i = 0; i < stored->tensors.count; i++) {
         qd_tensor *tensor = &stored->tensors.items[i];
-        tensor->identity = qd_parse_name(qd_is_from_gguf(stored) ? family->gguf->dialect : family->hf, tensor->name);
+        tensor->identity =
+            qd_parse_name(qd_is_from_gguf(stored) ? family->gguf->dialect : family->hf, tensor->name);
     }
     return QD_OK;
 }
@@ -46,12 +48,14 @@ static qd_status open_stored(const qd_shared_network *candidate, qd_model *store
 /* A stored tensor may hold several roles, and a role several tensors of a layer, such as its experts. */
 static double cost_of(const qd_evaluation_result *result, const qd_model *stored, const qd_tensor *tensor) {
     const qd_family *family = qd_network_settings(&result->models[1].network)->family;
-    qd_match match = {.dialect = qd_is_from_gguf(stored) ? family->gguf->dialect : family->hf, .name = tensor->name};
+    qd_match match = {.dialect = qd_is_from_gguf(stored) ? family->gguf->dialect : family->hf,
+                      .name = tensor->name};
     qd_identity identity = tensor->identity;
     double cost = 0;
     qd_next_match(&match);
     for (const qd_sensitivity *s = result->costs; s < result->costs + result->n_costs; s++) {
-        if (identity.has_layer && (identity.layer + 1 < s->first_stage || identity.layer + 1 >= s->end_stage)) continue;
+        if (identity.has_layer && (identity.layer + 1 < s->first_stage || identity.layer + 1 >= s->end_stage))
+            continue;
         for (size_t i = 0; i < qd_count_roles(match.row); i++)
             if (qd_role_in(match.row, i) == s->role) cost += s->divergence / s->n_stages;
     }
@@ -73,7 +77,9 @@ static qd_status suggest(const qd_evaluation_result *result, const qd_model *sto
         n_common = (size_t)(expert.start - tensor->name);
         QD_NEED(rest = qd_arena_format(arena, "*%s", expert.end));
     }
-    uint64_t n_alike = tensor->identity.has_expert ? qd_count_of(qd_network_settings(&result->models[1].network), QD_N_EXPERTS) : 1;
+    uint64_t n_alike = tensor->identity.has_expert
+                           ? qd_count_of(qd_network_settings(&result->models[1].network), QD_N_EXPERTS)
+                           : 1;
     qd_text rule = {0};
     qd_describe_rule(&rule, tensor->name, n_common, rest ? rest : "", qd_spec_text(spec).text);
     qd_suggestion suggestion = {.name = qd_arena_string(arena, tensor->name),

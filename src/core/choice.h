@@ -25,8 +25,8 @@ typedef struct {
 typedef struct {
     bool keeps_shapes, is_for_vllm;
     const char *activations, *pre_tokenizer, *types_from; /* or NULL */
-    const qd_text *types; /* in place of that file: what --size chose; or NULL */
-    QD_LIST(const char *) entries;                        /* KEY=VALUE */
+    const qd_text *types;          /* in place of that file: what --size chose; or NULL */
+    QD_LIST(const char *) entries; /* KEY=VALUE */
 } qd_format_options;
 
 static inline bool qd_gives_types(const qd_format_options *options) {

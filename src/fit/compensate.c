@@ -44,7 +44,7 @@ typedef struct {
     uint16_t *halves;
     float *factor; /* the span's rows of U, from its first place on */
     uint64_t pitch;
-    float *lengths; /* of U's columns, squared, as far as they were read */
+    float *lengths;                           /* of U's columns, squared, as far as they were read */
     float *errors;                            /* S E, of the block */
     float *weights, *terms, *steps, *offsets; /* of the span, in lines */
     float *dense, *other_dense;               /* likewise, in rows */

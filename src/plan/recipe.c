@@ -55,7 +55,8 @@ static qd_status read_schemes(qd_arena *arena, const char *text, const qd_spec *
 }
 
 bool qd_recipe_converts(const qd_recipe *recipe) {
-    return recipe->scheme || recipe->rules.count || recipe->float_scheme || qd_gives_types(&recipe->format_options) || recipe->chooses_types;
+    return recipe->scheme || recipe->rules.count || recipe->float_scheme ||
+           qd_gives_types(&recipe->format_options) || recipe->chooses_types;
 }
 
 bool qd_recipe_may_round(const qd_recipe *recipe) {

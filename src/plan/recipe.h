@@ -81,8 +81,8 @@ bool qd_recipe_names_scheme(const qd_recipe *recipe, const qd_tensor *tensor);
 
 bool qd_recipe_has_rule(const qd_recipe *recipe, const qd_tensor *tensor);
 
-/* The option that gives a scheme to the tensors whose names are the first bytes of this one, and then the glob
- * `rest`. */
+/* The option that gives a scheme to the tensors whose names are the first bytes of this one, and then the
+ * glob `rest`. */
 void qd_describe_rule(qd_text *out, const char *name, size_t n_bytes, const char *rest, const char *scheme);
 
 /* Appends to the message the option that would leave the tensor as it is. */

@@ -98,8 +98,11 @@ static void size_values(qd_route *route, const qd_task *task) {
     route->importance_bytes =
         action == QD_RECODE && route->to.scheme->heeds_importance && task->source->importance ? n_bytes : 0;
     if (route->importance_bytes)
-        route->importance_bytes = qd_min(n_bytes, qd_round_up(qd_array_bytes(&task->source->importance->sums), QD_BUFFER_ALIGNMENT));
-    route->compensation_bytes = action == QD_RECODE && task->target->is_compensated ? qd_compensation_bytes(&route->to, route->tile.n_rows) : 0;
+        route->importance_bytes = qd_min(
+            n_bytes, qd_round_up(qd_array_bytes(&task->source->importance->sums), QD_BUFFER_ALIGNMENT));
+    route->compensation_bytes = action == QD_RECODE && task->target->is_compensated
+                                    ? qd_compensation_bytes(&route->to, route->tile.n_rows)
+                                    : 0;
     route->judging_bytes = task->judges && !from_is_raw ? parts_room(&route->from, route->tile) : 0;
 }
 

@@ -63,7 +63,7 @@ typedef struct {
     bool decodes_to_target; /* decoding one side gives the other's raw bytes */
     uint64_t from_values_bytes, to_values_bytes; /* for a tile decoded to F32, where one is needed */
     uint64_t importance_bytes;                   /* for a tile's columns, likewise */
-    uint64_t compensation_bytes; /* likewise, and the tile is then many whole rows */
+    uint64_t compensation_bytes;                 /* likewise, and the tile is then many whole rows */
     uint64_t judging_bytes;                      /* for the parts of a tile that is encoded again, likewise */
     uint64_t buffer_bytes;                       /* for those and a batch; see also qd_loaded_bytes */
 } qd_route;

@@ -11,7 +11,10 @@ from support import calibrating, families, faults, llama_cpp, qdist, tiny_models
 from support.calibrating import CUT
 
 ON_TEXT = "--text", "text", *CUT, "--tokens", calibrating.LENGTH
-V4 = {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}, "head_dim": 128}
+V4 = {
+    "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128},
+    "head_dim": 128,
+}
 
 
 def save_without_tokenizer(name):
@@ -30,7 +33,9 @@ def test_the_imatrix_is_llama_cpps(name):
     Path("text").write_text(families.TEXT)
     qdist.convert("model", "floats.gguf")
     cut = "-c", calibrating.LENGTH, "-b", calibrating.LENGTH, "--chunks", 1, "--no-ppl", "--no-escape"
-    llama_cpp.run("imatrix", "-m", "floats.gguf", "-f", "text", "-o", "theirs.gguf", "-t", 1, *cut, *families.EXACTLY)
+    llama_cpp.run(
+        "imatrix", "-m", "floats.gguf", "-f", "text", "-o", "theirs.gguf", "-t", 1, *cut, *families.EXACTLY
+    )
     qdist.succeeds("calibrate", "floats.gguf", *ON_TEXT, "-o", "ours.gguf")
     ours, theirs = map(calibrating.tensors_of, ["ours.gguf", "theirs.gguf"])
     assert {key for key in ours if "attn_kv_b" not in key} == set(theirs)
@@ -42,7 +47,10 @@ def test_the_imatrix_is_llama_cpps(name):
     llama_cpp.run("quantize", "--imatrix", "more.gguf", "floats.gguf", "out.gguf", "q4_0", 1)
 
 
-@pytest.mark.parametrize(("name", "settings", "matrices"), [("deepseek_v3", {}, "attn_[kv]_b"), ("deepseek_v4", V4, "attn_output_a")])
+@pytest.mark.parametrize(
+    ("name", "settings", "matrices"),
+    [("deepseek_v3", {}, "attn_[kv]_b"), ("deepseek_v4", V4, "attn_output_a")],
+)
 def test_the_matrices_of_heads_are_compensated_too(name, settings, matrices):
     families.save(name, **settings)
     calibrating.write_text()
@@ -54,7 +62,9 @@ def test_the_matrices_of_heads_are_compensated_too(name, settings, matrices):
     rule = "--rule", f"blk.*.{matrices}.weight=q4_0"
     qdist.convert("model", "plain.gguf", *rule)
     qdist.convert("model", "guided.gguf", *rule, "--imatrix", "i.gguf")
-    plain, guided = (each["kl_divergence"] for each in calibrating.evaluate("plain.gguf", "guided.gguf")["candidates"])
+    plain, guided = (
+        each["kl_divergence"] for each in calibrating.evaluate("plain.gguf", "guided.gguf")["candidates"]
+    )
     assert guided < 0.7 * plain
 
 
@@ -63,7 +73,9 @@ def test_experts_shares_are_those_of_transformers():
     save_without_tokenizer("mixtral")
     ids = torch.tensor(calibrating.write_text()).long()
     routed = load("mixtral", "model")(ids, output_router_logits=True).router_logits
-    expected = [torch.bincount(logits.topk(2).indices.ravel(), minlength=8) / ids.numel() for logits in routed]
+    expected = [
+        torch.bincount(logits.topk(2).indices.ravel(), minlength=8) / ids.numel() for logits in routed
+    ]
     assert np.allclose([layer["shares"] for layer in calibrating.calibrate()["experts"]], expected, atol=1e-5)
 
 
@@ -88,11 +100,15 @@ def test_figures_are_those_of_transformers():
             "top_token_agreement": (reference.argmax(-1) == logs.argmax(-1)).double().mean(),
             "perplexity": (-logs.gather(-1, ids[:, half + 1 :, None])).mean().exp(),
         }
-        assert {key: ours[key] for key in expected} == pytest.approx({key: value.item() for key, value in expected.items()}, rel=1e-3)
+        assert {key: ours[key] for key in expected} == pytest.approx(
+            {key: value.item() for key, value in expected.items()}, rel=1e-3
+        )
     assert report["candidates"][0]["kl_divergence"] < 0.7 * report["candidates"][1]["kl_divergence"]
 
 
 def test_a_recurrent_model_is_refused_before_any_work():
     families.save("mamba")
     calibrating.write_text()
-    qdist.refuses("convert", "model", "out.gguf", "--calibrate", "text.npy", "--bits", 5, saying="llama-imatrix")
+    qdist.refuses(
+        "convert", "model", "out.gguf", "--calibrate", "text.npy", "--bits", 5, saying="llama-imatrix"
+    )

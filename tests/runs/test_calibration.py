@@ -27,15 +27,21 @@ def inputs(in_an_empty_folder):
     calibrating.write_text(n_sequences=3)
 
 
+def entries():
+    return {path.name for path in Path().iterdir()}
+
+
 def take(path="out.gguf"):
     content = Path(path).read_bytes()
-    os.remove(path)
+    Path(path).unlink()
     return content
 
 
 def interrupt(*command, number=signal.SIGUSR1, **options):
     """Once the first layer's checkpoint is whole."""
-    return faults.run(Fault("fsync", "qdist-partial/journal", first=3, signal=number), *command, **options).result
+    return faults.run(
+        Fault("fsync", "qdist-partial/journal", first=3, signal=number), *command, **options
+    ).result
 
 
 def test_an_imatrix_is_the_same_on_any_ranks_and_memory():
@@ -44,7 +50,7 @@ def test_an_imatrix_is_the_same_on_any_ranks_and_memory():
     for ranks, memory in (2, "150KB"), (4, "1GB"):
         qdist.succeeds(*CALIBRATE, "--memory", memory, ranks=ranks)
         assert take() == expected
-    assert set(os.listdir()) == INPUTS
+    assert entries() == INPUTS
 
 
 def test_an_expert_that_no_token_chose_gets_statistics():
@@ -75,7 +81,7 @@ def test_a_calibration_resumes_on_other_ranks(number):
     assert qdist.succeeds(*CALIBRATE, "--json", ranks=2).json()["resumed_layers"] == 1
     assert qdist.succeeds(*CALIBRATE, "--json", "--resume").json()["was_complete"]
     assert take() == expected
-    assert set(os.listdir()) == INPUTS
+    assert entries() == INPUTS
 
 
 def test_a_rank_without_sequences_heeds_a_stop():
@@ -121,7 +127,7 @@ def test_weights_that_were_touched_are_read_again(is_rewritten):
     result = faults.run(fault, *CALIBRATE, once_fired=touch).result
     if is_rewritten:
         qdist.assert_failed(result, "mix of two checkpoints")
-    assert set(os.listdir()) == INPUTS | (set() if is_rewritten else {"out.gguf"})
+    assert entries() == INPUTS | (set() if is_rewritten else {"out.gguf"})
 
 
 @pytest.mark.parametrize(
@@ -154,7 +160,7 @@ def test_a_guided_conversion_resumes_in_each_step():
         assert result.status == STOPPED, result.transcript
         assert "out.gguf.calibration.qdist-partial" in result.stderr
     assert (qdist.succeeds(*command, "--json", ranks=2).json()["size_choice"], take()) == expected
-    assert set(os.listdir()) == INPUTS
+    assert entries() == INPUTS
 
 
 def test_an_evaluation_resumes_on_other_ranks():
@@ -164,7 +170,7 @@ def test_an_evaluation_resumes_on_other_ranks():
     resumed = calibrating.evaluate("q.gguf", "--report", "r.json", "--memory", "100KB", ranks=4)
     assert resumed["resumed_layers"] == 1
     assert all(resumed[key] == expected[key] for key in ("candidates", "reference", "suggestions"))
-    assert set(os.listdir()) == INPUTS | {"q.gguf", "r.json", "whole.json"}
+    assert entries() == INPUTS | {"q.gguf", "r.json", "whole.json"}
 
 
 def test_a_candidate_of_another_shape_is_refused():
@@ -181,16 +187,18 @@ def test_dry_runs_write_nothing():
     assert folders.snapshot(".") == before
 
 
-@pytest.mark.parametrize(("text_mode", "mode"), [(0o644, 0o644), (0o600, 0o600)])
-def test_outputs_are_as_private_as_the_text(text_mode, mode):
-    os.chmod("text.npy", text_mode)
+@pytest.mark.parametrize("mode", [0o644, 0o600])
+def test_outputs_are_as_private_as_the_text(mode):
+    Path("text.npy").chmod(mode)
     earlier = os.umask(0o022)
     try:
         options = "--calibrate", "text.npy", *CUT, "--bits", 6, "--save-types", "types", "--report", "r.json"
         qdist.convert("model", "model-small.gguf", *options)
     finally:
         os.umask(earlier)
-    assert [Path(name).stat().st_mode & 0o777 for name in ("model-small.gguf", "types", "r.json")] == 3 * [mode]
+    assert [Path(name).stat().st_mode & 0o777 for name in ("model-small.gguf", "types", "r.json")] == 3 * [
+        mode
+    ]
 
 
 def test_no_output_replaces_an_input_or_another_output():

@@ -26,6 +26,8 @@ OPTIONS = {
     "inspect": ["--json"],
     "verify": ["--against", "--memory", "--json", "--progress", "-q", "-v"],
     "lookup": ["--json"],
+    "calibrate": ["--text", "--output", "--hessians", "--sensitivities", "--context", "--tokens"],
+    "evaluate": ["--against", "--text", "--report", "--context", "--tokens"],
     "synth": ["--params", "--seed", *OUTPUT_OPTIONS],
 }
 CONVERT = ["convert", "in.safetensors", "out.qd"]

@@ -86,7 +86,9 @@ def test_several_blocks_of_a_hessian_give_the_same_bytes_on_any_ranks():
 def test_a_tall_matrix_fits_the_usual_memory():
     calibrating.write_model(n_layers=1, width=256, ffn=32, vocabulary=8192)
     calibrating.write_text()
-    report = qdist.convert("model", "out.gguf", "--scheme", "q4_0", "--calibrate", "text.npy", *CUT, "--dry-run")
+    report = qdist.convert(
+        "model", "out.gguf", "--scheme", "q4_0", "--calibrate", "text.npy", *CUT, "--dry-run"
+    )
     assert report["memory_bytes"] < 32 << 20
 
 

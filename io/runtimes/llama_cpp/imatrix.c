@@ -56,9 +56,8 @@ static qd_status check_sums(void *context, const void *bytes, size_t n_bytes) {
     for (size_t i = 0; i < n_bytes / sizeof *sums; i++) {
         r->has_sums |= sums[i] > 0;
         if (!(sums[i] >= 0 && sums[i] < LARGEST_SUM))
-            return qd_fail(
-                "%g is no sum of squares; make it again, on a model that does not overflow",
-                sums[i]);
+            return qd_fail("%g is no sum of squares; make it again, on a model that does not overflow",
+                           sums[i]);
     }
     qd_checksum_add(&r->checksum, bytes, n_bytes);
     return QD_OK;
@@ -174,7 +173,8 @@ static qd_status attach(imatrix_reader *r, qd_tensor *tensor, const qd_imatrix_p
     QD_NEED(array.shape);
     if (place->columns) QD_TRY(reorder(arena, place, &array));
     qd_importance importance = {.sums = array};
-    if (r->takes_hessians && !place->columns) QD_TRY(qd_find_hessian(file_of(r), place->name, identity.expert, arena, &importance));
+    if (r->takes_hessians && !place->columns)
+        QD_TRY(qd_find_hessian(file_of(r), place->name, identity.expert, arena, &importance));
     r->has_hessians |= importance.has_hessian;
     QD_NEED(tensor->importance = qd_arena_copy(arena, &importance, sizeof importance));
     r->model->importance_checksum = (qd_checksum_value(&r->checksum) + 2 * (uint64_t)r->has_hessians) | 1;
@@ -265,7 +265,8 @@ qd_status qd_expect_imatrix(qd_model *model) {
         bool is_run = !layers.first_predicting || identity.layer < layers.first_predicting;
         if (t->n_dims < 2 || !is_multiplied || !is_run || t->identity.is_inputs_first) continue;
         qd_importance importance = {.sums = {.dtype = QD_F32, .n_dims = 2}, .has_hessian = true};
-        QD_NEED(importance.sums.shape = qd_arena_copy(&model->arena, (uint64_t[]){1, t->view.n_cols}, 2 * sizeof(uint64_t)));
+        QD_NEED(importance.sums.shape =
+                    qd_arena_copy(&model->arena, (uint64_t[]){1, t->view.n_cols}, 2 * sizeof(uint64_t)));
         QD_NEED(t->importance = qd_arena_copy(&model->arena, &importance, sizeof importance));
     }
     model->importance_checksum = 1;

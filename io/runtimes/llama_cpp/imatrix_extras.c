@@ -20,11 +20,13 @@ static qd_status read_number(qd_imatrix_file imatrix, const char *entry, const c
     *is_there = tensor != NULL;
     if (!tensor) return QD_OK;
     if (tensor->parts->dtype != dtype || qd_tensor_elements(tensor) != 1) return refuse(name);
-    return qd_range_read(imatrix.reader, imatrix.file, tensor->parts->offset_bytes, qd_dtype_bytes(dtype, 1), value);
+    return qd_range_read(imatrix.reader, imatrix.file, tensor->parts->offset_bytes, qd_dtype_bytes(dtype, 1),
+                         value);
 }
 
 qd_status qd_find_sensitivity(qd_imatrix_file imatrix, const char *entry, qd_tensor *tensor) {
-    QD_TRY(read_number(imatrix, entry, QD_SENSITIVITY_ENDING, QD_F32, &tensor->sensitivity, &tensor->has_sensitivity));
+    QD_TRY(read_number(imatrix, entry, QD_SENSITIVITY_ENDING, QD_F32, &tensor->sensitivity,
+                       &tensor->has_sensitivity));
     return isfinite(tensor->sensitivity) && tensor->sensitivity >= 0 ? QD_OK : refuse(entry);
 }
 
@@ -38,11 +40,12 @@ static qd_status find_sets(qd_imatrix_file imatrix, const char *name, qd_dtype d
         expert = 0;
     }
     if (expert + wanted.n_rows > tensor->shape[0]) return refuse(name);
-    *array = (qd_array){.dtype = dtype,
-                        .n_dims = 2,
-                        .shape = qd_arena_copy(arena, (uint64_t[]){wanted.n_rows, wanted.n_cols}, 2 * sizeof(uint64_t)),
-                        .store = imatrix.file.store,
-                        .offset_bytes = tensor->parts->offset_bytes + qd_dtype_bytes(dtype, expert * wanted.n_cols)};
+    *array = (qd_array){
+        .dtype = dtype,
+        .n_dims = 2,
+        .shape = qd_arena_copy(arena, (uint64_t[]){wanted.n_rows, wanted.n_cols}, 2 * sizeof(uint64_t)),
+        .store = imatrix.file.store,
+        .offset_bytes = tensor->parts->offset_bytes + qd_dtype_bytes(dtype, expert * wanted.n_cols)};
     return array->shape ? QD_OK : qd_fail_memory();
 }
 
@@ -56,6 +59,6 @@ qd_status qd_find_hessian(qd_imatrix_file imatrix, const char *entry, uint32_t e
     snprintf(name, sizeof name, QD_ORDER_NAME, number);
     QD_TRY(find_sets(imatrix, name, QD_I32, sums, expert, arena, &importance->order));
     snprintf(name, sizeof name, QD_FACTOR_NAME, number);
-    return find_sets(imatrix, name, QD_F16, (qd_extent){sums.n_rows, qd_hessian_values(sums.n_cols)}, expert, arena,
-                     &importance->factor);
+    return find_sets(imatrix, name, QD_F16, (qd_extent){sums.n_rows, qd_hessian_values(sums.n_cols)}, expert,
+                     arena, &importance->factor);
 }

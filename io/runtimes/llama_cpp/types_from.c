@@ -1,5 +1,5 @@
-/* --types-from: each tensor gets the type that it has in another GGUF file, or in a list of lines NAME=TYPE, as
- * if a rule had named it. --size hands over its choice as such a list. */
+/* --types-from: each tensor gets the type that it has in another GGUF file, or in a list of lines NAME=TYPE,
+ * as if a rule had named it. --size hands over its choice as such a list. */
 #include "llama_cpp.h"
 
 #include "arithmetic.h"
@@ -31,8 +31,10 @@ typedef struct {
 } given_types;
 
 static qd_status add_type(given_types *given, given_type type) {
-    if (qd_dictionary_find(&given->indices, type.name, &(uint64_t){0})) return qd_fail("it has '%s' twice; keep one", type.name);
-    if (given->types.count == QD_MAX_TENSORS) return qd_fail("it passes the limit of %d tensors", QD_MAX_TENSORS);
+    if (qd_dictionary_find(&given->indices, type.name, &(uint64_t){0}))
+        return qd_fail("it has '%s' twice; keep one", type.name);
+    if (given->types.count == QD_MAX_TENSORS)
+        return qd_fail("it passes the limit of %d tensors", QD_MAX_TENSORS);
     QD_TRY(qd_dictionary_add(&given->indices, type.name, given->types.count));
     QD_APPEND(given->types, type);
     return QD_OK;
@@ -69,7 +71,9 @@ static qd_status read_gguf(given_types *given, const char *path, qd_model *targe
     QD_TRY(qd_gguf_open(path, &given->template));
     for (size_t i = 0; i < given->template.tensors.count; i++) {
         const qd_tensor *t = &given->template.tensors.items[i];
-        QD_TRY(add_type(given, (given_type){.name = t->name, .spec = spec_of(t), .n_cols = t->view.n_cols, .is_used = true}));
+        QD_TRY(add_type(
+            given,
+            (given_type){.name = t->name, .spec = spec_of(t), .n_cols = t->view.n_cols, .is_used = true}));
     }
     const qd_side_file *file = qd_model_find_file(&given->template, QD_GGUF_ENTRIES_FILE);
     qd_text entries = {0};
@@ -89,7 +93,8 @@ static qd_status read_file(given_types *given, const char *path, qd_model *targe
     close(fd);
     QD_TRY(status);
     QD_TRY(qd_check_not_placeholder(head, sizeof head, path));
-    return qd_starts_with(head, QD_GGUF_MAGIC) ? read_gguf(given, path, target) : qd_each_line(path, read_line, given);
+    return qd_starts_with(head, QD_GGUF_MAGIC) ? read_gguf(given, path, target)
+                                               : qd_each_line(path, read_line, given);
 }
 
 /* The rows may differ, since a fine-tune may add tokens. */
@@ -97,12 +102,20 @@ static qd_status copy_type(const qd_proposal *proposal, const char *name, const 
                            const qd_tensor *tensor, qd_choice *choice) {
     if (!type && proposal->scheme) return QD_OK;
     if (!type)
-        return qd_fail("it has no '%s'; add a --scheme for the tensors that it lacks, or " OF_ANOTHER_MODEL, name);
+        return qd_fail("it has no '%s'; add a --scheme for the tensors that it lacks, or " OF_ANOTHER_MODEL,
+                       name);
     if (type->n_cols && type->n_cols != tensor->view.n_cols)
-        return qd_fail("its '%s' has %" PRIu64 " columns, and the model's %" PRIu64 "; " OF_ANOTHER_MODEL, name,
-                       type->n_cols, tensor->view.n_cols);
+        return qd_fail("its '%s' has %" PRIu64 " columns, and the model's %" PRIu64 "; " OF_ANOTHER_MODEL,
+                       name, type->n_cols, tensor->view.n_cols);
     qd_choose(choice, type->spec, NULL);
     choice->has_rule = true;
+    return QD_OK;
+}
+
+static qd_status check_all_used(const given_types *given) {
+    for (const given_type *t = given->types.items; t && t < given->types.items + given->types.count; t++)
+        if (!t->is_used)
+            return qd_fail("the model has no '%s'; mend that line, or " OF_ANOTHER_MODEL, t->name);
     return QD_OK;
 }
 
@@ -114,23 +127,24 @@ static qd_status copy_types(const qd_proposal *proposal, const given_types *give
         qd_spelling room;
         const char *name = qd_gguf_name_of(tensor, &room);
         uint64_t index;
-        given_type *type = qd_dictionary_find(&given->indices, name, &index) ? &given->types.items[index] : NULL;
+        bool is_given = qd_dictionary_find(&given->indices, name, &index);
+        given_type *type = is_given ? &given->types.items[index] : NULL;
         if (type) type->is_used = true;
-        if (!choice->is_kept || qd_gguf_reason_for_floats(tensor) || !qd_dtype_is_wide_float(tensor->dtype)) continue;
+        if (!choice->is_kept || qd_gguf_reason_for_floats(tensor) || !qd_dtype_is_wide_float(tensor->dtype))
+            continue;
         n_copied += type != NULL;
         if (!choice->has_rule) QD_TRY(copy_type(proposal, name, type, tensor, choice));
     }
-    if (n_copied == 0 && !proposal->options->types) return qd_fail("it has none of the model's matrices; " OF_ANOTHER_MODEL);
-    for (size_t i = 0; i < given->types.count; i++)
-        if (!given->types.items[i].is_used)
-            return qd_fail("the model has no '%s'; mend that line, or " OF_ANOTHER_MODEL, given->types.items[i].name);
-    return QD_OK;
+    if (n_copied == 0 && !proposal->options->types)
+        return qd_fail("it has none of the model's matrices; " OF_ANOTHER_MODEL);
+    return check_all_used(given);
 }
 
 qd_status qd_copy_types(const qd_proposal *proposal) {
     const char *path = proposal->options->types_from;
     given_types given = {0};
-    qd_status status = path ? read_file(&given, path, proposal->target) : read_list(&given, proposal->options->types);
+    qd_status status =
+        path ? read_file(&given, path, proposal->target) : read_list(&given, proposal->options->types);
     if (status != QD_OK) {
         qd_prefix_message("--types-from");
     } else {
