@@ -3,6 +3,7 @@
 #include "access.h"
 #include "arithmetic.h"
 
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,7 +12,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { N_BUSY_TURNS = 20, MAX_SLEEP_MICROSECONDS = 4000 };
+enum { N_BUSY_TURNS = 20, MAX_SLEEP_MICROSECONDS = 4000, BULK_BYTES = 1 << 18 };
 
 /* Either of Open MPI's two I/O layers will do, and a build may have only one. */
 static void prepare_io_layers(void) {
@@ -100,36 +101,52 @@ uint64_t qd_largest(const qd_world *world, uint64_t value) {
     return largest;
 }
 
+/* A large transfer takes many steps, and a sleep in each would make it a hundred times slower. So the ranks
+ * sleep until all are there, and then stay awake. */
+static bool meet_for_bulk(const qd_world *world, uint64_t n_bytes) {
+    if (n_bytes >= BULK_BYTES) qd_largest(world, 0);
+    return n_bytes >= BULK_BYTES;
+}
+
+static void finish(MPI_Request *request, bool is_bulk) {
+    for (int is_done = false; is_bulk && !is_done; sched_yield())
+        MPI_Test(request, &is_done, MPI_STATUS_IGNORE);
+    qd_wait(request);
+}
+
 void qd_combine(const qd_world *world, void *values, uint64_t n_values, MPI_Datatype type, MPI_Op operation) {
     int value_bytes;
     MPI_Type_size(type, &value_bytes);
+    bool is_bulk = meet_for_bulk(world, n_values * (uint64_t)value_bytes);
     /* In pieces, because MPI allocates copies of what it reduces. */
     for (uint64_t done = 0, n; done < n_values; done += n) {
         n = qd_min(n_values - done, 2 * QD_MIB / (uint64_t)value_bytes);
         MPI_Request request;
         MPI_Iallreduce(MPI_IN_PLACE, (char *)values + done * (uint64_t)value_bytes, (int)n, type, operation,
                        world->comm, &request);
-        qd_wait(&request);
+        finish(&request, is_bulk);
     }
 }
 
 void qd_sum_at(const qd_world *world, int32_t *values, uint64_t n_values, int root) {
+    bool is_bulk = meet_for_bulk(world, n_values * sizeof *values);
     for (uint64_t done = 0, n; done < n_values; done += n) {
         n = qd_min(n_values - done, 2 * QD_MIB / sizeof *values);
         MPI_Request request;
         MPI_Ireduce(world->rank == root ? MPI_IN_PLACE : values + done,
                     world->rank == root ? values + done : NULL, (int)n, MPI_INT32_T, MPI_SUM, root,
                     world->comm, &request);
-        qd_wait(&request);
+        finish(&request, is_bulk);
     }
 }
 
 void qd_broadcast_bytes(const qd_world *world, void *bytes, uint64_t n_bytes, int root) {
+    bool is_bulk = meet_for_bulk(world, n_bytes);
     for (uint64_t done = 0, n; done < n_bytes; done += n) {
         n = qd_min(n_bytes - done, 1024 * QD_MIB);
         MPI_Request request;
         MPI_Ibcast((char *)bytes + done, (int)n, MPI_BYTE, root, world->comm, &request);
-        qd_wait(&request);
+        finish(&request, is_bulk);
     }
 }
 

@@ -20,8 +20,9 @@ static const qd_spec *const types[] = {
     &qd_spec_iq1_s,  &qd_spec_iq1_m,   &qd_spec_iq2_xxs, &qd_spec_iq2_xs, &qd_spec_iq2_s,
     &qd_spec_q2_k,   &qd_spec_iq3_xxs, &qd_spec_iq3_s,   &qd_spec_q3_k,   &qd_spec_iq4_xs,
     &qd_spec_iq4_nl, &qd_spec_q4_k,    &qd_spec_q4_0,    &qd_spec_q4_1,   &qd_spec_q5_k,
-    &qd_spec_q5_0,   &qd_spec_q5_1,    &qd_spec_q6_k,    &qd_spec_q8_0,
+    &qd_spec_q5_0,   &qd_spec_q5_1,    &qd_spec_q6_k,    &qd_spec_q8_0,   &qd_spec_f16,
 };
+enum { FIRST_HARMLESS = QD_COUNT(types) - 2 };
 _Static_assert(QD_COUNT(types) < QD_MAX_OFFERS, "the tensor as it is makes one more");
 
 typedef struct {
@@ -38,17 +39,13 @@ typedef struct {
 static double guess_sensitivity(const lister *l, const qd_tensor *tensor) {
     enum { OF_HEAD = 10, OF_EMBEDDING = 1, OF_OTHERS = 3, OUTER_FACTOR = 3, OUTER_SHARE = 16 };
     static const float of_role[QD_N_ROLES] = {
-        [QD_ROLE_Q] = 0.5F,
-        [QD_ROLE_K] = 0.5F,
-        [QD_ROLE_V] = 2,
-        [QD_ROLE_QKV] = 3,
-        [QD_ROLE_ATTENTION_OUTPUT] = 1.5F,
-        [QD_ROLE_GATE] = 1.5F,
-        [QD_ROLE_UP] = 2,
-        [QD_ROLE_DOWN] = 2,
-        [QD_ROLE_EXPERT_GATE] = 1.5F,
-        [QD_ROLE_EXPERT_UP] = 2,
-        [QD_ROLE_EXPERT_DOWN] = 2,
+        [QD_ROLE_Q] = 0.8F,
+        [QD_ROLE_K] = 0.9F,
+        [QD_ROLE_V] = 3.5F,
+        [QD_ROLE_QKV] = 4,
+        [QD_ROLE_ATTENTION_OUTPUT] = 1.2F,
+        [QD_ROLE_GATE] = 2.2F,
+        [QD_ROLE_EXPERT_GATE] = 2.2F,
     };
     qd_identity identity = qd_standard_identity(tensor);
     if (!identity.has_layer)
@@ -127,7 +124,7 @@ static qd_status add_offers(lister *l, qd_item *item) {
         tensor->has_sensitivity && !is_unknown ? tensor->sensitivity : guess_sensitivity(l, tensor);
     sample s;
     QD_TRY(take_sample(l, &s));
-    for (size_t i = is_unknown ? QD_COUNT(types) - 1 : 0; i < QD_COUNT(types); i++) {
+    for (size_t i = is_unknown ? FIRST_HARMLESS : 0; i < QD_COUNT(types); i++) {
         qd_codec codec;
         QD_TRY(qd_codec_open(&codec, types[i], (qd_matrix){.dtype = QD_F32, .view = tensor->view}));
         uint64_t n_bytes = qd_round_up(l->members.count * qd_codec_bytes(&codec), QD_GGUF_ALIGNMENT);

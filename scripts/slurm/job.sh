@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: sbatch [SBATCH_OPTION...] scripts/slurm/job.sh [OPTION...] COMMAND INPUT OUTPUT [QDIST_OPTION...]
 #
-# Runs `qdist convert` or `qdist restore` on all tasks of a job. Ahead of the time limit it stops qdist and
+# Runs `qdist convert`, `restore` or `calibrate` on all tasks of a job. Ahead of the time limit it stops qdist and
 # requeues the job, which then resumes.
 #   --launcher=WORDS  what starts the ranks: mpirun by default, or such as 'srun --mpi=pmix'
 #   --qdist=PATH      the program: by default the one built or installed with this script, or else the one on PATH
@@ -48,9 +48,13 @@ find_qdist() {
     echo qdist
 }
 
-# The journal grows with every run of slices that is finished.
+# A number that changes with all work that is finished, and is 0 without any. A conversion's journal grows with
+# each run of slices, and a forward pass's starts with its last layer. --calibrate has a folder of such jobs.
 measure_progress() {
-    cat -- "$output.qdist-partial/journal" "$output/.qdist-partial/journal" 2>/dev/null | wc -c
+    local state
+    state=$(find "$output"{,/,.calibration}.qdist-partial -maxdepth 3 -type f -size +0 \
+        \( -name journal -printf '%s\n' -exec od -An -N40 {} \; -o -path '*.calibration.*' -printf '%f\n' \) 2>/dev/null)
+    if [[ $state ]]; then sort <<<"$state" | cksum | cut -d ' ' -f 1; else echo 0; fi
 }
 
 # A launcher that is still starting dies of SIGUSR1, so the signal goes to a rank on this host. Ranks ignore it
@@ -103,8 +107,8 @@ while [[ ${1:-} == -* ]]; do
     esac
     shift
 done
-[[ ${1:-} =~ ^(convert|restore)$ && ${2:--} != -* && ${3:--} != -* ]] ||
-    refuse 'give convert or restore, then the input and the output, and then the options of qdist'
+[[ ${1:-} =~ ^(convert|restore|calibrate)$ && ${2:--} != -* && ${3:--} != -* ]] ||
+    refuse 'give convert, restore or calibrate, then the input and the output, and then the options of qdist'
 [[ -n ${SLURM_JOB_ID:-} ]] || refuse 'submit this script with sbatch'
 output=${3%/} qdist=${qdist:-$(find_qdist)}
 command -v -- "$qdist" >/dev/null || refuse "$(printf 'cannot run %q' "$qdist"); build it, or give --qdist=PATH"
@@ -114,7 +118,8 @@ command -v -- "${launcher[0]:-}" >/dev/null ||
 pid_folder=$(mktemp -d) || exit
 trap 'rm -rf -- "$pid_folder"' EXIT
 earlier_progress=$(measure_progress)
-run_ranks "$qdist" "${@:1:3}" --resume "${@:4}"
+if [[ $1 == calibrate ]]; then operands=("$2" --output "$3"); else operands=("$2" "$3"); fi
+run_ranks "$qdist" "$1" "${operands[@]}" --resume "${@:4}"
 status=$?
 if ((status == 0)) && may_be_unfinished; then status=$STOPPED; fi
 if ((status == STOPPED)); then requeue; fi

@@ -155,7 +155,6 @@ typedef struct {
     const char *former_name; /* if the source was renamed, the name that globs match too; or NULL */
     const char *packing;     /* of another library's integer codes, such as "nf4", or NULL */
     bool is_spare;           /* the output can do without it */
-    bool is_our_rounding;    /* in a plan: qdist chose its codes, now or when it made the archive */
     bool has_joined_scales;  /* from tensors that no output describes, so `none` decodes it: see packed.h */
     bool is_scales;          /* it was one of those tensors */
     uint32_t factor_tensor;  /* the index of the one in which GGUF keeps its global scale, or 0 */

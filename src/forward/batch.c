@@ -57,7 +57,8 @@ qd_status qd_new_rows(const qd_batch *batch, qd_rows like, uint64_t n_cols, qd_r
                       .n_cols = n_cols,
                       .pitch = pitch,
                       .starts = like.starts,
-                      .n_sequences = like.n_sequences};
+                      .n_sequences = like.n_sequences,
+                      .n_joined = like.n_joined};
     return QD_OK;
 }
 
@@ -138,8 +139,8 @@ qd_status qd_load_panel(const qd_batch *batch, const qd_operand *weight, uint64_
 }
 
 void qd_multiply_panel(qd_rows input, const float *panel, qd_rows output) {
-    for (size_t s = 0; s < input.n_sequences; s++) {
-        uint64_t first = input.starts[s], n_rows = input.starts[s + 1] - first;
+    for (size_t s = 0, n = qd_max(input.n_joined, 1); s < input.n_sequences; s += n) {
+        uint64_t first = input.starts[s], n_rows = input.starts[s + n] - first;
         if (n_rows == 0) continue;
         cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, (int)n_rows, (int)output.n_cols,
                     (int)input.n_cols, 1, qd_row(input, first), (int)input.pitch, panel, (int)input.n_cols, 0,

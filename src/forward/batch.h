@@ -14,6 +14,7 @@ typedef struct {
     uint64_t n_cols, pitch;
     const uint64_t *starts;
     size_t n_sequences;
+    size_t n_joined; /* 0, or how many short sequences are always together, and so can share a product */
 } qd_rows;
 
 static inline uint64_t qd_count_rows(qd_rows rows) {

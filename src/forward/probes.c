@@ -67,6 +67,7 @@ qd_status qd_probes_open(qd_probes *probes, qd_passages passages) {
     qd_sequences *sequences = &probes->sequences;
     QD_TRY(qd_sequences_open(sequences, qd_probe_tokens(passages) / probes->n_each,
                              (1 + probes->count) * probes->n_each));
+    sequences->n_joined = probes->n_each;
     for (size_t i = 0; i < sequences->count; i++) {
         uint64_t passage = (2 * (i % probes->n_each) + 1) * passages.count / (2 * probes->n_each);
         memcpy(sequences->ids + i * sequences->length, passages.ids + passage * passages.length,
@@ -139,7 +140,7 @@ qd_status qd_probes_run(const qd_probes *probes, uint32_t stage, qd_workspace *w
         QD_TRY(qd_run_stage(&batch, stage, states, NULL));
     }
     for (size_t first = 0, n; !is_last && first < n_plain; first += n) {
-        n = qd_min(qd_max(batch_rows / sequences->length, 1), n_plain - first);
+        n = qd_min(qd_max(batch_rows / sequences->length / n_each, 1) * n_each, n_plain - first);
         qd_batch batch = qd_batch_at(sequences, first, stage, workspace);
         QD_TRY(qd_run_stage(&batch, stage, qd_states_of(sequences, first, n), NULL));
     }

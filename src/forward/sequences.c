@@ -40,7 +40,8 @@ qd_rows qd_states_of(const qd_sequences *sequences, size_t first, size_t count) 
                      .n_cols = sequences->width,
                      .pitch = sequences->width,
                      .starts = sequences->starts,
-                     .n_sequences = count};
+                     .n_sequences = count,
+                     .n_joined = sequences->n_joined};
 }
 
 qd_status qd_run_stage(const qd_batch *batch, uint32_t stage, qd_rows states, qd_rows *hidden) {

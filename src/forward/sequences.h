@@ -17,7 +17,7 @@ typedef struct {
     qd_weight_source weights;
 
     uint64_t length, width; /* in tokens; and of a token's state */
-    size_t count;
+    size_t count, n_joined; /* see qd_rows */
     uint32_t *ids;
     float *states;
     uint64_t *starts;
