@@ -105,3 +105,22 @@ def test_a_launchers_0_after_a_signal_does_not_end_an_unfinished_job(is_finished
     command = [ARRAY.with_name("job.sh"), "--launcher=launcher", "--qdist=true", "convert", "in", "out"]
     ended = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert (ended.returncode, ended.stdout) == (status, "" if is_finished else "requeue 7\n"), ended.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "folder"),
+    [("calibrate", "out"), ("convert", "out.calibration.qdist-partial/new/imatrix.gguf")],
+)
+def test_a_forward_pass_is_requeued_only_while_it_finishes_layers(command, folder):
+    """Its journal keeps its size."""
+    journal = f"{folder}.qdist-partial/journal"
+    write_files(".", {journal: b"layer 1\n"})
+    launcher = f'echo "$@" >words; echo layer 2 >{journal}; exit {qdist.STOPPED}'
+    write_stand_ins({"launcher": launcher, "scontrol": 'echo "$@"'})
+    env = {"PATH": f"bin:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": "5"}
+    words = [ARRAY.with_name("job.sh"), "--launcher=launcher", "--qdist=true", command, "in", "out"]
+    for printed in ("requeue 7\n", ""):
+        ended = subprocess.run(words, env=env, capture_output=True, text=True, check=False)
+        assert (ended.returncode, ended.stdout) == (qdist.STOPPED, printed), ended.stderr
+    output = "--output out" if command == "calibrate" else "out"
+    assert Path("words").read_text().endswith(f"{command} in {output} --resume\n")
