@@ -12,7 +12,7 @@
 #define FIXED_ONE 0x1p30F
 /* A column that the text hardly used may matter to another text, so each counts for this share of a typical
  * one at least. */
-#define DAMPING 0.06
+#define DAMPING 0.4
 /* Correlations are shrunk towards none. The fewer tokens a column has, the more of them is chance. And only
  * the strong ones hold for other kinds of text: relying on the rest would make those worse. */
 #define MOST_TRUST 0.6F
