@@ -101,7 +101,7 @@ uint64_t qd_largest(const qd_world *world, uint64_t value) {
     return largest;
 }
 
-/* A large transfer takes many steps, and a sleep in each would make it a hundred times slower. So the ranks
+/* A large transfer takes many steps, and a sleep in each would leave the cores idle. So the ranks
  * sleep until all are there, and then stay awake. */
 static bool meet_for_bulk(const qd_world *world, uint64_t n_bytes) {
     if (n_bytes >= BULK_BYTES) qd_largest(world, 0);

@@ -1,21 +1,11 @@
 #include "vector_math.h"
 
+#include "floats.h"
+
 #include <math.h>
 #include <string.h>
 
 enum { N_LANES = 16 };
-
-static inline uint32_t bits_of(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-static inline float float_of(uint32_t bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
 
 /* A NaN passes through. */
 static inline float clamp(float x, float low, float high) {
@@ -32,7 +22,7 @@ static inline float exponential(float x) {
     float r = within - n * ln2_high - n * ln2_low;
     float tail = 1.0F / 24 + r * (1.0F / 120 + r * (1.0F / 720 + r * (1.0F / 5040)));
     float series = 1 + r * (1 + r * (0.5F + r * (1.0F / 6 + r * tail)));
-    float power = float_of((bits_of(shifted) + 127) << 23);
+    float power = qd_float_from_bits((qd_float_bits(shifted) + 127) << 23);
     return series * (x < -64 ? 0 : power);
 }
 
@@ -128,13 +118,13 @@ static inline int32_t rank_of_bits(uint32_t bits) {
 }
 
 static inline int32_t rank_of(float value) {
-    return rank_of_bits(bits_of(value + 0.0F)); /* which makes -0 equal to 0 */
+    return rank_of_bits(qd_float_bits(value + 0.0F)); /* which makes -0 equal to 0 */
 }
 
 float qd_find_highest(const float *values, size_t count, float least) {
     int32_t highest = rank_of(least);
     for (size_t i = 0; i < count; i++) highest = rank_of(values[i]) > highest ? rank_of(values[i]) : highest;
-    return float_of((uint32_t)rank_of_bits((uint32_t)highest));
+    return qd_float_from_bits((uint32_t)rank_of_bits((uint32_t)highest));
 }
 
 void qd_exponentiate(const float *values, size_t count, float shift, float *powers) {

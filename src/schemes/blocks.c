@@ -98,18 +98,28 @@ static float nearest_level(const qd_span_search *search, float scaled) {
     return (float)(int)(level + 0.5F) + lowest;
 }
 
+/* Returns how many groups the block has. */
+static size_t unpack_scales(const qd_codec *codec, const uint8_t *bytes, group_scale *scales) {
+    const qd_block_type *type = codec->scheme->details;
+    uint8_t levels[QD_SPAN];
+    qd_block block = {.levels = levels, .lowest = type->search.lowest};
+    type->unpack(bytes, &block);
+    float first = qd_f16_to_float(block.halves[0]), second = qd_f16_to_float(block.halves[1]);
+    size_t n_groups = codec->cell.n_cols / type->search.group;
+    for (size_t g = 0; g < n_groups; g++) scales[g] = scale_of(&type->search, &block, first, second, g);
+    return n_groups;
+}
+
 bool qd_blocks_round_again(const qd_codec *codec, qd_region region, const void *const parts[],
                            const float *values, float *nearest) {
     const qd_block_type *type = codec->scheme->details;
     const qd_span_search *search = &type->search;
     const uint8_t *bytes = parts[0];
     for (uint64_t done = 0; done < qd_area(region); bytes += type->n_bytes) {
-        uint8_t levels[QD_SPAN];
-        qd_block block = {.levels = levels, .lowest = search->lowest};
-        type->unpack(bytes, &block);
-        float first = qd_f16_to_float(block.halves[0]), second = qd_f16_to_float(block.halves[1]);
-        for (size_t g = 0; g < codec->cell.n_cols / search->group; g++) {
-            group_scale scale = scale_of(search, &block, first, second, g);
+        group_scale scales[QD_MAX_SPAN_GROUPS];
+        size_t n_groups = unpack_scales(codec, bytes, scales);
+        for (size_t g = 0; g < n_groups; g++) {
+            group_scale scale = scales[g];
             float inverse = scale.step != 0 ? 1 / scale.step : 0;
             for (uint64_t end = done + search->group; done < end; done++)
                 nearest[done] = scale.step * nearest_level(search, (values[done] - scale.offset) * inverse) +
@@ -126,12 +136,10 @@ qd_levels qd_blocks_list_steps(const qd_codec *codec, qd_region region, const vo
     const qd_span_search *search = &type->search;
     const uint8_t *bytes = parts[0];
     for (uint64_t done = 0; done < qd_area(region); bytes += type->n_bytes) {
-        uint8_t levels[QD_SPAN];
-        qd_block block = {.levels = levels, .lowest = search->lowest};
-        type->unpack(bytes, &block);
-        float first = qd_f16_to_float(block.halves[0]), second = qd_f16_to_float(block.halves[1]);
-        for (size_t g = 0; g < codec->cell.n_cols / search->group; g++) {
-            group_scale scale = scale_of(search, &block, first, second, g);
+        group_scale scales[QD_MAX_SPAN_GROUPS];
+        size_t n_groups = unpack_scales(codec, bytes, scales);
+        for (size_t g = 0; g < n_groups; g++) {
+            group_scale scale = scales[g];
             for (uint64_t end = done + search->group; done < end; done++) {
                 steps[done] = scale.step;
                 offsets[done] = scale.offset;
