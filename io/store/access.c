@@ -237,8 +237,9 @@ static qd_status write_unarranged(void *context, const qd_array *array, uint64_t
     file->is_dirty = true;
     if (!file->shared)
         return qd_write_at(file->fd, bytes, n_bytes, array->offset_bytes + offset_bytes, file->label);
-    QD_TRY_IN(qd_h5_shared_write(file->shared, array, offset_bytes, n_bytes, bytes), "%s: cannot write it",
-              file->label);
+    QD_TRY_IN(
+        qd_h5_shared_write(file->shared, array->dataset, array->offset_bytes + offset_bytes, n_bytes, bytes),
+        "%s: cannot write it", file->label);
     return QD_OK;
 }
 

@@ -12,7 +12,9 @@
 #include <strings.h>
 
 static char *extend(qd_text *text, size_t n_bytes) {
-    if (text->failed || qd_reserve(&text->data, &text->capacity, text->length + n_bytes + 1, 1) != QD_OK) {
+    bool has_room = n_bytes < text->capacity - text->length;
+    if (text->failed ||
+        (!has_room && qd_reserve(&text->data, &text->capacity, text->length + n_bytes + 1, 1) != QD_OK)) {
         text->failed = true;
         return NULL;
     }
@@ -30,16 +32,27 @@ void qd_text_add(qd_text *text, const char *string) {
     qd_text_append(text, string, strlen(string));
 }
 
+/* There is usually room already, and one pass does. */
 void qd_text_format(qd_text *text, const char *format, ...) {
+    if (!extend(text, 0)) return;
+    size_t n_spare = text->capacity - text->length;
     va_list arguments;
     va_start(arguments, format);
-    size_t length = (size_t)vsnprintf(NULL, 0, format, arguments);
+    size_t length = (size_t)vsnprintf(text->data + text->length, n_spare, format, arguments);
     va_end(arguments);
+    if (length >= n_spare) text->data[text->length] = '\0';
     char *room = extend(text, length);
-    if (!room) return;
+    if (!room || length < n_spare) return;
     va_start(arguments, format);
     vsnprintf(room, length + 1, format, arguments);
     va_end(arguments);
+}
+
+void qd_text_add_count(qd_text *text, uint64_t count) {
+    char digits[20], *first = digits + sizeof digits;
+    do *--first = (char)('0' + count % 10);
+    while ((count /= 10) > 0);
+    qd_text_append(text, first, (size_t)(digits + sizeof digits - first));
 }
 
 void qd_text_repeat(qd_text *text, char byte, size_t count) {
@@ -49,7 +62,10 @@ void qd_text_repeat(qd_text *text, char byte, size_t count) {
 
 void qd_text_add_shape(qd_text *text, const uint64_t *shape, size_t n_dims) {
     qd_text_add(text, "[");
-    for (size_t i = 0; i < n_dims; i++) qd_text_format(text, "%s%" PRIu64, i ? "," : "", shape[i]);
+    for (size_t i = 0; i < n_dims; i++) {
+        if (i) qd_text_add(text, ",");
+        qd_text_add_count(text, shape[i]);
+    }
     qd_text_add(text, "]");
 }
 

@@ -19,6 +19,8 @@ typedef struct {
 void qd_text_append(qd_text *text, const void *bytes, size_t n_bytes);
 void qd_text_add(qd_text *text, const char *string);
 QD_PRINTF(2) void qd_text_format(qd_text *text, const char *format, ...);
+/* In decimal, for text that is made for every tensor: printf takes ten times as long. */
+void qd_text_add_count(qd_text *text, uint64_t count);
 void qd_text_repeat(qd_text *text, char byte, size_t count);
 
 /* "[2,3]" */

@@ -162,7 +162,22 @@ size_t qd_json_length(const json_object *list) {
     return json_object_is_type(list, json_type_array) ? json_object_array_length(list) : 0;
 }
 
+/* How many of its first characters are ASCII that stands for itself in JSON. */
+static size_t count_plain(const char *string) {
+    const unsigned char *c = (const unsigned char *)string;
+    while (*c >= ' ' && *c <= '~' && *c != '"' && *c != '\\') c++;
+    return (size_t)(c - (const unsigned char *)string);
+}
+
 void qd_json_add_string(qd_text *text, const char *string) {
+    size_t n_plain = count_plain(string);
+    if (!string[n_plain]) {
+        qd_text_append(text, "\"", 1);
+        qd_text_append(text, string, n_plain);
+        qd_text_append(text, "\"", 1);
+        return;
+    }
+
     qd_text repaired = {0};
     if (!qd_is_utf8(string)) qd_text_add_printable(&repaired, string);
     json_object *value =
@@ -178,8 +193,24 @@ void qd_json_add_string(qd_text *text, const char *string) {
 
 void qd_json_add_member(qd_text *text, const char *key, const char *string) {
     if (!string) return;
-    qd_text_format(text, ",\"%s\":", key);
+    qd_json_add_key(text, key);
     qd_json_add_string(text, string);
+}
+
+void qd_json_add_key(qd_text *text, const char *key) {
+    qd_text_append(text, ",\"", 2);
+    qd_text_add(text, key);
+    qd_text_append(text, "\":", 2);
+}
+
+void qd_json_add_count(qd_text *text, const char *key, uint64_t count) {
+    qd_json_add_key(text, key);
+    qd_text_add_count(text, count);
+}
+
+void qd_json_add_counts(qd_text *text, const char *key, const uint64_t *counts, size_t n_counts) {
+    qd_json_add_key(text, key);
+    qd_text_add_shape(text, counts, n_counts);
 }
 
 void qd_json_add_file(qd_text *text, json_object *object) {

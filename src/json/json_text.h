@@ -51,5 +51,9 @@ void qd_json_add_file(qd_text *text, json_object *object);
 
 /* Appends ,"key":"string" unless the string is NULL. */
 void qd_json_add_member(qd_text *text, const char *key, const char *string);
+/* Likewise ,"key": alone, with a number, and with a list of them. */
+void qd_json_add_key(qd_text *text, const char *key);
+void qd_json_add_count(qd_text *text, const char *key, uint64_t count);
+void qd_json_add_counts(qd_text *text, const char *key, const uint64_t *counts, size_t n_counts);
 
 #endif

@@ -47,9 +47,8 @@ static qd_status check_members(const qd_members *members, const qd_store *store,
             return qd_fail("truncated inside '%s'; copy it again or make it anew", member.name);
     }
     if (members->count == MANIFEST)
-        return qd_fail(
-            "its manifest is missing. Unless it was truncated or damaged, it was opened for writing with "
-            "HDF5, as h5py's \"r+\" does, which cuts that off; make it anew, and open it read-only");
+        return qd_fail("its manifest is missing. Unless it was truncated or damaged, it is of format version "
+                       "1 and was opened with h5py's \"r+\", which cuts that off; make it anew");
     if (listed != QD_OK) return qd_fail_as_damaged();
     for (size_t i = 0; i < QD_COUNT(names); i++)
         if (i >= members->count || strcmp(members->items[i].name, names[i]) != 0)
@@ -117,7 +116,7 @@ static qd_status attach_checksums(qd_model *model, const qd_members *members, ui
 static qd_status read_index(qd_model *model, int fd, archive_state *state, qd_members *members) {
     const char *label = state->store->label;
     qd_reader reader = {0};
-    qd_status listed = qd_tar_list(
+    qd_status listed = qd_tar_list_sparse(
         &reader, (qd_range){.store = state->store, .offset_bytes = 0, .size_bytes = state->store->size_bytes},
         &model->arena, members);
     qd_reader_close(&reader);
@@ -204,7 +203,8 @@ qd_status qd_archive_check_frame(const qd_model *model) {
     qd_status status = qd_archive_frame_checksum(model, fd, state->store, state->checksums, &checksum);
     close(fd);
     if (status == QD_OK && checksum != state->tail.frame)
-        return qd_fail("%s: its tar headers or HDF5 metadata have a wrong checksum; the file is damaged, but "
+        return qd_fail("%s: its tar headers or HDF5 metadata have a wrong checksum; the file is damaged or "
+                       "was edited, but "
                        "`qdist convert` can copy its tensors into a new archive",
                        state->store->label);
     return status;

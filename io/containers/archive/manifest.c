@@ -2,6 +2,7 @@
 
 #include "arithmetic.h"
 #include "json_text.h"
+#include "stop.h"
 #include "stored.h"
 
 #include <inttypes.h>
@@ -9,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_LINE_BYTES = 64 << 20, MAX_SLICE_ELEMENTS = 1 << 26 };
+enum { MAX_LINE_BYTES = 64 << 20, MAX_SLICE_ELEMENTS = 1 << 26, ERROR_WIDTH = 23 };
 
 static qd_status bad_field(const char *key) {
     return qd_fail("the manifest's \"%s\" is missing or wrong; " QD_DAMAGED, key);
@@ -189,13 +190,26 @@ static void add_parts(qd_text *line, const qd_tensor *tensor, const qd_codec *co
     qd_text_add(line, ",\"parts\":[");
     for (size_t i = 0; i < tensor->n_parts; i++) {
         const qd_array *part = &tensor->parts[i];
-        qd_text_format(line, "%s{\"name\":\"%s\",\"dtype\":\"%s\",\"shape\":", i ? "," : "",
-                       codec->parts[i].name, qd_dtype_name(part->dtype));
-        qd_text_add_shape(line, part->shape, part->n_dims);
-        qd_text_format(line, ",\"offset\":%" PRIu64 ",\"bytes\":%" PRIu64 "}", part->offset_bytes,
-                       qd_array_bytes(part));
+        qd_text_add(line, i ? ",{\"name\":" : "{\"name\":");
+        qd_json_add_string(line, codec->parts[i].name);
+        qd_json_add_member(line, "dtype", qd_dtype_name(part->dtype));
+        qd_json_add_counts(line, "shape", part->shape, part->n_dims);
+        qd_json_add_count(line, "offset", part->offset_bytes);
+        qd_json_add_count(line, "bytes", qd_array_bytes(part));
+        qd_text_add(line, "}");
     }
     qd_text_add(line, "]");
+}
+
+/* Of one width, so that the manifest's size is known before the errors are. */
+static void add_error(qd_text *line, const char *key, double error, const char *unless_finite) {
+    qd_json_add_key(line, key);
+    size_t end = line->length + ERROR_WIDTH;
+    if (isfinite(error))
+        qd_text_format(line, "%.16e", error);
+    else
+        qd_text_add(line, unless_finite);
+    qd_text_repeat(line, ' ', end - qd_min(line->length, end));
 }
 
 /* next_name[i] is the next tensor with the same data as tensor i, or 0. */
@@ -205,18 +219,16 @@ static qd_status add_tensor(qd_text *line, const qd_model *model, size_t index, 
     QD_TRY(qd_tensor_codec(tensor, &codec));
     qd_text_add(line, "{\"name\":");
     qd_json_add_string(line, tensor->name);
-    qd_text_format(line, ",\"dtype\":\"%s\",\"shape\":", qd_dtype_name(tensor->dtype));
-    qd_text_add_shape(line, tensor->shape, tensor->n_dims);
-    qd_text_format(line, ",\"view\":[%" PRIu64 ",%" PRIu64 "],\"slice\":[%" PRIu64 ",%" PRIu64 "]",
-                   tensor->view.n_rows, tensor->view.n_cols, tensor->slice.n_rows, tensor->slice.n_cols);
+    qd_json_add_member(line, "dtype", qd_dtype_name(tensor->dtype));
+    qd_json_add_counts(line, "shape", tensor->shape, tensor->n_dims);
+    qd_json_add_counts(line, "view", (uint64_t[]){tensor->view.n_rows, tensor->view.n_cols}, 2);
+    qd_json_add_counts(line, "slice", (uint64_t[]){tensor->slice.n_rows, tensor->slice.n_cols}, 2);
     qd_json_add_member(line, "scheme", qd_spec_text(tensor->scheme).text);
     qd_json_add_member(line, "reason", tensor->reason);
-    if (qd_is_whole(&codec) && isfinite(tensor->mean_row_error))
-        qd_text_format(line, ",\"mean_row_error\":%-23.16e", tensor->mean_row_error);
-    else if (qd_is_whole(&codec))
-        qd_text_format(line, ",\"mean_row_error\":%-23s", "null");
-    qd_text_format(line, ",\"rel_error\":%-23.16e,\"shard\":%" PRIu32 ",\"tied\":[",
-                   isfinite(tensor->rel_error) ? tensor->rel_error : 0, tensor->shard);
+    if (qd_is_whole(&codec)) add_error(line, "mean_row_error", tensor->mean_row_error, "null");
+    add_error(line, "rel_error", tensor->rel_error, "0.0000000000000000e+00");
+    qd_json_add_count(line, "shard", tensor->shard);
+    qd_text_add(line, ",\"tied\":[");
     for (size_t tied = next_name[index]; tied; tied = next_name[tied]) {
         qd_json_add_string(line, model->tensors.items[tied].name);
         if (next_name[tied]) qd_text_add(line, ",");
@@ -251,6 +263,7 @@ static qd_status write_lines(const qd_model *model, const char *recipe_json, siz
     QD_TRY(emit(line, consume, context));
     for (size_t i = 0; i < model->tensors.count; i++) {
         if (model->tensors.items[i].tied_to != QD_UNTIED) continue;
+        QD_TRY(qd_check_stop());
         QD_TRY(add_tensor(line, model, i, next_name));
         QD_TRY(emit(line, consume, context));
     }

@@ -5,7 +5,7 @@
 
 #include "file.h"
 
-enum { QD_ARCHIVE_VERSION = 1 };
+enum { QD_ARCHIVE_VERSION = 2 };
 
 /* Hands the manifest to `consume` a line at a time. Its length does not depend on the measured errors. */
 qd_status qd_manifest_write(const qd_model *model, const char *recipe_json, qd_bytes_consumer consume,

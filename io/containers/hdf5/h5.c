@@ -165,6 +165,15 @@ hid_t qd_h5_extend_on(qd_h5_scope *scope, int fd, uint64_t alignment_bytes) {
     return qd_h5_keep(scope, H5Fopen(qd_path_of_fd(fd).text, H5F_ACC_RDWR, access));
 }
 
+qd_status qd_h5_claim_tail(int fd, uint64_t n_bytes) {
+    qd_h5_scope scope = {0};
+    errno = 0;
+    /* Only the default driver can do this. */
+    hid_t file = qd_h5_keep(&scope, H5Fopen(qd_path_of_fd(fd).text, H5F_ACC_RDWR, qd_h5_access_list(&scope)));
+    H5Fincrement_filesize(file, n_bytes);
+    return qd_h5_leave(&scope, QD_OK);
+}
+
 static void write_attribute(hid_t object, const char *name, hid_t type, hid_t space, const void *value) {
     hid_t attribute = H5Acreate2(object, name, type, space, H5P_DEFAULT, H5P_DEFAULT);
     if (value) H5Awrite(attribute, type, value);

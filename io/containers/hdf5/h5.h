@@ -43,6 +43,10 @@ hid_t qd_h5_create_on(qd_h5_scope *scope, int fd, uint64_t user_block_bytes);
 /* Goes on with a file that qd_h5_create_on made, and aligns what is added of that size or more. */
 hid_t qd_h5_extend_on(qd_h5_scope *scope, int fd, uint64_t alignment_bytes);
 
+/* Extends a closed file by bytes that HDF5 counts as its own, but never uses. Whatever else lies past its end
+ * is cut off when a program closes it after opening it for writing. */
+qd_status qd_h5_claim_tail(int fd, uint64_t n_bytes);
+
 /* A file access list with no locking and a small, fixed metadata cache. */
 hid_t qd_h5_access_list(qd_h5_scope *scope);
 

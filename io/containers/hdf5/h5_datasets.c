@@ -45,23 +45,29 @@ static uint64_t cache_bytes(const qd_h5_datasets *file, const qd_array *array) {
                : 0;
 }
 
-static qd_status find_dataset(qd_h5_datasets *file, const qd_array *array, qd_h5_dataset **found) {
-    for (size_t i = 0; i < file->n_slots; i++) {
-        *found = &file->datasets[i];
-        if ((*found)->path && strcmp((*found)->path, array->dataset) == 0) return QD_OK;
+static qd_status find_dataset(qd_h5_datasets *file, const char *path, uint64_t chunk_cache_bytes,
+                              qd_h5_dataset **found) {
+    qd_h5_dataset *dataset = file->datasets;
+    for (*found = file->datasets; *found < file->datasets + file->n_slots; ++*found) {
+        if ((*found)->path && strcmp((*found)->path, path) == 0) {
+            (*found)->last_use = ++file->clock;
+            return QD_OK;
+        }
+        if ((*found)->last_use < dataset->last_use) dataset = *found;
     }
-    qd_h5_dataset *dataset = *found = &file->datasets[file->n_opened++ % qd_max(file->n_slots, 1)];
+    *found = dataset;
+    dataset->last_use = ++file->clock;
     close_dataset(dataset);
     hid_t access = H5Pcreate(H5P_DATASET_ACCESS);
     /* With a preemption of 1, chunks that are partly read would never be evicted. */
-    H5Pset_chunk_cache(access, CHUNK_CACHE_SLOTS, cache_bytes(file, array), 0.75);
-    dataset->id = H5Dopen2(file->id, array->dataset, access);
+    H5Pset_chunk_cache(access, CHUNK_CACHE_SLOTS, chunk_cache_bytes, 0.75);
+    dataset->id = H5Dopen2(file->id, path, access);
     H5Pclose(access);
     QD_TRY(qd_h5_status());
     QD_TRY(qd_h5_check_storage(dataset->id));
     dataset->type = qd_h5_memory_type(dataset->id);
     dataset->space = H5Dget_space(dataset->id);
-    QD_NEED(dataset->path = strdup(array->dataset));
+    QD_NEED(dataset->path = strdup(path));
     return qd_h5_status();
 }
 
@@ -106,11 +112,12 @@ static qd_status read_strips(const qd_h5_dataset *dataset, hyperslab slab, uint6
     return status;
 }
 
-static qd_status transfer(qd_h5_datasets *file, const qd_array *array, uint64_t offset_bytes,
-                          uint64_t n_bytes, char *into, const char *from) {
+qd_status qd_h5_datasets_read(qd_h5_datasets *file, const qd_array *array, uint64_t offset_bytes,
+                              uint64_t n_bytes, void *bytes) {
     qd_h5_dataset *dataset;
+    char *into = bytes;
     errno = 0;
-    QD_TRY(find_dataset(file, array, &dataset));
+    QD_TRY(find_dataset(file, array->dataset, cache_bytes(file, array), &dataset));
     bool is_packed = qd_dtype_bits(array->dtype) < 8;
     uint64_t width = qd_dtype_bytes(array->dtype, 1), packed_bytes = qd_array_bytes(array);
     hyperslab slab = {.n_dims = is_packed ? 1 : array->n_dims};
@@ -119,20 +126,34 @@ static qd_status transfer(qd_h5_datasets *file, const qd_array *array, uint64_t 
     for (uint64_t done = 0, n; done < n_bytes; done += n * width) {
         n = qd_leading_block(is_packed ? &packed_bytes : array->shape, slab.n_dims,
                              (offset_bytes + done) / width, (n_bytes - done) / width, slab.start, slab.count);
-        if (into && is_read_in_strips(array) && n > array->shape[array->n_dims - 1])
+        if (is_read_in_strips(array) && n > array->shape[array->n_dims - 1])
             QD_TRY(read_strips(dataset, slab, array->chunk.n_cols, width, into + done));
         else
-            QD_TRY(move_slab(dataset, &slab, into ? into + done : NULL, from ? from + done : NULL));
+            QD_TRY(move_slab(dataset, &slab, into + done, NULL));
     }
     return QD_OK;
 }
 
-qd_status qd_h5_datasets_read(qd_h5_datasets *file, const qd_array *array, uint64_t offset_bytes,
-                              uint64_t n_bytes, void *bytes) {
-    return transfer(file, array, offset_bytes, n_bytes, bytes, NULL);
-}
-
-qd_status qd_h5_datasets_write(qd_h5_datasets *file, const qd_array *array, uint64_t offset_bytes,
+qd_status qd_h5_datasets_write(qd_h5_datasets *file, const char *path, uint64_t offset_bytes,
                                uint64_t n_bytes, const void *bytes) {
-    return transfer(file, array, offset_bytes, n_bytes, NULL, bytes);
+    qd_h5_dataset *dataset;
+    errno = 0;
+    QD_TRY(find_dataset(file, path, 0, &dataset));
+    hsize_t extents[H5S_MAX_RANK];
+    int n_dims = H5Sget_simple_extent_dims(dataset->space, extents, NULL);
+    uint64_t shape[H5S_MAX_RANK], width = H5Tget_size(dataset->type),
+                                  start_bytes = H5Dget_offset(dataset->id);
+    QD_TRY(qd_h5_status());
+    hyperslab slab = {.n_dims = (size_t)n_dims};
+    for (size_t i = 0; i < slab.n_dims; i++) shape[i] = extents[i];
+    if (offset_bytes < start_bytes ||
+        !qd_within(offset_bytes - start_bytes, n_bytes, qd_shape_elements(shape, slab.n_dims) * width))
+        return qd_fail("it changed while it was being written; run again");
+
+    for (uint64_t done = 0, n; done < n_bytes; done += n * width) {
+        n = qd_leading_block(shape, slab.n_dims, (offset_bytes - start_bytes + done) / width,
+                             (n_bytes - done) / width, slab.start, slab.count);
+        QD_TRY(move_slab(dataset, &slab, NULL, (const char *)bytes + done));
+    }
+    return QD_OK;
 }

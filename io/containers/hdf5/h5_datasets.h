@@ -4,26 +4,30 @@
 
 #include "h5.h"
 #include "model.h"
-#include "scheme.h"
 
 typedef struct {
     char *path;
     hid_t id, type, space;
+    uint64_t last_use;
 } qd_h5_dataset;
+
+enum { QD_H5_MAX_OPEN_DATASETS = 16 };
 
 /* Starts as zeros, but for the first three fields. */
 typedef struct {
     hid_t id; /* of the file */
     uint64_t chunk_cache_bytes;
-    size_t n_slots; /* a writer alternates between a tensor's parts; a reader keeps one chunk cache */
-    qd_h5_dataset datasets[QD_MAX_PARTS];
-    size_t n_opened;
+    size_t n_slots; /* a writer alternates between parts; a reader keeps one chunk cache */
+    qd_h5_dataset datasets[QD_H5_MAX_OPEN_DATASETS];
+    uint64_t clock;
 } qd_h5_datasets;
 
 /* The range is of the dataset's elements in C order. */
 qd_status qd_h5_datasets_read(qd_h5_datasets *file, const qd_array *array, uint64_t offset_bytes,
                               uint64_t n_bytes, void *bytes);
-qd_status qd_h5_datasets_write(qd_h5_datasets *file, const qd_array *array, uint64_t offset_bytes,
+
+/* The range is of the file, and lies within the contiguous dataset at that path. */
+qd_status qd_h5_datasets_write(qd_h5_datasets *file, const char *path, uint64_t offset_bytes,
                                uint64_t n_bytes, const void *bytes);
 
 /* Closes the file too. */

@@ -15,7 +15,7 @@ struct qd_h5_shared {
 qd_status qd_h5_shared_new(qd_h5_shared **file, int fd) {
     QD_NEED(*file = malloc(sizeof **file));
     **file = (qd_h5_shared){
-        .datasets = {.id = -1, .n_slots = QD_MAX_PARTS}, .fd = fd, .is_on_nfs = qd_is_on_nfs(fd)};
+        .datasets = {.id = -1, .n_slots = QD_H5_MAX_OPEN_DATASETS}, .fd = fd, .is_on_nfs = qd_is_on_nfs(fd)};
     return QD_OK;
 }
 
@@ -35,9 +35,9 @@ qd_status qd_h5_shared_close(qd_h5_shared *file) {
 }
 
 /* ROMIO would lock the range itself, but OMPIO tells NFS by the path, which is one under /proc. */
-qd_status qd_h5_shared_write(qd_h5_shared *file, const qd_array *array, uint64_t offset_bytes,
-                             uint64_t n_bytes, const void *bytes) {
-    if (file->is_on_nfs) QD_TRY(qd_nfs_lock(file->fd, array->offset_bytes + offset_bytes, n_bytes));
-    qd_status status = qd_h5_datasets_write(&file->datasets, array, offset_bytes, n_bytes, bytes);
+qd_status qd_h5_shared_write(qd_h5_shared *file, const char *dataset, uint64_t offset_bytes, uint64_t n_bytes,
+                             const void *bytes) {
+    if (file->is_on_nfs) QD_TRY(qd_nfs_lock(file->fd, offset_bytes, n_bytes));
+    qd_status status = qd_h5_datasets_write(&file->datasets, dataset, offset_bytes, n_bytes, bytes);
     return file->is_on_nfs ? qd_nfs_unlock(file->fd, status) : status;
 }

@@ -16,6 +16,7 @@ typedef struct {
     qd_reader *reader;
     qd_range range;
     uint64_t at, n_links;
+    bool takes_sparse;
     qd_status status;
     char block[8 * QD_TAR_BLOCK_BYTES];
 } tar_input;
@@ -38,18 +39,28 @@ static la_int64_t skip_bytes(struct archive *tar, void *context, la_int64_t want
     return (la_int64_t)n;
 }
 
+/* False if it has holes, other than a last one that the caller allows. */
+static bool find_size(struct archive_entry *entry, const tar_input *in, uint64_t *size_bytes) {
+    *size_bytes = (uint64_t)archive_entry_size(entry);
+    if (archive_entry_sparse_reset(entry) == 0) return true;
+    *size_bytes = 0;
+    for (la_int64_t offset, length; archive_entry_sparse_next(entry, &offset, &length) == ARCHIVE_OK;) {
+        if (length > 0 && (uint64_t)offset != *size_bytes) return false;
+        *size_bytes += (uint64_t)length;
+    }
+    return in->takes_sparse;
+}
+
 static qd_status add_member(struct archive *tar, struct archive_entry *entry, tar_input *in, qd_arena *arena,
                             qd_members *members) {
     const char *name = archive_entry_pathname(entry), *target = archive_entry_hardlink(entry);
     if (!name || (!target && archive_entry_filetype(entry) == AE_IFDIR)) return QD_OK;
-    if (!target && (archive_entry_filetype(entry) != AE_IFREG || archive_entry_sparse_count(entry) > 0))
+    qd_member member = {.offset_bytes = (uint64_t)archive_filter_bytes(tar, 0)};
+    if (!target && (archive_entry_filetype(entry) != AE_IFREG || !find_size(entry, in, &member.size_bytes)))
         return qd_fail("its member '%s' is a link, a sparse file or a device; pack it again with `tar -h`",
                        name);
     if (members->count == MAX_MEMBERS || (target && ++in->n_links > MAX_HARD_LINKS))
         return qd_fail("it passes the limit of %d members or %d hard links", MAX_MEMBERS, MAX_HARD_LINKS);
-    qd_member member = {.name = NULL,
-                        .offset_bytes = (uint64_t)archive_filter_bytes(tar, 0),
-                        .size_bytes = (uint64_t)archive_entry_size(entry)};
     for (size_t i = 0; target && i < members->count; i++)
         if (strcmp(members->items[i].name, target) == 0) member = members->items[i];
     if (target && !member.name) return qd_fail("its member '%s' is a link to a file that it lacks", name);
@@ -74,12 +85,20 @@ static qd_status list_members(struct archive *tar, tar_input *in, qd_arena *aren
     return qd_fail("cannot list the tar (%s); " QD_DAMAGED, cause ? cause : "it is truncated or damaged");
 }
 
-qd_status qd_tar_list(qd_reader *reader, qd_range range, qd_arena *arena, qd_members *members) {
+static qd_status list(tar_input *in, qd_arena *arena, qd_members *members) {
     struct archive *tar = archive_read_new();
     QD_NEED(tar);
-    qd_status status = list_members(tar, &(tar_input){.reader = reader, .range = range}, arena, members);
+    qd_status status = list_members(tar, in, arena, members);
     archive_read_free(tar);
     return status;
+}
+
+qd_status qd_tar_list(qd_reader *reader, qd_range range, qd_arena *arena, qd_members *members) {
+    return list(&(tar_input){.reader = reader, .range = range}, arena, members);
+}
+
+qd_status qd_tar_list_sparse(qd_reader *reader, qd_range range, qd_arena *arena, qd_members *members) {
+    return list(&(tar_input){.reader = reader, .range = range, .takes_sparse = true}, arena, members);
 }
 
 bool qd_is_tar(const unsigned char *head, size_t n_bytes) {
@@ -101,7 +120,12 @@ static void add_ustar(qd_text *out, const char *name, char type, uint64_t size_b
     snprintf(block + 100, 8, "%07o", type == '5' ? 0755 : 0644);
     snprintf(block + 108, 8, "%07o", 0);
     snprintf(block + 116, 8, "%07o", 0);
-    snprintf(block + 124, 12, "%011" PRIo64, size_bytes > MAX_OCTAL_SIZE ? 0 : size_bytes);
+    if (size_bytes <= MAX_OCTAL_SIZE) {
+        snprintf(block + 124, 12, "%011" PRIo64, size_bytes);
+    } else {
+        block[124] = (char)0x80; /* marks a big-endian binary number */
+        memcpy(block + 128, &(uint64_t){__builtin_bswap64(size_bytes)}, sizeof size_bytes);
+    }
     snprintf(block + 136, 12, "%011o", 0);
     memset(block + 148, ' ', 8);
     block[156] = type;
@@ -126,26 +150,46 @@ static bool fits_ustar(const char *name) {
     return strlen(name) <= NAME_BYTES;
 }
 
+static void add_count_record(qd_text *records, const char *key, uint64_t count) {
+    char value[24];
+    snprintf(value, sizeof value, "%" PRIu64, count);
+    add_record(records, key, value);
+}
+
+/* Frees the records. The comment comes first, where qd_is_archive looks for it. */
+static void add_headers(qd_text *out, qd_text *records, const char *name, uint64_t size_bytes,
+                        size_t padded_bytes) {
+    size_t n_bytes = padded_bytes ? padded_bytes - 2 * QD_TAR_BLOCK_BYTES : records->length;
+    if (n_bytes) add_ustar(out, "PaxHeader", 'x', n_bytes);
+    if (padded_bytes) {
+        size_t end = out->length + n_bytes - records->length;
+        qd_text_format(out, "%zu comment=qdist archive", n_bytes - records->length);
+        qd_text_repeat(out, ' ', end - out->length - 1);
+        qd_text_add(out, "\n");
+    }
+    qd_text_append(out, records->data, records->length);
+    qd_text_repeat(out, '\0', qd_round_up(n_bytes, QD_TAR_BLOCK_BYTES) - n_bytes);
+    add_ustar(out, name, qd_ends_with(name, "/") ? '5' : '0', size_bytes);
+    out->failed |= records->failed;
+    qd_text_free(records);
+}
+
 void qd_tar_add_header(qd_text *out, const char *name, uint64_t size_bytes, size_t padded_bytes) {
     qd_text records = {0};
     if (!fits_ustar(name)) add_record(&records, "path", name);
-    if (size_bytes > MAX_OCTAL_SIZE) {
-        char size[24];
-        snprintf(size, sizeof size, "%" PRIu64, size_bytes);
-        add_record(&records, "size", size);
-    }
-    if (padded_bytes) {
-        size_t total = padded_bytes - 2 * QD_TAR_BLOCK_BYTES;
-        qd_text_format(&records, "%zu comment=qdist archive", total - records.length);
-        qd_text_repeat(&records, ' ', total - records.length - 1);
-        qd_text_add(&records, "\n");
-    }
-    if (records.length) {
-        add_ustar(out, "PaxHeader", 'x', records.length);
-        qd_text_append(out, records.data, records.length);
-        qd_text_repeat(out, '\0', qd_round_up(records.length, QD_TAR_BLOCK_BYTES) - records.length);
-    }
-    add_ustar(out, name, qd_ends_with(name, "/") ? '5' : '0', size_bytes);
-    out->failed |= records.failed;
-    qd_text_free(&records);
+    if (size_bytes > MAX_OCTAL_SIZE) add_count_record(&records, "size", size_bytes);
+    add_headers(out, &records, name, size_bytes > MAX_OCTAL_SIZE ? 0 : size_bytes, padded_bytes);
+}
+
+/* This is GNU's sparse format 0.1. A large size stays in the ustar header, because Python's tarfile confuses
+ * a pax size with the extracted one. */
+void qd_tar_add_sparse_header(qd_text *out, const char *name, uint64_t size_bytes, uint64_t extracted_bytes,
+                              size_t padded_bytes) {
+    qd_text records = {0};
+    char map[64];
+    snprintf(map, sizeof map, "0,%" PRIu64 ",%" PRIu64 ",0", size_bytes, extracted_bytes);
+    add_count_record(&records, "GNU.sparse.size", extracted_bytes);
+    add_count_record(&records, "GNU.sparse.numblocks", 2);
+    add_record(&records, "GNU.sparse.map", map);
+    add_headers(out, &records, name, size_bytes, padded_bytes);
 }

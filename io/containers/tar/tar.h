@@ -19,9 +19,16 @@ bool qd_is_tar(const unsigned char *head, size_t n_bytes);
  * listed with its target's data. After a failure, those before it are listed. */
 qd_status qd_tar_list(qd_reader *reader, qd_range range, qd_arena *arena, qd_members *members);
 
+/* The same, but a sparse member whose only hole is at its end is listed too, with the size of its data. */
+qd_status qd_tar_list_sparse(qd_reader *reader, qd_range range, qd_arena *arena, qd_members *members);
+
 /* Appends a file's header, or a folder's if the name ends in a slash, with a pax header before it if the name
  * or size needs one. If `padded_bytes` is not 0, a pax comment brings the two to exactly that size. No time
  * or owner is recorded. */
 void qd_tar_add_header(qd_text *out, const char *name, uint64_t size_bytes, size_t padded_bytes);
+
+/* Likewise for a file with a short name, to which extracting adds a hole, up to `extracted_bytes`. */
+void qd_tar_add_sparse_header(qd_text *out, const char *name, uint64_t size_bytes, uint64_t extracted_bytes,
+                              size_t padded_bytes);
 
 #endif

@@ -4,9 +4,10 @@
 #include "arithmetic.h"
 #include "checksum.h"
 #include "format.h"
-#include "h5_layout.h"
+#include "h5.h"
 #include "manifest.h"
 #include "method.h"
+#include "stacks.h"
 
 #include <string.h>
 #include <sys/stat.h>
@@ -14,14 +15,15 @@
 typedef struct {
     qd_output_file *file;
     const char *recipe_json;
-    uint64_t weights_end_bytes, manifest_bytes;
+    uint64_t weights_end_bytes, manifest_bytes, size_bytes;
 } archive_layout;
 
 /* Appends what follows weights.h5. With no file it only measures. */
 typedef struct {
     const qd_output_file *file;
     uint64_t flushed_bytes;
-    qd_text buffer, sums;
+    qd_text buffer;
+    qd_text last_sums;    /* those that follow the slices' */
     qd_checksum checksum; /* of the current member */
     qd_member checksums;
 } tail_writer;
@@ -82,43 +84,46 @@ static qd_status write_members(qd_sink *sink, tail_writer *w, qd_checksums_tail 
         QD_NEED(name);
         start_member(w, name, file->size_bytes);
         QD_TRY(w->file ? qd_side_file_stream(file, append, w) : skip(w, file->size_bytes));
-        qd_text_append(&w->sums, &(uint64_t){qd_checksum_value(&w->checksum)}, sizeof(uint64_t));
+        qd_text_append(&w->last_sums, &(uint64_t){qd_checksum_value(&w->checksum)}, sizeof(uint64_t));
     }
     pad_to_block(w);
     qd_text_repeat(&w->buffer, '\0', QD_TAR_END_BYTES);
     return flush(w);
 }
 
-static qd_status write_tail(qd_sink *sink, tail_writer *w) {
-    const qd_model *model = sink->model;
-    const archive_layout *layout = sink->state;
-    qd_tar_add_header(&w->buffer, QD_WEIGHTS_MEMBER, layout->weights_end_bytes - QD_USER_BLOCK_BYTES,
-                      QD_USER_BLOCK_BYTES);
-    QD_TRY(skip(w, layout->weights_end_bytes - QD_USER_BLOCK_BYTES));
-    for (size_t i = 0; w->file && i < model->tensors.count; i++) {
-        const qd_tensor *tensor = &model->tensors.items[i];
-        if (tensor->tied_to == QD_UNTIED)
-            qd_text_append(&w->sums, tensor->checksums, qd_tensor_slices(tensor) * sizeof *tensor->checksums);
-    }
-    qd_checksums_tail tail = {0};
-    QD_TRY(write_members(sink, w, &tail));
-    if (!w->file) return QD_OK;
-
+static qd_status write_checksums(const qd_model *model, tail_writer *w, qd_checksums_tail tail) {
     QD_TRY(qd_archive_frame_checksum(model, w->file->fd, &w->file->store, w->checksums, &tail.frame));
-    qd_text_append(&w->sums, &tail, sizeof tail - sizeof tail.self);
-    QD_TRY(qd_text_status(&w->sums));
-    tail.self = qd_checksum_of(w->sums.data, w->sums.length);
-    qd_text_append(&w->sums, &tail.self, sizeof tail.self);
-    QD_TRY(qd_text_status(&w->sums));
-    return qd_output_write(w->file, w->sums.data, w->sums.length, w->checksums.offset_bytes);
+    w->flushed_bytes = w->checksums.offset_bytes;
+    qd_checksum_start(&w->checksum);
+    for (const qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++)
+        if (t->tied_to == QD_UNTIED)
+            QD_TRY(append(w, t->checksums, qd_tensor_slices(t) * sizeof *t->checksums));
+    qd_text_append(&w->last_sums, &tail, sizeof tail - sizeof tail.self);
+    QD_TRY(qd_text_status(&w->last_sums));
+    QD_TRY(append(w, w->last_sums.data, w->last_sums.length));
+    QD_TRY(append(w, &(uint64_t){qd_checksum_value(&w->checksum)}, sizeof tail.self));
+    return flush(w);
 }
 
-static qd_status run_tail_writer(qd_sink *sink, const qd_output_file *file, uint64_t *size_bytes) {
+/* HDF5's end of file is the archive's, and it opens no file that is shorter. So weights.h5 is extracted with
+ * a hole in place of the other members. */
+static qd_status write_tail(qd_sink *sink, tail_writer *w) {
+    archive_layout *layout = sink->state;
+    uint64_t weights_bytes = layout->weights_end_bytes - QD_USER_BLOCK_BYTES;
+    qd_tar_add_sparse_header(&w->buffer, QD_WEIGHTS_MEMBER, weights_bytes,
+                             layout->size_bytes - QD_USER_BLOCK_BYTES, QD_USER_BLOCK_BYTES);
+    QD_TRY(skip(w, weights_bytes));
+    qd_checksums_tail tail = {0};
+    QD_TRY(write_members(sink, w, &tail));
+    layout->size_bytes = position(w);
+    return w->file ? write_checksums(sink->model, w, tail) : QD_OK;
+}
+
+static qd_status run_tail_writer(qd_sink *sink, const qd_output_file *file) {
     tail_writer w = {.file = file};
     qd_status status = write_tail(sink, &w);
-    *size_bytes = position(&w);
     qd_text_free(&w.buffer);
-    qd_text_free(&w.sums);
+    qd_text_free(&w.last_sums);
     return status;
 }
 
@@ -141,19 +146,23 @@ static qd_status lay_out(qd_sink *sink) {
     qd_h5_layout options = {.user_block_bytes = QD_USER_BLOCK_BYTES,
                             .describes_schemes = true,
                             .stripe_bytes = qd_output_stripe_bytes(sink->output)};
-    QD_TRY(qd_h5_lay_out(sink->model, layout->file, options, &layout->weights_end_bytes));
-    uint64_t size_bytes;
-    QD_TRY(run_tail_writer(sink, NULL, &size_bytes));
-    return qd_output_seal(layout->file, size_bytes);
+    bool stacks = sink->model->tensors.count > QD_MAX_UNSTACKED_TENSORS;
+    QD_TRY((stacks ? qd_lay_out_stacks : qd_h5_lay_out)(sink->model, layout->file, options,
+                                                        &layout->weights_end_bytes));
+
+    layout->size_bytes = layout->weights_end_bytes;
+    QD_TRY(run_tail_writer(sink, NULL));
+    return qd_output_seal(layout->file, layout->size_bytes);
 }
 
-/* Any writable HDF5 close cuts the file after weights.h5, so the rest comes after the last one. */
 static qd_status finish(qd_sink *sink) {
     const archive_layout *layout = sink->state;
-    uint64_t size_bytes;
-    QD_TRY(qd_output_reopen(layout->file));
-    QD_TRY(run_tail_writer(sink, layout->file, &size_bytes));
-    return qd_output_seal(layout->file, size_bytes);
+    qd_output_file *file = layout->file;
+    QD_TRY(qd_output_reopen(file));
+    QD_TRY_IN(qd_h5_claim_tail(file->fd, layout->size_bytes - layout->weights_end_bytes),
+              "%s: cannot write it", file->store.label);
+    QD_TRY(run_tail_writer(sink, file));
+    return qd_output_seal(file, layout->size_bytes);
 }
 
 static int bid(const qd_probe *probe) {

@@ -6,6 +6,7 @@
 #include "h5_skeleton.h"
 #include "h5_types.h"
 #include "names.h"
+#include "stop.h"
 #include "stored.h"
 
 #include <errno.h>
@@ -148,8 +149,10 @@ static qd_status add_tensors(h5_builder *b) {
     QD_TRY(qd_h5_status());
     QD_TRY(qd_names_index(b->model, &b->names));
     if (b->layout.skeleton && !b->adds_striped) QD_TRY(qd_h5_copy_skeleton(&b->copier));
-    for (qd_tensor *t = b->model->tensors.items; t < b->model->tensors.items + b->model->tensors.count; t++)
+    for (qd_tensor *t = b->model->tensors.items; t < b->model->tensors.items + b->model->tensors.count; t++) {
+        QD_TRY(qd_check_stop());
         QD_TRY_IN(add_tensor(b, t), "tensor '%s'", t->name);
+    }
     return QD_OK;
 }
 
