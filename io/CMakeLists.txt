@@ -44,7 +44,7 @@ qdist_folder(containers/yaml          PUBLIC base PRIVATE qd_json PkgConfig::YAM
 qdist_folder(containers/zip           PUBLIC base)
 
 # The bytes of arrays, wherever they lie; and an output's staging and commit.
-qdist_folder(store  PUBLIC base qd_expr MPI::MPI_C PRIVATE containers/hdf5)
+qdist_folder(store  PUBLIC base qd_expr MPI::MPI_C PRIVATE containers/hdf5 Threads::Threads)
 qdist_folder(output PUBLIC base PRIVATE qd_kernels)
 
 # Formats: how files hold tensors.

@@ -10,8 +10,11 @@
 
 #include "inputs.h"
 #include "resume.h"
+#include "stop.h"
 #include "trials.h"
 #include "visibility.h"
+
+#include <malloc.h>
 
 #include <inttypes.h>
 
@@ -54,7 +57,13 @@ static qd_status lay_out(converter *c) {
 static qd_status prepare(converter *c) {
     qd_job *job = c->job;
     const qd_conversion *conversion = c->conversion;
-    QD_TRY(conversion->pair(conversion, job->memory_bytes, &job->source, &c->destination, &job->plan));
+    qd_status status =
+        conversion->pair(conversion, job->memory_bytes, &job->source, &c->destination, &job->plan);
+    /* A step may have put a stop in words of its own. */
+    QD_TRY(qd_check_stop());
+    QD_TRY(status);
+    /* Parsing leaves much free memory between what stays. */
+    malloc_trim(0);
     const qd_format *format = c->destination.format;
     /* The files of an older output are no inputs. */
     qd_watch_close();
@@ -81,7 +90,7 @@ static qd_status run_survey(qd_job *job, qd_plan *reading, qd_plan *plan, uint64
     QD_TRY(qd_agree(job->world, qd_plan_survey(reading, plan, job->memory_bytes)));
     if (qd_largest(job->world, reading->tasks.count) == 0) return QD_OK;
     QD_TRY(qd_job_stream(job, reading, QD_SURVEY_PASS | number, recipe));
-    qd_status status = qd_record_results(reading, job->pass.results);
+    qd_status status = qd_pass_record(&job->pass);
     return qd_agree(job->world, status == QD_OK ? qd_adopt_peaks(plan, reading) : status);
 }
 
@@ -99,7 +108,7 @@ static qd_status run_round(converter *c, qd_plan *round, uint64_t number, bool *
     if (*is_over) return QD_OK;
     QD_TRY(qd_job_survey(job, round, number, c->conversion->recipe));
     QD_TRY(qd_job_stream(job, round, number, c->conversion->recipe));
-    QD_TRY(qd_agree(job->world, qd_record_results(round, job->pass.results)));
+    QD_TRY(qd_agree(job->world, qd_pass_record(&job->pass)));
     qd_judge_trials(&job->plan);
     return QD_OK;
 }
@@ -138,7 +147,7 @@ static qd_status compare_with_existing(converter *c) {
 }
 
 static qd_status finish(converter *c) {
-    QD_TRY(qd_record_results(&c->job->plan, c->job->pass.results));
+    QD_TRY(qd_pass_record(&c->job->pass));
     c->job->has_measured = true;
     QD_TRY(qd_plan_note_fits(&c->job->plan));
     if (c->job->output_mode == QD_VERIFY_ONLY) return compare_with_existing(c);
@@ -190,6 +199,7 @@ static void settle(const converter *c, qd_status status, bool blames_system) {
     if (job->input_change) job->is_stale = false;
     if (job->output && (status == QD_OK || !could_finish)) qd_output_keep(job->output, false);
     if (has_other_output && !job->is_stale) qd_resume_refuse(job);
+    if (status == QD_STOPPED) qd_resume_pause(job);
     if (status != QD_OK) qd_resume_describe_leftovers(job, status);
 }
 

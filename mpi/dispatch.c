@@ -8,6 +8,7 @@
  * Every worker starts with RUNS_AHEAD assignments, and gets another for each report that it sends back, so
  * its next run has arrived before it needs it. An empty assignment dismisses it. Between reports rank 0
  * works on short runs of its own, unless there are many ranks or it finds that it keeps them waiting.
+ * Where inputs are far, every rank forecasts the run after its present one, so that reading never pauses.
  *
  * A report holds the slices' results, and says whether the rank has synced all that it wrote. Rank 0 keeps
  * each rank's finished runs in a ledger until then, and only then marks them in the journal. So a mark
@@ -20,6 +21,7 @@
 
 #include "arithmetic.h"
 #include "fit.h"
+#include "forecast.h"
 #include "stop.h"
 
 #include <math.h>
@@ -34,8 +36,10 @@ enum {
     RUNS_PER_RANK = 16,     /* of the work that is left, so that runs shrink towards the end */
     MAX_RANKS_TO_SHARE = 16 /* with more, rank 0 only deals */
 };
+enum { MAX_UNSYNCED_SLICES = 1 << 16 /* of all ranks, since rank 0 holds their results */
+};
 
-/* Between syncs passes a tenth of the time so far, within these bounds. */
+/* Between syncs passes a tenth of the time so far, or 20 times what the last took, within these bounds. */
 #define MIN_SYNC_SECONDS 0.2
 #define MAX_SYNC_SECONDS 10.0
 
@@ -52,22 +56,21 @@ typedef struct {
     qd_worker *worker;
     qd_status status;
     double start_seconds, next_sync_seconds;
+ uint64_t n_unsynced_slices, most_unsynced_slices;
 } rank_state;
 
 /* After a failure it is not known what reached the storage, whatever a later sync says. */
 static bool sync_if_due(rank_state *self, bool is_last) {
     double now = qd_now_seconds();
     if (self->status != QD_OK && self->status != QD_STOPPED) return false;
-    bool is_due = now >= self->next_sync_seconds || is_last;
+    if (now < self->next_sync_seconds && self->n_unsynced_slices < self->most_unsynced_slices && !is_last) return false;
+ self->n_unsynced_slices = 0;
     qd_activity earlier = qd_turn_to(QD_WRITING);
-    if (!is_due) qd_access_start_syncing(self->worker->access);
-    qd_status status = is_due ? qd_access_sync(self->worker->access) : QD_OK;
+    qd_status status = qd_access_sync(self->worker->access);
     qd_turn_to(earlier);
-    if (!is_due) return false;
     if (status != QD_OK) self->status = status;
-    now = qd_now_seconds();
-    self->next_sync_seconds =
-        now + fmin(fmax((now - self->start_seconds) / 10, MIN_SYNC_SECONDS), MAX_SYNC_SECONDS);
+    double end = qd_now_seconds(), pause = fmax((end - self->start_seconds) / 10, 20 * (end - now));
+    self->next_sync_seconds = end + fmin(fmax(pause, MIN_SYNC_SECONDS), MAX_SYNC_SECONDS);
     return status == QD_OK;
 }
 
@@ -80,7 +83,8 @@ static uint64_t work_on(rank_state *self, const qd_span *span, report *answer, u
                        ? qd_fit_alone(self->worker, &span->task, results, &answer->finding)
                        : qd_worker_run(self->worker, span, results);
     qd_turn_to(earlier);
-    return self->status == QD_OK ? span->n_slices : 0;
+    self->n_unsynced_slices += span->n_slices;
+ return self->status == QD_OK ? span->n_slices : 0;
 }
 
 /* A receive into no room fails, but takes the message. */
@@ -90,52 +94,86 @@ static void discard_assignment(const qd_world *world) {
     MPI_Comm_set_errhandler(world->comm, MPI_ERRORS_ARE_FATAL);
 }
 
-/* Returns whether more will come. Without memory for the message, it is left empty and the rank has failed.
- */
-static bool receive(const qd_world *world, rank_state *self, qd_text *message) {
-    int has_arrived, n_bytes;
+typedef struct {
+    qd_text message;
+    size_t n_spans;
+    qd_span *spans[QD_MAX_RUN_SLICES]; /* in the message */
+} received_run;
+
+/* The assignments that a worker has taken in and not yet answered. */
+typedef struct {
+    const qd_world *world;
+    rank_state *self;
+    received_run ring[RUNS_AHEAD];
+    uint64_t n_received, n_answered;
+    bool is_dismissed; /* by the last of them */
+} inbox;
+
+/* Takes in the next assignment, if it has arrived. Without memory for it, the run is left empty. */
+static qd_status try_to_receive(void *context) {
+    inbox *in = context;
+    int has_arrived = false, n_bytes;
     MPI_Status envelope;
-    for (unsigned n_turns = 0;; qd_pause(&n_turns)) {
-        MPI_Iprobe(0, TAG_ASSIGNMENT, world->comm, &has_arrived, &envelope);
-        if (has_arrived) break;
-    }
+    if (!in->is_dismissed && in->n_received - in->n_answered < RUNS_AHEAD)
+        MPI_Iprobe(0, TAG_ASSIGNMENT, in->world->comm, &has_arrived, &envelope);
+    if (!has_arrived) return QD_OK;
     MPI_Get_count(&envelope, MPI_BYTE, &n_bytes);
-    message->length = 0;
-    qd_text_repeat(message, '\0', (size_t)n_bytes);
-    if (message->failed) {
-        discard_assignment(world);
-        message->length = 0;
-        if (self->status == QD_OK || self->status == QD_STOPPED) self->status = qd_fail_memory();
-    } else {
-        MPI_Recv(message->data, n_bytes, MPI_BYTE, 0, TAG_ASSIGNMENT, world->comm, MPI_STATUS_IGNORE);
+    in->is_dismissed = n_bytes == 0;
+    received_run *run = &in->ring[in->n_received++ % RUNS_AHEAD];
+    run->n_spans = run->message.length = 0;
+    qd_text_repeat(&run->message, '\0', (size_t)n_bytes);
+    if (run->message.failed) {
+        discard_assignment(in->world);
+        return in->self->status == QD_FAILED ? QD_FAILED : qd_fail_memory();
     }
-    return n_bytes > 0;
+    MPI_Recv(run->message.data, n_bytes, MPI_BYTE, 0, TAG_ASSIGNMENT, in->world->comm, MPI_STATUS_IGNORE);
+    qd_worker *worker = in->self->worker;
+    qd_wire wire = {.in = run->message.data, .indexed = worker->indexed};
+    while (in->self->status == QD_OK && wire.in < run->message.data + n_bytes) {
+        qd_span *span = run->spans[run->n_spans++] = (qd_span *)qd_wire_span(&wire, NULL);
+        QD_TRY(qd_forecast_span(worker, span));
+    }
+    return QD_OK;
+}
+
+static const received_run *await_run(inbox *in) {
+    for (unsigned n_turns = 0; in->n_received == in->n_answered; qd_pause(&n_turns)) {
+        qd_status status = try_to_receive(in);
+        if (status != QD_OK) in->self->status = status;
+    }
+    return &in->ring[in->n_answered % RUNS_AHEAD];
 }
 
 /* After a failure it still answers each message, so that rank 0 can count on a report for each. Even a small
  * send may not complete before rank 0 next looks for messages, so work goes on meanwhile. */
 static void work_until_dismissed(const qd_world *world, rank_state *self) {
-    qd_text message = {0};
+    inbox in = {.world = world, .self = self};
+    self->worker->look_ahead = try_to_receive;
+    self->worker->context = &in;
     report answers[RUNS_AHEAD];
     MPI_Request sends[RUNS_AHEAD];
     for (size_t i = 0; i < RUNS_AHEAD; i++) sends[i] = MPI_REQUEST_NULL;
-    bool has_more = true;
-    for (size_t turn = 0; has_more; turn = (turn + 1) % RUNS_AHEAD) {
-        has_more = receive(world, self, &message);
+    for (bool is_last = false; !is_last; in.n_answered++) {
+        const received_run *run = await_run(&in);
+        size_t turn = in.n_answered % RUNS_AHEAD;
         qd_wait(&sends[turn]);
         report *answer = &answers[turn];
         *answer = (report){0};
         uint64_t n_results = 0;
-        for (qd_wire wire = {.in = message.data, .indexed = self->worker->indexed};
-             message.length > 0 && wire.in < message.data + message.length;)
-            n_results += work_on(self, qd_wire_span(&wire, NULL), answer, n_results);
-        answer->has_synced = sync_if_due(self, !has_more);
+        for (size_t i = 0; i < run->n_spans; i++)
+            n_results += work_on(self, run->spans[i], answer, n_results);
+        is_last = in.is_dismissed && in.n_answered + 1 == in.n_received;
+        answer->has_synced = sync_if_due(self, is_last);
         answer->is_done = self->status == QD_OK;
         MPI_Isend(answer, (int)(offsetof(report, results) + n_results * sizeof *answer->results), MPI_BYTE, 0,
                   TAG_REPORT, world->comm, &sends[turn]);
     }
-    for (size_t i = 0; i < RUNS_AHEAD; i++) qd_wait(&sends[i]);
-    qd_text_free(&message);
+    for (size_t i = 0; i < RUNS_AHEAD; i++) {
+        qd_wait(&sends[i]);
+        qd_text_free(&in.ring[i].message);
+    }
+    self->worker->look_ahead = NULL;
+    self->worker->context = NULL;
 }
 
 typedef struct {
@@ -159,7 +197,7 @@ typedef struct {
     qd_cursor cursor;
     rank_ledger *ledgers;
     uint64_t n_done_elements, n_outstanding;
-    bool has_stopped;
+    bool has_stopped, works; /* the second: besides dealing */
 } dealer;
 
 /* The first failure keeps its message, and any failure outweighs a stop. */
@@ -181,12 +219,16 @@ static void cut_run(dealer *d, uint64_t n_wanted, qd_slice_run *run) {
     qd_cursor_cut(&d->cursor, d->has_stopped ? 0 : n_wanted, run);
 }
 
+static uint64_t run_elements(const dealer *d) {
+    uint64_t share = d->cursor.n_elements_left / (uint64_t)d->world->size / RUNS_PER_RANK;
+    return qd_min(qd_max(share, MIN_RUN_ELEMENTS), MAX_RUN_ELEMENTS);
+}
+
 static void deal(dealer *d, int rank) {
     rank_ledger *ledger = &d->ledgers[rank];
     if (ledger->is_dismissed) return;
-    uint64_t share = d->cursor.n_elements_left / (uint64_t)d->world->size / RUNS_PER_RANK;
     qd_slice_run run;
-    cut_run(d, qd_min(qd_max(share, MIN_RUN_ELEMENTS), MAX_RUN_ELEMENTS), &run);
+    cut_run(d, run_elements(d), &run);
     assignment *a = &ledger->ring[ledger->n_sent++ % RUNS_AHEAD];
     a->message.length = 0;
     for (size_t i = 0; i < run.n_spans; i++) qd_wire_span(&(qd_wire){.out = &a->message}, &run.spans[i]);
@@ -248,14 +290,28 @@ static void take_own_turn(dealer *d, const qd_slice_run *run, bool is_last) {
     record_report(d, 0, run->stretch, &answer);
 }
 
+static bool is_forecast(const qd_slice_run *run) {
+    return run->n_spans > 0 && run->spans[run->n_spans - 1].first_step;
+}
+
+/* Short, so that reports do not wait. Far storage wants long calls, and few workers have work for that long.
+ */
+static void cut_own_run(dealer *d, bool is_far, qd_slice_run *run) {
+    bool is_long = is_far && d->world->size - 1 <= RUNS_AHEAD;
+    cut_run(d, d->works ? qd_max(is_long ? run_elements(d) / 2 : 0, MIN_RUN_ELEMENTS) : 0, run);
+    for (size_t i = 0; d->own->status == QD_OK && i < run->n_spans; i++)
+        stop_on_failure(d, qd_forecast_span(d->own->worker, &run->spans[i]));
+}
+
 static void deal_all(dealer *d, qd_progress progress) {
     uint64_t n_elements = d->cursor.n_elements_left, n_workers = (uint64_t)d->world->size - 1;
-    uint64_t own_elements = n_workers < MAX_RANKS_TO_SHARE ? MIN_RUN_ELEMENTS : 0;
-    qd_slice_run own;
-    cut_run(d, own_elements, &own);
+    d->works = n_workers < MAX_RANKS_TO_SHARE;
+    qd_slice_run own, next;
+    cut_own_run(d, false, &own);
     for (int round = 0; round < RUNS_AHEAD; round++)
         for (int rank = 1; rank < d->world->size; rank++) deal(d, rank);
-    for (unsigned n_turns = 0; own.n_spans > 0 || d->n_outstanding > 0; cut_run(d, own_elements, &own)) {
+    for (unsigned n_turns = 0; own.n_spans > 0 || d->n_outstanding > 0;) {
+        if (is_forecast(&own)) cut_own_run(d, true, &next);
         if (d->n_done_elements < n_elements)
             progress.update(progress.context, (double)d->n_done_elements / (double)n_elements, 0);
         /* Rank 0 syncs its last run while the others sync theirs. */
@@ -263,9 +319,13 @@ static void deal_all(dealer *d, qd_progress progress) {
         uint64_t n_reports = 0;
         while (d->n_outstanding > 0 && take_report(d)) n_reports++;
         /* If every worker ran dry meanwhile, rank 0 is too slow to do both. */
-        if (n_workers > RUNS_AHEAD && n_reports >= RUNS_AHEAD * n_workers) own_elements = 0;
+        if (n_workers > RUNS_AHEAD && n_reports >= RUNS_AHEAD * n_workers) d->works = false;
         if (n_reports > 0) n_turns = 0;
         if (own.n_spans == 0 && d->n_outstanding > 0) qd_pause(&n_turns);
+        if (is_forecast(&own))
+            own = next;
+        else
+            cut_own_run(d, false, &own);
     }
     take_own_turn(d, &own, true);
     if (!d->has_stopped) progress.update(progress.context, 1, 0);
@@ -275,7 +335,8 @@ qd_status qd_dispatch(const qd_world *world, qd_worker *worker, qd_pass *pass, b
                       qd_progress progress) {
     double now = qd_now_seconds();
     rank_state own = {
-        .worker = worker, .status = QD_OK, .start_seconds = now, .next_sync_seconds = now + MIN_SYNC_SECONDS};
+        .worker = worker, .status = QD_OK, .start_seconds = now, .next_sync_seconds = now + MIN_SYNC_SECONDS,
+ .most_unsynced_slices = qd_max(MAX_UNSYNCED_SLICES / (uint64_t)world->size, QD_MAX_RUN_SLICES)};
     rank_ledger *ledgers = calloc(world->rank == 0 ? (size_t)world->size : 1, sizeof *ledgers);
     qd_status status = qd_agree(world, ledgers ? QD_OK : qd_fail_memory());
     if (status == QD_OK && world->rank != 0) work_until_dismissed(world, &own);

@@ -7,6 +7,7 @@
 #include "dispatch.h"
 #include "ends.h"
 #include "hints.h"
+#include "results.h"
 #include "watch.h"
 
 /* Starts as zeros, but for the first four fields. */
@@ -24,6 +25,7 @@ typedef struct {
     qd_journal journal;
     qd_pass pass; /* the last one */
     uint64_t output_bytes;
+    uint64_t input_stamp;   /* as qd_watch_stamp gave it when the plan was made */
     bool has_measured;      /* every tensor's error is known, even if the job failed afterwards */
     bool is_stale;          /* it failed because an earlier run's work or output is of no use */
     bool is_afresh;         /* this is the second attempt, after such a failure */

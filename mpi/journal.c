@@ -4,6 +4,7 @@
  *     LAYOUT         says that the output's files were laid out and synced. Earlier marks of pass 0 are void.
  *     SLICES         marks consecutive slices of a pass as done and synced, with their results.
  *     FITTED_SLICES  does the same for a fit, and adds what the fit found.
+ *     PAUSE          ends the journal of a run that was stopped. The next run takes it off.
  *
  * Each record ends in a checksum. Opening reads up to the first that is short or wrong, and cuts the file
  * there, so a kill at any instant costs at most the records being written. A mark that is lost only means
@@ -14,13 +15,14 @@
 #include "arithmetic.h"
 #include "checksum.h"
 #include "file.h"
+#include "stop.h"
 
 #include <fcntl.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { JOB, LAYOUT, SLICES, FITTED_SLICES };
+enum { JOB, LAYOUT, SLICES, FITTED_SLICES, PAUSE };
 
 /* Followed by the results, by a finding if they are fitted, and by a checksum of all that. */
 typedef struct {
@@ -66,6 +68,11 @@ static qd_status read_earlier(qd_journal *journal) {
     size_t at = 0;
     for (const record *r; (r = take_record(&journal->earlier, &at));) {
         journal->has_marks |= r->n_slices > 0;
+        if (r->kind == PAUSE) {
+            journal->pause = r->value;
+            at = (size_t)((const char *)r - journal->earlier.data);
+            break;
+        }
         if (r->kind != LAYOUT) continue;
         journal->layout = r->value;
         journal->layout_at = at;
@@ -120,6 +127,16 @@ qd_status qd_journal_set_layout(qd_journal *journal, uint64_t layout) {
     journal->layout = layout;
     journal->layout_at = journal->earlier.length;
     add_record(journal, (record){.kind = LAYOUT, .value = layout}, NULL, NULL);
+    return qd_journal_flush(journal, true);
+}
+
+void qd_journal_vouch(qd_journal *journal) {
+    journal->is_vouched = true;
+    qd_note_progress();
+}
+
+qd_status qd_journal_pause(qd_journal *journal, uint64_t stamp) {
+    add_record(journal, (record){.kind = PAUSE, .value = stamp}, NULL, NULL);
     return qd_journal_flush(journal, true);
 }
 

@@ -1,11 +1,7 @@
 #include "pass.h"
 
 #include "arithmetic.h"
-#include "crc.h"
-#include "file.h"
-#include "leaves.h"
-#include "pools.h"
-#include "reader.h"
+#include "results.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -19,6 +15,7 @@ qd_status qd_pass_open(qd_pass *pass) {
     const qd_plan *plan = pass->plan;
     for (size_t i = 0; i < plan->tasks.count; i++) pass->n_slices += slices_of(&plan->tasks.items[i]);
     QD_NEED(pass->results = calloc(pass->n_slices + 1, sizeof *pass->results));
+    QD_NEED(pass->crc_differences = calloc(plan->tasks.count + 1, sizeof *pass->crc_differences));
     QD_NEED(pass->was_done = calloc(pass->n_slices + 1, sizeof *pass->was_done));
     QD_NEED(pass->is_damaged = calloc(pass->n_slices + 1, sizeof *pass->is_damaged));
     qd_mark mark;
@@ -37,6 +34,7 @@ qd_status qd_pass_open(qd_pass *pass) {
 
 void qd_pass_close(qd_pass *pass) {
     free(pass->results);
+    free(pass->crc_differences);
     free(pass->was_done);
     free(pass->is_damaged);
     *pass = (qd_pass){0};
@@ -55,10 +53,14 @@ qd_status qd_pass_mark(qd_pass *pass, const qd_stretch *stretches, size_t n_stre
                                                 .results = pass->results + s.first,
                                                 .finding = task->action == QD_FIT ? task->finding : NULL});
         n_slices += s.n_slices;
+        memset(pass->was_done + s.first, true, s.n_slices);
     }
     QD_TRY(qd_journal_flush(pass->journal, syncs));
     pass->n_marked += n_slices;
-    if (n_slices > 0) qd_output_keep(pass->output, true);
+    if (n_slices == 0) return QD_OK;
+    qd_output_keep(pass->output, true);
+    qd_journal_vouch(pass->journal);
+    if (pass->number == 0) qd_pass_record_marked(pass);
     return QD_OK;
 }
 
@@ -166,104 +168,4 @@ void qd_cursor_cut(qd_cursor *cursor, uint64_t n_wanted, qd_slice_run *run) {
         s->n_elements += step(cursor);
     }
     cursor->n_elements_left -= s->n_elements;
-}
-
-double qd_slices_error(const qd_slice_result *results, uint64_t n_slices) {
-    return qd_relative_error(qd_slices_sums(results, n_slices));
-}
-
-static void record_written_crcs(qd_tensor *target, const qd_slice_result *results, uint64_t n_slices) {
-    qd_array *array = target->parts, *pieces = array->pieces ? array->pieces : array;
-    uint64_t n_pieces = array->pieces ? array->n_pieces : 1;
-    uint64_t piece_elements = qd_shape_elements(pieces->shape, pieces->n_dims);
-    for (uint64_t i = 0; i < n_slices; i++) {
-        qd_region slice = qd_grid_at(qd_whole(target->view), target->slice, i);
-        uint64_t first = (slice.row * target->view.n_cols + slice.col) / piece_elements;
-        for (uint64_t j = first; j < first + 2 && j < n_pieces; j++)
-            pieces[j].crc ^= results[i].crc_written[j % 2];
-    }
-}
-
-typedef struct {
-    qd_reader reader;
-    const qd_store *damaged;
-} crc_search;
-
-static qd_status recheck_crc(void *context, qd_crc *crc) {
-    crc_search *search = context;
-    uint32_t value = 0;
-    for (uint64_t at = 0, n; !search->damaged && at < crc->bytes.size_bytes; at += n) {
-        char bytes[1 << 16];
-        n = qd_min(crc->bytes.size_bytes - at, sizeof bytes);
-        QD_TRY(qd_range_read(&search->reader, crc->bytes, at, n, bytes));
-        value = libdeflate_crc32(value, bytes, n);
-    }
-    if (!search->damaged && value != crc->value) search->damaged = crc->bytes.store;
-    return QD_OK;
-}
-
-/* The shares of all the files that a tensor is made from come as one, so this reads each again. */
-static const qd_store *find_damaged(const qd_array *array) {
-    crc_search search = {0};
-    qd_each_crc(array, recheck_crc, &search);
-    qd_reader_close(&search.reader);
-    return search.damaged;
-}
-
-/* Each task's difference goes to the first of its group, or to the pools' shares. */
-static qd_status check_crcs(const qd_plan *plan, const qd_slice_result *results, uint32_t *differences) {
-    const qd_task *tasks = plan->tasks.items;
-    uint32_t shares = 0;
-    for (size_t i = 0; i < plan->tasks.count; i++) {
-        size_t first = tasks[i].crc_group ? tasks[i].crc_group - 1 : i;
-        uint32_t *difference = tasks[i].shares_crcs ? &shares : &differences[first];
-        if (tasks[i].checks_crcs)
-            *difference ^= tasks[i].crc_group ? tasks[i].group_crc : qd_expected_crc(tasks[i].source->parts);
-        for (uint64_t n = qd_tensor_slices(qd_task_grid(&tasks[i])); n > 0; n--)
-            *difference ^= results++->crc_read;
-    }
-    for (size_t i = 0; i < plan->tasks.count; i++) {
-        const qd_array *read = tasks[i].source->parts;
-        if (differences[i] == 0) continue;
-        const qd_store *damaged = read->expr && !tasks[i].crc_group ? find_damaged(read) : NULL;
-        if (damaged)
-            return qd_fail("%s: tensor '%s': wrong CRC; " QD_DAMAGED, damaged->label, tasks[i].source->name);
-        return qd_fail("%s: tensor '%s'%s: wrong CRC%s; " QD_DAMAGED, read->store->label,
-                       tasks[i].source->name, tasks[i].crc_group ? ", or one that is stored with it" : "",
-                       read->n_boxes > 1 || tasks[i].crc_group
-                           ? ", in this file or another that holds chunks of it"
-                           : "");
-    }
-    return qd_check_pools(plan, shares);
-}
-
-static void record_task(qd_task *task, const qd_slice_result *results, uint64_t n_slices) {
-    for (uint64_t i = 0; task->action == QD_SURVEY && i < n_slices; i++)
-        task->peak = fmaxf(task->peak, results[i].peak);
-    if (task->is_trial && task->action == QD_RECODE)
-        task->finding->rel_error = qd_slices_error(results, n_slices);
-    if (task->is_trial || !task->target) return;
-    if (task->action != QD_COPY) task->target->rel_error = qd_slices_error(results, n_slices);
-    if (task->action == QD_FIT) task->target->mean_row_error = task->finding->mean_row_error;
-    for (uint64_t i = 0; task->target->checksums && i < n_slices; i++)
-        task->target->checksums[i] = results[i].checksums;
-    if (task->makes_crc) record_written_crcs(task->target, results, n_slices);
-}
-
-qd_status qd_record_results(qd_plan *plan, const qd_slice_result *results) {
-    uint32_t *differences;
-    QD_NEW(&plan->target.arena, differences, plan->tasks.count);
-    QD_TRY(check_crcs(plan, results, differences));
-    for (size_t i = 0; i < plan->tasks.count; i++) {
-        uint64_t n_slices = qd_tensor_slices(qd_task_grid(&plan->tasks.items[i]));
-        record_task(&plan->tasks.items[i], results, n_slices);
-        results += n_slices;
-    }
-    qd_tensor *tensors = plan->target.tensors.items;
-    for (size_t i = 0; i < plan->target.tensors.count; i++) {
-        if (tensors[i].tied_to == QD_UNTIED) continue;
-        tensors[i].rel_error = tensors[tensors[i].tied_to].rel_error;
-        tensors[i].mean_row_error = tensors[tensors[i].tied_to].mean_row_error;
-    }
-    return QD_OK;
 }

@@ -10,14 +10,17 @@
 /* Starts as zeros, but for the first four fields. */
 typedef struct {
     qd_plan *plan;
-    uint64_t number;     /* in the journal */
-    qd_journal *journal; /* NULL if there is none */
-    qd_output *output;   /* that is worth keeping once the journal has a mark */
-    qd_slice_result *results;
-    bool *was_done;   /* by an earlier run */
-    bool *is_damaged; /* in the output, since then */
+    uint64_t number;          /* in the journal */
+    qd_journal *journal;      /* NULL if there is none */
+    qd_output *output;        /* that is worth keeping once the journal has a mark */
+    qd_slice_result *results; /* if the pass writes and has a journal, only of the tasks yet to be entered */
+    bool *was_done;           /* by an earlier run, or marked by this one */
+    bool *is_damaged;         /* in the output, since then */
     uint64_t n_slices, n_earlier, n_marked, n_damaged;
-    bool source_differs; /* from what an earlier run read */
+    size_t n_entered_tasks;
+    uint64_t n_entered, n_released; /* slices of those; and bytes of their results */
+    uint32_t *crc_differences;      /* for each task that is first in its group; and last, for the pools */
+    bool source_differs;            /* from what an earlier run read */
 } qd_pass;
 
 /* Takes in what the journal says of it. Close it after a failure too. */
@@ -64,12 +67,5 @@ uint64_t qd_cursor_reach_stripe(const qd_cursor *cursor, uint64_t n_wanted, uint
 
 /* About as many elements as are wanted, or none at the end. A fit is a run of its own. */
 void qd_cursor_cut(qd_cursor *cursor, uint64_t n_wanted, qd_slice_run *run);
-
-/* The relative error of a task's slices together. */
-double qd_slices_error(const qd_slice_result *results, uint64_t n_slices);
-
-/* Enters errors, peaks, checksums and CRCs in the plan's tasks and tensors. Fails if the source's CRCs are
- * wrong. */
-qd_status qd_record_results(qd_plan *plan, const qd_slice_result *results);
 
 #endif

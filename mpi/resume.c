@@ -1,8 +1,10 @@
 #include "resume.h"
 
+#include "arithmetic.h"
 #include "checksum.h"
 #include "file.h"
 
+#include <stdio.h>
 #include <string.h>
 
 static void add_text(qd_checksum *checksum, const char *text) {
@@ -75,6 +77,21 @@ qd_status qd_resume_refuse(qd_job *job) {
                    path, qd_output_staging(job->output), qd_message());
 }
 
+/* 0 if a change might not show. */
+static uint64_t stamp_files(const qd_job *job) {
+    uint64_t output_stamp = job->input_stamp ? qd_output_stamp(job->output) : 0;
+    return output_stamp ? qd_scramble(job->input_stamp) + output_stamp : 0;
+}
+
+void qd_resume_pause(qd_job *job) {
+    qd_journal *journal = &job->journal;
+    if (!journal->is_trusted && !journal->is_vouched) return;
+    /* Without the pause the next run rechecks, so a failure need not replace the cause of the stop. */
+    char cause[QD_MESSAGE_BYTES];
+    snprintf(cause, sizeof cause, "%s", qd_message());
+    if (qd_journal_pause(journal, stamp_files(job)) != QD_OK) qd_set_message("%s", cause);
+}
+
 qd_status qd_resume_open(qd_job *job, const qd_conversion *conversion) {
     uint64_t fingerprint;
     bool is_foreign = false;
@@ -82,6 +99,9 @@ qd_status qd_resume_open(qd_job *job, const qd_conversion *conversion) {
     qd_status status =
         qd_journal_open(&job->journal, qd_output_journal(job->output), fingerprint, &is_foreign);
     if (status == QD_OK) qd_output_keep(job->output, job->journal.has_marks);
+    job->input_stamp = qd_watch_stamp();
+    job->journal.is_trusted = status == QD_OK && job->journal.has_marks && job->journal.pause &&
+                              job->journal.pause == stamp_files(job);
     if (!is_foreign) return status;
     qd_set_message("it is of other options, other tensors or side files, or another version of qdist");
     return qd_resume_refuse(job);

@@ -14,6 +14,10 @@ qd_status qd_resume_begin(qd_job *job, const qd_conversion *conversion);
  * files that were kept. */
 qd_status qd_resume_lay_out(qd_job *job);
 
+/* After a stop. Lets the next run go on without a recheck, if it finds the input and the output untouched.
+ * Otherwise each run would read all that was done so far, until that took all its time. */
+void qd_resume_pause(qd_job *job);
+
 /* Fails with the message as the reason why earlier work cannot be used, and with the way out. */
 qd_status qd_resume_refuse(qd_job *job);
 

@@ -156,7 +156,7 @@ qd_status qd_check_weights(qd_shared_network *shared) {
     QD_TRY(qd_agree(world, plan_checks(job)));
     QD_TRY(qd_check_same_files(job));
     QD_TRY(read_all_weights(shared, &shared->fingerprint));
-    QD_TRY(qd_agree(world, qd_record_results(&job->plan, job->pass.results)));
+    QD_TRY(qd_agree(world, qd_pass_record(&job->pass)));
 
     for (size_t i = 0; i < job->source.stores.count; i++)
         if (job->source.stores.items[i]->n_points)

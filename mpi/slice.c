@@ -369,6 +369,8 @@ qd_status qd_worker_run(qd_worker *worker, const qd_span *span, qd_slice_result 
     for (uint64_t i = 0; i < span->n_slices; i++) {
         qd_region slice = qd_grid_at(qd_whole(route.view), route.slice, span->first_slice + i);
         QD_TRY(qd_check_stop());
+        if (span->first_step && worker->look_ahead) QD_TRY(worker->look_ahead(worker->context));
+        if (span->first_step) QD_TRY(qd_access_reach(worker->access, span->first_step + i));
         results[i] = (qd_slice_result){0};
         w.from.crc =
             (task->checks_crcs || task->shares_crcs) && !span->rechecks ? &results[i].crc_read : NULL;

@@ -93,6 +93,15 @@ static qd_status open_pass(streamer *s, uint64_t number) {
                           job->world->size == 1);
 }
 
+static qd_status start_overlap(streamer *s) {
+    const qd_job *job = s->job;
+    qd_overlap overlap = {.buffer_bytes = qd_plan_overlap_bytes(s->plan, job->memory_bytes),
+                          .spares_cache = qd_plan_is_large(s->plan, job->memory_bytes)};
+    qd_broadcast_bytes(job->world, &overlap, sizeof overlap, 0);
+    overlap.is_mpi_thread_safe = job->world->is_thread_safe;
+    return qd_agree(job->world, qd_access_overlap(s->worker.access, overlap));
+}
+
 static qd_status join_writers(streamer *s) {
     const qd_job *job = s->job;
     qd_text staging = {0};
@@ -113,11 +122,14 @@ static uint64_t bytes_of(const qd_pass *pass, uint64_t n_slices) {
 static qd_status recheck(streamer *s) {
     qd_job *job = s->job;
     qd_pass *pass = &job->pass;
-    if (qd_largest(job->world, pass->n_earlier) == 0) return QD_OK;
+    if (qd_largest(job->world, job->journal.is_trusted ? 0 : pass->n_earlier) == 0) return QD_OK;
     job->progress.announce(job->progress.context, "rechecking");
     qd_stage stage = {.whole = job->progress, .length = 1, .total_bytes = bytes_of(pass, pass->n_earlier)};
     qd_status status = qd_dispatch(job->world, &s->worker, pass, true, qd_stage_progress(&stage));
-    return qd_agree(job->world, pass->source_differs ? qd_resume_refuse(job) : status);
+    QD_TRY(qd_agree(job->world, pass->source_differs ? qd_resume_refuse(job) : status));
+    /* The pass that writes is the last, so all of the journal now holds, and a pause can say so. */
+    if (pass->number == 0) qd_journal_vouch(&job->journal);
+    return QD_OK;
 }
 
 static qd_status run_tasks(streamer *s) {
@@ -151,6 +163,7 @@ static qd_status stream(streamer *s, uint64_t number, qd_text *stores) {
     QD_TRY(qd_agree(s->job->world, open_pass(s, number)));
     QD_TRY(join_writers(s));
     QD_TRY(open_stores(s, stores));
+    QD_TRY(start_overlap(s));
     QD_TRY(recheck(s));
     QD_TRY(run_tasks(s));
     return s->shared_label ? qd_run_watched(s->job->world, s->shared_label, close_shared, leave_output, s)

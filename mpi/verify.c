@@ -115,7 +115,7 @@ static qd_status measure_pairs(qd_job *job) {
         pair->gap = gap;
         pair->rel_error = qd_slices_error(results - n_slices, n_slices);
     }
-    return qd_record_results(plan, job->pass.results);
+    return qd_pass_record(&job->pass);
 }
 
 static qd_status run(qd_job *job, const qd_verification *verification) {

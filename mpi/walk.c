@@ -116,6 +116,7 @@ static qd_status write_header(qd_walk *walk, const qd_store *store) {
     QD_TRY(qd_access_write(walk->access, &(qd_array){.dtype = QD_U8, .store = store}, 0, sizeof walk->last,
                            &walk->last));
     qd_output_keep(walk->job->output, true);
+    qd_note_progress();
     return qd_access_sync(walk->access);
 }
 

@@ -26,6 +26,7 @@ typedef struct {
     uint64_t first_slice, n_slices;
     const qd_slice_checksums *expected; /* of those slices, if the source has checksums and the same slices */
     bool rechecks;                      /* only reads the source, for the slices' fingerprints */
+    uint64_t first_step;                /* in its rank's forecast, or 0 */
 } qd_span;
 
 /* Each packs its argument and returns it, or ignores its argument and returns the next thing unpacked. */

@@ -48,10 +48,9 @@ qd_status qd_world_start(qd_world *world) {
     QD_TRY(qd_check_connected(0, &world->rank));
     /* A write past the file size limit should fail with a message, not kill the rank. */
     signal(SIGXFSZ, SIG_IGN);
-    /* Full thread support has a cost, and serves only qd_abandon. */
+    /* A thread writes through MPI-IO where the storage is slow, and another may abandon the job. */
     int provided;
-    MPI_Init_thread(NULL, NULL, qd_launcher_ends_jobs() ? MPI_THREAD_FUNNELED : MPI_THREAD_MULTIPLE,
-                    &provided);
+    MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &provided);
     world->is_thread_safe = provided == MPI_THREAD_MULTIPLE;
     qd_turn_to(QD_METADATA);
     world->comm = MPI_COMM_WORLD;

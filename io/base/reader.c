@@ -110,9 +110,14 @@ qd_status qd_range_read(qd_reader *reader, qd_range range, uint64_t at, uint64_t
     if (!reader->state) QD_NEED(reader->state = calloc(1, sizeof *reader->state));
     struct qd_reader_state *state = reader->state;
     if (store->kind != QD_STORE_DEFLATE) {
+        uint64_t n_fetched = 0;
+        qd_range wanted = {.store = store, .offset_bytes = at, .size_bytes = n_bytes};
+        if (reader->fetch) QD_TRY(reader->fetch(reader->fetch_context, wanted, bytes, &n_fetched));
+        if (n_fetched == n_bytes) return QD_OK;
         QD_TRY(find_file(state, store));
         state->latest->last_use = ++state->clock;
-        return qd_read_at(state->latest->fd, bytes, n_bytes, at, store->label);
+        return qd_read_at(state->latest->fd, (char *)bytes + n_fetched, n_bytes - n_fetched, at + n_fetched,
+                          store->label);
     }
     open_stream *stream;
     QD_TRY(find_stream(state, store, at, &stream));

@@ -5,9 +5,14 @@
 #include "model.h"
 #include "text.h"
 
+/* Supplies the first *n_fetched of a file's bytes that are wanted, perhaps none, in place of a read. */
+typedef qd_status qd_fetcher(void *context, qd_range wanted, void *bytes, uint64_t *n_fetched);
+
 /* Keeps files open and streams where they were left, so that reading on is cheap. It starts as zeros. */
 typedef struct {
     struct qd_reader_state *state;
+    qd_fetcher *fetch; /* or NULL */
+    void *fetch_context;
 } qd_reader;
 
 void qd_reader_close(qd_reader *reader);

@@ -11,6 +11,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 enum { SAMPLE_BYTES = 1 << 16 };
@@ -22,7 +23,8 @@ typedef struct {
 } watched_file;
 
 static _Thread_local struct {
-    bool is_on;
+    bool is_on, has_doubtful_stamp;
+    uint64_t stamp;
     qd_dictionary paths;
     QD_LIST(watched_file) files;
 } watch;
@@ -32,7 +34,8 @@ void qd_watch_stop(void) {
     free(watch.files.items);
     watch.files.items = NULL;
     watch.files.count = watch.files.capacity = 0;
-    watch.is_on = false;
+    watch.is_on = watch.has_doubtful_stamp = false;
+    watch.stamp = 1;
 }
 
 void qd_watch_start(void) {
@@ -52,6 +55,27 @@ static qd_status take_sample(const watched_file *file, int fd, uint64_t *sample)
     return QD_OK;
 }
 
+static bool is_same_time(struct timespec a, struct timespec b) {
+    return a.tv_sec == b.tv_sec && a.tv_nsec == b.tv_nsec;
+}
+
+uint64_t qd_stamp_of(const char *path, const struct stat *info) {
+    int64_t words[] = {(int64_t)info->st_ino, info->st_size,        info->st_mtim.tv_sec,
+                       info->st_mtim.tv_nsec, info->st_ctim.tv_sec, info->st_ctim.tv_nsec};
+    return qd_scramble(qd_checksum_of(path, strlen(path)) + qd_checksum_of(words, sizeof words));
+}
+
+uint64_t qd_watch_stamp(void) {
+    return watch.has_doubtful_stamp ? 0 : watch.stamp;
+}
+
+/* A read-only image, such as a container's, has whatever times its maker chose. */
+static bool may_have_made_up_times(int fd, const struct stat *info) {
+    struct statvfs disk;
+    if (info->st_ctim.tv_nsec != 0 || !is_same_time(info->st_ctim, info->st_mtim)) return false;
+    return info->st_ctim.tv_sec <= 1 || fstatvfs(fd, &disk) != 0 || (disk.f_flag & ST_RDONLY);
+}
+
 qd_status qd_watch_file(const char *path, int fd, const struct stat *info) {
     if (!watch.is_on || qd_dictionary_find(&watch.paths, path, &(uint64_t){0})) return QD_OK;
     watched_file file = {.path = qd_arena_string(&watch.paths.keys, path),
@@ -62,11 +86,9 @@ qd_status qd_watch_file(const char *path, int fd, const struct stat *info) {
     QD_NEED(file.path);
     QD_TRY(take_sample(&file, fd, &file.sample));
     QD_APPEND(watch.files, file);
+    watch.stamp += qd_scramble(qd_stamp_of(path, info) + file.sample);
+    watch.has_doubtful_stamp |= may_have_made_up_times(fd, info);
     return qd_dictionary_add(&watch.paths, path, 0);
-}
-
-static bool is_same_time(struct timespec a, struct timespec b) {
-    return a.tv_sec == b.tv_sec && a.tv_nsec == b.tv_nsec;
 }
 
 static qd_status compare(const watched_file *file, int fd, qd_change *change) {

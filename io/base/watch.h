@@ -6,6 +6,7 @@
 
 #include "status.h"
 
+#include <stdint.h>
 #include <sys/stat.h>
 
 /* In rising order of certainty. */
@@ -26,6 +27,13 @@ void qd_watch_close(void);
 
 /* For qd_open_input. Does nothing unless the watch takes files and the path is new to it. */
 qd_status qd_watch_file(const char *path, int fd, const struct stat *info);
+
+/* A number that changes with a file's inode, size or times. */
+uint64_t qd_stamp_of(const char *path, const struct stat *info);
+
+/* Likewise of all the watched files as they were first seen, with their samples. It is 0 if one of them has
+ * times that may be made up, so that other bytes could come under the same stamp. */
+uint64_t qd_watch_stamp(void);
 
 /* The surest change, with its file in *path until the watch stops. Fails only if the system does. */
 qd_status qd_watch_check(qd_change *change, const char **path);

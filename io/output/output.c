@@ -3,9 +3,11 @@
 #include "file.h"
 #include "nfs.h"
 #include "stop.h"
+#include "watch.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <fts.h>
 #include <libgen.h>
 #include <linux/magic.h>
 #include <stdio.h>
@@ -357,7 +359,22 @@ qd_status qd_output_commit(qd_output *output) {
         return qd_fail_errno("%s: cannot give the output its name", path);
     }
     sync_folder(parent);
+    qd_note_progress();
     return QD_OK;
+}
+
+uint64_t qd_output_stamp(const qd_output *output) {
+    FTS *tree = fts_open((char *[]){(char *)output->new_path, NULL}, FTS_PHYSICAL | FTS_NOCHDIR, NULL);
+    uint64_t sum = 1;
+    bool is_known = tree != NULL;
+    for (const FTSENT *entry; is_known && (entry = fts_read(tree));) {
+        bool is_absent = entry->fts_info == FTS_NS && entry->fts_errno == ENOENT;
+        is_known =
+            entry->fts_info == FTS_F || entry->fts_info == FTS_D || entry->fts_info == FTS_DP || is_absent;
+        if (entry->fts_info == FTS_F) sum += qd_stamp_of(entry->fts_path, entry->fts_statp);
+    }
+    if (tree) fts_close(tree);
+    return is_known ? sum : 0;
 }
 
 qd_status qd_output_scratch(qd_output *output, const char **folder) {

@@ -102,6 +102,9 @@ uint64_t qd_output_stripe_bytes(const qd_output *output);
 /* NULL past the last. */
 const qd_output_file *qd_output_file_at(const qd_output *output, size_t index);
 
+/* The stamps (watch.h) of the files in the staging folder, together; or 0 if they cannot be examined. */
+uint64_t qd_output_stamp(const qd_output *output);
+
 /* For QD_VERIFY_ONLY. Fails unless the files to compare with are there. */
 qd_status qd_output_find_files(const qd_output *output);
 

@@ -3,6 +3,7 @@
 #include "arithmetic.h"
 #include "arranged.h"
 #include "evaluate.h"
+#include "extents.h"
 #include "file.h"
 #include "gather.h"
 #include "gaussian.h"
@@ -12,7 +13,9 @@
 #include "h5_shared.h"
 #include "leaves.h"
 #include "nfs.h"
+#include "read_ahead.h"
 #include "timesheet.h"
+#include "write_behind.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -21,29 +24,24 @@
 
 enum { MAX_OPEN_FILES = 64 };
 
-typedef struct {
-    char *path, *label;
-    int fd;
-    bool is_output, is_dirty;
-    uint64_t last_use;
-    qd_h5_shared *shared;
-} open_file;
-
 /* More of a scattered array than was asked for, which makes each of its small reads longer. */
 typedef struct {
     const qd_array *array;
     uint64_t horizon_bytes, offset_bytes, n_bytes, capacity;
     char *bytes;
-} read_ahead;
+} scattered_window;
 
 struct qd_access {
     qd_reader reader;
     qd_evaluator evaluator;
-    open_file files[MAX_OPEN_FILES]; /* outputs, and the inputs of datasets */
-    open_file shared;
+    qd_open_file files[MAX_OPEN_FILES]; /* outputs, and the inputs of datasets */
+    qd_open_file shared;
     uint64_t clock, memory_bytes;
     bool is_comparing, is_alone;
-    read_ahead ahead;
+    scattered_window ahead;
+    qd_overlap overlap;
+    qd_read_ahead *read_ahead; /* these two may be NULL */
+    qd_write_behind *write_behind;
     char staging[QD_STAGING_BYTES];
 };
 
@@ -61,43 +59,60 @@ qd_status qd_access_open(qd_access **access, uint64_t memory_bytes, bool is_comp
     return QD_OK;
 }
 
-static void forget(open_file *file) {
-    if (file->path && file->fd >= 0) close(file->fd);
-    free(file->path);
-    free(file->label);
-    *file = (open_file){0};
-}
-
-static qd_status retire(open_file *file) {
-    qd_status status = QD_OK;
-    if (file->is_dirty) {
-        status = qd_sync_and_close(file->fd, QD_OK, file->label);
-        file->fd = -1;
+qd_status qd_access_overlap(qd_access *access, qd_overlap overlap) {
+    access->overlap = overlap;
+    access->shared.spares_cache = overlap.spares_cache;
+    if (overlap.buffer_bytes > 0 || overlap.spares_cache) {
+        QD_TRY(qd_read_ahead_open(&access->read_ahead, overlap.buffer_bytes / 2, overlap.spares_cache));
+        access->reader.fetch = qd_read_ahead_fetch;
+        access->reader.fetch_context = access->read_ahead;
     }
-    forget(file);
-    return status;
+    /* A shared file is written through MPI, while the rank goes on exchanging messages. */
+    bool may_use_thread = overlap.is_mpi_thread_safe || !access->shared.path;
+    return qd_write_behind_open(&access->write_behind, access->memory_bytes,
+                                may_use_thread ? overlap.buffer_bytes / 2 : 0);
 }
 
-static qd_status open_store(const qd_access *access, open_file *file, const qd_store *store, bool is_output) {
-    *file = (open_file){.path = strdup(store->path), .label = strdup(store->label), .is_output = is_output};
-    qd_status status = file->path && file->label ? QD_OK : qd_fail_memory();
-    file->fd = -1;
-    if (status == QD_OK && !is_output) status = qd_open_input(store->path, &file->fd, &(uint64_t){0});
-    if (status == QD_OK && is_output)
-        file->fd = open(store->path, (access->is_comparing ? O_RDONLY : O_RDWR) | O_CLOEXEC);
-    if (status == QD_OK && file->fd < 0) status = qd_fail_errno("%s: cannot open it", store->label);
-    if (status != QD_OK) forget(file);
-    return status;
+qd_status qd_access_is_far(qd_access *access, const qd_array *array, bool *is_far) {
+    *is_far = false;
+    return access->read_ahead && array->store ? qd_read_ahead_is_far(access->read_ahead, array->store, is_far)
+                                              : QD_OK;
 }
 
-static qd_status find_file(qd_access *access, const qd_store *store, bool is_output, open_file **found) {
+typedef struct {
+    qd_read_ahead *read_ahead;
+    uint64_t step;
+} forecast;
+
+static qd_status expect_extent(void *context, qd_range bytes) {
+    const forecast *f = context;
+    return qd_read_ahead_expect(f->read_ahead, f->step, bytes);
+}
+
+qd_status qd_access_forecast(qd_access *access, uint64_t step, const qd_array *array, uint64_t offset_bytes,
+                             uint64_t n_bytes) {
+    uint64_t bits = qd_dtype_bits(array->dtype);
+    qd_run run = {.first = offset_bytes * 8 / bits, .end = (offset_bytes + n_bytes) * 8 / bits};
+    return qd_each_extent(array, run, expect_extent,
+                          &(forecast){.read_ahead = access->read_ahead, .step = step});
+}
+
+qd_status qd_access_reach(qd_access *access, uint64_t step) {
+    return qd_read_ahead_reach(access->read_ahead, step);
+}
+
+static qd_status flush_writes(qd_access *access) {
+    return access->write_behind ? qd_write_behind_flush(access->write_behind) : QD_OK;
+}
+
+static qd_status find_file(qd_access *access, const qd_store *store, bool is_output, qd_open_file **found) {
     if (qd_access_is_shared(store) && !access->is_comparing) {
         *found = &access->shared;
         return access->shared.path ? QD_OK
                                    : qd_fail("%s: the ranks have not opened it together", store->label);
     }
-    open_file *oldest = access->files;
-    for (open_file *file = access->files; file < access->files + MAX_OPEN_FILES; file++) {
+    qd_open_file *oldest = access->files;
+    for (qd_open_file *file = access->files; file < access->files + MAX_OPEN_FILES; file++) {
         if (file->path && file->is_output == is_output && strcmp(file->path, store->path) == 0) {
             file->last_use = ++access->clock;
             *found = file;
@@ -105,13 +120,15 @@ static qd_status find_file(qd_access *access, const qd_store *store, bool is_out
         }
         if (file->last_use < oldest->last_use) oldest = file;
     }
-    QD_TRY(retire(oldest));
-    QD_TRY(open_store(access, oldest, store, is_output));
+    if (oldest->is_output) QD_TRY(flush_writes(access));
+    QD_TRY(qd_open_file_retire(oldest));
+    QD_TRY(qd_open_file_open(oldest, store, is_output, access->is_comparing ? O_RDONLY : O_RDWR));
+    oldest->spares_cache = access->overlap.spares_cache;
     qd_status status = !is_output || access->is_comparing || access->is_alone
                            ? QD_OK
                            : qd_nfs_bypass_cache(oldest->fd, store->label);
     if (status != QD_OK) {
-        forget(oldest);
+        qd_open_file_forget(oldest);
         return status;
     }
     oldest->last_use = ++access->clock;
@@ -127,7 +144,7 @@ static uint64_t bytes_ahead(const qd_access *access, uint64_t offset_bytes, uint
 static qd_status read_dataset(qd_access *access, const qd_array *array, uint64_t offset_bytes,
                               uint64_t n_bytes, void *bytes) {
     if (n_bytes == 0) return QD_OK;
-    open_file *file;
+    qd_open_file *file;
     QD_TRY(find_file(access, array->store, false, &file));
     qd_h5_reading reading = {
         .offset_bytes = offset_bytes,
@@ -164,7 +181,7 @@ void qd_access_expect(qd_access *access, const qd_array *array, uint64_t horizon
 }
 
 static qd_status read_through_ahead(qd_access *access, uint64_t offset_bytes, uint64_t n_bytes, void *bytes) {
-    read_ahead *ahead = &access->ahead;
+    scattered_window *ahead = &access->ahead;
     if (offset_bytes < ahead->offset_bytes ||
         !qd_within(offset_bytes - ahead->offset_bytes, n_bytes, ahead->n_bytes)) {
         uint64_t n_wanted = bytes_ahead(access, offset_bytes, n_bytes);
@@ -212,7 +229,8 @@ qd_status qd_access_read(qd_access *access, const qd_array *array, uint64_t offs
 
 qd_status qd_access_read_back(qd_access *access, const qd_array *array, uint64_t offset_bytes,
                               uint64_t n_bytes, void *bytes) {
-    open_file *file;
+    qd_open_file *file;
+    QD_TRY(flush_writes(access));
     QD_TRY(find_file(access, array->store, true, &file));
     return qd_read_at(file->fd, bytes, n_bytes, array->offset_bytes + offset_bytes, file->label);
 }
@@ -232,15 +250,11 @@ static qd_status write_unarranged(void *context, const qd_array *array, uint64_t
                                   uint64_t n_bytes, void *bytes) {
     qd_access *access = context;
     if (access->is_comparing) return compare(access, array, offset_bytes, n_bytes, bytes);
-    open_file *file;
+    qd_open_file *file;
     QD_TRY(find_file(access, array->store, true, &file));
-    file->is_dirty = true;
-    if (!file->shared)
-        return qd_write_at(file->fd, bytes, n_bytes, array->offset_bytes + offset_bytes, file->label);
-    QD_TRY_IN(
-        qd_h5_shared_write(file->shared, array->dataset, array->offset_bytes + offset_bytes, n_bytes, bytes),
-        "%s: cannot write it", file->label);
-    return QD_OK;
+    offset_bytes += array->offset_bytes;
+    if (!access->write_behind) return qd_open_file_write(file, array->dataset, offset_bytes, n_bytes, bytes);
+    return qd_write_behind_add(access->write_behind, file, array->dataset, offset_bytes, n_bytes, bytes);
 }
 
 qd_status qd_access_write(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,
@@ -253,23 +267,11 @@ qd_status qd_access_write(qd_access *access, const qd_array *array, uint64_t off
     return status;
 }
 
-static void start_syncing(const open_file *files, size_t n_files) {
-    for (size_t i = 0; i < n_files; i++)
-        if (files[i].is_dirty) sync_file_range(files[i].fd, 0, 0, SYNC_FILE_RANGE_WRITE);
-}
-
-void qd_access_start_syncing(qd_access *access) {
-    start_syncing(access->files, MAX_OPEN_FILES);
-    start_syncing(&access->shared, 1);
-}
-
 qd_status qd_access_sync(qd_access *access) {
-    for (size_t i = 0; i < MAX_OPEN_FILES; i++) QD_TRY(retire(&access->files[i]));
+    QD_TRY(flush_writes(access));
+    for (size_t i = 0; i < MAX_OPEN_FILES; i++) QD_TRY(qd_open_file_retire(&access->files[i]));
     /* H5Fclose never syncs and ignores a failed close, so the rank's own descriptor has to tell. */
-    open_file *file = &access->shared;
-    if (file->is_dirty && fsync(file->fd) != 0) return qd_fail_errno("%s: cannot sync it", file->label);
-    file->is_dirty = false;
-    return QD_OK;
+    return qd_open_file_sync(&access->shared);
 }
 
 bool qd_access_is_shared(const qd_store *store) {
@@ -277,34 +279,36 @@ bool qd_access_is_shared(const qd_store *store) {
 }
 
 qd_status qd_access_prepare_shared(qd_access *access, const qd_store *store) {
-    open_file *file = &access->shared;
-    QD_TRY(open_store(access, file, store, true));
+    qd_open_file *file = &access->shared;
+    QD_TRY(qd_open_file_open(file, store, true, O_RDWR));
     QD_TRY(qd_nfs_check_locks(file->fd, store->label));
     return qd_h5_shared_new(&file->shared, file->fd);
 }
 
 qd_status qd_access_open_shared(qd_access *access, MPI_Comm comm, MPI_Info hints) {
-    open_file *file = &access->shared;
+    qd_open_file *file = &access->shared;
     QD_TRY_IN(qd_h5_shared_open(file->shared, comm, hints), "%s: cannot open it", file->label);
     return QD_OK;
 }
 
 qd_status qd_access_close_shared(qd_access *access) {
-    open_file *file = &access->shared;
+    qd_open_file *file = &access->shared;
     qd_status status = qd_h5_shared_close(file->shared);
     if (status != QD_OK) qd_prefix_message("%s: cannot close it", file->label);
     free(file->shared);
     file->is_dirty = true;
-    if (status == QD_OK) return retire(file);
-    forget(file);
+    if (status == QD_OK) return qd_open_file_retire(file);
+    qd_open_file_forget(file);
     return status;
 }
 
 void qd_access_close(qd_access *access) {
     if (!access) return;
-    for (size_t i = 0; i < MAX_OPEN_FILES; i++) forget(&access->files[i]);
+    qd_write_behind_close(access->write_behind);
+    qd_read_ahead_close(access->read_ahead);
+    for (size_t i = 0; i < MAX_OPEN_FILES; i++) qd_open_file_forget(&access->files[i]);
     free(access->shared.shared);
-    forget(&access->shared);
+    qd_open_file_forget(&access->shared);
     qd_reader_close(&access->reader);
     qd_evaluator_free(&access->evaluator);
     free(access->ahead.bytes);

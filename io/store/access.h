@@ -12,6 +12,25 @@ typedef struct qd_access qd_access;
  * `is_alone`, other ranks write the same files. */
 qd_status qd_access_open(qd_access **access, uint64_t memory_bytes, bool is_comparing, bool is_alone);
 
+/* How a rank that streams a job overlaps its reading and writing with its work. */
+typedef struct {
+    uint64_t buffer_bytes; /* for both together; 0 for no threads */
+    bool spares_cache;     /* the job is too large to leave what it reads and writes in the page cache */
+    bool is_mpi_thread_safe;
+} qd_overlap;
+
+/* Once any shared output is open. From now on, a write may wait in a buffer until the next sync, and so fail
+ * in a later call. */
+qd_status qd_access_overlap(qd_access *access, qd_overlap overlap);
+
+/* Whether a forecast for this array is worth making. */
+qd_status qd_access_is_far(qd_access *access, const qd_array *array, bool *is_far);
+
+/* These two are those of read_ahead.h, for bytes of an array. */
+qd_status qd_access_forecast(qd_access *access, uint64_t step, const qd_array *array, uint64_t offset_bytes,
+                             uint64_t n_bytes);
+qd_status qd_access_reach(qd_access *access, uint64_t step);
+
 /* Says that the reads which follow go through this array, up to the horizon. It holds until the next call,
  * whose array may be NULL. */
 void qd_access_expect(qd_access *access, const qd_array *array, uint64_t horizon_bytes);
@@ -25,9 +44,6 @@ qd_status qd_access_write(qd_access *access, const qd_array *array, uint64_t off
 /* Reads from an output. */
 qd_status qd_access_read_back(qd_access *access, const qd_array *array, uint64_t offset_bytes,
                               uint64_t n_bytes, void *bytes);
-
-/* Has the storage start on what this rank wrote, so that a later sync finds little to wait for. */
-void qd_access_start_syncing(qd_access *access);
 
 /* Syncs every file that this rank wrote. */
 qd_status qd_access_sync(qd_access *access);

@@ -38,6 +38,13 @@ static int status_after_signal(qd_status status) {
     return status == QD_STOPPED && fatal_signal ? 128 + fatal_signal : (int)status;
 }
 
+/* Collective. A signal may not come again, but a time limit will, and the job would be requeued for ever. */
+static qd_status refuse_idle_stop(const qd_world *world) {
+    if (qd_largest(world, has_caught || qd_has_progressed())) return QD_STOPPED;
+    return qd_fail("--time-limit ran out before anything new was finished, and it would again; raise it, or "
+                   "add ranks. Any earlier work is kept");
+}
+
 /* Ends the process by SIGTERM or SIGINT if one came, as shells and schedulers expect. */
 static void pass_on_signal(void) {
     if (fatal_signal) raise(fatal_signal);
@@ -119,6 +126,7 @@ int main(int argc, char **argv) {
         status = uses_mpi ? qd_agree(&world, status) : started;
     }
     if (status == QD_OK && command) status = command->run(&arguments, &world);
+    if (status == QD_STOPPED && uses_mpi) status = refuse_idle_stop(&world);
     if (status == QD_OK && !command && world.rank == 0) status = qd_print_rest(&out);
     /* `diff` has no message for a difference. */
     if (status != QD_OK && world.rank == 0 && *qd_message())

@@ -101,14 +101,13 @@ typedef enum {
 
 /* Zeros mean that nothing is known. */
 typedef struct {
-    qd_role role;
-    qd_parameter parameter;
-    bool has_layer, has_expert;
-    bool is_known; /* from a family's table, and not guessed from the name */
+    qd_role role : 8;
+    qd_parameter parameter : 8;
+    qd_submodule submodule : 8;
+    qd_value_kind values : 8;
     uint32_t layer, expert;
-
-    qd_submodule submodule;
-    qd_value_kind values;
+    bool has_layer, has_expert;
+    bool is_known : 1;      /* from a family's table, and not guessed from the name */
     bool is_in_experts : 1; /* routed ones, whether they come one by one or stacked */
     bool is_in_shared_expert : 1;
     bool is_in_side_network : 1; /* beside the language model: a tower, a projector or a prediction layer */
@@ -121,6 +120,8 @@ typedef struct {
     bool is_static_scale : 1; /* calibrated for activations, so it means nothing once weights are recoded */
     bool is_recomputed : 1;   /* by every runtime, as rotary tables and causal masks are */
 } qd_identity;
+
+_Static_assert(QD_N_ROLES <= 256, "a role must fit its field");
 
 /* Orders known ones by layer, and makes a module's experts neighbours. */
 static inline int qd_compare_identities(qd_identity a, qd_identity b) {

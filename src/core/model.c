@@ -1,6 +1,7 @@
 #include "model.h"
 
 #include "arithmetic.h"
+#include "stop.h"
 #include "text.h"
 
 #include <ctype.h>
@@ -12,7 +13,7 @@
 
 const qd_spec qd_spec_none = {0};
 
-enum { MAX_KERNEL_EXTENT = 32, MAX_KERNEL_AXES = 3 };
+enum { MAX_KERNEL_EXTENT = 32, MAX_KERNEL_AXES = 3, TENSORS_PER_STOP_CHECK = 1024, MAX_SHAPES_IN_TURN = 6 };
 
 void qd_model_free(qd_model *model) {
     for (qd_model *input; (input = model->next_input) != NULL; free(input)) {
@@ -80,6 +81,8 @@ qd_status qd_check_name(const char *name) {
 }
 
 static qd_status check_new_name(const qd_model *model, const char *name) {
+    /* Every parser and every translation of names comes by here. */
+    if ((model->tensors.count + 1) % TENSORS_PER_STOP_CHECK == 0) QD_TRY(qd_check_stop());
     if (model->tensors.count >= QD_MAX_TENSORS)
         return qd_fail("it has more than %d tensors, the limit; convert it in parts", QD_MAX_TENSORS);
     return qd_check_name(name);
@@ -101,6 +104,15 @@ static qd_status check_shape(const qd_model *model, qd_dtype dtype, const uint64
     return QD_OK;
 }
 
+/* Experts repeat a few shapes by the thousand. */
+static const uint64_t *keep_shape(qd_model *model, const uint64_t *shape, size_t n_dims) {
+    for (size_t i = model->tensors.count; n_dims > 0 && i > 0 && model->tensors.count - i < MAX_SHAPES_IN_TURN; i--) {
+        const qd_tensor *earlier = &model->tensors.items[i - 1];
+        if (earlier->n_dims == n_dims && memcmp(earlier->shape, shape, n_dims * sizeof *shape) == 0) return earlier->shape;
+    }
+    return qd_arena_copy(&model->arena, shape, n_dims * sizeof *shape);
+}
+
 qd_status qd_model_add_tensor(qd_model *model, const char *name, qd_dtype dtype, const uint64_t *shape,
                               size_t n_dims, qd_tensor **added) {
     QD_TRY(check_new_name(model, name));
@@ -113,7 +125,7 @@ qd_status qd_model_add_tensor(qd_model *model, const char *name, qd_dtype dtype,
                         .mean_row_error = NAN,
                         .tied_to = QD_UNTIED};
     QD_NEED(tensor.name = qd_arena_string(&model->arena, name));
-    QD_NEED(tensor.shape = qd_arena_copy(&model->arena, shape, n_dims * sizeof *shape));
+    QD_NEED(tensor.shape = keep_shape(model, shape, n_dims));
     QD_NEW(&model->arena, tensor.parts, 1);
     tensor.parts[0] = (qd_array){.dtype = dtype, .n_dims = tensor.n_dims, .shape = tensor.shape};
     QD_APPEND(model->tensors, tensor);

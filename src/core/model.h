@@ -97,16 +97,16 @@ enum { QD_PACKED_ROWS = 8 };
  * places one by one. They are equal but for the last, and long enough that no slice meets more than two. */
 typedef struct qd_array {
     qd_dtype dtype;
-    uint32_t n_dims;
+    uint8_t n_dims;
+    qd_arrangement arrangement;
     const uint64_t *shape;
     const qd_store *store;
     const char *dataset; /* in an HDF5 store */
-    qd_chunking chunk;
     uint64_t offset_bytes;
     const qd_box *boxes;
     const struct qd_expr *expr; /* `store` is then that of its first leaf */
-    qd_arrangement arrangement;
     struct qd_array *pieces;
+    qd_chunking chunk;
     uint32_t n_boxes, n_pieces;
     uint32_t crc; /* of a part or piece that has been written, if its sink asked for one */
 } qd_array;
@@ -148,17 +148,18 @@ typedef struct {
 
     qd_identity identity;
     const qd_importance *importance; /* or NULL */
+    const char *alias;               /* what the output's format calls it, or NULL; globs match this too */
+    const char *former_name;         /* if the source was renamed, the name that globs match too; or NULL */
+    const char *packing;             /* of another library's integer codes, such as "nf4", or NULL */
     float sensitivity;               /* see imatrix_names.h */
+    uint32_t factor_tensor;          /* the index of the one in which GGUF keeps its global scale, or 0 */
+    uint32_t least_rows;             /* that the output takes at once, or 0 */
     bool has_sensitivity;
-    bool is_compensated;     /* in a plan: errors pass from column to column */
-    const char *alias;       /* what the output's format calls it, or NULL; globs match this too */
-    const char *former_name; /* if the source was renamed, the name that globs match too; or NULL */
-    const char *packing;     /* of another library's integer codes, such as "nf4", or NULL */
-    bool is_spare;           /* the output can do without it */
-    bool has_joined_scales;  /* from tensors that no output describes, so `none` decodes it: see packed.h */
-    bool is_scales;          /* it was one of those tensors */
-    uint32_t factor_tensor;  /* the index of the one in which GGUF keeps its global scale, or 0 */
-    uint32_t least_rows;     /* that the output takes at once, or 0 */
+    bool is_compensated : 1; /* in a plan: errors pass from column to column */
+    bool is_spare : 1;       /* the output can do without it */
+    bool
+        has_joined_scales : 1; /* from tensors that no output describes, so `none` decodes it: see packed.h */
+    bool is_scales : 1;        /* it was one of those tensors */
 } qd_tensor;
 
 /* Side files under this prefix are not the user's: they let a sink rebuild the original's form. */

@@ -54,7 +54,8 @@ QD_PRINTF(1) void qd_prefix_message(const char *format, ...);
 #define QD_TRY_IN(call, ...)                                                                                 \
     do {                                                                                                     \
         qd_status try_status = (call);                                                                       \
-        if (try_status != QD_OK) return qd_prefix_message(__VA_ARGS__), try_status;                          \
+        if (try_status != QD_OK && try_status != QD_STOPPED) qd_prefix_message(__VA_ARGS__);                 \
+        if (try_status != QD_OK) return try_status;                                                          \
     } while (0)
 
 #endif

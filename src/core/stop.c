@@ -5,6 +5,7 @@
 
 static const char *_Atomic requested_cause;
 static double deadline_seconds;
+static bool has_progressed;
 
 double qd_now_seconds(void) {
     struct timespec now;
@@ -18,6 +19,14 @@ void qd_request_stop(const char *cause) {
 
 void qd_request_stop_at(double seconds) {
     deadline_seconds = seconds;
+}
+
+void qd_note_progress(void) {
+    has_progressed = true;
+}
+
+bool qd_has_progressed(void) {
+    return has_progressed;
 }
 
 qd_status qd_check_stop(void) {

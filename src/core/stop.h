@@ -4,6 +4,8 @@
 
 #include "status.h"
 
+#include <stdbool.h>
+
 /* On a clock that never goes back. */
 double qd_now_seconds(void);
 
@@ -14,5 +16,9 @@ void qd_request_stop_at(double seconds);
 
 /* QD_STOPPED once a stop is due. Work that may take over a second calls this on the way. */
 qd_status qd_check_stop(void);
+
+/* Whether this process has finished something that the next run need not do again. */
+void qd_note_progress(void);
+bool qd_has_progressed(void);
 
 #endif

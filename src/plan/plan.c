@@ -14,6 +14,7 @@
 #include "roles.h"
 #include "scale_tensors.h"
 #include "scaled.h"
+#include "stop.h"
 #include "tensors.h"
 
 #include <math.h>
@@ -318,6 +319,7 @@ static qd_status plan_tensors(planner *p, qd_choice *choices, size_t *planned) {
             continue;
         }
         p->index = i;
+        QD_TRY(qd_check_stop());
         QD_TRY_IN(plan_tensor(p, tensor, choices[i], &model->tensors.items[model->tensors.count]),
                   "tensor '%s'", tensor->name);
         planned[owner] = ++model->tensors.count;

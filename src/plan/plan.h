@@ -106,6 +106,13 @@ void qd_plan_share_fits(qd_plan *plan, uint64_t n_ranks);
 /* Once the fits are measured, notes those that are not worth having. */
 qd_status qd_plan_note_fits(qd_plan *plan);
 
+/* The buffers in which a rank may read ahead and write behind: what the tasks leave of --memory, up to a
+ * limit. A small job has none. */
+uint64_t qd_plan_overlap_bytes(const qd_plan *plan, uint64_t memory_bytes);
+
+/* Whether the job would push much else out of the page cache. */
+bool qd_plan_is_large(const qd_plan *plan, uint64_t memory_bytes);
+
 /* Fails, with a value that would do, if a task needs more than --memory. */
 qd_status qd_plan_check_memory(const qd_plan *plan, uint64_t memory_bytes);
 

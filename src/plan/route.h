@@ -33,26 +33,26 @@ typedef enum { QD_ANY_INFINITY, QD_NEGATIVE_INFINITY, QD_NO_INFINITY } qd_infini
 
 typedef struct {
     qd_action action;
+    uint32_t crc_group; /* 0, or 1 + the first task with which it checks CRCs: crc_groups.h */
+    uint32_t group_crc; /* its part of what the group's shares must give */
+    uint32_t peak_set;  /* 0, or a number for the tasks that all take the largest of their peaks */
     const qd_tensor *source;
     qd_tensor *target;
-    bool checks_crcs;            /* of the boxes of the source's first part */
-    uint32_t crc_group;          /* 0, or 1 + the first task with which it does so: crc_groups.h */
-    uint32_t group_crc;          /* its part of what the group's shares must give */
-    bool shares_crcs;            /* of that part's pools, which the whole pass checks */
-    bool makes_crc;              /* of the target's one part */
+    qd_finding *finding;         /* of a fit or a trial, on rank 0 */
     uint64_t least_run_elements; /* that are worth dealing to one rank */
-    bool is_shared;              /* a fit that all ranks do together */
-    bool is_trial;               /* nothing is written */
     double max_error;            /* of a trial; infinite if it only searches */
-    bool judges;                 /* a comparison without checksums: see judgement.h */
-    bool finds_gap;              /* a comparison in which any difference counts: see gaps.h */
-    bool needs_peak;             /* from a survey */
-    bool refuses_nan;            /* even where the scheme could hold it */
-    qd_infinities infinities;    /* that such a task lets pass */
-    bool may_be_spared;          /* from those refusals, by a rule */
-    uint32_t peak_set;           /* 0, or a number for the tasks that all take the largest of their peaks */
     float peak;
-    qd_finding *finding; /* of a fit or a trial, on rank 0 */
+    bool checks_crcs : 1;            /* of the boxes of the source's first part */
+    bool shares_crcs : 1;            /* of that part's pools, which the whole pass checks */
+    bool makes_crc : 1;              /* of the target's one part */
+    bool is_shared : 1;              /* a fit that all ranks do together */
+    bool is_trial : 1;               /* nothing is written */
+    bool judges : 1;                 /* a comparison without checksums: see judgement.h */
+    bool finds_gap : 1;              /* a comparison in which any difference counts: see gaps.h */
+    bool needs_peak : 1;             /* from a survey */
+    bool refuses_nan : 1;            /* even where the scheme could hold it */
+    bool may_be_spared : 1;          /* from that refusal, by a rule */
+    qd_infinities infinities : 2;    /* that such a task lets pass */
 } qd_task;
 
 typedef struct {

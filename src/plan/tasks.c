@@ -11,6 +11,7 @@
 #include <inttypes.h>
 
 enum { LONG_RUN_ELEMENTS = 1 << 24, POINTS_IN_A_RUN = 8 };
+enum { MAX_OVERLAP_BYTES = 32 << 20, LARGE_JOB_OVERLAPS = 32 };
 
 static uint64_t source_bytes(const qd_tensor *source) {
     uint64_t n_bytes = 0;
@@ -125,7 +126,7 @@ qd_status qd_plan_add_task(qd_plan *plan, qd_task task, uint64_t memory_bytes) {
     qd_route route;
     QD_TRY(qd_route_open(&route, &task, memory_bytes));
     if (task.action != QD_CHECK && !task.is_trial && task.source->checksums && !route.checks_source) {
-        QD_TRY(qd_plan_add_task(plan, (qd_task){QD_CHECK, task.source}, memory_bytes));
+        QD_TRY(qd_plan_add_task(plan, (qd_task){.action = QD_CHECK, .source = task.source}, memory_bytes));
     } else {
         plan->input_bytes += source_bytes(task.source);
     }
@@ -149,7 +150,7 @@ qd_status qd_plan_add_uncounted(qd_plan *plan, qd_task task, uint64_t memory_byt
 }
 
 qd_status qd_plan_add_check(qd_plan *plan, const qd_tensor *tensor, uint64_t memory_bytes) {
-    return qd_plan_add_uncounted(plan, (qd_task){QD_CHECK, tensor}, memory_bytes);
+    return qd_plan_add_uncounted(plan, (qd_task){.action = QD_CHECK, .source = tensor}, memory_bytes);
 }
 
 qd_status qd_plan_check_replaced(qd_plan *plan, const qd_model *model, uint64_t memory_bytes) {
@@ -159,6 +160,23 @@ qd_status qd_plan_check_replaced(qd_plan *plan, const qd_model *model, uint64_t 
                                  : qd_plan_reread_crcs(plan, tensor, memory_bytes));
     }
     return QD_OK;
+}
+
+static uint64_t most_overlap_bytes(uint64_t memory_bytes) {
+    return qd_min(memory_bytes / 2, MAX_OVERLAP_BYTES);
+}
+
+uint64_t qd_plan_overlap_bytes(const qd_plan *plan, uint64_t memory_bytes) {
+    uint64_t most = most_overlap_bytes(memory_bytes);
+    if (plan->input_bytes < 2 * most) return 0;
+    return qd_min(most, memory_bytes - qd_min(plan->buffer_bytes, memory_bytes));
+}
+
+bool qd_plan_is_large(const qd_plan *plan, uint64_t memory_bytes) {
+    uint64_t n_bytes = plan->input_bytes;
+    for (size_t i = 0; i < plan->target.tensors.count; i++)
+        n_bytes += qd_tensor_bytes(&plan->target.tensors.items[i]);
+    return n_bytes >= LARGE_JOB_OVERLAPS * most_overlap_bytes(memory_bytes);
 }
 
 qd_status qd_plan_check_memory(const qd_plan *plan, uint64_t memory_bytes) {

@@ -15,7 +15,9 @@ qd_status qd_plan_survey(qd_plan *survey, qd_plan *plan, uint64_t memory_bytes) 
         /* The shares of a group must all come from one pass. */
         bool takes_over = task->checks_crcs && !task->crc_group;
         QD_TRY(qd_plan_add_task(
-            survey, (qd_task){QD_SURVEY, source, .checks_crcs = takes_over, .is_trial = true}, memory_bytes));
+            survey,
+            (qd_task){.action = QD_SURVEY, .source = source, .checks_crcs = takes_over, .is_trial = true},
+            memory_bytes));
         if (takes_over) task->checks_crcs = false;
     }
     return QD_OK;

@@ -8,6 +8,6 @@ add_executable(qdist_probe probe.c probe_mpi.c ${program_sources})
 get_target_property(program_libraries qdist LINK_LIBRARIES)
 target_link_libraries(qdist_probe PRIVATE ${program_libraries})
 foreach(function qd_job_stream qd_dispatch qd_pause qd_worker_run qd_pass_mark qd_journal_set_layout
-                 qd_access_sync qd_access_start_syncing statfs64 fallocate64)
+                 qd_access_sync statfs64 fallocate64)
   target_link_options(qdist_probe PRIVATE LINKER:--wrap=${function})
 endforeach()

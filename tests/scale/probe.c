@@ -142,12 +142,6 @@ WRAP(qd_status, qd_access_sync, qd_access *access) {
     return settings.has_journal ? charge_journal(start, real_qd_access_sync(access)) : QD_OK;
 }
 
-WRAP(void, qd_access_start_syncing, qd_access *access) {
-    double start = qd_now_seconds();
-    if (settings.has_journal) real_qd_access_start_syncing(access);
-    charge_journal(start, QD_OK);
-}
-
 WRAP(int, statfs64, const char *path, struct statfs *disk) {
     int result = real_statfs64(path, disk);
     if (settings.is_hollow) disk->f_bfree = disk->f_bavail = (uint64_t)1 << 40;

@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 enum { MANIFEST = 1, CHECKSUMS, FIRST_FILE };
-enum { FRAME_BUFFER_BYTES = 1 << 16 };
+enum { FRAME_BUFFER_BYTES = 1 << 16, MAX_HOLES_IN_TURN = 16 };
 
 typedef struct {
     const qd_store *store;
@@ -155,14 +155,24 @@ static int compare_offsets(const void *a, const void *b) {
     return (x > y) - (x < y);
 }
 
+/* The parts of a stack follow each other, while a few stacks take turns. */
+static qd_status add_hole(qd_members *holes, const qd_array *part) {
+    for (size_t i = holes->count; i > 0 && holes->count - i < MAX_HOLES_IN_TURN; i--) {
+        qd_member *hole = &holes->items[i - 1];
+        if (hole->offset_bytes + hole->size_bytes != part->offset_bytes) continue;
+        hole->size_bytes += qd_array_bytes(part);
+        return QD_OK;
+    }
+    QD_APPEND(*holes, (qd_member){.offset_bytes = part->offset_bytes, .size_bytes = qd_array_bytes(part)});
+    return QD_OK;
+}
+
 static qd_status checksum_gaps(const qd_model *model, int fd, const qd_store *store, qd_members *holes,
                                uint64_t *value) {
     for (size_t i = 0; i < model->tensors.count; i++) {
         const qd_tensor *tensor = &model->tensors.items[i];
         for (size_t j = 0; tensor->tied_to == QD_UNTIED && j < tensor->n_parts; j++)
-            QD_APPEND(*holes, (qd_member){.name = NULL,
-                                          .offset_bytes = tensor->parts[j].offset_bytes,
-                                          .size_bytes = qd_array_bytes(&tensor->parts[j])});
+            QD_TRY(add_hole(holes, &tensor->parts[j]));
     }
     QD_APPEND(*holes, (qd_member){.name = NULL, .offset_bytes = store->size_bytes, .size_bytes = 0});
     qsort(holes->items, holes->count, sizeof *holes->items, compare_offsets);

@@ -61,6 +61,10 @@ void qd_h5_start(void) {
     const char *plugins = getenv("HDF5_PLUGIN_PATH");
     H5PLset_loading_state(plugins && *plugins ? H5PL_FILTER_PLUGIN : 0);
     H5Lregister(&external_links);
+    qd_h5_start_thread();
+}
+
+void qd_h5_start_thread(void) {
     H5Eset_auto2(H5E_DEFAULT, record_failure, NULL);
 }
 
@@ -143,8 +147,17 @@ qd_fd_path qd_path_of_fd(int fd) {
     return path;
 }
 
-static hid_t writing_access_list(qd_h5_scope *scope, uint64_t least_aligned_bytes, uint64_t alignment_bytes) {
+/* HDF5 gathers small things in blocks, and the last of those stays partly empty. */
+static uint64_t block_bytes(uint64_t total_bytes) {
+    enum { N_BLOCKS = 8, USUAL_BYTES = 2048 };
+    return qd_max(total_bytes / N_BLOCKS, USUAL_BYTES);
+}
+
+static hid_t writing_access_list(qd_h5_scope *scope, uint64_t least_aligned_bytes, uint64_t alignment_bytes, qd_h5_contents contents) {
+    enum { OBJECT_BYTES = 400 };
     hid_t access = qd_h5_access_list(scope);
+    H5Pset_meta_block_size(access, block_bytes(contents.n_objects * OBJECT_BYTES));
+    H5Pset_small_data_block_size(access, qd_min(block_bytes(contents.small_data_bytes), QD_H5_ALIGNED_BYTES));
     /* The default driver resolves the path, which fails for a scratch file. */
     H5Pset_fapl_stdio(access);
     /* The 1.8 layout has small groups and large attributes, and every HDF5 since 2008 reads it. */
@@ -153,15 +166,15 @@ static hid_t writing_access_list(qd_h5_scope *scope, uint64_t least_aligned_byte
     return access;
 }
 
-hid_t qd_h5_create_on(qd_h5_scope *scope, int fd, uint64_t user_block_bytes) {
+hid_t qd_h5_create_on(qd_h5_scope *scope, int fd, uint64_t user_block_bytes, qd_h5_contents contents) {
     hid_t creation = qd_h5_timeless(scope, H5P_FILE_CREATE),
-          access = writing_access_list(scope, 64 << 10, 4096);
+          access = writing_access_list(scope, QD_H5_ALIGNED_BYTES, 4096, contents);
     H5Pset_userblock(creation, user_block_bytes);
     return qd_h5_keep(scope, H5Fcreate(qd_path_of_fd(fd).text, H5F_ACC_TRUNC, creation, access));
 }
 
-hid_t qd_h5_extend_on(qd_h5_scope *scope, int fd, uint64_t alignment_bytes) {
-    hid_t access = writing_access_list(scope, alignment_bytes, alignment_bytes);
+hid_t qd_h5_extend_on(qd_h5_scope *scope, int fd, uint64_t alignment_bytes, qd_h5_contents contents) {
+    hid_t access = writing_access_list(scope, alignment_bytes, alignment_bytes, contents);
     return qd_h5_keep(scope, H5Fopen(qd_path_of_fd(fd).text, H5F_ACC_RDWR, access));
 }
 

@@ -16,6 +16,9 @@
 
 void qd_h5_start(void);
 
+/* For a further thread. Only one at a time may call HDF5. */
+void qd_h5_start_thread(void);
+
 /* Fails if a call has failed since it was last asked. */
 qd_status qd_h5_status(void);
 
@@ -37,11 +40,20 @@ qd_status qd_h5_leave(qd_h5_scope *scope, qd_status status);
 /* A creation property list that records no times, since those would change the output's bytes. */
 hid_t qd_h5_timeless(qd_h5_scope *scope, hid_t list_class);
 
+/* What a new file will hold, so that HDF5 can keep its small things together and move them in few calls. It may
+ * be zeros. */
+typedef struct {
+    uint64_t n_objects;
+    uint64_t small_data_bytes; /* of the datasets below QD_H5_ALIGNED_BYTES */
+} qd_h5_contents;
+
+enum { QD_H5_ALIGNED_BYTES = 64 << 10 }; /* from which a dataset starts on a page */
+
 /* Serial access to the file that `fd` has open, which may be a scratch file. */
-hid_t qd_h5_create_on(qd_h5_scope *scope, int fd, uint64_t user_block_bytes);
+hid_t qd_h5_create_on(qd_h5_scope *scope, int fd, uint64_t user_block_bytes, qd_h5_contents contents);
 
 /* Goes on with a file that qd_h5_create_on made, and aligns what is added of that size or more. */
-hid_t qd_h5_extend_on(qd_h5_scope *scope, int fd, uint64_t alignment_bytes);
+hid_t qd_h5_extend_on(qd_h5_scope *scope, int fd, uint64_t alignment_bytes, qd_h5_contents contents);
 
 /* Extends a closed file by bytes that HDF5 counts as its own, but never uses. Whatever else lies past its end
  * is cut off when a program closes it after opening it for writing. */

@@ -232,7 +232,7 @@ static void leave_to_arena(void *object) {
 
 static qd_status walk_file(h5_walk *walk, int skeleton_fd) {
     qd_h5_scope scope = {0};
-    walk->copier.to = qd_h5_create_on(&scope, skeleton_fd, 0);
+    walk->copier.to = qd_h5_create_on(&scope, skeleton_fd, 0, (qd_h5_contents){0});
     walk->has_escapes = H5Aexists(walk->copier.from, QD_H5_ESCAPES) > 0;
     walk->status = qd_h5_copy_attributes(&walk->copier, walk->copier.from, walk->copier.to, NULL);
     if (walk->status == QD_OK) H5Lvisit(walk->copier.from, H5_INDEX_NAME, H5_ITER_INC, visit_link, walk);
@@ -263,7 +263,7 @@ static qd_status try_skeleton(int skeleton_fd) {
     QD_TRY(qd_open_scratch(&scratch_fd));
     qd_h5_scope scope = {0};
     qd_h5_copier copier = {.from = qd_h5_open_whole(&scope, skeleton_fd)};
-    copier.to = qd_h5_create_on(&scope, scratch_fd, 0);
+    copier.to = qd_h5_create_on(&scope, scratch_fd, 0, (qd_h5_contents){0});
     qd_status status = qd_h5_leave(&scope, qd_h5_copy_skeleton(&copier));
     close(scratch_fd);
     return status;

@@ -156,12 +156,28 @@ static qd_status add_tensors(h5_builder *b) {
     return QD_OK;
 }
 
+/* The parts that have a dataset of their own. */
+static size_t count_own_parts(const qd_tensor *tensor) {
+    return tensor->tied_to == QD_UNTIED ? tensor->n_parts : 0;
+}
+
+static qd_h5_contents count_contents(const h5_builder *b) {
+    qd_h5_contents contents = {0};
+    for (const qd_tensor *t = b->model->tensors.items; t < b->model->tensors.items + b->model->tensors.count; t++) {
+        for (const qd_array *part = t->parts; part < t->parts + count_own_parts(t); part++) {
+            if (!is_due(b, part)) continue;
+            contents.n_objects++;
+            if (qd_array_bytes(part) < QD_H5_ALIGNED_BYTES) contents.small_data_bytes += qd_array_bytes(part);
+        }
+    }
+    return contents;
+}
+
 static qd_status build(h5_builder *b, int fd, int skeleton_fd) {
     qd_h5_scope scope = {0};
     errno = 0;
     if (b->layout.skeleton) b->copier.from = qd_h5_open_whole(&scope, skeleton_fd);
-    b->copier.to = b->adds_striped ? qd_h5_extend_on(&scope, fd, b->layout.stripe_bytes)
-                                   : qd_h5_create_on(&scope, fd, b->layout.user_block_bytes);
+    b->copier.to = b->adds_striped ? qd_h5_extend_on(&scope, fd, b->layout.stripe_bytes, count_contents(b)) : qd_h5_create_on(&scope, fd, b->layout.user_block_bytes, count_contents(b));
     b->link_list = qd_h5_keep(&scope, H5Pcreate(H5P_LINK_CREATE));
     H5Pset_char_encoding(b->link_list, H5T_CSET_UTF8);
     b->group_list = qd_h5_timeless(&scope, H5P_GROUP_CREATE);
@@ -187,10 +203,7 @@ static qd_status build_rounds(qd_model *model, qd_h5_layout layout, int fd, int 
     return QD_OK;
 }
 
-/* The parts that have a dataset of their own. */
-static size_t count_own_parts(const qd_tensor *tensor) {
-    return tensor->tied_to == QD_UNTIED ? tensor->n_parts : 0;
-}
+
 
 static void put_tensor(qd_parcel *request, const qd_tensor *tensor) {
     qd_parcel_put(request, tensor, sizeof *tensor);
