@@ -7,7 +7,7 @@ source "$(dirname -- "$(realpath -- "$0")")/setup.sh"
 require_packages build test python
 require_python scripts/bench/requirements.txt
 configure "$BUILD_DIR" -DQDIST_TESTS=ON -DQDIST_PYTHON="$PYTHON"
-build "$BUILD_DIR" qdist floor lookup peak_memory qdist_probe
+build "$BUILD_DIR" qdist floor lookup peak_memory slow_calls qdist_probe
 
 allow_mpirun_anywhere
 PYTHONPATH=$ROOT/scripts${PYTHONPATH:+:$PYTHONPATH} exec "$PYTHON" -m bench --build-dir "$BUILD_DIR" "$@"

@@ -1,6 +1,7 @@
 """Runs groups of benchmark cases. Markdown goes to stdout, progress to stderr."""
 
 import argparse
+import os
 import shutil
 import signal
 import sys
@@ -49,7 +50,8 @@ def parse_arguments() -> argparse.Namespace:
         "--model",
         type=Path,
         metavar="PATH",
-        help="a Hugging Face folder, for compressed_fp4 and the groups that take --text",
+        help="a Hugging Face folder of trained weights, for peers, storage, tt, gguf, compressed, "
+        "compressed_fp4 and the groups that take --text",
     )
     add(
         "--text",
@@ -68,12 +70,13 @@ def parse_arguments() -> argparse.Namespace:
     add("--deepspeed", metavar="PATH", help="a Python that has deepspeed, for zero")
     add("--word-vectors", type=Path, metavar="PATH", help="a table in a .npy file, for tt_quality")
     add("--plot", type=Path, metavar="PATH", help="where tt_quality draws error against size (.svg or .png)")
+    add("--earlier-build", type=Path, metavar="PATH", help="another version's build folder, for scaling")
     add("--build-dir", type=Path, required=True, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     for name in arguments.groups:
         if name not in GROUPS:
             parser.error(f"no group {name!r}; choose from {', '.join(GROUPS)}")
-    for folder in (arguments.work_dir, arguments.disk_dir, arguments.model):
+    for folder in (arguments.work_dir, arguments.disk_dir, arguments.model, arguments.earlier_build):
         if folder and not folder.is_dir():
             parser.error(f"{folder} is not a folder")
     return arguments
@@ -85,6 +88,7 @@ def print_setting(context: Context) -> None:
         *describe_hardware(context),
         ["Files", f"in {file_system(context.work_dir)}"],
         ["Checkpoint", f"{count(context.params)} BF16 parameters from `qdist synth`"],
+        ["Trained model", str(context.model or "none")],
         ["Parallelism", f"{context.ranks} ranks against {context.ranks} threads"],
         ["Timing", f"whole processes; median (least to most) of {context.repeats} interleaved repeats"],
     ]
@@ -114,6 +118,9 @@ def main() -> int:
     arguments = parse_arguments()
     # Unwinding removes the gigabytes that would otherwise stay in tmpfs.
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    # Without bytecode, a peer would compile torch at every start.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ.setdefault("PYTHONPYCACHEPREFIX", str(arguments.build_dir.resolve() / "bytecode"))
     with ExitStack() as stack:
 
         def scratch(parent: Path) -> Path:
@@ -122,6 +129,7 @@ def main() -> int:
 
         context = Context(
             build_dir=arguments.build_dir.resolve(),
+            earlier_build=arguments.earlier_build,
             work_dir=scratch(arguments.work_dir),
             disk_dir=scratch(arguments.disk_dir or arguments.build_dir),
             params=arguments.params,

@@ -2,21 +2,25 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TypeVar
 
-from bench.process import Command, Run, Word, measure, remove, warm_free_memory
-from bench.report import Skipped, progress, size
+from bench.process import Command, Run, Word, measure, remove, size_of, warm_free_memory
+from bench.report import Skipped, count, progress, size
 
 TARGET_PARAMS = 1_100_000_000
+
+Result = TypeVar("Result")
 
 
 @dataclass
 class Context:
     build_dir: Path
+    earlier_build: Path | None
     work_dir: Path
     disk_dir: Path
     params: int
@@ -65,6 +69,20 @@ class Context:
         self.run(Command([self.qdist_program, "synth", folder, *options], folder, self.ranks))
         return folder / "model.safetensors"
 
+    @cached_property
+    def model_folder(self) -> Path:
+        """--model's weights, or else the checkpoint: one model.safetensors under the work folder."""
+        if not self.model:
+            return self.checkpoint.parent
+        require_space(self.work_dir, size_of(self.model))
+        folder = self.work_dir / "model"
+        self.run(self.qdist("convert", self.model, folder, "--to", "hf", "--shard-size", "100TB"))
+        return folder
+
+    @property
+    def model_name(self) -> str:
+        return self.model.name if self.model else f"{count(self.params)} synthetic parameters"
+
     @contextmanager
     def scratch(self, needed_bytes: int, *, on_disk: bool = False) -> Iterator[Path]:
         """A folder for one case's files, removed afterwards."""
@@ -90,21 +108,37 @@ class Context:
         """Readies memory, by default more than a copy of the checkpoint takes."""
         warm_free_memory(bytes_a_parameter * self.params)
 
-    def interleave(
-        self, *commands: Command, bytes_a_parameter: int = 3, keeps_outputs: bool = False
-    ) -> list[list[Run]]:
-        """Returns each command's runs. The commands take turns, and the order flips each round, so that
-        neither a drift in the machine's speed nor going first favours one of them."""
-        runs: list[list[Run]] = [[] for _ in commands]
-        turns = list(zip(commands, runs, strict=True))
+    def warm_for_model(self, n_copies: int) -> None:
+        warm_free_memory(n_copies * size_of(self.model_folder) * 11 // 10)
+
+    def take_turns(self, *cases: Callable[[], Result]) -> list[list[Result]]:
+        """Returns each case's results. The order flips each round, so that neither a drift in the machine's
+        speed nor going first favours one of them."""
+        results: list[list[Result]] = [[] for _ in cases]
+        turns = list(zip(cases, results, strict=True))
         for _ in range(self.repeats):
-            for command, own_runs in turns:
-                if keeps_outputs:
-                    remove(command.output)
-                self.warm(bytes_a_parameter)
-                own_runs.append(self.run(command) if keeps_outputs else self.run_and_discard(command))
+            for case, own_results in turns:
+                own_results.append(case())
             turns.reverse()
-        return runs
+        return results
+
+    def interleave(
+        self,
+        *commands: Command,
+        bytes_a_parameter: int = 3,
+        keeps_outputs: bool = False,
+        prepare: Callable[[], None] | None = None,
+    ) -> list[list[Run]]:
+        """The commands take turns. Before each run memory is warmed, by `prepare` if that is given."""
+        warm = prepare or partial(self.warm, bytes_a_parameter)
+
+        def run_once(command: Command) -> Run:
+            if keeps_outputs:
+                remove(command.output)
+            warm()
+            return self.run(command) if keeps_outputs else self.run_and_discard(command)
+
+        return self.take_turns(*(partial(run_once, command) for command in commands))
 
 
 def require_space(folder: Path, needed_bytes: int) -> None:

@@ -32,6 +32,8 @@ class Run:
     seconds: float
     peak_bytes: list[int]
     """The peak resident size of each rank, in rank order."""
+    anonymous_bytes: list[int]
+    """The same without mapped files, which are the page cache's and not the program's."""
     output_bytes: int
 
 
@@ -49,9 +51,12 @@ def capture(*words: Word) -> str:
     return done.stdout
 
 
+def files_in(path: Path) -> list[Path]:
+    return [file for file in (path.rglob("*") if path.is_dir() else [path]) if file.is_file()]
+
+
 def size_of(path: Path) -> int:
-    files = path.rglob("*") if path.is_dir() else [path]
-    return sum(file.stat().st_size for file in files if file.is_file())
+    return sum(file.stat().st_size for file in files_in(path))
 
 
 def remove(path: Path) -> None:
@@ -78,9 +83,10 @@ def measure(command: Command, peak_memory_program: Path) -> Run:
         capture(*launcher, peak_memory_program, peaks, *command.words)
         seconds = time.perf_counter() - started
         by_rank = sorted(Path(peaks).iterdir(), key=lambda file: int(file.name))
-        peak_bytes = [int(file.read_text()) for file in by_rank]
-    if len(peak_bytes) != (command.ranks or 1):
-        raise BenchError(f"{len(peak_bytes)} of {command.ranks} ranks reported; all must run on this host")
+        sizes = [file.read_text().split() for file in by_rank]
+    if len(sizes) != (command.ranks or 1):
+        raise BenchError(f"{len(sizes)} of {command.ranks} ranks reported; all must run on this host")
     if not command.output.exists():
         raise BenchError(f"{command.words[0]} did not write {command.output}")
-    return Run(seconds, peak_bytes, size_of(command.output))
+    peak_bytes, anonymous_bytes = ([int(text) for text in column] for column in zip(*sizes, strict=True))
+    return Run(seconds, peak_bytes, anonymous_bytes, size_of(command.output))

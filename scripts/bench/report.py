@@ -44,7 +44,10 @@ class Spread:
 
     def text(self, unit: str) -> str:
         digits = 0 if self.median >= 100 else 1 if self.median >= 10 else 2
-        return f"{self.median:.{digits}f}{unit} ({self.least:.{digits}f} to {self.most:.{digits}f})"
+        median = f"{self.median:.{digits}f}{unit}"
+        if self.least == self.most:
+            return median
+        return f"{median} ({self.least:.{digits}f} to {self.most:.{digits}f})"
 
 
 def seconds(runs: list[Run]) -> str:
@@ -58,6 +61,15 @@ def time_ratio(runs: list[Run], baseline: list[Run], factor: float = 1) -> Sprea
 
 def peak_bytes(runs: list[Run]) -> int:
     return max(max(run.peak_bytes) for run in runs)
+
+
+def anonymous_bytes(runs: list[Run]) -> int:
+    """Of all ranks together."""
+    return max(sum(run.anonymous_bytes) for run in runs)
+
+
+def compared_memory(ours: list[Run], theirs: list[Run]) -> str:
+    return f"{mebibytes(anonymous_bytes(ours))} / {mebibytes(anonymous_bytes(theirs))}"
 
 
 def verdict(met: bool) -> str:

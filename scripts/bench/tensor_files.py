@@ -29,6 +29,10 @@ def gaussian_bf16(shape: Sequence[int]) -> NDArray[np.uint16]:
     return to_bf16(np.random.default_rng(0).normal(0, 0.02, shape).astype(np.float32))
 
 
+def expert_names(n_tensors: int) -> list[str]:
+    return [f"model.layers.{i // 1000}.mlp.experts.{i % 1000}.up_proj.weight" for i in range(n_tensors)]
+
+
 def data_bytes(shapes: Shapes) -> int:
     return BF16_BYTES * sum(math.prod(shape) for shape in shapes.values())
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from bench.context import Context
 from bench.groups import (
     average,
+    balance,
     calibration,
     compensation,
     compressed,
@@ -24,6 +25,7 @@ from bench.groups import (
     peers,
     quality,
     scaling,
+    storage,
     tensors,
     tt,
     tt_quality,
@@ -35,6 +37,7 @@ from bench.report import Table
 GROUPS: dict[str, Callable[[Context], Iterator[Table]]] = {
     "floor": floor.run,
     "peers": peers.run,
+    "storage": storage.run,
     "memory": memory.run,
     "migration": migration.run,
     "zero": zero.run,
@@ -43,7 +46,9 @@ GROUPS: dict[str, Callable[[Context], Iterator[Table]]] = {
     "average": average.run,
     "tensors": tensors.run,
     "scaling": scaling.run,
+    "balance": balance.run,
     "tt": tt.run,
+    "tt_scale": tt.run_scale,
     "lookup": lookup.run,
     "marian": marian.run,
     "gguf": gguf_speed.run,

@@ -9,7 +9,7 @@ from bench.groups.gguf_low_bit import MODEL
 from bench.hub import download
 from bench.peers.gguf_file import imatrix_differences
 from bench.process import Command, Run, Word, remove, size_of
-from bench.report import Table, mebibytes, progress, seconds, time_ratio, verdict
+from bench.report import Table, anonymous_bytes, mebibytes, progress, seconds, time_ratio, verdict
 from bench.texts import CALIBRATION_WINDOW, Sample, calibration_sample
 
 LEAST_SPEEDUP = 1.2
@@ -64,10 +64,6 @@ def try_settings(context: Context, model: Path, sample: Sample, folder: Path) ->
     return trials
 
 
-def summed_peak_bytes(runs: list[Run]) -> int:
-    return max(sum(run.peak_bytes) for run in runs)
-
-
 def speed_row(work: str, least_speedup: float, ours: list[Run], others: list[Run]) -> list[str]:
     speedup = time_ratio(others, ours)
     is_met = speedup.median >= least_speedup
@@ -90,7 +86,7 @@ def run(context: Context) -> Iterator[Table]:
         table = Table("Settings of llama-imatrix", ["File", "Options", "Time", "Memory"])
         table.note = f"One run each, on {start}. The fastest is used below."
         for setting, trial in trials.items():
-            cells = f"{trial.seconds:.1f} s", mebibytes(summed_peak_bytes([trial]))
+            cells = f"{trial.seconds:.1f} s", mebibytes(anonymous_bytes([trial]))
             table.add(setting.dtype, setting.options, *cells)
         yield table
 
@@ -103,7 +99,7 @@ def run(context: Context) -> Iterator[Table]:
         )
         of_tensor, of_column = imatrix_differences(ours.output, theirs.output)
 
-    our_bytes, their_bytes = summed_peak_bytes(our_runs), summed_peak_bytes(their_runs)
+    our_bytes, their_bytes = anonymous_bytes(our_runs), anonymous_bytes(their_runs)
     table = Table(
         "Calibration",
         ["What", "Target", "Measured", "Result", "qdist", "Peer"],
@@ -111,7 +107,7 @@ def run(context: Context) -> Iterator[Table]:
         "clock. A tensor's difference is the norm of the difference over that of llama-imatrix's sums.",
     )
     table.add(*speed_row("Faster than llama-imatrix", LEAST_SPEEDUP, our_runs, their_runs))
-    memory = share_row("Peak memory, summed over ranks", MOST_MEMORY_SHARE, our_bytes / their_bytes)
+    memory = share_row("Anonymous memory, summed over ranks", MOST_MEMORY_SHARE, our_bytes / their_bytes)
     table.add(*memory, mebibytes(our_bytes), mebibytes(their_bytes))
     table.add(*share_row("Difference of the sums, worst tensor", MOST_DIFFERENCE, of_tensor))
     table.add(*share_row("Difference of the sums, worst column", MOST_DIFFERENCE, of_column))

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench.context import Context
-from bench.groups.calibration import llama_imatrix, qdist_calibrate, summed_peak_bytes
+from bench.groups.calibration import llama_imatrix, qdist_calibrate
 from bench.groups.gguf_low_bit import MODEL, compare, window_divergences
 from bench.hub import download
 from bench.process import BenchError, Command, Run, Word, capture, remove, size_of
-from bench.report import Table, mebibytes, progress, size, verdict
+from bench.report import Table, anonymous_bytes, mebibytes, progress, size, verdict
 from bench.texts import EVALUATION_WINDOW, Sample, calibration_sample, evaluation_samples
 
 LEAST_FILL = 0.99
@@ -70,7 +70,7 @@ def make_and_judge(context: Context, command: Command, samples: dict[str, Sample
 
 
 def cost(run: Run) -> list[str]:
-    return [f"{run.seconds:.0f} s", mebibytes(summed_peak_bytes([run])), size(run.output_bytes)]
+    return [f"{run.seconds:.0f} s", mebibytes(anonymous_bytes([run])), size(run.output_bytes)]
 
 
 def add_rows(quality: Table, costs: Table, case: Case, ours: Outcome, theirs: Outcome) -> None:

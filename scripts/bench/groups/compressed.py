@@ -6,7 +6,18 @@ from pathlib import Path
 
 from bench.context import Context
 from bench.process import Command, capture, remove
-from bench.report import MIB, Skipped, Table, mebibytes, peak_bytes, progress, seconds, time_ratio, verdict
+from bench.report import (
+    MIB,
+    Skipped,
+    Table,
+    compared_memory,
+    mebibytes,
+    peak_bytes,
+    progress,
+    seconds,
+    time_ratio,
+    verdict,
+)
 
 PRESETS = {
     "W8A16": "int8:group=128",
@@ -31,21 +42,17 @@ def errors_of(context: Context, command: Command, model: Path) -> dict[str, floa
     return {tensor["name"]: tensor["rel_error"] for tensor in report["tensors"] if tensor["rel_error"]}
 
 
-def race(
-    context: Context, title: str, presets: dict[str, str], least_speedup: int, given: Path | None
-) -> Table:
-    """On the given model, or else on the synthetic checkpoint."""
+def race(context: Context, title: str, presets: dict[str, str], least_speedup: int) -> Table:
     if not context.llm_compressor:
         raise Skipped("give --llm-compressor, a Python that has that package")
     table = Table(
         title,
-        ["Work", "Time", "Error, worst tensor", "Result", "qdist", "Peer", "Memory, qdist a rank / peer"],
+        ["Work", "Time", "Error, worst tensor", "Result", "qdist", "Peer", "Memory, qdist / peer"],
         note=f"The targets are {least_speedup}x faster, 100% of the peer's error, and "
-        f"{mebibytes(MOST_RANK_BYTES)} a rank. Both read the same shards of 500 MB"
-        + (f", made from {given.name}." if given else "."),
+        f"{mebibytes(MOST_RANK_BYTES)} a rank. Both read the same shards of 500 MB, of {context.model_name}.",
     )
     script = Path(__file__).parents[1] / "peers" / "model_free_ptq.py"
-    source = given or context.checkpoint.parent
+    source = context.model or context.checkpoint.parent
     with context.scratch(2 * sum(file.stat().st_size for file in source.glob("*.safetensors"))) as folder:
         model = folder / "model"
         context.run(context.qdist("convert", source, model, "--to", "hf", "--shard-size", "500MB"))
@@ -67,16 +74,16 @@ def race(
                 verdict(speedup.median >= least_speedup and worst <= 1 and is_small),
                 seconds(our_runs),
                 seconds(their_runs),
-                f"{mebibytes(peak_bytes(our_runs))} / {mebibytes(peak_bytes(their_runs))}",
+                compared_memory(our_runs, their_runs),
             )
     return table
 
 
 def run(context: Context) -> Iterator[Table]:
     """llm-compressor's model_free_ptq: time and error"""
-    yield race(context, "Against llm-compressor", PRESETS, LEAST_SPEEDUP, None)
+    yield race(context, "Against llm-compressor", PRESETS, LEAST_SPEEDUP)
 
 
 def run_fp4(context: Context) -> Iterator[Table]:
     """the same in NVFP4 and MXFP4"""
-    yield race(context, "FP4, against llm-compressor", FP4_PRESETS, LEAST_FP4_SPEEDUP, context.model)
+    yield race(context, "FP4, against llm-compressor", FP4_PRESETS, LEAST_FP4_SPEEDUP)

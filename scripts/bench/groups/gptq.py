@@ -6,11 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from bench.context import Context
-from bench.groups.calibration import summed_peak_bytes
 from bench.groups.gguf_low_bit import compare
 from bench.hub import download
 from bench.process import Command, Word, remove, size_of
-from bench.report import Skipped, Table, mebibytes, progress, seconds, time_ratio, verdict
+from bench.report import Skipped, Table, compared_memory, progress, seconds, time_ratio, verdict
 from bench.texts import CALIBRATION_WINDOW, calibration_sample, evaluation_samples
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -80,7 +79,7 @@ def run(context: Context) -> Iterator[Table]:
                 verdict(speedup.median >= LEAST_SPEEDUP),
                 seconds(our_runs),
                 f"{their_run.seconds:.0f} s",
-                " / ".join(mebibytes(summed_peak_bytes(runs)) for runs in (our_runs, [their_run])),
+                compared_memory(our_runs, [their_run]),
             )
             for kind, theirs in judge_output().items():
                 quality.add(name, kind, *compare(ours[kind], theirs))

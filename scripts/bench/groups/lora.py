@@ -8,7 +8,17 @@ from pathlib import Path
 
 from bench.context import Context
 from bench.process import Command
-from bench.report import MIB, Table, mebibytes, peak_bytes, progress, seconds, time_ratio, verdict
+from bench.report import (
+    MIB,
+    Table,
+    compared_memory,
+    mebibytes,
+    peak_bytes,
+    progress,
+    seconds,
+    time_ratio,
+    verdict,
+)
 from bench.tensor_files import gaussian_bf16, header, map_tensors
 
 RANK, TARGET_SPEEDUP, MOST_BYTES = 16, 8, 96 * MIB
@@ -46,8 +56,7 @@ def run(context: Context) -> Iterator[Table]:
         "Merging a LoRA",
         ["Target", "Measured", "Result", "qdist", "PEFT", "A copy by qdist", "Memory, qdist / PEFT"],
         note=f"The adapter has rank {RANK} on every linear layer but the head. PEFT {version('peft')} has a "
-        "thread for each rank, and multiplies in the faster of F32 and BF16. Its time includes its imports, "
-        "and its memory the pages of the file that it maps.",
+        "thread for each rank, and multiplies in the faster of F32 and BF16. Its time includes its imports.",
     )
     base = context.checkpoint.parent
     with context.scratch(2 * context.checkpoint.stat().st_size) as folder:
@@ -66,6 +75,6 @@ def run(context: Context) -> Iterator[Table]:
         seconds(our_runs),
         seconds(their_runs),
         seconds(copies),
-        f"{mebibytes(memory)} a rank / {mebibytes(peak_bytes(their_runs))}",
+        compared_memory(our_runs, their_runs),
     )
     yield table

@@ -1,113 +1,91 @@
 """How time and memory grow with the number of tensors."""
 
-import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass
+from pathlib import Path
 
 from bench.context import Context
 from bench.groups.memory import TARGET_BYTES
-from bench.process import Run
-from bench.report import Table, mebibytes, progress, seconds, verdict
-from bench.tensor_files import gaussian_bf16, write_copies
+from bench.process import Command, Run
+from bench.report import Spread, Table, mebibytes, progress, seconds, time_ratio, verdict
+from bench.tensor_files import expert_names, gaussian_bf16, write_copies
 
-COUNTS = (25_000, 50_000, 100_000)
+MOST_TENSORS, GROWTH = 100_000, 10
 # The smallest matrix that --scheme quantizes, so that the cost is the metadata's.
 SHAPE = (64, 64)
-# Over four times the tensors, the cost of one stays the same if growth is linear, and is 4x if quadratic.
-LINEAR_GROWTH = 1.25
+COPY, ARCHIVE = "copy to safetensors", "convert to an `int8` archive"
+MOST_TIMES_THE_COPY, AIM = 2, 1.2
+# Ten times the tensors take 10x the time if growth is linear, and 100x if it is quadratic.
+MOST_GROWTH = 12.5
 # With fewer tensors than this, their cost drowns in the variation of starting MPI.
 FEWEST_TO_JUDGE = 5_000
 
 
-@dataclass(frozen=True)
-class Cost:
-    seconds: float
-    first_rank_bytes: float
-    other_rank_bytes: float
-
-    @classmethod
-    def of(cls, runs: list[Run]) -> "Cost":
-        return cls(
-            statistics.median(run.seconds for run in runs),
-            max(run.peak_bytes[0] for run in runs),
-            max(max(run.peak_bytes[1:], default=0) for run in runs),
-        )
-
-    def per_tensor(self, start_up: "Cost", n_tensors: int) -> "Cost":
-        return Cost(
-            (self.seconds - start_up.seconds) / n_tensors,
-            (self.first_rank_bytes - start_up.first_rank_bytes) / n_tensors,
-            (self.other_rank_bytes - start_up.other_rank_bytes) / n_tensors,
-        )
+def commands_for(context: Context, folder: Path, n_tensors: int) -> dict[str, Command]:
+    source, archive = folder / f"{n_tensors}.safetensors", folder / f"{n_tensors}.qd"
+    write_copies(source, expert_names(n_tensors), gaussian_bf16(SHAPE))
+    context.run(context.qdist("convert", source, archive, "--scheme", "int8"))
+    return {
+        COPY: context.qdist("convert", source, folder / "output.safetensors"),
+        ARCHIVE: context.qdist("convert", source, folder / "output.qd", "--scheme", "int8"),
+        "restore that archive": context.qdist("restore", archive, folder / "output.safetensors"),
+        "copy to `.h5`": context.qdist("convert", source, folder / "output.h5"),
+    }
 
 
-def measure(context: Context, counts: list[int]) -> dict[str, list[list[Run]]]:
-    """For each command, its runs at each count."""
-    tensor = gaussian_bf16(SHAPE)
-    with context.scratch(3 * sum(counts) * tensor.nbytes) as folder:
-        converts, restores = [], []
-        for n_tensors in counts:
-            source, archive = folder / f"{n_tensors}.safetensors", folder / f"{n_tensors}.qd"
-            names = [
-                f"model.layers.{i // 1000}.mlp.experts.{i % 1000}.up_proj.weight" for i in range(n_tensors)
-            ]
-            write_copies(source, names, tensor)
-            context.run(context.qdist("convert", source, archive, "--scheme", "int8"))
-            converts.append(context.qdist("convert", source, folder / "model.qd", "--scheme", "int8"))
-            restores.append(context.qdist("restore", archive, folder / "restored.safetensors"))
-        return {"convert": context.interleave(*converts), "restore": context.interleave(*restores)}
+def growth(few: list[Run], many: list[Run], start_up: list[Run], n_few: int) -> str:
+    idle, short, long = (Spread.of(run.seconds for run in runs).median for runs in (start_up, few, many))
+    if n_few < FEWEST_TO_JUDGE or short <= idle:
+        return "too small to measure"
+    ratio = (long - idle) / (short - idle)
+    return f"{ratio:.1f}x, {verdict(ratio <= MOST_GROWTH)}"
 
 
-def add_growth(table: Table, work: str, at_fewest: float, at_most: float, fewest: int) -> None:
-    target = f"at most {LINEAR_GROWTH:g}x"
-    if fewest < FEWEST_TO_JUDGE or at_fewest <= 0 or at_most <= 0:
-        table.add(work, target, "", "too small to measure")
-    else:
-        growth = at_most / at_fewest
-        table.add(work, target, f"{growth:.2f}x", verdict(growth <= LINEAR_GROWTH))
+def other_rank_bytes(runs: list[Run]) -> int:
+    return max(max(run.peak_bytes[1:], default=0) for run in runs)
 
 
 def run(context: Context) -> Iterator[Table]:
-    """time and memory at 25,000, 50,000 and 100,000 tensors"""
-    counts = [max(context.scaled(count), 2 + i) for i, count in enumerate(COUNTS)]
-    progress(f"up to {counts[-1]:,} tensors")
+    """100,000 small tensors: an archive against a copy, and growth from 10,000"""
+    n_few = max(context.scaled(MOST_TENSORS) // GROWTH, 2)
+    n_many = n_few * GROWTH
+    progress(f"up to {n_many:,} tensors")
+    with context.scratch(4 * n_many * gaussian_bf16(SHAPE).nbytes) as folder:
+        one, few, many = (commands_for(context, folder, n_tensors) for n_tensors in (1, n_few, n_many))
+        start_up, *runs = context.interleave(one[COPY], *few.values(), *many.values(), bytes_a_parameter=1)
+    few_runs = dict(zip(few, runs[: len(few)], strict=True))
+    many_runs = dict(zip(many, runs[len(few) :], strict=True))
+
     costs = Table(
         "Many tensors",
-        ["Work", "Tensors", "Time", "a tensor", "Rank 0", "a tensor", "Other ranks", "a tensor"],
-        note=f"`int8` on matrices of {SHAPE[0]} by {SHAPE[1]}. The cost a tensor leaves out that of a run "
-        "with one tensor.",
+        [
+            "Work",
+            f"{n_few:,} tensors",
+            f"{n_many:,} tensors",
+            "Growth",
+            "Memory of rank 0",
+            "Of another rank",
+        ],
+        note=f"Matrices of {SHAPE[0]} by {SHAPE[1]}. Growth leaves out the time of a run with one tensor, "
+        f"and its target is {MOST_GROWTH}x. Memory is that of the larger job.",
     )
-    targets = Table(
-        "Growth with the number of tensors",
-        ["Work", "Target", "Measured", "Result"],
-        note=f"A ratio is the cost a tensor at {counts[-1]:,} tensors over that at {counts[0]:,}: linear "
-        "growth gives 1x.",
-    )
-    for verb, (start_up_runs, *runs_by_count) in measure(context, [1, *counts]).items():
-        totals = [Cost.of(runs) for runs in runs_by_count]
-        each = [total.per_tensor(Cost.of(start_up_runs), n) for total, n in zip(totals, counts, strict=True)]
-        for n_tensors, runs, total, one in zip(counts, runs_by_count, totals, each, strict=True):
-            costs.add(
-                verb,
-                f"{n_tensors:,}",
-                seconds(runs),
-                f"{one.seconds * 1e6:.0f} µs",
-                mebibytes(total.first_rank_bytes),
-                f"{one.first_rank_bytes:,.0f} B",
-                mebibytes(total.other_rank_bytes),
-                f"{one.other_rank_bytes:,.0f} B",
-            )
-        add_growth(targets, f"{verb}: time", each[0].seconds, each[-1].seconds, counts[0])
-        add_growth(
-            targets,
-            f"{verb}: memory of rank 0",
-            each[0].first_rank_bytes,
-            each[-1].first_rank_bytes,
-            counts[0],
+    for work, own in many_runs.items():
+        costs.add(
+            work,
+            seconds(few_runs[work]),
+            seconds(own),
+            growth(few_runs[work], own, start_up, n_few),
+            mebibytes(max(run.peak_bytes[0] for run in own)),
+            mebibytes(other_rank_bytes(own)),
         )
-        if context.ranks > 1:
-            peak = totals[-1].other_rank_bytes
-            work = f"{verb}: memory of the other ranks at {counts[-1]:,}"
-            targets.add(work, mebibytes(TARGET_BYTES), mebibytes(peak), verdict(peak <= TARGET_BYTES))
     yield costs
+
+    targets = Table("Many tensors: the targets", [f"With {n_many:,} tensors", "Target", "Measured", "Result"])
+    ratio = time_ratio(many_runs[ARCHIVE], many_runs[COPY])
+    for target, most in (("at most", MOST_TIMES_THE_COPY), ("aim:", AIM)):
+        work = "the `int8` archive's time, against the copy's"
+        targets.add(work, f"{target} {most}x", ratio.text("x"), verdict(ratio.median <= most))
+    if context.ranks > 1:
+        peak = max(map(other_rank_bytes, many_runs.values()))
+        work = "memory of a rank other than 0"
+        targets.add(work, mebibytes(TARGET_BYTES), mebibytes(peak), verdict(peak <= TARGET_BYTES))
     yield targets

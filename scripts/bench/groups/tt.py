@@ -5,19 +5,27 @@ import math
 import struct
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bench.context import TARGET_PARAMS, Context
-from bench.process import Command, Run, Word, capture
-from bench.report import MIB, Spread, Table, count, mebibytes, peak_bytes, progress, verdict
+from bench.process import BenchError, Command, Run, Word, capture, size_of
+from bench.report import MIB, Spread, Table, count, mebibytes, peak_bytes, progress, seconds, verdict
 
 RANK, Q, COLUMNS = 32, 4, 64
 NOISE = 0.4
 PEER = Path(__file__).parents[1] / "peers" / "tensorly_tt.py"
 ONE_THREAD = ["env", "OPENBLAS_NUM_THREADS=1", "OMP_NUM_THREADS=1", "MKL_NUM_THREADS=1"]
+SMALL_FACTORS = (100, 100, 100)
+LIKE_ERROR = 1.01
+RANDOMIZED_SETTINGS = [f"{backend}:randomized_svd:{n}" for backend in ("numpy", "pytorch") for n in (0, 1, 2)]
+# Several times slower, so these are a last resort. symeig_svd squares the longer side, which no memory holds.
+EXACT_SETTINGS = ["numpy:truncated_svd", "pytorch:truncated_svd"]
 COLUMN_NAMES = ["Work", "Target", "Measured", "Result", "Detail"]
 
 Factors = tuple[int, int, int]
@@ -53,9 +61,13 @@ def svd_error(table: NDArray[np.float32], p: Factors) -> float:
     return math.sqrt(1 - float(kept @ kept) / float(np.vdot(rest, rest)))
 
 
+def scheme_of(p: Factors) -> str:
+    return f"tt:p={p[0]}x{p[1]}x{p[2]}:q={Q}x{Q}x{Q}:rank={RANK}"
+
+
 def decompose(context: Context, source: Path, p: Factors, ranks: int, *, more: str = "") -> Command:
     output = source.with_suffix(".qd")
-    scheme = f"tt:p={p[0]}x{p[1]}x{p[2]}:q={Q}x{Q}x{Q}:rank={RANK}{more}"
+    scheme = scheme_of(p) + more
     return Command([context.qdist_program, "convert", source, output, "--scheme", scheme], output, ranks)
 
 
@@ -69,49 +81,96 @@ def net_seconds(runs: list[Run], idle: list[Run]) -> list[float]:
     return [max(run.seconds - least, 1e-3) for run in runs]
 
 
-def report_of(command: Command) -> tuple[float, str]:
-    """The error, and the kernels that OpenBLAS chose."""
-    report = json.loads(capture("mpirun", "-n", command.ranks or 1, *command.words, "--json"))
+def report_of(command: Command) -> dict[str, Any]:
+    report: dict[str, Any] = json.loads(capture("mpirun", "-n", command.ranks or 1, *command.words, "--json"))
     command.output.unlink()
-    return report["tensors"][0]["rel_error"], report["blas"]
+    return report
 
 
-def compare_with_tensorly(context: Context, table: Table, source: Path, p: Factors) -> None:
-    for svd, target in [("truncated_svd", 20), ("randomized_svd", 3)]:
-        progress(f"tensorly, {svd}")
-        timing = source.with_suffix(".txt")
-        words: list[Word] = [*ONE_THREAD, sys.executable, PEER, source, timing, svd, RANK, *p]
-        theirs, ours = [], []
-        for _ in range(min(context.repeats, 3)):
-            peak = max(context.run(Command(words, timing)).peak_bytes)
-            theirs.append(float(timing.read_text()))
-            run, idle = map(context.run_and_discard, [decompose(context, source, p, 1), start_up(context, 1)])
-            ours += net_seconds([run], [idle])
-        ratio = Spread.of(slow / fast for slow, fast in zip(theirs, ours, strict=True))
-        table.add(
-            f"{count(math.prod(p))} rows, against tensorly's `{svd}`",
-            f"{target}x faster",
-            ratio.text("x"),
-            verdict(ratio.median >= target),
-            f"{Spread.of(ours).text(' s')} against {Spread.of(theirs).text(' s')} and {mebibytes(peak)}",
-        )
+def run_tensorly(context: Context, source: Path, scheme: str, *settings: str) -> tuple[dict[str, Any], Run]:
+    """Each setting's seconds and error."""
+    results = source.with_suffix(".json")
+    words: list[Word] = [*ONE_THREAD, sys.executable, PEER, source, results, scheme, *settings]
+    run = context.run(Command(words, results))
+    return json.loads(results.read_text()), run
+
+
+def fastest_setting(context: Context, source: Path, scheme: str, most_error: float) -> str:
+    for settings in (RANDOMIZED_SETTINGS, EXACT_SETTINGS):
+        trials, _ = run_tensorly(context, source, scheme, *settings)
+        progress(json.dumps(trials))
+        if close := [setting for setting, trial in trials.items() if trial["error"] <= most_error]:
+            return min(close, key=lambda setting: trials[setting]["seconds"])
+    raise BenchError(f"no setting of tensorly has an error of {most_error:.4f} or less")
+
+
+def race(context: Context, work: str, source: Path, scheme: str) -> list[str]:
+    progress(work)
+    ours = replace(
+        context.qdist("convert", source, source.with_suffix(".qd"), "--rule", f"*={scheme}"), ranks=1
+    )
+    (tensor,) = report_of(ours)["tensors"]
+    setting = fastest_setting(context, source, tensor["scheme"], tensor["rel_error"] * LIKE_ERROR)
+    results: list[dict[str, float]] = []
+
+    def run_peer() -> Run:
+        trials, run = run_tensorly(context, source, tensor["scheme"], setting)
+        results.append(trials[setting])
+        return replace(run, seconds=trials[setting]["seconds"])
+
+    own_cases = (partial(context.run_and_discard, case) for case in (ours, start_up(context, 1)))
+    their_runs, our_runs, idle = context.take_turns(run_peer, *own_cases)
+    our_seconds = net_seconds(our_runs, idle)
+    speedup = Spread.of(run.seconds / own for run, own in zip(their_runs, our_seconds, strict=True))
+    backend, svd, *n_iter = setting.split(":")
+    return [
+        work,
+        f"`{svd}`{''.join(f', `n_iter={n}`' for n in n_iter)}, on {backend}",
+        speedup.text("x"),
+        Spread.of(our_seconds).text(" s"),
+        seconds(their_runs),
+        f"{tensor['rel_error']:.4f} / {results[0]['error']:.4f}",
+    ]
+
+
+def run(context: Context) -> Iterator[Table]:
+    """decomposing a table, against tensorly's fastest method with a like error"""
+    table = Table(
+        "Tensor trains, against tensorly",
+        ["Table", "tensorly's fastest setting", "Speed-up", "qdist", "tensorly", "Error, qdist / tensorly"],
+        note=f"F32 tables at ranks {RANK}, on one rank against one thread. tensorly's error may be "
+        f"{LIKE_ERROR - 1:.0%} above qdist's. Its time is its call alone. qdist's is its whole process, "
+        "reading, measuring and writing included, less that of a run with next to no work.",
+    )
+    p = scaled_factors(context, SMALL_FACTORS)
+    with context.scratch(4 * COLUMNS * math.prod(p)) as folder:
+        source = folder / "table.safetensors"
+        write_table(source, p)
+        table.add(*race(context, f"a train plus noise, {math.prod(p):,} x {COLUMNS}", source, scheme_of(p)))
+    if context.model:
+        with context.scratch(size_of(context.model)) as folder:
+            source = folder / "table.safetensors"
+            options = ["--include", "*embed_tokens.weight", "--rule", "*=f32"]
+            context.run(context.qdist("convert", context.model, source, *options))
+            table.add(*race(context, "the model's token embedding", source, f"tt:rank={RANK}"))
+    yield table
 
 
 def measure_small(context: Context, table: Table) -> None:
-    p = scaled_factors(context, (100, 100, 100))
+    p = scaled_factors(context, SMALL_FACTORS)
     with context.scratch(4 * COLUMNS * math.prod(p)) as folder:
         source = folder / "table.safetensors"
         offset = write_table(source, p)
-        compare_with_tensorly(context, table, source, p)
         expected = svd_error(np.fromfile(source, np.float32, offset=offset), p)
         for ranks in (1, 3, 64):
-            error, blas = report_of(decompose(context, source, p, ranks))
+            error = report_of(decompose(context, source, p, ranks))["tensors"][0]["rel_error"]
             gap = abs(error - expected)
             work = f"error on {ranks} rank{'s' * (ranks > 1)}, against an F64 TT-SVD"
             table.add(work, "within 1e-5", f"{gap:.0e}", verdict(gap <= 1e-5), f"{error:.7f}")
-        error, _ = report_of(decompose(context, source, p, 1, more=":sample"))
+        report = report_of(decompose(context, source, p, 1, more=":sample"))
+        error = report["tensors"][0]["rel_error"]
         table.add("the same with `sample`", "", f"{error - expected:.0e}", "", f"{error:.7f}")
-        table.note += f" qdist's OpenBLAS ran its {blas} kernels."
+        table.note += f" qdist's OpenBLAS ran its {report['blas']} kernels."
 
 
 def measure_large(context: Context, table: Table) -> None:
@@ -139,14 +198,14 @@ def measure_large(context: Context, table: Table) -> None:
     table.add(f"{rows}, 2 ranks with `sample`", "", Spread.of(net_seconds(sampled, idle_two)).text(" s"))
 
 
-def run(context: Context) -> Iterator[Table]:
-    """decomposing a table: against tensorly and an F64 TT-SVD; memory and scaling"""
+def run_scale(context: Context) -> Iterator[Table]:
+    """the same against an F64 TT-SVD's error; memory, and 2 ranks against 1"""
     table = Table(
         "Tensor-train decomposition",
         COLUMN_NAMES,
         note=f"F32 tables of {COLUMNS} columns: a train of ranks {RANK} plus noise, decomposed at those "
         "ranks. qdist's time is its whole process, reading, measuring and writing included, less that of a "
-        "run with next to no work. tensorly's is its call alone, on one thread.",
+        "run with next to no work.",
     )
     measure_small(context, table)
     measure_large(context, table)

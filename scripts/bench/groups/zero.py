@@ -8,7 +8,7 @@ from bench.context import Context
 from bench.groups.floor import fastest_floor
 from bench.groups.memory import TARGET_BYTES
 from bench.process import Command, capture, remove
-from bench.report import Table, mebibytes, peak_bytes, progress, seconds, time_ratio, verdict
+from bench.report import Table, compared_memory, mebibytes, peak_bytes, progress, seconds, time_ratio, verdict
 
 MOST_TIMES_THE_FLOOR = 1.3
 LEAST_SPEEDUP = 8
@@ -32,7 +32,7 @@ def against_floor(context: Context, ours: Command, folder: Path) -> list[str]:
         verdict(ratio.median <= MOST_TIMES_THE_FLOOR and peak_bytes(runs) <= TARGET_BYTES),
         seconds(runs),
         seconds(floor_runs),
-        mebibytes(peak_bytes(runs)),
+        f"{mebibytes(peak_bytes(runs))} a rank",
     ]
 
 
@@ -56,7 +56,7 @@ def against_peer(context: Context, python: str, ours: Command, source: Path) -> 
         verdict(speedup.median >= LEAST_SPEEDUP),
         seconds(runs),
         seconds(their_runs),
-        f"{mebibytes(peak_bytes(runs))} / {mebibytes(peak_bytes(their_runs))}",
+        compared_memory(runs, their_runs),
     ]
 
 
@@ -69,7 +69,7 @@ def run(context: Context) -> Iterator[Table]:
     )
     table = Table(
         "ZeRO-3 to safetensors",
-        ["Against", "Target", "Measured", "Result", "qdist", "The other", "Memory, qdist a rank / peer"],
+        ["Against", "Target", "Measured", "Result", "qdist", "The other", "Memory"],
         note="The checkpoint is of 8 ranks, and the floor copies as many bytes as its F32 masters have. "
         f"Adam's moments, which nothing here reads, are cut to one element to save space. {peer_note}",
     )

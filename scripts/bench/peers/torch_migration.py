@@ -1,4 +1,4 @@
-"""torch_migration.py JOB INPUT OUTPUT THREADS: the usual ways to get weights out of a checkpoint."""
+"""torch_migration.py INPUT OUTPUT THREADS load|map|dcp: the usual ways to get weights out of a checkpoint."""
 
 import sys
 
@@ -7,12 +7,12 @@ from safetensors.torch import save_file
 
 
 def main() -> None:
-    job, source, output, threads = sys.argv[1:]
+    source, output, threads, job = sys.argv[1:]
     torch.set_num_threads(int(threads))
-    if job == "save_file":
-        save_file(torch.load(source), output)
+    if job != "dcp":
+        save_file(torch.load(source, mmap=job == "map"), output)
     else:
-        # Imported here, so that the other job does not pay for it.
+        # Imported here, so that the other jobs do not pay for it.
         from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
         dcp_to_torch_save(source, output)
