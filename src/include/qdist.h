@@ -98,6 +98,8 @@ typedef struct {
 /* Tensors are numbered from 0 in the archive's order. Each tied name counts as one. */
 size_t qdist_tensor_count(const qdist_archive *archive);
 
+/* Also finds a head that only config.json ties to the embedding, or the reverse, and gives the index of the
+ * one that is stored. */
 qdist_status qdist_find_tensor(const qdist_archive *archive, const char *name, size_t *index);
 qdist_status qdist_describe_tensor(const qdist_archive *archive, size_t index, qdist_tensor_info *info);
 

@@ -1,7 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 add_library(qd_reader STATIC ${sources})
 target_include_directories(qd_reader PUBLIC ../include)
-target_link_libraries(qd_reader PRIVATE qd_containers_archive qd_schemes)
+target_link_libraries(qd_reader PRIVATE qd_containers_archive qd_json qd_schemes)
 target_compile_definitions(qd_reader PRIVATE QDIST_VERSION="${PROJECT_VERSION}")
 target_compile_options(qd_reader PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O3>)
 

@@ -6,6 +6,7 @@
 #include "file.h"
 #include "isa.h"
 #include "scheme.h"
+#include "tied_head.h"
 #include "values.h"
 
 #include <inttypes.h>
@@ -128,6 +129,7 @@ qdist_status qdist_find_tensor(const qdist_archive *archive, const char *name, s
     QD_REQUIRE(name);
     QD_REQUIRE(index);
     const qd_tensor *tensor = qd_names_find(&archive->names, name);
+    if (!tensor) QD_PASS(qd_find_tied_tensor(archive, name, &tensor));
     if (!tensor)
         return qd_refuse(QDIST_NOT_FOUND, "%s: there is no tensor '%s'; `qdist inspect` lists them",
                          archive->model.path, name);

@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from support import safetensors_files
+from support import llama_folders, safetensors_files
 from support.catalog import SCHEMES
 from support.python_package import qdist
 from support.qdist import convert, inspect, restore
@@ -203,6 +203,18 @@ def test_damage_shows_on_first_use(copy):
             read("table")
     assert Tensor.of(archive["half"]) == TENSORS["half"]
     assert (qdist.open(copy, verify=False)["table"] != TABLE).sum() == 1
+
+
+@pytest.mark.parametrize("stores_head", [False, True])
+def test_rows_of_a_tied_head(stores_head: bool) -> None:
+    weights = llama_folders.tensors(llama_folders.config(n_layers=1, tie_word_embeddings=not stores_head), "F32")
+    llama_folders.write("llama", llama_folders.config(n_layers=1, tie_word_embeddings=True), weights)
+    convert("llama", "llama.qd")
+    owner = "lm_head.weight" if stores_head else "model.embed_tokens.weight"
+    with qdist.open("llama.qd") as archive:
+        assert_same(archive.rows("lm_head.weight", [0, 17]), weights[owner].array[[0, 17]])
+        assert archive.info("lm_head.weight").name == owner
+        assert set(archive) == set(weights)
 
 
 def test_side_files(archive):

@@ -1,6 +1,7 @@
 """`qdist lookup` and libqdist give what `qdist restore` does, and refuse what they must."""
 
 import ctypes
+import json
 import os
 import re
 import subprocess
@@ -10,7 +11,7 @@ import h5py
 import numpy as np
 import pytest
 
-from support import catalog, qdist, safetensors_files
+from support import catalog, hf_folders, qdist, safetensors_files
 from support.archive_reader import Archive
 from support.released_archives import SHAPED
 from support.tensors import NUMPY_TYPES, Tensor, gaussian, random_bits
@@ -65,8 +66,7 @@ def read_with_library(name, n_bytes, rows=None, flags=0):
 
 
 def test_these_tests_have_every_scheme_of_the_program():
-    listed = qdist.run("convert", "in", "out.qd", "--scheme", "absent").error.split("the schemes are ")[1]
-    assert set(listed.split(";")[0].split(", ")) == {scheme.split(":")[0] for scheme in [*SCHEMES, *SHAPED]}
+    assert set(qdist.listed("Schemes")) == {scheme.split(":")[0] for scheme in [*SCHEMES, *SHAPED]}
 
 
 @pytest.mark.parametrize(
@@ -172,6 +172,31 @@ def test_damage_to_any_part_is_found_in_the_slices_that_are_read(scheme, shape, 
         assert result.json() == [last] if last_is_spared else result.status == qdist.FAILED
         flip_byte(part["offset"])
     assert lookup("w", 0) == [first]
+
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+@pytest.mark.parametrize(
+    ("stored", "asked", "config", "is_tied"),
+    [
+        (EMBEDDING, HEAD, {"model_type": "llama", "tie_word_embeddings": True}, True),
+        (HEAD, EMBEDDING, {"model_type": "llama", "tie_word_embeddings": True}, True),
+        (EMBEDDING, HEAD, {"text_config": {"tie_word_embeddings": True}}, True),
+        ("wte.weight", HEAD, {"model_type": "gpt2"}, True),
+        ("wte.weight", HEAD, {"model_type": "gpt2", "tie_word_embeddings": False}, False),
+        (EMBEDDING, HEAD, {"model_type": "llama"}, False),
+    ],
+)
+def test_a_name_that_only_the_config_ties(stored: str, asked: str, config: dict[str, object], is_tied: bool) -> None:
+    tensor = gaussian(5, 4, dtype="F32")
+    hf_folders.write("in", {stored: tensor}, side_files={"config.json": json.dumps(config).encode()})
+    qdist.convert("in", "model.qd")
+    if is_tied:
+        assert lookup(asked, 3) == lookup(stored, 3)
+        assert read_with_library(asked, len(tensor.data)) == tensor.data
+    else:
+        qdist.refuses("lookup", "model.qd", asked, 3, saying=f"no tensor '{asked}'")
 
 
 def test_lookup_never_starts_mpi():

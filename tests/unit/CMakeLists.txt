@@ -29,7 +29,8 @@ target_compile_definitions(test_reader PRIVATE DATA_FOLDER="${PROJECT_SOURCE_DIR
 
 qdist_unit_test(codebook)
 qdist_unit_test(error)
-qdist_unit_test(families qd_family)
+qdist_unit_test(families qd_family qd_reader)
+target_include_directories(test_families PRIVATE ${PROJECT_SOURCE_DIR}/src/reader)
 qdist_unit_test(gather qd_store)
 qdist_unit_test(guess qd_family)
 qdist_unit_test(model)

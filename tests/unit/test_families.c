@@ -1,7 +1,9 @@
 /* The families' tables agree with themselves, in both directions. */
 #include "forms.h"
 #include "harness.h"
+#include "json_text.h"
 #include "picks.h"
+#include "tied_head.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -83,9 +85,20 @@ static void other_architectures_go_by_the_standard_words(void) {
     CHECK(qd_standard_identity(&(qd_tensor){.name = "dec.blk.0.cross_attn_v.weight"}).role == QD_ROLE_V);
 }
 
+static void the_reader_ties_heads_by_the_same_defaults(void) {
+    for (const qd_family *const *family = qd_families; *family; family++) {
+        unit_context("%s", (*family)->model_type);
+        json_object *defaults = json_tokener_parse((*family)->defaults ? (*family)->defaults : "{}");
+        bool is_tied = qd_json_get_flag(defaults, "tie_word_embeddings", (*family)->values[QD_IS_TIED] != 0);
+        json_object_put(defaults);
+        CHECK(qd_ties_by_default((*family)->model_type) == is_tied);
+    }
+}
+
 const unit_case unit_cases[] = {
     UNIT_CASE(each_row_has_a_name_that_leads_back_to_it),
     UNIT_CASE(picks_say_any_order_and_a_regular_one_in_one_view),
+    UNIT_CASE(the_reader_ties_heads_by_the_same_defaults),
     UNIT_CASE(only_whole_names_are_known),
     UNIT_CASE(other_architectures_go_by_the_standard_words),
     {0},
