@@ -2,6 +2,8 @@
 #include "command.h"
 
 #include "arithmetic.h"
+#include "scheme_advice.h"
+#include "spelling.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -52,13 +54,27 @@ static bool is_value(const char *word) {
     return word && (word[0] != '-' || (word[1] >= '0' && word[1] <= '9'));
 }
 
+static qd_status refuse_option(const qd_command *command, const char *word) {
+    qd_nearest_word nearest = {.typed = word};
+    for (const qd_cli_option *o = NULL; (o = next_option(command, o));) qd_offer_word(&nearest, o->name);
+    qd_set_message("%s has no option '%.*s'", command->name, (int)strcspn(word, "="), word);
+    if (nearest.best) return qd_fail_usage("%s; did you mean %s?", qd_message(), nearest.best);
+    return qd_fail_usage("%s; `qdist %s --help` lists its options. For example: %s", qd_message(),
+                         command->name, command->example);
+}
+
+static qd_status refuse_operand(const qd_command *command, const char *word) {
+    if (command->option_groups & QD_SCHEME_OPTIONS && qd_names_scheme(word))
+        return qd_fail_usage("unexpected argument '%s'; write --scheme %s", word, word);
+    return qd_fail_usage("unexpected argument '%s'; put globs in quotes, and see `qdist %s --help`", word,
+                         command->name);
+}
+
 /* Leaves *words at the last word that it used. */
 static qd_status parse_option(const qd_command *command, char ***words, qd_arguments *arguments) {
     const char *word = **words, *value;
     const qd_cli_option *o = find_option(command, word, &value);
-    if (!o)
-        return qd_fail_usage("%s has no option '%.*s'; `qdist %s --help` lists its options", command->name,
-                             (int)strcspn(word, "="), word, command->name);
+    if (!o) return refuse_option(command, word);
     if (!o->value_name) {
         *((bool *)((char *)arguments + o->field)) = true;
         return value ? qd_fail_usage("%s takes no value", o->name) : QD_OK;
@@ -83,8 +99,7 @@ qd_status qd_parse_arguments(const qd_command *command, char **words, qd_argumen
         } else if (command->listed_operand) {
             QD_APPEND(arguments->listed, *words);
         } else {
-            return qd_fail_usage("unexpected argument '%s'; put globs in quotes, and see `qdist %s --help`",
-                                 *words, command->name);
+            return refuse_operand(command, *words);
         }
     }
     const char *missing = n_operands < QD_MAX_OPERANDS ? command->operands[n_operands] : NULL;
@@ -92,7 +107,12 @@ qd_status qd_parse_arguments(const qd_command *command, char **words, qd_argumen
     if (!arguments->wants_help && missing)
         return qd_fail_usage("%s is missing; for example: %s", missing, command->example);
     if (arguments->is_quiet && arguments->is_verbose) arguments->is_quiet = arguments->is_verbose = false;
-    return arguments->wants_help ? QD_OK : qd_recipe_check(&arguments->recipe);
+    if (arguments->wants_help) return QD_OK;
+    if (command->option_groups & QD_SCHEME_OPTIONS) {
+        const char *output = arguments->output ? arguments->output : arguments->operands[1];
+        QD_TRY(qd_check_schemes(arguments, qd_requested_format(arguments, output ? output : "")));
+    }
+    return qd_recipe_check(&arguments->recipe);
 }
 
 void qd_free_arguments(qd_arguments *arguments) {

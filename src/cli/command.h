@@ -31,6 +31,11 @@ typedef struct {
     const char *operands[QD_MAX_OPERANDS];
     QD_LIST(const char *) listed; /* the operands after those */
     qd_recipe recipe;
+    /* The first value that has one. It is refused once the output is known. */
+    struct {
+        const char *value;
+        bool is_in_rule;
+    } unknown_scheme;
     qd_source_options source;
     qd_hints hints;
     const qd_format *format;

@@ -19,8 +19,9 @@ static qd_status run_convert(qd_arguments *arguments, const qd_world *world) {
                 .open_source = open_input, .context = arguments, .output = output, .format = format});
     qd_text sinks = {0};
     qd_list_sinks(&sinks);
-    qd_set_message("%s: its suffix names no format; end it in .qd, or add --to with one of %s", output,
-                   sinks.data);
+    qd_set_message("%s: its suffix names no format; add --to hf for a Hugging Face folder, or end it in "
+                   ".gguf, .safetensors or .qd. --to takes %s",
+                   output, sinks.data);
     qd_text_free(&sinks);
     return QD_USAGE;
 }

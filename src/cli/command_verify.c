@@ -1,9 +1,12 @@
 #include "command.h"
 
+#include "gguf.h"
 #include "json_text.h"
 #include "print.h"
 #include "report.h"
 #include "report_file.h"
+
+#include <inttypes.h>
 
 static const char *first_original(const qd_arguments *arguments) {
     return arguments->against.count ? arguments->against.items[0] : NULL;
@@ -33,15 +36,29 @@ static void add_json(qd_text *out, const qd_job *job, qd_status status, const qd
 
 static void add_text(qd_text *out, const qd_arguments *arguments, const qd_job *job, qd_status status,
                      double seconds) {
-    if (arguments->against.count || arguments->is_verbose) {
-        qd_report_tensors(out, &job->source);
-        qd_report_summary(out, &job->source);
-    }
+    if (arguments->is_verbose) qd_report_tensors(out, &job->source);
+    if (arguments->against.count || arguments->is_verbose) qd_report_summary(out, &job->source);
     if (status != QD_OK) return;
     qd_text_add_printable(out, job->source.path);
     qd_text_add(out, ": OK: ");
     qd_report_count(out, job->source.tensors.count, "tensor");
     qd_text_format(out, ", %s checked in %.2f s\n", qd_size_figure(job->plan.input_bytes).text, seconds);
+}
+
+/* A GGUF file is compared under its source's names, and is reported under its own, as by `convert`. */
+static qd_status give_stored_names(qd_job *job) {
+    if (!job->has_measured || !qd_is_from_gguf(&job->source) || job->source.format_version) return QD_OK;
+    for (size_t i = 0; i < job->plan.tasks.count; i++) {
+        const qd_task *task = &job->plan.tasks.items[i];
+        const qd_tensor *original = task->target;
+        if (task->action != QD_COMPARE || !original->alias) continue;
+        const char *name = original->alias;
+        if (qd_is_in_stack(original))
+            QD_NEED(name = qd_arena_format(&job->source.arena, "%s[%" PRIu32 "]", name,
+                                           original->identity.expert));
+        job->source.tensors.items[task->source - job->source.tensors.items].name = name;
+    }
+    return QD_OK;
 }
 
 static qd_status run(qd_arguments *arguments, const qd_world *world) {
@@ -74,6 +91,7 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
                                                               .options = &arguments->source,
                                                               .recipe = recipe});
     qd_meter_stop(&meter);
+    if (give_stored_names(&job) != QD_OK) status = QD_FAILED;
     double seconds = qd_now_seconds() - arguments->start_seconds;
     qd_text out = {0}, members = {0};
     add_members(&members, arguments, &job.plan, status, seconds);
@@ -91,8 +109,8 @@ static qd_status run(qd_arguments *arguments, const qd_world *world) {
 
 const qd_command qd_command_verify = {
     .name = "verify",
-    .operands = {"ARCHIVE"},
-    .summary = "check an archive's checksums, and its errors",
+    .operands = {"OUTPUT"},
+    .summary = "check an archive, or any output --against its source",
     .example = "mpirun -n 64 qdist verify model.qd --against model/",
     .option_groups =
         QD_SOURCE_OPTIONS | QD_FILTER_OPTIONS | QD_VERIFY_OPTIONS | QD_REPORT_OPTIONS | QD_JOB_OPTIONS,

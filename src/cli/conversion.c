@@ -8,16 +8,33 @@
 #include "report.h"
 #include "report_file.h"
 
+#include <ctype.h>
+#include <errno.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 const qd_format *qd_requested_format(const qd_arguments *arguments, const char *output) {
     return arguments->format ? arguments->format : qd_format_for_suffix(output);
 }
 
+/* OWNER/NAME or a URL, where not even the part before the slash exists. */
+static bool looks_like_hub_name(const char *path) {
+    const char *slash = strchr(path, '/');
+    if (!slash || !isalnum((unsigned char)*path) || !slash[1]) return false;
+    char first[NAME_MAX + 1];
+    snprintf(first, sizeof first, "%.*s", (int)(slash - path), path);
+    return (strstr(path, "://") || !strchr(slash + 1, '/')) && access(first, F_OK) != 0 && errno == ENOENT;
+}
+
 qd_status qd_open_source(const qd_arguments *arguments, const char *path, qd_model *model) {
-    QD_TRY(qd_source_open(path, model));
+    qd_status status = qd_source_open(path, model);
+    if (status == QD_FAILED && looks_like_hub_name(path))
+        return qd_fail("%s. qdist reads only local files, so download a model from the hub first",
+                       qd_message());
+    QD_TRY(status);
     return qd_source_interpret(model, &arguments->source);
 }
 
@@ -142,7 +159,7 @@ static uint64_t count_source_bytes(const qd_job *job) {
 static void add_text(qd_text *out, outcome o, bool is_verbose) {
     const qd_plan *plan = &o.job->plan;
     bool is_dry_run = o.conversion->is_dry_run;
-    if (is_verbose || is_dry_run) qd_report_tensors(out, &plan->target);
+    if (is_verbose && !is_dry_run) qd_report_tensors(out, &plan->target);
     qd_text_add(out, is_dry_run                             ? "Would write "
                      : o.job->output_mode == QD_VERIFY_ONLY ? "Already complete: "
                                                             : "Wrote ");
@@ -158,8 +175,12 @@ static void add_text(qd_text *out, outcome o, bool is_verbose) {
     qd_report_summary(out, &plan->target);
     add_more(out, o.more_lines);
     if (is_dry_run) {
-        qd_text_format(out, "Memory a rank: %s of buffers, on top of at most %s for MPI, HDF5 and metadata\n",
+        qd_text_format(out,
+                       "Memory per rank: %s of buffers, on top of at most %s for MPI, HDF5 and metadata\n",
                        qd_size_figure(plan->buffer_bytes).text, qd_size_figure(o.peak_bytes).text);
+        qd_text_add(out, is_verbose ? "\n"
+                                    : "Add -v to list every tensor, or drop --dry-run to write the output\n");
+        if (is_verbose) qd_report_tensors(out, &plan->target);
         return;
     }
     if (o.job->pass.n_earlier)
@@ -167,7 +188,7 @@ static void add_text(qd_text *out, outcome o, bool is_verbose) {
                        o.job->pass.n_slices);
     qd_text_format(out, "Took %.2f s on ", o.seconds);
     qd_report_count(out, (uint64_t)o.job->world->size, "rank");
-    qd_text_format(out, " (%s): %s/s, in at most %s a rank\n", qd_isa_name(),
+    qd_text_format(out, " (%s): %s/s, in at most %s per rank\n", qd_isa_name(),
                    qd_size_figure((uint64_t)((double)plan->input_bytes / o.seconds)).text,
                    qd_size_figure(o.peak_bytes).text);
 }
@@ -182,14 +203,17 @@ static qd_status report(const qd_arguments *arguments, const qd_job *job, const 
     if (!conversion->is_dry_run && write_report(arguments->report, o) != QD_OK)
         return qd_fail("%s. The output itself is complete", qd_message());
     if (job->world->rank != 0) return QD_OK;
-    if (!arguments->is_quiet) qd_print_notes(&job->plan.target);
+    /* A dry run is asked for the size, so that comes first. */
+    if (!arguments->is_quiet && !conversion->is_dry_run) qd_print_notes(&job->plan.target);
     qd_text out = {0};
     if (arguments->wants_json)
         add_json(&out, o);
     else if (!arguments->is_quiet)
         add_text(&out, o, arguments->is_verbose);
-    if (qd_print_rest(&out) == QD_OK) return QD_OK;
-    return conversion->is_dry_run ? QD_FAILED : qd_fail("%s. The output itself is complete", qd_message());
+    qd_status status = qd_print_rest(&out);
+    if (!arguments->is_quiet && conversion->is_dry_run) qd_print_notes(&job->plan.target);
+    if (status == QD_OK || conversion->is_dry_run) return status;
+    return qd_fail("%s. The output itself is complete", qd_message());
 }
 
 qd_status qd_run_conversion(const qd_arguments *arguments, const qd_world *world, qd_conversion conversion) {

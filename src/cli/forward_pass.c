@@ -120,7 +120,7 @@ void qd_add_projection(qd_text *out, const qd_forward_figures *figures, const qd
     qd_text_format(out, "The forward pass would take about %s at this core's speed, for ",
                    qd_duration_figure(figures->seconds).text);
     add_tokens(out, figures, world);
-    qd_text_format(out, "\nIts memory a rank: %s of buffers, and %s for its tokens\n",
+    qd_text_format(out, "\nIts memory per rank: %s of buffers, and %s for its tokens\n",
                    qd_size_figure(figures->buffer_bytes).text, qd_size_figure(figures->token_bytes).text);
 }
 

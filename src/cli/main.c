@@ -5,6 +5,7 @@
 
 #include "isa.h"
 #include "print.h"
+#include "spelling.h"
 #include "stop.h"
 
 #include <signal.h>
@@ -76,6 +77,16 @@ static const qd_command *find_linked_command(const char *program) {
     return NULL;
 }
 
+static qd_status refuse_command(const char *word) {
+    qd_nearest_word nearest = {.typed = word};
+    for (const qd_command *const *command = qd_commands; *command; command++)
+        qd_offer_word(&nearest, (*command)->name);
+    if (nearest.best) return qd_fail_usage("unknown command '%s'; did you mean %s?", word, nearest.best);
+    return qd_fail_usage(
+        "unknown command '%s'; `qdist --help` lists the commands. To quantize or change format: %s", word,
+        qd_command_convert.example);
+}
+
 static bool is_either(const char *word, const char *long_name, const char *short_name) {
     return word && (strcmp(word, long_name) == 0 || strcmp(word, short_name) == 0);
 }
@@ -95,8 +106,7 @@ static qd_status understand(char **argv, const qd_command **command, qd_argument
         topic ? qd_describe_command(out, topic) : qd_describe_program(out);
         return QD_OK;
     }
-    if (!named && !(named = find_command(*words++)))
-        return qd_fail_usage("unknown command '%s'; `qdist --help` lists the commands", words[-1]);
+    if (!named && !(named = find_command(*words++))) return refuse_command(words[-1]);
     QD_TRY(qd_parse_arguments(named, words, arguments));
     if (arguments->wants_help)
         qd_describe_command(out, named);

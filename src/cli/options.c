@@ -45,20 +45,19 @@ static qd_status parse_size(const char *text, uint64_t *n_bytes) {
     return parse_quantity(text, units, n_bytes) ? QD_OK : qd_fail_usage("not a size such as 64MiB or 5GB");
 }
 
-/* The presets belong to formats, so the list of schemes lacks them. */
-static qd_status mention_presets(qd_status status) {
-    if (status == QD_OK || !strstr(qd_message(), QD_UNKNOWN_SCHEME)) return status;
-    qd_set_message("%s; a lone --scheme may also be one of the mixes", qd_message());
-    for (const qd_runtime *const *runtime = qd_runtimes; *runtime; runtime++)
-        for (const qd_preset *preset = (*runtime)->presets; preset && preset->name; preset++)
-            if (!preset->names_type) qd_set_message("%s %s", qd_message(), preset->name);
-    return status;
+static qd_status defer_unknown_scheme(qd_arguments *a, qd_status status, const char *value, bool is_in_rule) {
+    if (status == QD_OK || !qd_starts_with(qd_message(), QD_UNKNOWN_SCHEME)) return status;
+    if (a->unknown_scheme.value) return QD_OK;
+    a->unknown_scheme.value = value;
+    a->unknown_scheme.is_in_rule = is_in_rule;
+    return QD_OK;
 }
 
 static qd_status set_scheme(qd_arguments *a, const char *value) {
     const qd_preset *preset = a->recipe.preset = qd_preset_named(value);
-    return mention_presets(qd_recipe_set_scheme(
-        &a->recipe, preset && !preset->names_type ? qd_spec_text(preset->scheme).text : value));
+    qd_status status = qd_recipe_set_scheme(
+        &a->recipe, preset && !preset->names_type ? qd_spec_text(preset->scheme).text : value);
+    return defer_unknown_scheme(a, status, value, false);
 }
 
 static qd_status set_activations(qd_arguments *a, const char *value) {
@@ -85,7 +84,7 @@ static qd_status set_max_error(qd_arguments *a, const char *value) {
 }
 
 static qd_status add_rule(qd_arguments *a, const char *value) {
-    return mention_presets(qd_recipe_add_rule(&a->recipe, value));
+    return defer_unknown_scheme(a, qd_recipe_add_rule(&a->recipe, value), value, true);
 }
 
 static qd_status add_against(qd_arguments *a, const char *value) {
@@ -257,12 +256,12 @@ const qd_cli_option qd_cli_options[] = {
     {.group = QD_SCHEME_OPTIONS,
      .name = "--scheme",
      .value_name = "S",
-     .help = "for the weight matrices; the default, none, is lossless",
+     .help = "how to store the weight matrices; the default, none, is lossless",
      .set = set_scheme},
     {.group = QD_SCHEME_OPTIONS,
      .name = "--rule",
      .value_name = "GLOB=S",
-     .help = "for the tensors that match; the first match wins",
+     .help = "the scheme of the tensors that match; the first match wins",
      .set = add_rule},
     {.group = QD_SCHEME_OPTIONS,
      .name = "--pure",
@@ -296,7 +295,7 @@ const qd_cli_option qd_cli_options[] = {
     {.group = QD_CALIBRATION_OPTIONS,
      .name = "--bits",
      .value_name = "N",
-     .help = "the same, within this many bits a weight",
+     .help = "the same, within this many bits per weight",
      .set = set_bits},
     {.group = QD_CALIBRATION_OPTIONS,
      .name = "--save-types",
@@ -306,7 +305,7 @@ const qd_cli_option qd_cli_options[] = {
     {.group = QD_TEXT_OPTIONS,
      .name = "--text",
      .value_name = "FILE",
-     .help = "to measure on: plain text, JSON lines or a .npy of ids",
+     .help = "the text to measure on: plain, JSON lines or a .npy of ids",
      QD_FIELD(forward.text)},
     {.group = QD_TEXT_OPTIONS,
      .name = "--context",
@@ -385,7 +384,7 @@ const qd_cli_option qd_cli_options[] = {
     {.group = QD_VERIFY_OPTIONS,
      .name = "--weights",
      .value_name = "W,W,...",
-     .help = "those of that average",
+     .help = "the weights of that average",
      QD_FIELD(weights)},
     {.group = QD_OUTPUT_OPTIONS,
      .name = "--to",
@@ -418,7 +417,7 @@ const qd_cli_option qd_cli_options[] = {
      QD_FIELD(recipe.format_options.keeps_shapes)},
     {.group = QD_RUN_OPTIONS,
      .name = "--dry-run",
-     .help = "print the plan, output size and memory; write nothing",
+     .help = "print the output's size, schemes and memory; write nothing",
      QD_FIELD(is_dry_run)},
     {.group = QD_RUN_OPTIONS,
      .name = "--force",

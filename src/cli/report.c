@@ -8,9 +8,11 @@
 #include "print.h"
 #include "scheme.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum { MAX_NAME_COLUMNS = 64, MAX_GROUPS = 24, N_WORST = 3 };
@@ -29,6 +31,15 @@ static qd_scheme_text scheme_text(const qd_tensor *tensor) {
     qd_scheme_text text = qd_spec_text(tensor->scheme);
     if (foreign_packing(tensor)) snprintf(text.text, sizeof text.text, "%s", tensor->packing);
     return text;
+}
+
+/* For people, plain values go by their dtype, whether they were cast to it or only copied. */
+static qd_scheme_text scheme_label(const qd_tensor *tensor) {
+    qd_scheme_text label = scheme_text(tensor);
+    if (!qd_is_none(tensor->scheme) || foreign_packing(tensor)) return label;
+    snprintf(label.text, sizeof label.text, "%s", qd_dtype_name(tensor->dtype));
+    for (char *c = label.text; *c; c++) *c = (char)tolower((unsigned char)*c);
+    return label;
 }
 
 qd_totals qd_model_totals(const qd_model *model) {
@@ -66,7 +77,7 @@ static column_widths measure_columns(const qd_model *model) {
         widths.name = qd_max(widths.name, qd_min(strlen(qd_shown_name(tensor->name)), MAX_NAME_COLUMNS));
         widths.shape = qd_max(widths.shape, shape.length);
         widths.dtype = qd_max(widths.dtype, strlen(qd_dtype_name(tensor->dtype)));
-        widths.scheme = qd_max(widths.scheme, strlen(scheme_text(tensor).text));
+        widths.scheme = qd_max(widths.scheme, strlen(scheme_label(tensor).text));
     }
     qd_text_free(&shape);
     return widths;
@@ -85,7 +96,7 @@ static void add_row(qd_text *out, const qd_model *model, const qd_tensor *tensor
     qd_text_add_shape(out, tensor->shape, tensor->n_dims);
     end_cell(out, start, widths.shape);
     qd_text_format(out, "%-*s  %-*s  %8s", (int)widths.dtype, qd_dtype_name(tensor->dtype),
-                   (int)widths.scheme, scheme_text(tensor).text, qd_size_figure(stored_bytes(tensor)).text);
+                   (int)widths.scheme, scheme_label(tensor).text, qd_size_figure(stored_bytes(tensor)).text);
     if (tensor->rel_error > 0) qd_text_format(out, "  %.3g", tensor->rel_error);
     add_mean_row_error(out, tensor);
     if (tensor->reason) {
@@ -111,43 +122,43 @@ void qd_report_tensors(qd_text *out, const qd_model *model) {
 }
 
 typedef struct {
-    const qd_tensor *first; /* NULL for the rest, once there are too many groups */
-    const char *reason;
+    qd_scheme_text label;
+    const char *reason; /* or "" */
     uint64_t n_tensors, n_bytes;
 } tensor_group;
 
-static bool is_member(const tensor_group *group, const qd_tensor *tensor) {
-    return qd_same_spec(group->first->scheme, tensor->scheme) &&
-           foreign_packing(group->first) == foreign_packing(tensor) &&
-           strcmp(group->reason ? group->reason : "", tensor->reason ? tensor->reason : "") == 0;
-}
-
-static qd_scheme_text label_of(const tensor_group *group) {
-    return group->first ? scheme_text(group->first) : (qd_scheme_text){.text = "others"};
+/* The quantized ones first, and then by size, so that every command lists a file's groups in one order. */
+static int compare_groups(const void *left, const void *right) {
+    const tensor_group *a = left, *b = right;
+    int order = (*a->reason != 0) - (*b->reason != 0);
+    if (!order) order = (a->n_bytes < b->n_bytes) - (a->n_bytes > b->n_bytes);
+    if (!order) order = strcmp(a->label.text, b->label.text);
+    return order ? order : strcmp(a->reason, b->reason);
 }
 
 static void add_groups(qd_text *out, const qd_model *model) {
-    tensor_group groups[MAX_GROUPS + 1] = {0};
-    size_t width = 0;
+    tensor_group groups[MAX_GROUPS + 1] = {[MAX_GROUPS] = {.label = {.text = "others"}, .reason = ""}};
+    size_t n_groups = 0, width = 0;
     for (size_t i = 0; i < model->tensors.count; i++) {
         const qd_tensor *tensor = &model->tensors.items[i];
+        tensor_group own = {.label = scheme_label(tensor), .reason = tensor->reason ? tensor->reason : ""};
         tensor_group *group = groups;
-        while (group < groups + MAX_GROUPS && group->first && !is_member(group, tensor)) group++;
-        if (!group->first && group < groups + MAX_GROUPS)
-            *group = (tensor_group){.first = tensor, .reason = tensor->reason};
+        while (group < groups + n_groups &&
+               (strcmp(group->label.text, own.label.text) != 0 || strcmp(group->reason, own.reason) != 0))
+            group++;
+        if (group == groups + n_groups && n_groups < MAX_GROUPS) groups[n_groups++] = own;
         group->n_tensors++;
         group->n_bytes += stored_bytes(tensor);
-        width = qd_max(width, strlen(label_of(group).text));
+        width = qd_max(width, strlen(group->label.text));
     }
-    for (int shows_spared = 0; shows_spared <= 1; shows_spared++) {
-        for (const tensor_group *group = groups; group <= groups + MAX_GROUPS; group++) {
-            if (group->n_tensors == 0 || (group->reason != NULL) != shows_spared) continue;
-            qd_text_format(out, "  %-*s %6" PRIu64 " %-7s %9s%s", (int)width, label_of(group).text,
-                           group->n_tensors, group->n_tensors == 1 ? "tensor" : "tensors",
-                           qd_size_figure(group->n_bytes).text, group->reason ? "  left alone: " : "");
-            qd_text_add_printable(out, group->reason ? group->reason : "");
-            qd_text_add(out, "\n");
-        }
+    qsort(groups, n_groups, sizeof *groups, compare_groups);
+    for (const tensor_group *group = groups; group <= groups + MAX_GROUPS; group++) {
+        if (group->n_tensors == 0) continue;
+        qd_text_format(out, "  %-*s %6" PRIu64 " %-7s %9s%s", (int)width, group->label.text, group->n_tensors,
+                       group->n_tensors == 1 ? "tensor" : "tensors", qd_size_figure(group->n_bytes).text,
+                       *group->reason ? "  left alone: " : "");
+        qd_text_add_printable(out, group->reason);
+        qd_text_add(out, "\n");
     }
 }
 
@@ -176,8 +187,9 @@ static void add_worst(qd_text *out, const qd_model *model) {
         qd_text_add(out, "\n");
     }
     if (n_worst && qd_method_of(model) & QD_GUIDED)
-        qd_text_add(out, "An imatrix or compensation raises these errors to lower the model's; rank files "
-                         "with `qdist evaluate`\n");
+        qd_text_add(
+            out,
+            "These errors do not rank files made with an imatrix or --calibrate; `qdist evaluate` does\n");
 }
 
 void qd_report_summary(qd_text *out, const qd_model *model) {

@@ -5,6 +5,8 @@ const stored = (report.tensors ?? []).filter(tensor => !("tied_to" in tensor));
 const lossy = stored.filter(tensor => tensor.rel_error > 0);
 const isGuided = ["guided", "possibly-guided", "compensated"].includes(report.quantization);
 const errorOf = tensor => tensor.rel_error, before = tensor => tensor.source_bytes, after = tensor => tensor.bytes;
+// As in the program's tables, plain values go by their dtype.
+const schemeOf = tensor => tensor.scheme === "none" ? tensor.dtype.toLowerCase() : tensor.scheme;
 
 // The groups that weigh most, and the rest as one.
 function mainGroups(items, keyOf, weigh) {
@@ -42,7 +44,7 @@ function drawSummary() {
 }
 
 function drawSizes() {
-  const label = tensor => tensor.scheme + (tensor.reason ? ` (left alone: ${tensor.reason})` : "");
+  const label = tensor => schemeOf(tensor) + (tensor.reason ? ` (left alone: ${tensor.reason})` : "");
   const groups = mainGroups(stored, label, members => sum(members, before));
   const scale = most(groups, group => Math.max(sum(group.members, before), sum(group.members, after)));
   drawTable("sizes", [
@@ -110,8 +112,8 @@ function drawTensors() {
   const columns = [
     {label: "Name", style: "name", key: t => padded(t.name), cell: t => visible(t.name)},
     {label: "Shape", key: t => t.shape.reduce((a, b) => a * b, 1), cell: t => t.shape.join(" \u00d7 ")},
-    {label: "Type", key: t => t.dtype, cell: t => t.dtype},
-    {label: "Scheme", key: t => t.scheme, cell: t => "tied_to" in t ? "tied to " + visible(t.tied_to) : t.scheme},
+    {label: "Dtype", key: t => t.dtype, cell: t => t.dtype},
+    {label: "Scheme", key: schemeOf, cell: t => "tied_to" in t ? "tied to " + visible(t.tied_to) : schemeOf(t)},
     {label: "Before", style: "number", key: before, cell: t => size(before(t))},
     {label: "After", style: "number", key: after, cell: t => size(after(t))},
     {label: "Error", style: "number", key: t => t.rel_error ?? Infinity, cell: t => figure(t.rel_error)},
@@ -130,7 +132,7 @@ function drawTensors() {
 
   function filter() {
     const wanted = byId("filter").value.trim().toLowerCase();
-    shown = sorted.filter(tensor => tensor.name.toLowerCase().includes(wanted) || tensor.scheme.includes(wanted));
+    shown = sorted.filter(tensor => tensor.name.toLowerCase().includes(wanted) || schemeOf(tensor).includes(wanted));
     drawPage(0);
   }
 

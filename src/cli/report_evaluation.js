@@ -37,7 +37,7 @@ function drawBest(best) {
     card("KL divergence", divergenceOf(best), report.candidates.length > 1 ? "of the best candidate" : "from the reference"),
     card("Same top token", agreementOf(best), "as the reference"),
     card("Perplexity", perplexityOf(best), `the reference has ${perplexityOf(report.reference)}`),
-    card("Size", size(best.bytes), `${bitsOf(best)} bits a weight`));
+    card("Size", size(best.bytes), `${bitsOf(best)} bits per weight`));
 }
 
 function drawCandidates(ranked) {
@@ -49,7 +49,7 @@ function drawCandidates(ranked) {
     {heading: "KL divergence", style: "number", cell: divergenceOf},
     {heading: "Same top token", style: "number", cell: agreementOf},
     {heading: "Perplexity", style: "number", cell: perplexityOf},
-    {heading: "Bits a weight", style: "number", cell: bitsOf},
+    {heading: "Bits per weight", style: "number", cell: bitsOf},
     {heading: "Size", style: "number", cell: model => size(model.bytes)},
     {heading: "By divergence", cell: model => make(model === ranked[0] ? "b" : "span", {}, remark(model))},
   ], [...ranked, ...candidates.filter(candidate => !ranked.includes(candidate)), reference]);
@@ -66,8 +66,8 @@ function drawSuggestions() {
   drawTable("suggestions", [
     {heading: "Tensor", style: "name", cell: entry => visible(entry.tensor)},
     {heading: "KL divergence", style: "number", cell: entry => figure(entry.kl_divergence)},
-    {heading: "Type", cell: entry => entry.scheme},
-    {heading: "Next type", cell: entry => entry.next_scheme},
+    {heading: "Scheme", cell: entry => entry.scheme},
+    {heading: "Next scheme", cell: entry => entry.next_scheme},
     {heading: "Extra size", style: "number", cell: entry => "+" + size(entry.more_bytes)},
     {heading: "Rule", style: "name rule", cell: entry => visible(entry.rule)},
   ], report.suggestions);

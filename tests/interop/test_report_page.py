@@ -52,7 +52,7 @@ def test_it_shows_sizes_errors_rules_and_ranks(open_report):
     )
     page, worst = open_report(), "model.layers.1.mlp.up_proj.weight"
     assert f"{sum(len(tensor.data) for tensor in weights.values()) / 1e6:.2f} MB" in page.inner_text("#cards")
-    assert column(page, "sizes", 1) == ["int8", "int4", "none (left alone: norm)"]
+    assert column(page, "sizes", 1) == ["int8", "int4", "bf16 (left alone: norm)"]
     assert column(page, "kinds", 1)[0] == "model.layers.*.mlp.up_proj.weight"
     assert (
         page.locator("#kinds tbody .strip")

@@ -310,8 +310,4 @@ def test_verify_tells_another_model():
     llama_folders.write("other", weights=llama_folders.tensors(llama_folders.config(), seed=1))
     qdist.convert("model", "out.gguf", "--scheme", "q4_k_m")
     qdist.assert_failed(qdist.run("verify", "out.gguf", "--against", "other"), "differs")
-    assert (
-        Q
-        in hf_folders.read("model").keys()
-        & qdist.column(qdist.verify("out.gguf", "--against", "model"), "rel_error").keys()
-    )
+    assert qdist.verify("out.gguf", "--against", "model")["ok"]

@@ -110,8 +110,8 @@ def test_the_summary_says_why_tensors_were_left_alone():
 def test_verbose_lists_every_tensor_with_its_scheme():
     lines = qdist.succeeds("convert", "in", "out.qd", "--scheme", "int8", "-v").stdout.splitlines()
     for name in MODEL:
-        scheme = "int8" if name in SMALL_MODEL_MATRICES else "none"
-        assert any(name in line and scheme in line for line in lines), name
+        scheme = "int8" if name in SMALL_MODEL_MATRICES else MODEL[name].dtype.lower()
+        assert any(name in line and scheme in line.split() for line in lines), name
 
 
 @pytest.mark.parametrize("command", [["convert", "in.qd", "out.h5"], ["verify", "in.qd"]], ids=" ".join)
