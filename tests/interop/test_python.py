@@ -207,7 +207,9 @@ def test_damage_shows_on_first_use(copy):
 
 @pytest.mark.parametrize("stores_head", [False, True])
 def test_rows_of_a_tied_head(stores_head: bool) -> None:
-    weights = llama_folders.tensors(llama_folders.config(n_layers=1, tie_word_embeddings=not stores_head), "F32")
+    weights = llama_folders.tensors(
+        llama_folders.config(n_layers=1, tie_word_embeddings=not stores_head), "F32"
+    )
     llama_folders.write("llama", llama_folders.config(n_layers=1, tie_word_embeddings=True), weights)
     convert("llama", "llama.qd")
     owner = "lm_head.weight" if stores_head else "model.embed_tokens.weight"

@@ -115,7 +115,8 @@ def test_every_command_names_a_ggufs_tensors_and_schemes_alike() -> None:
 
 def test_verify_lists_a_ggufs_experts_as_convert_does() -> None:
     llama_folders.write(
-        "model", llama_folders.config(n_layers=1, model_type="mixtral", num_local_experts=2, num_experts_per_tok=1)
+        "model",
+        llama_folders.config(n_layers=1, model_type="mixtral", num_local_experts=2, num_experts_per_tok=1),
     )
     written = qdist.column(qdist.convert("model", "out.gguf"), "bytes")
     assert "blk.0.ffn_up_exps.weight[1]" in written

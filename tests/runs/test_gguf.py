@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
-from support import gguf_files, hf_folders, llama_folders, qdist, safetensors_files, torch_files
+from support import gguf_files, llama_folders, qdist, safetensors_files, torch_files
 from support.folders import file_names, flip_bit
 from support.gguf_files import BLOCK_SCHEMES
 from support.qdist import WRONG_USAGE

@@ -188,7 +188,9 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
         (EMBEDDING, HEAD, {"model_type": "llama"}, False),
     ],
 )
-def test_a_name_that_only_the_config_ties(stored: str, asked: str, config: dict[str, object], is_tied: bool) -> None:
+def test_a_name_that_only_the_config_ties(
+    stored: str, asked: str, config: dict[str, object], is_tied: bool
+) -> None:
     tensor = gaussian(5, 4, dtype="F32")
     hf_folders.write("in", {stored: tensor}, side_files={"config.json": json.dumps(config).encode()})
     qdist.convert("in", "model.qd")
