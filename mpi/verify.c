@@ -66,7 +66,8 @@ static qd_status judge_tensors(qd_job *job, const qd_dictionary *our_schemes, bo
     if (n_wrong > 1) qd_text_format(&first, " (and %zu more differ)", n_wrong - 1);
     qd_status status = qd_text_status(&first);
     if (status == QD_OK && n_wrong)
-        status = qd_fail("%s: %s; give --against the checkpoint that it was made from, or make it anew",
+        status = qd_fail("%s: %s; give --against the checkpoint that it was made from, with any --like or "
+                         "--lora that made it, or make it anew",
                          job->source.path, first.data);
     qd_text_free(&first);
     return status;

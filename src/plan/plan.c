@@ -21,14 +21,23 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { FALLEN_BACK, UNWEIGHTED, GROUPED_ACROSS, UNGUIDED, ROUNDED_TWICE, N_REMARKS };
+
+static const char *const remark_texts[N_REMARKS] = {
+    [FALLEN_BACK] = "given a fallback scheme, as their rows are no multiple of the block size",
+    [UNWEIGHTED] = "not in the imatrix, or stored with their inputs first, so quantized without it",
+    [GROUPED_ACROSS] = "not guided by the imatrix, as their groups do not run along rows",
+    [UNGUIDED] = "given a codebook without --imatrix, which costs a model much",
+    [ROUNDED_TWICE] = "quantized a second time, so the errors shown are on top of the first",
+};
+
 typedef struct {
     qd_plan *plan;
     const qd_model *source;
     const qd_recipe *recipe;
     qd_capacity holds;
     uint64_t memory_bytes;
-    qd_mention rounded_twice, fallen_back, unweighted;
-    qd_mention unguided, grouped_across;
+    bool (*remarks)[N_REMARKS]; /* for each target, since notes wait for its final name */
     bool uses_importance;
     bool reads_codes, writes_codes;
     qd_method inherited, method; /* of the source's codes, and of the target's so far */
@@ -154,18 +163,17 @@ static qd_status choose_or_try(planner *p, const qd_tensor *source, const qd_cod
 
 static void mention_recoding(planner *p, const qd_tensor *source, const qd_codec *from, const qd_codec *to) {
     if (qd_repack_between(from, to)) return;
+    bool *remarks = p->remarks[p->plan->target.tensors.count];
     bool was_coded = !from->scheme->is_plain || qd_decodes(source->parts);
-    if (was_coded && !to->scheme->is_plain &&
-        (!source->has_joined_scales || source->packing || !(from->scheme->family || from->scheme->is_plain)))
-        qd_mention_add(&p->rounded_twice, source->name);
-    if (to->is_fallback) qd_mention_add(&p->fallen_back, source->name);
-    if (to->scheme->codes_runs && !is_guided(p)) qd_mention_add(&p->unguided, source->name);
+    remarks[ROUNDED_TWICE] =
+        was_coded && !to->scheme->is_plain &&
+        (!source->has_joined_scales || source->packing || !(from->scheme->family || from->scheme->is_plain));
+    remarks[FALLEN_BACK] = to->is_fallback;
+    remarks[UNGUIDED] = to->scheme->codes_runs && !is_guided(p);
     if (!to->scheme->heeds_importance || !is_guided(p)) return;
     p->uses_importance |= source->importance && qd_can_be_guided(to);
-    if (!source->importance)
-        qd_mention_add(&p->unweighted, source->name);
-    else if (!qd_can_be_guided(to))
-        qd_mention_add(&p->grouped_across, source->name);
+    remarks[UNWEIGHTED] = !source->importance;
+    remarks[GROUPED_ACROSS] = source->importance && !qd_can_be_guided(to);
 }
 
 static qd_method find_method(const planner *p, const qd_task *task, const qd_codec *from,
@@ -204,15 +212,13 @@ static qd_status add_notes(const planner *p) {
     if (is_guided(p) && !p->uses_importance && !p->recipe->has_max_error && !p->recipe->chooses_types &&
         !p->recipe->format_options.types)
         return refuse_idle_importance(p);
-    QD_TRY(qd_mention_note(&p->fallen_back, model, "given a wider type, as their rows are not whole blocks"));
-    QD_TRY(qd_mention_note(&p->unweighted, model,
-                           "not in the imatrix, or stored with their inputs first, so quantized without it"));
-    QD_TRY(qd_mention_note(&p->grouped_across, model,
-                           "not guided by the imatrix, as their groups do not run along rows"));
-    QD_TRY(
-        qd_mention_note(&p->unguided, model, "given a codebook without --imatrix, which costs a model much"));
-    return qd_mention_note(&p->rounded_twice, model,
-                           "quantized a second time, so the errors shown are on top of the first");
+    for (size_t remark = 0; remark < N_REMARKS; remark++) {
+        qd_mention names = {0};
+        for (size_t i = 0; i < model->tensors.count; i++)
+            if (p->remarks[i][remark]) qd_mention_add(&names, model->tensors.items[i].name);
+        QD_TRY(qd_mention_note(&names, model, remark_texts[remark]));
+    }
+    return QD_OK;
 }
 
 static qd_status plan_task(planner *p, const qd_tensor *source, qd_choice choice, qd_tensor *target) {
@@ -353,9 +359,12 @@ qd_status qd_plan_conversion(qd_plan *plan, const qd_model *source, const qd_rec
     planner p = {plan, source, recipe, holds, memory_bytes, .inherited = qd_method_of(source)};
     qd_choice *choices = calloc(source->tensors.count + 1, sizeof *choices);
     size_t *planned = calloc(source->tensors.count + 1, sizeof *planned);
-    qd_status status = choices && planned ? plan_tensors(&p, choices, planned) : qd_fail_memory();
+    p.remarks = calloc(source->tensors.count + 1, sizeof *p.remarks);
+    qd_status status =
+        choices && planned && p.remarks ? plan_tensors(&p, choices, planned) : qd_fail_memory();
     free(choices);
     free(planned);
+    free(p.remarks);
     return status == QD_OK ? qd_plan_check_memory(plan, memory_bytes) : status;
 }
 

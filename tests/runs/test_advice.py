@@ -121,3 +121,13 @@ def test_verify_lists_a_ggufs_experts_as_convert_does() -> None:
     written = qdist.column(qdist.convert("model", "out.gguf"), "bytes")
     assert "blk.0.ffn_up_exps.weight[1]" in written
     assert qdist.column(qdist.verify("out.gguf", "--against", "model"), "bytes") == written
+
+
+@pytest.mark.parametrize("output", [["out.gguf"], ["out.qd", "--rename", "^model=net"]], ids=" ".join)
+def test_a_note_names_tensors_as_the_table_does(output: list[str]) -> None:
+    llama_folders.write("model", llama_folders.config(n_layers=1, width=64))
+    plan = qdist.convert("model", *output, "--scheme", "q4_k_m", "--dry-run")
+    (note,) = (note for note in plan["notes"] if "fallback" in note)
+    names = set(note.split(": ")[1].split(" and ")[0].split(", "))
+    assert len(names) > 1
+    assert names <= qdist.column(plan, "scheme").keys()

@@ -79,7 +79,7 @@ static qd_status keep_codes(const qd_tensor *tensor, qd_choice *choice, qd_menti
         QD_TRY(qd_codec_open(&asked, choice->scheme, from.matrix));
         if (qd_scheme_of(choice->scheme)->is_plain || qd_codec_bytes(&asked) < qd_codec_bytes(&exact))
             return QD_OK;
-        if (!qd_same_spec(spec, choice->scheme)) qd_mention_add(kept, tensor->name);
+        if (!qd_same_spec(spec, choice->scheme)) qd_mention_add(kept, choice->name);
     }
     qd_choose(choice, spec, NULL);
     choice->keeps_codes = true;

@@ -123,7 +123,7 @@ qd_status qd_choose_factor_tensors(const qd_proposal *proposal) {
         qd_choice *choice = &proposal->choices[i];
         if (!weight->factor_tensor) {
             if (choice->is_kept && has_factor(weight) && !choice->has_rule)
-                qd_mention_add(&decoded, weight->name);
+                qd_mention_add(&decoded, choice->name);
             continue;
         }
         proposal->choices[weight->factor_tensor].is_kept = choice->keeps_codes;
