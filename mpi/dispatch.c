@@ -36,10 +36,11 @@ enum {
     RUNS_PER_RANK = 16,     /* of the work that is left, so that runs shrink towards the end */
     MAX_RANKS_TO_SHARE = 16 /* with more, rank 0 only deals */
 };
-enum { MAX_UNSYNCED_SLICES = 1 << 16 /* of all ranks, since rank 0 holds their results */
+enum { MAX_UNSYNCED_SLICES = 1 << 15 /* of all ranks, since rank 0 holds their results */
 };
 
-/* Between syncs passes a tenth of the time so far, or 20 times what the last took, within these bounds. */
+/* Between syncs passes a tenth of the time so far, within these bounds. A sync empties the pipeline, so a
+ * large job also waits 20 times as long as the last one took. */
 #define MIN_SYNC_SECONDS 0.2
 #define MAX_SYNC_SECONDS 10.0
 
@@ -69,7 +70,8 @@ static bool sync_if_due(rank_state *self, bool is_last) {
     qd_status status = qd_access_sync(self->worker->access);
     qd_turn_to(earlier);
     if (status != QD_OK) self->status = status;
-    double end = qd_now_seconds(), pause = fmax((end - self->start_seconds) / 10, 20 * (end - now));
+    double end = qd_now_seconds();
+ double pause = fmax((end - self->start_seconds) / 10, self->worker->has_large_job ? 20 * (end - now) : 0);
     self->next_sync_seconds = end + fmin(fmax(pause, MIN_SYNC_SECONDS), MAX_SYNC_SECONDS);
     return status == QD_OK;
 }

@@ -4,7 +4,7 @@
  *     LAYOUT         says that the output's files were laid out and synced. Earlier marks of pass 0 are void.
  *     SLICES         marks consecutive slices of a pass as done and synced, with their results.
  *     FITTED_SLICES  does the same for a fit, and adds what the fit found.
- *     PAUSE          ends the journal of a run that was stopped. The next run takes it off.
+ *     PAUSE          ends the journal of a run that was stopped. The next record replaces it.
  *
  * Each record ends in a checksum. Opening reads up to the first that is short or wrong, and cuts the file
  * there, so a kill at any instant costs at most the records being written. A mark that is lost only means
@@ -90,11 +90,12 @@ qd_status qd_journal_open(qd_journal *journal, const char *path, uint64_t finger
     if (!first || first->kind != JOB || first->value != fingerprint) {
         *is_foreign = journal->has_marks;
         if (*is_foreign) return QD_FAILED;
-        journal->earlier.length = journal->layout = journal->layout_at = 0;
+        journal->earlier.length = journal->pause = journal->layout = journal->layout_at = 0;
         add_record(journal, (record){.kind = JOB, .value = fingerprint}, NULL, NULL);
     }
     journal->size_bytes = journal->earlier.length;
-    if (ftruncate(journal->fd, (off_t)journal->size_bytes) != 0)
+    uint64_t pause_bytes = journal->pause ? sizeof(record) + sizeof(uint64_t) : 0;
+ if (ftruncate(journal->fd, (off_t)(journal->size_bytes + pause_bytes)) != 0)
         return qd_fail_errno("%s: cannot write it", path);
     return QD_OK;
 }
@@ -136,6 +137,7 @@ void qd_journal_vouch(qd_journal *journal) {
 }
 
 qd_status qd_journal_pause(qd_journal *journal, uint64_t stamp) {
+    if (stamp == 0) return QD_OK;
     add_record(journal, (record){.kind = PAUSE, .value = stamp}, NULL, NULL);
     return qd_journal_flush(journal, true);
 }

@@ -46,6 +46,9 @@ bool qd_is_under_hydra(void) {
 }
 
 /* srun does so only through its PMIx plug-in. */
+bool qd_launcher_ends_jobs(void) {
+    return count_srun_tasks() <= 1 || getenv("PMIX_RANK");
+}
 
 #if defined(OPEN_MPI) && OMPI_MAJOR_VERSION < 5
 #define SRUN_OPTION "--mpi=pmix"

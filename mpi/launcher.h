@@ -18,6 +18,9 @@ bool qd_is_on_one_host(void);
 /* Whether the launcher is MPICH's mpiexec. */
 bool qd_is_under_hydra(void);
 
+/* Whether the launcher ends the whole job when one rank exits without MPI_Finalize. */
+bool qd_launcher_ends_jobs(void);
+
 /* Fails if srun started several copies that MPI cannot connect, and leaves *rank 0 in the one that should say
  * so. `world_size` is 0 before MPI_Init, which in that case may abort. */
 qd_status qd_check_connected(int world_size, int *rank);

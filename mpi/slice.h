@@ -40,7 +40,8 @@ typedef struct {
     uint64_t buffer_bytes;
     qd_loaded loaded[2]; /* a task's source and target, if they are of a whole scheme and are read */
     double *column_sums; /* to which a comparison adds the original's rows, or NULL */
-    uint64_t n_steps;    /* in its forecast so far */
+    bool has_large_job;
+ uint64_t n_steps;    /* in its forecast so far */
     qd_status (*look_ahead)(void *context); /* before each slice that was forecast; or NULL */
     void *context;
 } qd_worker;

@@ -98,7 +98,8 @@ static qd_status start_overlap(streamer *s) {
     qd_overlap overlap = {.buffer_bytes = qd_plan_overlap_bytes(s->plan, job->memory_bytes),
                           .spares_cache = qd_plan_is_large(s->plan, job->memory_bytes)};
     qd_broadcast_bytes(job->world, &overlap, sizeof overlap, 0);
-    overlap.is_mpi_thread_safe = job->world->is_thread_safe;
+    s->worker.has_large_job = overlap.spares_cache;
+ overlap.is_mpi_thread_safe = job->world->is_thread_safe;
     return qd_agree(job->world, qd_access_overlap(s->worker.access, overlap));
 }
 

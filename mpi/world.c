@@ -182,6 +182,6 @@ qd_status qd_gather_timesheets(const qd_world *world, double **seconds) {
 
 void qd_abandon(const qd_world *world, const char *message) {
     if (world->report_fatal) world->report_fatal(message);
-    if (world->is_thread_safe) MPI_Abort(world->comm, QD_FAILED);
+    if (world->is_thread_safe && !qd_launcher_ends_jobs()) MPI_Abort(world->comm, QD_FAILED);
     _exit(QD_FAILED);
 }

@@ -49,8 +49,8 @@ void qd_wait(MPI_Request *request);
 /* One turn of a polling loop. *n_turns starts at 0; the longer the wait, the longer the sleep. */
 void qd_pause(unsigned *n_turns);
 
-/* Reports the message and ends the whole job with status 1. Any thread may call it: unless MPI is
- * thread-safe, the process just exits, and the launcher ends the others. */
+/* Reports the message and ends the whole job with status 1. Any thread may call it. Where the launcher
+ * ends the other ranks, the process just exits. */
 _Noreturn void qd_abandon(const qd_world *world, const char *message);
 
 #endif

@@ -105,6 +105,10 @@ static void add_more(qd_text *out, const qd_text *more) {
     out->failed |= more && more->failed;
 }
 
+static uint64_t count_buffer_bytes(const qd_job *job) {
+    return job->plan.buffer_bytes + qd_plan_overlap_bytes(&job->plan, job->memory_bytes);
+}
+
 static void add_members(qd_text *out, outcome o) {
     const qd_plan *plan = &o.job->plan;
     qd_text_add(out, ",\"input\":");
@@ -127,7 +131,7 @@ static void add_members(qd_text *out, outcome o) {
                    ",\"input_bytes\":%" PRIu64 ",\"output_bytes\":%" PRIu64 ",\"memory_bytes\":%" PRIu64
                    ",\"peak_memory_bytes\":%" PRIu64
                    ",\"ranks\":%d,\"isa\":\"%s\",\"seconds\":%.3f,\"dry_run\":%s",
-                   plan->input_bytes, o.job->output_bytes, plan->buffer_bytes, o.peak_bytes,
+                   plan->input_bytes, o.job->output_bytes, count_buffer_bytes(o.job), o.peak_bytes,
                    o.job->world->size, qd_isa_name(), o.seconds, o.conversion->is_dry_run ? "true" : "false");
 }
 
@@ -177,7 +181,7 @@ static void add_text(qd_text *out, outcome o, bool is_verbose) {
     if (is_dry_run) {
         qd_text_format(out,
                        "Memory per rank: %s of buffers, on top of at most %s for MPI, HDF5 and metadata\n",
-                       qd_size_figure(plan->buffer_bytes).text, qd_size_figure(o.peak_bytes).text);
+                       qd_size_figure(count_buffer_bytes(o.job)).text, qd_size_figure(o.peak_bytes).text);
         qd_text_add(out, is_verbose ? "\n"
                                     : "Add -v to list every tensor, or drop --dry-run to write the output\n");
         if (is_verbose) qd_report_tensors(out, &plan->target);

@@ -11,7 +11,7 @@
 #include <string.h>
 #include <strings.h>
 
-static char *extend(qd_text *text, size_t n_bytes) {
+char *qd_text_extend(qd_text *text, size_t n_bytes) {
     bool has_room = n_bytes < text->capacity - text->length;
     if (text->failed ||
         (!has_room && qd_reserve(&text->data, &text->capacity, text->length + n_bytes + 1, 1) != QD_OK)) {
@@ -23,25 +23,16 @@ static char *extend(qd_text *text, size_t n_bytes) {
     return text->data + text->length - n_bytes;
 }
 
-void qd_text_append(qd_text *text, const void *bytes, size_t n_bytes) {
-    char *room = extend(text, n_bytes);
-    if (room && n_bytes) memcpy(room, bytes, n_bytes);
-}
-
-void qd_text_add(qd_text *text, const char *string) {
-    qd_text_append(text, string, strlen(string));
-}
-
 /* There is usually room already, and one pass does. */
 void qd_text_format(qd_text *text, const char *format, ...) {
-    if (!extend(text, 0)) return;
+    if (!qd_text_extend(text, 0)) return;
     size_t n_spare = text->capacity - text->length;
     va_list arguments;
     va_start(arguments, format);
     size_t length = (size_t)vsnprintf(text->data + text->length, n_spare, format, arguments);
     va_end(arguments);
     if (length >= n_spare) text->data[text->length] = '\0';
-    char *room = extend(text, length);
+    char *room = qd_text_extend(text, length);
     if (!room || length < n_spare) return;
     va_start(arguments, format);
     vsnprintf(room, length + 1, format, arguments);
@@ -56,7 +47,7 @@ void qd_text_add_count(qd_text *text, uint64_t count) {
 }
 
 void qd_text_repeat(qd_text *text, char byte, size_t count) {
-    char *room = extend(text, count);
+    char *room = qd_text_extend(text, count);
     if (room) memset(room, byte, count);
 }
 

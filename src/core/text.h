@@ -7,6 +7,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 /* A growing buffer of text or bytes, kept NUL-terminated. It starts as zeros. A failure to grow sticks, so
  * that a writer asks qd_text_status once, at the end. */
@@ -16,8 +17,19 @@ typedef struct {
     bool failed;
 } qd_text;
 
-void qd_text_append(qd_text *text, const void *bytes, size_t n_bytes);
-void qd_text_add(qd_text *text, const char *string);
+/* Adds room for so many bytes, and returns it; or NULL after a failure. */
+char *qd_text_extend(qd_text *text, size_t n_bytes);
+
+/* Inline, since a manifest is millions of short literals. */
+static inline void qd_text_append(qd_text *text, const void *bytes, size_t n_bytes) {
+    char *room = qd_text_extend(text, n_bytes);
+    if (room && n_bytes) memcpy(room, bytes, n_bytes);
+}
+
+static inline void qd_text_add(qd_text *text, const char *string) {
+    qd_text_append(text, string, strlen(string));
+}
+
 QD_PRINTF(2) void qd_text_format(qd_text *text, const char *format, ...);
 /* In decimal, for text that is made for every tensor: printf takes ten times as long. */
 void qd_text_add_count(qd_text *text, uint64_t count);

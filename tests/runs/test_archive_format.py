@@ -48,7 +48,7 @@ def test_the_members_and_the_first_line():
     assert archive.member("weights.h5").startswith(b"\x89HDF\r\n\x1a\n")
     assert {(member.mtime, member.uid, member.uname) for member in archive.members.values()} == {(0, 0, "")}
     assert archive.files.items() >= hf_folders.SIDE_FILES.items()
-    expected = {"format": "qdist", "version": 1, "source_format": "hf", "tensors": len(archive.tensors)}
+    expected = {"format": "qdist", "version": 2, "source_format": "hf", "tensors": len(archive.tensors)}
     assert archive.header.items() >= expected.items()
     assert [word for word in ("int8", "embed.*", "fp8") if word not in str(archive.header["recipe"])] == []
     assert archive.tensors["large"]["parts"][0]["offset"] % 4096 == 0
@@ -78,7 +78,7 @@ def rewrite_manifest(path, old, new):
 @pytest.mark.parametrize(
     ("old", "new", "saying"),
     [
-        ('"version":1', '"version":9', ["version", "9"]),
+        ('"version":2', '"version":9', ["version", "9"]),
         ('"scheme":"int8","rel', '"scheme":"nf44","rel', "nf44"),
         ('"tokenizer.model"', '"../escaped.file"', "../escaped.file"),
         ('"tokenizer.model"', '"a/../../escaped"', "a/../../escaped"),

@@ -9,9 +9,9 @@ from pathlib import Path
 import h5py
 import pytest
 
-from support import hf_folders, qdist, safetensors_files
+from support import hf_folders, qdist, released_archives, safetensors_files
 from support.archive_reader import Archive
-from support.folders import flip_bit
+from support.folders import flip_bit, snapshot
 from support.tensors import gaussian, small_model
 
 RECIPE = ["--scheme", "int8", "--rule", "embed.*=int4:asym", "--rule", "lm_head.*=fp8:block=128"]
@@ -97,15 +97,24 @@ def test_bytes_after_the_end_fail_verify(sound):
     qdist.refuses("verify", "bad.qd", saying="bad.qd")
 
 
-def test_an_archive_that_h5py_opened_for_writing_names_that_cause(sound):
-    shutil.copy(sound.path, "bad.qd")
-    h5py.File("bad.qd", "r+").close()
-    for arguments in (["inspect", "bad.qd"], ["verify", "bad.qd"], ["restore", "bad.qd", "out"]):
-        qdist.refuses(*arguments, saying=["manifest", "r+", "read-only"])
+def test_h5py_may_open_an_archive_for_writing(sound):
+    shutil.copy(sound.path, "opened.qd")
+    h5py.File("opened.qd", "r+").close()
+    assert Path("opened.qd").read_bytes() == sound.content
 
 
-def test_an_archive_that_h5py_added_to_names_that_cause(sound):
-    shutil.copy(sound.path, "bad.qd")
-    with h5py.File("bad.qd", "r+") as file:
+def test_an_archive_that_h5py_added_to_still_restores_but_fails_verify(sound):
+    shutil.copy(sound.path, "edited.qd")
+    with h5py.File("edited.qd", "r+") as file:
         file["added"] = gaussian(500, dtype="F32").array
-    qdist.refuses("verify", "bad.qd", saying=["manifest", "r+"])
+        file.attrs["note"] = "mine"
+    qdist.refuses("verify", "edited.qd", saying=["edited", "convert"])
+    qdist.restore("edited.qd", "from-edited")
+    qdist.restore(sound.path, "from-sound")
+    assert snapshot("from-edited") == snapshot("from-sound")
+
+
+def test_a_version_1_archive_that_h5py_cut_short_names_that_cause():
+    shutil.copy(released_archives.FOLDER / "int8.qd", "bad.qd")
+    h5py.File("bad.qd", "r+").close()
+    qdist.refuses("restore", "bad.qd", "out", saying=["manifest", "r+", "version 1"])
