@@ -10,6 +10,7 @@ EXPECTED_SKIPS = [
     "QDIST_MARIAN_DECODER|pymarian|FBGEMM runs only",  # Marian's decoders are not packaged for every system
     "QDIST_HUGE_FILES",
     "this CPU has no",
+    "the temporary folder is in memory",
     "this MPI |its proxy hides the terminal",
     "only root can|namespaces are not allowed",
     "this torch has no",

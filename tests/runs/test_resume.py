@@ -288,6 +288,34 @@ def test_a_time_limit_stops_the_job(sources):
     assert snapshot("out") == uninterrupted(command)
 
 
+def test_a_time_limit_that_allows_no_progress_fails_and_keeps_earlier_work(sources):
+    command = ARCHIVE.command(sources)
+    too_short = [*command, "--resume", "--time-limit", "0.001s"]
+    qdist.refuses(*too_short, saying=["--time-limit", "anything new", "raise"], ranks=2)
+    stop_midway(command)
+    qdist.refuses(*too_short, saying=["--time-limit", "anything new"])
+    assert resume(command)["resumed_slices"] > 0
+
+
+def test_a_job_finishes_in_runs_that_could_never_read_all_of_its_input(sources):
+    command = ARCHIVE.command(sources)
+    stop = midway(command, "pread", "input-", signal=signal.SIGUSR1)
+    statuses = (faults.run(stop, *command, "--resume").result.status for _ in range(sinks.N_SLICES + 1))
+    assert next(statuses) == qdist.STOPPED
+    assert 0 in statuses
+    assert snapshot("out") == snapshot("counted")
+
+
+@pytest.mark.parametrize("touched", [None, "input-folder/config.json", WORK / "new"])
+def test_finished_slices_are_read_again_only_if_a_file_was_touched_since_the_stop(sources, touched):
+    shutil.copytree(sources / "input-folder", "input-folder")
+    command = ARCHIVE.command(".")
+    stop_midway(command)
+    if touched:
+        os.utime(touched)
+    assert ("rechecking" in qdist.succeeds(*command, "--resume").stderr) == bool(touched)
+
+
 @pytest.mark.parametrize("limit", ["", "0s", "30", "-5", "5x", "1:2:3:4", "nan", "1e400"])
 def test_a_time_limit_that_is_none(sources, limit):
     qdist.refuses(

@@ -6,6 +6,7 @@
  *   FAULT_RANK         the rank to strike, or -1 for all
  *   FAULT_FIRST, FAULT_LAST    the calls of that name to strike, counted from 1
  *   FAULT_DELAY_MS, FAULT_SIGNAL, FAULT_ERRNO    what a struck call does, in this order; 0 for nothing
+ *   FAULT_SLOW_PATH    what a path must contain for every call on it to take a millisecond longer
  *   FAULT_TRACES       if 1, STACK tells apart the ways in which the program came to a call
  *
  * An allocation counts if the program asks for it itself: MPI and HDF5 do not survive a failed one.
@@ -95,7 +96,7 @@ static bool counts_and_fails(const char *call) {
     if (!fires) return false;
     long delay_ms = setting("FAULT_DELAY_MS");
     nanosleep(&(struct timespec){delay_ms / 1000, delay_ms % 1000 * 1000000}, NULL);
-    if (setting("FAULT_SIGNAL")) raise((int)setting("FAULT_SIGNAL"));
+    if (setting("FAULT_SIGNAL")) kill(getpid(), (int)setting("FAULT_SIGNAL"));
     int error = (int)setting("FAULT_ERRNO");
     errno = error ? error : caller_errno;
     return error != 0;
@@ -109,8 +110,10 @@ static bool fails_on_path(const char *call, const char *path) {
     int caller_errno = errno;
     if (strstr(path, "/proc/self/fd/") == path && readlink(path, target, sizeof target - 1) > 0)
         path = target;
-    errno = caller_errno;
-    return strstr(path, part) && counts_and_fails(call);
+    const char *slow_part = getenv("FAULT_SLOW_PATH");
+ if (slow_part && *slow_part && strstr(path, slow_part)) nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
+ errno = caller_errno;
+ return strstr(path, part) && counts_and_fails(call);
 }
 
 static bool fails(const char *call, int fd) {

@@ -27,6 +27,7 @@ class Fault:
     errno: int = 0
     delay_ms: int = 0
     signal: int = 0
+    slow_path: str = ""  # every call on such a path waits a little, whether it is struck or not
 
 
 class Call(NamedTuple):
@@ -81,6 +82,7 @@ def run(fault, *arguments, ranks=None, traces=False, once_fired=None, n_fired=1)
             "FAULT_ERRNO": fault.errno,
             "FAULT_DELAY_MS": fault.delay_ms,
             "FAULT_SIGNAL": int(fault.signal),
+            "FAULT_SLOW_PATH": fault.slow_path,
             "FAULT_TRACES": int(traces),
         }
         result = qdist.run(*arguments, ranks=ranks, env=env, meanwhile=watch)
