@@ -27,6 +27,16 @@ static inline float qd_largest_finite(qd_dtype dtype) {
     return dtype == QD_F16 ? 65504.0F : dtype == QD_BF16 ? 0x1.fep127F : FLT_MAX;
 }
 
+/* For floats that are not negative. Comparing bits ranks NaN above everything. */
+static inline int32_t qd_magnitude_rank(float value) {
+    return (int32_t)qd_float_bits(value);
+}
+
+static inline float qd_larger_magnitude(float a, float b) {
+    int32_t first = qd_magnitude_rank(a), second = qd_magnitude_rank(b);
+    return qd_float_from_bits((uint32_t)(first > second ? first : second));
+}
+
 /* The F16 conversions select by masks: branches would keep loops over them from being vectorized. */
 static inline uint32_t qd_select_bits(bool condition, uint32_t if_true, uint32_t if_false) {
     uint32_t mask = 0U - condition;

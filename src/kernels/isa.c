@@ -22,7 +22,7 @@ static const char *const level_names[] = {"scalar", "neon", "avx2", "avx512"};
 
 const qd_kernel_table *qd_kernels_of_level(const char *name) {
 #ifdef QD_X86_LEVELS
-    bool has_avx2 = __builtin_cpu_supports("avx2") && has_f16c();
+    bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
     bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
     if (has_avx512 && strcmp(name, "avx512") == 0) return &qd_kernels_avx512;
     if (has_avx2 && strcmp(name, "avx2") == 0) return &qd_kernels_avx2;

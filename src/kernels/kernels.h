@@ -31,19 +31,48 @@ typedef struct {
     int zero;
 } qd_step;
 
-/* Scales to try for 4-bit codes, in fixed point. A value v becomes x = round(v * to_fixed), which must lie
- * within QD_FIXED_MAX of 0. Trial t gives it the level q = round(x * multipliers[t] / 2^15), clamped so that
- * q + zero is a code. */
+/* Runs of one length. A call takes many, since it would cost a short run as much as its values do. */
+enum { QD_BATCH_RUNS = 16 };
+typedef struct {
+    qd_dtype dtype;
+    size_t n_runs, n_values;
+    const uint8_t *const *bases;
+    size_t offset_bytes; /* from its base to each run */
+} qd_runs;
+
+static inline const uint8_t *qd_run_values(const qd_runs *runs, size_t index) {
+    return runs->bases[index] + runs->offset_bytes;
+}
+
+/* A qd_reach for each run. */
+typedef struct {
+    float below[QD_BATCH_RUNS], above[QD_BATCH_RUNS];
+} qd_reaches;
+
+/* A qd_squares for each run. */
+typedef struct {
+    float difference[QD_BATCH_RUNS], source[QD_BATCH_RUNS];
+} qd_run_squares;
+
+/* A qd_step for each run. */
+typedef struct {
+    float scales[QD_BATCH_RUNS];
+    int zeros[QD_BATCH_RUNS];
+} qd_steps;
+
+/* Scales to try for 4-bit codes, in fixed point. A value v of run r becomes x = round(v * to_fixed[r]), which
+ * must lie within QD_FIXED_MAX of 0. Trial t gives it the level q = round(x * multipliers[t][r] / 2^15),
+ * clamped so that q + zeros[r] is a code. */
 enum { QD_FIXED_MAX = 2048 };
 typedef struct {
-    float to_fixed;
-    int zero;
-    int16_t multipliers[QD_N_TRIALS];
+    float to_fixed[QD_BATCH_RUNS];
+    int zeros[QD_BATCH_RUNS];
+    int16_t multipliers[QD_N_TRIALS][QD_BATCH_RUNS];
 } qd_trials;
 
 /* The sums of q * x and q * q, from which follow each trial's least-squares scale and its error. */
 typedef struct {
-    float qx[QD_N_TRIALS], qq[QD_N_TRIALS];
+    float qx[QD_N_TRIALS][QD_BATCH_RUNS], qq[QD_N_TRIALS][QD_BATCH_RUNS];
 } qd_trial_sums;
 
 /* Scales to try under an importance. Trial t rounds y = v * inverses[t] to the nearest level q. */
@@ -120,18 +149,21 @@ typedef struct {
 typedef struct {
     qd_reach (*reach)(const void *values, qd_dtype dtype, size_t n_values);
 
+    /* Extends *reaches. */
+    void (*reach_runs)(const qd_runs *runs, qd_reaches *reaches);
+
     /* Adds to *sums. */
-    void (*try_scales)(const void *values, qd_dtype dtype, size_t n_values, const qd_trials *trials,
-                       qd_trial_sums *sums);
+    void (*try_scales)(const qd_runs *runs, const qd_trials *trials, qd_trial_sums *sums);
 
     /* Likewise. As in `encode`, only 4-bit codes are clamped. */
     void (*try_weighted)(const void *values, qd_dtype dtype, const float *importance, size_t n_values,
                          const qd_weighted_trials *trials, qd_weighted_sums *sums);
 
-    /* Rounds finite values to the nearest codes. The scale is normal, or 0 if all values are. Only 4-bit
-     * codes are clamped, so for the others the scale must cover the values. A spare last nibble is 0. */
-    qd_squares (*encode)(const void *values, qd_dtype dtype, size_t n_values, qd_code code, qd_step step,
-                         uint8_t *codes);
+    /* Rounds finite values to the nearest codes. A scale is a value of the runs' dtype, and a normal float,
+     * or 0 if all its values are. Only 4-bit codes are clamped, so for the others it must cover the values. A
+     * spare last nibble is 0. */
+    void (*encode)(const qd_runs *runs, qd_code code, const qd_steps *steps, uint8_t *const codes[],
+                   qd_run_squares *squares);
 
     /* Saturates at the largest finite value of `dtype`. */
     void (*decode)(const qd_coded_run *run, void *values, qd_dtype dtype);

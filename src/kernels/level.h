@@ -6,7 +6,8 @@
  *   shorts           SHORT_LANES int16_t
  *   operations on them: loads of one vector, stores of one block, and what C has no operator for
  *
- * No kernel fuses a multiplication with an addition: not every CPU can, and emulating it is slow. */
+ * Not every CPU can fuse a multiplication with an addition, and emulating that is slow. So kernels fuse only
+ * where both ways give the same bits. */
 #ifndef QD_LEVEL_H
 #define QD_LEVEL_H
 

@@ -1,4 +1,4 @@
-/* AVX2 with F16C. */
+/* AVX2 with F16C and FMA. */
 #include <immintrin.h>
 
 #include "x86_reduce.h"
@@ -28,6 +28,14 @@ INLINE words spread_sign(words bits) {
 
 INLINE floats from_integers(words integers) {
     return _mm256_cvtepi32_ps((__m256i)integers);
+}
+
+INLINE words nearest_integers(floats values) {
+    return (words)_mm256_cvtps_epi32(values);
+}
+
+INLINE floats fuse(floats a, floats b, floats addend) {
+    return _mm256_fmadd_ps(a, b, addend);
 }
 
 INLINE floats lesser(floats a, floats b) {
@@ -83,9 +91,16 @@ INLINE __m256i pack_pair(const words pair[]) {
     return _mm256_packus_epi32((__m256i)pair[0], (__m256i)pair[1]);
 }
 
-INLINE __m256i pack_bytes(const words block[]) {
-    __m256i bytes = _mm256_packus_epi16(pack_pair(block), pack_pair(block + 2));
-    return _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+INLINE __m256i pack_bytes(__m256i a, __m256i b, __m256i c, __m256i d) {
+    return _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
+}
+
+INLINE __m256i pack_block(const words block[]) {
+    return pack_bytes((__m256i)block[0], (__m256i)block[1], (__m256i)block[2], (__m256i)block[3]);
+}
+
+INLINE __m256i order_bytes(__m256i packed) {
+    return _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
 INLINE void store_halves(uint8_t *to, const words block[]) {
@@ -94,12 +109,21 @@ INLINE void store_halves(uint8_t *to, const words block[]) {
 }
 
 INLINE void store_bytes(uint8_t *to, const words block[]) {
-    _mm256_storeu_si256((void *)to, pack_bytes(block));
+    _mm256_storeu_si256((void *)to, order_bytes(pack_block(block)));
+}
+
+/* Saturating keeps a sign. */
+INLINE void store_bytes_with_signs(uint8_t *to, const words block[], const floats signs[]) {
+    __m256i packed = pack_bytes((__m256i)signs[0], (__m256i)signs[1], (__m256i)signs[2], (__m256i)signs[3]);
+    __m256i top_bits = _mm256_and_si256(packed, _mm256_set1_epi8(INT8_MIN));
+    _mm256_storeu_si256((void *)to, order_bytes(_mm256_or_si256(pack_block(block), top_bits)));
 }
 
 INLINE void store_nibbles(uint8_t *to, const words block[]) {
-    __m256i pairs = _mm256_maddubs_epi16(pack_bytes(block), _mm256_set1_epi16(0x1001));
-    _mm_storeu_si128((void *)to, _mm_packus_epi16(lower_128(pairs), upper_128(pairs)));
+    __m256i pairs = _mm256_maddubs_epi16(pack_block(block), _mm256_set1_epi16(0x1001));
+    __m128i bytes = _mm_packus_epi16(lower_128(pairs), upper_128(pairs));
+    __m128i order = _mm_setr_epi8(0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15);
+    _mm_storeu_si128((void *)to, _mm_shuffle_epi8(bytes, order));
 }
 
 INLINE greatest_encodings find_greatest(const uint8_t *values, size_t value_bytes, size_t n_values) {
@@ -129,8 +153,18 @@ INLINE words multiply_shorts(shorts a, shorts b) {
     return (words)_mm256_madd_epi16(a, b);
 }
 
-INLINE void add_four_totals(float totals[4], const words sums[4]) {
-    add_four_totals_256(totals, (__m256i)sums[0], (__m256i)sums[1], (__m256i)sums[2], (__m256i)sums[3]);
+INLINE void trade_lanes(words *a, words *b, size_t width) {
+    __m256i first = (__m256i)*a, second = (__m256i)*b;
+    if (width == 4) {
+        *a = (words)_mm256_permute2x128_si256(first, second, 0x20);
+        *b = (words)_mm256_permute2x128_si256(first, second, 0x31);
+    } else if (width == 2) {
+        *a = (words)_mm256_unpacklo_epi64(first, second);
+        *b = (words)_mm256_unpackhi_epi64(first, second);
+    } else {
+        *a = (words)_mm256_blend_epi32(first, _mm256_slli_epi64(second, 32), 0xaa);
+        *b = (words)_mm256_blend_epi32(_mm256_srli_epi64(first, 32), second, 0xaa);
+    }
 }
 
 INLINE words add_pairs(words pairs, int16_t addend) {
@@ -147,6 +181,10 @@ INLINE words multiply_pairs(words a, words b) {
 
 INLINE words add_pair_products(words a, words b) {
     return multiply_shorts((__m256i)a, (__m256i)b);
+}
+
+INLINE words greater_words(words a, words b) {
+    return (words)_mm256_max_epu32((__m256i)a, (__m256i)b);
 }
 
 INLINE words lesser_words(words a, words b) {

@@ -41,6 +41,14 @@ INLINE floats from_integers(words integers) {
     return _mm512_cvtepi32_ps((__m512i)integers);
 }
 
+INLINE words nearest_integers(floats values) {
+    return (words)_mm512_cvtps_epi32(values);
+}
+
+INLINE floats fuse(floats a, floats b, floats addend) {
+    return _mm512_fmadd_ps(a, b, addend);
+}
+
 INLINE floats lesser(floats a, floats b) {
     return _mm512_min_ps(a, b);
 }
@@ -82,9 +90,12 @@ INLINE void store_f16(uint8_t *to, const floats block[]) {
 }
 
 /* Packing works within each 128-bit quarter; the permutation restores the order. */
+INLINE __m512i order_halves(__m512i packed) {
+    return _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), packed);
+}
+
 INLINE __m512i pack_halves(const words block[]) {
-    __m512i halves = _mm512_packus_epi32((__m512i)block[0], (__m512i)block[1]);
-    return _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), halves);
+    return order_halves(_mm512_packus_epi32((__m512i)block[0], (__m512i)block[1]));
 }
 
 INLINE void store_halves(uint8_t *to, const words block[]) {
@@ -92,7 +103,14 @@ INLINE void store_halves(uint8_t *to, const words block[]) {
 }
 
 INLINE void store_bytes(uint8_t *to, const words block[]) {
-    _mm256_storeu_si256((void *)to, _mm512_cvtepi16_epi8(pack_halves(block)));
+    __m512i halves = _mm512_packs_epi32((__m512i)block[0], (__m512i)block[1]);
+    _mm256_storeu_si256((void *)to, _mm512_cvtepi16_epi8(order_halves(halves)));
+}
+
+INLINE void store_bytes_with_signs(uint8_t *to, const words block[], const floats signs[]) {
+    words joined[BLOCK_VECTORS];
+    for (size_t i = 0; i < BLOCK_VECTORS; i++) joined[i] = block[i] | (bits_of(signs[i]) >> 24 & 0x80);
+    _mm256_storeu_si256((void *)to, _mm512_cvtepi16_epi8(pack_halves(joined)));
 }
 
 INLINE void store_nibbles(uint8_t *to, const words block[]) {
@@ -130,13 +148,12 @@ INLINE words multiply_shorts(shorts a, shorts b) {
     return (words)_mm512_madd_epi16(a, b);
 }
 
-INLINE __m256i add_halves(words sums) {
-    return _mm256_add_epi32(lower_256((__m512i)sums), upper_256((__m512i)sums));
-}
-
-INLINE void add_four_totals(float totals[4], const words sums[4]) {
-    add_four_totals_256(totals, add_halves(sums[0]), add_halves(sums[1]), add_halves(sums[2]),
-                        add_halves(sums[3]));
+INLINE void trade_lanes(words *a, words *b, size_t width) {
+    words lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    words sources = lanes + (lanes & (uint32_t)width) * (uint32_t)(LANES / width - 1);
+    __m512i first = (__m512i)*a, second = (__m512i)*b;
+    *a = (words)_mm512_permutex2var_epi32(first, (__m512i)sources, second);
+    *b = (words)_mm512_permutex2var_epi32(first, (__m512i)(sources + (uint32_t)width), second);
 }
 
 INLINE words add_pairs(words pairs, int16_t addend) {
@@ -153,6 +170,10 @@ INLINE words multiply_pairs(words a, words b) {
 
 INLINE words add_pair_products(words a, words b) {
     return multiply_shorts((__m512i)a, (__m512i)b);
+}
+
+INLINE words greater_words(words a, words b) {
+    return (words)_mm512_max_epu32((__m512i)a, (__m512i)b);
 }
 
 INLINE words lesser_words(words a, words b) {

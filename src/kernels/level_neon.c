@@ -30,6 +30,14 @@ INLINE floats from_integers(words integers) {
     return vcvtq_f32_s32((int32x4_t)integers);
 }
 
+INLINE words nearest_integers(floats values) {
+    return (words)vcvtnq_s32_f32(values);
+}
+
+INLINE floats fuse(floats a, floats b, floats addend) {
+    return vfmaq_f32(addend, a, b);
+}
+
 /* NEON's own minimum and maximum choose otherwise among zeros and NaNs. */
 INLINE floats lesser(floats a, floats b) {
     return vbslq_f32(vcltq_f32(a, b), a, b);
@@ -92,6 +100,12 @@ INLINE void store_bytes(uint8_t *to, const words block[]) {
     for (size_t i = 0; i < BLOCK_VECTORS; i += 4) vst1q_u8(to + 4 * i, pack_bytes(block + i));
 }
 
+INLINE void store_bytes_with_signs(uint8_t *to, const words block[], const floats signs[]) {
+    words joined[BLOCK_VECTORS];
+    for (size_t i = 0; i < BLOCK_VECTORS; i++) joined[i] = vsliq_n_u32(block[i], bits_of(signs[i]) >> 31, 7);
+    store_bytes(to, joined);
+}
+
 INLINE void store_nibbles(uint8_t *to, const words block[]) {
     uint8x16_t first = pack_bytes(block), second = pack_bytes(block + 4);
     vst1q_u8(to, vsliq_n_u8(vuzp1q_u8(first, second), vuzp2q_u8(first, second), 4));
@@ -131,9 +145,10 @@ INLINE words multiply_shorts(shorts a, shorts b) {
     return (words)vmlal_high_s16(vmull_s16(vget_low_s16(a), vget_low_s16(b)), a, b);
 }
 
-INLINE void add_four_totals(float totals[4], const words sums[4]) {
-    words added = vpaddq_u32(vpaddq_u32(sums[0], sums[1]), vpaddq_u32(sums[2], sums[3]));
-    vst1q_f32(totals, vld1q_f32(totals) + from_integers(added));
+INLINE void trade_lanes(words *a, words *b, size_t width) {
+    words first = *a, second = *b;
+    *a = width == 2 ? (words)vtrn1q_u64((uint64x2_t)first, (uint64x2_t)second) : vtrn1q_u32(first, second);
+    *b = width == 2 ? (words)vtrn2q_u64((uint64x2_t)first, (uint64x2_t)second) : vtrn2q_u32(first, second);
 }
 
 INLINE words add_pairs(words pairs, int16_t addend) {
@@ -151,6 +166,10 @@ INLINE words multiply_pairs(words a, words b) {
 INLINE words add_pair_products(words a, words b) {
     int32x4_t lower = vmull_s16(vget_low_s16((shorts)a), vget_low_s16((shorts)b));
     return (words)vpaddq_s32(lower, vmull_high_s16((shorts)a, (shorts)b));
+}
+
+INLINE words greater_words(words a, words b) {
+    return vmaxq_u32(a, b);
 }
 
 INLINE words lesser_words(words a, words b) {

@@ -29,6 +29,16 @@ INLINE floats from_integers(words integers) {
     return (float)(int32_t)integers;
 }
 
+/* Ties go to even. The values lie within 2^22 of zero. */
+INLINE words nearest_integers(floats values) {
+    return bits_of(values + 0x1.8p23F) - bits_of(0x1.8p23F);
+}
+
+/* Wider levels do not round the product, so callers see to it that this would change nothing. */
+INLINE floats fuse(floats a, floats b, floats addend) {
+    return a * b + addend;
+}
+
 INLINE floats lesser(floats a, floats b) {
     return a < b ? a : b;
 }
@@ -63,13 +73,18 @@ INLINE void store_f16(uint8_t *to, const floats block[]) {
     for (size_t i = 0; i < BLOCK; i++) qd_store_float(to, QD_F16, i, block[i]);
 }
 
-/* The three integer stores take words that fit. */
+/* The integer stores take words that fit: bytes as signed integers, and the others as unsigned ones. */
 INLINE void store_halves(uint8_t *to, const words block[]) {
     for (size_t i = 0; i < BLOCK; i++) memcpy(to + 2 * i, &(uint16_t){(uint16_t)block[i]}, 2);
 }
 
 INLINE void store_bytes(uint8_t *to, const words block[]) {
     for (size_t i = 0; i < BLOCK; i++) to[i] = (uint8_t)block[i];
+}
+
+/* Seven bits each, under a float's sign. */
+INLINE void store_bytes_with_signs(uint8_t *to, const words block[], const floats signs[]) {
+    for (size_t i = 0; i < BLOCK; i++) to[i] = (uint8_t)(block[i] | bits_of(signs[i]) >> 31 << 7);
 }
 
 INLINE void store_nibbles(uint8_t *to, const words block[]) {
@@ -105,8 +120,12 @@ INLINE words multiply_shorts(shorts a, shorts b) {
     return (words)(a * b);
 }
 
-INLINE void add_four_totals(float totals[4], const words sums[4]) {
-    for (size_t i = 0; i < 4; i++) totals[i] += (float)(int32_t)sums[i];
+/* Cuts both into pieces of `width` lanes, a power of two, and swaps the odd ones of *a with the even ones of
+ * *b. */
+INLINE void trade_lanes(const words *a, const words *b, size_t width) {
+    (void)a;
+    (void)b;
+    (void)width;
 }
 
 /* A word is a pair of shorts in these four. Sums and products of shorts wrap. */
@@ -129,6 +148,10 @@ INLINE words multiply_pairs(words a, words b) {
 
 INLINE words add_pair_products(words a, words b) {
     return multiply_shorts((int16_t)a, (int16_t)b) + multiply_shorts((int16_t)(a >> 16), (int16_t)(b >> 16));
+}
+
+INLINE words greater_words(words a, words b) {
+    return a > b ? a : b;
 }
 
 INLINE words lesser_words(words a, words b) {

@@ -18,10 +18,6 @@ enum { N_UNIT_TRIALS = 8 };
 /* Of the units that are tried, as a share of the first. */
 #define WIDEST_UNIT_SPACING 0.028F
 
-INLINE floats magnitude_of(floats values) {
-    return from_bits(bits_of(values) & ~QD_F32_SIGN);
-}
-
 INLINE words is_less(floats a, floats b) {
     return spread_sign(bits_of(a - b));
 }
@@ -138,10 +134,6 @@ static floats round_to_multiples(const qd_span_search *search, floats wanted[], 
     for (size_t g = 0; g < QD_SPAN / search->group; g++)
         wanted[g] = nearest_multiple(range, wanted[g] * inverse);
     return unit;
-}
-
-INLINE void store_lanes(float to[QD_BATCH_SPANS], size_t first_span, floats values) {
-    memcpy(to + first_span, &values, sizeof values);
 }
 
 /* Each word of `quads` has the levels of four values. */

@@ -16,10 +16,14 @@ INLINE void add_squares(lane_squares *squares, size_t sum_index, floats source, 
     squares->source[sum_index] += source * source;
 }
 
-INLINE float sum_by_halves(floats sums[]) {
+INLINE floats fold_sums(floats sums[]) {
     for (size_t half = SUM_VECTORS / 2; half > 0; half /= 2)
         for (size_t i = 0; i < half; i++) sums[i] += sums[half + i];
-    return sum_lanes(sums[0]);
+    return sums[0];
+}
+
+INLINE float sum_by_halves(floats sums[]) {
+    return sum_lanes(fold_sums(sums));
 }
 
 INLINE qd_squares total_squares(lane_squares *squares) {

@@ -15,6 +15,7 @@
 
 const qd_kernel_table LEVEL_TABLE = {
     .reach = reach,
+    .reach_runs = reach_runs,
     .try_scales = try_scales,
     .try_weighted = try_weighted,
     .encode = encode,

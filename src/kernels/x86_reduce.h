@@ -18,14 +18,6 @@ INLINE float sum_lanes_256(__m256 values) {
     return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
 }
 
-INLINE void add_four_totals_256(float totals[4], __m256i a, __m256i b, __m256i c, __m256i d) {
-    __m256i ab = _mm256_add_epi32(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
-    __m256i cd = _mm256_add_epi32(_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
-    __m256i abcd = _mm256_add_epi32(_mm256_unpacklo_epi64(ab, cd), _mm256_unpackhi_epi64(ab, cd));
-    __m128 added = _mm_cvtepi32_ps(_mm_add_epi32(lower_128(abcd), upper_128(abcd)));
-    _mm_storeu_ps(totals, _mm_add_ps(_mm_loadu_ps(totals), added));
-}
-
 /* The greatest unsigned lane, moved to the top of a word. */
 INLINE uint32_t greatest_lane_256(__m256i lanes, size_t lane_bytes) {
     if (lane_bytes == 2) {

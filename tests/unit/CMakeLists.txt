@@ -65,5 +65,5 @@ if(HAS_SIMDE AND "QD_X86_LEVELS" IN_LIST kernel_definitions)
   target_compile_definitions(test_kernels PRIVATE HAS_EMULATED_AVX512)
   # Instrumenting every emulated lane takes minutes to compile; guard bytes check this level's bounds.
   set_source_files_properties(emulated_avx512.c PROPERTIES
-    COMPILE_OPTIONS "-mavx2;-mf16c;-Wno-psabi;-g0;-fno-sanitize=all")
+    COMPILE_OPTIONS "-mavx2;-mf16c;-mfma;-Wno-psabi;-g0;-fno-sanitize=all")
 endif()

@@ -91,15 +91,46 @@ static void check_reach(sample in) {
     CHECK(same_float(actual.below, expected.below) && same_float(actual.above, expected.above));
 }
 
-static void check_try_scales(sample in) {
-    for (int zero = 0; zero < 16; zero += 5) {
-        qd_trials trials = {256, zero, {112, 128, 171, 389}};
-        qd_trial_sums expected = {{1, 2, 3, 4}, {5, 6, 7, 8}}, actual = expected;
-        scalar->try_scales(in.values, in.dtype, in.n, &trials, &expected);
-        tested()->try_scales(in.values, in.dtype, in.n, &trials, &actual);
-        for (size_t t = 0; t < QD_N_TRIALS; t++)
-            CHECK(actual.qx[t] == expected.qx[t] && actual.qq[t] == expected.qq[t]);
+/* Each run is the sample, rotated and shrunk a little more than the one before. */
+static qd_runs runs_from(sample in) {
+    size_t n_runs = 1 + random_bits(&in.seed) % QD_BATCH_RUNS, value_bytes = qd_float_size(in.dtype);
+    const uint8_t **bases = (const uint8_t **)unit_allocate(n_runs * sizeof *bases);
+    for (size_t r = 0; r < n_runs; r++) {
+        uint8_t *base = unit_allocate_guarded((1 + in.n) * value_bytes);
+        for (size_t i = 0; i < in.n; i++)
+            qd_store_float(base, in.dtype, 1 + i,
+                           qd_load_float(in.values, in.dtype, (i + r) % in.n) * (1 - (float)r / 32));
+        bases[r] = base;
     }
+    return (qd_runs){
+        .dtype = in.dtype, .n_runs = n_runs, .n_values = in.n, .bases = bases, .offset_bytes = value_bytes};
+}
+
+static void check_reach_runs(sample in) {
+    qd_runs runs = runs_from(in);
+    qd_reaches actual = {.below = {0, 1}, .above = {0, 0, 1}}, before = actual;
+    tested()->reach_runs(&runs, &actual);
+    for (size_t r = 0; r < QD_BATCH_RUNS; r++) {
+        qd_reach own =
+            r < runs.n_runs ? scalar->reach(qd_run_values(&runs, r), in.dtype, in.n) : (qd_reach){0};
+        CHECK(same_float(actual.below[r], qd_larger_magnitude(own.below, before.below[r])));
+        CHECK(same_float(actual.above[r], qd_larger_magnitude(own.above, before.above[r])));
+    }
+}
+
+static void check_try_scales(sample in) {
+    static const int multipliers[QD_N_TRIALS] = {112, 128, 171, 389};
+    qd_runs runs = runs_from(in);
+    qd_trials trials;
+    for (int r = 0; r < QD_BATCH_RUNS; r++) {
+        trials.to_fixed[r] = (float)(256 + r);
+        trials.zeros[r] = r * 5 % 16;
+        for (size_t t = 0; t < QD_N_TRIALS; t++) trials.multipliers[t][r] = (int16_t)(multipliers[t] + r);
+    }
+    qd_trial_sums expected = {.qx = {{1, 2}, {3, 4}}, .qq = {{5, 6}, {7, 8}}}, actual = expected;
+    scalar->try_scales(&runs, &trials, &expected);
+    tested()->try_scales(&runs, &trials, &actual);
+    CHECK(memcmp((void *)&actual, (void *)&expected, sizeof actual) == 0);
 }
 
 static void check_try_weighted(sample in) {
@@ -128,13 +159,24 @@ static void check_encode(sample in) {
         [QD_CODE_INT4] = {{0.5F, 8}, {0.31F, 0}, {0.77F, 15}},
         [QD_CODE_FP8] = {{0x1p-6F, 0}, {0.0171F, 0}, {128, 0}},
     };
+    qd_runs runs = runs_from(in);
     for (qd_code code = 0; code < QD_COUNT(steps); code++) {
-        for (size_t i = 0; i < QD_COUNT(steps[0]); i++) {
-            size_t n_bytes = qd_code_bytes(code, in.n);
-            uint8_t *expected = unit_allocate_guarded(n_bytes), *actual = unit_allocate_guarded(n_bytes);
-            CHECK(same_squares(tested()->encode(in.values, in.dtype, in.n, code, steps[code][i], actual),
-                               scalar->encode(in.values, in.dtype, in.n, code, steps[code][i], expected)));
-            CHECK(memcmp(actual, expected, n_bytes) == 0);
+        size_t n_bytes = qd_code_bytes(code, in.n);
+        qd_steps batch = {0};
+        uint8_t *expected[QD_BATCH_RUNS], *actual[QD_BATCH_RUNS];
+        for (size_t r = 0; r < runs.n_runs; r++) {
+            qd_step step = steps[code][r % QD_COUNT(steps[0])];
+            batch.scales[r] = qd_float_of_encoding(qd_nearest_encoding(step.scale, in.dtype), in.dtype);
+            batch.zeros[r] = step.zero;
+            expected[r] = unit_allocate_guarded(n_bytes);
+            actual[r] = unit_allocate_guarded(n_bytes);
+        }
+        qd_run_squares want, got;
+        scalar->encode(&runs, code, &batch, expected, &want);
+        tested()->encode(&runs, code, &batch, actual, &got);
+        for (size_t r = 0; r < runs.n_runs; r++) {
+            CHECK(got.difference[r] == want.difference[r] && got.source[r] == want.source[r]);
+            CHECK(memcmp(actual[r], expected[r], n_bytes) == 0);
         }
     }
 }
@@ -271,6 +313,7 @@ static void check_checksum(sample in) {
     }
 
 SLOT_CASE(reach, N_KINDS)
+SLOT_CASE(reach_runs, N_KINDS)
 SLOT_CASE(try_scales, ANY_BITS)
 SLOT_CASE(try_weighted, ANY_BITS)
 SLOT_CASE(encode, ANY_BITS)
@@ -282,7 +325,7 @@ SLOT_CASE(measure, N_KINDS)
 SLOT_CASE(multiply, N_KINDS)
 SLOT_CASE(checksum, N_KINDS)
 
-_Static_assert(sizeof(qd_kernel_table) == 19 * sizeof(void (*)(void)), "a new slot needs a case here");
+_Static_assert(sizeof(qd_kernel_table) == 20 * sizeof(void (*)(void)), "a new slot needs a case here");
 
 static void add_rows_matches_scalar(void) {
     uint64_t seed = 1;
@@ -400,6 +443,7 @@ static void every_16_bit_value_converts_alike(void) {
 
 const unit_case unit_cases[] = {
     UNIT_CASE(reach_matches_scalar),
+    UNIT_CASE(reach_runs_matches_scalar),
     UNIT_CASE(try_scales_matches_scalar),
     UNIT_CASE(try_weighted_matches_scalar),
     UNIT_CASE(encode_matches_scalar),

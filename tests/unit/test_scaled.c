@@ -112,6 +112,30 @@ static void one_sided_and_lone_values_survive(void) {
     }
 }
 
+/* Rows of ordinary, zero, tiny and huge values share batches, and each row ends in a short group. */
+static void a_row_is_encoded_as_if_alone(void) {
+    static const char *const grouped[] = {"int8", "fp8:group=32", "int4:group=32", "int4:group=64:asym"};
+    static const double deviations[] = {1, 0, 0.02, 3, 1, 1, 1, 1, 0, 1, 1e-30, 1, 0, 1e30, 1, 1, 1, 0, 5};
+    enum { N_ROWS = QD_COUNT(deviations), N_COLS = 70 };
+    uint16_t values[N_ROWS][N_COLS];
+    for (size_t r = 0; r < N_ROWS; r++)
+        memcpy(values[r], gaussian_values(r, N_COLS, QD_BF16, deviations[r]), sizeof values[r]);
+    for (size_t s = 0; s < QD_COUNT(grouped); s++) {
+        encoded_matrix all, row;
+        if (!CHECK_OK(encode_matrix(&all, grouped[s], (qd_matrix){QD_BF16, {N_ROWS, N_COLS}}, values)))
+            return;
+        for (size_t r = 0; r < N_ROWS; r++) {
+            unit_context("%s on row %zu", grouped[s], r);
+            if (!CHECK_OK(encode_matrix(&row, grouped[s], (qd_matrix){QD_BF16, {1, N_COLS}}, values[r])))
+                return;
+            for (size_t i = 0; i < row.codec.n_parts; i++) {
+                size_t n_bytes = qd_part_bytes(&row.codec.parts[i], qd_whole(row.codec.matrix.view));
+                CHECK(memcmp((uint8_t *)all.parts[i] + r * n_bytes, row.parts[i], n_bytes) == 0);
+            }
+        }
+    }
+}
+
 static void refusal_gives_the_cause_and_the_place(void) {
     static const struct {
         qd_dtype dtype;
@@ -193,7 +217,7 @@ static void output_is_the_same_everywhere(void) {
         }
     }
     unit_context("the checksum is 0x%016" PRIx64, qd_checksum_value(&checksum));
-    CHECK(qd_checksum_value(&checksum) == 0xb0ad9a1f07713303U);
+    CHECK(qd_checksum_value(&checksum) == 0x0ae60053e17b4d5dU);
 }
 
 const unit_case unit_cases[] = {
@@ -201,6 +225,7 @@ const unit_case unit_cases[] = {
     UNIT_CASE(fp8_rounds_every_bf16_to_nearest_even),
     UNIT_CASE(formula_and_error_hold_at_any_magnitude),
     UNIT_CASE(one_sided_and_lone_values_survive),
+    UNIT_CASE(a_row_is_encoded_as_if_alone),
     UNIT_CASE(refusal_gives_the_cause_and_the_place),
     UNIT_CASE(gaussian_weights_meet_the_error_targets),
     UNIT_CASE(largest_group_overflows_no_sum),
