@@ -7,7 +7,7 @@ from bench.context import Context
 from bench.process import Command, remove
 from bench.report import Table, progress, seconds, time_ratio, verdict
 
-CONVERT_TARGETS = {"none": None, "int8": 1.35, "int4": 2.0, "fp8": 2.0}
+CONVERT_TARGETS = {"none": None, "int8": 1.2, "int4": 1.5, "fp8": 1.2}
 RESTORE_TARGET = 2.0
 BUFFER_KIB = (64, 128, 256, 512, 1024, 4096)
 
