@@ -5,6 +5,7 @@
 #include "arithmetic.h"
 #include "floats.h"
 #include "scaled_batch.h"
+#include "scaled_singles.h"
 #include "values.h"
 
 /* A batch of long groups ends early, so that it stays in the first cache from one stage to the next. */
@@ -153,6 +154,19 @@ static bool encode_strip(const held_region *in, strip *columns, qd_group_batch *
     return true;
 }
 
+/* Of a row in which every value is a group. Returns how far it got. */
+static size_t encode_singles(const held_region *in, size_t row, size_t col, qd_error_sums *sums) {
+    const qd_quantizer *with = &in->quantizer;
+    size_t first_scale = row / in->group.n_rows * in->n_across;
+    qd_singles singles = {.values = in->values + row * with->values_row_bytes,
+                          .dtype = with->dtype,
+                          .scale_dtype = with->scale_dtype,
+                          .n_values = in->region.n_cols,
+                          .codes = in->codes + row * with->codes_row_bytes,
+                          .scales = in->scales + first_scale * qd_float_size(with->scale_dtype)};
+    return qd_encode_int8_singles(&singles, col, sums);
+}
+
 static bool encode_columns(const held_region *in, qd_error_sums *sums) {
     qd_group_batch batch = {.n_rows = 1};
     strip columns;
@@ -161,6 +175,9 @@ static bool encode_columns(const held_region *in, qd_error_sums *sums) {
         /* An even number, for whole bytes of 4-bit codes. */
         size_t strip_cols = qd_min(QD_BATCH_RUNS, STRIP_VALUES / columns.n_rows / 2 * 2);
         for (columns.col = 0; columns.col < in->region.n_cols; columns.col += columns.n_cols) {
+            if (columns.n_rows == 1 && in->quantizer.code == QD_CODE_INT8)
+                columns.col = encode_singles(in, columns.row, columns.col, sums);
+            if (columns.col == in->region.n_cols) break;
             columns.n_cols = qd_min(strip_cols, in->region.n_cols - columns.col);
             if (!encode_strip(in, &columns, &batch, sums)) return false;
         }

@@ -136,6 +136,37 @@ static void a_row_is_encoded_as_if_alone(void) {
     }
 }
 
+/* Beside a zero, a value has the scale and the error that it has alone, but takes the encoder's usual way. */
+static void check_single_values(const uint8_t *values, qd_dtype dtype, size_t n) {
+    size_t size = qd_value_bytes(dtype);
+    uint8_t *pairs = memset(unit_allocate(2 * n * size), 0, 2 * n * size);
+    for (size_t i = 0; i < n; i++) memcpy(pairs + 2 * i * size, values + i * size, size);
+    encoded_matrix alone, paired;
+    if (!CHECK_OK(encode_matrix(&alone, "int8:axis=0", (qd_matrix){dtype, {1, n}, false}, values)) ||
+        !CHECK_OK(encode_matrix(&paired, "int8:group=2", (qd_matrix){dtype, {1, 2 * n}, false}, pairs)))
+        return;
+    size_t n_equal = 0;
+    for (size_t i = 0; i < n; i++)
+        n_equal += ((int8_t *)alone.parts[QD_CODES])[i] == ((int8_t *)paired.parts[QD_CODES])[2 * i];
+    CHECK(n_equal == n && memcmp(alone.parts[QD_SCALES], paired.parts[QD_SCALES], n * size) == 0);
+    CHECK(alone.sums.difference == paired.sums.difference && alone.sums.source == paired.sums.source);
+}
+
+static void groups_of_one_value_are_like_any_others(void) {
+    for (size_t d = 0; d < 2; d++) {
+        qd_dtype dtype = d ? QD_F16 : QD_BF16;
+        unit_context("every %s", qd_dtype_name(dtype));
+        size_t n = 2 * (size_t)qd_nearest_encoding(INFINITY, dtype);
+        uint16_t *values = unit_allocate(n * sizeof *values);
+        for (size_t i = 0; i < n; i++) values[i] = (uint16_t)(i / 2 | i % 2 << 15);
+        check_single_values((const uint8_t *)values, dtype, n);
+    }
+    for (int exponent = -36; exponent <= 36; exponent += 12) {
+        unit_context("F32 near 2^%d", exponent);
+        check_single_values(gaussian_values(1, 1001, QD_F32, ldexp(1, exponent)), QD_F32, 1001);
+    }
+}
+
 static void refusal_gives_the_cause_and_the_place(void) {
     static const struct {
         qd_dtype dtype;
@@ -226,6 +257,7 @@ const unit_case unit_cases[] = {
     UNIT_CASE(formula_and_error_hold_at_any_magnitude),
     UNIT_CASE(one_sided_and_lone_values_survive),
     UNIT_CASE(a_row_is_encoded_as_if_alone),
+    UNIT_CASE(groups_of_one_value_are_like_any_others),
     UNIT_CASE(refusal_gives_the_cause_and_the_place),
     UNIT_CASE(gaussian_weights_meet_the_error_targets),
     UNIT_CASE(largest_group_overflows_no_sum),
