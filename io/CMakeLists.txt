@@ -32,23 +32,27 @@ if(QDIST_READER_ONLY)
   return()
 endif()
 
+pkg_check_modules(ISAL REQUIRED IMPORTED_TARGET libisal)
 pkg_check_modules(YAML REQUIRED IMPORTED_TARGET yaml-0.1)
 pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
+
+# What reads the deflate stores of io/base.
+qdist_folder(inflate PUBLIC base PRIVATE qd_kernels PkgConfig::ISAL)
 
 # Containers: what is in a file, with no regard to checkpoints.
 qdist_folder(containers/hdf5          PUBLIC base qd_schemes qd_hdf5_library)
 qdist_folder(containers/pickle        PUBLIC base)
 qdist_folder(containers/sentencepiece PUBLIC base)
 qdist_folder(containers/yaml          PUBLIC base PRIVATE qd_json PkgConfig::YAML)
-qdist_folder(containers/zip           PUBLIC base)
+qdist_folder(containers/zip           PUBLIC base PRIVATE inflate)
 
 # The bytes of arrays, wherever they lie; and an output's staging and commit.
 qdist_folder(store  PUBLIC base qd_expr MPI::MPI_C PRIVATE containers/hdf5 Threads::Threads)
 qdist_folder(output PUBLIC base PRIVATE qd_kernels)
 
 # Formats: how files hold tensors.
-qdist_folder(formats/common      PUBLIC output qd_json qd_plan PRIVATE containers/tar)
+qdist_folder(formats/common      PUBLIC output containers/tar qd_json qd_plan)
 qdist_folder(formats/gguf        PUBLIC formats/common)
 qdist_folder(formats/hdf5        PUBLIC formats/common PRIVATE containers/hdf5 containers/zip)
 qdist_folder(formats/marian      PUBLIC formats/common)
@@ -57,13 +61,14 @@ qdist_folder(formats/safetensors PUBLIC formats/common)
 qdist_folder(formats/synth       PUBLIC base PRIVATE qd_expr)
 qdist_folder(formats/torch       PUBLIC formats/common containers/pickle PRIVATE containers/zip)
 qdist_folder(formats/archive     PRIVATE formats/hdf5 containers/hdf5 containers/archive)
-qdist_folder(formats/distributed PUBLIC formats/common PRIVATE formats/torch containers/tar)
+qdist_folder(formats/distributed PUBLIC formats/common PRIVATE formats/torch)
 qdist_folder(formats/fbtt        PUBLIC formats/common PRIVATE formats/torch)
 qdist_folder(formats/hf          PUBLIC formats/common PRIVATE formats/safetensors formats/torch)
 qdist_folder(formats/meta        PUBLIC formats/common PRIVATE formats/torch)
 qdist_folder(formats/zero        PRIVATE formats/torch formats/hf)
 qdist_folder(formats/verl        PRIVATE formats/torch)
-qdist_folder(formats/nemo        PUBLIC formats/torch containers/yaml PRIVATE formats/distributed containers/tar formats/hf)
+qdist_folder(formats/nemo        PUBLIC formats/torch containers/yaml
+                                 PRIVATE formats/distributed formats/hf containers/zip inflate)
 
 # Runtimes: what a consumer demands of the tensors.
 qdist_folder(runtimes/common       PUBLIC formats/common)

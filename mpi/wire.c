@@ -2,6 +2,7 @@
 
 #include "arithmetic.h"
 #include "boxes.h"
+#include "inflating.h"
 #include "leaves.h"
 #include "stripes.h"
 
@@ -29,14 +30,24 @@ void *qd_wire_bytes(qd_wire *wire, const void *bytes, size_t n_bytes) {
     FOLLOW(pointer, qd_wire_bytes(wire, pointer, (count) * sizeof *(pointer)))
 #define FOLLOW_STRING(pointer) FOLLOW_ITEMS(pointer, strlen(wire->out ? (pointer) : wire->in) + 1)
 
-static const qd_access_point *find_points(const qd_wire *wire, const qd_store *store) {
+static const qd_gzip_index *find_index(const qd_wire *wire, const qd_store *store) {
     for (size_t i = 0; i < wire->indexed.count; i++) {
         const qd_store *known = wire->indexed.items[i];
         if (strcmp(known->path, store->path) == 0 &&
             known->compressed.offset_bytes == store->compressed.offset_bytes)
-            return known->points;
+            return known->index;
     }
     return NULL;
+}
+
+static const qd_gzip_index *wire_index(qd_wire *wire, const qd_store *store) {
+    qd_gzip_index sent = {.points = wire->out ? store->index->points : NULL};
+    qd_gzip_index *index = qd_wire_bytes(wire, &sent, sizeof sent);
+    FOLLOW_ITEMS(index->points, store->n_points);
+    qd_access_point *points = (qd_access_point *)index->points;
+    for (size_t i = 0; points && i < store->n_points; i++)
+        FOLLOW(points[i].state, qd_wire_bytes(wire, points[i].state, points[i].n_state_bytes));
+    return wire->out ? store->index : index;
 }
 
 const qd_store *qd_wire_store(qd_wire *wire, const qd_store *original) {
@@ -45,10 +56,7 @@ const qd_store *qd_wire_store(qd_wire *wire, const qd_store *original) {
     FOLLOW_STRING(store->label);
     FOLLOW(store->bytes, qd_wire_bytes(wire, store->bytes, store->size_bytes));
     FOLLOW(store->compressed.store, qd_wire_store(wire, store->compressed.store));
-    if (wire->carries_points)
-        FOLLOW_ITEMS(store->points, store->n_points);
-    else
-        FOLLOW(store->points, find_points(wire, store));
+    FOLLOW(store->index, wire->carries_points ? wire_index(wire, store) : find_index(wire, store));
     return store;
 }
 

@@ -15,6 +15,7 @@ DEPENDENCIES=(
     'build  | libarchive-dev        | has_library libarchive archive.h'
     'build  | libjson-c-dev         | has_library json-c json-c/json.h'
     'build  | libdeflate-dev        | has_library libdeflate libdeflate.h'
+    'build  | libisal-dev           | has_library libisal isa-l/igzip_lib.h'
     'build  | libyaml-dev           | has_library yaml-0.1 yaml.h'
     'build  | libpcre2-dev          | has_library libpcre2-8 pcre2posix.h'
     'build  | libutf8proc-dev       | has_library libutf8proc utf8proc.h'

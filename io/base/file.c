@@ -155,9 +155,10 @@ static qd_status stream_range(const qd_side_file *file, qd_reader *reader, void 
 qd_status qd_side_file_stream(const qd_side_file *file, qd_bytes_consumer consume, void *context) {
     if (file->bytes) return consume ? consume(context, file->bytes, file->size_bytes) : QD_OK;
     qd_reader reader = {0};
-    void *buffer = malloc(QD_MIB);
+    void *buffer = malloc(qd_min(file->size_bytes, QD_MIB) + 1);
     qd_status status = buffer ? stream_range(file, &reader, buffer, consume, context) : qd_fail_memory();
     free(buffer);
+    qd_reader_bookmark(&reader, file->store);
     qd_reader_close(&reader);
     return status;
 }

@@ -1,16 +1,14 @@
 #include "reader.h"
 
 #include "arithmetic.h"
-#include "checksum.h"
 #include "file.h"
-#include "inflater.h"
+#include "inflating.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-/* Several streams, because the chunks of one tensor may lie far apart in one gzip file. */
-enum { MAX_FILES = 64, MAX_STREAMS = 16, NEAR_BYTES = 1 << 20 };
+enum { MAX_FILES = 64 };
 
 typedef struct {
     char *path;
@@ -18,15 +16,9 @@ typedef struct {
     uint64_t last_use;
 } open_file;
 
-typedef struct {
-    qd_inflater *inflater;
-    uint64_t identity, last_use;
-    bool is_busy; /* it is reading a stream that holds another */
-} open_stream;
-
 struct qd_reader_state {
     open_file files[MAX_FILES];
-    open_stream streams[MAX_STREAMS];
+    qd_streams *streams;
     open_file *latest;
     uint64_t clock;
 };
@@ -39,10 +31,13 @@ static void close_file(open_file *file) {
 
 void qd_reader_close(qd_reader *reader) {
     for (size_t i = 0; reader->state && i < MAX_FILES; i++) close_file(&reader->state->files[i]);
-    for (size_t i = 0; reader->state && i < MAX_STREAMS; i++)
-        qd_inflater_free(reader->state->streams[i].inflater);
+    if (reader->state && reader->state->streams) qd_streams_free(reader->state->streams);
     free(reader->state);
     reader->state = NULL;
+}
+
+void qd_reader_bookmark(const qd_reader *reader, const qd_store *store) {
+    if (reader->state && reader->state->streams) qd_streams_bookmark(reader->state->streams, store);
 }
 
 static bool is_file(const open_file *file, const qd_store *store) {
@@ -64,38 +59,6 @@ static qd_status find_file(struct qd_reader_state *state, const qd_store *store)
     return qd_fail_memory();
 }
 
-/* A store reaches a worker anew with each assignment, so it is known by where it lies and not by its address.
- */
-static uint64_t identity_of(const qd_store *store) {
-    if (store->kind == QD_STORE_MEMORY) return (uintptr_t)store->bytes;
-    if (store->kind != QD_STORE_DEFLATE) return qd_checksum_of(store->path, strlen(store->path));
-    return qd_scramble(identity_of(store->compressed.store) + store->compressed.offset_bytes);
-}
-
-/* Reads on with the stream that is just before the offset. Otherwise it takes a fresh one, unless that would
- * have to inflate from further back. */
-static qd_status find_stream(struct qd_reader_state *state, const qd_store *store, uint64_t offset_bytes,
-                             open_stream **found) {
-    uint64_t identity = identity_of(store), least = UINT64_MAX;
-    open_stream *nearest = NULL, *oldest = NULL;
-    for (open_stream *stream = state->streams; stream < state->streams + MAX_STREAMS; stream++) {
-        if (stream->is_busy) continue;
-        if (!oldest || stream->last_use < oldest->last_use) oldest = stream;
-        if (!stream->inflater || stream->identity != identity) continue;
-        uint64_t distance = qd_inflater_distance(stream->inflater, offset_bytes);
-        if (distance >= least) continue;
-        least = distance;
-        nearest = stream;
-    }
-    *found = nearest;
-    if (nearest && (store->n_points == 0 || least <= qd_max(NEAR_BYTES, store->size_bytes / store->n_points)))
-        return QD_OK;
-    if (!oldest) return qd_fail("%s: its compression is nested too deeply; unpack it", store->label);
-    qd_inflater_free(oldest->inflater);
-    *(*found = oldest) = (open_stream){.identity = identity};
-    return qd_inflater_new(&oldest->inflater);
-}
-
 qd_status qd_range_read(qd_reader *reader, qd_range range, uint64_t at, uint64_t n_bytes, void *bytes) {
     const qd_store *store = range.store;
     if (!qd_within(at, n_bytes, range.size_bytes) ||
@@ -109,23 +72,17 @@ qd_status qd_range_read(qd_reader *reader, qd_range range, uint64_t at, uint64_t
     }
     if (!reader->state) QD_NEED(reader->state = calloc(1, sizeof *reader->state));
     struct qd_reader_state *state = reader->state;
-    if (store->kind != QD_STORE_DEFLATE) {
-        uint64_t n_fetched = 0;
-        qd_range wanted = {.store = store, .offset_bytes = at, .size_bytes = n_bytes};
-        if (reader->fetch) QD_TRY(reader->fetch(reader->fetch_context, wanted, bytes, &n_fetched));
-        if (n_fetched == n_bytes) return QD_OK;
-        QD_TRY(find_file(state, store));
-        state->latest->last_use = ++state->clock;
-        return qd_read_at(state->latest->fd, (char *)bytes + n_fetched, n_bytes - n_fetched, at + n_fetched,
-                          store->label);
-    }
-    open_stream *stream;
-    QD_TRY(find_stream(state, store, at, &stream));
-    stream->last_use = ++state->clock;
-    stream->is_busy = true;
-    qd_status status = qd_inflater_read(stream->inflater, reader, store, at, n_bytes, bytes);
-    stream->is_busy = false;
-    return status;
+    if (store->kind == QD_STORE_DEFLATE)
+        return qd_streams_read(&state->streams, reader,
+                               (qd_range){.store = store, .offset_bytes = at, .size_bytes = n_bytes}, bytes);
+    uint64_t n_fetched = 0;
+    qd_range wanted = {.store = store, .offset_bytes = at, .size_bytes = n_bytes};
+    if (reader->fetch) QD_TRY(reader->fetch(reader->fetch_context, wanted, bytes, &n_fetched));
+    if (n_fetched == n_bytes) return QD_OK;
+    QD_TRY(find_file(state, store));
+    state->latest->last_use = ++state->clock;
+    return qd_read_at(state->latest->fd, (char *)bytes + n_fetched, n_bytes - n_fetched, at + n_fetched,
+                      store->label);
 }
 
 qd_status qd_range_load(qd_reader *reader, qd_range range, qd_text *content) {

@@ -17,6 +17,9 @@ typedef struct {
 
 void qd_reader_close(qd_reader *reader);
 
+/* Lets later readers of a gzip file's content start where this one stopped. */
+void qd_reader_bookmark(const qd_reader *reader, const qd_store *store);
+
 /* `at` counts from the range's start. Reading past its end fails as truncation. Messages name the store. */
 qd_status qd_range_read(qd_reader *reader, qd_range range, uint64_t at, uint64_t n_bytes, void *bytes);
 
@@ -29,16 +32,6 @@ qd_status qd_add_file_range(qd_model *model, const char *path, qd_range *range);
 /* Likewise for bytes in memory, which must outlive the model. */
 qd_status qd_add_memory_range(qd_model *model, const char *label, const void *bytes, uint64_t n_bytes,
                               qd_range *range);
-
-/* Likewise for the `size_bytes` that a raw deflate stream holds, as in a zip. Nothing is read yet. */
-qd_status qd_add_deflate_range(qd_model *model, qd_range compressed, uint64_t size_bytes, qd_range *range);
-
-/* Likewise for the content of a gzip file. One pass checks it and notes the points from which ranks can
- * inflate. */
-qd_status qd_add_gzip_range(qd_model *model, qd_reader *reader, qd_range compressed, qd_range *range);
-
-/* Inflates what it can of a gzip file's first bytes, for a bid. Returns how many bytes came out. */
-size_t qd_gzip_peek(const void *compressed, size_t n_compressed, void *bytes, size_t capacity);
 
 /* The caller has checked that the part lies within the range. */
 static inline qd_range qd_subrange(qd_range range, uint64_t at, uint64_t n_bytes) {

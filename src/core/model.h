@@ -32,14 +32,8 @@ typedef struct {
     uint64_t offset_bytes, size_bytes;
 } qd_range;
 
-enum { QD_WINDOW_BYTES = 32768 };
-
-/* A place from which a deflate stream can be inflated. */
-typedef struct {
-    uint64_t compressed_bytes, offset_bytes; /* that come before it */
-    uint64_t n_bits; /* of the last compressed byte before it that are still to be used */
-    unsigned char window[QD_WINDOW_BYTES];
-} qd_access_point;
+/* The places in compressed data at which a rank can go on reading. */
+enum { QD_MAX_STREAMS = 16 };
 
 struct qd_store {
     qd_store_kind kind;
@@ -47,9 +41,9 @@ struct qd_store {
     const char *label; /* the path by which the user knows it */
     uint64_t size_bytes;
     uint64_t seed;
-    const void *bytes;   /* in memory */
-    qd_range compressed; /* raw deflate data; or, if there are points, a gzip file */
-    const qd_access_point *points;
+    const void *bytes;                 /* in memory */
+    qd_range compressed;               /* raw deflate data; or, if there is an index, a gzip file */
+    const struct qd_gzip_index *index; /* see inflating.h */
     uint64_t n_points;
     bool is_incidental; /* a side file such as a model card, whose permissions bind only its own copy */
 };

@@ -2,7 +2,8 @@ file(GLOB target_sources CONFIGURE_DEPENDS fuzz_*.c)
 add_library(fuzz_targets STATIC targets.c bundle.c ${target_sources})
 
 target_link_libraries(fuzz_targets
-  PUBLIC qd_mpi qd_reader qd_catalog qd_containers_archive qd_containers_pickle qd_containers_zip)
+  PUBLIC qd_mpi qd_reader qd_catalog qd_containers_archive qd_containers_pickle qd_containers_zip
+         qd_formats_nemo qd_inflate)
 
 # An object library, so that every build checks this file.
 add_library(fuzzer_entry OBJECT fuzzer.c)

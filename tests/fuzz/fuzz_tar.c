@@ -2,8 +2,8 @@
 #include "targets.h"
 
 #include "arithmetic.h"
-#include "tar.h"
-#include "tree.h"
+#include "gzip.h"
+#include "gzip_tar.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -44,11 +44,11 @@ static qd_status read_tar(fuzz_bytes input, qd_model *model, qd_reader *reader, 
     QD_TRY(qd_add_memory_range(model, FUZZ_INPUT, bytes, input.size, &range));
     char head[PIECE_BYTES];
     if (qd_gzip_peek(bytes, input.size, head, sizeof head) > 0) {
-        QD_TRY(qd_add_gzip_range(model, reader, range, &range));
-        if (range.size_bytes > MAX_INFLATED_BYTES) return QD_OK;
-        compare_directions(reader, range);
+        QD_TRY(qd_tree_open_gzip_tar(model, reader, range, &range, tree));
+        if (range.size_bytes <= MAX_INFLATED_BYTES) compare_directions(reader, range);
+    } else {
+        QD_TRY(qd_tree_open_tar(model, reader, range, tree));
     }
-    QD_TRY(qd_tree_open_tar(model, reader, range, tree));
     for (size_t i = 0; i < tree->members.count; i++) {
         const qd_tree_member *member = &tree->members.items[i];
         fuzz_require(qd_tree_find(tree, "", member->name) == member, "a member is found by its name");

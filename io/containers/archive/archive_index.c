@@ -120,6 +120,7 @@ static qd_status read_index(qd_model *model, int fd, archive_state *state, qd_me
         &reader, (qd_range){.store = state->store, .offset_bytes = 0, .size_bytes = state->store->size_bytes},
         &model->arena, members);
     qd_reader_close(&reader);
+    if (listed == QD_STOPPED) return listed;
     QD_TRY_IN(check_members(members, state->store, listed), "%s", label);
     QD_TRY(check_version(fd, state->store, members->items[MANIFEST]));
     state->checksums = members->items[CHECKSUMS];

@@ -3,6 +3,7 @@
 
 #include "arithmetic.h"
 #include "file.h"
+#include "stop.h"
 
 #include <archive.h>
 #include <archive_entry.h>
@@ -13,6 +14,7 @@
 enum { MAX_MEMBERS = 10 * 1000 * 1000, MAX_HARD_LINKS = 1000 };
 
 typedef struct {
+    qd_tar_stream stream; /* or else these two: */
     qd_reader *reader;
     qd_range range;
     uint64_t at, n_links;
@@ -29,6 +31,14 @@ static la_ssize_t read_block(struct archive *tar, void *context, const void **by
     in->at += n;
     *bytes = in->block;
     return (la_ssize_t)n;
+}
+
+static la_ssize_t read_stream(struct archive *tar, void *context, const void **bytes) {
+    (void)tar;
+    tar_input *in = context;
+    size_t n_bytes;
+    in->status = in->stream.next(in->stream.context, bytes, &n_bytes);
+    return in->status == QD_OK ? (la_ssize_t)n_bytes : -1;
 }
 
 static la_int64_t skip_bytes(struct archive *tar, void *context, la_int64_t wanted) {
@@ -66,15 +76,18 @@ static qd_status add_member(struct archive *tar, struct archive_entry *entry, ta
     if (target && !member.name) return qd_fail("its member '%s' is a link to a file that it lacks", name);
     QD_NEED(member.name = qd_arena_string(arena, name));
     QD_APPEND(*members, member);
-    return QD_OK;
+    return in->stream.meet && !target ? in->stream.meet(in->stream.context, &member) : QD_OK;
 }
 
 static qd_status list_members(struct archive *tar, tar_input *in, qd_arena *arena, qd_members *members) {
     int result = archive_read_support_format_tar(tar);
-    if (result == ARCHIVE_OK) result = archive_read_open2(tar, in, NULL, read_block, skip_bytes, NULL);
+    if (result == ARCHIVE_OK)
+        result = in->stream.next ? archive_read_open2(tar, in, NULL, read_stream, NULL, NULL)
+                                 : archive_read_open2(tar, in, NULL, read_block, skip_bytes, NULL);
     /* A warning means a name outside the locale's character set, which is then given as it is stored. */
     while (result == ARCHIVE_OK || result == ARCHIVE_WARN) {
         struct archive_entry *entry;
+        QD_TRY(qd_check_stop());
         result = archive_read_next_header(tar, &entry);
         if (result == ARCHIVE_OK || result == ARCHIVE_WARN)
             QD_TRY(add_member(tar, entry, in, arena, members));
@@ -99,6 +112,10 @@ qd_status qd_tar_list(qd_reader *reader, qd_range range, qd_arena *arena, qd_mem
 
 qd_status qd_tar_list_sparse(qd_reader *reader, qd_range range, qd_arena *arena, qd_members *members) {
     return list(&(tar_input){.reader = reader, .range = range, .takes_sparse = true}, arena, members);
+}
+
+qd_status qd_tar_list_stream(qd_tar_stream stream, qd_arena *arena, qd_members *members) {
+    return list(&(tar_input){.stream = stream}, arena, members);
 }
 
 bool qd_is_tar(const unsigned char *head, size_t n_bytes) {

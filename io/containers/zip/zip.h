@@ -4,6 +4,9 @@
 
 #include "reader.h"
 
+/* What is first read of a zip's end. It holds the whole directory of a small one. */
+enum { QD_ZIP_SHORT_TAIL_BYTES = 2048 };
+
 typedef struct {
     const char *name;
     uint64_t header_offset_bytes, compressed_bytes, size_bytes;

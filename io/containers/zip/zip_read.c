@@ -3,7 +3,9 @@
 
 #include "arithmetic.h"
 #include "crc.h"
+#include "deflate_range.h"
 #include "file.h"
+#include "stop.h"
 #include "zip_records.h"
 
 #include <inttypes.h>
@@ -13,7 +15,6 @@
 enum {
     STORED = 0,
     DEFLATED = 8,
-    SHORT_TAIL_BYTES = 2048, /* holds the whole directory of a small zip */
     LONG_TAIL_BYTES = sizeof(qd_zip_locator) + sizeof(qd_zip_end_record) + UINT16_MAX,
     MAX_DIRECTORY_BYTES = 1 << 30,
     MAX_DEFLATE_RATIO = 1032,
@@ -68,7 +69,7 @@ static bool find_end(const zip_tail *tail, bool allows_padding, qd_zip_end_recor
 static qd_status read_end(zip_tail *tail, qd_zip_end64 *wide) {
     qd_zip_end_record end;
     uint64_t at;
-    QD_TRY(load_tail(tail, SHORT_TAIL_BYTES));
+    QD_TRY(load_tail(tail, QD_ZIP_SHORT_TAIL_BYTES));
     if (!find_end(tail, false, &end, &at)) {
         QD_TRY(load_tail(tail, LONG_TAIL_BYTES));
         if (!find_end(tail, false, &end, &at) && !find_end(tail, true, &end, &at))
@@ -247,9 +248,11 @@ static qd_status locate(qd_reader *reader, const qd_zip *zip, const qd_zip_membe
 qd_status qd_zip_content(qd_reader *reader, qd_model *model, const qd_zip *zip, const qd_zip_member *member,
                          qd_range *content, qd_crc **crc) {
     *crc = NULL;
+    QD_TRY(qd_check_stop());
     QD_TRY(locate(reader, zip, member, content));
     if (member->method == DEFLATED)
-        QD_TRY(qd_add_deflate_range(model, *content, member->size_bytes, content));
+        QD_TRY(qd_add_deflate_store(
+            model, (qd_store){.size_bytes = member->size_bytes, .compressed = *content}, content));
     if (member->crc == 0 || member->size_bytes == 0) return QD_OK;
     QD_NEW(&model->arena, *crc, 1);
     **crc = (qd_crc){.bytes = *content, .value = member->crc};

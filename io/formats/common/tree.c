@@ -4,7 +4,7 @@
 #include "file.h"
 #include "file_roles.h"
 #include "side_files.h"
-#include "tar.h"
+#include "stop.h"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -86,8 +86,7 @@ qd_status qd_tree_open_folder(qd_model *model, qd_reader *reader, const char *pa
     return QD_OK;
 }
 
-static qd_status add_tar_members(qd_tree *tree, qd_range range, qd_members *listed) {
-    QD_TRY(qd_tar_list(tree->reader, range, &tree->model->arena, listed));
+static qd_status add_tar_members(qd_tree *tree, qd_range range, const qd_members *listed) {
     for (size_t i = 0; i < listed->count; i++) {
         const qd_member *member = &listed->items[i];
         const char *name = member->name;
@@ -104,12 +103,20 @@ static qd_status add_tar_members(qd_tree *tree, qd_range range, qd_members *list
     return QD_OK;
 }
 
-qd_status qd_tree_open_tar(qd_model *model, qd_reader *reader, qd_range range, qd_tree *tree) {
+qd_status qd_tree_open_listed(qd_model *model, qd_reader *reader, qd_range range, const qd_members *members,
+                              qd_tree *tree) {
     *tree = (qd_tree){.model = model, .reader = reader, .label = range.store->label};
+    QD_TRY_IN(add_tar_members(tree, range, members), "%s", tree->label);
+    return QD_OK;
+}
+
+qd_status qd_tree_open_tar(qd_model *model, qd_reader *reader, qd_range range, qd_tree *tree) {
+    const char *label = range.store->label;
     qd_members listed = {0};
-    qd_status status = add_tar_members(tree, range, &listed);
+    qd_status status = qd_tar_list(reader, range, &model->arena, &listed);
+    if (status == QD_FAILED && !qd_starts_with(qd_message(), label)) qd_prefix_message("%s", label);
+    if (status == QD_OK) status = qd_tree_open_listed(model, reader, range, &listed, tree);
     free(listed.items);
-    if (status != QD_OK && !qd_starts_with(qd_message(), tree->label)) qd_prefix_message("%s", tree->label);
     return status;
 }
 

@@ -4,7 +4,7 @@
 #define QD_TREE_H
 
 #include "format.h"
-#include "reader.h"
+#include "tar.h"
 
 typedef struct {
     const char *name;
@@ -27,6 +27,10 @@ qd_status qd_tree_open_folder(qd_model *model, qd_reader *reader, const char *pa
 /* Refuses a name that leaves the archive. Of two members with one name the later counts, as for tar itself.
  */
 qd_status qd_tree_open_tar(qd_model *model, qd_reader *reader, qd_range range, qd_tree *tree);
+
+/* Likewise for a tar whose members are listed already. */
+qd_status qd_tree_open_listed(qd_model *model, qd_reader *reader, qd_range range, const qd_members *members,
+                              qd_tree *tree);
 
 void qd_tree_close(qd_tree *tree);
 

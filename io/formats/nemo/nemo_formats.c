@@ -5,6 +5,8 @@
 #include "arithmetic.h"
 #include "distributed.h"
 #include "file.h"
+#include "gzip.h"
+#include "gzip_tar.h"
 #include "hf_folder.h"
 #include "tar.h"
 #include "torch.h"
@@ -27,18 +29,19 @@ static int bid_for_archive(const qd_probe *probe) {
                                                        : 0;
 }
 
-static qd_status open_content(qd_model *model, qd_reader *reader, const char *path, qd_range *range) {
+static qd_status open_tree(qd_model *model, qd_reader *reader, const char *path, qd_range *range,
+                           qd_tree *tree) {
     unsigned char head[QD_PROBE_BYTES], inflated[QD_TAR_BLOCK_BYTES];
     QD_TRY(qd_add_file_range(model, path, range));
     size_t n_bytes = qd_min(sizeof head, range->size_bytes);
     QD_TRY(qd_range_read(reader, *range, 0, n_bytes, head));
-    if (qd_is_tar(head, n_bytes)) return QD_OK;
+    if (qd_is_tar(head, n_bytes)) return qd_tree_open_tar(model, reader, *range, tree);
     if (qd_gzip_peek(head, n_bytes, inflated, sizeof inflated) == sizeof inflated &&
         !qd_is_tar(inflated, sizeof inflated))
         return qd_fail("%s: a gzip file that holds no tar, or is damaged at its start; if it is not a .nemo, "
                        "run gunzip on it first",
                        path);
-    return qd_add_gzip_range(model, reader, *range, range);
+    return qd_tree_open_gzip_tar(model, reader, *range, range, tree);
 }
 
 /* A tar that was cut between two members lists without complaint. */
@@ -60,8 +63,7 @@ static qd_status open_archive(const char *path, qd_model *model) {
     qd_reader reader = {0};
     qd_tree tree = {0};
     qd_range range;
-    qd_status status = open_content(model, &reader, path, &range);
-    if (status == QD_OK) status = qd_tree_open_tar(model, &reader, range, &tree);
+    qd_status status = open_tree(model, &reader, path, &range, &tree);
     if (status == QD_OK) status = check_end(&tree, range);
     if (status == QD_OK) status = qd_nemo_read(&tree);
     qd_tree_close(&tree);
