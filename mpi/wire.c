@@ -60,34 +60,47 @@ const qd_store *qd_wire_store(qd_wire *wire, const qd_store *original) {
     return store;
 }
 
-static void wire_box(qd_wire *wire, qd_box *box, size_t n_dims) {
-    FOLLOW(box->bytes.store, qd_wire_store(wire, box->bytes.store));
+/* A box often lies in the store of the one before it. `sent` is that store's address on rank 0. */
+typedef struct {
+    const qd_store *sent, *unpacked;
+} last_store;
+
+static void wire_box(qd_wire *wire, qd_box *box, size_t n_dims, last_store *last) {
+    const qd_store *store = box->bytes.store;
+    if (store != last->sent) *last = (last_store){.sent = store, .unpacked = qd_wire_store(wire, store)};
+    FOLLOW(box->bytes.store, last->unpacked);
     FOLLOW_ITEMS(box->crc, 1);
     FOLLOW_ITEMS(box->origin, n_dims);
     FOLLOW_ITEMS(box->extent, n_dims);
     FOLLOW_ITEMS(box->strides, n_dims);
 }
 
+static void pack_boxes(qd_wire *wire, const qd_array *array, qd_run wanted) {
+    const qd_box_search start = qd_search_run(array, wanted.first, wanted.end);
+    qd_box_search search = start;
+    uint64_t n_boxes = 0;
+    while (qd_next_box(&search)) n_boxes++;
+    qd_wire_bytes(wire, &n_boxes, sizeof n_boxes);
+    search = start;
+    for (const qd_box *box; (box = qd_next_box(&search));) qd_wire_bytes(wire, box, sizeof *box);
+    search = start;
+    last_store last = {0};
+    for (const qd_box *box; (box = qd_next_box(&search));)
+        wire_box(wire, (qd_box *)box, array->n_dims, &last);
+}
+
 /* Stacked layers have thousands of boxes, and a span needs few of them. Their CRCs' stores stay behind. */
 static void wire_boxes(qd_wire *wire, qd_array *array, qd_run wanted) {
-    qd_box *boxes = (qd_box *)(wire->out ? (const void *)array->boxes : wire->in + sizeof(uint64_t));
-    uint64_t n_sent = 0;
-    for (size_t i = 0; wire->out && i < array->n_boxes; i++)
-        n_sent += qd_box_meets(&boxes[i], array, wanted.first, wanted.end);
-    n_sent = *(uint64_t *)qd_wire_bytes(wire, &n_sent, sizeof n_sent);
-    if (!wire->out) {
-        array->boxes = boxes;
-        array->n_boxes = (uint32_t)n_sent;
+    FOLLOW_ITEMS(array->box_reach, array->n_dims);
+    if (wire->out) {
+        pack_boxes(wire, array, wanted);
+        return;
     }
-    for (int sends_lists = 0; sends_lists <= 1; sends_lists++) {
-        for (qd_box *box = boxes; box < boxes + array->n_boxes; box++) {
-            if (wire->out && !qd_box_meets(box, array, wanted.first, wanted.end)) continue;
-            if (sends_lists)
-                wire_box(wire, box, array->n_dims);
-            else
-                qd_wire_bytes(wire, box, sizeof *box);
-        }
-    }
+    array->n_boxes = (uint32_t) * (uint64_t *)qd_wire_bytes(wire, NULL, sizeof(uint64_t));
+    qd_box *boxes = qd_wire_bytes(wire, NULL, array->n_boxes * sizeof *boxes);
+    array->boxes = boxes;
+    last_store last = {0};
+    for (size_t i = 0; i < array->n_boxes; i++) wire_box(wire, &boxes[i], array->n_dims, &last);
 }
 
 /* A span may need few of a thousand ranks' files. */
@@ -150,20 +163,26 @@ static const qd_tensor *wire_tensor(qd_wire *wire, const qd_tensor *original, qd
     return tensor;
 }
 
-/* The elements that a span may read: whole rows of the view. */
-static qd_run elements_of(const qd_span *span) {
+/* The elements that a span may read of a tensor. Decoders and expressions may take whole rows of the view. */
+static qd_run elements_of(const qd_span *span, const qd_tensor *tensor) {
     const qd_tensor *grid = qd_task_grid(&span->task);
     qd_region first = qd_grid_at(qd_whole(grid->view), grid->slice, span->first_slice);
     qd_region last = qd_grid_at(qd_whole(grid->view), grid->slice, span->first_slice + span->n_slices - 1);
-    return (qd_run){.first = first.row * grid->view.n_cols,
-                    .end = (last.row + last.n_rows) * grid->view.n_cols};
+    qd_run rows = {.first = first.row * grid->view.n_cols,
+                   .end = (last.row + last.n_rows) * grid->view.n_cols};
+    if (!qd_is_none(tensor->scheme) || tensor->parts->expr || qd_is_arranged(tensor->parts)) return rows;
+    return (qd_run){.first = rows.first + first.col,
+                    .end = rows.end - (grid->view.n_cols - last.col - last.n_cols)};
+}
+
+static const qd_tensor *wire_side(qd_wire *wire, const qd_span *span, const qd_tensor *tensor) {
+    return wire_tensor(wire, tensor, wire->out ? elements_of(span, tensor) : (qd_run){0});
 }
 
 const qd_span *qd_wire_span(qd_wire *wire, const qd_span *original) {
-    qd_run wanted = wire->out ? elements_of(original) : (qd_run){0};
     qd_span *span = qd_wire_bytes(wire, original, sizeof *span);
-    FOLLOW(span->task.source, wire_tensor(wire, span->task.source, wanted));
-    FOLLOW(span->task.target, wire_tensor(wire, span->task.target, wanted));
+    FOLLOW(span->task.source, wire_side(wire, span, span->task.source));
+    FOLLOW(span->task.target, wire_side(wire, span, span->task.target));
     FOLLOW_ITEMS(span->expected, span->n_slices);
     return span;
 }

@@ -2,7 +2,8 @@
  * of a distributed checkpoint, a rank's share. The wanted run of elements is not rectangular, so:
  *
  *   1. It is cut into blocks that are: the rest of a row, then whole rows, then whole planes, and down again.
- *   2. Each block is intersected with each box. The boxes tile the array, so each element is found once.
+ *   2. Each block is intersected with each box that it meets. The boxes tile the array, so each element is
+ * found once.
  *   3. An overlap is a count and two strides for each axis, which qd_strided_copy reads in long runs.
  *
  * As bytes arrive, their share of the storage's CRC is taken. Only then are they swapped, negated or
@@ -10,6 +11,7 @@
 #include "gather.h"
 
 #include "arithmetic.h"
+#include "boxes.h"
 #include "crc.h"
 
 #include <string.h>
@@ -57,20 +59,22 @@ static qd_status read_elements(const void *context, uint64_t first, uint64_t n_e
     return QD_OK;
 }
 
-static qd_status copy_overlap(const box_reader *r, const uint64_t *start, const uint64_t *count, char *into) {
+static qd_status copy_overlap(const box_reader *r, const uint64_t *start, const uint64_t *count, char *into,
+                              uint64_t *n_copied) {
     const qd_box *box = r->box;
     qd_axis axes[QD_MAX_DIMS];
     size_t n_axes = 0;
-    uint64_t first = 0, to_stride = 1;
+    uint64_t first = 0, to_stride = 1, n_elements = 1;
     for (size_t i = r->array->n_dims; i-- > 0; to_stride *= count[i]) {
         uint64_t low = qd_max(start[i], box->origin[i]),
                  high = qd_min(start[i] + count[i], box->origin[i] + box->extent[i]);
-        if (low >= high) return QD_OK;
+        n_elements *= high - low;
         first += (low - box->origin[i]) * box->strides[i];
         into += (low - start[i]) * to_stride * r->width;
         if (high - low > 1)
             axes[n_axes++] = (qd_axis){.count = high - low, .from = box->strides[i], .to = to_stride};
     }
+    *n_copied += n_elements;
     qd_strided_source source = {.read = read_elements,
                                 .context = r,
                                 .width = r->width,
@@ -86,8 +90,13 @@ qd_status qd_gather(const qd_gatherer *gatherer, const qd_array *array, uint64_t
     for (uint64_t done = 0, n; done < n_elements; done += n) {
         uint64_t start[QD_MAX_DIMS], count[QD_MAX_DIMS];
         n = qd_leading_block(array->shape, array->n_dims, first + done, n_elements - done, start, count);
-        for (r.box = array->boxes; r.box < array->boxes + array->n_boxes; r.box++)
-            QD_TRY(copy_overlap(&r, start, count, (char *)elements + done * r.width));
+        qd_box_search search = qd_search_block(array, start, count);
+        uint64_t n_copied = 0;
+        while ((r.box = qd_next_box(&search)))
+            QD_TRY(copy_overlap(&r, start, count, (char *)elements + done * r.width, &n_copied));
+        /* A worker is sent only some of the boxes. */
+        if (n_copied != n)
+            return qd_fail("%s: this rank was not told of a chunk that it needs", array->store->label);
     }
     return QD_OK;
 }

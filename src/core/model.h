@@ -98,11 +98,13 @@ typedef struct qd_array {
     const char *dataset; /* in an HDF5 store */
     uint64_t offset_bytes;
     const qd_box *boxes;
+    const uint64_t *box_reach;  /* the largest extent of a box on each axis */
     const struct qd_expr *expr; /* `store` is then that of its first leaf */
     struct qd_array *pieces;
     qd_chunking chunk;
     uint32_t n_boxes, n_pieces;
-    uint32_t crc; /* of a part or piece that has been written, if its sink asked for one */
+    uint32_t crc;             /* of a part or piece that has been written, if its sink asked for one */
+    bool has_scattered_boxes; /* reading a little of it means many short reads */
 } qd_array;
 
 typedef struct {

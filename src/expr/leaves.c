@@ -214,7 +214,7 @@ bool qd_is_scattered(const qd_array *array) {
     }
     for (size_t i = 0; array->expr && i < array->expr->n_inputs; i++)
         if (qd_is_scattered(&array->expr->inputs[i])) return true;
-    return qd_has_strided_boxes(array) || array->chunk.n_cols > 0;
+    return array->has_scattered_boxes || array->chunk.n_cols > 0;
 }
 
 bool qd_is_repeated(const qd_array *array) {

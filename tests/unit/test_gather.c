@@ -95,6 +95,54 @@ static void any_run_of_any_boxes_is_gathered(void) {
     qd_model_free(&model);
 }
 
+enum { N_TILES = 200, TILE_AXES = 3 };
+
+/* Cuts a box in two again and again, so that the boxes form no grid. */
+static void draw_tiling(qd_range storage, const uint64_t *shape, box_lists *lists, qd_box *boxes) {
+    lists[0] = (box_lists){.extent = {shape[0], shape[1], shape[2]}};
+    for (size_t n = 1; n < N_TILES;) {
+        box_lists *cut = &lists[draw(n)];
+        size_t axis = draw(TILE_AXES);
+        if (cut->extent[axis] == 1) continue;
+        lists[n] = *cut;
+        cut->extent[axis] = 1 + draw(cut->extent[axis] - 1);
+        lists[n].origin[axis] += cut->extent[axis];
+        lists[n++].extent[axis] -= cut->extent[axis];
+    }
+    for (size_t i = 0; i < N_TILES; i++)
+        boxes[i] =
+            (qd_box){qd_subrange(storage, 16 * i, STORAGE_BYTES / 2), lists[i].origin, lists[i].extent};
+}
+
+/* As on a worker, the array has only the boxes that a search for the run finds. */
+static void searches_find_the_boxes_of_any_tiling(void) {
+    qd_model model = {0};
+    qd_range storage = random_storage(&model);
+    qd_gatherer gatherer = {&(qd_reader){0}, unit_allocate(QD_STAGING_BYTES)};
+    const uint64_t shape[TILE_AXES] = {7, 12, 30}, n_elements = qd_shape_elements(shape, TILE_AXES);
+    for (uint64_t seed = 0; seed < 300; seed++) {
+        unit_context("seed %" PRIu64, seed);
+        draws = seed << 20;
+        box_lists lists[N_TILES];
+        qd_box boxes[N_TILES];
+        draw_tiling(storage, shape, lists, boxes);
+        qd_array array = {.dtype = QD_U8, .n_dims = TILE_AXES, .shape = shape};
+        if (!CHECK_OK(qd_array_set_boxes(&model.arena, &array, boxes, N_TILES))) break;
+        uint64_t first = draw(n_elements), n = 1 + draw(qd_min(n_elements - first, seed % 2 ? 40 : 900));
+        qd_array part = array;
+        part.boxes = boxes;
+        part.n_boxes = 0;
+        qd_box_search search = qd_search_run(&array, first, first + n);
+        for (const qd_box *box; (box = qd_next_box(&search));) boxes[part.n_boxes++] = *box;
+        unsigned char *got = unit_allocate_guarded(n), *expected = unit_allocate(n);
+        for (uint64_t i = 0; i < n; i++) expect_element(&array, first + i, expected + i);
+        CHECK(qd_gather(&gatherer, &part, first, n, got) == QD_OK && memcmp(got, expected, n) == 0);
+        part.n_boxes = 0;
+        CHECK_FAILS(qd_gather(&gatherer, &part, first, n, got), QD_FAILED, "chunk");
+    }
+    qd_model_free(&model);
+}
+
 static void crc_shares_add_up_in_any_order(void) {
     qd_model model = {0};
     qd_range storage = random_storage(&model);
@@ -141,6 +189,7 @@ static void boxes_must_cover_exactly_and_stay_in_their_storage(void) {
 
 const unit_case unit_cases[] = {
     UNIT_CASE(any_run_of_any_boxes_is_gathered),
+    UNIT_CASE(searches_find_the_boxes_of_any_tiling),
     UNIT_CASE(crc_shares_add_up_in_any_order),
     UNIT_CASE(boxes_must_cover_exactly_and_stay_in_their_storage),
     {0},
