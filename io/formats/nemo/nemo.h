@@ -37,7 +37,7 @@ typedef struct {
     uint64_t tensor_rank, pipeline_rank, expert_rank;
     bool is_ambiguous; /* what passes for its pipeline rank may be its expert rank */
     bool is_megatron_lm;
-    size_t first, end; /* its tensors in the source's model */
+    size_t first, end; /* its tensors in the model */
 } qd_rank_file;
 
 typedef struct {

@@ -24,18 +24,23 @@ typedef struct {
 
 static qd_status use_one_file(nemo_writer *w) {
     QD_NEW(&w->model->arena, w->members, 1);
-    w->members->file = (qd_rank_file){QD_NEMO_WEIGHTS, "", QD_TORCH_FORM};
+    w->members->file = (qd_rank_file){QD_NEMO_WEIGHTS, "", QD_TORCH_FORM, .end = w->model->tensors.count};
     w->n_members = 1;
     return QD_OK;
 }
 
-/* The tensors come in the order of their files. */
-static bool names_fit_ranks(const nemo_writer *w) {
-    size_t rank = 0;
-    for (size_t i = 0; i < w->model->tensors.count; i++)
-        while (!qd_starts_with(w->model->tensors.items[i].name, w->members[rank].file.prefix))
-            if (++rank == w->n_members) return false;
-    return true;
+/* The tensors come in the order of their files. Returns whether each has one. */
+static bool assign_tensors(const nemo_writer *w) {
+    size_t next = 0;
+    for (size_t i = 0; i < w->n_members; i++) {
+        qd_rank_file *file = &w->members[i].file;
+        file->first = next;
+        while (next < w->model->tensors.count &&
+               qd_starts_with(w->model->tensors.items[next].name, file->prefix))
+            next++;
+        file->end = next;
+    }
+    return next == w->model->tensors.count;
 }
 
 static qd_status use_rank_files(nemo_writer *w, char *lines) {
@@ -45,7 +50,7 @@ static qd_status use_rank_files(nemo_writer *w, char *lines) {
     for (const char *line; (line = strsep(&lines, "\n"));)
         QD_TRY_IN(qd_rank_file_describe(&w->model->arena, line, &w->members[w->n_members++].file), "%s",
                   QD_NEMO_LAYOUT_FILE);
-    if (names_fit_ranks(w)) return QD_OK;
+    if (assign_tensors(w)) return QD_OK;
     QD_TRY(qd_model_note(
         w->model,
         "the names no longer start with their rank folders, so all tensors are in one " QD_NEMO_WEIGHTS
@@ -84,10 +89,13 @@ static qd_status add_side_files(nemo_writer *w) {
 }
 
 static qd_status add_torch_member(nemo_writer *w, torch_member *member) {
+    QD_TRY(qd_check_stop());
+    size_t n_tensors = member->file.end - member->file.first;
+    qd_tensor *first = n_tensors ? &w->model->tensors.items[member->file.first] : NULL;
     QD_TRY(qd_tree_begin_member(w->tree, member->file.path, &member->place));
     QD_TRY(qd_torch_lay_out(
         w->model, (qd_torch_place){.file = member->place.file, .offset_bytes = member->place.offset_bytes},
-        member->file.prefix, member->file.form, &member->zip));
+        first, n_tensors, member->file.prefix, member->file.form, &member->zip));
     return qd_tree_end_member(w->tree, qd_torch_zip_bytes(member->zip));
 }
 

@@ -41,12 +41,12 @@ typedef struct {
     uint64_t offset_bytes; /* a multiple of 64, if the zip is to be mapped in place */
 } qd_torch_place;
 
-/* Places the tensors whose names start with `prefix`, and names them without it. They go into the object tree
- * of `form`, or into a flat state dict if that is NULL, has no form files, or does not fit the names (which
- * it notes). Takes those form files out of the model. Writes nothing. Tied names share a storage, so the
- * sink may set `holds_tied_names`. */
-qd_status qd_torch_lay_out(qd_model *model, qd_torch_place place, const char *prefix, const char *form,
-                           qd_torch_zip **zip);
+/* Places some of the model's tensors, whose names start with `prefix`, and names them without it. They go
+ * into the object tree of `form`, or into a flat state dict if that is NULL, has no form files, or does not
+ * fit the names (which it notes). Takes those form files out of the model. Writes nothing. Tied names share a
+ * storage, so the sink may set `holds_tied_names`. */
+qd_status qd_torch_lay_out(qd_model *model, qd_torch_place place, qd_tensor *first, size_t n_tensors,
+                           const char *prefix, const char *form, qd_torch_zip **zip);
 
 /* Likewise for a chosen list of the model's tensors. */
 qd_status qd_torch_lay_out_list(qd_model *model, qd_torch_place place, qd_tensor *const *tensors,

@@ -270,14 +270,11 @@ static qd_status lay_out(layout l, qd_torch_place place, qd_tensor *const *tenso
     return status;
 }
 
-qd_status qd_torch_lay_out(qd_model *model, qd_torch_place place, const char *prefix, const char *form,
-                           qd_torch_zip **zip) {
-    qd_tensor **tensors = calloc(model->tensors.count + 1, sizeof *tensors);
+qd_status qd_torch_lay_out(qd_model *model, qd_torch_place place, qd_tensor *first, size_t n_tensors,
+                           const char *prefix, const char *form, qd_torch_zip **zip) {
+    qd_tensor **tensors = calloc(n_tensors + 1, sizeof *tensors);
     QD_NEED(tensors);
-    size_t n_tensors = 0;
-    for (size_t i = 0; i < model->tensors.count; i++)
-        if (qd_starts_with(model->tensors.items[i].name, prefix))
-            tensors[n_tensors++] = &model->tensors.items[i];
+    for (size_t i = 0; i < n_tensors; i++) tensors[i] = &first[i];
     qd_status status =
         lay_out((layout){.model = model, .prefix = prefix, .form = form, .n_entries = n_tensors}, place,
                 tensors, zip);
