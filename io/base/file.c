@@ -89,6 +89,11 @@ qd_status qd_sync_and_close(int fd, qd_status status, const char *label) {
     return status;
 }
 
+qd_status qd_check_stop_while_writing(uint64_t n_written) {
+    enum { WRITES_BETWEEN_CHECKS = 64 };
+    return n_written % WRITES_BETWEEN_CHECKS == 0 ? qd_check_stop() : QD_OK;
+}
+
 qd_status qd_open_scratch(int *fd) {
     *fd = memfd_create("qdist", MFD_CLOEXEC);
     return *fd >= 0 ? QD_OK : qd_fail_errno("cannot make a file in memory");

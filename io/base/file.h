@@ -28,6 +28,10 @@ qd_status qd_write_at(int fd, const void *bytes, uint64_t n_bytes, uint64_t offs
 /* Closes a file that was written, after syncing it if all went well. Returns the first failure. */
 qd_status qd_sync_and_close(int fd, qd_status status, const char *label);
 
+/* qd_check_stop, among the many small writes that finish an output. A job with only a few of them ends
+ * instead. */
+qd_status qd_check_stop_while_writing(uint64_t n_written);
+
 /* A sparse file in memory. */
 qd_status qd_open_scratch(int *fd);
 

@@ -69,8 +69,9 @@ static qd_status examine(const comparer *c, const char *name, bool *is_copy) {
     qd_access *access = NULL;
     const qd_format *format = qd_format_named(parsed.is_bin ? "pt" : "safetensors");
     qd_status status = qd_access_open(&access, 4 * QD_MIB, false, true);
-    if (status == QD_OK && format->open(path, &other) == QD_OK)
-        status = compare_models(c, access, &other, is_copy);
+    if (status == QD_OK)
+        status = format->open(path, &other) == QD_OK ? compare_models(c, access, &other, is_copy)
+                                                     : qd_check_stop();
     qd_access_close(access);
     qd_model_free(&other);
     return status;

@@ -231,7 +231,9 @@ static qd_status copy_piece(void *context, const void *bytes, size_t n_bytes) {
 
 static qd_status write_records(const qd_zip_writer *writer, pending_write *pending) {
     qd_text *out = &pending->bytes;
+    size_t n_written = 0;
     for (const member *m = writer->first; m; m = m->next) {
+        QD_TRY(qd_check_stop_while_writing(++n_written));
         if (m->copy) {
             copy_cursor cursor = {.zip = pending,
                                   .offset_bytes = writer->offset_bytes + m->data_offset_bytes};

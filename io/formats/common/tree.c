@@ -36,6 +36,7 @@ static qd_status list_folder(qd_tree *tree, const char *prefix, size_t depth);
 
 static qd_status add_entry(qd_tree *tree, DIR *folder, const struct dirent *entry, const char *prefix,
                            size_t depth) {
+    QD_TRY(qd_check_stop());
     const char *base = entry->d_name;
     bool is_folder = entry->d_type == DT_DIR, is_file = entry->d_type == DT_REG;
     struct stat info;
@@ -325,11 +326,13 @@ static qd_status write_entries(const void *context, int fd) {
     const qd_tree_writer *writer = context;
     qd_text header = {0};
     qd_status status = QD_OK;
+    size_t n_written = 0;
     for (const tar_entry *entry = writer->first; entry && status == QD_OK; entry = entry->next) {
         qd_place place = {.file = writer->tar, .offset_bytes = entry->offset_bytes};
         header.length = 0;
         add_header(&header, entry);
         status = qd_text_status(&header);
+        if (status == QD_OK) status = qd_check_stop_while_writing(++n_written);
         if (status == QD_OK) status = write_and_advance(&place, header.data, header.length);
         if (status == QD_OK && !entry->is_placed && entry->content.size_bytes > 0)
             status = qd_side_file_stream(&entry->content, write_and_advance, &place);

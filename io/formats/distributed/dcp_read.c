@@ -5,6 +5,7 @@
 #include "file.h"
 #include "file_roles.h"
 #include "names.h"
+#include "stop.h"
 #include "torch.h"
 
 #include <stdlib.h>
@@ -229,8 +230,9 @@ static qd_status explain_chunk(dcp_reader *r, qd_range file, uint64_t offset_byt
 static qd_status read_chunk(dcp_reader *r, const piece *chunk, qd_range file) {
     qd_range range = qd_subrange(file, chunk->item->offset_bytes, chunk->item->size_bytes);
     qd_torch_bare bare;
-    if (qd_torch_read_bare(r->tree->reader, r->model, range, &bare) != QD_OK)
-        return explain_chunk(r, file, chunk->item->offset_bytes);
+    qd_status status = qd_torch_read_bare(r->tree->reader, r->model, range, &bare);
+    if (status != QD_OK)
+        return status == QD_STOPPED ? status : explain_chunk(r, file, chunk->item->offset_bytes);
     if (bare.dtype != chunk->dtype)
         return qd_fail("a chunk is %s where " QD_DCP_INDEX
                        " says %s; the files are of different saves, so copy "
@@ -286,10 +288,12 @@ static qd_status read_pieces(dcp_reader *r) {
     if (!pieces) return QD_OK;
     qsort(pieces, r->pieces.count, sizeof *pieces, compare_places);
     QD_NEW(&r->model->arena, r->joined_entries, r->entry_bytes);
-    for (size_t i = 0; i < r->pieces.count; i++)
+    for (size_t i = 0; i < r->pieces.count; i++) {
+        QD_TRY(qd_check_stop());
         QD_TRY_IN(read_piece(r, &pieces[i], i ? pieces[i - 1].item : NULL), "%s/%s%s: %s '%s'",
                   r->tree->label, r->prefix, pieces[i].item->file, pieces[i].box ? "tensor" : "entry",
                   pieces[i].item->name);
+    }
     if (r->n_entries == 0) return QD_OK;
     return qd_model_add_file(
         r->model,

@@ -5,6 +5,7 @@
 #include "file.h"
 #include "file_roles.h"
 #include "names.h"
+#include "stop.h"
 #include "torch.h"
 #include "torch_objects.h"
 
@@ -135,6 +136,7 @@ static qd_status lay_out_file(dcp_writer *w, size_t *next, data_file *file) {
     for (; *next < w->model->tensors.count; ++*next) {
         if (file->n_zips && size_bytes + qd_tensor_bytes(&w->model->tensors.items[*next]) > limit_bytes)
             break;
+        QD_TRY(qd_check_stop());
         QD_TRY(lay_out_chunks(w, *next, file, name, &size_bytes));
     }
     return qd_tree_end_member(w->tree, size_bytes);
@@ -270,6 +272,7 @@ static qd_status keep_original_nesting(dcp_writer *w) {
 static qd_status describe_new_tensors(dcp_writer *w) {
     for (size_t i = 0; i < w->model->tensors.count; i++) {
         if (!w->places[i]) continue;
+        QD_TRY(qd_check_stop());
         qd_py *name = qd_py_new_string(w->arena, qd_entry_name(&w->model->tensors.items[i]));
         QD_TRY(describe_tensor(w, i, name, NULL));
         if (qd_py_is(w->nesting, QD_PY_DICT))
@@ -387,12 +390,17 @@ qd_status qd_dcp_lay_out(qd_sink *sink, qd_tree_writer *tree, const char *prefix
 static qd_status write_zips(const void *context, int fd) {
     (void)fd;
     const data_file *file = context;
-    for (size_t i = 0; i < file->n_zips; i++) QD_TRY(qd_torch_write(file->zips[i]));
+    for (size_t i = 0; i < file->n_zips; i++) {
+        QD_TRY(qd_check_stop_while_writing(i + 1));
+        QD_TRY(qd_torch_write(file->zips[i]));
+    }
     return QD_OK;
 }
 
 qd_status qd_distributed_finish(const qd_distributed_writer *writer) {
-    for (size_t i = 0; i < writer->n_files; i++)
+    for (size_t i = 0; i < writer->n_files; i++) {
+        QD_TRY(qd_check_stop_while_writing(i + 1));
         QD_TRY(qd_tree_write_at(writer->files[i].place, write_zips, &writer->files[i]));
+    }
     return QD_OK;
 }

@@ -5,6 +5,7 @@
 #include "file.h"
 #include "json_text.h"
 #include "names.h"
+#include "stop.h"
 #include "tar.h"
 
 #include <inttypes.h>
@@ -81,6 +82,7 @@ static qd_status read_layout(const json_object *description, array_layout *layou
 
 static qd_status read_chunk(zarr_reader *r, const char *folder, const array_layout *layout, uint64_t index,
                             qd_box *box) {
+    QD_TRY(qd_check_stop());
     uint64_t *origin, *extent;
     QD_NEW(&r->scratch, origin, layout->n_dims);
     QD_NEW(&r->scratch, extent, layout->n_dims);
@@ -154,6 +156,7 @@ static qd_status read_array(zarr_reader *r, qd_tree_member *member) {
 }
 
 static qd_status add_to_bundle(zarr_reader *r, qd_tree_member *member) {
+    QD_TRY(qd_check_stop());
     qd_text *bundle = &r->text;
     QD_TRY(qd_tree_use(r->tree, member));
     if (!qd_within(bundle->length, member->range.size_bytes, MAX_STATE_BYTES))
@@ -279,6 +282,7 @@ static qd_status set_path(zarr_writer *w, const char *name, const char *ending) 
 }
 
 static qd_status lay_out_chunk(zarr_writer *w, const qd_tensor *tensor, size_t index) {
+    QD_TRY(qd_check_stop());
     qd_array *pieces = tensor->parts->pieces;
     QD_TRY(set_path(w, tensor->name, "/"));
     qd_text_format(&w->path, "%zu", index);

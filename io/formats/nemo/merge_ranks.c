@@ -10,6 +10,7 @@
 #include "rank_settings.h"
 #include "ranks.h"
 #include "stages.h"
+#include "stop.h"
 #include "tensor_parallel.h"
 #include "torch.h"
 
@@ -162,6 +163,7 @@ static qd_status keep_entry(void *context, const char *name, qd_py *value) {
 }
 
 static qd_status merge_lead(merger *m, qd_py **pickle) {
+    QD_TRY(qd_check_stop());
     const qd_rank_file *file = m->lead;
     const qd_tensor *first = m->split.tensors.items + file->first, *end = m->split.tensors.items + file->end;
     for (const qd_tensor *part = first; part < end; part++)
@@ -210,10 +212,12 @@ static qd_status account_for(merger *m, const qd_rank_file *file, const qd_tenso
 }
 
 static qd_status account_for_all(merger *m, const qd_rank_files *ranks) {
-    for (const qd_rank_file *file = ranks->files; file < ranks->files + ranks->count; file++)
+    for (const qd_rank_file *file = ranks->files; file < ranks->files + ranks->count; file++) {
+        QD_TRY(qd_check_stop());
         for (size_t i = file->first; i < file->end; i++)
             QD_TRY_IN(account_for(m, file, &m->split.tensors.items[i]), "tensor '%s'",
                       m->split.tensors.items[i].name);
+    }
     uint64_t n_experts = qd_config_experts(&m->config), n_found = m->n_local_experts * m->grid.n_expert_ranks;
     if (m->grid.n_expert_ranks == 1 || n_found == n_experts || (n_experts == 0 && n_found > 0)) return QD_OK;
     return qd_fail("the expert ranks hold %" PRIu64 " experts, but %s gives %" PRIu64, n_found,
@@ -324,13 +328,16 @@ qd_status qd_nemo_merge_like(qd_model *model, const qd_model *like) {
     qd_text_free(&m.name);
     qd_text_free(&m.key);
     qd_arena_free(&m.arena);
-    return status == QD_OK ? QD_OK : qd_fail("cannot merge its ranks: %s", qd_message());
+    return status == QD_OK || status == QD_STOPPED ? status
+                                                   : qd_fail("cannot merge its ranks: %s", qd_message());
 }
 
 qd_status qd_nemo_merge_ranks(qd_model *model) {
     if (!qd_has_rank_files(model))
         return qd_model_note(model, "--merge-ranks changes nothing, since the input has no rank folders");
-    if (qd_nemo_merge_like(model, NULL) != QD_OK)
+    qd_status status = qd_nemo_merge_like(model, NULL);
+    if (status == QD_STOPPED) return status;
+    if (status != QD_OK)
         return qd_fail("%s: %s; without --merge-ranks the parts are kept as they are", model->path,
                        qd_message());
     if (!qd_model_find_file(model, QD_NEMO_ARGUMENTS_FILE)) return QD_OK;

@@ -5,12 +5,14 @@
 #include "distributed.h"
 #include "file.h"
 #include "file_roles.h"
+#include "stop.h"
 #include "torch.h"
 
 #include <string.h>
 
 static qd_status read_torch_file(qd_tree *tree, qd_tree_member *member, const char *prefix, const char *form,
                                  qd_text *layout) {
+    QD_TRY(qd_check_stop());
     QD_TRY(qd_tree_use(tree, member));
     QD_TRY_IN(qd_torch_read(tree->reader, tree->model, member->range, prefix, form), "%s/%s", tree->label,
               member->name);

@@ -3,6 +3,7 @@
 
 #include "distributed.h"
 #include "file.h"
+#include "stop.h"
 #include "torch.h"
 
 #include <string.h>
@@ -83,6 +84,7 @@ static qd_status add_side_files(nemo_writer *w) {
         if (qd_is_form_file(file)) continue;
         if (w->n_members == 1 && strcmp(file->name, w->members->file.path) == 0)
             return qd_fail("the side file '%s' has the name that the weights need; move it away", file->name);
+        QD_TRY(qd_check_stop());
         QD_TRY(qd_tree_add_file(w->tree, file->name, file));
     }
     return QD_OK;
@@ -126,8 +128,10 @@ static qd_status write_zip(const void *zip, int fd) {
 
 qd_status qd_nemo_finish(qd_sink *sink) {
     const nemo_writer *w = sink->state;
-    for (size_t i = 0; i < w->n_members; i++)
+    for (size_t i = 0; i < w->n_members; i++) {
+        QD_TRY(qd_check_stop_while_writing(i + 1));
         QD_TRY(qd_tree_write_at(w->members[i].place, write_zip, w->members[i].zip));
+    }
     if (w->distributed) QD_TRY(qd_distributed_finish(w->distributed));
     return qd_tree_writer_finish(w->tree);
 }

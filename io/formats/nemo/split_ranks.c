@@ -10,6 +10,7 @@
 #include "rank_settings.h"
 #include "ranks.h"
 #include "shares.h"
+#include "stop.h"
 #include "torch_rebuild.h"
 #include "vocabulary.h"
 
@@ -308,6 +309,7 @@ static qd_status add_chunks(splitter *s, rank_writer *w, rank r, qd_py **root) {
 }
 
 static qd_status add_rank(splitter *s, rank r) {
+    QD_TRY(qd_check_stop());
     qd_arena_free(&s->scratch);
     rank_writer w = {.builder = {.arena = &s->scratch}, .lead = ""};
     QD_NEED(w.no_storage = QD_PY_OF(&s->scratch, QD_PY_PERSISTENT, qd_py_new(&s->scratch, QD_PY_NONE)));
