@@ -2,8 +2,8 @@
  * of a distributed checkpoint, a rank's share. The wanted run of elements is not rectangular, so:
  *
  *   1. It is cut into blocks that are: the rest of a row, then whole rows, then whole planes, and down again.
- *   2. Each block is intersected with each box that it meets. The boxes tile the array, so each element is
- * found once.
+ *   2. Each box that the run meets is intersected with each block, while its file is open. The boxes tile the
+ *      array, so each element is found once.
  *   3. An overlap is a count and two strides for each axis, which qd_strided_copy reads in long runs.
  *
  * As bytes arrive, their share of the storage's CRC is taken. Only then are they swapped, negated or
@@ -68,6 +68,7 @@ static qd_status copy_overlap(const box_reader *r, const uint64_t *start, const 
     for (size_t i = r->array->n_dims; i-- > 0; to_stride *= count[i]) {
         uint64_t low = qd_max(start[i], box->origin[i]),
                  high = qd_min(start[i] + count[i], box->origin[i] + box->extent[i]);
+        if (low >= high) return QD_OK;
         n_elements *= high - low;
         first += (low - box->origin[i]) * box->strides[i];
         into += (low - start[i]) * to_stride * r->width;
@@ -87,16 +88,16 @@ qd_status qd_gather(const qd_gatherer *gatherer, const qd_array *array, uint64_t
                     void *elements) {
     box_reader r = {
         .gatherer = gatherer, .array = array, .box = NULL, .width = qd_dtype_bytes(array->dtype, 1)};
-    for (uint64_t done = 0, n; done < n_elements; done += n) {
-        uint64_t start[QD_MAX_DIMS], count[QD_MAX_DIMS];
-        n = qd_leading_block(array->shape, array->n_dims, first + done, n_elements - done, start, count);
-        qd_box_search search = qd_search_block(array, start, count);
-        uint64_t n_copied = 0;
-        while ((r.box = qd_next_box(&search)))
+    qd_box_search search = qd_search_run(array, first, first + n_elements);
+    uint64_t n_copied = 0;
+    while ((r.box = qd_next_box(&search))) {
+        for (uint64_t done = 0, n; done < n_elements; done += n) {
+            uint64_t start[QD_MAX_DIMS], count[QD_MAX_DIMS];
+            n = qd_leading_block(array->shape, array->n_dims, first + done, n_elements - done, start, count);
             QD_TRY(copy_overlap(&r, start, count, (char *)elements + done * r.width, &n_copied));
-        /* A worker is sent only some of the boxes. */
-        if (n_copied != n)
-            return qd_fail("%s: this rank was not told of a chunk that it needs", array->store->label);
+        }
     }
-    return QD_OK;
+    /* A worker is sent only some of the boxes. */
+    if (n_copied == n_elements) return QD_OK;
+    return qd_fail("%s: this rank was not told of a chunk that it needs", array->store->label);
 }
