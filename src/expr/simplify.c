@@ -119,13 +119,12 @@ static bool find_block(const qd_array *input, uint64_t offset, const uint64_t *s
     return n_found == n_wanted;
 }
 
-/* `lists` has room for the box's origin, extent and strides. Returns false if it misses the block. */
-static bool cut_box(const qd_array *input, const block *b, size_t n_dims, qd_box *box, uint64_t *lists) {
+/* `lists` has room for the box's origin, extent and strides. */
+static void cut_box(const qd_array *input, const block *b, size_t n_dims, qd_box *box, uint64_t *lists) {
     uint64_t low[QD_MAX_DIMS], high[QD_MAX_DIMS], n_skipped = 0;
     for (size_t j = 0; j < input->n_dims; j++) {
         low[j] = qd_max(b->start[j], box->origin[j]);
         high[j] = qd_min(b->start[j] + b->count[j], box->origin[j] + box->extent[j]);
-        if (low[j] >= high[j]) return false;
         n_skipped += (low[j] - box->origin[j]) * box->strides[j];
     }
     uint64_t *origin = lists, *extent = lists + n_dims, *strides = lists + 2 * n_dims;
@@ -139,16 +138,17 @@ static bool cut_box(const qd_array *input, const block *b, size_t n_dims, qd_box
     box->origin = origin;
     box->extent = extent;
     box->strides = strides;
-    return true;
 }
 
 static qd_status cut_boxes(qd_arena *arena, const qd_array *input, const block *b, qd_array *array) {
-    qd_box *boxes = calloc(input->n_boxes, sizeof *boxes);
-    uint64_t *lists = calloc((size_t)input->n_boxes * 3 * array->n_dims + 1, sizeof *lists);
+    qd_box_search search = qd_search_block(input, b->start, b->count);
     size_t n = 0;
-    for (size_t i = 0; boxes && lists && i < input->n_boxes; i++) {
-        boxes[n] = input->boxes[i];
-        n += cut_box(input, b, array->n_dims, &boxes[n], lists + n * 3 * array->n_dims);
+    for (qd_box_search counting = search; qd_next_box(&counting);) n++;
+    qd_box *boxes = calloc(n + 1, sizeof *boxes);
+    uint64_t *lists = calloc(n * 3 * array->n_dims + 1, sizeof *lists);
+    for (size_t i = 0; boxes && lists && i < n; i++) {
+        boxes[i] = *qd_next_box(&search);
+        cut_box(input, b, array->n_dims, &boxes[i], lists + i * 3 * array->n_dims);
     }
     qd_status status = boxes && lists ? qd_array_set_boxes(arena, array, boxes, n) : qd_fail_memory();
     free(boxes);
