@@ -17,11 +17,11 @@ from pathlib import Path
 from bench.context import Context
 from bench.process import Command, Run
 from bench.report import Table, progress, seconds, size, time_ratio, verdict
-from bench.tensor_files import gaussian_bf16, write_copies
+from bench.tensor_files import BF16_BYTES, gaussian_bf16, write_copies
 
 MAX_REPEATS = 3
 
-N_TENSORS, TENSOR_SHAPE = 200, (1024, 1024)
+N_TENSORS, TENSOR_SHAPE = 128, (1024, 1024)
 N_SIDE_FILES, SIDE_FILE_BYTES = 9000, 2000
 TARGET_SPEED_UP = 2
 
@@ -159,10 +159,9 @@ def write_zarr(folder: Path, grid: Shape) -> None:
         (array / f"{i}.{j}").write_bytes(chunk)
 
 
-def interleave(context: Context, *commands: Command) -> list[list[Run]]:
-    brief = dataclasses.replace(
-        context, repeats=min(context.repeats, MAX_REPEATS), params=context.params // 2
-    )
+def interleave(context: Context, output_bytes: int, *commands: Command) -> list[list[Run]]:
+    """With few repeats, and no more memory readied than the output needs."""
+    brief = dataclasses.replace(context, repeats=min(context.repeats, MAX_REPEATS), params=output_bytes)
     return brief.interleave(*commands, bytes_a_parameter=1)
 
 
@@ -180,13 +179,14 @@ def measure_gzip(context: Context) -> Table:
         "members are text.",
     )
     n_tensors = max(context.scaled(N_TENSORS), 1)
+    n_bytes = BF16_BYTES * n_tensors * math.prod(TENSOR_SHAPE)
     for n_side_files in (0, min(context.scaled(N_SIDE_FILES), N_SIDE_FILES)):
         progress(f"a gzip .nemo with {n_side_files:,} side files")
-        with context.scratch(4 * n_tensors * math.prod(TENSOR_SHAPE)) as folder:
+        with context.scratch(3 * n_bytes) as folder:
             source, output = folder / "gzip.nemo", folder / "plain.nemo"
             write_nemo(source, n_tensors, n_side_files)
             gzip = Command(["sh", "-c", 'exec gzip -dc <"$0" >"$1"', source, output], output)
-            own, peer = interleave(context, context.qdist("convert", source, output), gzip)
+            own, peer = interleave(context, n_bytes, context.qdist("convert", source, output), gzip)
         speed_up = time_ratio(peer, own)
         table.add(
             f"{n_side_files + 2:,}",
@@ -208,6 +208,7 @@ def measure_chunks(context: Context) -> Table:
         note=f"A copy to safetensors, from BF16 chunks of {CHUNK_SHAPE[0]} by {CHUNK_SHAPE[1]}. The growth "
         f"leaves out the time of a run with one chunk, and should be at most {LINEAR_GROWTH:g}x.",
     )
+    n_bytes = BF16_BYTES * 10 * few * math.prod(CHUNK_SHAPE)
     cuts: dict[str, Callable[[int], Shape]] = {
         "rows": lambda count: (count, 1),
         "columns": lambda count: (1, count),
@@ -217,12 +218,12 @@ def measure_chunks(context: Context) -> Table:
         {"DCP": write_dcp, "zarr": write_zarr}.items(), cuts.items()
     ):
         progress(f"{name} in {cut}")
-        with context.scratch(80 * few * math.prod(CHUNK_SHAPE)) as folder:
+        with context.scratch(4 * n_bytes) as folder:
             commands = []
             for index, grid in enumerate([(1, 1), grid_of(few), grid_of(10 * few)]):
                 write(folder / str(index), grid)
                 commands.append(context.qdist("convert", folder / str(index), folder / "copy.safetensors"))
-            start_up, small, large = interleave(context, *commands)
+            start_up, small, large = interleave(context, n_bytes, *commands)
         growth = net_ratio(large, small, start_up)
         result = (
             (f"{growth:.1f}x", verdict(growth <= LINEAR_GROWTH)) if growth else ("", "too small to measure")
@@ -242,6 +243,7 @@ def measure_long_row(context: Context) -> Table:
         write_copies(tiny, ["weight"], gaussian_bf16(CHUNK_SHAPE))
         start_up, along, down = interleave(
             context,
+            3 * n_values,
             context.qdist("convert", tiny, output),
             context.qdist("convert", row, output, "--rule", "weight=int8"),
             context.qdist("convert", row, output, "--rule", "weight=int8:axis=0"),
