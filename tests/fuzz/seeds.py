@@ -9,13 +9,16 @@ import io
 import json
 import os
 import pickle
+import re
 import shutil
 import sys
 import tarfile
 import tempfile
 import warnings
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,6 +39,7 @@ from support import (
     nemo_files,
     qdist,
     safetensors_files,
+    tiny_models,
     tokenizer_files,
 )
 from support.folders import write_files
@@ -480,6 +484,53 @@ def gguf_sources():
     yield from sources_for_the_way_back()
 
 
+def narrowed(settings: dict[str, Any]) -> dict[str, Any]:
+    """An eighth of each width but the heads', which ropes divide, and the samples' vocabulary."""
+    changed = {}
+    for key, value in settings.items():
+        if key.endswith("_config"):
+            changed[key] = narrowed(value)
+        elif key.startswith("vocab_size"):
+            changed[key] = 280
+        elif value and re.search(
+            r"(hidden|intermediate)_size|_lora_rank|^(n_embd|d_model|d_ff|embed_dim)$", key
+        ):
+            changed[key] = value // 8
+    return settings | changed
+
+
+# Sizes that depend on the width, and settings that llama.cpp demands.
+FAMILY_SETTINGS = {
+    "deepseek_v2": {"topk_method": "greedy"},
+    "deepseek_v4": {"compress_rates": {"heavily_compressed_attention": 128}},
+    "kimi_linear": {"linear_head_dim": 16},
+    "gpt_neox": {"num_attention_heads": 2},
+    "mamba2": {"head_dim": 4},
+    "qwen2_vl": {"text_config": {"hidden_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}},
+}
+FAMILY_SETTINGS["qwen2_5_vl"] = FAMILY_SETTINGS["qwen2_vl"]
+
+
+def family_seeds() -> Iterator[bytes]:
+    """Each family's config, alone and with its tensors. Those repeat one stored value, so that mutations fall
+    on settings, names and shapes."""
+    tokenizer = {"tokenizer.json": json.dumps(tokenizer_files.byte_level()).encode()}
+    for name, (_, settings) in tiny_models.MODELS.items():
+        sizes = narrowed(settings)
+        for key, value in FAMILY_SETTINGS.get(name, {}).items():
+            sizes[key] = sizes[key] | value if isinstance(value, dict) else value
+        config, loader = tiny_models.config(name, **sizes), tiny_models.auto_class(name)
+        with torch.device("meta"):
+            model = loader.from_config(config) if hasattr(loader, "from_config") else loader(config)
+        config.architectures = [type(model).__name__]
+        one = {True: torch.ones(()), False: torch.ones((), dtype=torch.int64)}
+        state = {key: one[t.is_floating_point()].expand(t.shape) for key, t in model.state_dict().items()}
+        files = {"config.json": json.dumps(config.to_diff_dict(), separators=(",", ":")).encode()}
+        yield without_crcs(bundle("folder", files | tokenizer | {"pytorch_model.bin": saved(state)}))
+        first = saved(dict([state.popitem()]))
+        yield without_crcs(bundle("folder", files | {"tokenizer.json": b"{}", "pytorch_model.bin": first}))
+
+
 SOURCES = {
     "gguf": gguf_sources,
     "safetensors": safetensors_sources,
@@ -499,6 +550,7 @@ N_ARCHIVED_SOURCES = 4
 SEEDS = {name: checkpoint_seeds(sources) for name, sources in SOURCES.items()} | {
     "archive": archive_seeds,
     "reader": archive_seeds,
+    "families": family_seeds,
     "tar": tar_seeds,
     "recipe": recipe_seeds,
     "text": text_seeds,
