@@ -3,6 +3,7 @@
 
 #include "arithmetic.h"
 #include "names.h"
+#include "rename.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -35,7 +36,7 @@ static const qd_layout *const layouts[] = {
 #include "layout_table.h"
     NULL};
 
-static const qd_runtime no_demands = {0};
+const qd_runtime qd_no_demands = {0};
 
 const qd_format *qd_format_named(const char *name) {
     for (const qd_format *const *format = qd_formats; *format; format++)
@@ -56,14 +57,14 @@ const qd_format *qd_format_for_suffix(const char *path) {
 const qd_runtime *qd_runtime_of(const qd_format *format) {
     for (const qd_runtime *const *runtime = qd_runtimes; *runtime; runtime++)
         if ((*runtime)->format == format) return *runtime;
-    return &no_demands;
+    return &qd_no_demands;
 }
 
 const qd_runtime *qd_runtime_for(const qd_format *format, const qd_model *source, const qd_recipe *recipe) {
     for (const qd_runtime *const *runtime = qd_runtimes; *runtime; runtime++)
         if ((*runtime)->format == format && (!(*runtime)->is_wanted || (*runtime)->is_wanted(source, recipe)))
             return *runtime;
-    return &no_demands;
+    return &qd_no_demands;
 }
 
 const qd_preset *qd_preset_named(const char *name) {
@@ -122,6 +123,12 @@ qd_status qd_source_interpret(qd_model *model, const qd_source_options *options)
 qd_status qd_source_unpack(qd_model *model, qd_wishes wishes) {
     QD_TRY_IN(qd_unpack(model, layouts, wishes), "%s", model->path);
     return QD_OK;
+}
+
+qd_status qd_rename_for_lowering(qd_model *model, const qd_recipe *recipe, const qd_runtime *runtime,
+                                 const char *format) {
+    bool is_foreign = strcmp(model->source_format, format) != 0;
+    return runtime->lowers_new_names && is_foreign ? qd_rename_source(recipe, model) : QD_OK;
 }
 
 qd_status qd_require_archive(const qd_model *model) {

@@ -10,12 +10,14 @@
 extern const qd_format *const qd_formats[];
 extern const qd_runtime *const qd_runtimes[];
 
+extern const qd_runtime qd_no_demands;
+
 /* NULL if there is none. A suffix without its dot is a name too. */
 const qd_format *qd_format_named(const char *name);
 const qd_format *qd_format_for_suffix(const char *path);
 
 /* The first runtime that loads the format, and the first that wants this conversion. If there is none, they
- * give one that demands nothing. */
+ * give qd_no_demands. */
 const qd_runtime *qd_runtime_of(const qd_format *format);
 const qd_runtime *qd_runtime_for(const qd_format *format, const qd_model *source, const qd_recipe *recipe);
 
@@ -44,6 +46,11 @@ qd_status qd_source_unpack(qd_model *model, qd_wishes wishes);
  * the options ask for it. Then merges the adapters. `target` may be NULL. */
 qd_status qd_source_lift(qd_model *model, const qd_format *target, const qd_source_options *options,
                          const qd_recipe *recipe);
+
+/* Applies --rename now, if the runtime is to lower the new names into the format of this name. Otherwise the
+ * plan applies it. */
+qd_status qd_rename_for_lowering(qd_model *model, const qd_recipe *recipe, const qd_runtime *runtime,
+                                 const char *format);
 
 /* Opens any source as a language model for the forward pass: it has a config.json, and its known tensors are
  * the plain weights. A head that is tied may be absent. Free the model after a failure too. */

@@ -101,8 +101,7 @@ static qd_status unpack_both(qd_model *copy, qd_model *original, const qd_recipe
 static qd_status align(qd_model *copy, qd_model *original, const qd_format *format, const qd_recipe *recipe) {
     QD_TRY(unpack_both(copy, original, recipe));
     const qd_runtime *runtime = qd_runtime_of(format);
-    if (runtime->lowers_new_names && strcmp(original->source_format, copy->format) != 0)
-        QD_TRY(qd_rename_source(recipe, original));
+    QD_TRY(qd_rename_for_lowering(original, recipe, runtime, copy->format));
     if (runtime->align) QD_TRY_IN(runtime->align(copy, original), "%s", copy->path);
     return QD_OK;
 }

@@ -6,16 +6,9 @@
 #include "gguf.h"
 #include "hf_config.h"
 #include "imatrix.h"
-#include "layout_mark.h"
-#include "megatron_names.h"
-#include "megatron_write.h"
-#include "nemo.h"
 #include "prequantized.h"
-#include "rename.h"
 #include "side_file_choice.h"
 #include "stop.h"
-
-#include <string.h>
 
 static qd_status open_source(const qd_conversion *conversion, qd_model *source) {
     qd_status status = conversion->open_source(conversion->context, source);
@@ -103,17 +96,18 @@ static qd_status keep_adapter_beside(qd_model *source, const qd_recipe *recipe, 
     return unpack(source, recipe, destination);
 }
 
-/* Other runtimes get their new names, and all get their filters, when the plan is made. */
-static qd_status edit(qd_model *source, const qd_recipe *recipe, const qd_destination *destination) {
-    bool is_foreign = strcmp(source->source_format, destination->format->name) != 0;
-    return destination->runtime->lowers_new_names && is_foreign ? qd_rename_source(recipe, source) : QD_OK;
-}
-
-/* A runtime with a dialect of its own lifts the source's tensors by their family, and spells them anew. */
-static qd_status lower(qd_model *source, const qd_recipe *recipe, const qd_runtime *runtime) {
-    if (!runtime->lower) return QD_OK;
-    QD_TRY_IN(runtime->lower(source, &recipe->format_options), "%s",
-              source->path ? source->path : "the model");
+/* A runtime with a dialect of its own lifts the source's tensors by their family, and spells them anew. For
+ * any other they keep the dialect that they have. */
+static qd_status lower(qd_model *source, const qd_recipe *recipe, const qd_destination *destination) {
+    const qd_runtime *runtime = destination->runtime;
+    QD_TRY(qd_rename_for_lowering(source, recipe, runtime, destination->format->name));
+    if (runtime->lower) {
+        QD_TRY_IN(runtime->lower(source, &recipe->format_options), "%s",
+                  source->path ? source->path : "the model");
+        return QD_OK;
+    }
+    for (const qd_runtime *const *owner = qd_runtimes; *owner; owner++)
+        if ((*owner)->keep_readable) QD_TRY((*owner)->keep_readable(source, destination->format));
     return QD_OK;
 }
 
@@ -128,33 +122,34 @@ static qd_status translate(const qd_conversion *conversion, qd_model *source, qd
     if (conversion->format) QD_TRY(qd_source_lift(source, conversion->format, &conversion->options, recipe));
     QD_TRY(unpack(source, recipe, destination));
     QD_TRY(keep_adapter_beside(source, recipe, destination));
-    QD_TRY(edit(source, recipe, destination));
-    QD_TRY(lower(source, recipe, destination->runtime));
-    return destination->runtime->lower ? QD_OK : qd_megatron_mark_layout(source, destination->format);
+    return lower(source, recipe, destination);
 }
 
 /* Rank folders hold what they are given, so no runtime has anything to add. */
 static qd_status split(const qd_conversion *conversion, qd_model *source, qd_destination *destination) {
-    static const qd_runtime no_demands = {0};
     QD_TRY(qd_source_split(source, conversion, &destination->format));
     QD_TRY(find_runtime(source, conversion->recipe, destination));
-    destination->runtime = &no_demands;
+    destination->runtime = &qd_no_demands;
     return QD_OK;
 }
 
+static const qd_format *find_own_sink(const qd_model *source, const qd_format *read_as) {
+    const qd_format *sink = NULL;
+    for (const qd_runtime *const *runtime = qd_runtimes; *runtime && !sink; runtime++)
+        if ((*runtime)->find_own_sink) sink = (*runtime)->find_own_sink(source, read_as);
+    return sink;
+}
+
 /* For rank folders the inputs keep their names if they can, so that the average is resharded as one of them
- * would be. */
+ * would be. An average that has to leave the first input's dialect is lowered to that again. */
 static qd_status average(qd_conversion *conversion, qd_model *source, qd_destination *destination) {
     if (conversion->average.n_paths == 0) return QD_OK;
     const qd_format *target = conversion->parallel ? qd_format_named("nemo-dir") : conversion->format;
-    bool is_megatrons = qd_has_megatron_names(source) && !qd_model_find_file(source, QD_NEMO_CONFIG);
+    const qd_format *own =
+        conversion->average.keeps_format ? find_own_sink(source, conversion->format) : NULL;
     QD_TRY(qd_source_average(source, &conversion->average, target, &conversion->options, conversion->recipe));
-    /* Megatron's folders are read as NeMo's format, which would write a model that has left their names for
-     * NeMo. */
-    bool is_lifted = conversion->options.adapters.count || !qd_has_megatron_names(source);
-    if (conversion->average.keeps_format && is_megatrons && is_lifted &&
-        conversion->format == qd_format_named("nemo-dir"))
-        destination->format = conversion->format = &qd_format_megatron;
+    if (own && (conversion->options.adapters.count || !find_own_sink(source, conversion->format)))
+        destination->format = conversion->format = own;
     return QD_OK;
 }
 

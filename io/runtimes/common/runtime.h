@@ -29,6 +29,12 @@ typedef struct {
     qd_status (*lift)(qd_model *model, const qd_model *like);
     /* If set, the model is first found in a trainer's state by these names, and loses its prefix. */
     const struct qd_dialect *nested_names;
+    /* For a model of any dialect that goes to `sink` under the names that it has: if they are this runtime's,
+     * sees that what tells how its tensors lie comes along, or refuses. */
+    qd_status (*keep_readable)(qd_model *model, const qd_format *sink);
+    /* If the format that has read the model would lower it for another runtime than the one that saved it,
+     * gives that one's format. Otherwise NULL. */
+    const qd_format *(*find_own_sink)(const qd_model *model, const qd_format *read_as);
 
     /* Writing, in the order of the calls. */
 

@@ -4,7 +4,7 @@
 
 #include "format.h"
 
-extern const qd_format qd_format_megatron;
+extern const qd_format qd_format_megatron, qd_format_nemo, qd_format_nemo_folder;
 
 /* For `verify`: whether the copy was lowered from the original, and not copied under the same names. */
 qd_status qd_megatron_was_lowered(const qd_model *copy, const qd_model *original, bool *was_lowered);

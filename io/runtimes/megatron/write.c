@@ -29,8 +29,6 @@
 /* Megatron-LM reorders the rows of queries, keys and values in a checkpoint of an earlier one. */
 #define CHECKPOINT_VERSION 3.0
 
-extern const qd_format qd_format_nemo, qd_format_nemo_folder;
-
 static qd_status describe(const qd_model *model, qd_megatron_settings *settings) {
     qd_megatron_layout layout = {.dtype = QD_BF16};
     for (const qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++)
