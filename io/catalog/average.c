@@ -10,6 +10,7 @@
 #include "prequantized.h"
 #include "sums.h"
 #include "tensors.h"
+#include "tie.h"
 #include "training.h"
 
 #include <math.h>

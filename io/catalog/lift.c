@@ -70,11 +70,6 @@ static qd_status lift_dialect(lifter *l) {
     return QD_OK;
 }
 
-static bool is_hf_folder(const qd_model *model) {
-    return strcmp(model->source_format, qd_format_hf.name) == 0 ||
-           strcmp(model->source_format, qd_format_hf_bin.name) == 0;
-}
-
 /* Whoever renames tensors without --like has taken the names in hand. */
 static bool is_from_trainer(const lifter *l) {
     const qd_model *model = l->model;
@@ -158,7 +153,7 @@ static qd_status serve(lifter *l) {
                        template->no_weights ? ". " : "", template->no_weights ? template->no_weights : "");
     if (!l->dialect && l->like) QD_TRY(check_like(l));
     if (!l->dialect) QD_TRY(find_model(l));
-    model->has_masters |= !is_hf_folder(model) && (!l->dialect || l->dialect->is_trainer);
+    model->has_masters |= !qd_is_from_hf_folder(model) && (!l->dialect || l->dialect->is_trainer);
     QD_TRY(qd_take_served_files(model, l->like));
     QD_TRY(record_dtype(model));
     model->source_format = qd_format_hf.name;
@@ -167,7 +162,7 @@ static qd_status serve(lifter *l) {
 
 /* A folder whose weights were saved through torch.compile or the like needs only their names mended. */
 static qd_status unwrap_folder(lifter *l) {
-    if (!is_hf_folder(l->model) || l->template.recipe->renames.count ||
+    if (!qd_is_from_hf_folder(l->model) || l->template.recipe->renames.count ||
         !qd_has_wrappers(l->model, l->template.recipe))
         return QD_OK;
     QD_TRY(read_template(l));

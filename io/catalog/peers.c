@@ -17,10 +17,13 @@ static const qd_runtime *dialect_of(const qd_model *model) {
     return NULL;
 }
 
+bool qd_is_from_hf_folder(const qd_model *model) {
+    return strcmp(model->source_format, qd_format_hf.name) == 0 ||
+           strcmp(model->source_format, qd_format_hf_bin.name) == 0;
+}
+
 static bool is_served(const qd_model *model) {
-    return qd_is_from_gguf(model) || ((strcmp(model->source_format, qd_format_hf.name) == 0 ||
-                                       strcmp(model->source_format, qd_format_hf_bin.name) == 0) &&
-                                      qd_model_find_file(model, QD_HF_CONFIG));
+    return qd_is_from_gguf(model) || (qd_is_from_hf_folder(model) && qd_model_find_file(model, QD_HF_CONFIG));
 }
 
 /* Only an output needs the side files of --like, so without one a model that has its own is not held to it.

@@ -9,9 +9,8 @@
 qd_status qd_align_peers(qd_model *const *models, size_t n_models, const qd_format *target,
                          const qd_source_options *options, const qd_recipe *recipe, qd_wish wish);
 
-static inline size_t qd_owner_index(const qd_model *model, const qd_tensor *tensor) {
-    return tensor->tied_to == QD_UNTIED ? (size_t)(tensor - model->tensors.items) : tensor->tied_to;
-}
+/* Whether it came from a Hugging Face folder, or has been lifted to the model of one. */
+bool qd_is_from_hf_folder(const qd_model *model);
 
 /* Gives `model` the names of `peer` that it lacks only because it stores tied weights once. */
 qd_status qd_add_tied_names(qd_model *model, const qd_model *peer);

@@ -10,6 +10,7 @@
 #include "safetensors.h"
 #include "stop.h"
 #include "tensor_parallel.h"
+#include "tie.h"
 #include "torch.h"
 
 #include <stdlib.h>
@@ -22,10 +23,6 @@ typedef struct {
     qd_names names;
     char *pieces; /* two */
 } comparer;
-
-static const qd_tensor *owner_of(const qd_model *model, const qd_tensor *tensor) {
-    return tensor->tied_to == QD_UNTIED ? tensor : &model->tensors.items[tensor->tied_to];
-}
 
 static qd_status compare_bytes(const comparer *c, qd_access *access, const qd_tensor *a, const qd_tensor *b,
                                bool *is_equal) {
@@ -48,8 +45,8 @@ static qd_status compare_models(const comparer *c, qd_access *access, qd_model *
     for (size_t i = 0; *is_copy && i < other->tensors.count; i++) {
         const qd_tensor *ours = qd_names_find(&c->names, other->tensors.items[i].name);
         if (!ours) continue;
-        const qd_tensor *theirs = owner_of(other, &other->tensors.items[i]);
-        QD_TRY(compare_bytes(c, access, owner_of(c->model, ours), theirs, is_copy));
+        const qd_tensor *theirs = qd_owner_of(other, &other->tensors.items[i]);
+        QD_TRY(compare_bytes(c, access, qd_owner_of(c->model, ours), theirs, is_copy));
         is_matched[theirs - other->tensors.items] = true;
     }
     for (size_t i = 0; i < other->tensors.count; i++)

@@ -1,5 +1,6 @@
 #include "tie.h"
 
+#include "guess.h"
 #include "hf_config.h"
 #include "json_text.h"
 #include "settings.h"
@@ -26,9 +27,12 @@ qd_status qd_ties_head(const qd_model *model, bool *is_tied) {
     return qd_read_tie(model, &family, is_tied);
 }
 
+/* Nearly all names have a layer's number, which is far cheaper to see than their row. */
 size_t qd_find_weight(const qd_family *family, const qd_model *model, qd_role role) {
-    for (size_t i = model->tensors.count; i-- > 0;)
-        if (qd_is_weight_of(qd_parse_name(family->hf, model->tensors.items[i].name), role)) return i;
+    for (size_t i = model->tensors.count; i-- > 0;) {
+        const char *name = model->tensors.items[i].name;
+        if (!qd_list_index(name).start && qd_is_weight_of(qd_parse_name(family->hf, name), role)) return i;
+    }
     return QD_NO_TENSOR;
 }
 

@@ -26,8 +26,9 @@
 
 /* T5 saves its one embedding under up to three names. */
 static qd_status keep_one_embedding(const qd_llm *llm, qd_model *model) {
+    if (!llm->settings.family->repeats_embedding) return QD_OK;
     size_t kept = qd_find_weight(llm->settings.family, model, QD_ROLE_EMBEDDING);
-    if (kept == QD_NO_TENSOR || !llm->settings.family->repeats_embedding) return QD_OK;
+    if (kept == QD_NO_TENSOR) return QD_OK;
     bool *is_replaced;
     QD_NEW(&model->arena, is_replaced, model->tensors.count);
     for (size_t i = 0; i < kept; i++)
@@ -73,9 +74,7 @@ static qd_status check_head(const qd_llm *llm, qd_model *model, qd_pooling pooli
                        "name %s in its architectures",
                        qd_name_of_weight(settings->family, QD_ROLE_HEAD).text,
                        settings->family->base_class ? settings->family->base_class : "its base class");
-    if (qd_has(settings, QD_IS_TIED) || pooling) return QD_OK;
-    return qd_model_note(model,
-                         "it has no head, so it gives embeddings and no text; choose llama.cpp's --pooling");
+    return qd_has(settings, QD_IS_TIED) || pooling ? QD_OK : qd_model_note(model, NO_HEAD);
 }
 
 static qd_status translate(qd_llm *llm, qd_model *model, const qd_format_options *options, qd_text *entries) {

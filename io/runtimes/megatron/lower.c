@@ -17,6 +17,7 @@
 #include "stop.h"
 #include "tensor_parallel.h"
 #include "tensors.h"
+#include "tie.h"
 #include "translate.h"
 #include "wrappers.h"
 
@@ -81,11 +82,8 @@ static void count_prediction_layers(lowerer *l) {
 }
 
 static qd_tensor *find_weight(const lowerer *l, qd_role role) {
-    for (size_t i = 0; i < l->model->tensors.count; i++) {
-        qd_tensor *tensor = &l->model->tensors.items[i];
-        if (qd_is_weight_of(qd_parse_name(l->settings.family->hf, tensor->name), role)) return tensor;
-    }
-    return NULL;
+    size_t index = qd_find_weight(l->settings.family, l->model, role);
+    return index == QD_NO_TENSOR ? NULL : &l->model->tensors.items[index];
 }
 
 static qd_status settle_head(const lowerer *l) {
@@ -96,8 +94,7 @@ static qd_status settle_head(const lowerer *l) {
                        " does not set tie_word_embeddings; give the whole language model");
     if (!head || !is_tied || find_weight(l, QD_ROLE_EMBEDDING)) return QD_OK;
     /* safetensors' own save_model keeps the head's name. */
-    qd_identity embedding = {.role = QD_ROLE_EMBEDDING, .parameter = QD_PARAMETER_WEIGHT};
-    return qd_respell(l->model, head, "%s", qd_spell(l->settings.family->hf, embedding).text);
+    return qd_respell(l->model, head, "%s", qd_name_of_weight(l->settings.family, QD_ROLE_EMBEDDING).text);
 }
 
 static qd_status widen(qd_arena *arena, const qd_tensor *tensor, qd_tensor *wide) {

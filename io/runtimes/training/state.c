@@ -6,6 +6,7 @@
 #include "training.h"
 
 #include "guess.h"
+#include "tie.h"
 #include "wrappers.h"
 
 #include <string.h>
@@ -146,10 +147,6 @@ static qd_status choose_root(finder *f, root *best) {
     return QD_OK;
 }
 
-static const qd_tensor *owner_of(const qd_model *model, const qd_tensor *tensor) {
-    return tensor->tied_to == QD_UNTIED ? tensor : &model->tensors.items[tensor->tied_to];
-}
-
 /* NULL if the model has a head of its own. */
 static const qd_tensor *find_lone_embedding(const finder *f, root r) {
     const qd_tensor *embedding = NULL, *tensors = f->model->tensors.items;
@@ -171,7 +168,7 @@ static qd_status check_left_out(const qd_tensor *tensor, const qd_tensor *embedd
                        tensor->name);
     if (!embedding || tensor->n_dims != 2 ||
         memcmp(tensor->shape, embedding->shape, 2 * sizeof *tensor->shape) != 0 ||
-        owner_of(model, tensor) == owner_of(model, embedding))
+        qd_owner_of(model, tensor) == qd_owner_of(model, embedding))
         return QD_OK;
     return qd_fail(
         "tensor '%s': it lies outside a model that has no head, and has the shape of one; --rename it "

@@ -27,8 +27,7 @@ static const char *const parallel_sizes[] = {"tensor_model_parallel_size", "pipe
 static qd_status check_tensors(const qd_model *model) {
     static const char *const flat[] = {"*_flat_param", "flat_param_[0-9]*", "*.flat_param_[0-9]*", NULL};
     for (const qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++) {
-        /* A bias may really be empty, and a pruned matrix keeps its two axes. */
-        if (t->n_dims == 1 && t->shape[0] == 0 && qd_ends_with(t->name, ".weight"))
+        if (qd_is_zero_placeholder(t))
             return qd_fail("tensor '%s': it is an empty placeholder, as ZeRO-3 leaves for a weight that is "
                            "spread over the ranks; " ZERO_WAY_OUT,
                            t->name);
