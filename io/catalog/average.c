@@ -86,6 +86,7 @@ static qd_status open_inputs(averager *a, const qd_average *average, const qd_fo
     QD_TRY(qd_align_peers(a->inputs, a->n_inputs, target, &shared, a->recipe, QD_JOIN));
     for (size_t i = 0; i < a->n_inputs; i++) {
         qd_model *input = a->inputs[i];
+        QD_TRY(qd_check_stop());
         QD_TRY_IN(refuse_bare_codes(input), "%s", input->path);
         if (i > 0) {
             QD_TRY(qd_require_same_settings(a->model, input));
@@ -104,6 +105,7 @@ static qd_status find_extras(averager *a, const qd_model *input, qd_model *whole
     for (size_t i = 0; i < a->model->tensors.count; i++)
         QD_APPEND(whole->tensors, a->model->tensors.items[i]);
     for (size_t i = 0; i < a->model->files.count; i++) QD_APPEND(whole->files, a->model->files.items[i]);
+    QD_TRY(qd_check_stop());
     QD_TRY(qd_add_tied_names(whole, input));
     QD_TRY(qd_names_index(whole, names));
     for (const qd_tensor *t = input->tensors.items; t < input->tensors.items + input->tensors.count; t++) {
@@ -188,6 +190,7 @@ static qd_status average_tensor(averager *a, size_t index, qd_tensor *results, b
     const qd_tensor *tensors = a->model->tensors.items, *tensor = &tensors[index];
     size_t owner = tensor->tied_to;
     treatment how = treatment_of(tensor);
+    QD_TRY(qd_check_stop());
     results[index] = *tensor;
     if (qd_tensor_elements(tensor) == 0 && how == FROM_FIRST) return QD_OK;
     if (how != FROM_FIRST && find_counterparts(a, tensor) != QD_OK) {

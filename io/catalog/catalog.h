@@ -5,6 +5,14 @@
 
 #include "ends.h"
 #include "packed.h"
+#include "stop.h"
+
+/* Ends all work that opens or plans. A step on the way may have put a stop in words of its own, or have taken
+ * it for an answer, such as "this folder has no weights". */
+static inline qd_status qd_unless_stopped(qd_status status) {
+    QD_TRY(qd_check_stop());
+    return status;
+}
 
 /* Both end with NULL. */
 extern const qd_format *const qd_formats[];

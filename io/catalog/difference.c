@@ -75,8 +75,8 @@ static qd_status restore_static_scales(qd_model *model) {
     return QD_OK;
 }
 
-qd_status qd_pair_for_difference(const qd_verification *verification, uint64_t memory_bytes, qd_model *second,
-                                 qd_model *first, qd_provenance *provenance, qd_plan *plan) {
+static qd_status pair(const qd_verification *verification, uint64_t memory_bytes, qd_model *second,
+                      qd_model *first, qd_provenance *provenance, qd_plan *plan) {
     qd_model *both[] = {first, second};
     const char *paths[] = {verification->original, verification->copy};
     for (size_t i = 0; i < 2; i++) {
@@ -95,4 +95,9 @@ qd_status qd_pair_for_difference(const qd_verification *verification, uint64_t m
     QD_TRY(qd_add_tied_names(first, second));
     QD_TRY(qd_add_tied_names(second, first));
     return qd_plan_difference(plan, first, second, &filter, memory_bytes);
+}
+
+qd_status qd_pair_for_difference(const qd_verification *verification, uint64_t memory_bytes, qd_model *second,
+                                 qd_model *first, qd_provenance *provenance, qd_plan *plan) {
+    return qd_unless_stopped(pair(verification, memory_bytes, second, first, provenance, plan));
 }

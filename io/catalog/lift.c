@@ -43,7 +43,7 @@ static qd_status open_like(lifter *l, const char *path) {
     unsigned long n_failures = qd_count_system_failures();
     qd_status status = qd_source_open_beside(l->model, path, &l->like);
     if (status == QD_OK) status = qd_source_unpack(l->like, (qd_wishes){.all = QD_JOIN});
-    QD_TRY(qd_unless_system_failed(n_failures, QD_OK));
+    QD_TRY(qd_unless_stopped(qd_unless_system_failed(n_failures, QD_OK)));
     if (status != QD_OK && S_ISDIR(info.st_mode)) status = open_without_weights(l, path);
     if (status != QD_OK || !qd_model_find_file(l->like, QD_HF_CONFIG))
         return qd_fail("--like %s: it has no " QD_HF_CONFIG "; give the model's Hugging Face folder", path);

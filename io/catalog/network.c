@@ -81,7 +81,7 @@ static qd_status lift(json_object *config, bool is_plain, qd_model *model) {
     return QD_OK;
 }
 
-qd_status qd_open_network(const char *path, const qd_source_options *options, qd_model *model) {
+static qd_status open_network(const char *path, const qd_source_options *options, qd_model *model) {
     json_object *config = NULL;
     QD_TRY(qd_source_open(path, model));
     QD_TRY(qd_source_interpret(model, options));
@@ -94,4 +94,8 @@ qd_status qd_open_network(const char *path, const qd_source_options *options, qd
     json_object_put(config);
     QD_TRY_IN(status, "%s", path);
     return QD_OK;
+}
+
+qd_status qd_open_network(const char *path, const qd_source_options *options, qd_model *model) {
+    return qd_unless_stopped(open_network(path, options, model));
 }

@@ -9,6 +9,7 @@
 #include "expr.h"
 #include "gguf.h"
 #include "rounding.h"
+#include "stop.h"
 #include "values.h"
 
 #include <math.h>
@@ -179,6 +180,7 @@ static qd_status list(lister *l, const qd_plan *plan, const qd_recipe *recipe, c
         QD_APPEND(l->members, tasks[i]);
         if (i + 1 < n_tasks && strcmp(name_of(tasks[i]->target), name_of(tasks[i + 1]->target)) == 0)
             continue;
+        QD_TRY(qd_check_stop());
         QD_TRY(add_item(l));
         l->members.count = 0;
     }

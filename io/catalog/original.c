@@ -162,8 +162,8 @@ static bool was_only_rounded(const qd_format *format, qd_method method) {
     return method != QD_COMPENSATED && (qd_runtime_of(format)->only_rounds || !(method & QD_FOREIGN));
 }
 
-qd_status qd_pair_with_original(const qd_verification *verification, uint64_t memory_bytes, qd_model *copy,
-                                qd_model *original, qd_provenance *provenance, qd_plan *plan) {
+static qd_status pair(const qd_verification *verification, uint64_t memory_bytes, qd_model *copy,
+                      qd_model *original, qd_provenance *provenance, qd_plan *plan) {
     QD_TRY(qd_source_open(verification->copy, copy));
     const qd_format *format = qd_format_named(copy->format);
     qd_method method = qd_method_of(copy);
@@ -178,4 +178,9 @@ qd_status qd_pair_with_original(const qd_verification *verification, uint64_t me
     QD_TRY(plan_against(copy, original, verification, memory_bytes, plan));
     spread_method(plan, copy, method);
     return QD_OK;
+}
+
+qd_status qd_pair_with_original(const qd_verification *verification, uint64_t memory_bytes, qd_model *copy,
+                                qd_model *original, qd_provenance *provenance, qd_plan *plan) {
+    return qd_unless_stopped(pair(verification, memory_bytes, copy, original, provenance, plan));
 }

@@ -70,6 +70,7 @@ qd_status qd_align_peers(qd_model *const *models, size_t n_models, const qd_form
     for (size_t i = 0; i < n_models; i++) {
         qd_source_options own = *options;
         if (i > 0) own.adapters.count = 0;
+        QD_TRY(qd_check_stop());
         QD_TRY(lift(models[i], is_mixed, target, own, recipe));
         QD_TRY(qd_source_unpack(models[i], (qd_wishes){.all = wish}));
     }

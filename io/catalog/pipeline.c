@@ -1,4 +1,4 @@
-/* A conversion's steps, from a path to a plan. qd_pair_with_sink, at the end, lists them. The engine then
+/* A conversion's steps, from a path to a plan. `pair`, at the end, lists them. The engine then
  * lays the output out, streams the weights and commits. */
 #include "catalog.h"
 
@@ -9,13 +9,6 @@
 #include "prequantized.h"
 #include "side_file_choice.h"
 #include "stop.h"
-
-static qd_status open_source(const qd_conversion *conversion, qd_model *source) {
-    qd_status status = conversion->open_source(conversion->context, source);
-    /* A format may have put a stop in words of its own. */
-    QD_TRY(qd_check_stop());
-    return status;
-}
 
 static qd_status find_format(const qd_conversion *conversion, const qd_model *source,
                              qd_destination *destination) {
@@ -120,8 +113,10 @@ static qd_status translate(const qd_conversion *conversion, qd_model *source, qd
     const qd_recipe *recipe = conversion->recipe;
     /* A restore in the source's own form gives back what was archived. */
     if (conversion->format) QD_TRY(qd_source_lift(source, conversion->format, &conversion->options, recipe));
+    QD_TRY(qd_check_stop());
     QD_TRY(unpack(source, recipe, destination));
     QD_TRY(keep_adapter_beside(source, recipe, destination));
+    QD_TRY(qd_check_stop());
     return lower(source, recipe, destination);
 }
 
@@ -153,19 +148,26 @@ static qd_status average(qd_conversion *conversion, qd_model *source, qd_destina
     return QD_OK;
 }
 
-qd_status qd_pair_with_sink(const qd_conversion *conversion, uint64_t memory_bytes, qd_model *source,
-                            qd_destination *destination, qd_plan *plan) {
-    qd_conversion remaining = *conversion;
-    conversion = &remaining;
+static qd_status pair(qd_conversion *conversion, uint64_t memory_bytes, qd_model *source,
+                      qd_destination *destination, qd_plan *plan) {
     const qd_recipe *recipe = conversion->recipe;
-    QD_TRY(open_source(conversion, source));
+    QD_TRY(conversion->open_source(conversion->context, source));
+    QD_TRY(qd_check_stop());
     QD_TRY(find_format(conversion, source, destination));
-    QD_TRY(average(&remaining, source, destination));
+    QD_TRY(average(conversion, source, destination));
     QD_TRY(conversion->parallel ? split(conversion, source, destination)
                                 : translate(conversion, source, destination));
+    QD_TRY(qd_check_stop());
     if (recipe->imatrix) QD_TRY(qd_read_imatrix(source, recipe->imatrix, recipe));
     QD_TRY(identify(source, recipe, destination->runtime));
+    QD_TRY(qd_check_stop());
     if (recipe->awaits_imatrix) QD_TRY(qd_expect_imatrix(source));
     QD_TRY(qd_choose_side_files(source, conversion, destination));
     return qd_choose_schemes(conversion, memory_bytes, source, destination, NULL, plan);
+}
+
+qd_status qd_pair_with_sink(const qd_conversion *conversion, uint64_t memory_bytes, qd_model *source,
+                            qd_destination *destination, qd_plan *plan) {
+    qd_conversion remaining = *conversion;
+    return qd_unless_stopped(pair(&remaining, memory_bytes, source, destination, plan));
 }

@@ -125,7 +125,7 @@ static qd_status start_from(const chooser *c, const qd_preset *mix, uint64_t *n_
     unsigned long n_failures = qd_count_system_failures();
     *n_bytes = plan_with(c, &recipe, &plan) == QD_OK && take_types(c, &plan) ? total_of(c).n_bytes : 0;
     qd_plan_free(&plan);
-    return qd_unless_system_failed(n_failures, QD_OK);
+    return qd_unless_stopped(qd_unless_system_failed(n_failures, QD_OK));
 }
 
 /* *n_bytes is over the budget only if the start is. */
@@ -201,7 +201,7 @@ qd_status qd_choose_for_size(const qd_conversion *conversion, uint64_t memory_by
     recipe.chooses_types = true;
     chooser c = {.conversion = *conversion, .budget = budget, .memory_bytes = memory_bytes};
     c.conversion.recipe = &recipe;
-    qd_status status = choose(&c, choice);
+    qd_status status = qd_unless_stopped(choose(&c, choice));
     qd_text_free(&c.types);
     qd_offers_free(&c.offers);
     qd_output_close(c.output);

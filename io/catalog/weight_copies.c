@@ -92,8 +92,9 @@ static qd_status drop_copies(comparer *c) {
     for (size_t i = 0; i < count; i++) {
         bool is_copy = true;
         if (!is_kept[i]) QD_TRY(examine(c, names[i], &is_copy));
-        for (size_t j = 0; !is_copy && j < count; j++)
-            is_kept[j] |= j == i || belong_together(names[i], names[j]);
+        is_kept[i] |= !is_copy;
+        if (is_copy || !belong_together(names[i], names[i])) continue;
+        for (size_t j = 0; j < count; j++) is_kept[j] |= belong_together(names[i], names[j]);
     }
     qd_mention copies = {0};
     for (size_t i = 0; i < count; i++) {

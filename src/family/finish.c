@@ -1,6 +1,7 @@
 /* What a model needs besides lowering, if the target stores it under the dialect's names alone. */
 #include "translate.h"
 
+#include "stop.h"
 #include "tensors.h"
 
 #include <stdlib.h>
@@ -79,6 +80,7 @@ qd_status qd_take_aliases(const qd_dialect *dialect, qd_model *model) {
             continue;
         for (; first + n < count && sorted[first + n]->identity.expert == n; n++)
             is_replaced[sorted[first + n] - model->tensors.items] = true;
+        QD_TRY(qd_check_stop());
         QD_TRY_IN(stack(model, sorted + first, n), "tensor '%s'", tensor->alias);
     }
     for (size_t i = 0; i < count; i++) {

@@ -4,6 +4,7 @@
 #include "translate.h"
 
 #include "forms.h"
+#include "stop.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -73,6 +74,7 @@ static qd_status refuse_shape(const qd_tensor *tensor, qd_shape shape) {
 /* Where one dialect has several rows for a name, the shape chooses among them. */
 static qd_status find_row(lifter *l, size_t index) {
     qd_tensor *tensor = &l->model->tensors.items[index];
+    QD_TRY(qd_check_stop());
     tensor->identity.is_known = false;
     const qd_dialect *owner = NULL;
     qd_shape wanted = {0};
@@ -160,6 +162,7 @@ static qd_status undo_forms(lifter *l) {
     for (size_t i = 0; i < l->formed.count; i += qd_count_continued(l->formed.items[i].row)) {
         const formed *first = &l->formed.items[i];
         const char *name = l->model->tensors.items[first->index].name;
+        QD_TRY(qd_check_stop());
         QD_TRY_IN(check_parts(l, first, l->formed.count - i), "tensor '%s'", name);
         QD_TRY_IN(undo(l, first, qd_count_continued(first->row)), "tensor '%s'", name);
     }

@@ -3,6 +3,7 @@
 #include "translate.h"
 
 #include "forms.h"
+#include "stop.h"
 
 #include <stdlib.h>
 
@@ -85,6 +86,7 @@ static qd_status lower(lowerer *l, const qd_settings *settings, const qd_dialect
     for (size_t i = 0, n_tensors = model->tensors.count; i < n_tensors; i++) {
         qd_identity identity = model->tensors.items[i].identity;
         if (!identity.is_known) continue;
+        QD_TRY(qd_check_stop());
         qd_use use = {.settings = identity.has_layer ? &layers[identity.layer] : settings,
                       .parameter = identity.parameter};
         use.row = qd_row_for(dialect, use.settings, identity.role);

@@ -338,3 +338,12 @@ def test_paths_that_are_no_adapter():
     qdist.refuses(*MERGE, saying="adapter_model.safetensors")
     Path("adapter/adapter_model.safetensors").unlink()
     qdist.refuses(*MERGE, saying="neither")
+
+
+def test_a_stop_ends_the_planning_before_its_later_steps() -> None:
+    safetensors_files.write("state.safetensors", WEIGHTS)
+    command = ["convert", "state.safetensors", "out", "--to", "hf", "--like", "base", "--lora", "adapter"]
+    outcome = faults.run(Fault("pread", "base/config.json", signal=signal.SIGUSR1), *command)
+    assert outcome.result.status == qdist.STOPPED, outcome.result.transcript
+    assert outcome.result.stderr.startswith("qdist: stopped: on SIGUSR1")
+    assert outcome.calls["pread", 0] < faults.count_calls("base/config.json", *command)["pread", 0] * 2 / 3

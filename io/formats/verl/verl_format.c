@@ -14,6 +14,7 @@
 #include "names.h"
 #include "shards.h"
 #include "side_files.h"
+#include "stop.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -71,6 +72,7 @@ static qd_status read_entries(verl_reader *r, const qd_torch_container *containe
     for (size_t i = 0; i < qd_py_entries(container->root); i++) {
         const char *name = qd_py_string(qd_py_key(container->root, i));
         qd_py *value = qd_py_value(container->root, i);
+        QD_TRY(qd_check_stop());
         if (!name) return qd_fail("it is not a state dict, since a key is no name");
         if (!qd_torch_is_tensor(value)) {
             if (rank == 0) qd_mention_add(&r->objects, name);
@@ -113,6 +115,7 @@ static qd_status read_rank(verl_reader *r, uint32_t rank) {
 static qd_status add_tensor(verl_reader *r, qd_sharded *sharded) {
     const qd_sharding *whole = &sharded->sharding;
     qd_tensor *tensor;
+    QD_TRY(qd_check_stop());
     QD_TRY(qd_model_add_tensor(r->model, sharded->name, whole->dtype, whole->shape, whole->n_dims, &tensor));
     tensor->parts->store = r->first_store;
     QD_TRY_IN(qd_join_shards(&r->model->arena, sharded, r->n_ranks, tensor->parts), "tensor '%s'",

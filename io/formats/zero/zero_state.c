@@ -7,6 +7,7 @@
 #include "arithmetic.h"
 #include "boxes.h"
 #include "file.h"
+#include "stop.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -30,6 +31,7 @@ static qd_zero_weight *find_weight(const qd_zero *zero, const char *name) {
 }
 
 static qd_status add_entry(qd_zero *zero, qd_zero_weight weight) {
+    QD_TRY(qd_check_stop());
     if (find_weight(zero, weight.name))
         return qd_fail("%s: tensor '%s': it is listed twice; " QD_DAMAGED, zero->state_path, weight.name);
     QD_TRY(qd_dictionary_add(&zero->names, weight.name, zero->weights.count));

@@ -5,6 +5,7 @@
 #include "hf_config.h"
 #include "names.h"
 #include "prequantized.h"
+#include "stop.h"
 
 #include <fnmatch.h>
 
@@ -69,6 +70,7 @@ qd_status qd_choose_schemes(const qd_conversion *conversion, uint64_t memory_byt
     const char *input = source->path ? source->path : conversion->output;
     qd_capacity holds = holds_of(destination->format, destination->runtime);
     QD_TRY_IN(qd_plan_conversion(plan, source, conversion->recipe, holds, memory_bytes, first), "%s", input);
+    QD_TRY(qd_check_stop());
     qd_plan_refuse_bad_values(plan, conversion->recipe);
     QD_TRY_IN(revise_side_files(plan, destination->format), "%s", input);
     return QD_OK;
@@ -82,10 +84,12 @@ static qd_status place_parts(const qd_destination *destination, qd_sink sink, qd
     QD_NEW(&stored->arena, firsts, model->tensors.count);
     for (size_t i = 0; i < model->files.count; i++) QD_APPEND(stored->files, model->files.items[i]);
     for (size_t i = 0; i < model->tensors.count; i++) {
+        QD_TRY(qd_check_stop());
         firsts[i] = stored->tensors.count;
         QD_TRY(destination->runtime->pack(model, &model->tensors.items[i], stored));
     }
     QD_TRY(qd_names_check_unique(stored));
+    QD_TRY(qd_check_stop());
     sink.model = stored;
     QD_TRY(destination->format->lay_out(&sink));
     for (size_t i = 0; i < model->tensors.count; i++) {

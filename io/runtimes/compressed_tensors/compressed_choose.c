@@ -17,6 +17,7 @@
 #include "names.h"
 #include "roles.h"
 #include "scaled.h"
+#include "stop.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -470,6 +471,7 @@ static qd_status amend(chooser *c) {
     c->packs = wants_packing(c);
     for (size_t i = 0; i < n_tensors; i++) {
         const qd_tensor *tensor = &p->source->tensors.items[i];
+        QD_TRY(qd_check_stop());
         c->modules[i] = (qd_module){.tensor = tensor,
                                     .name = qd_spell_module(tensor->name, tensor->identity),
                                     .is_float_by_nature = true};
@@ -481,6 +483,7 @@ static qd_status amend(chooser *c) {
     for (size_t i = 0; i < n_tensors; i++) {
         if (c->set_of[i])
             QD_TRY(settle_member(c, &c->sets.items[c->set_of[i] - 1], &c->modules[i], &p->choices[i]));
+        QD_TRY(qd_check_stop());
         finish_choice(c, &c->modules[i], &p->choices[i]);
         QD_TRY(heed_loaders(c, &c->modules[i], &p->choices[i]));
         if (p->choices[i].is_kept) count_bytes(c, &c->modules[i], &p->choices[i]);

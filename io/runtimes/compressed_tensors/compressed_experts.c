@@ -4,6 +4,7 @@
 #include "compressed.h"
 #include "dictionary.h"
 #include "names.h"
+#include "stop.h"
 #include "tensors.h"
 
 #include <inttypes.h>
@@ -78,6 +79,7 @@ static qd_status split(qd_model *model, stack_pair pair, size_t index, const cha
     qd_tensor stack = model->tensors.items[index];
     if (stack.shape[0] > (QD_MAX_TENSORS - model->tensors.count) / n_modules)
         return qd_fail("its experts pass the limit of %d tensors; convert it in parts", QD_MAX_TENSORS);
+    QD_TRY(qd_check_stop());
     if (pair.is_transposed) QD_TRY(qd_tensor_transpose(&model->arena, &stack, &stack));
     uint64_t shape[] = {stack.shape[1] / n_modules, stack.shape[2]};
     for (uint64_t i = 0; i < stack.shape[0] * n_modules; i++) {

@@ -12,6 +12,7 @@
 #include "json_text.h"
 #include "scaled.h"
 #include "small_tensor.h"
+#include "stop.h"
 #include "stored.h"
 #include "values.h"
 
@@ -138,6 +139,7 @@ static qd_status share_peak(settler *s, const qd_module *module, size_t i) {
 static qd_status settle(settler *s, const qd_module *modules, size_t i) {
     const qd_module *module = &modules[i];
     qd_arena *arena = &s->proposal->target->arena;
+    QD_TRY(qd_check_stop());
     if (qd_has_global_scale(module->how)) {
         QD_TRY(read_divisor(arena, module->tensor, &s->divisors[i]));
         QD_TRY(require_agreement(s, modules, i));

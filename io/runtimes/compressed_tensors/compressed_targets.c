@@ -12,6 +12,7 @@
 #include "arithmetic.h"
 #include "dictionary.h"
 #include "json_text.h"
+#include "stop.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -170,6 +171,7 @@ static bool survives_loading(const namer *n, const qd_target *target, naming way
 static qd_status visit(namer *n, size_t i, naming way, bool settles) {
     const qd_target *target = &n->targets.items[i];
     const qd_module_name *module = &target->name;
+    QD_TRY(qd_check_stop());
     if (!has_words(module, way.n_words)) return QD_OK;
     if (settles && !survives_loading(n, target, way)) return QD_OK;
     for (const char *word = module->name; word < module->layer; word = strchr(word, '.') + 1) {

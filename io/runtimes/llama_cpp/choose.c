@@ -6,6 +6,7 @@
 #include "llama_cpp.h"
 #include "names.h"
 #include "repack.h"
+#include "stop.h"
 #include "stored.h"
 
 #include <inttypes.h>
@@ -96,6 +97,7 @@ qd_status qd_gguf_amend(const qd_proposal *proposal) {
         const qd_tensor *tensor = &proposal->source->tensors.items[i];
         qd_choice *choice = &proposal->choices[i];
         if (!choice->is_kept) continue;
+        QD_TRY(qd_check_stop());
         QD_TRY(choose_type(proposal, tensor, choice));
         QD_TRY(keep_codes(tensor, choice, &kept));
     }

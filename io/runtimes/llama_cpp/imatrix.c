@@ -20,6 +20,7 @@
 #include "llama_cpp.h"
 #include "names.h"
 #include "reader.h"
+#include "stop.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -202,6 +203,7 @@ static qd_status attach_all(imatrix_reader *r) {
     for (size_t i = 0; i < r->model->tensors.count; i++) {
         qd_tensor *tensor = &r->model->tensors.items[i];
         qd_imatrix_place place;
+        QD_TRY(qd_check_stop());
         qd_find_imatrix_place(&r->map, i, &place);
         if (!tensor->identity.is_in_prediction_layer) qd_count_layer(&r->depth.own, place.name);
         QD_TRY(qd_find_sensitivity(file_of(r), place.name, tensor));

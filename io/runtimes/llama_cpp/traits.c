@@ -7,6 +7,7 @@
 #include "entries.h"
 #include "file.h"
 #include "llama_cpp.h"
+#include "stop.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -143,6 +144,7 @@ static qd_status find_traits(const qd_model *model, const qd_spec *base, qd_aren
         qd_identity identity = qd_standard_identity(tensor);
         qd_spelling room;
         const char *name = qd_arena_string(arena, qd_gguf_name_of(tensor, &room));
+        QD_TRY(qd_check_stop());
         QD_NEED(name);
         sorted[i] = (named_tensor){
             .name = name, .layer = qd_starts_with(name, "blk.") ? (int64_t)identity.layer : -1, .index = i};

@@ -10,6 +10,7 @@
 #include "megatron_names.h"
 
 #include "names.h"
+#include "stop.h"
 #include "tensors.h"
 #include "training.h"
 
@@ -32,6 +33,7 @@ bool qd_has_megatron_names(const qd_model *model) {
 }
 
 qd_status qd_respell(qd_model *model, qd_tensor *tensor, const char *format, ...) {
+    QD_TRY(qd_check_stop());
     char name[QD_MAX_NAME_BYTES + 2];
     va_list arguments;
     va_start(arguments, format);

@@ -5,6 +5,7 @@
 #include "family.h"
 #include "megatron.h"
 #include "megatron_names.h"
+#include "stop.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -85,6 +86,7 @@ qd_status qd_list_extra_states(qd_model *model, qd_text *names) {
     QD_TRY(qd_find_stacks(model, &model->arena, &stacks));
     for (size_t i = 0; i < model->tensors.count; i++) {
         const qd_tensor *tensor = &model->tensors.items[i];
+        QD_TRY(qd_check_stop());
         if (tensor->is_spare || qd_matches_any(tensor->name, stateless)) continue;
         add_state(names, tensor, stacks[i], ".weight", "");
         add_state(names, tensor, stacks[i], "linear_proj.weight", "core_attention");

@@ -7,6 +7,7 @@
 #include "identify.h"
 #include "json_text.h"
 #include "prequantized.h"
+#include "stop.h"
 #include "stored.h"
 
 #include <stdio.h>
@@ -234,6 +235,7 @@ static qd_status unpack(unpacking *u) {
     QD_NEED(u->joined_as = calloc(model->tensors.count, sizeof *u->joined_as));
     for (size_t i = 0; i < model->tensors.count; i++) {
         const qd_tensor *tensor = &model->tensors.items[i];
+        QD_TRY(qd_check_stop());
         const qd_layout *layout = find_layout(u, tensor);
         if (layout)
             QD_TRY(join_weight(u, layout, i));

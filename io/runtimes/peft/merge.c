@@ -9,6 +9,7 @@
 #include "hf_config.h"
 #include "identify.h"
 #include "scheme.h"
+#include "stop.h"
 #include "tensors.h"
 
 #include <stdlib.h>
@@ -65,6 +66,7 @@ static qd_status parse_ending(const char *ending, entry *e) {
 static qd_status parse(qd_merger *m, const qd_tensor *tensor, entry *e) {
     const char *word = tensor->name;
     if (qd_starts_with(word, "base_model.model.")) word += strlen("base_model.model.");
+    QD_TRY(qd_check_stop());
     char *name, *end;
     QD_NEW(&m->edited.arena, name, strlen(word) + 1);
     *e = (entry){.tensor = tensor, .name = end = name, .kind = LOADED};
@@ -222,6 +224,7 @@ static qd_status apply_factors(qd_merger *m, const entry **next, const entry *en
         *slots[e->kind] = e->tensor;
         f.is_embedding |= e->is_embedding;
     }
+    QD_TRY(qd_check_stop());
     return f.a || f.b || f.bias || f.magnitudes ? qd_apply_factors(m, &f) : QD_OK;
 }
 
@@ -325,6 +328,7 @@ static qd_status merge(qd_merger *m, qd_adapter *adapter) {
     qd_model *model = m->model;
     QD_TRY(qd_read_lora_config(&adapter->config, &m->lora));
     QD_TRY(qd_open_adapter(model, adapter));
+    QD_TRY(qd_check_stop());
     adapter->tensors->path = adapter->path;
     m->family = qd_family_of(m->config);
     for (size_t i = 0; i < model->tensors.count; i++) {

@@ -6,6 +6,7 @@
 
 #include "arithmetic.h"
 #include "guess.h"
+#include "stop.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
@@ -71,6 +72,7 @@ static int compare_places(const void *a, const void *b) {
 
 qd_status qd_index_places(qd_merger *m) {
     for (size_t i = 0; i < m->edited.tensors.count; i++) {
+        QD_TRY(qd_check_stop());
         for (size_t j = 0; j < QD_COUNT(key_makers); j++) {
             key made;
             if (!key_makers[j](m, m->edited.tensors.items[i].name, &made)) continue;

@@ -8,6 +8,7 @@
 
 #include "guess.h"
 #include "json_text.h"
+#include "stop.h"
 #include "tensors.h"
 #include "translate.h"
 
@@ -206,6 +207,7 @@ static qd_status check_by_family(conformer *c) {
     QD_TRY(check_places(c, &c->lifted));
     QD_TRY(has_own_head(c) ? check_own_head(c) : check_head(c));
     QD_TRY(qd_untie_own_head(&c->settings, &c->lifted, c->model));
+    QD_TRY(qd_check_stop());
     if (!has_names_of_memory(c)) return QD_OK;
     QD_TRY(qd_lift(&c->settings, hf, c->model));
     QD_TRY(qd_lower(&c->settings, hf, c->model));
@@ -266,6 +268,7 @@ static qd_status take_networks(conformer *c) {
     for (size_t i = 0; i < like->tensors.count; i++) {
         const qd_tensor *tensor = &like->tensors.items[i];
         network *n = network_of(c, tensor);
+        QD_TRY(qd_check_stop());
         if (!n) continue;
         n->n_liked += !is_recomputed(tensor);
         if (n->n_held || !c->template->needs_towers) continue;
@@ -283,6 +286,7 @@ static qd_status complete(conformer *c) {
     const qd_template *template = c->template;
     for (size_t i = 0; i < c->model->tensors.count; i++) {
         network *n = network_of(c, &c->model->tensors.items[i]);
+        QD_TRY(qd_check_stop());
         if (n) n->n_held++;
     }
     if (template->needs_towers && qd_is_wrapper(template->config) && !has_towers(c)) {
@@ -304,8 +308,10 @@ static qd_status conform(conformer *c) {
     const qd_template *template = c->template;
     if (template->family)
         QD_TRY_IN(qd_read_settings(&c->settings, template->family, template->config), "config.json");
+    QD_TRY(qd_check_stop());
     QD_TRY(drop_trainers_tensors(c));
     QD_TRY(template->family ? check_by_family(c) : check_by_like(c));
+    QD_TRY(qd_check_stop());
     return complete(c);
 }
 

@@ -6,6 +6,7 @@
 #include "training.h"
 
 #include "guess.h"
+#include "stop.h"
 #include "tie.h"
 #include "wrappers.h"
 
@@ -97,12 +98,13 @@ static bool is_better(const finder *f, root a, root b) {
     return a.n_exact != b.n_exact ? a.n_exact > b.n_exact : a.length < b.length;
 }
 
-static void add_root(finder *f, root r) {
+static qd_status add_root(finder *f, root r) {
     for (size_t i = 0; i < f->n_roots; i++)
-        if (f->roots[i].length == r.length && is_under(f->roots[i], r.anchor)) return;
-    if (f->n_roots == MAX_ROOTS) return;
+        if (f->roots[i].length == r.length && is_under(f->roots[i], r.anchor)) return QD_OK;
+    if (f->n_roots == MAX_ROOTS) return QD_OK;
     for (size_t i = 0; i < f->model->tensors.count; i++) {
         const qd_tensor *tensor = &f->model->tensors.items[i];
+        QD_TRY(qd_check_stop());
         if (counts_for(f, r, tensor)) {
             r.n_names++;
             r.n_exact += is_exact(f->template, tensor->name + r.length);
@@ -111,18 +113,21 @@ static void add_root(finder *f, root r) {
         }
     }
     f->roots[f->n_roots++] = r;
+    return QD_OK;
 }
 
-static void list_roots(finder *f) {
+static qd_status list_roots(finder *f) {
     const qd_model *model = f->model;
     for (const qd_tensor *t = model->tensors.items; t < model->tensors.items + model->tensors.count; t++) {
         if (!qd_recipe_keeps(f->template->recipe, t) ||
             qd_guess_identity(t->name, t->n_dims).is_optimizer_state)
             continue;
+        QD_TRY(qd_check_stop());
         for (const char *at = t->name; *at; at++)
             if ((at == t->name || at[-1] == '.') && is_anchor(f->template, at))
-                add_root(f, (root){.anchor = t, .length = (size_t)(at - t->name)});
+                QD_TRY(add_root(f, (root){.anchor = t, .length = (size_t)(at - t->name)}));
     }
+    return QD_OK;
 }
 
 /* Such as an average of the weights, or a frozen reference. A second name for the same tensors is none. */
@@ -134,7 +139,7 @@ static bool is_rival(const finder *f, root best, root other) {
 }
 
 static qd_status choose_root(finder *f, root *best) {
-    list_roots(f);
+    QD_TRY(list_roots(f));
     *best = (root){0};
     for (const root *r = f->roots; r < f->roots + f->n_roots; r++)
         if (is_better(f, *r, *best)) *best = *r;
