@@ -298,6 +298,30 @@ def test_configs_that_cannot_be_merged():
     qdist.succeeds(*MERGE)
 
 
+def test_the_first_pattern_that_matches_gives_a_modules_alpha() -> None:
+    alphas = {
+        "mlp.xx_proj": 1,
+        "p_proj": 2,
+        "0.mlp.gate_proj": 3,
+        "mlp.(gate|down)_proj": 4,
+        "layers.0.mlp.up.proj": 5,
+        "mlp.up_proj": 6,
+        "down_proj": 7,
+        "q_proj": 9,
+        "k_proj": 10,
+    }
+    wanted = {"gate": 3, "down": 4, "up": 5, "q": 9, "k": 10}
+    qdist.succeeds(*MERGE, "--rule", "*=f32")
+    usual = safetensors_files.read("out.safetensors")
+    usual_alpha = json.loads(Path("adapter/adapter_config.json").read_text())["lora_alpha"]
+    adapter_files.write("adapter", FACTORS, alpha_pattern=alphas)
+    qdist.succeeds(*MERGE, "--rule", "*=f32", "--force")
+    for name, tensor in safetensors_files.read("out.safetensors").items():
+        base = WEIGHTS[name].cast("F32").array
+        scale = wanted.get(name.split(".")[-2].removesuffix("_proj"), usual_alpha) / usual_alpha
+        assert relative_error(tensor.array, base + scale * (usual[name].array - base)) < 1e-6, name
+
+
 def test_every_tensor_must_find_its_place():
     absent = UP.replace(".0.", ".1.")
     cases = [

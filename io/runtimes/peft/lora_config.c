@@ -20,6 +20,9 @@
 /* regcomp copies what a '+' repeats, and needs tens of kilobytes for any expression. */
 enum { MAX_REGEX_BYTES = 512, MAX_REPEATS = 6, MAX_REGEXES = 1024 };
 
+/* No module, with the name of a parameter after it, is longer. */
+enum { MAX_KEY_BYTES = QD_MAX_NAME_BYTES };
+
 /* clang-format off */
 /* They are followed here, or only say which tensors there are, how these started, or how they were trained. */
 static const char *const known_keys[] = {
@@ -122,6 +125,25 @@ static bool read_number(json_object *value, double *number) {
            isfinite((float)*number);
 }
 
+/* Copies as much of the text as the key is long, but for the key's dots. `masked` may be `text`. */
+static void apply_mask(const char *key, const char *text, char masked[MAX_KEY_BYTES + 1]) {
+    size_t i = 0;
+    for (; key[i]; i++) masked[i] = (char)(key[i] == '.' ? '.' : text[i]);
+    masked[i] = '\0';
+}
+
+static qd_status index_key(qd_patterned *setting, size_t index) {
+    const char *key = setting->patterns.items[index].key;
+    char mask[MAX_KEY_BYTES + 1];
+    size_t length = strlen(key);
+    if (length > MAX_KEY_BYTES) return QD_OK;
+    QD_TRY(qd_dictionary_add(&setting->indices, key, index));
+    apply_mask(key, memset(mask, 'x', length), mask);
+    if (qd_dictionary_find(&setting->masks, mask, &(uint64_t){0})) return QD_OK;
+    QD_APPEND(setting->probes, index);
+    return qd_dictionary_add(&setting->masks, mask, index);
+}
+
 static qd_status read_patterned(json_object *json, const char *key, const char *patterns_key,
                                 qd_patterned *setting) {
     json_object *value, *patterns = json_object_object_get(json, patterns_key);
@@ -137,7 +159,11 @@ static qd_status read_patterned(json_object *json, const char *key, const char *
         qd_pattern *pattern = &setting->patterns.items[setting->patterns.count - 1];
         if (!read_number(number, &pattern->value))
             return qd_fail("%s: '%s' has no number; mend it", patterns_key, text);
-        if (!text[strspn(text, NAME_CHARACTERS)]) continue;
+        if (!text[strspn(text, NAME_CHARACTERS)]) {
+            QD_TRY(index_key(setting, setting->patterns.count - 1));
+            continue;
+        }
+        QD_APPEND(setting->probes, setting->patterns.count - 1);
         if (++n_regexes > MAX_REGEXES)
             return qd_fail("its %s has more than %d regular expressions; name the modules in full",
                            patterns_key, MAX_REGEXES);
@@ -179,6 +205,9 @@ static void free_patterns(qd_patterned *setting) {
         free(setting->patterns.items[i].regex);
     }
     free(setting->patterns.items);
+    free(setting->probes.items);
+    qd_dictionary_free(&setting->indices);
+    qd_dictionary_free(&setting->masks);
 }
 
 void qd_lora_config_free(qd_lora_config *config) {
@@ -187,20 +216,25 @@ void qd_lora_config_free(qd_lora_config *config) {
     json_object_put(config->json);
 }
 
-/* EVA writes a key for every module, and those need no compiling. A dot in one matches any character. */
-static bool matches(const qd_pattern *pattern, const char *module) {
-    if (pattern->regex) return regexec(pattern->regex, module, 0, NULL, 0) == 0;
+/* The pattern that matches, of those that the probe stands for; or UINT64_MAX. */
+static uint64_t find_match(const qd_patterned *setting, size_t probe, const char *module) {
+    const qd_pattern *pattern = &setting->patterns.items[probe];
+    uint64_t index = UINT64_MAX;
+    if (pattern->regex) return regexec(pattern->regex, module, 0, NULL, 0) == 0 ? probe : index;
     size_t length = strlen(pattern->key), n_bytes = strlen(module);
-    if (length > n_bytes || (length < n_bytes && module[n_bytes - length - 1] != '.')) return false;
-    for (size_t i = 0; i < length; i++)
-        if (pattern->key[i] != '.' && pattern->key[i] != module[n_bytes - length + i]) return false;
-    return true;
+    if (length > n_bytes || (length < n_bytes && module[n_bytes - length - 1] != '.')) return index;
+    char key[MAX_KEY_BYTES + 1];
+    apply_mask(pattern->key, module + n_bytes - length, key);
+    qd_dictionary_find(&setting->indices, key, &index);
+    return index;
 }
 
+/* The first pattern that matches counts. */
 double qd_value_for(const qd_patterned *setting, const char *module) {
-    for (size_t i = 0; i < setting->patterns.count; i++)
-        if (matches(&setting->patterns.items[i], module)) return setting->patterns.items[i].value;
-    return setting->otherwise;
+    uint64_t first = UINT64_MAX;
+    for (size_t i = 0; i < setting->probes.count && setting->probes.items[i] < first; i++)
+        first = qd_min(first, find_match(setting, setting->probes.items[i], module));
+    return first == UINT64_MAX ? setting->otherwise : setting->patterns.items[first].value;
 }
 
 /* Unsloth trained such adapters in an order of its own, and only later began to record which. */

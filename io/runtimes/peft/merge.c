@@ -258,12 +258,13 @@ static qd_status check_depth(qd_merger *m, const entry *e, const entry *end) {
     for (; e < end; e++) {
         const char *next = NULL;
         if (e->kind == FACTOR_A) QD_TRY(name_successor(m, e->name, &next));
-        if (!next || !qd_lists_module(json_object_object_get(json, "target_modules"), next) ||
-            qd_lists_module(excluded, next))
+        size_t index = next ? qd_place_of(m, "%s.weight", next) : QD_NOWHERE;
+        /* The lists may name every module, so only the last layer's successors are looked for in them. */
+        if (index == QD_NOWHERE || !is_in_main_layer(&tensors[index]) ||
+            tensors[index].identity.layer <= deepest)
             continue;
-        size_t index = qd_place_of(m, "%s.weight", next);
-        if (index != QD_NOWHERE && is_in_main_layer(&tensors[index]) &&
-            tensors[index].identity.layer > deepest)
+        if (qd_lists_module(json_object_object_get(json, "target_modules"), next) &&
+            !qd_lists_module(excluded, next))
             return qd_fail("it ends before the model's layers do, with nothing for '%s', which "
                            "target_modules names; " QD_OWN_BASE
                            ", or list the adapter's layers in layers_to_transform",

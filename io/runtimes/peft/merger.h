@@ -2,6 +2,7 @@
 #ifndef QD_MERGER_H
 #define QD_MERGER_H
 
+#include "dictionary.h"
 #include "family.h"
 #include "json_text.h"
 #include "peft.h"
@@ -17,9 +18,14 @@ typedef struct {
     regex_t *regex; /* NULL if the key has only letters, digits and dots */
 } qd_pattern;
 
+/* EVA writes a key for every module, so keys without a regex are looked up rather than tried in turn. A dot
+ * in one matches any character, which takes a look-up for each *mask*: a length, with the places of its dots.
+ */
 typedef struct {
     double otherwise;
     QD_LIST(qd_pattern) patterns;
+    QD_LIST(size_t) probes;       /* the patterns that have a regex, or are the first of their mask */
+    qd_dictionary indices, masks; /* of the patterns without a regex */
 } qd_patterned;
 
 /* adapter_config.json. Starts as zeros. */
