@@ -11,8 +11,7 @@ static int compare_tensors(const void *left, const void *right) {
                                  (*(const qd_tensor *const *)right)->identity);
 }
 
-/* Valid until a tensor is added. */
-static qd_status sort_known(qd_model *model, qd_tensor ***sorted, size_t *count) {
+qd_status qd_sort_known(qd_model *model, qd_tensor ***sorted, size_t *count) {
     QD_NEW(&model->arena, *sorted, model->tensors.count);
     *count = 0;
     for (size_t i = 0; i < model->tensors.count; i++)
@@ -37,7 +36,7 @@ qd_status qd_add_zero_biases(const qd_settings *settings, qd_model *model) {
     QD_TRY(qd_reserve(&model->tensors.items, &model->tensors.capacity, 2 * n_tensors, sizeof(qd_tensor)));
     qd_tensor **sorted;
     const qd_settings *layers;
-    QD_TRY(sort_known(model, &sorted, &count));
+    QD_TRY(qd_sort_known(model, &sorted, &count));
     QD_TRY(qd_list_layers(&model->arena, settings, &layers));
     for (size_t i = 0; i < count; i++) {
         qd_tensor bias = *sorted[i], *key = &bias;
@@ -70,7 +69,7 @@ qd_status qd_take_aliases(const qd_dialect *dialect, qd_model *model) {
     qd_tensor **sorted;
     size_t count;
     bool *is_replaced;
-    QD_TRY(sort_known(model, &sorted, &count));
+    QD_TRY(qd_sort_known(model, &sorted, &count));
     QD_NEW(&model->arena, is_replaced, model->tensors.count);
     for (size_t first = 0, n = 1; first < count; first += n, n = 1) {
         qd_tensor *tensor = sorted[first];

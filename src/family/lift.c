@@ -203,6 +203,20 @@ static qd_status check_layer(const lifter *l, uint32_t layer, const census *foun
     return QD_OK;
 }
 
+/* An expert that is there under two spellings would be counted for one that is missing. */
+static qd_status check_experts(qd_model *model) {
+    qd_tensor **sorted;
+    size_t count;
+    QD_TRY(qd_sort_known(model, &sorted, &count));
+    for (size_t i = 1; i < count; i++)
+        if (sorted[i]->identity.has_expert &&
+            qd_compare_identities(sorted[i - 1]->identity, sorted[i]->identity) == 0)
+            return qd_fail(
+                "tensor '%s': it is the same weight as '%s', and another expert's is missing; " WHOLE_MODEL,
+                sorted[i]->name, sorted[i - 1]->name);
+    return QD_OK;
+}
+
 static qd_status lift(lifter *l) {
     qd_model *model = l->model;
     for (size_t i = 0; i < model->tensors.count; i++) QD_TRY(find_row(l, i));
@@ -217,7 +231,7 @@ static qd_status lift(lifter *l) {
     }
     QD_TRY(check_layer(l, l->n_layers, &layers[l->n_layers]));
     for (uint32_t layer = 0; layer < l->n_layers; layer++) QD_TRY(check_layer(l, layer, &layers[layer]));
-    return QD_OK;
+    return check_experts(model);
 }
 
 qd_status qd_lift(const qd_settings *settings, const qd_dialect *dialect, qd_model *model) {

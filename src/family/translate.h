@@ -20,4 +20,7 @@ qd_status qd_add_zero_biases(const qd_settings *settings, qd_model *model);
 /* Makes a lowered model's aliases its names, and one tensor of the experts that share one. */
 qd_status qd_take_aliases(const qd_dialect *dialect, qd_model *model);
 
+/* The known tensors in the order of their identities. The list is valid until a tensor is added. */
+qd_status qd_sort_known(qd_model *model, qd_tensor ***sorted, size_t *count);
+
 #endif

@@ -231,6 +231,14 @@ def test_a_model_that_llama_cpp_would_get_wrong_is_refused(settings, saying):
     qdist.refuses("convert", "model", "out.gguf", saying=saying)
 
 
+@pytest.mark.parametrize("twin", ["block_sparse_moe.experts.2.w3", "mlp.experts.02.up_proj"])
+def test_an_expert_under_two_names_does_not_stand_for_a_missing_one(twin: str) -> None:
+    tensors = llama_folders.tensors(MIXTRAL)
+    tensors[f"model.layers.0.{twin}.weight"] = tensors.pop("model.layers.0.mlp.experts.1.up_proj.weight")
+    llama_folders.write("model", MIXTRAL, tensors)
+    qdist.refuses("convert", "model", "out.gguf", saying=[twin, "experts.2.up_proj", "missing"])
+
+
 @pytest.mark.parametrize(
     ("options", "saying"),
     [
