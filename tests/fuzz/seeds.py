@@ -502,7 +502,7 @@ def narrowed(settings: dict[str, Any]) -> dict[str, Any]:
 # Sizes that depend on the width, and settings that llama.cpp demands.
 FAMILY_SETTINGS = {
     "deepseek_v2": {"topk_method": "greedy"},
-    "deepseek_v4": {"compress_rates": {"heavily_compressed_attention": 128}},
+    "deepseek_v4": {"compress_rates": {"heavily_compressed_attention": 128}, "index_head_dim": 128},
     "kimi_linear": {"linear_head_dim": 16},
     "gpt_neox": {"num_attention_heads": 2},
     "mamba2": {"head_dim": 4},
