@@ -81,20 +81,20 @@ static void count_prediction_layers(lowerer *l) {
     }
 }
 
-static qd_tensor *find_weight(const lowerer *l, qd_role role) {
-    size_t index = qd_find_weight(l->settings.family, l->model, role);
-    return index == QD_NO_TENSOR ? NULL : &l->model->tensors.items[index];
+static size_t find_weight(const lowerer *l, qd_role role) {
+    return qd_find_weight(l->settings.family, l->model, role);
 }
 
 static qd_status settle_head(const lowerer *l) {
-    qd_tensor *head = find_weight(l, QD_ROLE_HEAD);
+    size_t head = find_weight(l, QD_ROLE_HEAD);
     bool is_tied = qd_has(&l->settings, QD_IS_TIED);
-    if (!head && !is_tied)
+    if (head == QD_NO_TENSOR && !is_tied)
         return qd_fail("it has no lm_head.weight, and " QD_HF_CONFIG
                        " does not set tie_word_embeddings; give the whole language model");
-    if (!head || !is_tied || find_weight(l, QD_ROLE_EMBEDDING)) return QD_OK;
+    if (head == QD_NO_TENSOR || !is_tied || find_weight(l, QD_ROLE_EMBEDDING) != QD_NO_TENSOR) return QD_OK;
     /* safetensors' own save_model keeps the head's name. */
-    return qd_respell(l->model, head, "%s", qd_name_of_weight(l->settings.family, QD_ROLE_EMBEDDING).text);
+    return qd_respell(l->model, &l->model->tensors.items[head], "%s",
+                      qd_name_of_weight(l->settings.family, QD_ROLE_EMBEDDING).text);
 }
 
 static qd_status widen(qd_arena *arena, const qd_tensor *tensor, qd_tensor *wide) {
@@ -135,16 +135,18 @@ static qd_status is_copy_of(qd_arena *arena, qd_tensor table, qd_tensor copy, bo
     return status;
 }
 
-/* The table that Megatron takes in this tensor's place, or NULL. */
-static const qd_tensor *find_shared_table(const lowerer *l, const qd_tensor *tensor) {
+/* The table that Megatron takes in this tensor's place, or QD_NO_TENSOR. */
+static size_t find_shared_table(const lowerer *l, const qd_tensor *tensor) {
     bool is_tied = qd_has(&l->settings, QD_IS_TIED);
     if (tensor->identity.is_known)
-        return is_tied && tensor->identity.role == QD_ROLE_HEAD ? find_weight(l, QD_ROLE_EMBEDDING) : NULL;
+        return is_tied && tensor->identity.role == QD_ROLE_HEAD ? find_weight(l, QD_ROLE_EMBEDDING)
+                                                                : QD_NO_TENSOR;
     qd_identity place;
     const char *rest = in_prediction_layer(l, tensor, &place);
     if (rest && strcmp(rest, "shared_head.head.weight") == 0)
         return find_weight(l, is_tied ? QD_ROLE_EMBEDDING : QD_ROLE_HEAD);
-    return rest && strcmp(rest, "embed_tokens.weight") == 0 ? find_weight(l, QD_ROLE_EMBEDDING) : NULL;
+    return rest && strcmp(rest, "embed_tokens.weight") == 0 ? find_weight(l, QD_ROLE_EMBEDDING)
+                                                            : QD_NO_TENSOR;
 }
 
 static qd_status drop_spare_tensors(const lowerer *l) {
@@ -154,11 +156,11 @@ static qd_status drop_spare_tensors(const lowerer *l) {
     qd_mention towers = {0};
     for (size_t i = 0; i < model->tensors.count; i++) {
         qd_tensor *tensor = &model->tensors.items[i];
-        const qd_tensor *table = find_shared_table(l, tensor);
-        if (table) {
+        size_t table = find_shared_table(l, tensor);
+        if (table != QD_NO_TENSOR) {
             tensor->identity.is_known = false;
-            QD_TRY_IN(is_copy_of(&model->arena, *table, *tensor, &is_dropped[i]), "tensor '%s'",
-                      tensor->name);
+            QD_TRY_IN(is_copy_of(&model->arena, model->tensors.items[table], *tensor, &is_dropped[i]),
+                      "tensor '%s'", tensor->name);
         } else if (!tensor->identity.is_known) {
             qd_identity guess = qd_guess_identity(tensor->name, tensor->n_dims);
             bool is_in_tower = is_wrapper && guess.is_in_side_network;
