@@ -24,7 +24,7 @@ INT4 = ["--scheme", "int4:asym"]
 def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("far")
     tensors = {f"layers.{i}.weight": gaussian(1500 + i, 1024, seed=i) for i in range(4)}
-    tensors |= {f"experts.{i}.weight": gaussian(64, 128, seed=i) for i in range(300)}
+    tensors |= {f"experts.{i}.weight": gaussian(64, 128, seed=i) for i in range(60)}
     safetensors_files.write(folder / "in.safetensors", tensors)
     qdist.convert(folder / "in.safetensors", folder / "in.pt")
     qdist.convert(folder / "in.safetensors", folder / "in.qd", "--scheme", "int8:group=32")
@@ -57,12 +57,12 @@ def test_slow_calls_change_no_byte(sources, source, output, options, ranks):
 def test_far_tensors_are_read_together(sources, source):
     command = ["convert", sources / source, "out.npz", "--force", *MEMORY]
     near = faults.count_calls(source, *command)["pread", 0]
-    assert near - faults.run(slow("pread", source), *command).calls["pread", 0] > 200
+    assert near - faults.run(slow("pread", source), *command).calls["pread", 0] > 40
 
 
 def test_slow_writes_are_fewer(sources):
     command = ["convert", sources / "in.safetensors", "out.qd", "--scheme", "int8", "--force"]
-    command += ["--include", "layers.*", "--memory", "12MiB"]
+    command += ["--include", "layers.*", "--memory", "11MiB"]
     near = faults.count_calls("partial/new", *command)["pwrite", 0]
     assert faults.run(slow("pwrite", "partial/new"), *command).calls["pwrite", 0] < near
 

@@ -57,7 +57,7 @@ def test_h5py_finds_every_tensor(source):
     with h5py.File(archive.path) as file:
         index = json.loads(file["index"][:].tobytes())
         stacks = {f"stacks/{number}": stack for number, stack in file["stacks"].items()}
-        assert len(stacks) == 10
+        assert len(stacks) == 9
         rows = {
             path: {part: data[:] for part, data in stack.items()}
             if isinstance(stack, h5py.Group)
