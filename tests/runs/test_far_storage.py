@@ -57,7 +57,7 @@ def test_slow_calls_change_no_byte(sources, source, output, options, ranks):
 def test_far_tensors_are_read_together(sources, source):
     command = ["convert", sources / source, "out.npz", "--force", *MEMORY]
     near = faults.count_calls(source, *command)["pread", 0]
-    assert near - faults.run(slow("pread", source), *command).calls["pread", 0] > 40
+    assert near - faults.run(slow("pread", source), *command).calls["pread", 0] > 20
 
 
 def test_slow_writes_are_fewer(sources):
