@@ -253,8 +253,10 @@ static qd_status write_unarranged(void *context, const qd_array *array, uint64_t
     qd_open_file *file;
     QD_TRY(find_file(access, array->store, true, &file));
     offset_bytes += array->offset_bytes;
-    if (!access->write_behind) return qd_open_file_write(file, array->dataset, offset_bytes, n_bytes, bytes);
-    return qd_write_behind_add(access->write_behind, file, array->dataset, offset_bytes, n_bytes, bytes);
+    if (!access->write_behind)
+        return qd_open_file_write(file, array->dataset_address, offset_bytes, n_bytes, bytes);
+    return qd_write_behind_add(access->write_behind, file, array->dataset_address, offset_bytes, n_bytes,
+                               bytes);
 }
 
 qd_status qd_access_write(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,

@@ -46,7 +46,7 @@ static qd_status send_to_storage(qd_open_file *file) {
     return QD_OK;
 }
 
-qd_status qd_open_file_write(qd_open_file *file, const char *dataset, uint64_t offset_bytes, uint64_t n_bytes,
+qd_status qd_open_file_write(qd_open_file *file, uint64_t dataset, uint64_t offset_bytes, uint64_t n_bytes,
                              const void *bytes) {
     file->is_dirty = true;
     if (file->shared)

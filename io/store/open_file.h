@@ -17,8 +17,9 @@ typedef struct {
 /* `flags` are those of an output; an input is opened as inputs are. */
 qd_status qd_open_file_open(qd_open_file *file, const qd_store *store, bool is_output, int flags);
 
-/* `dataset` holds the range, if the file is shared. Any one thread at a time may call this. */
-qd_status qd_open_file_write(qd_open_file *file, const char *dataset, uint64_t offset_bytes, uint64_t n_bytes,
+/* The dataset of that address holds the range, if the file is shared. Any one thread at a time may call this.
+ */
+qd_status qd_open_file_write(qd_open_file *file, uint64_t dataset, uint64_t offset_bytes, uint64_t n_bytes,
                              const void *bytes);
 
 /* These two do nothing to a file that is not dirty. The second closes it too. */

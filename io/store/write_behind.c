@@ -10,7 +10,6 @@
 
 #include "arithmetic.h"
 #include "h5.h"
-#include "text.h"
 #include "threads.h"
 
 #include <stdio.h>
@@ -24,8 +23,7 @@ enum { MAX_ELEMENT_BYTES = 8 }; /* HDF5 writes whole elements */
 typedef struct {
     enum { FREE, COLLECTING, QUEUED } state;
     qd_open_file *file;
-    qd_text dataset;
-    uint64_t offset_bytes, n_bytes, capacity;
+    uint64_t dataset, offset_bytes, n_bytes, capacity;
     uint64_t turn; /* when it was last added to, or queued */
     char *bytes;
 } buffer;
@@ -61,10 +59,7 @@ void qd_write_behind_close(qd_write_behind *behind) {
     pthread_cond_signal(&behind->has_changed);
     pthread_mutex_unlock(&behind->lock);
     if (behind->has_thread) pthread_join(behind->thread, NULL);
-    for (size_t i = 0; i < N_BUFFERS; i++) {
-        free(behind->buffers[i].bytes);
-        qd_text_free(&behind->buffers[i].dataset);
-    }
+    for (size_t i = 0; i < N_BUFFERS; i++) free(behind->buffers[i].bytes);
     free(behind);
 }
 
@@ -74,8 +69,7 @@ static void write_out(qd_write_behind *behind, buffer *b) {
     bool had_failed = behind->failure.has_come;
     pthread_mutex_unlock(&behind->lock);
     qd_status status =
-        had_failed ? QD_OK
-                   : qd_open_file_write(b->file, b->dataset.data, b->offset_bytes, b->n_bytes, b->bytes);
+        had_failed ? QD_OK : qd_open_file_write(b->file, b->dataset, b->offset_bytes, b->n_bytes, b->bytes);
     pthread_mutex_lock(&behind->lock);
     b->state = FREE;
     if (status == QD_OK) return;
@@ -126,11 +120,11 @@ static void submit(qd_write_behind *behind, buffer *b) {
     count_write(behind, n_sleeps);
 }
 
-static buffer *find_stream(qd_write_behind *behind, const qd_open_file *file, const char *dataset,
+static buffer *find_stream(qd_write_behind *behind, const qd_open_file *file, uint64_t dataset,
                            uint64_t offset_bytes) {
     for (buffer *b = behind->buffers; b < behind->buffers + N_BUFFERS; b++)
         if (b->state == COLLECTING && b->file == file && b->offset_bytes + b->n_bytes == offset_bytes &&
-            strcmp(b->dataset.data, dataset) == 0)
+            b->dataset == dataset)
             return b;
     return NULL;
 }
@@ -145,11 +139,9 @@ static buffer *await_free(qd_write_behind *behind, bool is_large) {
             if (first[i].state == FREE) return &first[i];
 }
 
-static qd_status begin_stream(buffer *b, qd_open_file *file, const char *dataset, uint64_t offset_bytes) {
+static qd_status begin_stream(buffer *b, qd_open_file *file, uint64_t dataset, uint64_t offset_bytes) {
     if (!b->bytes) QD_NEED(b->bytes = malloc(b->capacity));
-    b->dataset.length = 0;
-    qd_text_add(&b->dataset, dataset);
-    QD_TRY(qd_text_status(&b->dataset));
+    b->dataset = dataset;
     b->state = COLLECTING;
     b->file = file;
     b->offset_bytes = offset_bytes;
@@ -157,8 +149,8 @@ static qd_status begin_stream(buffer *b, qd_open_file *file, const char *dataset
     return QD_OK;
 }
 
-static qd_status collect(qd_write_behind *behind, qd_open_file *file, const char *dataset,
-                         uint64_t offset_bytes, uint64_t n_bytes, const char *bytes, bool is_large) {
+static qd_status collect(qd_write_behind *behind, qd_open_file *file, uint64_t dataset, uint64_t offset_bytes,
+                         uint64_t n_bytes, const char *bytes, bool is_large) {
     for (uint64_t done = 0, n; done < n_bytes; done += n) {
         buffer *b = find_stream(behind, file, dataset, offset_bytes + done);
         if (!b) {
@@ -183,7 +175,7 @@ static qd_status unlock_with_outcome(qd_write_behind *behind, qd_status status) 
     return status;
 }
 
-qd_status qd_write_behind_add(qd_write_behind *behind, qd_open_file *file, const char *dataset,
+qd_status qd_write_behind_add(qd_write_behind *behind, qd_open_file *file, uint64_t dataset,
                               uint64_t offset_bytes, uint64_t n_bytes, const void *bytes) {
     if (!behind->has_thread && behind->n_sleeping_writes >= SLEEPS_FOR_A_THREAD)
         behind->has_thread = qd_start_thread(&behind->thread, write_until_closed, behind);
@@ -195,8 +187,8 @@ qd_status qd_write_behind_add(qd_write_behind *behind, qd_open_file *file, const
         return QD_OK;
     }
     pthread_mutex_lock(&behind->lock);
-    return unlock_with_outcome(
-        behind, collect(behind, file, dataset ? dataset : "", offset_bytes, n_bytes, bytes, is_large));
+    return unlock_with_outcome(behind,
+                               collect(behind, file, dataset, offset_bytes, n_bytes, bytes, is_large));
 }
 
 qd_status qd_write_behind_flush(qd_write_behind *behind) {

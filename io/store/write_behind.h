@@ -11,7 +11,7 @@ typedef struct qd_write_behind qd_write_behind;
 qd_status qd_write_behind_open(qd_write_behind **behind, uint64_t memory_bytes, uint64_t thread_bytes);
 
 /* As qd_open_file_write. The file belongs to the writer until the next flush. */
-qd_status qd_write_behind_add(qd_write_behind *behind, qd_open_file *file, const char *dataset,
+qd_status qd_write_behind_add(qd_write_behind *behind, qd_open_file *file, uint64_t dataset,
                               uint64_t offset_bytes, uint64_t n_bytes, const void *bytes);
 
 /* Returns once all writes are done. */

@@ -73,8 +73,8 @@ typedef struct {
 /* Of a chunked HDF5 dataset. */
 typedef struct {
     uint32_t n_bytes;
-    uint32_t n_cols; /* 0 unless the last axis is cut */
-    bool is_compressed;
+    uint32_t n_cols : 31; /* 0 unless the last axis is cut */
+    bool is_compressed : 1;
 } qd_chunking;
 
 /* How a file departs from C order along an array's first axis. Zeros mean that it does not. */
@@ -95,13 +95,16 @@ typedef struct qd_array {
     qd_arrangement arrangement;
     const uint64_t *shape;
     const qd_store *store;
-    const char *dataset; /* in an HDF5 store */
+    const char *dataset; /* that only HDF5 can read */
     uint64_t offset_bytes;
     const qd_box *boxes;
     const uint64_t *box_reach;  /* the largest extent of a box on each axis */
     const struct qd_expr *expr; /* `store` is then that of its first leaf */
     struct qd_array *pieces;
-    qd_chunking chunk;
+    union {
+        qd_chunking chunk;        /* of that dataset */
+        uint64_t dataset_address; /* in an HDF5 output: of the header of the dataset that it lies in */
+    };
     uint32_t n_boxes, n_pieces;
     uint32_t crc;             /* of a part or piece that has been written, if its sink asked for one */
     bool has_scattered_boxes; /* reading a little of it means many short reads */

@@ -13,12 +13,12 @@
 enum { CHUNK_CACHE_SLOTS = 12289, MIN_STRIPS = 8, MAX_CACHED_PLAIN_CHUNK_BYTES = 8 << 20 };
 
 static void close_dataset(qd_h5_dataset *dataset) {
-    if (!dataset->path) return;
+    if (!dataset->is_open) return;
     H5Sclose(dataset->space);
     H5Tclose(dataset->type);
     H5Dclose(dataset->id);
     free(dataset->path);
-    dataset->path = NULL;
+    *dataset = (qd_h5_dataset){0};
 }
 
 qd_status qd_h5_datasets_close(qd_h5_datasets *file) {
@@ -45,30 +45,43 @@ static uint64_t cache_bytes(const qd_h5_datasets *file, const qd_array *array) {
                : 0;
 }
 
-static qd_status find_dataset(qd_h5_datasets *file, const char *path, uint64_t chunk_cache_bytes,
-                              qd_h5_dataset **found) {
-    qd_h5_dataset *dataset = file->datasets;
-    for (*found = file->datasets; *found < file->datasets + file->n_slots; ++*found) {
-        if ((*found)->path && strcmp((*found)->path, path) == 0) {
-            (*found)->last_use = ++file->clock;
-            return QD_OK;
-        }
-        if ((*found)->last_use < dataset->last_use) dataset = *found;
+/* The one that is open under that path or, without one, that address; or else a closed one to open it in. */
+static qd_h5_dataset *find_slot(qd_h5_datasets *file, const char *path, uint64_t address) {
+    qd_h5_dataset *slot = file->datasets, *end = slot + file->n_slots, *oldest = slot;
+    for (; slot < end; slot++) {
+        if (slot->is_open && (path ? slot->path && strcmp(slot->path, path) == 0 : slot->address == address))
+            break;
+        if (slot->last_use < oldest->last_use) oldest = slot;
     }
-    *found = dataset;
-    dataset->last_use = ++file->clock;
-    close_dataset(dataset);
+    if (slot == end) close_dataset(slot = oldest);
+    slot->last_use = ++file->clock;
+    return slot;
+}
+
+static qd_status describe(qd_h5_dataset *dataset) {
+    dataset->type = qd_h5_memory_type(dataset->id);
+    dataset->space = H5Dget_space(dataset->id);
+    dataset->is_open = true;
+    return qd_h5_status();
+}
+
+static qd_status open_input(const qd_h5_datasets *file, const qd_array *array, qd_h5_dataset *dataset) {
     hid_t access = H5Pcreate(H5P_DATASET_ACCESS);
     /* With a preemption of 1, chunks that are partly read would never be evicted. */
-    H5Pset_chunk_cache(access, CHUNK_CACHE_SLOTS, chunk_cache_bytes, 0.75);
-    dataset->id = H5Dopen2(file->id, path, access);
+    H5Pset_chunk_cache(access, CHUNK_CACHE_SLOTS, cache_bytes(file, array), 0.75);
+    dataset->id = H5Dopen2(file->id, array->dataset, access);
     H5Pclose(access);
     QD_TRY(qd_h5_status());
     QD_TRY(qd_h5_check_storage(dataset->id));
-    dataset->type = qd_h5_memory_type(dataset->id);
-    dataset->space = H5Dget_space(dataset->id);
-    QD_NEED(dataset->path = strdup(path));
-    return qd_h5_status();
+    QD_NEED(dataset->path = strdup(array->dataset));
+    return describe(dataset);
+}
+
+static qd_status open_output(const qd_h5_datasets *file, uint64_t address, qd_h5_dataset *dataset) {
+    dataset->address = address;
+    dataset->id = H5Oopen_by_addr(file->id, address);
+    QD_TRY(qd_h5_status());
+    return describe(dataset);
 }
 
 typedef struct {
@@ -114,10 +127,10 @@ static qd_status read_strips(const qd_h5_dataset *dataset, hyperslab slab, uint6
 
 qd_status qd_h5_datasets_read(qd_h5_datasets *file, const qd_array *array, uint64_t offset_bytes,
                               uint64_t n_bytes, void *bytes) {
-    qd_h5_dataset *dataset;
+    qd_h5_dataset *dataset = find_slot(file, array->dataset, 0);
     char *into = bytes;
     errno = 0;
-    QD_TRY(find_dataset(file, array->dataset, cache_bytes(file, array), &dataset));
+    if (!dataset->is_open) QD_TRY(open_input(file, array, dataset));
     bool is_packed = qd_dtype_bits(array->dtype) < 8;
     uint64_t width = qd_dtype_bytes(array->dtype, 1), packed_bytes = qd_array_bytes(array);
     hyperslab slab = {.n_dims = is_packed ? 1 : array->n_dims};
@@ -134,11 +147,11 @@ qd_status qd_h5_datasets_read(qd_h5_datasets *file, const qd_array *array, uint6
     return QD_OK;
 }
 
-qd_status qd_h5_datasets_write(qd_h5_datasets *file, const char *path, uint64_t offset_bytes,
+qd_status qd_h5_datasets_write(qd_h5_datasets *file, uint64_t address, uint64_t offset_bytes,
                                uint64_t n_bytes, const void *bytes) {
-    qd_h5_dataset *dataset;
+    qd_h5_dataset *dataset = find_slot(file, NULL, address);
     errno = 0;
-    QD_TRY(find_dataset(file, path, 0, &dataset));
+    if (!dataset->is_open) QD_TRY(open_output(file, address, dataset));
     hsize_t extents[H5S_MAX_RANK];
     int n_dims = H5Sget_simple_extent_dims(dataset->space, extents, NULL);
     uint64_t shape[H5S_MAX_RANK], width = H5Tget_size(dataset->type),

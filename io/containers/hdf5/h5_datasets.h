@@ -6,7 +6,9 @@
 #include "model.h"
 
 typedef struct {
-    char *path;
+    bool is_open;
+    char *path; /* a reader knows it by this, and a writer by its address */
+    uint64_t address;
     hid_t id, type, space;
     uint64_t last_use;
 } qd_h5_dataset;
@@ -26,8 +28,9 @@ typedef struct {
 qd_status qd_h5_datasets_read(qd_h5_datasets *file, const qd_array *array, uint64_t offset_bytes,
                               uint64_t n_bytes, void *bytes);
 
-/* The range is of the file, and lies within the contiguous dataset at that path. */
-qd_status qd_h5_datasets_write(qd_h5_datasets *file, const char *path, uint64_t offset_bytes,
+/* The range is of the file, and lies within the contiguous dataset whose header has that address. A path
+ * would cost several reads more. */
+qd_status qd_h5_datasets_write(qd_h5_datasets *file, uint64_t address, uint64_t offset_bytes,
                                uint64_t n_bytes, const void *bytes);
 
 /* Closes the file too. */

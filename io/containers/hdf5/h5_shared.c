@@ -35,7 +35,7 @@ qd_status qd_h5_shared_close(qd_h5_shared *file) {
 }
 
 /* ROMIO would lock the range itself, but OMPIO tells NFS by the path, which is one under /proc. */
-qd_status qd_h5_shared_write(qd_h5_shared *file, const char *dataset, uint64_t offset_bytes, uint64_t n_bytes,
+qd_status qd_h5_shared_write(qd_h5_shared *file, uint64_t dataset, uint64_t offset_bytes, uint64_t n_bytes,
                              const void *bytes) {
     if (file->is_on_nfs) QD_TRY(qd_nfs_lock(file->fd, offset_bytes, n_bytes));
     qd_status status = qd_h5_datasets_write(&file->datasets, dataset, offset_bytes, n_bytes, bytes);

@@ -21,8 +21,8 @@ qd_status qd_h5_shared_new(qd_h5_shared **file, int fd);
 qd_status qd_h5_shared_open(qd_h5_shared *file, MPI_Comm comm, MPI_Info hints);
 qd_status qd_h5_shared_close(qd_h5_shared *file);
 
-/* Local. The range is of the file, and lies within that dataset. */
-qd_status qd_h5_shared_write(qd_h5_shared *file, const char *dataset, uint64_t offset_bytes, uint64_t n_bytes,
+/* Local. The range is of the file, and lies within the dataset of that address. */
+qd_status qd_h5_shared_write(qd_h5_shared *file, uint64_t dataset, uint64_t offset_bytes, uint64_t n_bytes,
                              const void *bytes);
 
 #endif

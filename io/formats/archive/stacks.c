@@ -104,7 +104,7 @@ static void place_members(const stacker *s) {
             const qd_array *stacked = &s->shown.tensors.items[s->places[i].stack].parts[j];
             qd_array *part = &tensor->parts[j];
             part->store = stacked->store;
-            part->dataset = stacked->dataset;
+            part->dataset_address = stacked->dataset_address;
             part->offset_bytes = stacked->offset_bytes + s->places[i].row * qd_array_bytes(part);
         }
     }
@@ -117,11 +117,7 @@ static qd_status lay_out(stacker *s, qd_output_file *file, qd_h5_layout layout, 
     QD_TRY(add_index(s));
     QD_TRY(qd_h5_lay_out(&s->shown, file, layout, size_bytes));
 
-    /* The members outlive the second model, and its names for their datasets. */
-    qd_tensor *stacks = s->shown.tensors.items, *index = &stacks[s->shown.tensors.count - 1];
-    for (qd_tensor *stack = stacks; stack < index; stack++)
-        for (qd_array *part = stack->parts; part < stack->parts + stack->n_parts; part++)
-            QD_NEED(part->dataset = qd_arena_string(&s->model->arena, part->dataset));
+    const qd_tensor *index = &s->shown.tensors.items[s->shown.tensors.count - 1];
     place_members(s);
     return qd_output_write(file, s->index.data, s->index.length, index->parts->offset_bytes);
 }

@@ -67,7 +67,7 @@ static void prepare_path(const h5_builder *b, char *path) {
     }
 }
 
-static hid_t create_dataset(const h5_builder *b, qd_array *part, hid_t type) {
+static hid_t create_dataset(const h5_builder *b, const char *path, qd_array *part, hid_t type) {
     hsize_t shape[QD_MAX_DIMS];
     int n_dims = (int)part->n_dims;
     for (int i = 0; i < n_dims; i++) shape[i] = part->shape[i];
@@ -76,10 +76,12 @@ static hid_t create_dataset(const h5_builder *b, qd_array *part, hid_t type) {
         shape[0] = qd_array_bytes(part);
     }
     hid_t space = n_dims ? H5Screate_simple(n_dims, shape, NULL) : H5Screate(H5S_SCALAR);
-    hid_t dataset =
-        H5Dcreate2(b->copier.to, part->dataset, type, space, b->link_list, b->dataset_list, H5P_DEFAULT);
+    hid_t dataset = H5Dcreate2(b->copier.to, path, type, space, b->link_list, b->dataset_list, H5P_DEFAULT);
     H5Sclose(space);
     part->offset_bytes = qd_array_bytes(part) ? H5Dget_offset(dataset) : 0;
+    H5O_info_t info = {0};
+    H5Oget_info2(dataset, &info, H5O_INFO_BASIC);
+    part->dataset_address = info.addr;
     return dataset;
 }
 
@@ -95,15 +97,13 @@ static void describe(const h5_builder *b, hid_t object, const qd_tensor *tensor)
 static qd_status add_dataset(h5_builder *b, qd_tensor *tensor) {
     qd_array *part = &tensor->parts[0];
     if (!is_due(b, part)) return QD_OK;
-    bool is_escaped = qd_h5_looks_escaped(b->path.data);
-    QD_NEED(part->dataset = is_escaped ? qd_arena_string(&b->model->arena, b->path.data) : tensor->name);
     qd_h5_scope scope = {0};
     hid_t placeholder =
-        b->layout.skeleton ? qd_h5_keep(&scope, qd_h5_open_placeholder(b->copier.from, part->dataset)) : -1;
+        b->layout.skeleton ? qd_h5_keep(&scope, qd_h5_open_placeholder(b->copier.from, b->path.data)) : -1;
     qd_dtype original;
     bool keeps_type = placeholder >= 0 && qd_h5_dtype_of(placeholder, &original) && original == part->dtype;
     hid_t type = keeps_type ? qd_h5_keep(&scope, H5Dget_type(placeholder)) : qd_h5_type_of(part->dtype);
-    hid_t dataset = qd_h5_keep(&scope, create_dataset(b, part, type));
+    hid_t dataset = qd_h5_keep(&scope, create_dataset(b, b->path.data, part, type));
     describe(b, dataset, tensor);
     if (placeholder < 0) return qd_h5_leave(&scope, QD_OK);
     return qd_h5_leave(
@@ -119,9 +119,10 @@ static qd_status add_group(h5_builder *b, qd_tensor *tensor, const qd_codec *cod
     for (size_t i = 0; i < tensor->n_parts; i++) {
         qd_array *part = &tensor->parts[i];
         if (!is_due(b, part)) continue;
-        QD_NEED(part->dataset =
-                    qd_arena_format(&b->model->arena, "%s/%s", b->path.data, codec->parts[i].name));
-        hid_t dataset = create_dataset(b, part, qd_h5_type_of(part->dtype));
+        b->other_path.length = 0;
+        qd_text_format(&b->other_path, "%s/%s", b->path.data, codec->parts[i].name);
+        QD_TRY(qd_text_status(&b->other_path));
+        hid_t dataset = create_dataset(b, b->other_path.data, part, qd_h5_type_of(part->dtype));
         if (!qd_h5_has_type(part->dtype))
             qd_h5_write_string(dataset, QD_H5_DTYPE, qd_dtype_name(part->dtype));
         H5Dclose(dataset);
@@ -163,7 +164,8 @@ static size_t count_own_parts(const qd_tensor *tensor) {
 
 static qd_h5_contents count_contents(const h5_builder *b) {
     qd_h5_contents contents = {0};
-    for (const qd_tensor *t = b->model->tensors.items; t < b->model->tensors.items + b->model->tensors.count; t++) {
+    for (const qd_tensor *t = b->model->tensors.items; t < b->model->tensors.items + b->model->tensors.count;
+         t++) {
         for (const qd_array *part = t->parts; part < t->parts + count_own_parts(t); part++) {
             if (!is_due(b, part)) continue;
             contents.n_objects++;
@@ -177,7 +179,9 @@ static qd_status build(h5_builder *b, int fd, int skeleton_fd) {
     qd_h5_scope scope = {0};
     errno = 0;
     if (b->layout.skeleton) b->copier.from = qd_h5_open_whole(&scope, skeleton_fd);
-    b->copier.to = b->adds_striped ? qd_h5_extend_on(&scope, fd, b->layout.stripe_bytes, count_contents(b)) : qd_h5_create_on(&scope, fd, b->layout.user_block_bytes, count_contents(b));
+    b->copier.to = b->adds_striped
+                       ? qd_h5_extend_on(&scope, fd, b->layout.stripe_bytes, count_contents(b))
+                       : qd_h5_create_on(&scope, fd, b->layout.user_block_bytes, count_contents(b));
     b->link_list = qd_h5_keep(&scope, H5Pcreate(H5P_LINK_CREATE));
     H5Pset_char_encoding(b->link_list, H5T_CSET_UTF8);
     b->group_list = qd_h5_timeless(&scope, H5P_GROUP_CREATE);
@@ -202,8 +206,6 @@ static qd_status build_rounds(qd_model *model, qd_h5_layout layout, int fd, int 
                      skeleton_fd));
     return QD_OK;
 }
-
-
 
 static void put_tensor(qd_parcel *request, const qd_tensor *tensor) {
     qd_parcel_put(request, tensor, sizeof *tensor);
@@ -254,7 +256,7 @@ static qd_status build_and_reply(qd_h5_call *call, qd_model *model) {
         const qd_tensor *tensor = &model->tensors.items[i];
         for (const qd_array *part = tensor->parts; part < tensor->parts + count_own_parts(tensor); part++) {
             qd_parcel_put(&call->reply, &part->offset_bytes, sizeof part->offset_bytes);
-            qd_parcel_put_string(&call->reply, part->dataset);
+            qd_parcel_put(&call->reply, &part->dataset_address, sizeof part->dataset_address);
         }
     }
     return QD_OK;
@@ -275,7 +277,7 @@ static qd_status ask_child(qd_model *model, qd_h5_layout layout, qd_h5_call *cal
         const qd_tensor *tensor = &model->tensors.items[i];
         for (qd_array *part = tensor->parts; part < tensor->parts + count_own_parts(tensor); part++) {
             qd_parcel_take(&call->reply, &part->offset_bytes, sizeof part->offset_bytes);
-            QD_NEED(part->dataset = qd_arena_string(&model->arena, qd_parcel_take_string(&call->reply)));
+            qd_parcel_take(&call->reply, &part->dataset_address, sizeof part->dataset_address);
         }
     }
     return QD_OK;

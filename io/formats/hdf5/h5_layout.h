@@ -11,7 +11,7 @@ typedef struct {
     uint64_t stripe_bytes;        /* on whose boundaries large datasets start, or 0 */
 } qd_h5_layout;
 
-/* Gives each part its dataset and offset. A tensor of several parts is a group of datasets. */
+/* Gives each part its dataset's address and its offset. A tensor of several parts is a group of datasets. */
 qd_status qd_h5_lay_out(qd_model *model, qd_output_file *file, qd_h5_layout layout, uint64_t *size_bytes);
 
 #endif
