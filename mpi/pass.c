@@ -93,6 +93,12 @@ void qd_pass_forget_damaged(qd_pass *pass) {
     pass->n_marked = pass->n_earlier;
 }
 
+bool qd_pass_has_damage(const qd_pass *pass) {
+    for (uint64_t i = 0; pass->n_damaged > 0 && i < pass->n_slices; i++)
+        if (pass->is_damaged[i] && !pass->was_done[i]) return true;
+    return false;
+}
+
 static const qd_task *task_at(const qd_cursor *c) {
     return c->task < c->pass->plan->tasks.count ? &c->pass->plan->tasks.items[c->task] : NULL;
 }

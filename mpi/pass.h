@@ -43,6 +43,9 @@ qd_status qd_pass_recheck(qd_pass *pass, qd_stretch stretch, const qd_slice_resu
 /* Once all are rechecked, makes the damaged ones work to do. */
 void qd_pass_forget_damaged(qd_pass *pass);
 
+/* Whether the journal still has a mark for a damaged slice that has not been done again. */
+bool qd_pass_has_damage(const qd_pass *pass);
+
 /* Walks the slices that are to be done, or else those to be rechecked, in runs. */
 typedef struct {
     const qd_pass *pass;

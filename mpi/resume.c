@@ -3,6 +3,7 @@
 #include "arithmetic.h"
 #include "checksum.h"
 #include "file.h"
+#include "stop.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -42,6 +43,7 @@ static qd_status fingerprint_job(const qd_job *job, const qd_conversion *convers
     add_model(&checksum, &job->source);
     add_model(&checksum, target);
     for (size_t i = 0; i < target->files.count; i++) {
+        QD_TRY(qd_check_stop());
         add_text(&checksum, target->files.items[i].name);
         QD_TRY(qd_side_file_stream(&target->files.items[i], add_bytes, &checksum));
     }
@@ -85,7 +87,7 @@ static uint64_t stamp_files(const qd_job *job) {
 
 void qd_resume_pause(qd_job *job) {
     qd_journal *journal = &job->journal;
-    if (!journal->is_trusted && !journal->is_vouched) return;
+    if ((!journal->is_trusted && !journal->is_vouched) || qd_pass_has_damage(&job->pass)) return;
     /* Without the pause the next run rechecks, so a failure need not replace the cause of the stop. */
     char cause[QD_MESSAGE_BYTES];
     snprintf(cause, sizeof cause, "%s", qd_message());

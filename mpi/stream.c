@@ -99,7 +99,7 @@ static qd_status start_overlap(streamer *s) {
                           .spares_cache = qd_plan_is_large(s->plan, job->memory_bytes)};
     qd_broadcast_bytes(job->world, &overlap, sizeof overlap, 0);
     s->worker.has_large_job = overlap.spares_cache;
- overlap.is_mpi_thread_safe = job->world->is_thread_safe;
+    overlap.is_mpi_thread_safe = job->world->is_thread_safe;
     return qd_agree(job->world, qd_access_overlap(s->worker.access, overlap));
 }
 
@@ -129,7 +129,7 @@ static qd_status recheck(streamer *s) {
     qd_status status = qd_dispatch(job->world, &s->worker, pass, true, qd_stage_progress(&stage));
     QD_TRY(qd_agree(job->world, pass->source_differs ? qd_resume_refuse(job) : status));
     /* The pass that writes is the last, so all of the journal now holds, and a pause can say so. */
-    if (pass->number == 0) qd_journal_vouch(&job->journal);
+    if (pass->number == 0 && pass->n_damaged == 0) qd_journal_vouch(&job->journal);
     return QD_OK;
 }
 

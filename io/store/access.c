@@ -232,7 +232,7 @@ qd_status qd_access_read_back(qd_access *access, const qd_array *array, uint64_t
     qd_open_file *file;
     QD_TRY(flush_writes(access));
     QD_TRY(find_file(access, array->store, true, &file));
-    return qd_read_at(file->fd, bytes, n_bytes, array->offset_bytes + offset_bytes, file->label);
+    return qd_open_file_read(file, array->offset_bytes + offset_bytes, n_bytes, bytes);
 }
 
 static qd_status compare(qd_access *access, const qd_array *array, uint64_t offset_bytes, uint64_t n_bytes,

@@ -9,7 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { SEND_BYTES = 16 << 20 };
+enum { SEND_BYTES = 16 << 20, MAX_CACHED_BYTES = 256 << 20 /* evicting also drops what was read ahead */ };
 
 void qd_open_file_forget(qd_open_file *file) {
     if (file->path && file->fd >= 0) close(file->fd);
@@ -31,6 +31,14 @@ qd_status qd_open_file_open(qd_open_file *file, const qd_store *store, bool is_o
 
 static void evict(const qd_open_file *file) {
     if (file->spares_cache) posix_fadvise(file->fd, 0, 0, POSIX_FADV_DONTNEED);
+}
+
+qd_status qd_open_file_read(qd_open_file *file, uint64_t offset_bytes, uint64_t n_bytes, void *bytes) {
+    if ((file->n_cached_bytes += n_bytes) > MAX_CACHED_BYTES) {
+        evict(file);
+        file->n_cached_bytes = 0;
+    }
+    return qd_read_at(file->fd, bytes, n_bytes, offset_bytes, file->label);
 }
 
 /* Has the storage start on what was written, so that a sync finds little to wait for. Only clean pages can
@@ -69,6 +77,7 @@ qd_status qd_open_file_sync(qd_open_file *file) {
 
 qd_status qd_open_file_retire(qd_open_file *file) {
     bool was_dirty = file->is_dirty;
+    if (file->n_cached_bytes > 0) evict(file);
     qd_status status = qd_open_file_sync(file);
     if (was_dirty) {
         if (close(file->fd) != 0 && status == QD_OK)

@@ -41,7 +41,7 @@ def test_inspect_describes_a_plain_checkpoint(form):
 def test_inspect_describes_an_archive_as_convert_did():
     converted = qdist.convert("in", "out.qd", "--scheme", "int8")
     report = qdist.inspect("out.qd")
-    assert (report["format"], report["source_format"], report["format_version"]) == ("qd", "hf", 1)
+    assert (report["format"], report["source_format"], report["format_version"]) == ("qd", "hf", 2)
     assert report["bytes"] == sum(qdist.column(report, "bytes").values())
     assert qdist.column(report, "dtype") == {name: tensor.dtype for name, tensor in MODEL.items()}
     side_files = {file["name"]: file["bytes"] for file in report["files"]}

@@ -316,6 +316,20 @@ def test_finished_slices_are_read_again_only_if_a_file_was_touched_since_the_sto
     assert ("rechecking" in qdist.succeeds(*command, "--resume").stderr) == bool(touched)
 
 
+@pytest.mark.parametrize("n_writes", [1, 2, 4])
+def test_a_stop_does_not_vouch_for_damage_that_is_yet_to_be_mended(n_writes):
+    safetensors_files.write("input-many", {f"w{i}": gaussian(1024, 1024, seed=i) for i in range(9)})
+    command = ["convert", "input-many", "out", "--to", "safetensors"]
+    stop_midway(command)
+    for offset in range(1 << 20, 9 << 20, 2 << 20):
+        flip_bit(WORK / "new", offset)
+    # The frame takes the first write, and a slice two more.
+    stop = Fault("pwrite", "partial/new", first=n_writes, signal=signal.SIGUSR1)
+    assert faults.run(stop, *command).result.status == qdist.STOPPED
+    resume(command)
+    assert snapshot("out") == snapshot("counted")
+
+
 @pytest.mark.parametrize("limit", ["", "0s", "30", "-5", "5x", "1:2:3:4", "nan", "1e400"])
 def test_a_time_limit_that_is_none(sources, limit):
     qdist.refuses(

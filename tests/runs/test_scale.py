@@ -1,11 +1,14 @@
 """Tensors past 2^31 elements or bytes, and thousands of tensors."""
 
+import json
+import subprocess
+import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from support import catalog, qdist, safetensors_files
+from support import catalog, qdist, safetensors_files, storage
 from support.tensors import BITS, NUMPY_TYPES, gaussian, random_bits, relative_error
 
 PEAK_MEMORY_BYTES = 96 << 20
@@ -46,6 +49,17 @@ def test_quantizing_past_2_to_the_31_elements_and_2_to_the_32_bytes():
     assert not zeros.any()
     assert relative_error(last, last_row.array) < 0.011
     assert_little_memory(converted, restored)
+
+
+def test_an_archive_past_8_gib_is_a_tar_to_every_reader():
+    write_sparse("in.safetensors", 2**33 // N_COLUMNS + 3, random_bits("U8", N_COLUMNS))
+    storage.probe("convert", "in.safetensors", "out.qd", ranks=1, env={"PROBE_HOLLOW": 1})
+    with tarfile.open("out.qd", "r:") as tar:
+        sizes = {member.name: member.size for member in tar}
+        assert json.loads(tar.extractfile("manifest.jsonl").readline())["tensors"] == 1
+    assert sizes["weights.h5"] == Path("out.qd").stat().st_size - 4096 > 2**33
+    assert subprocess.check_output(["tar", "tf", "out.qd"], text=True).split() == list(sizes)
+    assert qdist.inspect("out.qd")["bytes"] > 2**33
 
 
 def test_hdf5_hyperslabs_past_2_to_the_31_elements():

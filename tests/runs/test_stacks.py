@@ -75,7 +75,9 @@ def test_h5py_finds_every_tensor(source):
         ]
         for part in line["parts"]:
             found, stored = rows[path][part["name"]][row], archive.stored(part)
-            assert found.tobytes() == (stored.array.astype("f4").tobytes() if stored.dtype == "BF16" else stored.data)
+            assert found.tobytes() == (
+                stored.array.astype("f4").tobytes() if stored.dtype == "BF16" else stored.data
+            )
     path, row = index["experts.7.up"]
     assert np.array_equal(
         rows[path]["codes"][row] * rows[path]["scales"][row], archive.values("experts.7.up")

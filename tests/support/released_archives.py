@@ -9,7 +9,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from support import catalog, gguf_files, qdist
+from support import catalog, gguf_files, hdf5_files, qdist, safetensors_files
 from support.archive_reader import Archive
 from support.tensors import fingerprints, gaussian
 
@@ -48,11 +48,34 @@ def expected_tensors(archive_path):
     return json.loads(archive_path.with_suffix(".json").read_text())
 
 
-def _add(path, form, scheme):
+def _write_one_scheme(path, scratch):
+    form, scheme = WANTED[path.stem]
+    source = scratch / form.path("source")
+    form.write(source, SHAPED.get(scheme, TENSORS))
+    qdist.convert(source, path, "--rule", f"*={scheme}")
+
+
+def _write_every_scheme(path, scratch):
+    schemes = {stem: scheme for stem, (form, scheme) in WANTED.items() if form is catalog.SAFETENSORS}
+    tensors = {stem: SHAPED.get(scheme, TENSORS)["wide"] for stem, scheme in schemes.items()}
+    safetensors_files.write(scratch / "source", tensors)
+    qdist.convert(scratch / "source", path, *(f"--rule={stem}={scheme}" for stem, scheme in schemes.items()))
+
+
+def _write_stacks(path, scratch):
+    """Tied names bring it past 4,096 in the least room."""
+    tensors = {f"w{i}": gaussian(3, 131, dtype="F16", seed=i) for i in range(5)}
+    hdf5_files.write(scratch / "source", tensors, tied={f"{i:x}": "w4" for i in range(4096)})
+    qdist.convert(scratch / "source", path, "--rule", "w[012]=int4:asym")
+
+
+WRITERS = dict.fromkeys(WANTED, _write_one_scheme)
+WRITERS |= {"version-2": _write_every_scheme, "version-2-stacks": _write_stacks}
+
+
+def _add(path):
     with tempfile.TemporaryDirectory() as scratch:
-        source = Path(scratch, form.path("source"))
-        form.write(source, SHAPED.get(scheme, TENSORS))
-        qdist.convert(source, path, "--rule", f"*={scheme}")
+        WRITERS[path.stem](path, Path(scratch))
     archive = Archive(path)
     decoded = fingerprints({name: archive.tensor(name) for name in archive.tensors})
     lines = ",\n".join(f"  {json.dumps(name)}: {json.dumps(entry)}" for name, entry in decoded.items())
@@ -60,6 +83,6 @@ def _add(path, form, scheme):
 
 
 if __name__ == "__main__":
-    for stem, recipe in WANTED.items():
+    for stem in WRITERS:
         if not (FOLDER / f"{stem}.qd").exists():
-            _add(FOLDER / f"{stem}.qd", *recipe)
+            _add(FOLDER / f"{stem}.qd")
