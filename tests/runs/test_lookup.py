@@ -220,7 +220,9 @@ def test_the_libraries_need_no_mpi_hdf5_or_blas_and_cannot_print_or_exit():
     needed = subprocess.check_output(["ldd", SHARED], text=True)
     assert "libc.so" in needed
     assert not re.search(r"lib\w*(mpi|hdf5|blas|lapack|yaml|isal)", needed)
-    undefined = symbols("--undefined-only", "--no-weak", STATIC) - symbols("--defined-only", STATIC)
+    undefined = symbols("--undefined-only", STATIC) - symbols("--defined-only", STATIC)
+    weak = re.findall(r" w (\w+)", subprocess.check_output(["nm", STATIC], text=True))
+    undefined -= set(weak)
     assert "mmap64" in undefined or "mmap" in undefined
     foreign = r"qd_|P?MPI_|ompi_|H5|cblas_|LAPACK|yaml_|(_?exit|abort|printf|puts|perror|stdout|stderr)$"
     assert not [name for name in undefined if re.match(foreign, name)]

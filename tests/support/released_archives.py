@@ -58,6 +58,7 @@ def _write_one_scheme(path, scratch):
 def _write_every_scheme(path, scratch):
     schemes = {stem: scheme for stem, (form, scheme) in WANTED.items() if form is catalog.SAFETENSORS}
     tensors = {stem: SHAPED.get(scheme, TENSORS)["wide"] for stem, scheme in schemes.items()}
+    tensors["bf16"] = TENSORS["tall"]
     safetensors_files.write(scratch / "source", tensors)
     qdist.convert(scratch / "source", path, *(f"--rule={stem}={scheme}" for stem, scheme in schemes.items()))
 
