@@ -199,7 +199,6 @@ static void settle(const converter *c, qd_status status, bool blames_system) {
     if (job->input_change) job->is_stale = false;
     if (job->output && (status == QD_OK || !could_finish)) qd_output_keep(job->output, false);
     if (has_other_output && !job->is_stale) qd_resume_refuse(job);
-    if (status == QD_STOPPED) qd_resume_pause(job);
     if (status != QD_OK) qd_resume_describe_leftovers(job, status);
 }
 
@@ -211,6 +210,7 @@ static qd_status attempt(converter c) {
     bool blames_system =
         status == QD_FAILED && qd_largest(job->world, qd_count_system_failures() > n_system_failures);
     if (status == QD_FAILED) qd_blame_changed_inputs(job);
+    if (status == QD_STOPPED) qd_resume_pause(job);
     qd_watch_stop();
     if (c.is_rereading && qd_largest(job->world, job->is_stale && job->output_mode != QD_VERIFY_ONLY)) {
         job->input_change = QD_CHANGED;
@@ -258,5 +258,6 @@ void qd_job_reset(qd_job *job) {
     *job = (qd_job){.world = job->world,
                     .memory_bytes = job->memory_bytes,
                     .progress = job->progress,
-                    .hints = job->hints};
+                    .hints = job->hints,
+                    .command_stamp = job->command_stamp};
 }

@@ -10,12 +10,13 @@
 #include "results.h"
 #include "watch.h"
 
-/* Starts as zeros, but for the first four fields. */
+/* Starts as zeros, but for the first five fields. */
 typedef struct {
     const qd_world *world;
     uint64_t memory_bytes;
     qd_progress progress;
     const qd_hints *hints;
+    uint64_t command_stamp; /* of the words that may decide which values are read from the inputs */
 
     qd_model source;
     qd_model original; /* what `verify` compares with */

@@ -5,6 +5,7 @@
  *     SLICES         marks consecutive slices of a pass as done and synced, with their results.
  *     FITTED_SLICES  does the same for a fit, and adds what the fit found.
  *     PAUSE          ends the journal of a run that was stopped. The next record replaces it.
+ *     IDLE_PAUSE     does the same for a run that added no marks.
  *
  * Each record ends in a checksum. Opening reads up to the first that is short or wrong, and cuts the file
  * there, so a kill at any instant costs at most the records being written. A mark that is lost only means
@@ -22,7 +23,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { JOB, LAYOUT, SLICES, FITTED_SLICES, PAUSE };
+enum { JOB, LAYOUT, SLICES, FITTED_SLICES, PAUSE, IDLE_PAUSE };
 
 /* Followed by the results, by a finding if they are fitted, and by a checksum of all that. */
 typedef struct {
@@ -68,7 +69,8 @@ static qd_status read_earlier(qd_journal *journal) {
     size_t at = 0;
     for (const record *r; (r = take_record(&journal->earlier, &at));) {
         journal->has_marks |= r->n_slices > 0;
-        if (r->kind == PAUSE) {
+        if (r->kind == PAUSE || r->kind == IDLE_PAUSE) {
+            journal->was_idle = r->kind == IDLE_PAUSE;
             journal->pause = r->value;
             at = (size_t)((const char *)r - journal->earlier.data);
             break;
@@ -95,7 +97,7 @@ qd_status qd_journal_open(qd_journal *journal, const char *path, uint64_t finger
     }
     journal->size_bytes = journal->earlier.length;
     uint64_t pause_bytes = journal->pause ? sizeof(record) + sizeof(uint64_t) : 0;
- if (ftruncate(journal->fd, (off_t)(journal->size_bytes + pause_bytes)) != 0)
+    if (ftruncate(journal->fd, (off_t)(journal->size_bytes + pause_bytes)) != 0)
         return qd_fail_errno("%s: cannot write it", path);
     return QD_OK;
 }
@@ -131,15 +133,13 @@ qd_status qd_journal_set_layout(qd_journal *journal, uint64_t layout) {
     return qd_journal_flush(journal, true);
 }
 
-void qd_journal_vouch(qd_journal *journal) {
-    journal->is_vouched = true;
-    qd_note_progress();
-}
-
 qd_status qd_journal_pause(qd_journal *journal, uint64_t stamp) {
     if (stamp == 0) return QD_OK;
-    add_record(journal, (record){.kind = PAUSE, .value = stamp}, NULL, NULL);
-    return qd_journal_flush(journal, true);
+    add_record(journal, (record){.kind = journal->has_new_marks ? PAUSE : IDLE_PAUSE, .value = stamp}, NULL,
+               NULL);
+    QD_TRY(qd_journal_flush(journal, true));
+    if (journal->is_rechecked && !journal->was_idle) qd_note_progress();
+    return QD_OK;
 }
 
 void qd_journal_add(qd_journal *journal, qd_mark mark) {

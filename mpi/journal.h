@@ -23,9 +23,10 @@ typedef struct {
     uint64_t layout;  /* a fingerprint of the output's files, once they have been laid out and synced; or 0 */
     size_t layout_at; /* in `earlier`: marks of pass 0 before this are of files that are gone */
     bool has_marks;
-    uint64_t pause;  /* the stamp that ended the journal when it was opened, or 0 */
-    bool is_trusted; /* nothing has changed since then, so the marks need no recheck */
-    bool is_vouched; /* this run has rechecked them, or added to them */
+    uint64_t pause;                   /* the stamp that ended the journal when it was opened, or 0 */
+    bool is_trusted;                  /* nothing has changed since then, so the marks need no recheck */
+    bool was_idle;                    /* the run that paused had added no marks */
+    bool is_rechecked, has_new_marks; /* by this run */
 } qd_journal;
 
 /* Reads what there is, or starts anew. A journal with marks of another job is left as it is, and fails with
@@ -39,10 +40,8 @@ bool qd_journal_next(const qd_journal *journal, uint64_t pass, size_t *at, qd_ma
 /* Voids the marks of pass 0, and syncs. */
 qd_status qd_journal_set_layout(qd_journal *journal, uint64_t layout);
 
-/* Counts as progress, since the next run can go on from a pause. */
-void qd_journal_vouch(qd_journal *journal);
-
-/* Ends the journal of a run that was stopped, with a stamp of its input and output. */
+/* Ends the journal of a run that was stopped, with a stamp of its command, input and output. That makes a
+ * recheck count as progress, but not twice in a row: some file systems never show the same stamp again. */
 qd_status qd_journal_pause(qd_journal *journal, uint64_t stamp);
 
 void qd_journal_add(qd_journal *journal, qd_mark mark);

@@ -2,6 +2,7 @@
 
 #include "arithmetic.h"
 #include "results.h"
+#include "stop.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -59,7 +60,8 @@ qd_status qd_pass_mark(qd_pass *pass, const qd_stretch *stretches, size_t n_stre
     pass->n_marked += n_slices;
     if (n_slices == 0) return QD_OK;
     qd_output_keep(pass->output, true);
-    qd_journal_vouch(pass->journal);
+    pass->journal->has_new_marks = true;
+    qd_note_progress();
     if (pass->number == 0) qd_pass_record_marked(pass);
     return QD_OK;
 }

@@ -79,19 +79,28 @@ qd_status qd_resume_refuse(qd_job *job) {
                    path, qd_output_staging(job->output), qd_message());
 }
 
-/* 0 if a change might not show. */
-static uint64_t stamp_files(const qd_job *job) {
+/* 0 if a change might not show. The same files give other values under another seed, or in another order. */
+static uint64_t stamp_job(const qd_job *job) {
     uint64_t output_stamp = job->input_stamp ? qd_output_stamp(job->output) : 0;
-    return output_stamp ? qd_scramble(job->input_stamp) + output_stamp : 0;
+    return output_stamp ? qd_scramble(qd_scramble(job->command_stamp) + job->input_stamp) + output_stamp : 0;
+}
+
+/* Collective. A link or a folder that was switched during the run may be switched back, to its old stamp. */
+static bool are_inputs_unchanged(const qd_job *job) {
+    qd_change change;
+    bool is_unchanged = qd_watch_check(&change, &(const char *){NULL}) == QD_OK && change == QD_UNCHANGED;
+    return !qd_largest(job->world, !is_unchanged);
 }
 
 void qd_resume_pause(qd_job *job) {
     qd_journal *journal = &job->journal;
-    if ((!journal->is_trusted && !journal->is_vouched) || qd_pass_has_damage(&job->pass)) return;
+    bool holds = journal->is_trusted || journal->is_rechecked || journal->has_new_marks;
+    if (!qd_largest(job->world, journal->path && holds && !qd_pass_has_damage(&job->pass))) return;
     /* Without the pause the next run rechecks, so a failure need not replace the cause of the stop. */
     char cause[QD_MESSAGE_BYTES];
     snprintf(cause, sizeof cause, "%s", qd_message());
-    if (qd_journal_pause(journal, stamp_files(job)) != QD_OK) qd_set_message("%s", cause);
+    if (are_inputs_unchanged(job) && journal->path) qd_journal_pause(journal, stamp_job(job));
+    qd_set_message("%s", cause);
 }
 
 qd_status qd_resume_open(qd_job *job, const qd_conversion *conversion) {
@@ -103,7 +112,7 @@ qd_status qd_resume_open(qd_job *job, const qd_conversion *conversion) {
     if (status == QD_OK) qd_output_keep(job->output, job->journal.has_marks);
     job->input_stamp = qd_watch_stamp();
     job->journal.is_trusted = status == QD_OK && job->journal.has_marks && job->journal.pause &&
-                              job->journal.pause == stamp_files(job);
+                              job->journal.pause == stamp_job(job);
     if (!is_foreign) return status;
     qd_set_message("it is of other options, other tensors or side files, or another version of qdist");
     return qd_resume_refuse(job);

@@ -1,4 +1,4 @@
-/* What ties a conversion to the work of earlier runs. Rank 0 only. */
+/* What ties a conversion to the work of earlier runs. Rank 0 only, but for the pause. */
 #ifndef QD_RESUME_H
 #define QD_RESUME_H
 
@@ -14,8 +14,8 @@ qd_status qd_resume_begin(qd_job *job, const qd_conversion *conversion);
  * files that were kept. */
 qd_status qd_resume_lay_out(qd_job *job);
 
-/* After a stop. Lets the next run go on without a recheck, if it finds the input and the output untouched.
- * Otherwise each run would read all that was done so far, until that took all its time. */
+/* Collective, after a stop. Lets the next run go on without a recheck, if it finds the input and the output
+ * untouched. Otherwise each run would read all that was done so far, until that took all its time. */
 void qd_resume_pause(qd_job *job);
 
 /* Fails with the message as the reason why earlier work cannot be used, and with the way out. */

@@ -129,7 +129,7 @@ static qd_status recheck(streamer *s) {
     qd_status status = qd_dispatch(job->world, &s->worker, pass, true, qd_stage_progress(&stage));
     QD_TRY(qd_agree(job->world, pass->source_differs ? qd_resume_refuse(job) : status));
     /* The pass that writes is the last, so all of the journal now holds, and a pause can say so. */
-    if (pass->number == 0 && pass->n_damaged == 0) qd_journal_vouch(&job->journal);
+    job->journal.is_rechecked = pass->number == 0 && pass->n_damaged == 0;
     return QD_OK;
 }
 

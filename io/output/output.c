@@ -359,7 +359,8 @@ qd_status qd_output_commit(qd_output *output) {
         return qd_fail_errno("%s: cannot give the output its name", path);
     }
     sync_folder(parent);
-    qd_note_progress();
+    /* Any other output, such as a list of types, is written again by every run. */
+    if (output->request.keeps_work) qd_note_progress();
     return QD_OK;
 }
 

@@ -2,6 +2,7 @@
 #include "command.h"
 
 #include "arithmetic.h"
+#include "checksum.h"
 #include "scheme_advice.h"
 #include "spelling.h"
 
@@ -70,11 +71,13 @@ static qd_status refuse_operand(const qd_command *command, const char *word) {
                          command->name);
 }
 
+static void stamp_word(qd_arguments *arguments, const char *word) {
+    arguments->stamp = qd_scramble(arguments->stamp) + qd_checksum_of(word, strlen(word));
+}
+
 /* Leaves *words at the last word that it used. */
-static qd_status parse_option(const qd_command *command, char ***words, qd_arguments *arguments) {
-    const char *word = **words, *value;
-    const qd_cli_option *o = find_option(command, word, &value);
-    if (!o) return refuse_option(command, word);
+static qd_status take_values(const qd_cli_option *o, const char *value, char ***words,
+                             qd_arguments *arguments) {
     if (!o->value_name) {
         *((bool *)((char *)arguments + o->field)) = true;
         return value ? qd_fail_usage("%s takes no value", o->name) : QD_OK;
@@ -86,8 +89,20 @@ static qd_status parse_option(const qd_command *command, char ***words, qd_argum
     return QD_OK;
 }
 
+static qd_status parse_option(const qd_command *command, char ***words, qd_arguments *arguments) {
+    char **first = *words;
+    const char *value;
+    const qd_cli_option *o = find_option(command, *first, &value);
+    if (!o) return refuse_option(command, *first);
+    QD_TRY(take_values(o, value, words, arguments));
+    if (o->group & (QD_RUN_OPTIONS | QD_REPORT_OPTIONS | QD_JOB_OPTIONS | QD_COMMON_OPTIONS)) return QD_OK;
+    for (char **word = first; word <= *words; word++) stamp_word(arguments, *word);
+    return QD_OK;
+}
+
 qd_status qd_parse_arguments(const qd_command *command, char **words, qd_arguments *arguments) {
     arguments->memory_bytes = DEFAULT_MEMORY_BYTES;
+    stamp_word(arguments, command->name);
     size_t n_operands = 0;
     for (bool takes_options = true; *words && !arguments->wants_help; words++) {
         if (takes_options && strcmp(*words, "--") == 0) {
@@ -96,8 +111,10 @@ qd_status qd_parse_arguments(const qd_command *command, char **words, qd_argumen
             QD_TRY(parse_option(command, &words, arguments));
         } else if (n_operands < QD_MAX_OPERANDS && command->operands[n_operands]) {
             arguments->operands[n_operands++] = *words;
+            stamp_word(arguments, *words);
         } else if (command->listed_operand) {
             QD_APPEND(arguments->listed, *words);
+            stamp_word(arguments, *words);
         } else {
             return refuse_operand(command, *words);
         }

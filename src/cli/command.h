@@ -60,6 +60,7 @@ typedef struct {
     qd_progress_mode progress;
     bool force, resumes, is_dry_run, is_quiet, is_verbose, wants_json, wants_help;
     double start_seconds;
+    uint64_t stamp; /* of the words, in their order, but for the options that only say how to run or report */
 } qd_arguments;
 
 typedef struct {

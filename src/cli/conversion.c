@@ -243,7 +243,8 @@ qd_status qd_run_conversion(const qd_arguments *arguments, const qd_world *world
     qd_job job = {.world = world,
                   .memory_bytes = arguments->memory_bytes,
                   .progress = qd_meter_start(&meter, arguments),
-                  .hints = &arguments->hints};
+                  .hints = &arguments->hints,
+                  .command_stamp = arguments->stamp};
     qd_status status = qd_agree(world, qd_text_status(&recipe_json));
     if (status == QD_OK) status = qd_job_convert(&job, &conversion);
     qd_meter_stop(&meter);

@@ -124,6 +124,25 @@ def test_a_killed_run_is_not_resumed_into_a_mix():
     qdist.assert_failed(qdist.run(*CONVERT, "--resume"), ["w3.weight", "has changed"])
 
 
+def test_a_stop_does_not_vouch_for_a_link_that_was_switched_for_a_while():
+    for seed, name in enumerate("ab"):
+        safetensors_files.write(name, {f"w{i}": gaussian(1024, 1024, seed=(seed, i)) for i in range(4)})
+    Path("in").symlink_to("a")
+
+    def point_at(name):
+        Path("in").unlink()
+        Path("in").symlink_to(name)
+
+    def switch_and_stop(pid):
+        point_at("b")
+        os.kill(pid, signal.SIGUSR1)
+
+    writing = Fault("pwrite", "partial/new", first=-8, signal=signal.SIGSTOP)
+    assert run_with(switch_and_stop, writing, *CONVERT).status == qdist.STOPPED
+    point_at("a")
+    assert "rechecking" in qdist.run(*CONVERT).stderr
+
+
 def write_imatrix(path, power):
     sums = {f"blk.{i}.ffn_down.weight": np.arange(1.0, 513) ** power for i in range(2)}
     gguf_files.write_older_imatrix(path, sums)

@@ -316,6 +316,34 @@ def test_finished_slices_are_read_again_only_if_a_file_was_touched_since_the_sto
     assert ("rechecking" in qdist.succeeds(*command, "--resume").stderr) == bool(touched)
 
 
+@pytest.mark.parametrize(
+    ("command", "first", "second"),
+    [
+        ("synth out --to safetensors --params 10M", "--seed 1", "--seed 2"),
+        ("average -o out --weights 1,3", "input-a input-b", "input-b input-a"),
+    ],
+    ids=["seed", "order"],
+)
+def test_a_stop_does_not_vouch_for_other_values_from_the_same_files(command, first, second):
+    for seed, name in enumerate(["input-a", "input-b"]):
+        safetensors_files.write(name, {f"w{i}": gaussian(1024, 1024, seed=(seed, i)) for i in range(4)})
+    stopped = f"{command} {first}".split()
+    assert faults.run(midway(stopped, signal=signal.SIGUSR1), *stopped).result.status == qdist.STOPPED
+    qdist.refuses(*f"{command} {second}".split(), saying=["has changed", "--force"])
+
+
+def test_runs_that_only_recheck_are_not_requeued_for_ever():
+    safetensors_files.write("input-many", {f"w{i}": gaussian(1024, 1024, seed=i) for i in range(2)})
+    command = ["convert", "input-many", "out", "--to", "safetensors"]
+    stop = Fault("pwrite", "partial/new", first=2, signal=signal.SIGUSR1)
+    assert faults.run(stop, *command).result.status == qdist.STOPPED
+    rechecking = Fault("pread", "partial/new", first=2, delay_ms=1000)
+    for _ in range(2):
+        os.utime("input-many")
+        result = faults.run(rechecking, *command, "--time-limit", "1s").result
+    qdist.assert_failed(result, "anything new")
+
+
 @pytest.mark.parametrize("n_writes", [1, 2, 4])
 def test_a_stop_does_not_vouch_for_damage_that_is_yet_to_be_mended(n_writes):
     safetensors_files.write("input-many", {f"w{i}": gaussian(1024, 1024, seed=i) for i in range(9)})

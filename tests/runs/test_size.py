@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import calibrating, gguf_files, qdist
+from support import calibrating, faults, gguf_files, qdist
 from support.calibrating import CUT, EXPERTS
 
 GUIDED = "--imatrix", "i.gguf"
@@ -69,6 +69,13 @@ def test_the_better_candidate_is_kept_and_can_be_applied_again(is_misled):
     assert choice["kept_mix"] == is_misled == (choice["mix_kl_divergence"] < choice["kl_divergence"])
     qdist.convert("model", "again.gguf", *GUIDED, "--types-from", "types")
     assert Path("again.gguf").read_bytes() == Path("out.gguf").read_bytes()
+
+
+def test_saving_the_types_again_is_no_progress():
+    prepare(n_layers=1)
+    command = "convert", "model", "out.gguf", *GUIDED, "--bits", 6, "--save-types", "types"
+    saving = faults.Fault("rename", "types", delay_ms=1000)
+    qdist.assert_failed(faults.run(saving, *command, "--time-limit", "1s").result, "anything new")
 
 
 def test_a_list_of_types_may_be_written_by_hand():
