@@ -1,5 +1,7 @@
 #include "forecast.h"
 
+#include "at_tensor.h"
+
 static qd_status expect_slice(qd_worker *worker, const qd_tensor *tensor, const qd_codec *codec,
                               qd_region slice) {
     for (size_t i = 0; i < qd_streamed_parts(codec); i++) {
@@ -34,7 +36,5 @@ static qd_status forecast(qd_worker *worker, qd_span *span) {
 }
 
 qd_status qd_forecast_span(qd_worker *worker, qd_span *span) {
-    return forecast(worker, span) == QD_OK
-               ? QD_OK
-               : qd_fail("%s (at tensor '%s')", qd_message(), span->task.source->name);
+    return qd_at_tensor(forecast(worker, span), span->task.source->name);
 }

@@ -1,6 +1,7 @@
 #include "loaded.h"
 
 #include "arithmetic.h"
+#include "at_tensor.h"
 #include "checksum.h"
 
 qd_status qd_loaded_read(qd_loaded *loaded, qd_access *access, const qd_tensor *tensor, const qd_codec *codec,
@@ -12,7 +13,7 @@ qd_status qd_loaded_read(qd_loaded *loaded, qd_access *access, const qd_tensor *
         uint64_t n_bytes = qd_part_bytes(&codec->parts[i], qd_whole(codec->matrix.view));
         qd_status status = is_output ? qd_access_read_back(access, part, 0, n_bytes, loaded->parts[i])
                                      : qd_access_read(access, part, 0, n_bytes, loaded->parts[i], NULL);
-        if (status != QD_OK) return qd_fail("%s (at tensor '%s')", qd_message(), tensor->name);
+        QD_TRY(qd_at_tensor(status, tensor->name));
     }
     return qd_loaded_prepare_read(loaded, tensor->parts->store, tensor->name);
 }
@@ -40,8 +41,7 @@ qd_status qd_loaded_write(const qd_loaded *loaded, qd_access *access, const qd_t
     qd_checksum checksum;
     qd_checksum_start(&checksum);
     for (size_t i = 0; i < tensor->n_parts; i++)
-        if (write_part(loaded, i, access, &tensor->parts[i], &checksum) != QD_OK)
-            return qd_fail("%s (at tensor '%s')", qd_message(), tensor->name);
+        QD_TRY(qd_at_tensor(write_part(loaded, i, access, &tensor->parts[i], &checksum), tensor->name));
     *written = (uint32_t)qd_checksum_value(&checksum);
     return QD_OK;
 }

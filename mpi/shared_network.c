@@ -1,6 +1,7 @@
 #include "shared_network.h"
 
 #include "arithmetic.h"
+#include "at_tensor.h"
 #include "checksum.h"
 #include "decoder.h"
 #include "inputs.h"
@@ -184,9 +185,9 @@ static qd_status read_weights(void *context, const qd_operand *operand, uint64_t
         char piece[PIECE_BYTES];
         bool is_direct = array->dtype == QD_F32;
         n = is_direct ? n_values : qd_min(n_values - done, sizeof piece / width);
-        if (qd_access_read(shared->access, array, (first + done) * width, n * width,
-                           is_direct ? (void *)values : piece, NULL) != QD_OK)
-            return qd_fail("%s (at tensor '%s')", qd_message(), operand->name);
+        qd_status status = qd_access_read(shared->access, array, (first + done) * width, n * width,
+                                          is_direct ? (void *)values : piece, NULL);
+        QD_TRY(qd_at_tensor(status, operand->name));
         if (!is_direct) qd_widen_values(piece, array->dtype, n, values + done);
     }
     return QD_OK;

@@ -10,6 +10,7 @@
 #include "slice.h"
 
 #include "arithmetic.h"
+#include "at_tensor.h"
 #include "compensation.h"
 #include "file.h"
 #include "side.h"
@@ -265,10 +266,8 @@ static qd_status run_slice(slice_work *w, qd_region slice, const qd_slice_checks
     const qd_tensor *source = w->from.tensor;
     /* After a value that cannot be encoded the slice is still read to its end, in case damage is the cause.
      */
-    for (uint64_t i = 0, n_batches = qd_grid_count(slice, w->route->batch); i < n_batches; i++) {
-        if (run_batch(w, qd_grid_at(slice, w->route->batch, i)) != QD_OK)
-            return qd_fail("%s (at tensor '%s')", qd_message(), source->name);
-    }
+    for (uint64_t i = 0, n_batches = qd_grid_count(slice, w->route->batch); i < n_batches; i++)
+        QD_TRY(qd_at_tensor(run_batch(w, qd_grid_at(slice, w->route->batch, i)), source->name));
     result->fingerprint = fingerprint(w) + w->importance_sum;
     if (w->writes)
         result->written =
@@ -419,8 +418,7 @@ qd_status qd_worker_read_original(qd_worker *worker, const qd_task *comparison, 
     for (uint64_t i = 0, n_batches = qd_grid_count(rows, route->batch); i < n_batches; i++) {
         qd_region batch = qd_grid_at(rows, route->batch, i);
         float *into = values + (batch.row - rows.row) * rows.n_cols + batch.col;
-        if (read_batch_as_floats(&w, batch, into) != QD_OK)
-            return qd_fail("%s (at tensor '%s')", qd_message(), w.to.tensor->name);
+        QD_TRY(qd_at_tensor(read_batch_as_floats(&w, batch, into), w.to.tensor->name));
     }
     return QD_OK;
 }

@@ -92,6 +92,22 @@ def test_a_crash_over_a_workers_chunk_is_a_failure_of_the_job():
     assert names_here() == ["in.h5"]
 
 
+def test_a_stop_during_a_read_that_stalls_keeps_the_finished_work():
+    with h5py.File("in.h5", "w") as file:
+        for i in range(4):
+            file.create_dataset(f"w{i}", data=np.full((1024, 1024), i, "u1"), chunks=(256, 1024))
+    command = ["convert", "in.h5", "out.safetensors"]
+    reads = [call for call in faults.run(Fault("nothing", "in.h5"), *command).log if call.name == "pread"]
+    expected = snapshot("out.safetensors")
+    os.remove("out.safetensors")
+    n_child_reads = sum(call.pid != reads[0].pid for call in reads)
+    stall = Fault("pread", "in.h5", first=n_child_reads, delay_ms=60_000)
+    outcome = faults.run(stall, *command, once_fired=lambda pid, _: os.kill(pid, signal.SIGUSR1))
+    assert outcome.result.status == qdist.STOPPED, outcome.result.transcript
+    assert qdist.convert(*command[1:])["resumed_slices"] > 0
+    assert snapshot("out.safetensors") == expected
+
+
 def test_a_crash_while_attributes_are_restored_is_a_failure_of_the_job():
     write_model("in.h5")
     qdist.convert("in.h5", "in.qd")
