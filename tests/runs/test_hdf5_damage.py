@@ -99,7 +99,7 @@ def test_a_stop_during_a_read_that_stalls_keeps_the_finished_work():
     command = ["convert", "in.h5", "out.safetensors"]
     reads = [call for call in faults.run(Fault("nothing", "in.h5"), *command).log if call.name == "pread"]
     expected = snapshot("out.safetensors")
-    os.remove("out.safetensors")
+    Path("out.safetensors").unlink()
     n_child_reads = sum(call.pid != reads[0].pid for call in reads)
     stall = Fault("pread", "in.h5", first=n_child_reads, delay_ms=60_000)
     outcome = faults.run(stall, *command, once_fired=lambda pid, _: os.kill(pid, signal.SIGUSR1))

@@ -341,6 +341,8 @@ def test_runs_that_only_recheck_are_not_requeued_for_ever():
     for _ in range(2):
         os.utime("input-many")
         result = faults.run(rechecking, *command, "--time-limit", "1s").result
+        if result.status != qdist.STOPPED:
+            break
     qdist.assert_failed(result, "anything new")
 
 
