@@ -78,8 +78,9 @@ INLINE bool has_gain(const qd_group_batch *of) {
 }
 
 INLINE bool is_ordinary(float peak) {
-    return (qd_magnitude_rank(peak) >= qd_magnitude_rank(LEAST_ORDINARY)) &
-           (qd_magnitude_rank(peak) <= qd_magnitude_rank(MOST_ORDINARY));
+    bool is_large_enough = qd_magnitude_rank(peak) >= qd_magnitude_rank(LEAST_ORDINARY);
+    bool is_small_enough = qd_magnitude_rank(peak) <= qd_magnitude_rank(MOST_ORDINARY);
+    return is_large_enough & is_small_enough;
 }
 
 INLINE float pick(bool condition, float if_true, float if_false) {
@@ -94,7 +95,8 @@ static bool find_reach(const qd_quantizer *with, qd_group_batch *of) {
     int n_others = 0;
     for (size_t g = 0; g < BATCH; g++) {
         of->peaks[g] = qd_larger_magnitude(of->reaches.below[g], of->reaches.above[g]);
-        n_others += !is_ordinary(of->peaks[g]) & (qd_magnitude_rank(of->peaks[g]) != 0);
+        bool is_zero = qd_magnitude_rank(of->peaks[g]) == 0;
+        n_others += !is_ordinary(of->peaks[g]) & !is_zero;
     }
     return n_others == 0;
 }
