@@ -12,7 +12,9 @@ INLINE void store_lanes(float to[], size_t first, floats values) {
 INLINE words total_each(bool are_floats, const words vectors[LANES]) {
     words folded[LANES];
     for (size_t i = 0; i < LANES; i++) folded[i] = vectors[i];
+#pragma GCC unroll 4
     for (size_t width = LANES / 2; width > 0; width /= 2) {
+#pragma GCC unroll 8
         for (size_t i = 0; i < width; i++) {
             words a = folded[i], b = folded[i + width];
             trade_lanes(&a, &b, width);
