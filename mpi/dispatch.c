@@ -36,8 +36,7 @@ enum {
     RUNS_PER_RANK = 16,     /* of the work that is left, so that runs shrink towards the end */
     MAX_RANKS_TO_SHARE = 16 /* with more, rank 0 only deals */
 };
-enum { MAX_UNSYNCED_SLICES = 1 << 15 /* of all ranks, since rank 0 holds their results */
-};
+enum { MAX_UNSYNCED_SLICES = 1 << 15 }; /* of all ranks, since rank 0 holds their results */
 
 /* Between syncs passes a tenth of the time so far, within these bounds. A sync empties the pipeline, so a
  * large job also waits 20 times as long as the last one took. */
@@ -57,21 +56,22 @@ typedef struct {
     qd_worker *worker;
     qd_status status;
     double start_seconds, next_sync_seconds;
- uint64_t n_unsynced_slices, most_unsynced_slices;
+    uint64_t n_unsynced_slices, most_unsynced_slices;
 } rank_state;
 
 /* After a failure it is not known what reached the storage, whatever a later sync says. */
 static bool sync_if_due(rank_state *self, bool is_last) {
     double now = qd_now_seconds();
     if (self->status != QD_OK && self->status != QD_STOPPED) return false;
-    if (now < self->next_sync_seconds && self->n_unsynced_slices < self->most_unsynced_slices && !is_last) return false;
- self->n_unsynced_slices = 0;
+    if (now < self->next_sync_seconds && self->n_unsynced_slices < self->most_unsynced_slices && !is_last)
+        return false;
+    self->n_unsynced_slices = 0;
     qd_activity earlier = qd_turn_to(QD_WRITING);
     qd_status status = qd_access_sync(self->worker->access);
     qd_turn_to(earlier);
     if (status != QD_OK) self->status = status;
     double end = qd_now_seconds();
- double pause = fmax((end - self->start_seconds) / 10, self->worker->has_large_job ? 20 * (end - now) : 0);
+    double pause = fmax((end - self->start_seconds) / 10, self->worker->has_large_job ? 20 * (end - now) : 0);
     self->next_sync_seconds = end + fmin(fmax(pause, MIN_SYNC_SECONDS), MAX_SYNC_SECONDS);
     return status == QD_OK;
 }
@@ -86,7 +86,7 @@ static uint64_t work_on(rank_state *self, const qd_span *span, report *answer, u
                        : qd_worker_run(self->worker, span, results);
     qd_turn_to(earlier);
     self->n_unsynced_slices += span->n_slices;
- return self->status == QD_OK ? span->n_slices : 0;
+    return self->status == QD_OK ? span->n_slices : 0;
 }
 
 /* A receive into no room fails, but takes the message. */
@@ -336,9 +336,12 @@ static void deal_all(dealer *d, qd_progress progress) {
 qd_status qd_dispatch(const qd_world *world, qd_worker *worker, qd_pass *pass, bool rechecks,
                       qd_progress progress) {
     double now = qd_now_seconds();
-    rank_state own = {
-        .worker = worker, .status = QD_OK, .start_seconds = now, .next_sync_seconds = now + MIN_SYNC_SECONDS,
- .most_unsynced_slices = qd_max(MAX_UNSYNCED_SLICES / (uint64_t)world->size, QD_MAX_RUN_SLICES)};
+    rank_state own = {.worker = worker,
+                      .status = QD_OK,
+                      .start_seconds = now,
+                      .next_sync_seconds = now + MIN_SYNC_SECONDS,
+                      .most_unsynced_slices =
+                          qd_max(MAX_UNSYNCED_SLICES / (uint64_t)world->size, QD_MAX_RUN_SLICES)};
     rank_ledger *ledgers = calloc(world->rank == 0 ? (size_t)world->size : 1, sizeof *ledgers);
     qd_status status = qd_agree(world, ledgers ? QD_OK : qd_fail_memory());
     if (status == QD_OK && world->rank != 0) work_until_dismissed(world, &own);

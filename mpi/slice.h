@@ -41,7 +41,7 @@ typedef struct {
     qd_loaded loaded[2]; /* a task's source and target, if they are of a whole scheme and are read */
     double *column_sums; /* to which a comparison adds the original's rows, or NULL */
     bool has_large_job;
- uint64_t n_steps;    /* in its forecast so far */
+    uint64_t n_steps;                       /* in its forecast so far */
     qd_status (*look_ahead)(void *context); /* before each slice that was forecast; or NULL */
     void *context;
 } qd_worker;

@@ -106,9 +106,11 @@ static qd_status check_shape(const qd_model *model, qd_dtype dtype, const uint64
 
 /* Experts repeat a few shapes by the thousand. */
 static const uint64_t *keep_shape(qd_model *model, const uint64_t *shape, size_t n_dims) {
-    for (size_t i = model->tensors.count; n_dims > 0 && i > 0 && model->tensors.count - i < MAX_SHAPES_IN_TURN; i--) {
+    for (size_t i = model->tensors.count;
+         n_dims > 0 && i > 0 && model->tensors.count - i < MAX_SHAPES_IN_TURN; i--) {
         const qd_tensor *earlier = &model->tensors.items[i - 1];
-        if (earlier->n_dims == n_dims && memcmp(earlier->shape, shape, n_dims * sizeof *shape) == 0) return earlier->shape;
+        if (earlier->n_dims == n_dims && memcmp(earlier->shape, shape, n_dims * sizeof *shape) == 0)
+            return earlier->shape;
     }
     return qd_arena_copy(&model->arena, shape, n_dims * sizeof *shape);
 }

@@ -42,17 +42,17 @@ typedef struct {
     uint64_t least_run_elements; /* that are worth dealing to one rank */
     double max_error;            /* of a trial; infinite if it only searches */
     float peak;
-    bool checks_crcs : 1;            /* of the boxes of the source's first part */
-    bool shares_crcs : 1;            /* of that part's pools, which the whole pass checks */
-    bool makes_crc : 1;              /* of the target's one part */
-    bool is_shared : 1;              /* a fit that all ranks do together */
-    bool is_trial : 1;               /* nothing is written */
-    bool judges : 1;                 /* a comparison without checksums: see judgement.h */
-    bool finds_gap : 1;              /* a comparison in which any difference counts: see gaps.h */
-    bool needs_peak : 1;             /* from a survey */
-    bool refuses_nan : 1;            /* even where the scheme could hold it */
-    bool may_be_spared : 1;          /* from that refusal, by a rule */
-    qd_infinities infinities : 2;    /* that such a task lets pass */
+    bool checks_crcs : 1;         /* of the boxes of the source's first part */
+    bool shares_crcs : 1;         /* of that part's pools, which the whole pass checks */
+    bool makes_crc : 1;           /* of the target's one part */
+    bool is_shared : 1;           /* a fit that all ranks do together */
+    bool is_trial : 1;            /* nothing is written */
+    bool judges : 1;              /* a comparison without checksums: see judgement.h */
+    bool finds_gap : 1;           /* a comparison in which any difference counts: see gaps.h */
+    bool needs_peak : 1;          /* from a survey */
+    bool refuses_nan : 1;         /* even where the scheme could hold it */
+    bool may_be_spared : 1;       /* from that refusal, by a rule */
+    qd_infinities infinities : 2; /* that such a task lets pass */
 } qd_task;
 
 typedef struct {

@@ -111,9 +111,10 @@ static bool fails_on_path(const char *call, const char *path) {
     if (strstr(path, "/proc/self/fd/") == path && readlink(path, target, sizeof target - 1) > 0)
         path = target;
     const char *slow_part = getenv("FAULT_SLOW_PATH");
- if (slow_part && *slow_part && strstr(path, slow_part)) nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
- errno = caller_errno;
- return strstr(path, part) && counts_and_fails(call);
+    if (slow_part && *slow_part && strstr(path, slow_part))
+        nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
+    errno = caller_errno;
+    return strstr(path, part) && counts_and_fails(call);
 }
 
 static bool fails(const char *call, int fd) {

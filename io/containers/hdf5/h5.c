@@ -153,7 +153,8 @@ static uint64_t block_bytes(uint64_t total_bytes) {
     return qd_max(total_bytes / N_BLOCKS, USUAL_BYTES);
 }
 
-static hid_t writing_access_list(qd_h5_scope *scope, uint64_t least_aligned_bytes, uint64_t alignment_bytes, qd_h5_contents contents) {
+static hid_t writing_access_list(qd_h5_scope *scope, uint64_t least_aligned_bytes, uint64_t alignment_bytes,
+                                 qd_h5_contents contents) {
     enum { OBJECT_BYTES = 400 };
     hid_t access = qd_h5_access_list(scope);
     H5Pset_meta_block_size(access, block_bytes(contents.n_objects * OBJECT_BYTES));

@@ -40,8 +40,8 @@ qd_status qd_h5_leave(qd_h5_scope *scope, qd_status status);
 /* A creation property list that records no times, since those would change the output's bytes. */
 hid_t qd_h5_timeless(qd_h5_scope *scope, hid_t list_class);
 
-/* What a new file will hold, so that HDF5 can keep its small things together and move them in few calls. It may
- * be zeros. */
+/* What a new file will hold, so that HDF5 can keep its small things together and move them in few calls. It
+ * may be zeros. */
 typedef struct {
     uint64_t n_objects;
     uint64_t small_data_bytes; /* of the datasets below QD_H5_ALIGNED_BYTES */
