@@ -56,13 +56,16 @@ static void for_tables(uint64_t flags, void (*check)(const table *)) {
     CHECK(glob(DATA_FOLDER "/*.qd", 0, NULL, &paths) == 0 && paths.gl_pathc > 10);
     for (size_t i = 0; i < paths.gl_pathc; i++) {
         qdist_archive *archive = open_archive(paths.gl_pathv[i]);
-        for (size_t j = 0; j < 2 * qdist_tensor_count(archive); j++) {
-            unit_context("%s, tensor %zu, %s", paths.gl_pathv[i], j / 2, j % 2 ? "cached" : "uncached");
-            table t = open_table(archive, j / 2, flags, j % 2 * CACHE_BYTES);
-            check(&t);
-            qdist_reader_close(t.reader);
-            unit_release();
-        }
+        /* The archive with stacks has thousands of like tensors, so it is sampled. */
+        size_t n_tensors = qdist_tensor_count(archive), step = n_tensors > 1000 ? 97 : 1;
+        for (size_t j = 0; j < n_tensors; j += step)
+            for (uint64_t cache_bytes = 0; cache_bytes <= CACHE_BYTES; cache_bytes += CACHE_BYTES) {
+                unit_context("%s, tensor %zu, %s", paths.gl_pathv[i], j, cache_bytes ? "cached" : "uncached");
+                table t = open_table(archive, j, flags, cache_bytes);
+                check(&t);
+                qdist_reader_close(t.reader);
+                unit_release();
+            }
         qdist_close(archive);
     }
     globfree(&paths);
