@@ -1,11 +1,13 @@
 #include "extents.h"
 
 #include "arithmetic.h"
+#include "boxes.h"
 #include "stripes.h"
 
 #include <math.h>
 
-enum { MAX_SPREAD = 2 }; /* an extent's bytes for each that is needed */
+enum { MAX_SPREAD = 2 };          /* an extent's bytes for each that is needed */
+enum { MIN_CELL_ELEMENTS = 512 }; /* below which telling of each costs too much */
 
 typedef struct {
     qd_extent_visitor *visit;
@@ -37,12 +39,13 @@ static qd_status visit_overlap(visitor v, const qd_array *array, const qd_box *b
 }
 
 static qd_status visit_boxes(visitor v, const qd_array *array, qd_run run) {
-    while (run.first < run.end) {
-        uint64_t start[QD_MAX_DIMS], count[QD_MAX_DIMS];
-        run.first +=
-            qd_leading_block(array->shape, array->n_dims, run.first, run.end - run.first, start, count);
-        for (size_t i = 0; i < array->n_boxes; i++)
-            QD_TRY(visit_overlap(v, array, &array->boxes[i], start, count));
+    qd_box_search search = qd_search_run(array, run.first, run.end);
+    for (const qd_box *box; (box = qd_next_box(&search));) {
+        for (uint64_t at = run.first; at < run.end;) {
+            uint64_t start[QD_MAX_DIMS], count[QD_MAX_DIMS];
+            at += qd_leading_block(array->shape, array->n_dims, at, run.end - at, start, count);
+            QD_TRY(visit_overlap(v, array, box, start, count));
+        }
     }
     return QD_OK;
 }
@@ -70,6 +73,49 @@ static qd_run input_run(const qd_array *array, size_t index, qd_run run) {
     return (qd_run){(uint64_t)((double)run.first * pace), (uint64_t)ceil((double)run.end * pace)};
 }
 
+static qd_status visit_array(visitor v, const qd_array *array, qd_run run);
+
+/* A view's last axes, as far as their elements lie close together in the input: a row, or all rows of an
+ * attention head, in whatever order. */
+typedef struct {
+    size_t n_outer_axes;
+    uint64_t n_elements, spread;
+    bool is_in_order;
+} cell;
+
+static cell find_cell(const qd_expr *view, uint64_t most_elements) {
+    size_t n_axes = view->n_numbers / 2;
+    const uint64_t *counts = view->numbers, *strides = counts + n_axes;
+    cell wider = {.n_outer_axes = n_axes, .n_elements = 1, .spread = 1, .is_in_order = true}, found = wider;
+    while (wider.n_outer_axes > 0) {
+        size_t i = --wider.n_outer_axes;
+        wider.is_in_order &= strides[i] == wider.n_elements;
+        wider.n_elements *= counts[i];
+        wider.spread += (counts[i] - 1) * strides[i];
+        bool is_close = wider.n_elements <= most_elements && wider.spread <= MAX_SPREAD * wider.n_elements;
+        if (wider.is_in_order || is_close) found = wider;
+    }
+    return found;
+}
+
+static qd_status visit_view(visitor v, const qd_array *array, qd_run run) {
+    const qd_expr *view = array->expr;
+    const uint64_t *counts = view->numbers, *strides = counts + view->n_numbers / 2;
+    cell c = find_cell(view, MAX_SPREAD * (run.end - run.first));
+    if (view->inputs->dtype != array->dtype || (c.n_outer_axes > 0 && c.n_elements < MIN_CELL_ELEMENTS))
+        return QD_OK;
+    for (uint64_t at = run.first, n; at < run.end; at += n) {
+        uint64_t first = view->offset, within = at % c.n_elements;
+        for (uint64_t i = c.n_outer_axes, rest = at / c.n_elements; i-- > 0; rest /= counts[i])
+            first += rest % counts[i] * strides[i];
+        n = qd_min(c.n_elements - within, run.end - at);
+        qd_run read =
+            c.is_in_order ? (qd_run){first + within, first + within + n} : (qd_run){first, first + c.spread};
+        QD_TRY(visit_array(v, view->inputs, read));
+    }
+    return QD_OK;
+}
+
 static qd_status visit_array(visitor v, const qd_array *array, qd_run run) {
     bool is_unknown =
         run.end == UINT64_MAX || array->dataset || qd_arranged_bytes(array) != qd_array_bytes(array);
@@ -83,6 +129,7 @@ static qd_status visit_array(visitor v, const qd_array *array, qd_run run) {
                                          .size_bytes = qd_array_bytes(array)},
                               array->dtype, run);
     if (array->expr->op == QD_STRIPED) return visit_stripes(v, array, run);
+    if (array->expr->op == QD_VIEW) return visit_view(v, array, run);
     for (size_t i = 0; i < array->expr->n_inputs; i++)
         QD_TRY(visit_array(v, &array->expr->inputs[i], input_run(array, i, run)));
     return QD_OK;
