@@ -8,7 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MAX_FILES = 64 };
+enum { MAX_FILES = 64, WINDOW_BYTES = 1024 };
 
 typedef struct {
     char *path;
@@ -21,6 +21,11 @@ struct qd_reader_state {
     qd_streams *streams;
     open_file *latest;
     uint64_t clock;
+    struct {
+        const open_file *file; /* or NULL */
+        uint64_t offset_bytes, n_bytes;
+        char bytes[WINDOW_BYTES];
+    } window;
 };
 
 static void close_file(open_file *file) {
@@ -51,6 +56,7 @@ static qd_status find_file(struct qd_reader_state *state, const qd_store *store)
         if (is_file(state->latest, store)) return QD_OK;
         if (state->latest->last_use < oldest->last_use) oldest = state->latest;
     }
+    if (state->window.file == oldest) state->window.file = NULL;
     close_file(state->latest = oldest);
     uint64_t size_bytes;
     QD_TRY(qd_open_input(store->path, &oldest->fd, &size_bytes));
@@ -59,7 +65,31 @@ static qd_status find_file(struct qd_reader_state *state, const qd_store *store)
     return qd_fail_memory();
 }
 
-qd_status qd_range_read(qd_reader *reader, qd_range range, uint64_t at, uint64_t n_bytes, void *bytes) {
+static bool is_in_window(const struct qd_reader_state *state, uint64_t at, uint64_t n_bytes) {
+    return state->window.file == state->latest && at >= state->window.offset_bytes &&
+           qd_within(at - state->window.offset_bytes, n_bytes, state->window.n_bytes);
+}
+
+static qd_status read_file(struct qd_reader_state *state, qd_range wanted, bool is_header, void *bytes) {
+    const qd_store *store = wanted.store;
+    uint64_t at = wanted.offset_bytes, n_bytes = wanted.size_bytes;
+    QD_TRY(find_file(state, store));
+    state->latest->last_use = ++state->clock;
+    if (!is_in_window(state, at, n_bytes)) {
+        if (!is_header || n_bytes > WINDOW_BYTES)
+            return qd_read_at(state->latest->fd, bytes, n_bytes, at, store->label);
+        state->window.file = NULL;
+        state->window.offset_bytes = at;
+        state->window.n_bytes = qd_min(WINDOW_BYTES, store->size_bytes - at);
+        QD_TRY(qd_read_at(state->latest->fd, state->window.bytes, state->window.n_bytes, at, store->label));
+        state->window.file = state->latest;
+    }
+    memcpy(bytes, state->window.bytes + (at - state->window.offset_bytes), n_bytes);
+    return QD_OK;
+}
+
+static qd_status read_range(qd_reader *reader, qd_range range, uint64_t at, uint64_t n_bytes, bool is_header,
+                            void *bytes) {
     const qd_store *store = range.store;
     if (!qd_within(at, n_bytes, range.size_bytes) ||
         !qd_within(range.offset_bytes, range.size_bytes, store->size_bytes))
@@ -79,10 +109,17 @@ qd_status qd_range_read(qd_reader *reader, qd_range range, uint64_t at, uint64_t
     qd_range wanted = {.store = store, .offset_bytes = at, .size_bytes = n_bytes};
     if (reader->fetch) QD_TRY(reader->fetch(reader->fetch_context, wanted, bytes, &n_fetched));
     if (n_fetched == n_bytes) return QD_OK;
-    QD_TRY(find_file(state, store));
-    state->latest->last_use = ++state->clock;
-    return qd_read_at(state->latest->fd, (char *)bytes + n_fetched, n_bytes - n_fetched, at + n_fetched,
-                      store->label);
+    return read_file(state, qd_subrange(wanted, n_fetched, n_bytes - n_fetched), is_header,
+                     (char *)bytes + n_fetched);
+}
+
+qd_status qd_range_read(qd_reader *reader, qd_range range, uint64_t at, uint64_t n_bytes, void *bytes) {
+    return read_range(reader, range, at, n_bytes, false, bytes);
+}
+
+qd_status qd_range_read_header(qd_reader *reader, qd_range range, uint64_t at, uint64_t n_bytes,
+                               void *bytes) {
+    return read_range(reader, range, at, n_bytes, true, bytes);
 }
 
 qd_status qd_range_load(qd_reader *reader, qd_range range, qd_text *content) {

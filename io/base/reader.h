@@ -23,6 +23,9 @@ void qd_reader_bookmark(const qd_reader *reader, const qd_store *store);
 /* `at` counts from the range's start. Reading past its end fails as truncation. Messages name the store. */
 qd_status qd_range_read(qd_reader *reader, qd_range range, uint64_t at, uint64_t n_bytes, void *bytes);
 
+/* The same, for a few bytes that more small reads will follow, which then take no call to the storage. */
+qd_status qd_range_read_header(qd_reader *reader, qd_range range, uint64_t at, uint64_t n_bytes, void *bytes);
+
 /* Appends the whole range. The caller has checked its size against a limit. */
 qd_status qd_range_load(qd_reader *reader, qd_range range, qd_text *content);
 

@@ -6,8 +6,11 @@
 
 #include <math.h>
 
-enum { MAX_SPREAD = 2 };          /* an extent's bytes for each that is needed */
-enum { MIN_CELL_ELEMENTS = 512 }; /* below which telling of each costs too much */
+enum {
+    MAX_SPREAD = 2,             /* an extent's bytes for each that is needed */
+    MIN_CELL_ELEMENTS = 512,    /* below which telling of each costs too much */
+    MIN_LONE_ELEMENTS = 1 << 14 /* between gaps, which would otherwise be most of what is read */
+};
 
 typedef struct {
     qd_extent_visitor *visit;
@@ -65,7 +68,9 @@ static qd_status visit_stripes(visitor v, const qd_array *array, qd_run run) {
 /* Codes, scales and column shares keep pace with the rows that they make. */
 static qd_run input_run(const qd_array *array, size_t index, qd_run run) {
     const qd_expr *expr = array->expr;
-    bool keeps_pace = expr->op == QD_DECODE || (expr->op == QD_CONCAT && expr->axis > 0);
+    bool keeps_pace = expr->op == QD_DECODE || (expr->op == QD_CONCAT && expr->axis > 0) ||
+                      (expr->op == QD_FIELDS && !expr->fields.is_down) || expr->op == QD_GROUPED ||
+                      expr->op == QD_CODEBOOK;
     if (!keeps_pace) return qd_input_run(array, index, run);
     const qd_array *input = &expr->inputs[index];
     double pace = (double)qd_shape_elements(input->shape, input->n_dims) /
@@ -75,8 +80,8 @@ static qd_run input_run(const qd_array *array, size_t index, qd_run run) {
 
 static qd_status visit_array(visitor v, const qd_array *array, qd_run run);
 
-/* A view's last axes, as far as their elements lie close together in the input: a row, or all rows of an
- * attention head, in whatever order. */
+/* A view's last axes, whose elements lie close together in the input: a row, or all rows of an attention
+ * head, in whatever order. */
 typedef struct {
     size_t n_outer_axes;
     uint64_t n_elements, spread;
@@ -93,25 +98,31 @@ static cell find_cell(const qd_expr *view, uint64_t most_elements) {
         wider.n_elements *= counts[i];
         wider.spread += (counts[i] - 1) * strides[i];
         bool is_close = wider.n_elements <= most_elements && wider.spread <= MAX_SPREAD * wider.n_elements;
-        if (wider.is_in_order || is_close) found = wider;
+        if (wider.is_in_order || (is_close && found.n_elements < MIN_LONE_ELEMENTS)) found = wider;
     }
     return found;
+}
+
+static bool is_smaller(cell c, uint64_t n_elements) {
+    return c.n_outer_axes > 0 && c.n_elements < n_elements;
 }
 
 static qd_status visit_view(visitor v, const qd_array *array, qd_run run) {
     const qd_expr *view = array->expr;
     const uint64_t *counts = view->numbers, *strides = counts + view->n_numbers / 2;
+    uint64_t bits = qd_dtype_bits(array->dtype), input_bits = qd_dtype_bits(view->inputs->dtype);
     cell c = find_cell(view, MAX_SPREAD * (run.end - run.first));
-    if (view->inputs->dtype != array->dtype || (c.n_outer_axes > 0 && c.n_elements < MIN_CELL_ELEMENTS))
+    if (is_smaller(c, MIN_CELL_ELEMENTS) || is_smaller(find_cell(view, UINT64_MAX), MIN_LONE_ELEMENTS))
         return QD_OK;
     for (uint64_t at = run.first, n; at < run.end; at += n) {
         uint64_t first = view->offset, within = at % c.n_elements;
         for (uint64_t i = c.n_outer_axes, rest = at / c.n_elements; i-- > 0; rest /= counts[i])
             first += rest % counts[i] * strides[i];
         n = qd_min(c.n_elements - within, run.end - at);
-        qd_run read =
-            c.is_in_order ? (qd_run){first + within, first + within + n} : (qd_run){first, first + c.spread};
-        QD_TRY(visit_array(v, view->inputs, read));
+        if (c.is_in_order) first += within;
+        uint64_t end = first + (c.is_in_order ? n : c.spread);
+        QD_TRY(visit_array(v, view->inputs,
+                           (qd_run){first * bits / input_bits, qd_ceil_div(end * bits, input_bits)}));
     }
     return QD_OK;
 }

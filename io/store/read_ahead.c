@@ -1,7 +1,8 @@
 /* The forecast is a queue of *chunks*: ranges of a file that fit a buffer. Neighbouring extents are joined,
  * so many small tensors take one call. The first chunks of the queue have the buffers, and threads fill those
  * in order. A read is copied from a buffer if one has its bytes or soon will, and is otherwise left to the
- * caller. A buffer is free again once the rank is past the last step that needed it.
+ * caller. A buffer is free again once the rank is past the last step that needed it, or, in a step with more
+ * chunks than there are buffers, once the rank asks for one of those that wait.
  *
  * Only the buffers' states are shared with the threads. They set no message, and leave errno in the buffer.
  */
@@ -33,6 +34,7 @@ typedef struct {
     enum { FREE, WAITING, READING, READY } state;
     chunk held; /* on whole blocks */
     uint64_t turn, n_read;
+    uint64_t used_step; /* in which it was last copied from */
     int error;
     char *bytes;
 } buffer;
@@ -41,7 +43,7 @@ struct qd_read_ahead {
     qd_far_files known;
     QD_LIST(chunk) queue;
     size_t n_started; /* of the queue */
-    uint64_t chunk_bytes, n_turns, n_cached_bytes;
+    uint64_t chunk_bytes, step, n_turns, n_cached_bytes;
     buffer buffers[N_BUFFERS];
     pthread_t threads[N_THREADS];
     size_t n_threads;
@@ -144,42 +146,52 @@ qd_status qd_read_ahead_expect(qd_read_ahead *ahead, uint64_t step, qd_range byt
 }
 
 /* The next chunk that is still needed, or NULL. */
-static const chunk *take_chunk(qd_read_ahead *ahead, uint64_t step) {
+static const chunk *take_chunk(qd_read_ahead *ahead) {
     while (ahead->n_started < ahead->queue.count) {
         const chunk *c = &ahead->queue.items[ahead->n_started++];
-        if (c->last_step >= step) return c;
+        if (c->last_step >= ahead->step) return c;
         c->file->n_users--;
     }
     return NULL;
 }
 
 /* Under the lock. */
-static qd_status renew(qd_read_ahead *ahead, buffer *b, uint64_t step) {
-    if (b->state != FREE && b->state != READING && b->held.last_step < step) {
+static qd_status renew(qd_read_ahead *ahead, buffer *b, bool is_crowded) {
+    bool is_spent = b->held.last_step < ahead->step ||
+                    (is_crowded && b->held.last_step == ahead->step && b->used_step == ahead->step);
+    if (b->state != FREE && b->state != READING && is_spent) {
         b->held.file->n_users--;
         b->state = FREE;
     }
     if (b->state != FREE || ahead->n_started == ahead->queue.count) return QD_OK;
     if (!b->bytes) QD_NEED(b->bytes = aligned_alloc(BLOCK_BYTES, ahead->chunk_bytes + BLOCK_BYTES));
-    const chunk *c = take_chunk(ahead, step);
+    const chunk *c = take_chunk(ahead);
     if (!c) return QD_OK;
     b->held = *c;
     b->held.start -= c->start % BLOCK_BYTES;
     b->held.end = qd_round_up(c->end, BLOCK_BYTES);
     b->turn = ahead->n_turns++;
+    b->used_step = 0;
     b->state = WAITING;
     pthread_cond_signal(&ahead->has_work);
     return QD_OK;
 }
 
+static qd_status renew_all(qd_read_ahead *ahead, bool is_crowded) {
+    qd_status status = QD_OK;
+    pthread_mutex_lock(&ahead->lock);
+    for (size_t i = 0; status == QD_OK && i < N_BUFFERS; i++)
+        status = renew(ahead, &ahead->buffers[i], is_crowded);
+    pthread_mutex_unlock(&ahead->lock);
+    return status;
+}
+
 qd_status qd_read_ahead_reach(qd_read_ahead *ahead, uint64_t step) {
+    ahead->step = step;
     while (ahead->queue.count > 0 && ahead->n_threads < N_THREADS &&
            qd_start_thread(&ahead->threads[ahead->n_threads], fill_until_closed, ahead))
         ahead->n_threads++;
-    qd_status status = QD_OK;
-    pthread_mutex_lock(&ahead->lock);
-    for (size_t i = 0; status == QD_OK && i < N_BUFFERS; i++) status = renew(ahead, &ahead->buffers[i], step);
-    pthread_mutex_unlock(&ahead->lock);
+    qd_status status = renew_all(ahead, false);
     if (ahead->n_started > ahead->queue.count / 2) {
         ahead->queue.count -= ahead->n_started;
         memmove(ahead->queue.items, ahead->queue.items + ahead->n_started,
@@ -190,16 +202,24 @@ qd_status qd_read_ahead_reach(qd_read_ahead *ahead, uint64_t step) {
 }
 
 /* Of two that share a block, the earlier is ready first. */
-static const buffer *await_buffer(qd_read_ahead *ahead, const qd_far_file *file, uint64_t at) {
-    const buffer *found = NULL;
+static buffer *await_buffer(qd_read_ahead *ahead, const qd_far_file *file, uint64_t at) {
+    buffer *found = NULL;
     pthread_mutex_lock(&ahead->lock);
-    for (const buffer *b = ahead->buffers; ahead->n_threads > 0 && b < ahead->buffers + N_BUFFERS; b++) {
+    for (buffer *b = ahead->buffers; ahead->n_threads > 0 && b < ahead->buffers + N_BUFFERS; b++) {
         bool holds = b->state != FREE && b->held.file == file && at >= b->held.start && at < b->held.end;
         if (holds && (!found || b->turn < found->turn)) found = b;
     }
     while (found && found->state != READY) pthread_cond_wait(&ahead->has_read, &ahead->lock);
     pthread_mutex_unlock(&ahead->lock);
     return found;
+}
+
+static bool is_next_in_queue(const qd_read_ahead *ahead, const qd_far_file *file, uint64_t at) {
+    for (size_t i = ahead->n_started; i < qd_min(ahead->queue.count, ahead->n_started + N_BUFFERS); i++) {
+        const chunk *c = &ahead->queue.items[i];
+        if (c->file == file && at >= c->start && at < c->end) return true;
+    }
+    return false;
 }
 
 static void count_cached(qd_read_ahead *ahead, uint64_t n_bytes) {
@@ -217,12 +237,17 @@ qd_status qd_read_ahead_fetch(void *context, qd_range wanted, void *bytes, uint6
     if (!file) return QD_OK;
     while (*n_fetched < wanted.size_bytes) {
         uint64_t at = wanted.offset_bytes + *n_fetched;
-        const buffer *b = await_buffer(ahead, file, at);
+        buffer *b = await_buffer(ahead, file, at);
+        if (!b && is_next_in_queue(ahead, file, at)) {
+            QD_TRY(renew_all(ahead, true));
+            b = await_buffer(ahead, file, at);
+        }
         if (b && (errno = b->error) != 0) return qd_fail_errno("%s: cannot read it", wanted.store->label);
         if (!b || at >= b->held.start + b->n_read) break;
         uint64_t n = qd_min(wanted.size_bytes - *n_fetched, b->held.start + b->n_read - at);
         memcpy((char *)bytes + *n_fetched, b->bytes + (at - b->held.start), n);
         *n_fetched += n;
+        b->used_step = ahead->step;
     }
     count_cached(ahead, wanted.size_bytes - (file->direct_fd >= 0 ? *n_fetched : 0));
     return QD_OK;

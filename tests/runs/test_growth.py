@@ -136,7 +136,7 @@ def assert_copied(values):
     assert safetensors_files.read("out.safetensors") == {"w": Tensor("U8", values.shape, values.tobytes())}
 
 
-@pytest.mark.parametrize(("write", "reads_a_chunk"), [(write_dcp, 16), (write_zarr, 6)], ids=["dcp", "zarr"])
+@pytest.mark.parametrize(("write", "reads_a_chunk"), [(write_dcp, 6), (write_zarr, 6)], ids=["dcp", "zarr"])
 def test_narrow_chunks_are_not_read_again_for_every_few_rows(write, reads_a_chunk):
     n_chunks = 200
     values = random_values(64, 2048 * n_chunks)

@@ -29,6 +29,7 @@ target_compile_definitions(test_reader PRIVATE DATA_FOLDER="${PROJECT_SOURCE_DIR
 
 qdist_unit_test(codebook)
 qdist_unit_test(error)
+qdist_unit_test(extents qd_store)
 qdist_unit_test(families qd_family qd_reader)
 target_include_directories(test_families PRIVATE ${PROJECT_SOURCE_DIR}/src/reader)
 qdist_unit_test(gather qd_store)

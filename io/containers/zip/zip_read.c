@@ -230,7 +230,7 @@ static qd_status locate(qd_reader *reader, const qd_zip *zip, const qd_zip_membe
     qd_zip_local local = {0};
     uint64_t at = member->header_offset_bytes;
     if (qd_within(at, sizeof local, zip->range.size_bytes))
-        QD_TRY(qd_range_read(reader, zip->range, at, sizeof local, &local));
+        QD_TRY(qd_range_read_header(reader, zip->range, at, sizeof local, &local));
     at += sizeof local + local.facts.name_bytes + local.facts.extra_bytes;
     if (local.signature != QD_ZIP_LOCAL || !qd_within(at, member->compressed_bytes, zip->range.size_bytes))
         return qd_fail("member '%s' is not where the zip's directory says; " QD_DAMAGED, member->name);

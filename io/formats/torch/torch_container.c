@@ -283,7 +283,7 @@ qd_status qd_torch_container_open(qd_reader *reader, qd_model *model, qd_range r
                                   qd_torch_container *container) {
     unsigned char head[MAGIC_WITHIN_BYTES];
     size_t n_head_bytes = qd_min(sizeof head, range.size_bytes);
-    QD_TRY(qd_range_read(reader, range, 0, n_head_bytes, head));
+    QD_TRY(qd_range_read_header(reader, range, 0, n_head_bytes, head));
     if (qd_torch_is_legacy(head, n_head_bytes)) return read_legacy(reader, range, container);
     if (!qd_torch_is_zip(head, n_head_bytes)) {
         QD_TRY(qd_check_not_placeholder(head, n_head_bytes, "its content"));
