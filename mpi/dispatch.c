@@ -36,7 +36,8 @@ enum {
     RUNS_PER_RANK = 16,     /* of the work that is left, so that runs shrink towards the end */
     MAX_RANKS_TO_SHARE = 16 /* with more, rank 0 only deals */
 };
-enum { MAX_UNSYNCED_SLICES = 1 << 15 }; /* of all ranks, since rank 0 holds their results */
+/* Rank 0 holds their results. The first bound is for all ranks together, and yields to the second. */
+enum { MAX_UNSYNCED_SLICES = 1 << 13, MIN_SLICES_A_SYNC = 256 };
 
 /* Between syncs passes a tenth of the time so far, within these bounds. A sync empties the pipeline, so a
  * large job also waits 20 times as long as the last one took. */
@@ -341,7 +342,7 @@ qd_status qd_dispatch(const qd_world *world, qd_worker *worker, qd_pass *pass, b
                       .start_seconds = now,
                       .next_sync_seconds = now + MIN_SYNC_SECONDS,
                       .most_unsynced_slices =
-                          qd_max(MAX_UNSYNCED_SLICES / (uint64_t)world->size, QD_MAX_RUN_SLICES)};
+                          qd_max(MAX_UNSYNCED_SLICES / (uint64_t)world->size, MIN_SLICES_A_SYNC)};
     rank_ledger *ledgers = calloc(world->rank == 0 ? (size_t)world->size : 1, sizeof *ledgers);
     qd_status status = qd_agree(world, ledgers ? QD_OK : qd_fail_memory());
     if (status == QD_OK && world->rank != 0) work_until_dismissed(world, &own);
