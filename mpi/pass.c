@@ -134,7 +134,7 @@ qd_cursor qd_cursor_start(const qd_pass *pass, bool rechecks) {
 static bool is_on_stripe(const qd_cursor *c, uint64_t stripe_bytes) {
     if (c->slice == 0) return true;
     const qd_task *task = task_at(c);
-    if (!task->target || task->action == QD_FIT || task->target->parts->pieces) return false;
+    if (!task->target || task->action == QD_FIT || task->target->parts->n_pieces) return false;
     const qd_tensor *target = task->target;
     qd_region slice = qd_grid_at(qd_whole(target->view), target->slice, c->slice);
     uint64_t row_bytes = qd_array_bytes(target->parts) / target->view.n_rows;

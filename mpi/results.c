@@ -17,8 +17,8 @@ double qd_slices_error(const qd_slice_result *results, uint64_t n_slices) {
 }
 
 static void record_written_crcs(qd_tensor *target, const qd_slice_result *results, uint64_t n_slices) {
-    qd_array *array = target->parts, *pieces = array->pieces ? array->pieces : array;
-    uint64_t n_pieces = array->pieces ? array->n_pieces : 1;
+    qd_array *array = target->parts, *pieces = array->n_pieces ? array->pieces : array;
+    uint64_t n_pieces = array->n_pieces ? array->n_pieces : 1;
     uint64_t piece_elements = qd_shape_elements(pieces->shape, pieces->n_dims);
     for (uint64_t i = 0; i < n_slices; i++) {
         qd_region slice = qd_grid_at(qd_whole(target->view), target->slice, i);

@@ -18,7 +18,7 @@ static qd_status read_back(qd_access *access, const qd_array *array, uint64_t of
 
 static qd_status move_output(qd_access *access, qd_direction way, const qd_array *array,
                              uint64_t offset_bytes, uint64_t n_bytes, char *bytes, uint32_t *crcs) {
-    const qd_array *pieces = array->pieces ? array->pieces : array;
+    const qd_array *pieces = array->n_pieces ? array->pieces : array;
     uint64_t piece_bytes = qd_array_bytes(pieces);
     for (uint64_t done = 0, n; done < n_bytes; done += n) {
         uint64_t index = (offset_bytes + done) / piece_bytes, at = (offset_bytes + done) % piece_bytes;

@@ -137,6 +137,7 @@ static void wire_array(qd_wire *wire, qd_array *array, qd_run wanted) {
     FOLLOW_STRING(array->dataset);
     if (array->boxes) wire_boxes(wire, array, wanted);
     if (array->expr) wire_expr(wire, array, wanted);
+    if (array->n_pieces == 0) return;
     FOLLOW_ITEMS(array->pieces, array->n_pieces);
     for (size_t i = 0; array->pieces && i < array->n_pieces; i++) wire_array(wire, &array->pieces[i], wanted);
 }

@@ -86,8 +86,8 @@ static qd_status visit_frames(qd_output *output, const qd_model *model, frame_vi
     for (size_t i = 0; i < model->tensors.count; i++) {
         const qd_tensor *tensor = &model->tensors.items[i];
         for (size_t j = 0; tensor->tied_to == QD_UNTIED && j < tensor->n_parts; j++) {
-            const qd_array *part = &tensor->parts[j], *pieces = part->pieces ? part->pieces : part;
-            for (size_t k = 0; qd_array_bytes(part) > 0 && k < (part->pieces ? part->n_pieces : 1); k++)
+            const qd_array *part = &tensor->parts[j], *pieces = part->n_pieces ? part->pieces : part;
+            for (size_t k = 0; qd_array_bytes(part) > 0 && k < (part->n_pieces ? part->n_pieces : 1); k++)
                 QD_APPEND(*holes, range_of(&pieces[k]));
         }
     }

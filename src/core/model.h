@@ -98,9 +98,11 @@ typedef struct qd_array {
     const char *dataset; /* that only HDF5 can read */
     uint64_t offset_bytes;
     const qd_box *boxes;
-    const uint64_t *box_reach;  /* the largest extent of a box on each axis */
+    union {
+        const uint64_t *box_reach; /* if it has boxes: the largest extent of one on each axis, or NULL */
+        struct qd_array *pieces;   /* if n_pieces is not 0, which it is only in an output */
+    };
     const struct qd_expr *expr; /* `store` is then that of its first leaf */
-    struct qd_array *pieces;
     union {
         qd_chunking chunk;        /* of that dataset */
         uint64_t dataset_address; /* in an HDF5 output: of the header of the dataset that it lies in */
