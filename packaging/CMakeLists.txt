@@ -26,7 +26,7 @@ else()
   install(FILES completion.bash RENAME qdist DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
   install(PROGRAMS ../scripts/slurm/job.sh ../scripts/slurm/array.sh DESTINATION ${data_folder}/slurm)
   install(FILES ../scripts/marian/Makefile ../scripts/marian/table.py DESTINATION ${data_folder}/marian)
-  install(FILES ../README.md TYPE DOC)
+  install(FILES ../README.md ../CHANGELOG.md TYPE DOC)
   install(DIRECTORY ../docs TYPE DOC)
 
   # These stay out of bin/, where they would hide Marian's own tools.
