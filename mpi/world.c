@@ -45,6 +45,7 @@ qd_status qd_world_start(qd_world *world) {
     qd_access_start_libraries();
     prepare_io_layers();
     prepare_environment();
+    world->has_no_launcher = qd_is_alone(); /* MPI_Init sets variables that would hide it */
     QD_TRY(qd_check_connected(0, &world->rank));
     /* A write past the file size limit should fail with a message, not kill the rank. */
     signal(SIGXFSZ, SIG_IGN);
@@ -62,6 +63,11 @@ qd_status qd_world_start(qd_world *world) {
 }
 
 void qd_world_stop(qd_world *world) {
+#if defined(OPEN_MPI) && OMPI_MAJOR_VERSION < 5
+    /* Its MPI_Finalize waits an hour if its progress thread misses the call to stop, as one that has barely
+     * started can. A lone process has no launcher to tell and no session folder to remove. */
+    if (world->has_no_launcher) return;
+#endif
     /* The launcher kills every rank once one has left with a failure, so none leaves before rank 0 has
      * spoken. */
     qd_agree(world, QD_OK);

@@ -14,6 +14,7 @@ typedef struct qd_world {
     int rank, size;
     int signalled_status; /* for qd_world_stop: the exit status if this rank has caught a signal, or 0 */
     bool is_thread_safe;  /* any thread may call MPI */
+    bool has_no_launcher;
     /* Shows a failure that the other ranks can no longer be told of. It may run on another thread. */
     void (*report_fatal)(const char *message);
 } qd_world;

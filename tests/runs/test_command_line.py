@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import catalog, qdist, safetensors_files
+from support import catalog, faults, qdist, safetensors_files
 from support.tensors import small_model
 
 OUTPUT_OPTIONS = [
@@ -119,6 +119,11 @@ def test_lone_runs_work_side_by_side(tmp_path_factory):
     with ThreadPoolExecutor(6) as pool:
         results = pool.map(lambda i: qdist.run("convert", "in.safetensors", f"{i}.qd", env=shared), range(60))
         assert [result.transcript for result in results if result.status != 0] == []
+
+
+def test_a_lone_run_ends_even_if_mpis_own_thread_is_late():
+    late = faults.Fault("event_loop", "", delay_ms=2000)
+    assert faults.run(late, "convert", "in.safetensors", "out.qd").result.status == 0
 
 
 def test_unknown_kernel_level_is_refused():

@@ -234,3 +234,12 @@ FORWARD(DIR *, opendir, (const char *path), (path), fails_on_path("list", path),
 FORWARD(void *, readdir64, (DIR * folder), (folder), fails("list", dirfd(folder)), NULL)
 FORWARD(int, scandir64, (const char *path, void *entries, void *select, void *compare),
         (path, entries, select, compare), fails_on_path("list", path), -1)
+
+/* Open MPI's progress threads wait in this. Their calls count only if they are the chosen ones. */
+WRAP(int, event_base_loop, void *base, int flags) {
+    const char *chosen = getenv("FAULT_CALL");
+    if (chosen && strcmp(chosen, "event_loop") == 0 && syscall(SYS_gettid) != getpid())
+        counts_and_fails("event_loop");
+    int (*next)(void *, int) = (int (*)(void *, int))dlsym(RTLD_NEXT, "event_base_loop");
+    return next(base, flags);
+}
