@@ -122,8 +122,12 @@ def test_lone_runs_work_side_by_side(tmp_path_factory):
 
 
 def test_a_lone_run_ends_even_if_mpis_own_thread_is_late():
-    late = faults.Fault("event_loop", "", delay_ms=2000)
-    assert faults.run(late, "convert", "in.safetensors", "out.qd").result.status == 0
+    late = {
+        "LD_PRELOAD": faults.INJECTOR,
+        "ASAN_OPTIONS": "verify_asan_link_order=0",
+        "FAULT_LATE_THREAD_MS": 2000,
+    }
+    qdist.succeeds("convert", "in.safetensors", "out.qd", env=late)
 
 
 def test_unknown_kernel_level_is_refused():

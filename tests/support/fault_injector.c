@@ -8,6 +8,7 @@
  *   FAULT_DELAY_MS, FAULT_SIGNAL, FAULT_ERRNO    what a struck call does, in this order; 0 for nothing
  *   FAULT_SLOW_PATH    what a path must contain for every call on it to take a millisecond longer
  *   FAULT_TRACES       if 1, STACK tells apart the ways in which the program came to a call
+ *   FAULT_LATE_THREAD_MS    how long Open MPI's own threads take to start each wait
  *
  * An allocation counts if the program asks for it itself: MPI and HDF5 do not survive a failed one.
  *
@@ -235,11 +236,18 @@ FORWARD(void *, readdir64, (DIR * folder), (folder), fails("list", dirfd(folder)
 FORWARD(int, scandir64, (const char *path, void *entries, void *select, void *compare),
         (path, entries, select, compare), fails_on_path("list", path), -1)
 
-/* Open MPI's progress threads wait in this. Their calls count only if they are the chosen ones. */
+static long late_thread_ms;
+
+/* Read here, since MPI_Init changes the environment while its threads start. */
+__attribute__((constructor)) static void read_lateness(void) {
+    late_thread_ms = setting("FAULT_LATE_THREAD_MS");
+}
+
+/* Open MPI's progress threads wait in this. */
 WRAP(int, event_base_loop, void *base, int flags) {
-    const char *chosen = getenv("FAULT_CALL");
-    if (chosen && strcmp(chosen, "event_loop") == 0 && syscall(SYS_gettid) != getpid())
-        counts_and_fails("event_loop");
-    int (*next)(void *, int) = (int (*)(void *, int))dlsym(RTLD_NEXT, "event_base_loop");
+    static int (*_Atomic next)(void *, int);
+    if (!next) next = (int (*)(void *, int))dlsym(RTLD_NEXT, "event_base_loop");
+    if (late_thread_ms && syscall(SYS_gettid) != getpid())
+        nanosleep(&(struct timespec){late_thread_ms / 1000, late_thread_ms % 1000 * 1000000}, NULL);
     return next(base, flags);
 }
