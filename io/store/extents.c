@@ -109,15 +109,12 @@ static bool is_smaller(cell c, uint64_t n_elements) {
 
 static qd_status visit_view(visitor v, const qd_array *array, qd_run run) {
     const qd_expr *view = array->expr;
-    const uint64_t *counts = view->numbers, *strides = counts + view->n_numbers / 2;
     uint64_t bits = qd_dtype_bits(array->dtype), input_bits = qd_dtype_bits(view->inputs->dtype);
     cell c = find_cell(view, MAX_SPREAD * (run.end - run.first));
     if (is_smaller(c, MIN_CELL_ELEMENTS) || is_smaller(find_cell(view, UINT64_MAX), MIN_LONE_ELEMENTS))
         return QD_OK;
     for (uint64_t at = run.first, n; at < run.end; at += n) {
-        uint64_t first = view->offset, within = at % c.n_elements;
-        for (uint64_t i = c.n_outer_axes, rest = at / c.n_elements; i-- > 0; rest /= counts[i])
-            first += rest % counts[i] * strides[i];
+        uint64_t first = qd_view_place(view, c.n_outer_axes, at / c.n_elements), within = at % c.n_elements;
         n = qd_min(c.n_elements - within, run.end - at);
         if (c.is_in_order) first += within;
         uint64_t end = first + (c.is_in_order ? n : c.spread);

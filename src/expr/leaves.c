@@ -131,6 +131,13 @@ static bool may_overlap(const uint64_t *counts, const uint64_t *strides, size_t 
     return false;
 }
 
+uint64_t qd_view_place(const qd_expr *view, size_t n_outer_axes, uint64_t entry) {
+    const uint64_t *counts = view->numbers, *strides = counts + view->n_numbers / 2;
+    uint64_t place = view->offset;
+    for (size_t i = n_outer_axes; i-- > 0; entry /= counts[i]) place += entry % counts[i] * strides[i];
+    return place;
+}
+
 static qd_status trace(tracer *t, const qd_array *array, qd_run run);
 
 static qd_status trace_view(tracer *t, const qd_array *array, qd_run run, bool is_whole) {
@@ -142,9 +149,7 @@ static qd_status trace_view(tracer *t, const qd_array *array, qd_run run, bool i
     if (view->inputs->dtype != array->dtype || strides[n_axes - 1] != 1) return lose_trace(t);
     if (may_overlap(counts, strides, n_axes)) return lose_trace(t);
     for (uint64_t at = run.first, n; at < run.end && t->n_steps < MAX_TRACED_STEPS; at += n) {
-        uint64_t first = view->offset;
-        for (uint64_t i = n_axes, rest = at; i-- > 0; rest /= counts[i])
-            first += rest % counts[i] * strides[i];
+        uint64_t first = qd_view_place(view, n_axes, at);
         n = qd_min(length - at % length, run.end - at);
         QD_TRY(trace(t, view->inputs, (qd_run){first, first + n}));
     }

@@ -42,6 +42,9 @@ typedef struct {
 /* A run of an input that holds all that reading `run` of the array touches there. */
 qd_run qd_input_run(const qd_array *array, size_t input, qd_run run);
 
+/* Where in its input a view finds an entry of its first `n_outer_axes` axes, counted in C order. */
+uint64_t qd_view_place(const qd_expr *view, size_t n_outer_axes, uint64_t entry);
+
 /* Visits the runs of bytes under CRCs, by their offsets in the store, that reading the array once reads. If
  * it clears *is_traced, they are not known or are too many, and those that it has visited mean nothing. */
 typedef qd_status qd_run_visitor(void *context, qd_crc *crc, qd_run bytes);

@@ -219,7 +219,7 @@ static bool match_axes(const qd_torch_bare *bare, const uint64_t *extent, size_t
 static qd_status explain_chunk(dcp_reader *r, qd_range file, uint64_t offset_bytes) {
     char head[10];
     if (qd_within(offset_bytes, sizeof head, file.size_bytes) &&
-        qd_range_read_header(r->tree->reader, file, offset_bytes, sizeof head, head) == QD_OK &&
+        qd_range_read(r->tree->reader, file, offset_bytes, sizeof head, head) == QD_OK &&
         memcmp(head + 4, "\0\0\0\0{\"", 6) == 0)
         return qd_fail(
             "it was saved with serialization_format=SAFETENSORS, which torch's own reader does not "
