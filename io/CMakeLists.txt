@@ -64,7 +64,7 @@ qdist_folder(formats/archive     PRIVATE formats/hdf5 containers/hdf5 containers
 qdist_folder(formats/distributed PUBLIC formats/common PRIVATE formats/torch)
 qdist_folder(formats/fbtt        PUBLIC formats/common PRIVATE formats/torch)
 qdist_folder(formats/hf          PUBLIC formats/common PRIVATE formats/safetensors formats/torch)
-qdist_folder(formats/meta        PUBLIC formats/common PRIVATE formats/torch)
+qdist_folder(formats/meta        PUBLIC formats/common PRIVATE formats/torch store)
 qdist_folder(formats/zero        PRIVATE formats/torch formats/hf)
 qdist_folder(formats/verl        PRIVATE formats/torch)
 qdist_folder(formats/nemo        PUBLIC formats/torch containers/yaml

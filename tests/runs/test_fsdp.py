@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -100,6 +101,17 @@ def test_metas_folder_must_be_whole(name, words):
     meta_files.write("in", PARAMS, 4)
     Path("in", name).unlink()
     qdist.refuses(*TO_HF, saying=words)
+
+
+def test_metas_ranks_must_be_of_one_model():
+    meta_files.write("in", PARAMS, 2)
+    other = Path("in/consolidated.01.pth")
+    with zipfile.ZipFile(other) as saved:
+        members = {name: saved.read(name) for name in saved.namelist()}
+    with zipfile.ZipFile(other, "w") as tuned:
+        for name, content in members.items():
+            tuned.writestr(name, bytes([content[0] ^ 1]) + content[1:] if "/data/" in name else content)
+    qdist.refuses("convert", "in", "out.safetensors", saying=["ranks 0 and 1", "differ", "one model"])
 
 
 def test_an_unknown_key_in_params_is_refused():

@@ -10,6 +10,7 @@
 #include "json_text.h"
 #include "names.h"
 #include "side_files.h"
+#include "small_tensor.h"
 #include "torch.h"
 
 #include <stdlib.h>
@@ -127,6 +128,22 @@ static qd_status choose_cut(const joiner *j, const qd_tensor *part, size_t *axis
     return QD_OK;
 }
 
+/* Every rank holds the norms, and nothing else in the files tells one training's from another's. */
+static qd_status check_copies(const joiner *j, const qd_tensor *first) {
+    qd_text expected = {0};
+    qd_status status = qd_load_small_tensor(first, &expected);
+    for (size_t rank = 1; status == QD_OK && rank < j->n_ranks; rank++) {
+        qd_text copy = {0};
+        status = qd_load_small_tensor(qd_names_find(&j->names[rank], first->name), &copy);
+        if (status == QD_OK &&
+            (copy.length != expected.length || memcmp(copy.data, expected.data, copy.length) != 0))
+            status = qd_fail("ranks 0 and %zu should hold copies of it, and differ; " ONE_SAVE, rank);
+        qd_text_free(&copy);
+    }
+    qd_text_free(&expected);
+    return status;
+}
+
 static qd_status join(joiner *j, const qd_tensor *first) {
     size_t axis, step, n_parts = 0;
     QD_TRY(choose_cut(j, first, &axis, &step));
@@ -138,6 +155,7 @@ static qd_status join(joiner *j, const qd_tensor *first) {
             return qd_fail("rank %zu lacks it, or has another shape; " ONE_SAVE, rank);
         if (rank % step == 0) parts[n_parts++] = *part->parts;
     }
+    if (j->n_ranks > 1 && qd_ends_with(first->name, "norm.weight")) QD_TRY(check_copies(j, first));
     if (n_parts > 1) QD_TRY(qd_expr_concat(&j->model->arena, parts, n_parts, axis, &whole));
     qd_tensor *joined;
     QD_TRY(qd_model_add_tensor(j->model, first->name, whole.dtype, whole.shape, whole.n_dims, &joined));
